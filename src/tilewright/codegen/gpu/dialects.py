@@ -1,0 +1,159 @@
+"""How CUDA C, HIP, Metal and OpenCL C differ. Sources include no header but Metal's own.
+
+A float16 is held as its 16 bits, and only ever converted, so no dialect needs half-precision arithmetic.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tilewright.runtime.gpu.program import GpuKind
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """Each text is a format string."""
+
+    language: str
+    preamble: str
+    kernel: str  # of name, parameters, threads, x, y, z
+    buffer: str  # a parameter, of type, restrict, name, slot
+    size: str  # a parameter, of name, slot
+    restrict: str
+    device_space: str
+    shared_space: str
+    pool: str  # declares `tw_shared`, of lines of 16 bytes
+    block: str  # of axis, number
+    thread: str
+    barrier: str
+    shuffle: str  # the 32 bits of `value` in the lane whose number differs by the bits of `mask`
+    bitcast: str  # of type, value
+    function: str  # a mathematical one, of name, suffix
+    inline: str  # starts a helper function
+    halves: Mapping[str, str]  # the bodies of tw_widen(h) and tw_narrow(x)
+    long: str = "long"
+    implicit: tuple[str, ...] = ()  # parameters that the driver fills
+    lacks: frozenset[str] = field(default_factory=frozenset)  # functions, which we write out
+
+
+_UNSIGNED = """\
+typedef unsigned char uchar;
+typedef unsigned short ushort;
+typedef unsigned int uint;
+"""
+_BIT_CAST = """\
+template <typename To, typename From> {inline} To tw_bits(From x) {{
+  union {{ From from; To to; }} both = {{x}};
+  return both.to;
+}}
+"""
+_CUDA_INLINE = "static __device__ __forceinline__"
+_HIP_INLINE = "static inline __attribute__((device, always_inline))"
+_HIP_VECTORS = "".join(
+    f"typedef {scalar} tw_{scalar}{n} __attribute__((ext_vector_type({n})));\n"
+    for scalar in ("float", "uint")
+    for n in (2, 4)
+)
+
+
+def _vector_names() -> str:
+    return "".join(f"typedef {scalar}{n} tw_{scalar}{n};\n" for scalar in ("float", "uint") for n in (2, 4))
+
+
+DIALECTS: dict[GpuKind, Dialect] = {
+    "cuda": Dialect(
+        language="CUDA C",
+        preamble=_UNSIGNED + _vector_names() + _BIT_CAST.format(inline=_CUDA_INLINE),
+        kernel='extern "C" __global__ void __launch_bounds__({threads}) {name}({parameters})',
+        buffer="{type}* {restrict}{name}",
+        size="long long {name}",
+        restrict="__restrict__ ",
+        device_space="",
+        shared_space="",
+        pool="extern __shared__ __align__(1024) tw_uint4 tw_shared[];",
+        block="blockIdx.{axis}",
+        thread="threadIdx.{axis}",
+        barrier="__syncthreads();",
+        shuffle="__shfl_xor_sync(0xffffffffu, {value}, {mask})",
+        bitcast="tw_bits<{type}>({value})",
+        function="{name}{suffix}",
+        inline=_CUDA_INLINE,
+        halves={
+            "widen": 'float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h)); return x;',
+            "narrow": 'ushort h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x)); return h;',
+        },
+        long="long long",
+    ),
+    "rocm": Dialect(
+        language="HIP",
+        preamble=_UNSIGNED + _HIP_VECTORS + _BIT_CAST.format(inline=_HIP_INLINE),
+        kernel='extern "C" __attribute__((global, amdgpu_flat_work_group_size({threads}, {threads}))) '
+        "void {name}({parameters})",
+        buffer="{type}* {restrict}{name}",
+        size="long long {name}",
+        restrict="__restrict__ ",
+        device_space="",
+        shared_space="",
+        pool="static __attribute__((shared)) tw_uint4 tw_shared[{lines}];",
+        block="__builtin_amdgcn_workgroup_id_{axis}()",
+        thread="__builtin_amdgcn_workitem_id_{axis}()",
+        barrier='__builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup"); __builtin_amdgcn_s_barrier(); '
+        '__builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");',
+        shuffle="(uint)__builtin_amdgcn_ds_bpermute("
+        "(__builtin_amdgcn_mbcnt_hi(~0u, __builtin_amdgcn_mbcnt_lo(~0u, 0u)) ^ {mask}) << 2, (int){value})",
+        bitcast="tw_bits<{type}>({value})",
+        function="__builtin_{name}{suffix}",
+        inline=_HIP_INLINE,
+        halves={
+            "widen": "return (float)tw_bits<_Float16>(h);",
+            "narrow": "return tw_bits<ushort>((_Float16)x);",
+        },
+        long="long long",
+        lacks=frozenset({"exp", "log", "tanh", "erf", "pow", "sin", "cos"}),
+    ),
+    "metal": Dialect(
+        language="Metal",
+        preamble="#include <metal_stdlib>\nusing namespace metal;\n" + _vector_names(),
+        kernel="[[max_total_threads_per_threadgroup({threads})]] kernel void {name}({parameters})",
+        buffer="device {type}* {name} [[buffer({slot})]]",
+        size="constant long& {name} [[buffer({slot})]]",
+        restrict="",
+        device_space="device ",
+        shared_space="threadgroup ",
+        pool="threadgroup int4 tw_shared[{lines}];",
+        block="tw_block.{axis}",
+        thread="tw_thread.{axis}",
+        barrier="threadgroup_barrier(mem_flags::mem_threadgroup);",
+        shuffle="simd_shuffle_xor({value}, (ushort){mask})",
+        bitcast="as_type<{type}>({value})",
+        function="{name}",
+        inline="static inline",
+        halves={"widen": "return (float)as_type<half>(h);", "narrow": "return as_type<ushort>((half)x);"},
+        implicit=(
+            "uint3 tw_block [[threadgroup_position_in_grid]]",
+            "uint3 tw_thread [[thread_position_in_threadgroup]]",
+        ),
+        lacks=frozenset({"erf", "tanh"}),
+    ),
+    "opencl": Dialect(
+        language="OpenCL C",
+        preamble=_vector_names(),
+        kernel="__kernel __attribute__((reqd_work_group_size({x}, {y}, {z}))) void {name}({parameters})",
+        buffer="__global {type}* {restrict}{name}",
+        size="long {name}",
+        restrict="restrict ",
+        device_space="__global ",
+        shared_space="__local ",
+        pool="__local tw_uint4 tw_shared[{lines}];",
+        block="get_group_id({number})",
+        thread="get_local_id({number})",
+        barrier="barrier(CLK_LOCAL_MEM_FENCE);",
+        shuffle="",
+        bitcast="as_{type}({value})",
+        function="{name}",
+        inline="static inline",
+        halves={
+            "widen": "return vload_half(0, (const half*)&h);",
+            "narrow": "ushort h; vstore_half_rte(x, 0, (half*)&h); return h;",
+        },
+    ),
+}

@@ -1,0 +1,57 @@
+"""What the compiler hands to a GPU's runtime: kernels, buffers, and the launches in their order.
+
+Each buffer is an allocation of its own, aligned to 16 bytes or more, and is passed whole. A kernel takes
+its buffers and then its sizes as 64-bit integers. In Metal, each of those has the next buffer index.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.runtime.program import TensorSpec
+
+GpuKind: TypeAlias = Literal["cuda", "rocm", "metal", "opencl"]
+Triple: TypeAlias = tuple[int, int, int]  # x, y, z
+
+
+@dataclass(frozen=True)
+class GpuKernel:
+    name: str
+    image: bytes = field(repr=False)  # a cubin, an HSACO, or the source in Metal or OpenCL C
+    threads: Triple  # in a block
+    shared_bytes: int  # CUDA is told this at each launch; the other dialects declare it
+    warp: int = 0  # how many neighbouring threads it needs to be in one warp
+    overlaps: bool = False  # it waits for the launch before it by itself, so CUDA may start it early
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: int
+    grid: Triple  # in blocks, each at least 1
+    buffers: tuple[int, ...]  # one may appear twice, but then it is only read
+    sizes: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class GpuProgram:
+    """A compiled model, as plain data.
+
+    Buffers are numbered: the inputs, the outputs, the constants, and then the temporaries. A run fails
+    with the first of `failures` whose buffer starts with a byte that is not 0. Kernels stay inside their
+    buffers whatever the data, so that is looked at only after the last launch.
+    """
+
+    kind: GpuKind
+    arch: str  # that the images were built for, such as sm_90a or gfx906; empty where they are source
+    kernels: tuple[GpuKernel, ...]
+    launches: tuple[Launch, ...]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]  # names may repeat
+    constants: NDArray[np.uint8] = field(repr=False)
+    constant_spans: tuple[tuple[int, int], ...]  # each constant buffer's (offset, bytes) in `constants`
+    temporaries: tuple[int, ...]  # bytes; each starts a run holding anything. Any buffer may have 0.
+    failures: tuple[tuple[int, str], ...] = ()  # (buffer, message)
+    needs_float64: bool = False
+    device: int = 0  # the ordinal to run on, among the devices of its kind
