@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import llvmlite
@@ -19,17 +20,25 @@ _DIGEST_BYTES = 32
 
 def cached_object(text: str, cpu: Cpu) -> tuple[str, bytes]:
     """A kernel's symbol, which is named after its text, and its object file."""
-    identity = repr((_RECIPE, llvmlite.__version__, cpu.triple, cpu.name, cpu.features, text))
-    symbol = "tw_" + hashlib.sha256(identity.encode()).hexdigest()[:32]
+    symbol = entry_name(_RECIPE, llvmlite.__version__, cpu.triple, cpu.name, cpu.features, text)
+    return symbol, cached(symbol, lambda: compile_object(text.replace(f"@{SYMBOL}", f"@{symbol}"), cpu))
+
+
+def entry_name(*identity: object) -> str:
+    """A name for everything that decides what a compiler makes."""
+    return "tw_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+
+
+def cached(name: str, make: Callable[[], bytes]) -> bytes:
     with contextlib.suppress(OSError, RuntimeError):
-        stored = (_folder() / symbol).read_bytes()
-        if stored[:_DIGEST_BYTES] == _seal(symbol, stored[_DIGEST_BYTES:]):
-            return symbol, stored[_DIGEST_BYTES:]
-    image = compile_object(text.replace(f"@{SYMBOL}", f"@{symbol}"), cpu)
+        stored = (_folder() / name).read_bytes()
+        if stored[:_DIGEST_BYTES] == _seal(name, stored[_DIGEST_BYTES:]):
+            return stored[_DIGEST_BYTES:]
+    image = make()
     with contextlib.suppress(OSError, RuntimeError, Error):
         _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_atomically(_folder() / symbol, [_seal(symbol, image), image], durable=False)
-    return symbol, image
+        write_atomically(_folder() / name, [_seal(name, image), image], durable=False)
+    return image
 
 
 def _folder() -> Path:
@@ -39,5 +48,5 @@ def _folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tilewright" / "kernels"
 
 
-def _seal(symbol: str, image: bytes) -> bytes:
-    return hashlib.sha256(symbol.encode() + image).digest()
+def _seal(name: str, image: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + image).digest()

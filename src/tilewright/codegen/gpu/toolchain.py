@@ -1,17 +1,51 @@
-"""Compile one kernel's source for a GPU. That needs no device."""
+"""Compile one kernel's source for a GPU. That needs no device.
 
-from dataclasses import dataclass, field
+A compiler that is missing, or too old for the GPU, is a `TargetError`. Source that it refuses is an
+`UnsupportedError`.
+"""
 
+import struct
+from collections.abc import Iterable
+
+from tilewright.codegen.cache import cached, entry_name
+from tilewright.codegen.gpu import hip, nvrtc
+from tilewright.codegen.gpu.binary import Binary
+from tilewright.errors import InputError
 from tilewright.target.gpu import Gpu
 
+__all__ = ["Binary", "compile_source", "forms", "image_arch", "translate"]
 
-@dataclass(frozen=True)
-class Binary:
-    image: bytes = field(repr=False)  # a cubin, an HSACO, or the text itself where the driver compiles
-    registers: int = 0  # of one thread, as the vendor's compiler reports; 0 where that is not known
-    spilled_bytes: int = 0
+_COMPILERS = {"cuda": nvrtc, "rocm": hip}
+_FIGURES = struct.Struct("<II")
 
 
 def compile_source(text: str, gpu: Gpu, cache: bool = False) -> Binary:
     """Safe to call from several threads, which then compile side by side."""
-    return Binary(text.encode())
+    if (compiler := _COMPILERS.get(gpu.kind)) is None:
+        return Binary(text.encode())
+    options = compiler.options(image_arch([text], gpu), gpu)
+
+    def make() -> bytes:
+        binary: Binary = compiler.build(text, options)
+        return _FIGURES.pack(binary.registers, binary.spilled_bytes) + binary.image
+
+    entry = cached(entry_name(compiler.version(), options, text), make) if cache else make()
+    return Binary(entry[_FIGURES.size :], *_FIGURES.unpack_from(entry))
+
+
+def image_arch(texts: Iterable[str], gpu: Gpu) -> str:
+    """What the kernels' images run on. Hopper's `wgmma` is in no later processor, and the "a" says so."""
+    return "sm_90a" if gpu.arch == "sm_90" and any("wgmma" in text for text in texts) else gpu.arch
+
+
+def forms(gpu: Gpu) -> tuple[str, ...]:
+    """What `translate` can make of this GPU's source."""
+    return tuple(_COMPILERS[gpu.kind].FORMS) if gpu.kind in _COMPILERS else ()
+
+
+def translate(text: str, gpu: Gpu, form: str) -> str:
+    if form not in forms(gpu):
+        known = ", ".join(map(repr, ("source", *forms(gpu))))
+        raise InputError(f"a {gpu.kind} kernel has no form {form!r}. It has: {known}.")
+    compiler = _COMPILERS[gpu.kind]
+    return str(compiler.translate(text, compiler.options(image_arch([text], gpu), gpu), form))
