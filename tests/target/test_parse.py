@@ -1,7 +1,7 @@
 import llvmlite.binding as llvm
 import pytest
 
-from tilewright.errors import InputError, TargetError, UnsupportedError
+from tilewright.errors import InputError, TargetError
 from tilewright.runtime import available_threads
 from tilewright.runtime.host import check_host
 from tilewright.target import detect, features, parse_target
@@ -79,12 +79,6 @@ def test_only_instructions_that_code_may_use_are_required():
 )
 def test_a_bad_target_is_explained(text, message):
     with pytest.raises(TargetError, match=message):
-        parse_target(text)
-
-
-@pytest.mark.parametrize("text", ["cuda -arch=sm_80", "Metal", "rocm", '{"kind": "opencl"}'])
-def test_gpus_are_not_supported_yet(text):
-    with pytest.raises(UnsupportedError):
         parse_target(text)
 
 

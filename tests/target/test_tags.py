@@ -6,7 +6,7 @@ import pytest
 
 import tilewright as tw
 from tilewright import ops, te
-from tilewright.errors import TargetError, UnsupportedError
+from tilewright.errors import TargetError
 from tilewright.runtime import available_threads, native
 from tilewright.target import parse_target
 from tilewright.target.known import CHIPS
@@ -62,14 +62,6 @@ def test_options_that_only_tvm_acts_on_are_accepted():
 )
 def test_a_bad_target_is_explained(target, message):
     with pytest.raises(TargetError, match=message):
-        parse_target(target)
-
-
-@pytest.mark.parametrize(
-    "target", ["nvidia/nvidia-t4", "apple/m1-gpu-restricted", {"tag": "nvidia/jetson-nano"}]
-)
-def test_gpu_tags_are_not_supported_yet(target):
-    with pytest.raises(UnsupportedError, match="Use the target 'cpu'"):
         parse_target(target)
 
 

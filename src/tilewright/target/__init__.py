@@ -1,10 +1,11 @@
-"""What a device is: vector width, registers, caches and instruction sets.
+"""What a device is: a CPU's vectors, caches and instruction sets, or a GPU's limits and rates.
 
-In: a target string such as "cpu" or "llvm -mcpu=znver4", a tag, or the same as JSON or a dict.
-Out: a `Cpu`, which is plain data. Every name in it is one that LLVM accepts.
+In: a target string such as "cpu", "llvm -mcpu=znver4" or "cuda", a tag, or the same as JSON or a dict.
+Out: a `Cpu` or a `Gpu`, which is plain data. Every name in it is one that its compiler accepts.
 """
 
 from tilewright.target.cpu import Cpu
-from tilewright.target.parse import Target, parse_target
+from tilewright.target.gpu import Gpu
+from tilewright.target.parse import Device, Target, parse_target
 
-__all__ = ["Cpu", "Target", "parse_target"]
+__all__ = ["Cpu", "Device", "Gpu", "Target", "parse_target"]

@@ -27,5 +27,14 @@ class Gpu(Limits):
 
     @property
     def device(self) -> str:
-        """The identity that tuning records are kept under, such as "cuda/sm_75/Tesla T4"."""
-        return "/".join(filter(None, (self.kind, self.arch, self.name)))
+        """The identity that tuning records are kept under, such as "cuda/sm_75/40 units" or "metal/Apple M1".
+
+        Drivers spell one card's name in many ways, so the name counts only where there is no architecture.
+        """
+        parts = (self.arch, f"{self.units} units") if self.arch else (self.name,)
+        return "/".join(filter(None, (self.kind, *parts)))
+
+    @property
+    def threads(self) -> int:
+        """Of the host, which only launches kernels."""
+        return 1

@@ -6,32 +6,59 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from tilewright.errors import TargetError, UnsupportedError
-from tilewright.target.tags import CPU_TAGS, is_gpu_tag
+from tilewright.errors import TargetError
+from tilewright.runtime.gpu.program import GpuKind
+from tilewright.target.tags import CPU_TAGS, GPU_TAGS
 
+GPU_KINDS: tuple[GpuKind, ...] = ("cuda", "rocm", "metal", "opencl")
 _CPU_KINDS = ("cpu", "llvm")
-_GPU_KINDS = ("cuda", "metal", "rocm", "opencl")
-_OPTIONS = ("mcpu", "mtriple", "mattr", "num-cores")
+_ANY_GPU = (
+    *("device-index", "num-cores", "max_num_threads", "max_threads_per_block", "max_shared_memory_per_block"),
+    *("thread_warp_size", "registers_per_block", "max_function_args"),
+)
+_OPTIONS = {
+    None: ("mcpu", "mtriple", "mattr", "num-cores"),
+    "cuda": ("arch", "mcpu", *_ANY_GPU),
+    "rocm": ("mcpu", "arch", "mtriple", "mattr", "code-object-version", *_ANY_GPU),
+    "metal": _ANY_GPU,
+    "opencl": _ANY_GPU,
+}
 # With these TVM picks among its own schedules, labels its logs and stores weights. None changes a result.
-_WITHOUT_EFFECT = ("keys", "device", "model", "tag", "link-params")
+_WITHOUT_EFFECT = (
+    *("keys", "device", "model", "tag", "link-params", "host"),
+    *("l2_cache_size_bytes", "texture_spatial_limit", "image_base_address_alignment"),
+)
 
 Pairs = list[tuple[str, str]]
 
 
 @dataclass(frozen=True)
 class Options:
-    mcpu: str | None
-    mtriple: str | None
-    mattr: tuple[str, ...]
-    num_cores: int | None
+    gpu: GpuKind | None
+    tag: str  # the target's first word, in lower case
+    pairs: Pairs  # a later one overrides an earlier
+
+    def text(self, key: str) -> str | None:
+        return dict(self.pairs).get(key)
+
+    def number(self, key: str, least: int = 1) -> int | None:
+        text = self.text(key)
+        if text is not None and not (re.fullmatch(r"[0-9]{1,9}", text) and int(text) >= least):
+            raise TargetError(f"{key} must be a whole number, {least} or more, not '{text}'.")
+        return None if text is None else int(text)
+
+    @property
+    def mattr(self) -> tuple[str, ...]:
+        names = [name.strip() for key, value in self.pairs if key == "mattr" for name in value.split(",")]
+        return tuple(filter(None, names))
 
 
 def read_options(target: str | Mapping[str, object]) -> Options:
     if isinstance(target, str) and target.lstrip().startswith("{"):
         target = _read_json(target)
-    kind, given = _read_flags(target) if isinstance(target, str) else _read_fields(target)
-    pairs = _implied_by(kind) + given
-    for key, value in pairs:
+    first, given = _read_flags(target) if isinstance(target, str) else _read_fields(target)
+    gpu = _gpu_kind(first)
+    for key, value in given:
         if key == "libs" and value:
             raise TargetError(
                 f"cannot call the libraries of -libs={value}: Tilewright generates every kernel itself. "
@@ -39,21 +66,11 @@ def read_options(target: str | Mapping[str, object]) -> Options:
             )
         if key in ("libs", *_WITHOUT_EFFECT):
             continue
-        if key not in _OPTIONS:
-            raise unknown("target option", key, _OPTIONS)
+        if key not in _OPTIONS[gpu]:
+            raise unknown(f"{gpu or 'target'} option", key, _OPTIONS[gpu])
         if not value and key != "mattr":
             raise TargetError(f"target option '{key}' needs a value: write -{key}=VALUE.")
-    values = dict(pairs)
-    cores = values.get("num-cores")
-    if cores is not None and not re.fullmatch(r"[1-9][0-9]{0,5}", cores):
-        raise TargetError(f"num-cores must be a whole number, 1 or more, not '{cores}'.")
-    attributes = [name.strip() for key, value in pairs if key == "mattr" for name in value.split(",")]
-    return Options(
-        values.get("mcpu"),
-        values.get("mtriple"),
-        tuple(filter(None, attributes)),
-        int(cores) if cores else None,
-    )
+    return Options(gpu, first.lower(), [*CPU_TAGS.get(first.lower(), {}).items(), *given])
 
 
 def unknown(what: str, name: str, known: Collection[str]) -> TargetError:
@@ -63,16 +80,17 @@ def unknown(what: str, name: str, known: Collection[str]) -> TargetError:
     return TargetError(f"unknown {what} '{name}'. Choose from: {', '.join(known)}.")
 
 
-def _implied_by(kind: str) -> Pairs:
-    """The options that a target's first word stands for. Those that follow it override them."""
-    name = kind.lower()
-    if name in _GPU_KINDS or is_gpu_tag(name):
-        raise UnsupportedError(f"target '{kind}' is not supported yet. Use the target 'cpu'.")
+def _gpu_kind(first: str) -> GpuKind | None:
+    name = first.lower()
     if name in _CPU_KINDS or name in CPU_TAGS:
-        return list(CPU_TAGS.get(name, {}).items())
+        return None
+    if name in GPU_TAGS:
+        return GPU_TAGS[name].kind
+    if name in GPU_KINDS:
+        return name
     if "/" in name:
-        raise unknown("target tag", kind, CPU_TAGS)
-    raise unknown("target", kind, [*_CPU_KINDS, *CPU_TAGS])
+        raise unknown("target tag", first, [*CPU_TAGS, *GPU_TAGS])
+    raise unknown("target", first, [*_CPU_KINDS, *GPU_KINDS, *CPU_TAGS, *GPU_TAGS])
 
 
 def _read_flags(text: str) -> tuple[str, Pairs]:
@@ -99,7 +117,9 @@ def _read_json(text: str) -> Mapping[str, object]:
 
 
 def _read_fields(fields: Mapping[str, object]) -> tuple[str, Pairs]:
-    return str(fields.get("kind") or fields.get("tag") or "cpu"), [
+    kind, tag = (str(fields.get(key) or "").lower() for key in ("kind", "tag"))
+    names_a_card = tag in GPU_TAGS and GPU_TAGS[tag].kind == kind
+    return tag if names_a_card else kind or tag or "cpu", [
         (str(key), ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value))
         for key, value in fields.items()
         if key != "kind" and value is not None

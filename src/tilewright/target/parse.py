@@ -1,4 +1,4 @@
-"""From a target's text to a `Cpu`. LLVM ends the process on a name it lacks, so all are checked here."""
+"""From a target's text to a device. LLVM ends the process on a name it lacks, so all are checked here."""
 
 import dataclasses
 import re
@@ -11,10 +11,13 @@ from tilewright.runtime.host import architecture, host_triple, platform
 from tilewright.target import features
 from tilewright.target.cpu import Cpu
 from tilewright.target.detect import detect_host
+from tilewright.target.gpu import Gpu
 from tilewright.target.known import CHIPS, GENERIC, Chip
-from tilewright.target.options import read_options, unknown
+from tilewright.target.options import Options, read_options, unknown
+from tilewright.target.parse_gpu import parse_gpu
 
-Target: TypeAlias = str | Mapping[str, object] | Cpu
+Device: TypeAlias = Cpu | Gpu
+Target: TypeAlias = str | Mapping[str, object] | Device
 
 _TRIPLE = re.compile(
     r"(?P<architecture>x86_64|amd64|aarch64|arm64)(-(?P<vendor>unknown|pc|apple|none))?"
@@ -23,20 +26,27 @@ _TRIPLE = re.compile(
 _COMMON_TRIPLES = ("x86_64-linux-gnu", "aarch64-linux-gnu", "x86_64-apple-darwin", "arm64-apple-darwin")
 
 
-def parse_target(text: Target = "cpu", threads: int | None = None) -> Cpu:
-    """Read "cpu" (this machine), "llvm -mcpu=NAME -mtriple=T -mattr=+a,-b -num-cores=N", or a tag.
+def parse_target(text: Target = "cpu", threads: int | None = None) -> Device:
+    """Read "cpu" (this machine), "llvm -mcpu=NAME -mtriple=T -mattr=+a,-b -num-cores=N", a GPU, or a tag.
 
-    The options may also be JSON text or a dict. `threads` overrides the target's own count.
+    The options may also be JSON text or a dict. `threads` overrides a CPU's own count.
     """
     if threads is not None:
         threads = checked_threads(threads)
+    if isinstance(text, Gpu):
+        return text
     if isinstance(text, Cpu):
         return dataclasses.replace(text, threads=threads or text.threads)
     if not isinstance(text, str | Mapping):
         raise TargetError(f"a target is a string such as 'cpu', or a dict, not {type(text).__name__}.")
     options = read_options(text)
-    triple = _full_triple(options.mtriple) if options.mtriple else None
-    name, chip = _choose_chip(options.mcpu, triple)
+    return parse_gpu(options.gpu, options) if options.gpu else _parse_cpu(options, threads)
+
+
+def _parse_cpu(options: Options, threads: int | None) -> Cpu:
+    mtriple, cores = options.text("mtriple"), options.number("num-cores")
+    triple = _full_triple(mtriple) if mtriple else None
+    name, chip = _choose_chip(options.text("mcpu"), triple)
     enabled, flags = _apply_attributes(chip, options.mattr)
     unit = features.vector_unit(enabled)
     # An x86 core has two FMA ports at most, however narrow the vectors. Without FMA, an add and a
@@ -52,7 +62,7 @@ def parse_target(text: Target = "cpu", threads: int | None = None) -> Cpu:
         l1=chip.l1,
         l2=chip.l2,
         l3=chip.l3,
-        threads=threads or options.num_cores or available_threads(),
+        threads=threads or cores or available_threads(),
     )
 
 
