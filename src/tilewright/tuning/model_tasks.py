@@ -15,7 +15,7 @@ from tilewright.ir.layout import Layout
 from tilewright.ir.stage import stages_behind
 from tilewright.schedule import Schedule
 from tilewright.spaces import Candidate, automatic, candidates
-from tilewright.target import Cpu
+from tilewright.target import Device
 from tilewright.tuning.task import Task, count_flops
 
 
@@ -27,12 +27,12 @@ class ModelTask(Task):
         groups: list[Group],
         readers: list[Group],
         layouts: Mapping[Value, Layout],
-        cpu: Cpu,
+        target: Device,
         winograd: bool,
     ) -> None:
         """`readers` are those of the first group's result, which decide its border."""
         assert groups[0].anchor
-        self.groups, self.readers, self.layouts, self.cpu = groups, readers, layouts, cpu
+        self.groups, self.readers, self.layouts, self.target = groups, readers, layouts, target
         self.anchor, self.uses = groups[0].anchor, len(groups)
         self.algorithms = self.variants = algorithms(groups[0], winograd)
         self.key, self.title = task_key(self.anchor), _title(self.anchor)
@@ -43,7 +43,7 @@ class ModelTask(Task):
         found = [
             Candidate({"algorithm": name, **candidate.choices}, candidate.cycles)
             for name, group in self.variants.items()
-            for candidate in candidates(group.kernel(self.layouts), self.cpu)
+            for candidate in candidates(group.kernel(self.layouts), self.target)
         ]
         return sorted(found, key=lambda candidate: candidate.cycles)
 
@@ -56,11 +56,11 @@ class ModelTask(Task):
         """The first group's kernel, laid out as in the whole model and scheduled by these choices."""
         group = self.variants[str(choices.get("algorithm", DIRECT))]
         s = Schedule(group.kernel(add_borders(self.layouts, [group, *self.readers])))
-        automatic(s, self.cpu, Chooser(choices))
+        automatic(s, self.target, Chooser(choices))
         return s
 
 
-def find_tasks(model: Partition, cpu: Cpu, winograd: bool) -> list[ModelTask]:
+def find_tasks(model: Partition, target: Device, winograd: bool) -> list[ModelTask]:
     by_key: dict[str, list[Group]] = {}
     readers: dict[Value, list[Group]] = {}
     checks = {check.failed for check in model.graph.checks}
@@ -70,7 +70,7 @@ def find_tasks(model: Partition, cpu: Cpu, winograd: bool) -> list[ModelTask]:
         for value in group.inputs:
             readers.setdefault(value, []).append(group)
     return [
-        ModelTask(groups, readers.get(groups[0].output, []), model.layouts, cpu, winograd)
+        ModelTask(groups, readers.get(groups[0].output, []), model.layouts, target, winograd)
         for groups in by_key.values()
     ]
 

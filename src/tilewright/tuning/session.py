@@ -35,7 +35,7 @@ def run_tuning(
         if budget is not None and not (isinstance(budget, int | float) and budget > 0):
             raise InputError(f"{name} must be a number above 0, not {budget!r}.")
     deadline = (start or time.monotonic()) + (seconds or (math.inf if trials else DEFAULT_SECONDS))
-    for cpu in {task.cpu for task in tasks}:
+    for cpu in {task.target for task in tasks}:
         check_host(cpu.triple, cpu.required_features)
     is_new = isinstance(path, str | os.PathLike) and not os.path.exists(path)
     earlier = [] if is_new else read_records(path)

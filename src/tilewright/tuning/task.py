@@ -11,14 +11,14 @@ from tilewright.ir.index import Var, resolve
 from tilewright.ir.stage import Stage, contraction_operands
 from tilewright.schedule import Schedule
 from tilewright.spaces import Candidate
-from tilewright.target import Cpu
+from tilewright.target import Device
 from tilewright.tuning.records import Record
 
 
 class Task(ABC):
     key: str  # what its records are kept under
     title: str  # a short form, for people
-    cpu: Cpu
+    target: Device
     uses: int = 1  # in one inference
     sizes: Mapping[Var, int] = {}  # the values of symbolic sizes to measure at
     algorithms: Container[object] | None = None  # those that may be chosen, if that is a choice
@@ -47,7 +47,7 @@ class Task(ABC):
 
     def own(self, records: Iterable[Record]) -> list[Record]:
         """The records of this task, on this kind of device with this many threads."""
-        identity = self.key, self.cpu.device, self.cpu.threads
+        identity = self.key, self.target.device, self.target.threads
         found = [record for record in records if (record.task, record.device, record.threads) == identity]
         # Times at other sizes do not compare. With no sizes in mind, those that were tuned last count.
         sizes = self.measured_at or (found[-1].sizes if found else ())
@@ -67,8 +67,8 @@ class Task(ABC):
 
     def no_record_in(self, path: str | os.PathLike[str]) -> str:
         return (
-            f"no record in {os.fspath(path)!r} is for {self.title} on {self.cpu.device} "
-            f"at {self.cpu.threads} threads, so it gets the default schedule."
+            f"no record in {os.fspath(path)!r} is for {self.title} on {self.target.device} "
+            f"at {self.target.threads} threads, so it gets the default schedule."
         )
 
     def report_missed(self, chooser: Chooser) -> None:

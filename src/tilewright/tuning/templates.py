@@ -10,7 +10,7 @@ from tilewright.ir.choose import Choices, Choose, Chooser
 from tilewright.ir.index import Var
 from tilewright.schedule import Schedule
 from tilewright.spaces import Candidate
-from tilewright.target import Cpu
+from tilewright.target import Device
 from tilewright.tuning.task import Task, count_flops
 
 _FIRST_SAMPLES = 40
@@ -23,7 +23,7 @@ class TemplateTask(Task):
 
     key: str
     make: Callable[[Choose], Schedule]
-    cpu: Cpu
+    target: Device
     title: str = ""
     sizes: Mapping[Var, int] = field(default_factory=dict)
 

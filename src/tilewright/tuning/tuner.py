@@ -96,13 +96,13 @@ def tune_tasks(
 
 def _trial(progress: Progress, choices: Choices, measurer: Measurer) -> Record:
     task, best = progress.task, progress.best
-    record = Record(task.key, task.cpu.device, task.cpu.threads, choices, sizes=task.measured_at)
+    record = Record(task.key, task.target.device, task.target.threads, choices, sizes=task.measured_at)
     try:
-        built = Built.of(task.schedule(choices).plan, task.cpu, task.sizes)
+        built = Built.of(task.schedule(choices).plan, task.target, task.sizes)
     except (ScheduleError, TargetError) as error:  # what only lowering or the target can know
         return replace(record, failure=f"refused: {' '.join(str(error).splitlines()[:2])}")
     if best and not progress.built:
-        progress.built = Built.of(task.schedule(best.choices).plan, task.cpu, task.sizes)
+        progress.built = Built.of(task.schedule(best.choices).plan, task.target, task.sizes)
     try:
         seconds, ratio = measurer.race(built, progress.built, _FIRST_LOOK)
         if best and best.seconds:
