@@ -1,0 +1,159 @@
+"""OpenCL, through pyopencl. The driver compiles each kernel's source as it is loaded."""
+
+import contextlib
+import functools
+import struct
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import pyopencl
+
+from tilewright.errors import Error, TargetError
+from tilewright.runtime.gpu.driver import Call, Copy, Driver, Runner, Timer, fault, out_of_memory
+from tilewright.runtime.gpu.limits import Limits
+from tilewright.runtime.gpu.program import GpuKernel
+
+cl: Any = pyopencl  # the same types whether or not the extra is installed
+
+_MAX_BLOCKS = 2**31 - 1  # OpenCL states no limit
+_NO_MEMORY = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")
+_FAULTS = ("OUT_OF_RESOURCES", "INVALID_COMMAND_QUEUE", "EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST")
+_INSTALL = (
+    "Install your GPU vendor's OpenCL driver, or PoCL (pocl-opencl-icd) to run on the CPU, "
+    "and check with clinfo. Or choose another target."
+)
+
+
+class OpenCl:
+    def __init__(self, ordinal: int) -> None:
+        self._device = _devices()[ordinal]
+        self._buffers: list[Any] = []
+        with self.current():
+            self._context = _context(self._device)
+            profiled = cl.command_queue_properties.PROFILING_ENABLE
+            self._queue = cl.CommandQueue(self._context, self._device, profiled)
+
+    @staticmethod
+    def devices() -> list[Limits]:
+        with _explained():
+            return [_limits(device) for device in _devices()]
+
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        return _explained()
+
+    def load(self, kernel: GpuKernel) -> Any:
+        options = ["-w"]
+        if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        try:
+            with warnings.catch_warnings():  # some drivers write a log even when all is well
+                warnings.simplefilter("ignore", cl.CompilerWarning)
+                return cl.Program(self._context, kernel.image.decode()).build(options, cache_dir=False)
+        except cl.Error as error:
+            raise TargetError(
+                f"the OpenCL driver of {self._device.name.strip()} cannot compile kernel '{kernel.name}'. "
+                f"Update the driver, or choose another device.\n{error}"
+            ) from error
+
+    def allocate(self, nbytes: int) -> Any:
+        self._buffers.append(cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes))
+        return self._buffers[-1]
+
+    def write(self, copies: Sequence[Copy]) -> None:
+        self.runner(())(copies, ())
+
+    def runner(self, calls: Sequence[Call]) -> Runner:
+        queue, launches = self._queue, self._bind(calls)
+
+        def run(writes: Sequence[Copy], reads: Sequence[Copy]) -> None:
+            # A copy's event waits for it when dropped, so each is held to the end.
+            events = [cl.enqueue_copy(queue, buffer, data, is_blocking=False) for buffer, data in writes]
+            events += [launch() for launch in launches]
+            events += [cl.enqueue_copy(queue, data, buffer, is_blocking=False) for buffer, data in reads]
+            if events:
+                cl.wait_for_events(events)
+
+        return run
+
+    def timer(self, calls: Sequence[Call]) -> Timer:
+        launches = self._bind(calls)
+
+        def time() -> float:
+            events = [launch() for launch in launches]
+            cl.wait_for_events(events)
+            # Each on its own, since the gaps between them are the host's.
+            return float(sum(event.profile.end - event.profile.start for event in events)) / 1e9
+
+        return time
+
+    def close(self) -> None:
+        with contextlib.suppress(cl.Error):
+            while self._buffers:
+                self._buffers.pop().release()
+
+    def _bind(self, calls: Sequence[Call]) -> list[Callable[[], Any]]:
+        """A kernel object keeps its arguments, so each call has one of its own."""
+        bound = {}
+        for call in set(calls):
+            kernel, threads = cl.Kernel(call.function, call.kernel.name), call.kernel.threads
+            for slot, value in enumerate((*call.buffers, *(struct.pack("q", size) for size in call.sizes))):
+                kernel.set_arg(slot, value)
+            items = tuple(blocks * width for blocks, width in zip(call.grid, threads))
+            bound[call] = functools.partial(cl.enqueue_nd_range_kernel, self._queue, kernel, items, threads)
+        return [bound[call] for call in calls]
+
+
+DRIVER: type[Driver] = OpenCl
+
+
+def _devices() -> list[Any]:
+    """GPUs first."""
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error as error:
+        raise TargetError(f"no OpenCL driver is installed ({error}). {_INSTALL}") from error
+    devices = []
+    for platform in platforms:
+        with contextlib.suppress(cl.Error):  # a driver whose hardware is absent
+            devices += [d for d in platform.get_devices() if d.available and d.compiler_available]
+    if not devices:
+        raise TargetError(f"the OpenCL drivers find no device. {_INSTALL}")
+    return sorted(devices, key=lambda device: not device.type & cl.device_type.GPU)
+
+
+@functools.cache
+def _context(device: Any) -> Any:
+    return cl.Context([device])
+
+
+def _limits(device: Any) -> Limits:
+    x, y, z = device.max_work_item_sizes[:3]
+    return Limits(
+        kind="opencl",
+        name=device.name.strip(),
+        arch="",
+        warp=1,
+        max_threads=device.max_work_group_size,
+        max_block=(x, y, z),
+        max_grid=(_MAX_BLOCKS, _MAX_BLOCKS, _MAX_BLOCKS),
+        shared_bytes=device.local_mem_size,
+        max_arguments=device.max_parameter_size // 8,
+        units=device.max_compute_units,
+        float64="cl_khr_fp64" in device.extensions.split(),
+    )
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except cl.Error as error:
+        cause = str(error)
+        if any(name in cause for name in _NO_MEMORY):
+            raise out_of_memory(cause) from error
+        if any(name in cause for name in _FAULTS):
+            raise fault(cause) from error
+        raise Error(
+            f"OpenCL failed: {cause}. Check the device with clinfo, and compile the model again for it."
+        ) from error
