@@ -84,7 +84,8 @@ def test_portable_kinds_with_no_device_are_conservative():
 
 def test_tvms_spellings_narrow_the_limits():
     text = (
-        "rocm -keys=rocm,gpu -max_num_threads=256 -max_shared_memory_per_block=49152 -max_threads_per_block=512 "
+        "rocm -keys=rocm,gpu -max_num_threads=256 -max_shared_memory_per_block=49152 "
+        "-max_threads_per_block=512 "
         "-mcpu=gfx906 -mtriple=amdgcn-amd-amdhsa-hcc -thread_warp_size=64 -code-object-version=4 -host=llvm"
     )
     gpu = parse_target(text)

@@ -8,6 +8,8 @@ from contextlib import closing
 
 from tilewright.errors import InputError
 from tilewright.runtime.host import check_host
+from tilewright.target import Device, Gpu
+from tilewright.target.parse_gpu import check_present
 from tilewright.tuning.measure import Measurer
 from tilewright.tuning.records import Record, append_records, read_records
 from tilewright.tuning.table import progress_table
@@ -15,6 +17,14 @@ from tilewright.tuning.task import Task
 from tilewright.tuning.tuner import Progress, tune_tasks
 
 DEFAULT_SECONDS = 60.0
+
+
+def check_measurable(target: Device) -> None:
+    """Raise unless this machine can run what is built for the target."""
+    if isinstance(target, Gpu):
+        check_present(target)
+    else:
+        check_host(target.triple, target.required_features)
 
 
 def run_tuning(
@@ -35,8 +45,8 @@ def run_tuning(
         if budget is not None and not (isinstance(budget, int | float) and budget > 0):
             raise InputError(f"{name} must be a number above 0, not {budget!r}.")
     deadline = (start or time.monotonic()) + (seconds or (math.inf if trials else DEFAULT_SECONDS))
-    for cpu in {task.target for task in tasks}:
-        check_host(cpu.triple, cpu.required_features)
+    for target in {task.target for task in tasks}:
+        check_measurable(target)
     is_new = isinstance(path, str | os.PathLike) and not os.path.exists(path)
     earlier = [] if is_new else read_records(path)
     append_records(path, [])
