@@ -13,7 +13,7 @@ from tilewright.cli.run import run_milliseconds
 from tilewright.errors import Error
 from tilewright.frontend import import_model
 from tilewright.target import parse_target
-from tilewright.tuning.measure import TOLERANCE
+from tilewright.tuning.reference import TOLERANCE
 
 _ROUNDS = 40
 

@@ -39,17 +39,17 @@ class Search:
         """A trial's result, or None if it failed."""
         self._times[_key(choices)] = math.log(seconds) if seconds else None
 
-    def propose(self) -> tuple[Choices, float] | None:
-        """The next choices, and the share of the task's time that they are expected to save."""
+    def propose(self, count: int) -> tuple[list[Choices], float]:
+        """The next choices, best first, and the share of the task's time that the first should save."""
         candidates = list(self._candidates.values())
         untried = np.array([key not in self._times for key in self._candidates])
         if not untried.any():
-            return None
+            return [], 0.0
         timed = sorted(
             (t, n) for n, key in enumerate(self._candidates) if (t := self._times.get(key)) is not None
         )
         if not timed:
-            return candidates[int(untried.argmax())].choices, 1.0
+            return [candidates[n].choices for n in np.flatnonzero(untried)[:count]], 1.0
         times, known = map(np.array, zip(*timed[:_REMEMBERED]))
         prior, alike = np.log([max(c.cycles, 1) for c in candidates]), self._covariance(candidates, known)
         errors = times - prior[known]
@@ -63,8 +63,8 @@ class Search:
         gain = spread * (
             z / (1 + np.exp(-1.702 * z.clip(-30, 30))) + np.exp(-z * z / 2) / math.sqrt(math.tau)
         )
-        best = int(np.where(untried, gain, -np.inf).argmax())
-        return candidates[best].choices, max(float(gain[best]), 1e-9)
+        best = [n for n in np.argsort(-gain, kind="stable") if untried[n]][:count]
+        return [candidates[n].choices for n in best], max(float(gain[best[0]]), 1e-9)
 
     def _covariance(self, candidates: list[Candidate], known: NDArray[np.intp]) -> NDArray[np.float64]:
         names = dict.fromkeys(["algorithm", *(name for c in candidates for name in c.choices)])

@@ -10,6 +10,7 @@ from tilewright.errors import InputError
 from tilewright.runtime.host import check_host
 from tilewright.target import Device, Gpu
 from tilewright.target.parse_gpu import check_present
+from tilewright.tuning.builder import Builder
 from tilewright.tuning.measure import Measurer
 from tilewright.tuning.records import Record, append_records, read_records
 from tilewright.tuning.table import progress_table
@@ -57,11 +58,15 @@ def run_tuning(
     def more(count: int) -> bool:
         return count == 0 or (count < (trials or math.inf) and time.monotonic() < deadline)
 
-    with closing(Measurer(weight_bytes)) as measurer, progress_table(progress, quiet) as draw:
+    with (
+        closing(Builder()) as builder,
+        closing(Measurer(weight_bytes)) as measurer,
+        progress_table(progress, quiet) as draw,
+    ):
 
         def report(current: Progress) -> None:
             draw(current)
             if on_trial and current.latest:
                 on_trial(current.latest)
 
-        tune_tasks(progress, measurer, path, more, report)
+        tune_tasks(progress, builder, measurer, path, more, report)

@@ -49,7 +49,7 @@ def progress_table(tasks: Sequence[Progress], quiet: bool) -> Iterator[Callable[
             yield plain
     finally:
         console.print(_table(tasks, None, len(tasks)), Text(summary()))
-        if not any(p.proposal for p in tasks):
+        if not any(p.queue for p in tasks):
             console.print("Every promising candidate has been tried.")
         elif all(p.trials < 2 for p in tasks):
             console.print("No alternative has been tried yet. Tune again, for longer, to carry on.")

@@ -11,7 +11,7 @@ from tilewright.ir.index import Var, resolve
 from tilewright.ir.stage import Stage, contraction_operands
 from tilewright.schedule import Schedule
 from tilewright.spaces import Candidate
-from tilewright.target import Device
+from tilewright.target import Device, Gpu
 from tilewright.tuning.records import Record
 
 
@@ -47,8 +47,8 @@ class Task(ABC):
 
     def own(self, records: Iterable[Record]) -> list[Record]:
         """The records of this task, on this kind of device with this many threads."""
-        identity = self.key, self.target.device, self.target.threads
-        found = [record for record in records if (record.task, record.device, record.threads) == identity]
+        mine = self.key, self.target.device, self.target.threads
+        found = [record for record in records if (record.task, record.device, record.threads) == mine]
         # Times at other sizes do not compare. With no sizes in mind, those that were tuned last count.
         sizes = self.measured_at or (found[-1].sizes if found else ())
         return [record for record in found if record.sizes == sizes]
@@ -67,8 +67,8 @@ class Task(ABC):
 
     def no_record_in(self, path: str | os.PathLike[str]) -> str:
         return (
-            f"no record in {os.fspath(path)!r} is for {self.title} on {self.target.device} "
-            f"at {self.target.threads} threads, so it gets the default schedule."
+            f"no record in {os.fspath(path)!r} is for {self.title} on {identity(self.target)}, "
+            "so it gets the default schedule."
         )
 
     def report_missed(self, chooser: Chooser) -> None:
@@ -77,6 +77,11 @@ class Task(ABC):
             warnings.warn(
                 f"{self.title}: the recorded {names} is not on offer; took the nearest", stacklevel=2
             )
+
+
+def identity(target: Device) -> str:
+    """What a record must match, for people."""
+    return target.device if isinstance(target, Gpu) else f"{target.device} at {target.threads} threads"
 
 
 def count_flops(stages: Iterable[Stage], sizes: Mapping[Var, int]) -> int:

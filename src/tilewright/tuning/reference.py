@@ -1,0 +1,68 @@
+"""Compare a candidate's numbers with the reference interpreter's, on random inputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.ir.evaluate import evaluate
+from tilewright.ir.index import Var, resolve
+from tilewright.ir.printer import describe_kernel
+from tilewright.ir.stage import Kernel, Tensor
+
+Arrays: TypeAlias = Mapping[Tensor, NDArray[Any]]
+
+# Of the output's largest value. A sum that differs in its last bit can round to the next float16.
+TOLERANCE, HALF_TOLERANCE = 2e-4, 4e-3
+_KEPT_BYTES = 1 << 29
+
+
+def random_inputs(kernel: Kernel, sizes: Mapping[Var, int]) -> Arrays:
+    """The same ones each time."""
+    rng = np.random.default_rng(0)
+    return {t: _random(rng, [resolve(n, sizes) for n in t.shape], t.dtype) for t in kernel.inputs}
+
+
+class Reference:
+    """Keeps its latest answers, since the interpreter can take a thousand times as long as a GPU."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[str, tuple[int, ...]], list[NDArray[Any]]] = {}
+
+    def accepts(
+        self, kernel: Kernel, sizes: Mapping[Var, int], inputs: Arrays, got: Sequence[NDArray[Any]]
+    ) -> bool:
+        """`inputs` are those of `random_inputs`."""
+        key = describe_kernel(kernel), tuple(sizes[var] for var in kernel.sizes)
+        expected = self._kept.pop(key, None) or evaluate(kernel.outputs, inputs, sizes)
+        while sum(array.nbytes for arrays in self._kept.values() for array in arrays) > _KEPT_BYTES:
+            del self._kept[next(iter(self._kept))]
+        self._kept[key] = expected
+        half = any(tensor.dtype == "float16" for stage in kernel.stages for tensor in stage.outputs)
+        tolerance = HALF_TOLERANCE if half else TOLERANCE
+        if all(_agrees(a, b, b, tolerance) for a, b in zip(got, expected)):
+            return True
+        # A result that cancels is mostly rounding error. Inputs moved by an ulp or so show how much.
+        rng = np.random.default_rng(1)
+        nudged = {
+            t: a * (1 + _random(rng, list(a.shape), t.dtype) * 1e-6) if a.dtype.kind == "f" else a
+            for t, a in inputs.items()
+        }
+        nearby = evaluate(kernel.outputs, nudged, sizes)
+        return all(_agrees(a, b, c, tolerance) for a, b, c in zip(got, expected, nearby))
+
+
+def _agrees(got: NDArray[Any], want: NDArray[Any], nearby: NDArray[Any], tolerance: float) -> bool:
+    if want.dtype.kind != "f":
+        return bool(np.array_equal(got, want))
+    got, want, nearby = (np.asarray(x, np.promote_types(x.dtype, np.float32)) for x in (got, want, nearby))
+    finite = np.isfinite(want) & np.isfinite(nearby)
+    scale, noise = (np.abs(x).max(initial=0) for x in (want[finite], want[finite] - nearby[finite]))
+    return bool(np.allclose(got, want, rtol=0, atol=tolerance * scale + 100 * noise, equal_nan=True))
+
+
+def _random(rng: np.random.Generator, shape: list[int], dtype: str) -> Any:
+    if dtype.startswith("float"):
+        return np.asarray(rng.random(shape, np.float32) - np.float32(0.5), dtype)
+    return rng.integers(0, 2 if dtype == "bool" else 8, shape).astype(dtype)
