@@ -1,8 +1,8 @@
 """Load and run compiled programs. Imports no compiler.
 
-In: a `Program` (native objects, constants and a memory plan), or the `.tw` file that holds one.
-Out: a `Model`, which turns named arrays into named arrays with one native call.
-`Executable` is the level below, on raw pointers, for the tuner and tests.
+In: a `Program` (native objects, constants and a memory plan), a `GpuProgram`, or the `.tw` file of one.
+Out: a `Model`, which turns named arrays into named arrays.
+`Executable`, on raw pointers, and `gpu.GpuExecutable` are the level below, for the tuner and tests.
 """
 
 from tilewright.runtime.atomic import write_atomically

@@ -1,8 +1,10 @@
 """The compiled model that users hold."""
 
+import dataclasses
 import math
 import os
-from collections.abc import Mapping
+import threading
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,8 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from tilewright.errors import Error, InputError
 from tilewright.runtime.cores import available_threads, checked_threads
 from tilewright.runtime.feeds import as_input, check_names
+from tilewright.runtime.gpu import GpuExecutable, GpuProgram
+from tilewright.runtime.gpu.devices import check_not_forked
 from tilewright.runtime.native import Executable
 from tilewright.runtime.program import Program, TensorSpec
 from tilewright.runtime.twfile import read_program, write_program
@@ -20,14 +24,12 @@ _WORTH_ALIGNING = 4096  # bytes; below this, aligning costs more than the split 
 
 
 class Model:
-    """A compiled model. `run` is safe from several threads at once, and after a fork."""
+    """A compiled model. `run` is safe from several threads at once and, on the CPU, after a fork."""
 
-    def __init__(self, program: Program, threads: int | None = None) -> None:
-        if threads is None:
-            threads = min(program.threads, available_threads())
-        self._threads = checked_threads(threads)
+    def __init__(self, program: Program | GpuProgram, threads: int | None = None) -> None:
+        threads = None if threads is None else checked_threads(threads)
         self._program = program
-        self._executable = Executable(program, self._threads)
+        self._engine = _OnGpu(program) if isinstance(program, GpuProgram) else _OnCpu(program, threads)
         self._input_names = {spec.name for spec in program.inputs}
         self._inputs = [(spec, np.dtype(spec.dtype)) for spec in program.inputs]
         self._outputs = [(spec, np.dtype(spec.dtype)) for spec in program.outputs]
@@ -43,7 +45,7 @@ class Model:
     @property
     def threads(self) -> int:
         """The most threads that a run uses. It never uses more than the machine offers."""
-        return self._threads
+        return self._engine.threads
 
     def run(self, feeds: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Compute the outputs, as new arrays by name, from the inputs by name."""
@@ -51,9 +53,8 @@ class Model:
             check_names(feeds, self.inputs)
         inputs = [as_input(feeds[spec.name], spec, dtype) for spec, dtype in self._inputs]
         outputs = [new_array(spec.shape, dtype) for spec, dtype in self._outputs]
-        status = self._executable.call([array.ctypes.data for array in inputs + outputs])
-        if status:
-            raise InputError(self._program.failures[status - 1])
+        if (failure := self._engine.run(inputs, outputs)) is not None:
+            raise InputError(failure)
         return {spec.name: array for spec, array in zip(self._program.outputs, outputs)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -62,12 +63,62 @@ class Model:
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
-        return f"<Model ({inputs}) -> ({outputs}), threads={self.threads}>"
+        return f"<Model ({inputs}) -> ({outputs}), {self._engine}>"
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
-    """Load a `.tw` file. It holds native code, so load only files that you trust."""
-    return Model(read_program(path), threads)
+class _OnCpu:
+    def __init__(self, program: Program, threads: int | None) -> None:
+        self.threads = threads or min(program.threads, available_threads())
+        self._failures = program.failures
+        self._executable = Executable(program, self.threads)
+
+    def run(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]) -> str | None:
+        status = self._executable.call([array.ctypes.data for array in (*inputs, *outputs)])
+        return self._failures[status - 1] if status else None
+
+    def __str__(self) -> str:
+        return f"threads={self.threads}"
+
+
+class _OnGpu:
+    """Compiling and saving need no device, so it is opened when it is first needed."""
+
+    threads = 1
+
+    def __init__(self, program: GpuProgram) -> None:
+        self._program = program
+        self._executable: GpuExecutable | None = None
+        self._opening = threading.Lock()
+
+    def open(self) -> GpuExecutable:
+        check_not_forked(self._program.kind)  # first, since a fork may have left the lock held
+        with self._opening:
+            self._executable = self._executable or GpuExecutable(self._program)
+            return self._executable
+
+    def run(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]) -> str | None:
+        return (self._executable or self.open()).run(inputs, outputs)
+
+    def __str__(self) -> str:
+        return f"on {self._program.kind} device {self._program.device}"
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None, *, device: int | None = None) -> Model:
+    """Load a `.tw` file. It holds native code, so load only files that you trust.
+
+    A model for a GPU goes to the first device of its kind, or to the one whose ordinal is `device`.
+    """
+    program = read_program(path)
+    if device is not None:
+        if not isinstance(program, GpuProgram):
+            raise InputError(f"'{path}' was compiled for a CPU, so it takes no device. Leave that out.")
+        if isinstance(device, bool) or not isinstance(device, int | np.integer):
+            raise InputError(f"device must be a GPU's ordinal, such as 0, not {device!r}.")
+        program = dataclasses.replace(program, device=int(device))
+    model = Model(program, threads)
+    if isinstance(model._engine, _OnGpu):
+        model._engine.open()
+    return model
 
 
 def new_array(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:

@@ -1,8 +1,8 @@
-"""The `.tw` file: one Program, with no pickle and a checksum over every byte.
+"""The `.tw` file: one Program or GpuProgram, with no pickle and a checksum over every byte.
 
     preamble  magic, version, the header's size and checksum; then a checksum of those four
-    header    JSON: the Program's small fields, and each section's size and checksum
-    sections  the objects and then the constants, back to back
+    header    JSON: the small fields, and each section's size and checksum. A GPU's has the key "gpu".
+    sections  the objects or the kernels' images, and then the constants, back to back
 
 Numbers are little-endian and checksums are 64-bit XXH3. The preamble is the same in every version,
 so that a newer file is told apart from a damaged one. Checksums catch accidents, not forgeries.
@@ -13,7 +13,8 @@ import io
 import json
 import os
 import struct
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, get_args
 
 import numpy as np
 import xxhash
@@ -21,6 +22,7 @@ from numpy.typing import NDArray
 
 from tilewright.errors import InputError, ModelError
 from tilewright.runtime.atomic import write_atomically
+from tilewright.runtime.gpu.program import GpuKernel, GpuKind, GpuProgram, Launch
 from tilewright.runtime.memory import allocate
 from tilewright.runtime.program import Program, TensorSpec
 
@@ -32,18 +34,15 @@ _CHECKSUM = struct.Struct("<Q")
 _CHUNK = 256 << 10  # hashed while the read has left it in the cache
 
 
-def write_program(program: Program, path: str | os.PathLike[str]) -> None:
+def write_program(program: Program | GpuProgram, path: str | os.PathLike[str]) -> None:
     _check_path(path)
-    sections: list[bytes | memoryview] = [*program.objects, program.constants.data]
+    code, own = _gpu_parts(program) if isinstance(program, GpuProgram) else _cpu_parts(program)
+    sections: list[bytes | memoryview] = [*code, program.constants.data]
     fields = {
-        "triple": program.triple,
-        "features": program.features,
+        **own,
         "inputs": [dataclasses.asdict(spec) for spec in program.inputs],
         "outputs": [dataclasses.asdict(spec) for spec in program.outputs],
-        "arena_bytes": program.arena_bytes,
-        "scratch_bytes": program.scratch_bytes,
         "failures": program.failures,
-        "threads": program.threads,
         "sections": [(len(section), xxhash.xxh3_64_intdigest(section)) for section in sections],
     }
     header = json.dumps(fields, default=int).encode()  # a size may be one of NumPy's integers
@@ -52,7 +51,7 @@ def write_program(program: Program, path: str | os.PathLike[str]) -> None:
     write_atomically(path, [preamble, checksum, header, *sections])
 
 
-def read_program(path: str | os.PathLike[str]) -> Program:
+def read_program(path: str | os.PathLike[str]) -> Program | GpuProgram:
     """Read and verify a file, whichever machine it was built for."""
     _check_path(path)
     try:
@@ -64,25 +63,68 @@ def read_program(path: str | os.PathLike[str]) -> Program:
         raise _spoilt(path, f"damaged: its header is not valid ({error!r})") from error
 
 
-def _read(file: io.BufferedReader) -> Program:
+def _read(file: io.BufferedReader) -> Program | GpuProgram:
     header = _read_header(file)
     size = os.fstat(file.fileno()).st_size
     expected = file.tell() + sum(length for length, _ in header["sections"])
     if size != expected:
         state = "truncated" if size < expected else "damaged"
         raise _spoilt(file.name, f"{state}: it has {size:,} bytes and should have {expected:,}")
-    *objects, constants = header["sections"]
+    *sections, constants = header["sections"]
+    code = [_read_bytes(file, length, checksum, "code") for length, checksum in sections]
+    assemble = _gpu_program if "gpu" in header else _cpu_program
+    return assemble(header, code, _read_constants(file, *constants))
+
+
+def _cpu_parts(program: Program) -> tuple[Sequence[bytes], dict[str, Any]]:
+    names = ("triple", "features", "arena_bytes", "scratch_bytes", "threads")
+    return program.objects, {name: getattr(program, name) for name in names}
+
+
+def _cpu_program(header: Any, code: Sequence[bytes], constants: NDArray[np.uint8]) -> Program:
     return Program(
         triple=header["triple"],
         features=tuple(header["features"]),
-        objects=tuple(_read_bytes(file, length, checksum, "code") for length, checksum in objects),
+        objects=tuple(code),
         inputs=tuple(map(_tensor_spec, header["inputs"])),
         outputs=tuple(map(_tensor_spec, header["outputs"])),
-        constants=_read_constants(file, *constants),
+        constants=constants,
         arena_bytes=header["arena_bytes"],
         scratch_bytes=header["scratch_bytes"],
         failures=tuple(header["failures"]),
         threads=header["threads"],
+    )
+
+
+def _gpu_parts(program: GpuProgram) -> tuple[Sequence[bytes], dict[str, Any]]:
+    """The device's ordinal is left out: it means nothing on another machine."""
+    return [kernel.image for kernel in program.kernels], {
+        "gpu": program.kind,
+        "arch": program.arch,
+        "kernels": [{k: v for k, v in vars(kernel).items() if k != "image"} for kernel in program.kernels],
+        "launches": [vars(launch) for launch in program.launches],
+        "constant_spans": program.constant_spans,
+        "temporaries": program.temporaries,
+        "needs_float64": program.needs_float64,
+    }
+
+
+def _gpu_program(header: Any, code: Sequence[bytes], constants: NDArray[np.uint8]) -> GpuProgram:
+    if header["gpu"] not in get_args(GpuKind):
+        raise ValueError(f"no back end is called {header['gpu']}")
+    kernels = zip(header["kernels"], code, strict=True)
+    return GpuProgram(
+        kind=header["gpu"],
+        arch=header["arch"],
+        kernels=tuple(GpuKernel(image=image, **_with_tuples(fields)) for fields, image in kernels),
+        launches=tuple(Launch(**_with_tuples(fields)) for fields in header["launches"]),
+        inputs=tuple(map(_tensor_spec, header["inputs"])),
+        outputs=tuple(map(_tensor_spec, header["outputs"])),
+        constants=constants,
+        constant_spans=tuple(map(tuple, header["constant_spans"])),
+        temporaries=tuple(header["temporaries"]),
+        failures=tuple(map(tuple, header["failures"])),
+        needs_float64=header["needs_float64"],
     )
 
 
@@ -129,7 +171,11 @@ def _read_constants(file: io.BufferedReader, length: int, checksum: int) -> NDAr
 
 
 def _tensor_spec(fields: dict[str, Any]) -> TensorSpec:
-    return TensorSpec(fields["name"], tuple(fields["shape"]), fields["dtype"])
+    return TensorSpec(**_with_tuples(fields))
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
 
 
 def _check_path(path: object) -> None:

@@ -7,14 +7,12 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import pyopencl
+import pyopencl as cl
 
 from tilewright.errors import Error, TargetError
 from tilewright.runtime.gpu.driver import Call, Copy, Driver, Runner, Timer, fault, out_of_memory
 from tilewright.runtime.gpu.limits import Limits
 from tilewright.runtime.gpu.program import GpuKernel
-
-cl: Any = pyopencl  # the same types whether or not the extra is installed
 
 _MAX_BLOCKS = 2**31 - 1  # OpenCL states no limit
 _NO_MEMORY = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")

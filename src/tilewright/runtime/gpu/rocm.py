@@ -1,0 +1,177 @@
+"""AMD's HIP runtime, through ctypes. The numbers here have been the same since ROCm 5.0."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import byref, c_float, c_int, c_size_t, c_void_p
+from typing import Any
+
+from tilewright.errors import Error, TargetError
+from tilewright.runtime.gpu.driver import Call, Copy, Driver, Runner, Timer, fault, out_of_memory
+from tilewright.runtime.gpu.limits import Limits
+from tilewright.runtime.gpu.program import GpuKernel
+
+_NAMES = ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5")
+_PARAMETER_BYTES = 4096
+_NON_BLOCKING = 1
+_ARGUMENTS, _ARGUMENT_BYTES, _END = 1, 2, 3  # HIP_LAUNCH_PARAM_*
+_BLOCK_X, _GRID_X, _THREADS, _UNITS, _SHARED_BYTES, _WARP = 26, 29, 56, 63, 74, 87  # hipDeviceAttribute_t
+_OUT_OF_MEMORY = 2
+_FAULTS = (700, 702, 710, 719)  # an illegal address, a time-out, an assertion, a failed launch
+
+
+class Hip:
+    """Handles stay ctypes objects, since a bare integer would be passed as 32 bits."""
+
+    def __init__(self, ordinal: int) -> None:
+        self._ordinal = ordinal
+        self._owned: list[tuple[str, c_void_p]] = []
+        with self.current():
+            self._stream = self._make("hipStreamCreateWithFlags", "hipStreamDestroy", _NON_BLOCKING)
+
+    @staticmethod
+    def devices() -> list[Limits]:
+        count = c_int(0)
+        if (status := _library().hipGetDeviceCount(byref(count))) or not count.value:
+            raise TargetError(
+                f"ROCm finds no device{f' ({_error_name(status)})' if status else ''}. Check rocminfo, "
+                "HIP_VISIBLE_DEVICES, and that you may open /dev/kfd. Or choose another target."
+            )
+        return [_limits(ordinal) for ordinal in range(count.value)]
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        before = c_int()
+        _call("hipGetDevice", byref(before))
+        _call("hipSetDevice", self._ordinal)
+        try:
+            yield
+        finally:
+            _library().hipSetDevice(before)
+
+    def load(self, kernel: GpuKernel) -> Any:
+        module, function = self._make("hipModuleLoadData", "hipModuleUnload", kernel.image), c_void_p()
+        _call("hipModuleGetFunction", byref(function), module, kernel.name.encode())
+        return function
+
+    def allocate(self, nbytes: int) -> Any:
+        return self._make("hipMalloc", "hipFree", c_size_t(nbytes))
+
+    def write(self, copies: Sequence[Copy]) -> None:
+        self.runner(())(copies, ())
+
+    def runner(self, calls: Sequence[Call]) -> Runner:
+        launches, stream = [self._bind(call) for call in calls], self._stream
+
+        def run(writes: Sequence[Copy], reads: Sequence[Copy]) -> None:
+            for buffer, data in writes:
+                _call("hipMemcpyHtoDAsync", buffer, c_void_p(data.ctypes.data), c_size_t(data.size), stream)
+            for launch in launches:
+                launch()
+            for buffer, data in reads:
+                _call("hipMemcpyDtoHAsync", c_void_p(data.ctypes.data), buffer, c_size_t(data.size), stream)
+            _call("hipStreamSynchronize", stream)
+
+        return run
+
+    def timer(self, calls: Sequence[Call]) -> Timer:
+        launches = [self._bind(call) for call in calls]
+        start, end = (self._make("hipEventCreate", "hipEventDestroy") for _ in range(2))
+
+        def time() -> float:
+            _call("hipEventRecord", start, self._stream)
+            for launch in launches:
+                launch()
+            _call("hipEventRecord", end, self._stream)
+            _call("hipStreamSynchronize", self._stream)
+            milliseconds = c_float()
+            _call("hipEventElapsedTime", byref(milliseconds), start, end)
+            return milliseconds.value / 1e3
+
+        return time
+
+    def close(self) -> None:
+        with contextlib.suppress(Error), self.current():
+            for free, handle in reversed(self._owned):
+                getattr(_library(), free)(handle)
+
+    def _make(self, create: str, free: str, *arguments: object) -> c_void_p:
+        handle = c_void_p()
+        _call(create, byref(handle), *arguments)
+        self._owned.append((free, handle))
+        return handle
+
+    def _bind(self, call: Call) -> Callable[[], None]:
+        """The arguments go as one block, the only way that every release of ROCm documents."""
+        values = [*(buffer.value for buffer in call.buffers), *call.sizes]
+        block, nbytes = (ctypes.c_int64 * len(values))(*values), c_size_t(8 * len(values))
+        block_at, nbytes_at = (ctypes.cast(ctypes.pointer(x), c_void_p) for x in (block, nbytes))
+        extra = (c_void_p * 5)(_ARGUMENTS, block_at, _ARGUMENT_BYTES, nbytes_at, _END)  # keeps both alive
+        shape = map(int, (*call.grid, *call.kernel.threads))
+        return functools.partial(
+            _call, "hipModuleLaunchKernel", call.function, *shape, 0, self._stream, None, extra
+        )
+
+
+DRIVER: type[Driver] = Hip
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    for folder in ("", os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")):
+        for name in _NAMES:
+            with contextlib.suppress(OSError):
+                library = ctypes.CDLL(os.path.join(folder, name))
+                library.hipGetErrorName.restype = ctypes.c_char_p
+                return library
+    raise TargetError(
+        "cannot load AMD's HIP runtime (libamdhip64). Install ROCm 5 or later, and set ROCM_PATH "
+        "if it is not in /opt/rocm. Or choose another target."
+    )
+
+
+def _limits(ordinal: int) -> Limits:
+    def ask(attribute: int) -> int:
+        value = c_int()
+        _call("hipDeviceGetAttribute", byref(value), attribute, ordinal)
+        return value.value
+
+    # The structure's layout depends on the release. It starts with the name, and holds the processor's.
+    properties = ctypes.create_string_buffer(8192)
+    _call("hipGetDeviceProperties", properties, ordinal)
+    processor = re.search(rb"gfx[0-9a-f]+", properties.raw[256:])
+    return Limits(
+        kind="rocm",
+        name=properties.value.decode(errors="replace").strip() or "AMD GPU",
+        arch=processor[0].decode() if processor else "an unknown processor",
+        warp=ask(_WARP),
+        max_threads=ask(_THREADS),
+        max_block=(ask(_BLOCK_X), ask(_BLOCK_X + 1), ask(_BLOCK_X + 2)),
+        max_grid=(ask(_GRID_X), ask(_GRID_X + 1), ask(_GRID_X + 2)),
+        shared_bytes=ask(_SHARED_BYTES),
+        max_arguments=_PARAMETER_BYTES // 8,
+        units=ask(_UNITS),
+        float64=True,
+    )
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := getattr(_library(), name)(*arguments):
+        cause = f"{name} gave {_error_name(status)}"
+        if status == _OUT_OF_MEMORY:
+            raise out_of_memory(cause)
+        if status in _FAULTS:
+            raise fault(cause)
+        if name in ("hipModuleLoadData", "hipModuleGetFunction"):
+            raise TargetError(
+                f"ROCm refuses the model's code ({cause}). Update ROCm, or compile the model again "
+                "for a version of code object that this ROCm reads."
+            )
+        raise Error(f"HIP failed: {cause}. Check the device with rocminfo, and compile the model again.")
+
+
+def _error_name(status: int) -> str:
+    return str(_library().hipGetErrorName(status).decode())
