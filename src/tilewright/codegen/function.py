@@ -8,11 +8,11 @@ from functools import partial
 
 from tilewright.codegen.arithmetic import binary
 from tilewright.codegen.builder import Builder, Module, Value, literal
-from tilewright.codegen.elementary import expand
+from tilewright.codegen.elementary import EXPANSIONS, expander
 from tilewright.codegen.values import Values, stored_type
 from tilewright.errors import ScheduleError
-from tilewright.ir.expr import Op, op
-from tilewright.ir.index import Index, Size, Var, ceil_div, index, known, maximum, size
+from tilewright.ir.index import Index, Size, ceil_div, index, known, maximum, size
+from tilewright.ir.lanes import whole_vector
 from tilewright.ir.loops import (
     Access,
     Allocate,
@@ -23,6 +23,7 @@ from tilewright.ir.loops import (
     For,
     Function,
     If,
+    MatrixProduct,
     Prefetch,
     Store,
     access,
@@ -77,7 +78,7 @@ def _flattened(block: Block) -> Block:
     def rule(expr: Expr) -> Expr:
         if isinstance(expr, Access) and isinstance(expr.array, Buffer):
             return access(expr.array, [expr.array.offset(expr.indices)], expr.predicate)
-        return expand(expr)
+        return expander(EXPANSIONS)(expr)
 
     return map_expressions(block, rewriter(rule))
 
@@ -130,6 +131,8 @@ class _Emitter:
                     b.declare("void", symbol, *(value.type for value in passed))
                     b.do(f"call void @{symbol}({', '.join(map(str, passed))})")
                     self.values.forget_loads()
+                case MatrixProduct(instruction):
+                    raise ScheduleError(f"{instruction} is a GPU's instruction. Build for a CUDA target.")
                 case Fail(status):
                     b.do(f"ret i32 {status}", f"{b.fresh()[1:]}:")
 
@@ -167,16 +170,16 @@ class _Emitter:
                 variables[var] = Value(f"<{', '.join(f'i64 {n}' for n in range(lanes))}>", "int64", lanes)
                 if id(loop) not in self._uniform:
                     self._uniform[id(loop)] = map_expressions(
-                        loop.body, rewriter(lambda e: _whole_vector(e, var))
+                        loop.body, rewriter(lambda e: whole_vector(e, var))
                     )
                 self.values.lane = var
                 self.block(self._uniform[id(loop)])
                 self.values.lane = None
             case "parallel":
                 self._parallel(loop)
-            case "thread":
+            case "thread" | "virtual":
                 raise ScheduleError(
-                    f"{var} is bound to {loop.thread}, which a CPU lacks. Use parallel instead."
+                    f"{var} is bound to {loop.thread or 'vthread'}, which a CPU lacks. Use parallel instead."
                 )
         variables.pop(var, None)
 
@@ -226,14 +229,3 @@ class _Emitter:
         self.block(statement.body)
         memory.used = before
         del pointers[buffer]
-
-
-def _whole_vector(expr: Expr, lane: Var) -> Expr:
-    """A bound that all lanes pass or fail together, as one scalar test."""
-    if isinstance(expr, Op) and expr.name in ("lt", "le") and lane in expr.free:
-        low, high = expr.args
-        if isinstance(low, Index) and isinstance(high, Index):
-            vectors = (high - low - (expr.name == "lt")) // lane.size
-            if lane not in vectors.free:
-                return op("le", index(0), vectors)
-    return expr
