@@ -22,7 +22,6 @@ _DEFAULT_SHARED_BYTES = 48 << 10  # a kernel must ask for more
 _STAGED_BYTES = 2 << 20  # beyond this, the driver's own staging wins by overlapping its two copies
 _OVERLAP_IN_GRAPHS = 12030  # the first driver that captures programmatic launches
 _FAULTS = range(700, 800)
-_BAD_IMAGES = range(200, 300)
 
 # Freeing memory spoils a capture, and the collector may want to free in the middle of one.
 _capturing = threading.Lock()
@@ -238,12 +237,12 @@ def _call(function: Any, *arguments: object) -> Any:
         cause = f"{function.__name__} gave {status.name}"
         if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             raise out_of_memory(cause)
-        if function is cu.cuModuleLoadData and int(status) in _BAD_IMAGES:
+        if int(status) in _FAULTS and status != cu.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES:
+            raise fault(cause)
+        if function.__name__ == "cuModuleLoadData":
             raise TargetError(
                 f"NVIDIA's driver refuses the model's code ({cause}). "
                 "Update the driver, or compile the model again on this machine."
             )
-        if int(status) in _FAULTS and status != cu.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES:
-            raise fault(cause)
         raise Error(f"CUDA failed: {cause}. Check the device with nvidia-smi, and compile the model again.")
     return result[-1]

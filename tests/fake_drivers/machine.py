@@ -1,0 +1,162 @@
+"""What the three fakes share: handles, memory, and queues whose work is done only when it is waited for."""
+
+import ctypes
+import hashlib
+import json
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import SimpleNamespace
+
+import gpu_shim
+import numpy as np
+
+from tilewright.runtime.gpu import Limits
+
+_BLOCK, _MANY = (1024, 1024, 1024), 2**31 - 1
+DEVICES = {
+    "cuda": Limits(
+        "cuda",
+        "Fake A100",
+        "sm_80",
+        32,
+        1024,
+        (1024, 1024, 64),
+        (_MANY, 65535, 65535),
+        166912,
+        512,
+        108,
+        True,
+    ),
+    "rocm": Limits(
+        "rocm", "Fake MI50", "gfx906", 64, 1024, _BLOCK, (_MANY, 65536, 65536), 65536, 512, 60, True
+    ),
+    "metal": Limits("metal", "Fake M1", "", 32, 1024, _BLOCK, (_MANY,) * 3, 32768, 31, 8, False),
+}
+LAUNCH_SECONDS = 2e-6  # on the device's clock, of any launch
+UNWRITTEN = 0xCD
+_FIRST_HANDLE = 0x7E0000000000  # too large for a C int, as real ones are
+
+
+class Refusal(Exception):
+    """An error that a real driver returns to a correct caller: "memory", "image" or "fault"."""
+
+
+@dataclass
+class Machine:
+    folder: Path
+    devices: list[Limits]
+    memory: int
+    faulty_launch: int | None = None
+    launches: int = 0
+    clock: float = 0.0
+    lost: bool = False
+    live: dict = field(default_factory=dict)  # by handle
+    misuses: list[str] = field(default_factory=list)
+    api: object = None  # the vendor's side of the fake
+    _handles: int = 0
+
+    def check(self, condition, complaint):
+        """Complaints are kept too, since one raised in a finalizer or under ctypes would be lost."""
+        if not condition:
+            self.misuses.append(complaint)
+            raise AssertionError(complaint)
+
+    def create(self, sort, device, **fields):
+        self._handles += 1
+        handle = _FIRST_HANDLE + (self._handles << 32)
+        self.live[handle] = SimpleNamespace(sort=sort, device=device, handle=handle, **fields)
+        return handle
+
+    def get(self, sort, handle, device):
+        found = self.live.get(int(handle or 0))
+        self.check(found and found.sort == sort, f"{handle} is not a live {sort}")
+        self.check(found.device == device, f"a {sort} of device {found.device} is used on device {device}")
+        return found
+
+    def destroy(self, sort, handle, device):
+        del self.live[self.get(sort, handle, device).handle]
+
+    def held(self, sort=None):
+        return [thing for thing in list(self.live.values()) if sort in (None, thing.sort)]
+
+    def allocate(self, nbytes, device, sort="buffer"):
+        self.check(nbytes > 0, "an allocation is empty")
+        if sum(buffer.data.size for buffer in self.held("buffer")) + nbytes > self.memory:
+            raise Refusal("memory")
+        raw = np.full(nbytes + 256, UNWRITTEN, np.uint8)
+        return self.create(sort, device, data=raw[-raw.ctypes.data % 256 :][:nbytes])
+
+    def remember(self, image, text, arch):
+        (self.folder / hashlib.sha256(image).hexdigest()).write_text(json.dumps([text, arch]))
+
+    def load_image(self, image, device):
+        path = self.folder / hashlib.sha256(image).hexdigest()
+        if not path.exists():
+            raise Refusal("image")
+        text, arch = json.loads(path.read_text())
+        present = self.devices[device].arch
+        if arch.removesuffix("a")[:-1] != present[:-1] if arch.startswith("sm_") else arch != present:
+            raise Refusal("image")
+        return self.create("module", device, text=text, functions=[])
+
+    def unload(self, module, device):
+        for function in self.get("module", module, device).functions:
+            del self.live[function]
+        self.destroy("module", module, device)
+
+    def function(self, module, name, device):
+        module = self.get("module", module, device)
+        module.functions.append(self.create("function", device, **self.signature(module.text, name)))
+        return module.functions[-1]
+
+    def signature(self, text, name):
+        head = re.search(rf"\b{name}\(([^{{]*)\)\s*{{", text)
+        self.check(head, f"the source has no kernel {name}")
+        parameters = [p for p in head[1].split(",") if p.strip() and "position_in" not in p]
+        buffers = sum("*" in parameter for parameter in parameters)
+        return {"text": text, "name": name, "buffers": buffers, "arguments": len(parameters)}
+
+    def launch(self, function, grid, threads, shared_bytes, arguments):
+        """One step for `drain`. The arguments are the buffers' handles, and then the sizes."""
+        limits = self.devices[function.device]
+        self.check(len(arguments) == function.arguments, f"{function.name} got {len(arguments)} arguments")
+        within = all(1 <= n <= most for n, most in zip((*grid, *threads), limits.max_grid + limits.max_block))
+        self.check(within and math.prod(threads) <= limits.max_threads, f"{grid} of {threads} is too large")
+
+        def step(visibly):
+            self.check(function.handle in self.live, f"{function.name} runs after it was unloaded")
+            buffers = [self.get("buffer", h, function.device).data for h in arguments[: function.buffers]]
+            self.launches += 1
+            self.clock += LAUNCH_SECONDS
+            if self.launches - 1 == self.faulty_launch:
+                self.lost = True
+                raise Refusal("fault")
+            if visibly:
+                kernel = gpu_shim.load(limits.kind, function.text, function.name, limits.warp)
+                kernel.launch(grid, threads, shared_bytes, buffers, list(arguments[function.buffers :]))
+
+        return step
+
+    def copy(self, buffer, address, nbytes, device, to_host):
+        self.check(0 < nbytes <= self.get("buffer", buffer, device).data.size, "a copy overruns its buffer")
+
+        def step(visibly):
+            here = self.get("buffer", buffer, device).data.ctypes.data
+            ctypes.memmove(*((address, here) if to_host else (here, address)), nbytes)
+
+        step.is_copy = True
+        return step
+
+    def stamp(self, event):
+        return lambda visibly: setattr(event, "time", self.clock)
+
+    def drain(self, steps):
+        """Launches with no copy among them are only being timed, so the slow shim is spared them."""
+        pending, steps[:] = list(steps), []
+        if self.lost:
+            raise Refusal("fault")
+        visibly = any(hasattr(step, "is_copy") for step in pending)
+        for step in pending:
+            step(visibly)
