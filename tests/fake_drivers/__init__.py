@@ -52,7 +52,7 @@ def fake_driver(kind, *, count=1, memory=1 << 30, faulty_launch=None, **limits):
         _install(kind, machine, patch)
         yield machine
         gc.collect()
-        assert not machine.misuses
+        assert not machine.misuses, machine.misuses
 
 
 def install_saved(folder):
