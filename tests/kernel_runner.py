@@ -5,10 +5,9 @@ import mmap
 
 import numpy as np
 
-from tilewright.codegen import Standalone
+from tilewright.codegen import CpuCode
 from tilewright.ir.evaluate import evaluate
 from tilewright.ir.index import resolve
-from tilewright.lower import lower
 from tilewright.runtime import Executable
 from tilewright.target import parse_target
 
@@ -32,7 +31,7 @@ def fenced(count, dtype, at_end):
 def run_plan(plan, arrays, sizes=None, cpu=HOST):
     """The kernel's outputs. It runs twice, with the fence first after each buffer and then before it."""
     kernel, sizes = plan.kernel, sizes or {}
-    program = Standalone(lower(plan), len(kernel.inputs), cpu).program(sizes)
+    program = CpuCode(plan, cpu).program(sizes)
     executable = Executable(program, cpu.threads, poison=True)
     for at_end in (True, False):
         buffers = [fenced(spec.shape[0], spec.dtype, at_end) for spec in (*program.inputs, *program.outputs)]
@@ -73,8 +72,14 @@ def assert_matches_interpreter(plan, rng, sizes=None, cpu=HOST, tolerance=1e-5):
     arrays = random_inputs(kernel, rng, sizes)
     expected = evaluate(kernel.outputs, dict(zip(kernel.inputs, arrays)), sizes)
     for got, want in zip(run_plan(plan, arrays, sizes, cpu), expected):
-        if want.dtype.kind == "f":
-            scale = np.abs(want[np.isfinite(want)]).max(initial=1)
-            np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale)
-        else:
-            np.testing.assert_array_equal(got, want)
+        assert_close(got, want, tolerance)
+
+
+def assert_close(got, want, tolerance=1e-5):
+    """A float16 result may also have been rounded the other way."""
+    if want.dtype.kind == "f":
+        scale = float(np.abs(want[np.isfinite(want)]).max(initial=1))
+        step = 2**-10 * (want.dtype == np.float16)
+        np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=step, atol=tolerance * scale)
+    else:
+        np.testing.assert_array_equal(got, want)

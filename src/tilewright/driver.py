@@ -4,25 +4,26 @@ import os
 import time
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, get_args
 
 import onnx
 
-from tilewright.assemble import Step, link, lower_model
-from tilewright.errors import InputError
+from tilewright.assemble import Decision, Step, link, lower_model
+from tilewright.errors import InputError, UnsupportedError
 from tilewright.frontend import import_model, read_model
 from tilewright.graph.group import Group
 from tilewright.graph.partition import Partition, partition
-from tilewright.ir.choose import Choices, Chooser
+from tilewright.ir.choose import Chooser
 from tilewright.ir.stage import Tensor
 from tilewright.kernels import SearchSpace, kernel_task
 from tilewright.runtime import Model, Program
+from tilewright.runtime.gpu.program import GpuKind, GpuProgram
 from tilewright.schedule import Schedule
 from tilewright.spaces import pick
-from tilewright.target import Cpu, Target, parse_target
+from tilewright.target import Cpu, Device, Target, parse_target
 from tilewright.tuning.model_tasks import find_tasks
 from tilewright.tuning.records import read_records
-from tilewright.tuning.session import run_tuning
+from tilewright.tuning.session import check_measurable, run_tuning
 
 Path: TypeAlias = str | os.PathLike[str]
 Source: TypeAlias = Path | onnx.ModelProto
@@ -37,15 +38,17 @@ def compile(
     threads: int | None = None,
     input_shapes: Shapes | None = None,
     winograd: bool = True,
+    precision: str = "float32",
 ) -> Model:
     """Compile an ONNX model to native code.
 
     `records` is a file that `tune` wrote; kernels with no record get the cost model's favourite.
     `input_shapes` gives the sizes that the model leaves open. `winograd=False` keeps every convolution
     direct, which is slower but smaller, and keeps a NaN from spreading beyond its windows.
+    On a GPU, `precision="float16"` stores what convolutions and matmuls read and write in half precision.
     """
-    cpu = parse_target(target, threads)
-    return Model(compile_program(model, cpu, records, input_shapes, winograd), cpu.threads)
+    device = parse_target(target, threads)
+    return Model(compile_program(model, device, records, input_shapes, winograd, precision), device.threads)
 
 
 def tune(
@@ -60,6 +63,7 @@ def tune(
     winograd: bool = True,
     space: SearchSpace | None = None,
     quiet: bool = False,
+    precision: str = "float32",
 ) -> None:
     """Measure schedules on this machine, appending to the file `records`.
 
@@ -69,50 +73,76 @@ def tune(
     It stops after `seconds` or `trials`, whichever is first, and after a minute if neither is given.
     It carries on from what the file already holds. Progress goes to standard error unless `quiet`.
     """
-    start, cpu = time.monotonic(), parse_target(target, threads)
+    start, device = time.monotonic(), parse_target(target, threads)
+    check_measurable(device)
     if isinstance(model, list | tuple):
+        if precision != "float32":
+            raise InputError("a kernel's types are those of its tensors. Make float16 placeholders instead.")
         run_tuning(
-            [kernel_task(model, cpu, space, input_shapes)], records, seconds, trials, quiet, start=start
+            [kernel_task(model, device, space, input_shapes)], records, seconds, trials, quiet, start=start
         )
         return
     if isinstance(model, Schedule):
         raise InputError("a Schedule leaves nothing to choose. Pass the tensors, as in tune([a, b, c], ...).")
     if space is not None:
         raise InputError("a space tunes a list of tensors, as in tune([a, b, c], space=f, records=...).")
-    parts = partition(import_model(read_model(model), input_shapes), spread_nan=winograd)
-    tasks = find_tasks(parts, cpu, winograd)
+    parts = _partition(model, device, input_shapes, winograd, precision)
+    tasks = find_tasks(parts, device, winograd)
     weights = {v: v.data.nbytes for group in parts.groups for v in group.inputs if v.data is not None}
-    cold = min(sum(weights.values()), 4 * cpu.l3)
+    cold = min(sum(weights.values()), 4 * device.l3) if isinstance(device, Cpu) else 0
     run_tuning(tasks, records, seconds, trials, quiet, weight_bytes=cold, start=start)
     if not tasks:
         warnings.warn("nothing to tune: the model has no convolution, matmul or pooling", stacklevel=2)
 
 
 def compile_program(
-    model: Source, cpu: Cpu, records: Path | None, input_shapes: Shapes | None, winograd: bool
-) -> Program:
-    """As `compile`, but for any CPU, since nothing is loaded."""
-    parts, steps = lower_source(model, cpu, records, input_shapes, winograd)
-    return link(parts.graph, steps, cpu)
+    model: Source,
+    device: Device,
+    records: Path | None,
+    input_shapes: Shapes | None,
+    winograd: bool,
+    precision: str = "float32",
+) -> Program | GpuProgram:
+    """As `compile`, but for any device, since nothing is loaded."""
+    parts, steps = lower_source(model, device, records, input_shapes, winograd, precision)
+    return link(parts.graph, steps, device)
 
 
 def lower_source(
-    model: Source, cpu: Cpu, records: Path | None, input_shapes: Shapes | None, winograd: bool
+    model: Source,
+    device: Device,
+    records: Path | None,
+    input_shapes: Shapes | None,
+    winograd: bool,
+    precision: str = "float32",
 ) -> tuple[Partition, list[Step]]:
-    parts = partition(import_model(read_model(model), input_shapes), spread_nan=winograd)
-    return parts, lower_model(parts, _choices(parts, cpu, records, winograd), cpu)
+    parts = _partition(model, device, input_shapes, winograd, precision)
+    return parts, lower_model(parts, _choices(parts, device, records, winograd), device)
 
 
-def _choices(parts: Partition, cpu: Cpu, path: Path | None, winograd: bool) -> dict[Group, Choices]:
-    records, tasks = read_records(path) if path is not None else [], find_tasks(parts, cpu, winograd)
-    found: dict[Group, Choices] = {}
+def _partition(
+    model: Source, device: Device, shapes: Shapes | None, winograd: bool, precision: str
+) -> Partition:
+    gpu = None if isinstance(device, Cpu) else device
+    if precision not in ("float32", "float16"):
+        raise InputError(f"the precision is 'float32' or 'float16', not {precision!r}.")
+    if precision == "float16" and not gpu:
+        raise UnsupportedError("precision='float16' is for GPUs. Leave it out, or choose a GPU target.")
+    return partition(import_model(read_model(model), shapes), winograd, gpu, half=precision == "float16")
+
+
+def _choices(parts: Partition, device: Device, path: Path | None, winograd: bool) -> dict[Group, Decision]:
+    records, tasks = read_records(path) if path is not None else [], find_tasks(parts, device, winograd)
+    found: dict[Group, Decision] = {}
     for task in tasks:
         chooser = Chooser(task.recorded(records) or {})
-        found |= dict.fromkeys(task.groups, pick(task.candidates, chooser))
+        found |= dict.fromkeys(
+            task.groups, Decision(pick(task.candidates, chooser), measured=bool(chooser.wanted))
+        )
         task.report_missed(chooser)
     if path is not None and tasks and not any(task.own(records) for task in tasks):
-        here = f"{cpu.device} at {cpu.threads} threads"
-        held = sorted({f"{record.device} at {record.threads} threads" for record in records})
+        here = _described(device.device, device.threads)
+        held = sorted({_described(record.device, record.threads) for record in records})
         reason = (
             "this model at these shapes"
             if here in held or not held
@@ -123,3 +153,7 @@ def _choices(parts: Partition, cpu: Cpu, path: Path | None, winograd: bool) -> d
             stacklevel=5,
         )
     return found
+
+
+def _described(device: str, threads: int) -> str:
+    return device if device.partition("/")[0] in get_args(GpuKind) else f"{device} at {threads} threads"

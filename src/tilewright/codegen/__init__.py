@@ -1,11 +1,23 @@
-"""Loops to native code.
+"""A schedule's plan to native code.
 
-In: a lowered `Function` and a target. Out: LLVM IR with explicit vectors, and from that an object file.
+In: a `Plan` and a device. Out: for a CPU, LLVM IR with explicit vectors and from that an object file; for
+a GPU, source in its dialect and what its driver loads.
 """
 
-from tilewright.codegen.cache import cached_object
-from tilewright.codegen.function import Code, emit_entry, emit_kernel
-from tilewright.codegen.objects import assembly, compile_object
-from tilewright.codegen.standalone import Standalone
+from typing import TypeAlias
 
-__all__ = ["Code", "Standalone", "assembly", "cached_object", "compile_object", "emit_entry", "emit_kernel"]
+from tilewright.codegen.code import CpuCode
+from tilewright.codegen.function import emit_entry
+from tilewright.codegen.gpu.code import GpuCode
+from tilewright.codegen.objects import compile_object
+from tilewright.schedule import Plan
+from tilewright.target import Cpu, Device
+
+__all__ = ["CpuCode", "GpuCode", "KernelCode", "compile_object", "emit_entry", "standalone"]
+
+KernelCode: TypeAlias = CpuCode | GpuCode
+
+
+def standalone(plan: Plan, device: Device, cache: bool = False) -> KernelCode:
+    """Its `source` takes one of its `forms`."""
+    return CpuCode(plan, device, cache) if isinstance(device, Cpu) else GpuCode(plan, device, cache)

@@ -9,6 +9,8 @@ from onnx import numpy_helper
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.ir.expr import DTYPES
 
+_TYPES = tuple(name for name in DTYPES if name != "float16")
+
 _NAMES = {code: name.lower() for name, code in onnx.TensorProto.DataType.items()} | {
     onnx.TensorProto.FLOAT: "float32",
     onnx.TensorProto.DOUBLE: "float64",
@@ -22,8 +24,8 @@ def type_name(code: int) -> str:
 def supported_type(name: str, subject: str) -> str:
     if name == "undefined":
         raise ModelError(f"{subject} has no element type.")
-    if name not in DTYPES:
-        raise UnsupportedError(f"{subject} is {name}. The supported types are: {', '.join(DTYPES)}.")
+    if name not in _TYPES:
+        raise UnsupportedError(f"{subject} is {name}. The supported types are: {', '.join(_TYPES)}.")
     return name
 
 

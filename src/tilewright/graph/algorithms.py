@@ -12,7 +12,7 @@ _FEWEST_CHANNELS = 8  # with fewer, the transforms cost more than the products t
 def algorithms(group: Group, winograd: bool) -> dict[str, Group]:
     """The group under each algorithm that applies to it, by name."""
     found, conv = {DIRECT: group}, group.anchor
-    if not (winograd and conv and _suits_winograd(conv)):
+    if not (winograd and conv and not group.half and _suits_winograd(conv)):
         return found
     x, weights = conv.inputs
     for tile in TILES:

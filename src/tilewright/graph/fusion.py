@@ -24,7 +24,7 @@ class _Draft:
     prologue: set[Node] = field(default_factory=set)  # the anchor, and the nodes that feed it
 
 
-def fuse(graph: Graph) -> list[Group]:
+def fuse(graph: Graph, most_inputs: float = math.inf) -> list[Group]:
     """The groups, in an order that runs."""
     position = {node: i for i, node in enumerate(graph.nodes)}
     traits = {node: traits_of(node) for node in graph.nodes}
@@ -43,7 +43,10 @@ def fuse(graph: Graph) -> list[Group]:
                 after = min(outside, key=position.__getitem__, default=None)
                 if after is None or after in homes or nodes[-1].output in results:
                     break
-                if not made.intersection(after.inputs) <= traits[after].aligned:
+                if (
+                    not made.intersection(after.inputs) <= traits[after].aligned
+                    or _inputs([*nodes, after]) > most_inputs
+                ):
                     break
                 nodes.append(after)
             draft = _Draft(nodes[:best], anchor, {anchor})
@@ -53,7 +56,8 @@ def fuse(graph: Graph) -> list[Group]:
         if node in homes:
             continue
         users = [(reader, draft) for reader in readers.get(node.output, []) for draft in homes[reader]]
-        if node.output in results or not _joins(node, users, traits):
+        crowded = any(_inputs([node, *draft.nodes]) > most_inputs for _, draft in users)
+        if node.output in results or crowded or not _joins(node, users, traits):
             homes[node] = [_Draft([node])]
             continue
         homes[node] = list(dict.fromkeys(draft for _, draft in users))
@@ -93,6 +97,10 @@ def _joins(node: Node, users: list[tuple[Node, _Draft]], traits: dict[Node, Trai
     if any(traits[other].reduces for other in (node, *draft.nodes) if other is not draft.anchor):
         return False
     return all(_elements(node.output) >= _elements(reader.output) for reader, _ in users)
+
+
+def _inputs(nodes: list[Node]) -> int:
+    return len({value for node in nodes for value in node.inputs} - {node.output for node in nodes})
 
 
 def _elements(value: Value) -> int:

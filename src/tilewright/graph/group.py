@@ -25,6 +25,7 @@ class Group:
     nodes: tuple[Node, ...]
     anchor: Node | None = None
     derived: Mapping[Value, Node] = field(default_factory=dict)
+    half: bool = False  # whether the anchor's inputs are rounded to float16
 
     @property
     def output(self) -> Value:

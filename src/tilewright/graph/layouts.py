@@ -3,6 +3,8 @@
 Images between convolutions keep their channels in blocks, so that a vector is one pixel's channels.
 A direct convolution's input gets a stored border, so that its inner loop has no bounds tests. Stencils
 and Winograd's transform load whole vectors: for them a test costs less than writing the border.
+
+On a GPU the one block is all the channels, and there are no borders.
 """
 
 import math
@@ -20,12 +22,12 @@ BLOCK = 16  # channels: a cache line of float32, and a whole number of vectors o
 _WIDEST_BORDER = 16  # beyond the image's own size; past it, bounds tests are cheaper than the memory
 
 
-def convert_inputs(graph: Graph) -> Graph:
+def convert_inputs(graph: Graph, fewest_channels: int = 0) -> Graph:
     """The caller's inputs are row-major, so convolutions read a copy that can have any layout."""
     given, nodes = set(graph.inputs), []
     copies: dict[Value, Value] = {}
     for node in graph.nodes:
-        if node.op is ops.conv and (x := node.inputs[0]) in given:
+        if node.op is ops.conv and (x := node.inputs[0]) in given and x.sizes[1] >= fewest_channels:
             if x not in copies:
                 nodes.append(copy_of(x))
                 copies[x] = nodes[-1].output
@@ -43,7 +45,7 @@ def convert_outputs(graph: Graph, groups: Sequence[Group]) -> tuple[Graph, list[
     return changed, [*groups, *(Group((node,)) for node in copies.values())]
 
 
-def block_channels(graph: Graph, groups: Sequence[Group]) -> dict[Value, Layout]:
+def block_channels(graph: Graph, groups: Sequence[Group], channels_last: bool) -> dict[Value, Layout]:
     """A layout, with no border yet, for every value that the model stores for itself."""
     convs = [(group, group.anchor) for group in groups if group.anchor and group.anchor.op is ops.conv]
     wanted = {group.output for group, _ in convs}
@@ -56,7 +58,9 @@ def block_channels(graph: Graph, groups: Sequence[Group]) -> dict[Value, Layout]
         layouts[value] = Layout.plain(len(value.shape))
         if value in wanted or _keeps_channels(group, blocked):
             blocked.add(value)
-            layouts[value] = Layout(((0, 1), (1, BLOCK), *layouts[value].digits[2:], (1, 1)))
+            layouts[value] = Layout(
+                ((0, 1), *[(1, BLOCK)] * (not channels_last), *layouts[value].digits[2:], (1, 1))
+            )
     return layouts
 
 

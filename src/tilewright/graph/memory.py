@@ -1,4 +1,4 @@
-"""Place every intermediate in one arena, reusing memory as soon as its last reader has run."""
+"""Give every intermediate a place, reusing memory as soon as its last reader has run."""
 
 import bisect
 from collections.abc import Hashable, Mapping, Sequence
@@ -42,6 +42,27 @@ def _plan(steps: Sequence[Sequence[T]], sizes: Mapping[T, int], same_size: bool)
                 live.remove((offsets[item], offsets[item] + aligned(sizes[item])))
                 freed.setdefault(aligned(sizes[item]), []).append(offsets[item])
     return offsets, top
+
+
+def plan_buffers(steps: Sequence[Sequence[T]], sizes: Mapping[T, int]) -> tuple[dict[T, int], list[int]]:
+    """For a device that allocates buffers one by one: the number of each item's buffer, and their sizes."""
+    last_use = {item: number for number, step in enumerate(steps) for item in step}
+    homes: dict[T, int] = {}
+    buffers: list[int] = []
+    free: list[int] = []
+    for number, step in enumerate(steps):
+        items = [item for item in dict.fromkeys(step) if item in sizes]
+        for item in (item for item in items if item not in homes):
+            if not free:
+                free.append(len(buffers))
+                buffers.append(0)
+            homes[item] = home = min(
+                free, key=lambda n: (buffers[n] < sizes[item], abs(buffers[n] - sizes[item]))
+            )
+            free.remove(home)
+            buffers[home] = max(buffers[home], sizes[item])
+        free += [homes[item] for item in items if last_use[item] == number]
+    return homes, buffers
 
 
 def _lowest_gap(live: Sequence[tuple[int, int]], nbytes: int) -> int:

@@ -1,14 +1,18 @@
 """The passes that need no choice, in their order."""
 
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from tilewright.graph.fusion import fuse
 from tilewright.graph.graph import Graph, Value
 from tilewright.graph.group import Group
-from tilewright.graph.layouts import block_channels, convert_inputs, convert_outputs
+from tilewright.graph.layouts import BLOCK, add_borders, block_channels, convert_inputs, convert_outputs
 from tilewright.graph.phases import split_phases
-from tilewright.graph.simplify import simplify
+from tilewright.graph.precision import in_half_precision
+from tilewright.graph.simplify import narrow_concatenations, simplify
 from tilewright.ir.layout import Layout
+from tilewright.target import Gpu
 
 
 @dataclass(frozen=True)
@@ -18,9 +22,20 @@ class Partition:
     graph: Graph
     groups: list[Group]
     layouts: dict[Value, Layout]
+    bordered: bool = True
+
+    def layouts_for(self, groups: Iterable[Group]) -> Mapping[Value, Layout]:
+        """The final layouts of what these groups touch."""
+        return add_borders(self.layouts, groups) if self.bordered else self.layouts
 
 
-def partition(graph: Graph, spread_nan: bool = True) -> Partition:
-    graph = convert_inputs(simplify(split_phases(graph, spread_nan)))
-    graph, groups = convert_outputs(graph, fuse(graph))
-    return Partition(graph, groups, block_channels(graph, groups))
+def partition(graph: Graph, spread_nan: bool = True, gpu: Gpu | None = None, half: bool = False) -> Partition:
+    graph, most_inputs = simplify(split_phases(graph, spread_nan)), math.inf
+    if gpu:  # a launch also takes its result, and perhaps partial ones
+        graph = narrow_concatenations(graph, most_inputs := gpu.max_arguments - 2)
+    graph = convert_inputs(graph, fewest_channels=BLOCK // 2 if gpu else 0)
+    graph, groups = convert_outputs(graph, fuse(graph, most_inputs))
+    layouts = block_channels(graph, groups, channels_last=bool(gpu))
+    if half:
+        groups, layouts = in_half_precision(groups, layouts)
+    return Partition(graph, groups, layouts, bordered=not gpu)

@@ -34,6 +34,17 @@ def _own_outputs(graph: Graph) -> Graph:
     return replace(graph, nodes=nodes, outputs=outputs)
 
 
+def narrow_concatenations(graph: Graph, most_inputs: int) -> Graph:
+    """Join many tensors in several steps, for a device whose kernels take only so many."""
+    narrowed = replace(graph, nodes=[])
+    for node in graph.nodes:
+        while node.op is ops.concat and len(parts := node.inputs) > most_inputs:
+            runs = [parts[start : start + most_inputs] for start in range(0, len(parts), most_inputs)]
+            node = replace(node, inputs=tuple(narrowed.apply(ops.concat, *run, **node.attrs) for run in runs))
+        narrowed.nodes.append(node)
+    return narrowed
+
+
 def copy_of(value: Value) -> Node:
     return Node(ops.identity, (value,), {}, Value(value.name, value.shape, value.dtype))
 

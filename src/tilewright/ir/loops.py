@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
-from tilewright.ir.expr import FALSE, TRUE, Array, itemsize
+from tilewright.ir.expr import FALSE, TRUE, Array
 from tilewright.ir.index import Index, Size, Var, index, size
-from tilewright.ir.node import Expr
+from tilewright.ir.lanes import bytes_of
+from tilewright.ir.node import Expr, substitute, walk
 
-LoopKind: TypeAlias = Literal["serial", "parallel", "vector", "unrolled", "thread", "tensorized"]
+LoopKind: TypeAlias = Literal["serial", "parallel", "vector", "unrolled", "thread", "virtual", "tensorized"]
 Scope: TypeAlias = Literal["global", "shared", "warp", "local"]
 
 
 @dataclass(eq=False)
 class Buffer(Array):
-    """Memory. Its shape is that of the layout's digits, and `elements` includes any skew."""
+    """Memory. Its shape is that of the layout's digits, and `elements` includes any skew.
+
+    A GPU fills one with several `copies` ahead of its use. With a `swizzle` of that many bytes, the
+    16-byte pieces of each such row are permuted by the row's number, so that a column spans all banks.
+    """
 
     strides: tuple[Size, ...]
     elements: Size
     scope: Scope = "global"
+    copies: int = 1
+    swizzle: int = 0
 
     @property
     def nbytes(self) -> Size:
-        return size(self.elements * itemsize(self.dtype))
+        return size(self.elements * bytes_of(self.dtype))
 
     def offset(self, position: Sequence[Index]) -> Index:
         return sum((at * stride for at, stride in zip(position, self.strides)), index(0))
@@ -56,12 +63,23 @@ def access(array: Array, indices: Sequence[Size], predicate: Expr = TRUE) -> Acc
     return Access.intern(array.dtype, (predicate, *map(index, indices)), array=array)
 
 
+class Address(Expr):
+    """Where an element of a GPU's shared memory is, before any swizzle."""
+
+    def rebuild(self, args: tuple[Expr, ...]) -> Expr:
+        return address_of(args[0])
+
+
+def address_of(element: Expr) -> Expr:
+    return Address.intern("uint32", (element,))
+
+
 @dataclass(frozen=True)
 class For:
     """Runs `body` for `var` from 0 up to its extent.
 
     A vector or unrolled loop has a constant extent, and a vector loop holds only stores. `thread`
-    names the GPU axis of a thread loop.
+    names the GPU axis of a thread loop. The steps of a virtual loop act as threads of one block do.
     """
 
     var: Var
@@ -116,7 +134,76 @@ class Fail:
     status: int
 
 
-Statement: TypeAlias = For | If | Store | Allocate | Prefetch | Call | Fail
+@dataclass(frozen=True)
+class Team:
+    """A stage that all the threads of a GPU block run together, whichever of them reach it.
+
+    One that is inside no other is a launch. One that runs `ahead` fills a copy that nobody reads yet.
+    """
+
+    stage: str
+    body: Block
+    ahead: bool = False
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Each thread of a block waits for the others, and then sees what they wrote to shared memory."""
+
+
+@dataclass(frozen=True)
+class Combine:
+    """The threads along an axis each end up with the merge of all their `totals`.
+
+    `merged` is written over `totals` and the holes `others`.
+    """
+
+    totals: tuple[Expr, ...]
+    others: tuple[Expr, ...]
+    merged: tuple[Expr, ...]
+    thread: str
+
+
+@dataclass(frozen=True)
+class MatrixProduct:
+    """sums += left * right over every `row`, `column` and `depth`, by the threads along thread.x.
+
+    `sums` is a thread's first; `target/matrix.py` says which it holds. With `lag`, the product may still
+    be under way until the next one has started.
+    """
+
+    instruction: str
+    sums: Expr
+    left: Expr
+    right: Expr
+    axes: tuple[Var, Var, Var]  # row, column, depth
+    lag: bool = False
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """PTX text over `results` and then `operands`. An element that is not local stands for its address."""
+
+    text: str
+    results: tuple[Expr, ...] = ()
+    operands: tuple[Expr, ...] = ()
+    updates: bool = False  # whether it reads its results too
+
+
+Statement: TypeAlias = (
+    For
+    | If
+    | Store
+    | Allocate
+    | Prefetch
+    | Call
+    | Fail
+    | Team
+    | Barrier
+    | Combine
+    | MatrixProduct
+    | Instruction
+)
 Block: TypeAlias = tuple[Statement, ...]
 
 
@@ -145,7 +232,7 @@ def statements(block: Block) -> Iterator[Statement]:
     """Every statement, each before those inside it."""
     for statement in block:
         yield statement
-        if isinstance(statement, For | If | Allocate):
+        if isinstance(statement, For | If | Allocate | Team):
             yield from statements(statement.body)
         if isinstance(statement, If):
             yield from statements(statement.otherwise)
@@ -159,10 +246,35 @@ def expressions(block: Block) -> Iterator[Expr]:
                 yield index(var.size)
             case If(expr) | Prefetch(_, expr):
                 yield expr
-            case Store(targets, values):
+            case Store(targets, values) | Instruction(_, targets, values):
                 yield from (*targets, *values)
-            case Call(_, arguments):
+            case Call(_, arguments) | Combine(arguments):
                 yield from arguments
+            case MatrixProduct(_, sums, left, right):
+                yield from (sums, left, right)
+
+
+def accesses(block: Block) -> Iterator[Access]:
+    return (expr for expr in walk(expressions(block)) if isinstance(expr, Access))
+
+
+def buffer_of(element: Expr) -> Buffer:
+    assert isinstance(element, Access) and isinstance(element.array, Buffer)
+    return element.array
+
+
+def inside(statement: Statement, change: Callable[[Block], Block]) -> Statement:
+    """The statement with each block directly inside it changed."""
+    if isinstance(statement, If):
+        return If(statement.condition, change(statement.body), change(statement.otherwise))
+    if isinstance(statement, For | Allocate | Team):
+        return replace(statement, body=change(statement.body))
+    return statement
+
+
+def map_statements(block: Block, change: Callable[[Statement], Block]) -> Block:
+    """The block with each statement replaced, after those inside it."""
+    return tuple(new for old in block for new in change(inside(old, lambda b: map_statements(b, change))))
 
 
 def map_expressions(block: Block, change: Callable[[Expr], Expr]) -> Block:
@@ -170,7 +282,7 @@ def map_expressions(block: Block, change: Callable[[Expr], Expr]) -> Block:
 
     def visit(statement: Statement) -> Statement:
         match statement:
-            case For() | Allocate():
+            case For() | Allocate() | Team():
                 return replace(statement, body=tuple(map(visit, statement.body)))
             case If(condition, body, otherwise):
                 return If(change(condition), tuple(map(visit, body)), tuple(map(visit, otherwise)))
@@ -180,6 +292,40 @@ def map_expressions(block: Block, change: Callable[[Expr], Expr]) -> Block:
                 return Prefetch(buffer, change(offset))
             case Call(symbol, arguments):
                 return Call(symbol, tuple(map(change, arguments)))
+            case Combine(totals, others, merged, thread):
+                return Combine(tuple(map(change, totals)), others, tuple(map(change, merged)), thread)
+            case MatrixProduct(_, sums, left, right):
+                return replace(statement, sums=change(sums), left=change(left), right=change(right))
+            case Instruction(text, results, operands, updates):
+                return Instruction(text, tuple(map(change, results)), tuple(map(change, operands)), updates)
         return statement
 
     return tuple(map(visit, block))
+
+
+def with_values(block: Block, values: Mapping[Expr, Expr]) -> Block:
+    """The block with some variables replaced, in the extents of its loops too."""
+    known = dict(values)
+    for loop in statements(block):
+        if (
+            isinstance(loop, For)
+            and loop.var not in known
+            and not index(loop.var.size).free.isdisjoint(known)
+        ):
+            extent = substitute(index(loop.var.size), known)
+            assert isinstance(extent, Index)
+            known[loop.var] = Var(loop.var.name, extent)
+
+    def renamed(statement: Statement) -> Block:
+        if isinstance(statement, For) and isinstance(var := known.get(statement.var), Var):
+            return (replace(statement, var=var),)
+        return (statement,)
+
+    memo: dict[Expr, Expr] = {}
+    return map_statements(map_expressions(block, lambda expr: substitute(expr, known, memo)), renamed)
+
+
+def nested(variables: Sequence[Var], body: Block, kind: LoopKind = "unrolled") -> Block:
+    for var in reversed(variables):
+        body = (For(var, body, kind),)
+    return body

@@ -6,7 +6,25 @@ from typing import TypeAlias
 
 from tilewright.ir.expr import TRUE, Array, Const, Hole, Load, Op, value_of
 from tilewright.ir.index import Clamped, Compound, Index, Var, index
-from tilewright.ir.loops import Access, Allocate, Block, Call, Fail, For, Function, If, Prefetch, Store
+from tilewright.ir.lanes import Lane, Pack
+from tilewright.ir.loops import (
+    Access,
+    Address,
+    Allocate,
+    Barrier,
+    Block,
+    Call,
+    Combine,
+    Fail,
+    For,
+    Function,
+    If,
+    Instruction,
+    MatrixProduct,
+    Prefetch,
+    Store,
+    Team,
+)
 from tilewright.ir.node import Expr, walk
 from tilewright.ir.stage import Kernel, Reducer, Stage
 
@@ -37,7 +55,14 @@ def format_expr(expr: Expr, names: Names | None = None, binding: int = 0) -> str
             return f"{(names or {}).get(expr.array) or _name(expr.array.name)}[{listed(expr.args)}{outside}]"
         case Access():
             when = "" if expr.predicate is TRUE else f" if {format_expr(expr.predicate, names)}"
-            return f"{_name(expr.array.name)}[{listed(expr.indices)}{when}]"
+            run = "" if expr.dtype == expr.array.dtype else f" as {expr.dtype}"
+            return f"{_name(expr.array.name)}[{listed(expr.indices)}{run}{when}]"
+        case Lane():
+            return f"{format_expr(expr.args[0], names)}.{expr.number}"
+        case Address():
+            return f"&{listed(expr.args)}"
+        case Pack():
+            return f"<{listed(expr.args)}>"
         case Clamped():
             return f"clamp({listed(expr.args)})"
         case Op() | Compound():
@@ -168,3 +193,15 @@ def _block(block: Block, indent: str) -> Iterator[str]:
                 yield f"{indent}call {symbol}({', '.join(map(format_expr, arguments))})"
             case Fail(status):
                 yield f"{indent}fail {status}"
+            case Team(stage, body, ahead):
+                yield f"{indent}together {_name(stage)}{', ahead' * ahead}:"
+                yield from _block(body, indent + "  ")
+            case Barrier():
+                yield f"{indent}barrier"
+            case Combine(totals, _, _, thread):
+                yield f"{indent}combine {', '.join(map(format_expr, totals))} along {thread}"
+            case MatrixProduct(instruction, sums, left, right, axes):
+                product = f"{format_expr(left)} * {format_expr(right)} for {_ranges(axes)}"
+                yield f"{indent}{format_expr(sums)}... += {instruction}({product})"
+            case Instruction(text, results, operands):
+                yield f"{indent}{text} {', '.join(map(format_expr, (*results, *operands)))}"

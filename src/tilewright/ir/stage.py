@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NoReturn
 
 from tilewright.errors import ExpressionError
-from tilewright.ir.expr import INTEGERS, Array, Hole, Load, Op, all_of, cast, in_range, load, op
+from tilewright.ir.expr import INTEGERS, Array, Const, Hole, Load, Op, all_of, cast, in_range, load, op
 from tilewright.ir.index import Clamped, Index, Var, clamped, index
 from tilewright.ir.layout import Layout
 from tilewright.ir.node import Expr, rewriter, substitute, walk
@@ -184,23 +184,46 @@ def is_aligned(read: Load, axes: Sequence[Var]) -> bool:
 
 def contraction_operands(stage: Stage) -> tuple[Load, Load] | None:
     """The two loads, if the stage sums their product."""
-    if stage.reduction and stage.reduction.reducer.is_sum:
-        match stage.reduction.terms:
-            case (Op(name="mul", args=(Load() as a, Load() as b)),) if a is not b:
-                return a, b
-    return None
+    match factors(stage):
+        case (Load() as a, Load() as b) if a is not b:
+            return a, b
+    return half_operands(stage)
 
 
 def narrow_operands(stage: Stage, dtypes: tuple[str, str]) -> tuple[Expr, Expr] | None:
     """a and b of those types, if the stage sums int32(a) * int32(b)."""
+    match factors(stage):
+        case (Op(name="cast", dtype="int32", args=(a,)), Op(name="cast", args=(b,))):
+            return next((pair for pair in ((a, b), (b, a)) if (pair[0].dtype, pair[1].dtype) == dtypes), None)
+    return None
+
+
+def factors(stage: Stage) -> tuple[Expr, ...]:
+    """The two expressions, if the stage sums their product."""
     if stage.reduction and stage.reduction.reducer.is_sum:
         match stage.reduction.terms:
-            case (
-                Op(name="mul", dtype="int32", args=(Op(name="cast", args=(a,)), Op(name="cast", args=(b,)))),
-            ):
-                return next(
-                    (pair for pair in ((a, b), (b, a)) if (pair[0].dtype, pair[1].dtype) == dtypes), None
-                )
+            case (Op(name="mul", args=args),):
+                return args
+    return ()
+
+
+def as_half(expr: Expr) -> Expr | None:
+    """The float16 expression that this one merely widens."""
+    match expr:
+        case Op(name="cast", dtype="float32", args=(narrow,)) if narrow.dtype == "float16":
+            return narrow
+        case Op(name="select", args=(condition, a, b)) if (x := as_half(a)) and (y := as_half(b)):
+            return op("select", condition, x, y)
+        case Const(dtype="float32", value=0):
+            return cast(expr, "float16")
+    return None
+
+
+def half_operands(stage: Stage) -> tuple[Load, Load] | None:
+    """a and b, if the stage sums float32(a) * float32(b) of two float16 elements."""
+    match [as_half(factor) for factor in factors(stage)]:
+        case [Load() as a, Load() as b]:
+            return a, b
     return None
 
 

@@ -35,8 +35,12 @@ def read(plan: Plan, point: Point, exprs: Sequence[Expr]) -> tuple[Expr, ...]:
 def targets(plan: Plan, point: Point) -> tuple[Expr, ...]:
     """The elements that the stage defines at this point."""
     stage, axes = point.nest.stage, point.axes
-    indices = [at for axis in stage.axes if isinstance(at := axes[axis], Index)]
+    element = stage.axes if point.nest.stored_at is None else point.nest.stored_at
+    indices = [at for x in element if isinstance(at := substitute(x, axes), Index)]
     limits = [limit for limit in point.limits if not point.nest.reduces(limit.loop)]
+    if point.nest.stored_at is not None:  # a step past the end may name any element
+        counts = all_of([substitute(point.nest.stored_if, axes), *(limit.condition for limit in limits)])
+        return tuple(access(tensor, indices, counts) for tensor in stage.outputs)
     return tuple(
         access(
             tensor, indices, all_of([x.condition for x in limits if not _spills(plan, tensor, indices, x)])

@@ -4,18 +4,20 @@ A loop's body is lowered first. What it reads of a stage placed there then gives
 storage covers every access by construction.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from functools import partial
 
 from tilewright.ir.bounds import highest
 from tilewright.ir.expr import Array, all_of, op
-from tilewright.ir.index import Var, ceil_div, index, known, maximum, size
-from tilewright.ir.loops import Allocate, Block, For, Function, If, Store, when
+from tilewright.ir.index import Var, ceil_div, index, maximum, size
+from tilewright.ir.loops import Allocate, Block, For, Function, Store, Team, when
 from tilewright.lower.accesses import read, targets
+from tilewright.lower.matrix import lower_matrix
 from tilewright.lower.prefetch import prefetches
 from tilewright.lower.reduction import lower_reduction
 from tilewright.lower.storage import Home, Span, fill_border, needed_box, settle, whole
+from tilewright.lower.unrolling import most_copies, unroll_short_loops
 from tilewright.schedule import Plan
 from tilewright.schedule.digits import Point
 from tilewright.schedule.legality import MOST_COPIES, extent_problems
@@ -23,14 +25,15 @@ from tilewright.schedule.nest import Loop, Nest, Split
 from tilewright.schedule.refusal import explained
 
 
-def lower(plan: Plan) -> Function:
+def lower(plan: Plan, teams: Container[str] = ()) -> Function:
+    """`teams` are the stages that the threads of a GPU block compute together."""
     kernel = plan.kernel
     homes: dict[Array, Home] = {
         tensor: Home.of(plan.names[tensor], tensor.dtype, plan.layout(tensor), whole(tensor.shape))
         for tensor in (*kernel.inputs, *kernel.outputs)
     }
-    body = settle(_Lowering(plan, homes).place(None, (), frozenset()), homes)
-    if (copies := _most_copies(body)) > MOST_COPIES:
+    body = settle(_Lowering(plan, homes, teams).place(None, (), frozenset()), homes)
+    if (copies := most_copies(body)) > MOST_COPIES:
         reason = (
             f"nested unrolling makes {copies} copies, and the limit is {MOST_COPIES}. Unroll fewer loops."
         )
@@ -40,8 +43,9 @@ def lower(plan: Plan) -> Function:
 
 
 class _Lowering:
-    def __init__(self, plan: Plan, homes: dict[Array, Home]) -> None:
-        self.plan, self.homes = plan, homes
+    def __init__(self, plan: Plan, homes: dict[Array, Home], teams: Container[str]) -> None:
+        self.plan, self.homes, self.teams = plan, homes, teams
+        self.threads: set[Var] = set()  # the variables that differ within a block
 
     def place(self, place: tuple[str, str] | None, body: Block, scope: frozenset[Var]) -> Block:
         """Put the stages that are computed at `place` ahead of the body that uses them."""
@@ -49,17 +53,21 @@ class _Lowering:
         for name in reversed(plan.guests(place)):
             nest = plan.nests[name]
             private = [tensor for tensor in nest.stage.outputs if tensor not in self.homes]
-            box = needed_box(private, body, scope) if private else None
-            if plan.is_output(name):
+            still = scope - self.threads if name in self.teams else scope
+            box = needed_box(private, body, still) if private else None
+            if plan.is_output(name) or (box is not None and nest.stored_at is not None):
                 shape = whole(nest.stage.outputs[0].shape)
                 box = [_covering(span, read) for span, read in zip(shape, box or shape)]
             if box is None:
                 continue
-            body = (*self.stage(name, box, scope), *body)
-            spans = [_padded(nest, axis, span) for axis, span in zip(nest.axes, box)]
+            restated = nest.stored_at is not None
+            work = self.stage(
+                name, whole([axis.size for axis in nest.stage.axes]) if restated else box, still
+            )
+            body = (Team(name, work), *body) if name in self.teams else (*work, *body)
+            spans = box if restated else [_padded(nest, axis, span) for axis, span in zip(nest.axes, box)]
             homes: dict[Array, Home] = {
-                t: Home.of(plan.names[t], t.dtype, plan.layout(t), spans, plan.scopes.get(t, "global"))
-                for t in private
+                t: Home.of(plan.names[t], t.dtype, plan.layout(t), spans, plan.stored(name)) for t in private
             }
             for home in homes.values():
                 body = (Allocate(home.buffer, settle(body, homes)),)
@@ -68,7 +76,8 @@ class _Lowering:
     def stage(self, name: str, box: Sequence[Span], scope: frozenset[Var]) -> Block:
         nest = self.plan.nests[name]
         origins = {axis: span.start for axis, span in zip(nest.stage.axes, box)}
-        start = Point(nest, origins, {axis: span.count for axis, span in zip(nest.axes, box)}, scope)
+        counts = {axis: span.count for axis, span in zip(nest.axes, box)}
+        start = Point(nest.sized(counts), origins, counts, scope)
 
         for problem in extent_problems(nest, start.extents):
             raise explained(f"compute {name!r} where it is placed", problem, self.plan)
@@ -76,19 +85,22 @@ class _Lowering:
         def define(point: Point) -> Block:
             return (Store(targets(self.plan, point), read(self.plan, point, nest.stage.values)),)
 
-        if nest.stage.reduction:
+        if nest.matrix_instruction:
+            body = partial(lower_matrix, self.plan, start, partial(self.loops, name))
+        elif nest.stage.reduction:
             body = partial(lower_reduction, self.plan, start, partial(self.loops, name))
         else:
             body = partial(self.loops, name, start, nest.loops, define)
         # A box that was clipped to its tensor may be empty, and the product of two negatives is not.
-        return when(all_of([op("lt", index(0), span.count) for span in box]), body)
+        block = when(all_of([op("lt", index(0), span.count) for span in box]), body)
+        return unroll_short_loops(block, nest.auto_unroll) if nest.auto_unroll else block
 
     def loops(self, name: str, point: Point, loops: Sequence[Loop], inner: Callable[[Point], Block]) -> Block:
         """Enter each of `loops` in turn, with `inner` giving the innermost body."""
         if not loops:
             return inner(point)
         loop, extent = loops[0], point.extents[loops[0].name]
-        if loop.kind in ("vector", "unrolled"):
+        if loop.is_fixed:
             extent = index(max(int(extent.range[1]), 0))
         if extent.range[1] <= 0:
             return ()
@@ -98,9 +110,12 @@ class _Lowering:
             body = (*prefetches(self.homes, point, loop.name), *body)
             return self.place((name, loop.name), body, point.scope)
 
-        if extent.constant == 1:
-            return self.tails(point.enter(loop.name, index(0)), loop, rest)
+        if extent.range[1] == 1:
+            body = self.tails(point.enter(loop.name, index(0)), loop, rest)
+            return (For(Var(loop.name, 1), body, "thread", loop.tag),) if loop.kind == "thread" else body
         var = Var(loop.name, extent)
+        if loop.kind == "virtual" or loop.tag.startswith("thread."):
+            self.threads.add(var)
         return (For(var, self.tails(point.enter(loop.name, var), loop, rest), loop.kind, loop.tag),)
 
     def tails(self, point: Point, loop: Loop, rest: Callable[[Point], Block]) -> Block:
@@ -117,18 +132,6 @@ class _Lowering:
         if peeled := point.peel():
             return when(peeled[0], *(partial(self.tails, side, loop, rest) for side in peeled[1:]))
         return rest(point)
-
-
-def _most_copies(block: Block) -> int:
-    most = 1
-    for statement in block:
-        if isinstance(statement, For | If | Allocate):
-            inner = (*statement.body, *(statement.otherwise if isinstance(statement, If) else ()))
-            unrolled = (
-                isinstance(statement, For) and statement.kind == "unrolled" and known(statement.var.size)
-            )
-            most = max(most, _most_copies(inner) * (unrolled or 1))
-    return most
 
 
 def _covering(span: Span, read: Span) -> Span:

@@ -1,14 +1,15 @@
 """A reducing stage's loops: a tile of sums that is started, swept along the reduction, and finished."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
 from tilewright.ir.bounds import highest
-from tilewright.ir.expr import FALSE, all_of, cast, const, op
+from tilewright.ir.expr import FALSE, Hole, all_of, cast, const, op
 from tilewright.ir.index import Index, Size, Var, index, known, maximum, size
-from tilewright.ir.loops import Allocate, Block, Buffer, For, Scope, Store, access, when
+from tilewright.ir.loops import Allocate, Block, Buffer, Combine, For, Scope, Store, access, when
 from tilewright.ir.node import Expr, substitute
 from tilewright.ir.stage import narrow_operands
 from tilewright.lower.accesses import read, targets
@@ -29,9 +30,9 @@ def lower_reduction(plan: Plan, start: Point, enter: Enter) -> Block:
 
     def passes(point: Point) -> Block:
         # Between passes, sums are kept by loop and not by element, so a shifted tile is not added twice.
-        held = [loop for loop in blocked if not nest.reduces(loop.name)]
+        held = [loop for loop in blocked if not nest.reduces(loop.name) and loop.kind != "thread"]
         tile = _tile_loops(nest)
-        partials = _buffers(point, "partial", [*held, *tile], "global") if blocked else []
+        partials = _buffers(point, "partial", [*held, *tile], "local") if blocked else []
         return _allocate(partials, enter(point, blocked, lambda p: _Tile(plan, p, enter).run(partials, held)))
 
     return enter(start, nest.loops[:first_pass], passes)
@@ -67,7 +68,11 @@ class _Tile:
             # A pass that overruns the reduction adds nothing, but still has to finish the sums.
             overruns = {limit.loop for limit in point.limits if nest.reduces(limit.loop)}
             done = replace(point, guarded=point.guarded | overruns)
-            return (*self._merge_lanes(), *self.enter(done, self.spatial, self._finish))
+            return (
+                *self._merge_lanes(),
+                *self._merge_threads(),
+                *self.enter(done, self.spatial, self._finish),
+            )
 
         dot = next((loop for loop in nest.loops if loop.kind == "tensorized"), None)
         update = partial(self._update_by_instruction, dot) if dot else self._update
@@ -129,6 +134,17 @@ class _Tile:
             steps += self._each(fold, [*tile, lanes - half])
             lanes = half
         return steps
+
+    def _merge_threads(self) -> Block:
+        nest = self.point.nest
+        axes = [loop.tag for loop in nest.loops if loop.kind == "thread" and nest.reduces(loop.name)]
+        if not axes:
+            return ()
+        tile = [range(known(n) if d < len(self.spatial) else 1) for d, n in enumerate(self.sums[0].shape)]
+        totals = [_at(self.sums, list(map(index, at))) for at in itertools.product(*tile)]
+        others = [tuple(Hole("other", total.dtype) for total in group) for group in totals]
+        merged = list(map(self.reduction.reducer.merge, totals, others))
+        return tuple(Combine(sum(totals, ()), sum(others, ()), sum(merged, ()), axis) for axis in axes)
 
     def _each(self, statement: Callable[[Sequence[Index]], Store], shape: Sequence[Size] = ()) -> Block:
         variables = [Var(loop.name, n) for loop, n in zip(self.loops, shape or self.sums[0].shape)]

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import reduce
 
-from tilewright.ir.bounds import highest, lowest
-from tilewright.ir.expr import Array, Op, const, op
+from tilewright.ir.bounds import highest, lowest, never_negative
+from tilewright.ir.expr import Array, conjuncts, const, op
 from tilewright.ir.index import Index, Size, Var, index, maximum, minimum, product, size
 from tilewright.ir.layout import Layout
-from tilewright.ir.loops import Access, Block, Buffer, For, Scope, Store, access, expressions, map_expressions
-from tilewright.ir.node import Expr, rewriter, walk
+from tilewright.ir.loops import Access, Block, Buffer, For, Scope, Store, access, accesses, map_expressions
+from tilewright.ir.node import Expr, rewriter
+from tilewright.schedule.plan import Storage
 
 _WORTH_SHARING = 32768  # elements of a buffer, below which one thread fills its border
 _FILL_LANES = 16
@@ -34,11 +35,12 @@ class Home:
     origin: Sequence[Size]
 
     @staticmethod
-    def of(name: str, dtype: str, layout: Layout, spans: Sequence[Span], scope: Scope = "global") -> "Home":
+    def of(
+        name: str, dtype: str, layout: Layout, spans: Sequence[Span], storage: Storage | None = None
+    ) -> "Home":
         shape = [span.room for span in spans]
-        buffer = Buffer(
-            name, layout.extents(shape), dtype, layout.strides(shape), layout.elements(shape), scope
-        )
+        measures = layout.strides(shape), layout.elements(shape)
+        buffer = Buffer(name, layout.extents(shape), dtype, *measures, **asdict(storage or Storage()))
         return Home(buffer, layout, [span.start for span in spans])
 
 
@@ -47,12 +49,12 @@ def whole(shape: Sequence[Size]) -> list[Span]:
 
 
 def scratch(name: str, dtype: str, shape: Sequence[Size], scope: Scope) -> Buffer:
-    return Home.of(name, dtype, Layout.plain(len(shape)), whole(shape), scope).buffer
+    return Home.of(name, dtype, Layout.plain(len(shape)), whole(shape), Storage(scope)).buffer
 
 
 def needed_box(tensors: Sequence[Array], users: Block, scope: Container[Var]) -> list[Span] | None:
     """The box that covers every access in `users`, with the variables in `scope` held still."""
-    found = [x for x in walk(expressions(users)) if isinstance(x, Access) and x.array in tensors]
+    found = [x for x in accesses(users) if x.array in tensors]
     if not found:
         return None
     spans = []
@@ -63,7 +65,7 @@ def needed_box(tensors: Sequence[Array], users: Block, scope: Container[Var]) ->
         untested = {
             x.indices[axis]
             for x in found
-            if op("lt", x.indices[axis], index(extent)) not in _conjuncts(x.predicate)
+            if op("lt", x.indices[axis], index(extent)) not in conjuncts(x.predicate)
         }
         ends = [
             highest(at, scope) if at in untested else minimum(highest(at, scope), extent - 1)
@@ -71,15 +73,11 @@ def needed_box(tensors: Sequence[Array], users: Block, scope: Container[Var]) ->
         ]
         last = reduce(maximum, ends)
         room = maximum(minimum(_most(last - start), _most(last)) + 1, 1)
-        count = minimum(minimum(last, extent - 1) - start + 1, minimum(room, extent))
+        count = last - start + 1
+        if not (count.constant and never_negative(extent - 1 - last)):
+            count = minimum(minimum(last, extent - 1) - start + 1, minimum(room, extent))
         spans.append(Span(start, count, size(room)))
     return spans
-
-
-def _conjuncts(condition: Expr) -> list[Expr]:
-    if isinstance(condition, Op) and condition.name == "and":
-        return [part for arg in condition.args for part in _conjuncts(arg)]
-    return [condition]
 
 
 def _most(value: Index) -> Index:

@@ -90,18 +90,15 @@ class Point:
     @cached_property
     def _solved(self) -> tuple[dict[str, Index], list[Limit]]:
         values, extents = dict(self.entered), self.extents
-        # A vector or unrolled loop runs to its greatest extent, even where the true one is less.
         limits = [
             Limit(loop.name, values[loop.name], extents[loop.name], "guard")
             for loop in self.nest.loops
-            if loop.name in values
-            and loop.kind in ("vector", "unrolled", "tensorized")
-            and extents[loop.name].terms
+            if loop.name in values and loop.is_fixed and extents[loop.name].terms
         ]
         for relation in reversed(self.nest.relations):
             if isinstance(relation, Fuse):
                 if relation.fused in values:
-                    values.update(_digits(values[relation.fused], relation.parts, extents))
+                    values.update(digits_of(values[relation.fused], relation.parts, extents))
             elif relation.outer in values and relation.inner in values:
                 whole, start = (
                     extents[relation.parent],
@@ -124,10 +121,11 @@ class Point:
         return values, [limit for limit in (*empty, *limits) if limit.condition is not TRUE]
 
 
-def _digits(value: Index, parts: tuple[str, ...], extents: Mapping[str, Index]) -> dict[str, Index]:
+def digits_of(value: Index, parts: tuple[str, ...], extents: Mapping[str, Index]) -> dict[str, Index]:
+    """The values of loops that were fused into one."""
     found = dict.fromkeys(parts, index(0))
-    moving = [part for part in parts if extents[part].constant != 1] or [parts[0]]
+    moving = [part for part in parts if extents[part].constant != 1] or parts[:1]
     for part in moving[:0:-1]:
         radix = extents[part] if extents[part].terms else index(max(extents[part].offset, 1))
         value, found[part] = value // radix, value % radix
-    return found | {moving[0]: value}
+    return found | dict.fromkeys(moving[:1], value)

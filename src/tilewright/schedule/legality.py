@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from tilewright.ir.index import Index
-from tilewright.ir.stage import loads_in, narrow_operands
+from tilewright.ir.stage import half_operands, loads_in, narrow_operands
 from tilewright.schedule.nest import Loop, Nest, Split
 from tilewright.schedule.plan import Plan
 from tilewright.target.instructions import INSTRUCTIONS
+from tilewright.target.matrix import MATRIX_INSTRUCTIONS
 
 MOST_LANES = 256
 MOST_COPIES = 2048  # of one statement, by unrolling
@@ -48,6 +49,8 @@ def placement_problem(plan: Plan, stage: str, place: tuple[str, str]) -> str | N
         return f"{stage!r} is computed at {loop} of {host!r}, which would be gone. Place stages last."
     if plan.is_output(stage):
         return f"{stage!r} is an output, so all of it is computed once, at the root."
+    if plan.nests[stage].stored_at is not None:
+        return f"as_matmul has replaced the axes of {stage!r}, so all of it is computed at the root."
     if order.index(host) <= order.index(stage):
         return f"{host!r} does not use {stage!r}."
     nest = plan.nests[host]
@@ -74,13 +77,30 @@ def extent_problems(nest: Nest, extents: Mapping[str, Index]) -> Iterator[str]:
     copies = 1.0
     for loop in nest.loops:
         most = extents[loop.name].range[1]
-        if loop.kind in ("vector", "unrolled") and math.isinf(most):
+        if loop.is_fixed and math.isinf(most):
             yield f"{loop.name} has the symbolic extent {extents[loop.name]}. Split off a fixed part first."
         if loop.kind == "vector" and most > MOST_LANES:
             yield f"{loop.name} has {most} steps, and a vector at most {MOST_LANES} lanes. Split it."
-        copies *= max(most, 1) if loop.kind == "unrolled" else 1
+        copies *= max(most, 1) if loop.kind in ("unrolled", "virtual") else 1
     if copies > MOST_COPIES:
         yield f"unrolling would make {copies:.0f} copies, and the limit is {MOST_COPIES}. Split first."
+    for split in nest.relations:
+        if isinstance(split, Split) and split.parts and math.isinf(extents[split.parent].range[1]):
+            yield f"{split.parent} has a symbolic extent, so it cannot be cut into parts. Give a factor."
+    if nest.matrix_instruction:
+        yield from _matrix_problems(nest, extents)
+
+
+def _matrix_problems(nest: Nest, extents: Mapping[str, Index]) -> Iterator[str]:
+    name, loops = nest.matrix_instruction, nest.loops[-3:]
+    wanted, sizes = MATRIX_INSTRUCTIONS[name], [extents[loop.name].range[1] for loop in loops]
+    kinds = [(loop.kind, nest.reduces(loop.name)) for loop in loops]
+    if kinds != [("tensorized", False)] * 2 + [("tensorized", True)] or not wanted.fits(*sizes):
+        yield (
+            f"{name} needs the last three loops to be rows, columns and a reduction, in multiples of "
+            f"{wanted.rows}, {wanted.columns} and {wanted.depth} steps, and at most {wanted.most_columns} "
+            f"columns. They have {', '.join(f'{n:g}' for n in sizes)}. Pad with as_matmul, split and reorder."
+        )
 
 
 def _instruction_problems(nest: Nest, loop: Loop) -> Iterator[str]:
@@ -105,11 +125,19 @@ def _loop_problems(nest: Nest) -> Iterator[str]:
     if nest.place is None:  # a placed stage's extents are those of its box, which lowering finds and checks
         yield from extent_problems(nest, nest.extents())
     for loop in nest.loops:
-        if loop.kind in ("parallel", "thread") and nest.reduces(loop.name):
+        shared = loop.kind in ("parallel", "thread", "virtual") and nest.reduces(loop.name)
+        if shared and not loop.tag.startswith("thread."):
             yield f"{loop.name} is a reduction loop, whose steps depend on each other. Pick a spatial loop."
+        elif shared and loop.name in nest.passes:
+            yield f"threads share the reduction loop {loop.name}, so no serial spatial loop can be inside it."
         if loop.kind == "vector" and loop is not nest.loops[-1]:
             yield f"the vector loop {loop.name} must be innermost, but {nest.order[-1]} is. Reorder first."
-        if loop.kind == "tensorized":
+        if loop.kind == "tensorized" and loop.tag in MATRIX_INSTRUCTIONS:
+            if loop not in nest.loops[-3:] or not nest.matrix_instruction or nest.passes:
+                yield f"{loop.tag} takes the last three loops, directly inside all other reduction loops."
+            if not half_operands(nest.stage):
+                yield f"{loop.tag} takes float32 sums of float16 products, and the stage is not that."
+        elif loop.kind == "tensorized":
             yield from _instruction_problems(nest, loop)
     for split in nest.relations:
         if isinstance(split, Split) and split.tail == "peel":

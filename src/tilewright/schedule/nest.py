@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, TypeAlias
 
+from tilewright.ir.expr import TRUE
 from tilewright.ir.index import Index, Var, ceil_div, index, maximum, product
 from tilewright.ir.loops import LoopKind
+from tilewright.ir.node import Expr
 from tilewright.ir.stage import Stage, Tensor
 
 Tail: TypeAlias = Literal["guard", "mask", "peel", "shift", "pad"]
@@ -20,16 +23,25 @@ class Loop:
     kind: LoopKind = "serial"
     tag: str = ""  # a thread loop's GPU axis, or a tensorized loop's instruction
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it runs to its greatest extent, even where the true one is less."""
+        return self.kind in ("vector", "unrolled", "virtual", "tensorized") or self.tag.startswith("thread.")
+
 
 @dataclass(frozen=True)
 class Split:
-    """parent = outer * factor + inner, with `tail` saying what happens past the parent's end."""
+    """parent = outer * factor + inner, with `tail` saying what happens past the parent's end.
+
+    With `parts`, the factor follows the parent's extent so that `outer` has at most that many steps.
+    """
 
     parent: str
     outer: str
     inner: str
     factor: int
     tail: Tail
+    parts: int = 0
 
 
 @dataclass(frozen=True)
@@ -58,6 +70,9 @@ class Nest:
     place: tuple[str, str] | None = None
     lookaheads: tuple[Lookahead, ...] = ()
     ceded: tuple[str, ...] = ()  # outer loops that its host has taken over, which here run once
+    stored_at: tuple[Index, ...] | None = None  # the element that a point defines, if not the point itself
+    stored_if: Expr = TRUE
+    auto_unroll: int = 0  # inner loops of at most this many steps in all are unrolled
 
     @staticmethod
     def of(stage: Stage) -> Nest:
@@ -110,10 +125,28 @@ class Nest:
                 found[relation.fused] = index(product(found[part] for part in relation.parts))
         return found
 
+    def sized(self, given: Mapping[str, Index] | None = None) -> Nest:
+        """The nest with a factor for each split into parts, from the greatest extent of its parent."""
+        nest = self
+        for position, split in enumerate(self.relations):
+            if isinstance(split, Split) and split.parts:
+                most = nest.extents(given)[split.parent].range[1]
+                factor = split.factor if math.isinf(most) else max(-(-int(most) // split.parts), 1)
+                relations = (*nest.relations[:position], replace(split, factor=factor))
+                nest = replace(nest, relations=(*relations, *nest.relations[position + 1 :]))
+        return nest
+
+    @cached_property
+    def matrix_instruction(self) -> str:
+        """The one that the last three loops are, if any."""
+        return self.loops[-1].tag if self.loops and self.loops[-1].kind == "tensorized" else ""
+
     @cached_property
     def tile_start(self) -> int:
         """Where the register tile starts: the innermost loops, whose sums are all held at once."""
         start = len(self.loops)
+        if self.matrix_instruction:
+            return start - 3
         while start and (
             self.loops[start - 1].kind in ("vector", "tensorized")
             or (self.loops[start - 1].kind == "unrolled" and not self.reduces(self.order[start - 1]))

@@ -13,6 +13,15 @@ from tilewright.schedule.nest import Nest, fresh_name
 
 
 @dataclass(frozen=True)
+class Storage:
+    """How a stage's result is kept. `ir.loops.Buffer` says what each field means."""
+
+    scope: Scope = "global"
+    copies: int = 1
+    swizzle: int = 0
+
+
+@dataclass(frozen=True)
 class Plan:
     """`nests` has producers first, each under the name of its first output."""
 
@@ -20,7 +29,7 @@ class Plan:
     tensors: Mapping[str, Tensor]
     nests: Mapping[str, Nest]
     layouts: Mapping[Tensor, Layout]
-    scopes: Mapping[Tensor, Scope]
+    storage: Mapping[Tensor, Storage]
 
     @staticmethod
     def of(kernel: Kernel) -> Plan:
@@ -38,6 +47,9 @@ class Plan:
 
     def layout(self, tensor: Tensor) -> Layout:
         return self.layouts.get(tensor) or Layout.plain(tensor.rank)
+
+    def stored(self, stage: str) -> Storage:
+        return self.storage.get(self.nests[stage].stage.outputs[0], Storage())
 
     def is_output(self, stage: str) -> bool:
         return any(tensor in self.kernel.outputs for tensor in self.nests[stage].stage.outputs)

@@ -6,23 +6,25 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Concatenate, ParamSpec, SupportsIndex, TypeAlias, TypeVar, get_args
+from typing import Any, Concatenate, ParamSpec, SupportsIndex, TypeAlias, TypeVar, get_args
 
 from tilewright.errors import ScheduleError
 from tilewright.ir.layout import Layout
 from tilewright.ir.loops import LoopKind, Scope
 from tilewright.ir.stage import Kernel, Tensor
-from tilewright.schedule import restaging
+from tilewright.schedule import matmul, restaging
 from tilewright.schedule.legality import problems
 from tilewright.schedule.nest import Fuse, Lookahead, Loop, Nest, Split, Tail, fresh_name
 from tilewright.schedule.plan import Plan
 from tilewright.schedule.refusal import Refusal, explained, refuse
 from tilewright.target.instructions import INSTRUCTIONS
+from tilewright.target.matrix import MATRIX_INSTRUCTIONS
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Name: TypeAlias = str | Tensor
 THREAD_AXES = tuple(f"{level}.{axis}" for level in ("block", "thread") for axis in "xyz")
+_MOST_BUFFERS = 16
 
 
 def _primitive(method: Callable[Concatenate[Schedule, P], R]) -> Callable[Concatenate[Schedule, P], R]:
@@ -88,8 +90,17 @@ class Schedule:
         return [loop for loop in nest.order if loop not in nest.ceded]
 
     @_primitive
-    def split(self, stage: Name, loop: str, factor: int, tail: Tail = "guard") -> tuple[str, str]:
+    def split(
+        self,
+        stage: Name,
+        loop: str,
+        factor: int | None = None,
+        tail: Tail = "guard",
+        parts: int | None = None,
+    ) -> tuple[str, str]:
         """Cut a loop into an outer one and an inner one of `factor` steps, which need not divide it.
+
+        With `parts` in place of a factor, it is the outer loop that has that many steps, or fewer.
 
         guard: skip the steps past the end, by a test or, in a vector loop, a mask.
         mask: run them, and suppress only the loads and stores that need it.
@@ -97,7 +108,9 @@ class Schedule:
         shift: move the last tile back to end at the edge, computing some elements twice.
         pad: as mask, but lengthen the stage's own storage so that its stores need no mask.
         """
-        return self._split(stage, loop, factor, tail)
+        if (count := factor if parts is None else parts) is None or None not in (factor, parts):
+            refuse("give either a factor or a number of parts.")
+        return self._split(stage, loop, count, tail, in_parts=parts is not None)
 
     @_primitive
     def tile(
@@ -151,9 +164,15 @@ class Schedule:
 
     @_primitive
     def bind(self, stage: Name, loop: str, thread: str) -> None:
-        """Run a spatial loop across a GPU's blocks or threads."""
-        if thread not in THREAD_AXES:
-            refuse(f"the thread axis must be one of: {', '.join(THREAD_AXES)}.")
+        """Run a loop across a GPU's blocks or threads. A block has the largest extent bound to each axis.
+
+        Threads that share a reduction loop merge their results. The steps of a "vthread" count as
+        threads for what is placed under it, but one real thread runs them all, interleaved.
+        """
+        if thread not in (*THREAD_AXES, "vthread"):
+            refuse(f"the thread axis must be one of: {', '.join(THREAD_AXES)}, vthread.")
+        if thread == "vthread":
+            return self._mark(stage, loop, "virtual")
         if any(other.kind == "thread" and other.tag == thread for other in self._nest(stage)[1].loops):
             refuse(f"another loop is bound to {thread}. Fuse the two, or pick another axis.")
         self._mark(stage, loop, "thread", thread)
@@ -163,10 +182,28 @@ class Schedule:
         """Run a short reduction loop, and the vector loop just inside it, as one dot-product instruction.
 
         It is quickest where the steps of `loop` lie side by side in memory, for each lane in turn.
+
+        A matrix instruction takes `loop` and the two inside it, as rows, columns and depth. The threads
+        along thread.x run it together, on operands in shared memory.
         """
-        if instruction not in INSTRUCTIONS:
-            refuse(f"the instruction must be one of: {', '.join(INSTRUCTIONS)}.")
-        self._mark(stage, loop, "tensorized", instruction)
+        if instruction not in (known := (*INSTRUCTIONS, *MATRIX_INSTRUCTIONS)):
+            refuse(f"the instruction must be one of: {', '.join(known)}.")
+        nest = self._nest(stage)[1]
+        loops = (
+            nest.order[self._positions(nest, [loop])[0] :] if instruction in MATRIX_INSTRUCTIONS else [loop]
+        )
+        if instruction in MATRIX_INSTRUCTIONS and len(loops) != 3:
+            refuse(f"{instruction} starts at the third loop from the end, which is its rows.")
+        for name in loops:
+            self._mark(stage, name, "tensorized", instruction)
+
+    @_primitive
+    def auto_unroll(self, stage: Name, steps: int) -> None:
+        """Unroll inner loops, and those of stages placed in them, that take at most `steps` in all."""
+        name, nest = self._nest(stage)
+        if not isinstance(steps, SupportsIndex) or steps < 0:
+            refuse("the steps must be a whole number, 0 or more.")
+        self._set(name, replace(nest, auto_unroll=int(steps)))
 
     @_primitive
     def compute_at(self, stage: Name, host: Name, loop: str) -> None:
@@ -228,6 +265,46 @@ class Schedule:
         return partial
 
     @_primitive
+    def as_matmul(
+        self,
+        stage: Name,
+        rows: Sequence[str],
+        columns: Sequence[str],
+        multiples: tuple[int, int, int] = (1, 1, 1),
+    ) -> tuple[str, str, str]:
+        """Restate a sum of products, such as a convolution, as a batch of matrix products.
+
+        Returns three new stages: left[b, m, k], right[b, k, n] and product[b, m, n]. Each new axis fuses
+        loops in their present order: m the `rows`, n the `columns`, k the reduction and b the rest.
+        Zeros pad m, n and k to the `multiples`. The stage keeps its epilogue, with the loops b, m and n.
+        """
+        name, nest = self._nest(stage)
+        self._serial(nest, [*rows, *columns])
+        if len(multiples) != 3 or not all(isinstance(n, int) and n > 0 for n in multiples):
+            refuse("the multiples must be three whole numbers above 0.")
+        self.plan, names = matmul.restate(self.plan, name, rows, columns, multiples)
+        return names
+
+    @_primitive
+    def set_scope(self, stage: Name, scope: Scope) -> None:
+        """On a GPU, keep a placed stage in "shared" memory, for a whole block, or "local" to each thread."""
+        self._store(stage, scope=_checked(scope))
+
+    @_primitive
+    def double_buffer(self, stage: Name, copies: int = 2) -> None:
+        """Keep several copies of a shared stage, and fill the next steps' while this step's is read."""
+        if not isinstance(copies, SupportsIndex) or not 1 <= copies <= _MOST_BUFFERS:
+            refuse(f"the copies must be a whole number from 1 to {_MOST_BUFFERS}.")
+        self._store(stage, copies=int(copies))
+
+    @_primitive
+    def swizzle(self, stage: Name, row_bytes: int) -> None:
+        """Permute the 16-byte pieces in each row of a shared stage, so that a column meets no bank twice."""
+        if row_bytes not in (32, 64, 128):
+            refuse("a swizzled row has 32, 64 or 128 bytes.")
+        self._store(stage, swizzle=int(row_bytes))
+
+    @_primitive
     def set_layout(self, tensor: Name, layout: Layout) -> None:
         """Choose how a stage's result is stored, or how a constant input is packed at compile time."""
         found, kernel = self._tensor(tensor), self.plan.kernel
@@ -249,7 +326,9 @@ class Schedule:
             refuse("that tensor is computed here, so it is already in cache. Only inputs are prefetched.")
         self._set(name, replace(nest, lookaheads=(*nest.lookaheads, Lookahead(source, at, span))))
 
-    def _split(self, stage: Name, loop: str, factor: int, tail: Tail) -> tuple[str, str]:
+    def _split(
+        self, stage: Name, loop: str, factor: int, tail: Tail, in_parts: bool = False
+    ) -> tuple[str, str]:
         name, nest = self._nest(stage)
         position = self._serial(nest, [loop])[0]
         if not isinstance(factor, SupportsIndex) or not 1 <= factor < 2**31:
@@ -262,8 +341,8 @@ class Schedule:
             refuse("only a whole axis of a stage that is not an output can be padded. Use tail='mask'.")
         outer, inner = (fresh_name(f"{loop}.{part}", nest.roots) for part in ("outer", "inner"))
         loops = (*nest.loops[:position], Loop(outer), Loop(inner), *nest.loops[position + 1 :])
-        relations = (*nest.relations, Split(loop, outer, inner, int(factor), tail))
-        self._set(name, replace(nest, loops=loops, relations=relations))
+        relations = (*nest.relations, Split(loop, outer, inner, int(factor), tail, int(factor) * in_parts))
+        self._set(name, replace(nest, loops=loops, relations=relations).sized())
         return outer, inner
 
     def _reorder(self, stage: Name, loops: Sequence[str]) -> None:
@@ -279,6 +358,13 @@ class Schedule:
         self._serial(nest, [loop])
         loops = tuple(Loop(loop, kind, tag) if other.name == loop else other for other in nest.loops)
         self._set(name, replace(nest, loops=loops))
+
+    def _store(self, stage: Name, **changes: Any) -> None:
+        name, nest = self._nest(stage)
+        if self.plan.is_output(name):
+            refuse("the caller decides how an output is stored. Use a cache_write of it.")
+        changed = {nest.stage.outputs[0]: replace(self.plan.stored(name), **changes)}
+        self.plan = replace(self.plan, storage={**self.plan.storage, **changed})
 
     def _nest(self, stage: Name) -> tuple[str, Nest]:
         tensor = stage if isinstance(stage, Tensor) else self.plan.tensors.get(str(stage))

@@ -10,7 +10,7 @@ from tilewright.ir.node import Expr, rewriter, substitute
 from tilewright.ir.stage import Reduction, Stage, Tensor, is_aligned, is_inside
 from tilewright.schedule.digits import Point
 from tilewright.schedule.nest import Fuse, Loop, Nest, Split, fresh_name
-from tilewright.schedule.plan import Plan
+from tilewright.schedule.plan import Plan, Storage
 from tilewright.schedule.refusal import refuse
 
 
@@ -18,6 +18,7 @@ def inline(plan: Plan, stage: str) -> Plan:
     producer = plan.nests[stage].stage
     if plan.is_output(stage):
         refuse(f"{stage!r} is an output, so it must be stored. Only stages between others can be inlined.")
+    _check_own_axes(plan, stage)
     nests = {name: nest for name, nest in plan.nests.items() if name != stage}
     for name in plan.consumers(stage):
         nest = nests[name]
@@ -46,10 +47,11 @@ def cache_read(plan: Plan, stage: str, source: Tensor, scope: Scope) -> tuple[Pl
         return expr
 
     reader = replace(nest, stage=nest.stage.map(rewriter(redirect)))
-    return _preceded(plan, stage, Nest.of(Stage((copy,), axes, (load(source, axes),))), reader, scope)
+    return preceded(plan, stage, Nest.of(Stage((copy,), axes, (load(source, axes),))), reader, scope)
 
 
 def cache_write(plan: Plan, stage: str, scope: Scope) -> tuple[Plan, str]:
+    _check_own_axes(plan, stage)
     nest = plan.nests[stage]
     outputs = nest.stage.outputs
     caches = _like(plan, outputs, "cache", outputs[0].shape)
@@ -57,7 +59,7 @@ def cache_write(plan: Plan, stage: str, scope: Scope) -> tuple[Plan, str]:
     copy = Nest.of(Stage(outputs, axes, tuple(load(cache, axes) for cache in caches)))
     writer = replace(nest, stage=replace(nest.stage, outputs=caches))
     plan = _rehosted(plan, stage, caches[0].name, nest.order)
-    return _preceded(plan, stage, writer, replace(copy, place=nest.place), scope)
+    return preceded(plan, stage, writer, replace(copy, place=nest.place), scope)
 
 
 def rfactor(plan: Plan, stage: str, loop: str, position: int) -> tuple[Plan, str]:
@@ -104,11 +106,13 @@ def rfactor(plan: Plan, stage: str, loop: str, position: int) -> tuple[Plan, str
         loops=tuple(x for x in nest.loops if x.name == loop or x.name not in digits),
         relations=_spatial_relations(nest),
     )
-    return _preceded(plan, stage, Nest.of(first), second, "global")
+    return preceded(plan, stage, Nest.of(first), second, "global")
 
 
 def reverse_compute_at(plan: Plan, stage: str, producer: str, loop: str) -> Plan:
     """The consumer takes over the outer loops, and the producer is computed at the last of them."""
+    _check_own_axes(plan, producer)
+    _check_own_axes(plan, stage)
     nest, source = plan.nests[stage], plan.nests[producer]
     reads = [x for x in nest.stage.loads if x.array in source.stage.outputs]
     if not reads or nest.stage.reduction or not all(is_aligned(x, nest.stage.axes) for x in reads):
@@ -151,6 +155,11 @@ def reverse_compute_at(plan: Plan, stage: str, producer: str, loop: str) -> Plan
     return replace(plan, nests={**plan.nests, **changed})
 
 
+def _check_own_axes(plan: Plan, stage: str) -> None:
+    if plan.nests[stage].stored_at is not None:
+        refuse(f"as_matmul has replaced the axes of {stage!r}. Schedule its product instead.")
+
+
 def _spatial_relations(nest: Nest) -> tuple[Split | Fuse, ...]:
     return tuple(r for r in nest.relations if not nest.reduces(r.parent if isinstance(r, Split) else r.fused))
 
@@ -171,12 +180,12 @@ def _rehosted(plan: Plan, old: str, new: str, loops: Sequence[str]) -> Plan:
     return replace(plan, nests={**plan.nests, **moved})
 
 
-def _preceded(plan: Plan, stage: str, new: Nest, changed: Nest, scope: Scope) -> tuple[Plan, str]:
+def preceded(plan: Plan, stage: str, new: Nest, changed: Nest, scope: Scope) -> tuple[Plan, str]:
     """The plan with a new stage just ahead of one that has changed to read it, and the new one's name."""
     outputs = new.stage.outputs
     nests: dict[str, Nest] = {}
     for name, nest in plan.nests.items():
         nests |= {outputs[0].name: new, name: changed} if name == stage else {name: nest}
     tensors: Mapping[str, Tensor] = {**plan.tensors, **{tensor.name: tensor for tensor in outputs}}
-    scopes = {**plan.scopes, **dict.fromkeys(outputs, scope)}
-    return replace(plan, nests=nests, tensors=tensors, scopes=scopes), outputs[0].name
+    storage = {**plan.storage, outputs[0]: Storage(scope)}
+    return replace(plan, nests=nests, tensors=tensors, storage=storage), outputs[0].name

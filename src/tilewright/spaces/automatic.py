@@ -8,52 +8,69 @@ from tilewright.ir.index import index
 from tilewright.ir.node import walk
 from tilewright.ir.stage import Kernel, Stage, is_aligned
 from tilewright.schedule import Schedule
+from tilewright.spaces import gpu
 from tilewright.spaces.contraction import ContractionSpace
 from tilewright.spaces.general import GeneralSpace
 from tilewright.spaces.space import Candidate, Space, pick
-from tilewright.spaces.winograd import WinogradSpace, is_transform
-from tilewright.target import Cpu
+from tilewright.spaces.winograd import Chain, WinogradSpace, is_transform
+from tilewright.target import Cpu, Device
 
 _CHEAP = {"add", "sub", "mul", "neg", "min", "max", "select", "cast"}
 _TALLEST = 80  # of a formula that is inlined; the passes over one recurse
+_MOST_LOADS = 32  # that inlining one stage may put into its readers on a GPU
 _MOST_REPEATED = 2  # cheap operations that are worth doing again to save a store and a load
 
 
-def automatic(s: Schedule, cpu: Cpu, choose: Choose) -> None:
+def automatic(s: Schedule, device: Device, choose: Choose) -> None:
     """Schedule any kernel."""
-    space = _match(s, cpu)
+    space = _match(s, device)
     before = s.plan.nests
     space.apply(pick(_ranked(space), choose))
-    if not isinstance(space, GeneralSpace):  # the choices are for the main computation; the rest get defaults
-        for name in [name for name, nest in before.items() if s.plan.nests[name] is nest]:
-            if contraction := ContractionSpace.match(s, cpu, name):
-                contraction.apply(_ranked(contraction)[0].choices)
-            else:
-                GeneralSpace(s, cpu).schedule_alone(name)
+    # The choices are for the main computation. The rest get defaults.
+    for name in [name for name, nest in before.items() if s.plan.nests.get(name) is nest]:
+        if isinstance(device, Cpu) and isinstance(space, GeneralSpace):
+            break
+        if contraction := _contraction(s, device, name):
+            contraction.apply(_ranked(contraction)[0].choices)
+        else:
+            (
+                GeneralSpace(s, device) if isinstance(device, Cpu) else gpu.GeneralSpace(s, device)
+            ).schedule_alone(name)
 
 
-def candidates(kernel: Kernel, cpu: Cpu) -> list[Candidate]:
+def candidates(kernel: Kernel, device: Device) -> list[Candidate]:
     """The choices that `automatic` can be given for a kernel, best first."""
-    return _ranked(_match(Schedule(kernel), cpu))
+    return _ranked(_match(Schedule(kernel), device))
+
+
+def _contraction(s: Schedule, device: Device, stage: str) -> Space | None:
+    if isinstance(device, Cpu):
+        return ContractionSpace.match(s, device, stage)
+    return gpu.ContractionSpace.match(s, device, stage)
 
 
 def _ranked(space: Space) -> list[Candidate]:
     return sorted(space.candidates(), key=lambda candidate: candidate.cycles)
 
 
-def _match(s: Schedule, cpu: Cpu) -> Space:
+def _match(s: Schedule, device: Device) -> Space:
     for reductions in (False, True):
         for name in list(s.plan.nests):
-            if bool(s.plan.nests[name].stage.reduction) == reductions and _worth_inlining(s, name):
+            if bool(s.plan.nests[name].stage.reduction) == reductions and _worth_inlining(s, name, device):
                 s.compute_inline(name)
     heaviest = max(reversed(list(s.plan.nests)), key=lambda name: _steps(s.plan.nests[name].stage))
-    if winograd := WinogradSpace.match(s, cpu):
-        return winograd
-    contraction = ContractionSpace.match(s, cpu, heaviest)
-    return contraction.with_better_columns() if contraction else GeneralSpace(s, cpu)
+    chain = Chain.find(s)
+    if not isinstance(device, Cpu):
+        if chain:
+            return gpu.WinogradSpace(s, device, chain)
+        return gpu.ContractionSpace.match(s, device, heaviest) or gpu.GeneralSpace(s, device)
+    if chain:
+        return WinogradSpace(s, device, chain)
+    contraction = ContractionSpace.match(s, device, heaviest)
+    return contraction.with_better_columns() if contraction else GeneralSpace(s, device)
 
 
-def _worth_inlining(s: Schedule, name: str) -> bool:
+def _worth_inlining(s: Schedule, name: str, device: Device) -> bool:
     if s.plan.is_output(name):
         return False
     stage = s.plan.nests[name].stage
@@ -72,6 +89,10 @@ def _worth_inlining(s: Schedule, name: str) -> bool:
     # A concatenation is larger than its parts, but evaluates all of them for each of its elements.
     repeats = sum(_steps(user) for user, _ in reads) / max(_steps(stage), 1)
     cheap = len(operations) <= _MOST_REPEATED and _CHEAP.issuperset(operations)
+    if not isinstance(device, Cpu):  # storing it would take a launch, and arithmetic there is nearly free
+        copies = all(x in ("cast", "select", "and", "lt", "le") for x in operations)
+        loads = len(reads) * len(stage.loads)
+        return loads <= _MOST_LOADS and (copies or repeats <= 4 or not any(user.reduction for user in users))
     return repeats <= (3 if cheap else 1)
 
 

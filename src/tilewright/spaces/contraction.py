@@ -15,8 +15,8 @@ from tilewright.ir.choose import Choices
 from tilewright.ir.expr import Load, Op, itemsize
 from tilewright.ir.index import Compound, Var, known
 from tilewright.ir.layout import Layout
-from tilewright.ir.node import walk
-from tilewright.ir.stage import Tensor, contraction_operands
+from tilewright.ir.node import Expr, walk
+from tilewright.ir.stage import Tensor, contraction_operands, loads_in
 from tilewright.schedule import Schedule
 from tilewright.spaces import machine
 from tilewright.spaces.general import contiguous_axis, is_static
@@ -49,7 +49,7 @@ class ContractionSpace:
             return None
         names, j = list(nest.axes), nest.stage.axes[column]
         for narrow, wide in (operands, operands[::-1]):
-            group = _group_size(narrow, j)
+            group = group_size(narrow, j)
             if j in wide.free and (j not in narrow.free or group % 4 == 0):
                 others = [name for name in names[: output.rank] if nest.axes[name] is not j]
                 batch = [name for name in others if nest.axes[name] in wide.free]
@@ -279,10 +279,13 @@ class ContractionSpace:
         return read.array
 
 
-def _group_size(narrow: Load, column: Var) -> int:
+def group_size(narrow: Expr, column: Var) -> int:
+    """How many neighbouring columns read the same elements of an operand."""
     if column not in narrow.free:
         return known(column.size)
-    uses = {atom for at in narrow.indices for atom in at.terms if column in atom.free}
+    uses = {
+        atom for read in loads_in([narrow]) for at in read.indices for atom in at.terms if column in atom.free
+    }
     match list(uses):
         case [Compound(kind="div", parts=(value, divisor))] if value is column:
             return known(divisor)

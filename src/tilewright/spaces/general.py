@@ -50,7 +50,7 @@ class GeneralSpace:
         cycles = sum(map(self._steps, self.s.plan.nests)) / LANES * 2 / self.cpu.threads
         tiles = [1]
         if nest.stage.reduction and self._row_axis(last) is None:
-            across = next((n for n in map(_most, nest.stage.axes[::-1]) if n > 1), 1)
+            across = next((n for n in map(most_steps, nest.stage.axes[::-1]) if n > 1), 1)
             tallest = max(1, min(across, 8, self.cpu.vector_registers * self.cpu.vector_bytes // (8 * LANES)))
             tiles = sorted(range(tallest, tallest // 3, -1), key=lambda n: math.ceil(across / n) * (n + 1))
         banded = self._image_rows(last) is not None and self.cpu.threads > 1
@@ -82,7 +82,7 @@ class GeneralSpace:
         outer = self._arrange(stage, 0, tile)
         if band in outer[:-1] and band is not None:
             # The convolutions on either side share by pixels, so this keeps each row with its core.
-            rows = math.ceil(_most(s.plan.nests[stage].axes[band]) / self.cpu.threads)
+            rows = math.ceil(most_steps(s.plan.nests[stage].axes[band]) / self.cpu.threads)
             first, rest = s.split(stage, band, rows)
             outer = [rest if loop == band else loop for loop in outer]
             outer.insert(min(1, outer.index(rest)), first)
@@ -97,13 +97,13 @@ class GeneralSpace:
     def _reduce_in_parts(self, stage: str) -> None:
         """Give a long reduction a stage of partial results, where threads or accuracy need one."""
         s, nest, parts = self.s, self.s.plan.nests[stage], 4 * self.cpu.threads
-        reduction, terms = nest.stage.reduction, math.prod(map(_most, nest.stage.reduce_axes))
+        reduction, terms = nest.stage.reduction, math.prod(map(most_steps, nest.stage.reduce_axes))
         if not (reduction and reduction.axes and is_static(s)):
             return
-        name = max(nest.order[len(nest.stage.axes) :], key=lambda x: _most(nest.axes[x]))
-        length = _most(nest.axes[name])
+        name = max(nest.order[len(nest.stage.axes) :], key=lambda x: most_steps(nest.axes[x]))
+        length = most_steps(nest.axes[name])
         if self._row_axis(stage):  # there may be too few results for the threads
-            few = math.prod(map(_most, nest.stage.axes)) < self.cpu.threads
+            few = math.prod(map(most_steps, nest.stage.axes)) < self.cpu.threads
             wanted = few and self._steps(stage) >= 16 * _WORTH_SHARING and length >= parts
             step = math.ceil(length / parts / _RUN) * _RUN if length >= parts * _RUN else length // parts
         else:  # one running sum over a large image loses its small terms
@@ -119,7 +119,7 @@ class GeneralSpace:
         names, layout = nest.order[: output.rank], s.plan.layout(output)
         reduced = nest.order[output.rank :]
         if (row := self._row_axis(stage)) is not None:
-            lanes = LANES * (_ROW_SUMS if _most(nest.axes[row]) >= LANES * _ROW_SUMS else 1)
+            lanes = LANES * (_ROW_SUMS if most_steps(nest.axes[row]) >= LANES * _ROW_SUMS else 1)
             steps, lane = s.split(stage, row, lanes, tail="peel")
             s.reorder(stage, *(x for x in reduced if x != row), steps, lane)
             s.vectorize(stage, lane)
@@ -132,7 +132,7 @@ class GeneralSpace:
             stage, names[axis], LANES, tail="peel" if len(layout.steps(axis)) == 1 else "mask"
         )
         order = list(dict.fromkeys(steps if a == axis else names[a] for a, _ in layout.digits))
-        if order[-1] == steps and _most(nest.stage.axes[axis]) > 4 * _RUN and not shared:
+        if order[-1] == steps and most_steps(nest.stage.axes[axis]) > 4 * _RUN and not shared:
             order[-1:] = s.split(stage, steps, _RUN // LANES)
         unrolled = []
         extents = s.plan.nests[stage].extents()
@@ -141,7 +141,7 @@ class GeneralSpace:
             order[position], inner = s.split(stage, across[-1], tile, tail="shift")
             unrolled.append(inner)
         s.reorder(stage, *order, *reduced, *unrolled, lane)
-        taps = [_most(nest.axes[x]) for x in reduced]
+        taps = [most_steps(nest.axes[x]) for x in reduced]
         for position, loop in enumerate(reduced):
             if math.prod(taps[position:]) <= _MOST_TAPS:
                 s.unroll(stage, loop)
@@ -202,16 +202,16 @@ class GeneralSpace:
         stages = [nest.stage for nest in plan.nests.values()]
         counts = [shared_axes(x, stage.axes) for stage in stages for x in stage.loads if x.array in made]
         shared = min(in_order, contiguous_axis(layout, output.shape) or 0, *counts)
-        return shared if math.prod(map(_most, plan.nests[last].stage.axes[:shared])) > 1 else 0
+        return shared if math.prod(map(most_steps, plan.nests[last].stage.axes[:shared])) > 1 else 0
 
     def _share(self, stage: str, loop: str, steps: float) -> None:
         if steps >= _WORTH_SHARING:
             self.s.parallel(stage, loop)
 
     def _steps(self, stage: str) -> float:
-        return math.prod(map(_most, self.s.plan.nests[stage].axes.values()))
+        return math.prod(map(most_steps, self.s.plan.nests[stage].axes.values()))
 
 
-def _most(axis: Var) -> int:
+def most_steps(axis: Var) -> int:
     most = index(axis.size).range[1]
     return _LONG if math.isinf(most) else int(most)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilewright.ir.choose import Choices
 from tilewright.ir.expr import Op
@@ -30,12 +31,9 @@ def is_transform(stage: Stage) -> bool:
     return isinstance(stage.values[0], Op) and stage.values[0].name == "mux"
 
 
-@dataclass(frozen=True)
-class WinogradSpace:
-    """All stages but the last have the axes (point down, point across, tile, channel)."""
+class Chain(NamedTuple):
+    """Winograd's stages. All but the last have the axes (point down, point across, tile, channel)."""
 
-    s: Schedule
-    cpu: Cpu
     columns: str
     spectrum: str
     products: str
@@ -43,7 +41,7 @@ class WinogradSpace:
     output: str
 
     @staticmethod
-    def match(s: Schedule, cpu: Cpu) -> WinogradSpace | None:
+    def find(s: Schedule) -> Chain | None:
         plan = s.plan
         for first in plan.nests:
             chain = [first]
@@ -60,11 +58,18 @@ class WinogradSpace:
                 and not stages[4].reduction
                 and is_static(s)
             ):
-                return WinogradSpace(s, cpu, *chain)
+                return Chain(*chain)
         return None
 
+
+@dataclass(frozen=True)
+class WinogradSpace:
+    s: Schedule
+    cpu: Cpu
+    chain: Chain
+
     def candidates(self) -> Iterator[Candidate]:
-        _, _, tiles, outputs = self._shape(self.products)
+        _, _, tiles, outputs = self._shape(self.chain.products)
         for tile in machine.tiles(self.cpu, tiles, math.ceil(outputs / LANES), 4 * LANES):
             count = math.ceil(tiles / tile.rows)
             for block in sorted({*machine.block_sizes(count, self.cpu.threads), *range(1, min(count, 7))}):
@@ -73,11 +78,11 @@ class WinogradSpace:
                     yield Candidate(choices, self._cycles(tile, block, shared))
 
     def apply(self, choices: Choices) -> None:
-        s, out = self.s, self.output
+        s, out = self.s, self.chain.output
         vectors, height, block, shared = (
             int(choices[name]) for name in ("vectors", "rows", "block", "shared")
         )
-        side, width = self._shape(self.rows)[0], vectors * LANES
+        side, width = self._shape(self.chain.rows)[0], vectors * LANES
         n, k, y, x = s.plan.nests[out].order
         (down, i), (across, j) = s.split(out, y, side), s.split(out, x, side, tail="mask")
         panels, panel = s.split(out, k, width)
@@ -92,13 +97,13 @@ class WinogradSpace:
         s.vectorize(out, lane)
 
         self._schedule_products(width, height)
-        s.compute_at(self.rows, out, tile)
-        s.compute_at(self.products, out, panels)
+        s.compute_at(self.chain.rows, out, tile)
+        s.compute_at(self.chain.products, out, panels)
         place = self._schedule_spectrum(shared)
         if not shared:
-            s.compute_at(self.spectrum, out, blocks)
-        s.compute_at(self.columns, self.spectrum, place)
-        for name in (self.columns, self.rows):
+            s.compute_at(self.chain.spectrum, out, blocks)
+        s.compute_at(self.chain.columns, self.chain.spectrum, place)
+        for name in (self.chain.columns, self.chain.rows):
             point, other, t, channel = s.plan.nests[name].order
             outer, lane = s.split(name, channel, LANES, tail="pad")
             s.reorder(name, t, outer, other, point, lane)
@@ -106,7 +111,7 @@ class WinogradSpace:
             s.vectorize(name, lane)
 
     def _schedule_products(self, width: int, height: int) -> None:
-        s, stage = self.s, self.products
+        s, stage = self.s, self.chain.products
         a, b, t, k, c = s.plan.nests[stage].order
         weights = s.plan.names[s.plan.nests[stage].stage.reads[1]]
         tiles, row = s.split(stage, t, height, tail="peel")
@@ -124,7 +129,7 @@ class WinogradSpace:
 
     def _schedule_spectrum(self, shared: int) -> str:
         """Returns the loop that handles one tile of one block of channels."""
-        s, stage = self.s, self.spectrum
+        s, stage = self.s, self.chain.spectrum
         a, b, t, c = s.plan.nests[stage].order
         blocks, lane = s.split(stage, c, LANES, tail="pad")
         s.reorder(stage, blocks, t, a, b, lane)
@@ -137,8 +142,8 @@ class WinogradSpace:
 
     def _cycles(self, tile: Tile, block: int, shared: int) -> float:
         cpu = self.cpu
-        side, _, tiles, channels = self._shape(self.spectrum)
-        points, vectors = side * side, math.ceil(self._shape(self.products)[3] / LANES)
+        side, _, tiles, channels = self._shape(self.chain.spectrum)
+        points, vectors = side * side, math.ceil(self._shape(self.chain.products)[3] / LANES)
         per_block = min(block * tile.rows, tiles)
         blocks, panels = math.ceil(tiles / per_block), math.ceil(vectors / tile.vectors)
         per_vector = tile.width / cpu.fma_per_cycle * points * (3.0 + 0.35 * side)

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from functools import cached_property
 
 from tilewright.graph.algorithms import DIRECT, algorithms
 from tilewright.graph.graph import Node, Value
 from tilewright.graph.group import Group
-from tilewright.graph.layouts import add_borders
 from tilewright.graph.partition import Partition
 from tilewright.ir.choose import Choices, Chooser
-from tilewright.ir.layout import Layout
 from tilewright.ir.stage import stages_behind
 from tilewright.schedule import Schedule
 from tilewright.spaces import Candidate, automatic, candidates
@@ -26,16 +23,16 @@ class ModelTask(Task):
         self,
         groups: list[Group],
         readers: list[Group],
-        layouts: Mapping[Value, Layout],
+        model: Partition,
         target: Device,
         winograd: bool,
     ) -> None:
         """`readers` are those of the first group's result, which decide its border."""
         assert groups[0].anchor
-        self.groups, self.readers, self.layouts, self.target = groups, readers, layouts, target
+        self.groups, self.readers, self.model, self.target = groups, readers, model, target
         self.anchor, self.uses = groups[0].anchor, len(groups)
         self.algorithms = self.variants = algorithms(groups[0], winograd)
-        self.key, self.title = task_key(self.anchor), _title(self.anchor)
+        self.key, self.title = task_key(groups[0]), _title(self.anchor)
 
     @cached_property
     def candidates(self) -> list[Candidate]:
@@ -43,7 +40,7 @@ class ModelTask(Task):
         found = [
             Candidate({"algorithm": name, **candidate.choices}, candidate.cycles)
             for name, group in self.variants.items()
-            for candidate in candidates(group.kernel(self.layouts), self.target)
+            for candidate in candidates(group.kernel(self.model.layouts), self.target)
         ]
         return sorted(found, key=lambda candidate: candidate.cycles)
 
@@ -55,7 +52,7 @@ class ModelTask(Task):
     def schedule(self, choices: Choices) -> Schedule:
         """The first group's kernel, laid out as in the whole model and scheduled by these choices."""
         group = self.variants[str(choices.get("algorithm", DIRECT))]
-        s = Schedule(group.kernel(add_borders(self.layouts, [group, *self.readers])))
+        s = Schedule(group.kernel(self.model.layouts_for([group, *self.readers])))
         automatic(s, self.target, Chooser(choices))
         return s
 
@@ -66,23 +63,25 @@ def find_tasks(model: Partition, target: Device, winograd: bool) -> list[ModelTa
     checks = {check.failed for check in model.graph.checks}
     for group in model.groups:
         if group.anchor and group.output not in checks:
-            by_key.setdefault(task_key(group.anchor), []).append(group)
+            by_key.setdefault(task_key(group), []).append(group)
         for value in group.inputs:
             readers.setdefault(value, []).append(group)
     return [
-        ModelTask(groups, readers.get(groups[0].output, []), model.layouts, target, winograd)
+        ModelTask(groups, readers.get(groups[0].output, []), model, target, winograd)
         for groups in by_key.values()
     ]
 
 
-def task_key(node: Node) -> str:
+def task_key(group: Group) -> str:
     """What records are kept under. It is stored, so a change here needs a migration of old records."""
+    node = group.anchor
+    assert node
     inputs = [
         f"{'const ' if v.data is not None else ''}{v.dtype}[{','.join(map(str, v.shape))}]"
         for v in node.inputs
     ]
     attrs = [f"{name}={_spelt(value)}" for name, value in sorted(node.attrs.items())]
-    return f"{node.op.__name__}({', '.join(inputs + attrs)})"
+    return f"{node.op.__name__}({', '.join(inputs + attrs)})" + " in float16" * group.half
 
 
 def _title(node: Node) -> str:

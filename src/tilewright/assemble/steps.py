@@ -1,0 +1,100 @@
+"""Schedule and lower each group of a model."""
+
+from collections.abc import Hashable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from tilewright.codegen import GpuCode, KernelCode, standalone
+from tilewright.graph.algorithms import algorithms
+from tilewright.graph.graph import Value
+from tilewright.graph.group import Group
+from tilewright.graph.partition import Partition
+from tilewright.ir.choose import Choices, Chooser
+from tilewright.ir.layout import Layout
+from tilewright.ir.stage import Kernel
+from tilewright.runtime import available_threads
+from tilewright.schedule import Schedule
+from tilewright.spaces import automatic, candidates
+from tilewright.target import Device
+
+_MOST_RETRIES = 6  # for a kernel that spills
+
+
+@dataclass(frozen=True)
+class Decision:
+    choices: Choices = field(default_factory=dict)
+    measured: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    """A kernel in each of its forms. Groups that are alike share one."""
+
+    schedule: Schedule
+    code: KernelCode
+
+    @staticmethod
+    def of(kernel: Kernel, device: Device, choices: Choices) -> "Lowered":
+        s = Schedule(kernel)
+        automatic(s, device, Chooser(choices))
+        return Lowered(s, standalone(s.plan, device, cache=True))
+
+    @property
+    def layouts(self) -> list[Layout]:
+        """Of the inputs, and then the output."""
+        plan = self.schedule.plan
+        return [plan.layout(tensor) for tensor in (*plan.kernel.inputs, *plan.kernel.outputs)]
+
+    def source(self, form: str) -> str:
+        return self.code.source(form)
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    group: Group
+    kernel: Lowered
+
+    @property
+    def operands(self) -> list[tuple[Value, Layout]]:
+        return list(zip((*self.group.inputs, self.group.output), self.kernel.layouts))
+
+
+def lower_model(model: Partition, decisions: Mapping[Group, Decision], device: Device) -> list[Step]:
+    """A group with no decision gets its direct form and the analytic model's favourite schedule."""
+    chosen = [
+        (_variant(group, d.choices), d) for group in model.groups for d in [decisions.get(group, Decision())]
+    ]
+    layouts = model.layouts_for([group for group, _ in chosen])
+    kernels: dict[Hashable, Future[Lowered]] = {}
+    keys = [(group.signature(layouts), tuple(decision.choices.items())) for group, decision in chosen]
+    with ThreadPoolExecutor(available_threads()) as compilers:  # a vendor's compiler works without the GIL
+        for (group, decision), key in zip(chosen, keys):
+            if key not in kernels:
+                lowered = Lowered.of(group.kernel(layouts), device, decision.choices)
+                kernels[key] = compilers.submit(
+                    without_spills, lowered, 0 if decision.measured else _MOST_RETRIES
+                )
+    return [Step(group, kernels[key].result()) for (group, _), key in zip(chosen, keys)]
+
+
+def without_spills(first: Lowered, retries: int = _MOST_RETRIES) -> Lowered:
+    """An automatic schedule or, if the vendor's compiler spills its registers, the next that it does not."""
+    if not isinstance(first.code, GpuCode) or not first.code.spilled_bytes:
+        return first
+    kernel, gpu, tried = first.schedule.plan.kernel, first.code.gpu, [first]
+    # Candidates that differ only in other ways would hold just as much.
+    ranked = candidates(kernel, gpu)
+    kinds = {_registers_follow(c.choices): c.choices for c in reversed(ranked)}
+    for kind in list(dict.fromkeys(_registers_follow(c.choices) for c in ranked))[1 : 1 + retries]:
+        tried.append(Lowered.of(kernel, gpu, kinds[kind]))
+        if not tried[-1].code.spilled_bytes:
+            break
+    return min(tried, key=lambda lowered: lowered.code.spilled_bytes)
+
+
+def _registers_follow(choices: Choices) -> Hashable:
+    return tuple(option for name, option in choices.items() if name not in ("parts", "copies", "staged"))
+
+
+def _variant(group: Group, choices: Choices) -> Group:
+    return algorithms(group, winograd=True)[str(choices["algorithm"])] if "algorithm" in choices else group

@@ -1,0 +1,75 @@
+"""Half-precision storage for a float32 model. All arithmetic, and so every sum, stays in float32.
+
+Only what an anchor reads or writes is halved. Masks, positions and the like, which only feed epilogues,
+would lose the most and save the least.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright import ops
+from tilewright.graph.graph import Node, Value
+from tilewright.graph.group import Group
+from tilewright.ir.layout import Layout
+
+
+def in_half_precision(
+    groups: Sequence[Group], layouts: Mapping[Value, Layout]
+) -> tuple[list[Group], dict[Value, Layout]]:
+    """`layouts` has the values that the model stores for itself. Its inputs and outputs keep their types."""
+    anchored = [group for group in groups if _takes_halves(group)]
+    halves = {
+        value: _half(value)
+        for group in anchored
+        for value in (*_sources(group), group.output)
+        if value.dtype == "float32" and (value in layouts or (value.data is not None and value.data.size > 1))
+    }
+    rounded = set(anchored)
+    changed = [_converted(group, halves, group in rounded) for group in groups]
+    return changed, {halves.get(value, value): layout for value, layout in layouts.items()}
+
+
+def _takes_halves(group: Group) -> bool:
+    """A constant that is too large for float16 keeps its anchor in float32."""
+    if not group.anchor or any(value.dtype != "float32" for value in group.anchor.inputs):
+        return False
+    constants = [value.data for value in _sources(group) if value.data is not None]
+    return all(np.abs(data).max(initial=0) <= np.finfo(np.float16).max for data in constants)
+
+
+def _sources(group: Group) -> list[Value]:
+    """The group's inputs that reach its anchor."""
+    assert group.anchor
+    needed = set(group.anchor.inputs)
+    for node in reversed(group.nodes):
+        needed.update(node.inputs if node.output in needed else ())
+    return [value for value in group.inputs if value in needed]
+
+
+def _half(value: Value) -> Value:
+    return Value(
+        value.name, value.shape, "float16", None if value.data is None else value.data.astype(np.float16)
+    )
+
+
+def _cast(value: Value, result: Value) -> Node:
+    return Node(ops.cast, (value,), {"dtype": result.dtype}, result)
+
+
+def _converted(group: Group, halves: Mapping[Value, Value], rounded: bool) -> Group:
+    sources = _sources(group) if rounded else []
+    read = [value for value in group.inputs if value in halves and (value.data is None or value in sources)]
+    nodes, anchor = [_cast(halves[value], value) for value in read], group.anchor
+    for node in group.nodes:
+        if rounded and node is group.anchor:
+            widened = {value: replace(value) for value in node.inputs if value not in read}
+            for value, again in widened.items():
+                narrow = Value(value.name, value.shape, "float16")
+                nodes += [_cast(value, narrow), _cast(narrow, again)]
+            node = anchor = replace(node, inputs=tuple(widened.get(value, value) for value in node.inputs))
+        nodes.append(node)
+    if group.output in halves:
+        nodes.append(_cast(group.output, halves[group.output]))
+    return Group(tuple(nodes), anchor, half=rounded)

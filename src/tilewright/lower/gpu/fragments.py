@@ -1,0 +1,173 @@
+"""A matrix product as the device's own instructions, on fragments in registers or on shared memory."""
+
+from collections.abc import Sequence
+
+from tilewright.ir.expr import cast, const, op
+from tilewright.ir.index import Index, Size, Var, index, known
+from tilewright.ir.loops import (
+    Access,
+    Allocate,
+    Block,
+    Instruction,
+    MatrixProduct,
+    Statement,
+    access,
+    address_of,
+    buffer_of,
+    map_statements,
+    nested,
+)
+from tilewright.ir.node import Expr, substitute
+from tilewright.lower.storage import scratch
+from tilewright.schedule.refusal import refuse
+from tilewright.target.gpu import Gpu
+from tilewright.target.matrix import MATRIX_INSTRUCTIONS, matrix_instructions
+
+_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+
+
+def expand_products(block: Block, thread: Var, gpu: Gpu) -> Block:
+    """`thread` is the number along thread.x."""
+
+    def expanded(product: Statement) -> Block:
+        if not isinstance(product, MatrixProduct):
+            return (product,)
+        name, usable = product.instruction, matrix_instructions(gpu)
+        if name not in usable:
+            refuse(f"{gpu.device} lacks {name}. It has: {', '.join(usable) or 'no matrix instruction'}.")
+        if thread.size != (needed := MATRIX_INSTRUCTIONS[name].threads):
+            refuse(
+                f"{name} takes all of thread.x, as {needed} threads, but a loop binds {thread.size} to it."
+            )
+        left, right = (
+            _Operand(x, own, product.axes[2]) for x, own in zip((product.left, product.right), product.axes)
+        )
+        if MATRIX_INSTRUCTIONS[name].asynchronous:
+            return _by_descriptors(product, left, right)
+        return _by_fragments(product, left, right, thread, 16 if gpu.capability >= 80 else 8)
+
+    return map_statements(block, expanded)
+
+
+def wait_for_products(product: MatrixProduct) -> Block:
+    """The empty instruction keeps the compiler from reading a sum before the wait."""
+    rows, columns, _ = (known(axis.size) for axis in product.axes)
+    slot = Var("slot", rows * columns // MATRIX_INSTRUCTIONS[product.instruction].threads)
+    hold = Instruction("", _sums(product, slot, 1), updates=True)
+    return (Instruction("wgmma.wait_group.sync.aligned 0;"), *nested([slot], (hold,)))
+
+
+class _Operand:
+    """A tile in shared memory. `own` runs over its rows, or over its columns."""
+
+    def __init__(self, element: Expr, own: Var, depth: Var) -> None:
+        assert isinstance(element, Access)
+        self.element, self.own, self.depth, self.buffer = element, own, depth, buffer_of(element)
+        self.transposed = not self._has_runs(depth)
+        if self.buffer.scope != "shared" or (self.transposed and not self._has_runs(own)):
+            refuse(
+                f"a matrix instruction reads {self.buffer.name!r} from shared memory, in aligned runs of 8 "
+                "elements. Give it a shared cache_read whose rows are multiples of 8 long."
+            )
+
+    def at(self, own: Size, depth: Size) -> Access:
+        found = substitute(self.element, {self.own: index(own), self.depth: index(depth)})
+        assert isinstance(found, Access)
+        return found
+
+    def stride(self, own: int, depth: int) -> int:
+        """In bytes, from the tile's first element."""
+        gap = self.at(own, depth).indices[0] - self.at(0, 0).indices[0]
+        return -1 if gap.terms else 2 * gap.offset
+
+    def _has_runs(self, var: Var) -> bool:
+        run, step = Var("run", known(var.size) // 8), Var("step", 8)
+        moved = substitute(self.element.indices[0], {var: run * 8 + step})
+        assert isinstance(moved, Index)
+        first = moved - step
+        return step not in first.free and not any(n % 8 for n in (first.offset, *first.terms.values()))
+
+
+def _sums(product: MatrixProduct, start: Size, count: int) -> tuple[Expr, ...]:
+    assert isinstance(product.sums, Access)
+    return tuple(access(product.sums.array, [product.sums.indices[0] + start + n]) for n in range(count))
+
+
+def _registers(start: int, count: int) -> str:
+    return "{" + ", ".join(f"%{n}" for n in range(start, start + count)) + "}"
+
+
+def _by_fragments(product: MatrixProduct, left: _Operand, right: _Operand, lane: Var, depth: int) -> Block:
+    rows, columns, steps = (known(axis.size) // 16 for axis in product.axes)
+    down, across, step, side = Var("down", rows), Var("across", columns), Var("step", steps), Var("side", 2)
+    a, b = (
+        scratch(f"{x.buffer.name}.fragment", "uint32", [4 * n], "local")
+        for x, n in ((left, rows), (right, columns))
+    )
+
+    def fetch(operand: _Operand, tile: Var, into: Sequence[Expr], own: Index, deep: Index) -> Block:
+        """Four 8 x 8 matrices. Each eighth of the warp names one, by which half of each axis it is in."""
+        own, deep = tile * 16 + own * 8, step * 16 + deep * 8
+        row = operand.at(own, deep + lane % 8) if operand.transposed else operand.at(own + lane % 8, deep)
+        shape = "m8n8.x4" + ".trans" * operand.transposed
+        text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {_registers(0, 4)}, [%4];"
+        return nested([tile], (Instruction(text, tuple(into), (row,)),))
+
+    lefts, rights = ([access(x, [4 * tile + n]) for n in range(4)] for x, tile in ((a, down), (b, across)))
+    column = [access(b, [4 * across + 2 * side + n]) for n in range(2)]
+    parts = [(*lefts, *column)] if depth == 16 else [(*lefts[2 * n : 2 * n + 2], column[n]) for n in range(2)]
+    groups = (0, 4), (4, depth // 4), (4 + depth // 4, depth // 8), (0, 4)
+    operands = ", ".join(_registers(*group) for group in groups)
+    text = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.f16.f16.f32 {operands};"
+    sums = _sums(product, ((down * columns + across) * 2 + side) * 4, 4)
+    body = (
+        *fetch(left, down, lefts, lane // 8 % 2, lane // 16),
+        *fetch(right, across, rights, lane // 16, lane // 8 % 2),
+        *(x for part in parts for x in nested([down, across, side], (Instruction(text, sums, part, True),))),
+    )
+    return nested([step], (Allocate(a, (Allocate(b, body),)),))
+
+
+def _by_descriptors(product: MatrixProduct, left: _Operand, right: _Operand) -> Block:
+    rows, columns, depth = (known(axis.size) for axis in product.axes)
+    down, step, held = Var("down", rows // 64), Var("step", depth // 16), columns // 2
+    text = (
+        f"{{ .reg .pred p; setp.ne.b32 p, 1, 0; wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.f16.f16 "
+        f"{_registers(0, held)}, %{held}, %{held + 1}, p, 1, 1, {left.transposed:d}, {right.transposed:d}; }}"
+    )
+    tiles = _descriptor(left, down * 64, step * 16, 64), _descriptor(right, 0, step * 16, columns)
+    issue = (
+        Instruction("wgmma.fence.sync.aligned;"),
+        *nested([step, down], (Instruction(text, _sums(product, down * held, held), tiles, True),)),
+        Instruction("wgmma.commit_group.sync.aligned;"),
+    )
+    return (
+        *issue,
+        *((Instruction("wgmma.wait_group.sync.aligned 1;"),) if product.lag else wait_for_products(product)),
+    )
+
+
+def _descriptor(operand: _Operand, own: Size, depth: Size, count: int) -> Expr:
+    """Where `count` x 16 elements are. The device takes them as rows of a swizzle's length, in eights."""
+    width, first = operand.buffer.swizzle // 2, operand.at(own, depth)
+    leading = operand.stride(width, 0) if operand.transposed and count > width > 0 else 16
+
+    def expected(i: int, k: int) -> int:
+        return (
+            (k * width + i % width) * 2 + i // width * leading if operand.transposed else (i * width + k) * 2
+        )
+
+    start = [first.indices[0].offset, *first.indices[0].terms.values()]
+    if (
+        not width
+        or any(operand.stride(i, k) != expected(i, k) for i in (1, 8, count - 1) for k in (0, 1, 15))
+        or any(n % (8 * width) >= (1 if operand.transposed else width) for n in start)
+        or leading % 16
+    ):
+        refuse(
+            f"wgmma needs {operand.buffer.name!r} swizzled, with its contiguous axis in blocks as long as "
+            "the swizzle, and with its other axis just outside those. Use set_layout and swizzle."
+        )
+    fields = _SWIZZLE_CODES[2 * width] << 62 | width << 32 | leading // 16 << 16
+    address = op("shr", address_of(first), const(4, "uint32"))
+    return op("or", const(fields, "uint64"), cast(address, "uint64"))

@@ -1,0 +1,187 @@
+"""Fill the copies of a shared stage some steps ahead of the loop that reads them.
+
+Each step waits for its own copy, passes one barrier, starts the fill of a later copy, and computes. Where
+the device cannot copy by itself, the fill loads into registers before the computing and stores after it.
+"""
+
+from collections.abc import Container, Sequence
+from dataclasses import replace
+
+from tilewright.ir.expr import Array, const, op
+from tilewright.ir.index import Index, Size, Var, index, known
+from tilewright.ir.lanes import bytes_of
+from tilewright.ir.loops import (
+    Access,
+    Allocate,
+    Barrier,
+    Block,
+    Buffer,
+    For,
+    If,
+    Instruction,
+    MatrixProduct,
+    Statement,
+    Store,
+    Team,
+    access,
+    accesses,
+    buffer_of,
+    map_expressions,
+    map_statements,
+    statements,
+    when,
+    with_values,
+)
+from tilewright.ir.node import Expr, rewriter
+from tilewright.lower.gpu.fragments import wait_for_products
+from tilewright.lower.gpu.shared import copy_bytes
+from tilewright.lower.storage import scratch
+from tilewright.target.matrix import MATRIX_INSTRUCTIONS
+
+_MOST_STAGED = 32  # values that one thread holds for one stage while it computes
+
+
+def pipelined(block: Block, asynchronous: bool, constants: Container[Array]) -> Block:
+    def changed(loop: Statement) -> Block:
+        if isinstance(loop, For) and loop.kind in ("serial", "unrolled"):
+            fills = [x for x in loop.body if isinstance(x, Team) and _filled(x) and not x.ahead]
+            if fills:
+                return _pipelined(loop, fills, asynchronous, constants)
+        return (loop,)
+
+    return map_statements(block, changed)
+
+
+def _filled(team: Team) -> list[Buffer]:
+    stores = [x for x in statements(team.body) if isinstance(x, Store)]
+    if any(isinstance(x, Team) for x in statements(team.body)):
+        return []
+    return [buffer for x in stores for target in x.targets if (buffer := buffer_of(target)).copies > 1]
+
+
+def _pipelined(loop: For, fills: Sequence[Team], asynchronous: bool, constants: Container[Array]) -> Block:
+    var, steps = loop.var, index(loop.var.size)
+    buffers = {buffer for team in fills for buffer in _filled(team)}
+    copies = min(buffer.copies for buffer in buffers)
+    work = tuple(x for x in loop.body if not any(x is team for team in fills))
+    drain: Block = ()
+    last = work[-1]
+    if copies > 2 and isinstance(last, MatrixProduct) and MATRIX_INSTRUCTIONS[last.instruction].asynchronous:
+        work, drain = (*work[:-1], replace(last, lag=True)), wait_for_products(last)
+    lead = copies - 1 - bool(drain)  # a product that lags is still reading the last step's copy
+
+    def fill(teams: Sequence[Team], step: Index) -> Block:
+        """For a step that may be past the end."""
+        body = tuple(x for team in teams for x in (_by_device(team.body) if team in direct else team.body))
+        return when(
+            op("lt", step, steps), lambda: with_values(_in_copy(body, buffers, var % copies), {var: step})
+        )
+
+    direct = [team for team in fills if asynchronous and _is_plain_copy(team)]
+    commit: Block = (Instruction("cp.async.commit_group;"),) if direct else ()
+    wait: Block = (Instruction(f"cp.async.wait_group {lead - 1};"),) if direct else ()
+    # Weights come first: they can be on their way while the launch before this one is still running.
+    weights = [t for t in direct if all(x.array in constants or x.array in buffers for x in accesses(t.body))]
+    first = Var("first", lead)
+    early = For(first, fill(weights, first), "unrolled")
+    start = For(first, (*fill([t for t in fills if t not in weights], first), *commit), "unrolled")
+
+    staged: list[Buffer] = []
+    before, after = fill(direct, var + lead), list[Statement]()
+    for team in (team for team in fills if team not in direct):
+        if _can_stage(team.body):
+            loads, stores = _staged(fill([team], var + lead), [], staged)
+            before, after = (*before, *loads), [*after, *stores]
+        else:
+            before += fill([team], var + lead)
+    ahead = (Team(fills[0].stage, before, ahead=True), *commit)
+    work = _in_copy(work, buffers, var % copies)
+    if after:
+        work = (*ahead, *work, Team(fills[0].stage, tuple(after), ahead=True))
+    else:  # a product that runs by itself starts first
+        work = (*work, *ahead) if drain else (*ahead, *work)
+    body: Block = (*wait, Barrier(), *work)
+    for buffer in staged:
+        body = (Allocate(buffer, body),)
+    prologue = Team(fills[0].stage, (early, start) if weights else (start,))
+    return (prologue, replace(loop, body=body), *drain)
+
+
+def _in_copy(block: Block, buffers: Container[Array], copy: Index) -> Block:
+    def rule(expr: Expr) -> Expr:
+        if isinstance(expr, Access) and expr.array in buffers:
+            stride = copy_bytes(buffer_of(expr)) // bytes_of(expr.array.dtype)
+            return expr.rebuild((expr.predicate, expr.indices[0] + copy * stride))
+        return expr
+
+    return map_expressions(block, rewriter(rule))
+
+
+def _is_plain_copy(team: Team) -> bool:
+    stores = [x for x in statements(team.body) if isinstance(x, Store)]
+    return all(
+        isinstance(value, Access)
+        and (buffer_of(value).scope, buffer_of(target).scope) == ("global", "shared")
+        and bytes_of(value.dtype) in (4, 8, 16)
+        for store in stores
+        for target, value in zip(store.targets, store.values)
+    )
+
+
+def _by_device(block: Block) -> Block:
+    def copy(target: Expr, value: Expr) -> Block:
+        assert isinstance(target, Access) and isinstance(value, Access)
+        nbytes = bytes_of(value.dtype)
+        wanted = op("select", value.predicate, const(nbytes, "int32"), const(0, "int32"))  # the rest is zeros
+        text = f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global [%0], [%1], {nbytes}, %2;"
+        return when(target.predicate, lambda: (Instruction(text, (target,), (value, wanted)),))
+
+    def changed(statement: Statement) -> Block:
+        if isinstance(statement, Store):
+            return sum(map(copy, statement.targets, statement.values), ())
+        return (statement,)
+
+    return map_statements(block, changed)
+
+
+def _can_stage(block: Block, steps: Size = 1) -> bool:
+    """Whether a thread's share of a fill is a few values, in loops that can be unrolled."""
+    for statement in block:
+        match statement:
+            case For(var, body, kind) if isinstance(var.size, int):
+                fits = _can_stage(body, steps * (1 if kind == "thread" else var.size))
+            case If(_, body, otherwise):
+                fits = _can_stage((*body, *otherwise), steps)
+            case Store(targets):
+                fits = known(steps) * len(targets) <= _MOST_STAGED
+            case _:
+                fits = False
+        if not fits:
+            return False
+    return True
+
+
+def _staged(block: Block, loops: list[Var], buffers: list[Buffer]) -> tuple[Block, Block]:
+    """(a block that computes the values into new local `buffers`, one that stores them from there)."""
+    loads: list[Statement] = []
+    stores: list[Statement] = []
+    for statement in block:
+        match statement:
+            case For(var, body, kind):
+                loop = statement if kind == "thread" else replace(statement, kind="unrolled")
+                first, second = _staged(body, loops if kind == "thread" else [*loops, var], buffers)
+                loads.append(replace(loop, body=first))
+                stores.append(replace(loop, body=second))
+            case If(condition, body, otherwise):
+                sides = list(zip(_staged(body, loops, buffers), _staged(otherwise, loops, buffers)))
+                loads.append(If(condition, *sides[0]))
+                stores.append(If(condition, *sides[1]))
+            case Store(targets, values):
+                new = [
+                    scratch("staged", value.dtype, [var.size for var in loops], "local") for value in values
+                ]
+                held = tuple(access(buffer, [buffer.offset(loops)]) for buffer in new)
+                buffers += new
+                loads.append(Store(held, values))
+                stores.append(Store(targets, held))
+    return tuple(loads), tuple(stores)

@@ -1,0 +1,147 @@
+"""Give each shared buffer its place, and put a barrier wherever threads could meet in one."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from tilewright.ir.index import index, known
+from tilewright.ir.loops import (
+    Allocate,
+    Barrier,
+    Block,
+    Buffer,
+    For,
+    If,
+    Instruction,
+    Statement,
+    Store,
+    Team,
+    accesses,
+    buffer_of,
+    statements,
+)
+
+
+def alignment(buffer: Buffer) -> int:
+    """A swizzle repeats every eight rows, counted from address 0."""
+    return 8 * buffer.swizzle or 16
+
+
+def copy_bytes(buffer: Buffer) -> int:
+    return -(-known(buffer.nbytes) // alignment(buffer)) * alignment(buffer)
+
+
+def total_bytes(buffer: Buffer) -> int:
+    return buffer.copies * copy_bytes(buffer)
+
+
+def shared_buffers(block: Block) -> list[Buffer]:
+    return list(dict.fromkeys(buffer for x in accesses(block) if (buffer := buffer_of(x)).scope == "shared"))
+
+
+def place_buffers(body: Block) -> dict[Buffer, int]:
+    """Offsets in bytes. Buffers that are never in use at the same time overlap."""
+    lives, offsets = _lives(body), dict[Buffer, int]()
+    for buffer in sorted(lives, key=lambda buffer: -alignment(buffer)):
+        start = 0
+        for other in sorted(offsets, key=offsets.__getitem__):
+            if not lives[buffer].isdisjoint(lives[other]) and offsets[other] < start + total_bytes(buffer):
+                end = offsets[other] + total_bytes(other)
+                start = max(start, -(-end // alignment(buffer)) * alignment(buffer))
+        offsets[buffer] = start
+    return offsets
+
+
+def _is_step(statement: Statement) -> bool:
+    """Whether threads go through it with no need to wait for each other."""
+    inner = itertools.islice(statements((statement,)), 1, None)
+    return not any(isinstance(x, Team | Barrier) for x in inner)
+
+
+def _lives(body: Block) -> dict[Buffer, set[int]]:
+    """For each buffer, the numbers of the steps during which it holds something."""
+    touches: dict[Buffer, set[int]] = {}
+    loops: list[set[int]] = []
+    numbers = itertools.count()
+
+    def visit(block: Block) -> Iterator[int]:
+        for statement in block:
+            if _is_step(statement):
+                yield (number := next(numbers))
+                for buffer in shared_buffers((statement,)):
+                    touches.setdefault(buffer, set()).add(number)
+                continue
+            steps = set(visit((*getattr(statement, "body", ()), *getattr(statement, "otherwise", ()))))
+            if isinstance(statement, For) and statement.kind != "thread":
+                loops.append(steps)
+            yield from steps
+
+    list(visit(body))
+    # What a loop touches without holding all its uses must last through every step of that loop.
+    spans = {b: own.union(*(x for x in loops if own & x and not own <= x)) for b, own in touches.items()}
+    return {buffer: set(range(min(span), max(span) + 1)) for buffer, span in spans.items()}
+
+
+@dataclass(frozen=True)
+class _Pending:
+    """What has been touched since the last barrier."""
+
+    read: frozenset[Buffer] = frozenset()
+    written: frozenset[Buffer] = frozenset()
+
+    def __or__(self, other: "_Pending") -> "_Pending":
+        return _Pending(self.read | other.read, self.written | other.written)
+
+
+def with_barriers(body: Block, offsets: Mapping[Buffer, int]) -> Block:
+    def meet(some: frozenset[Buffer], others: frozenset[Buffer]) -> bool:
+        return any(
+            offsets[a] < offsets[b] + total_bytes(b) and offsets[b] < offsets[a] + total_bytes(a)
+            for a in some
+            for b in others
+        )
+
+    def visit(block: Block, pending: _Pending) -> tuple[Block, _Pending]:
+        result: list[Statement] = []
+        for statement in block:
+            if isinstance(statement, Barrier):
+                pending = _Pending()
+            elif _is_step(statement):
+                step = _touched(statement)
+                if (
+                    meet(pending.written, step.read)
+                    or meet(pending.written, step.written)
+                    or meet(pending.read, step.written)
+                ):
+                    result.append(Barrier())
+                    pending = _Pending()
+                pending |= step
+            elif isinstance(statement, If):
+                (first, a), (second, b) = visit(statement.body, pending), visit(statement.otherwise, pending)
+                statement, pending = If(statement.condition, first, second), a | b
+            else:
+                assert isinstance(statement, For | Team | Allocate)
+                inner, after = visit(statement.body, pending)
+                if isinstance(statement, For) and statement.kind != "thread":
+                    # A later step starts from what the one before it left. Barriers only add up.
+                    inner, after = visit(inner, pending | after)
+                    after = after if index(statement.var.size).range[0] > 0 else after | pending
+                statement, pending = replace(statement, body=inner), after
+            result.append(statement)
+        return tuple(result), pending
+
+    return visit(body, _Pending())[0]
+
+
+def _touched(step: Statement) -> _Pending:
+    if isinstance(step, Team) and step.ahead:
+        return _Pending()
+    writes = [
+        x.targets if isinstance(x, Store) else x.results
+        for x in statements((step,))
+        if isinstance(x, Store | Instruction)
+    ]
+    touched = frozenset(shared_buffers((step,)))
+    return _Pending(
+        touched, touched.intersection(buffer_of(target) for targets in writes for target in targets)
+    )

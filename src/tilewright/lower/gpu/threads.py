@@ -1,0 +1,157 @@
+"""From loops over threads to the program of one thread.
+
+What all threads must do together cannot stand under a test that only some pass. So such tests, and the
+loops of virtual threads, sink past it to the statements that each thread does alone.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tilewright.ir.bounds import highest
+from tilewright.ir.expr import TRUE, all_of, op
+from tilewright.ir.index import Var, index, maximum, size
+from tilewright.ir.loops import (
+    Access,
+    Allocate,
+    Block,
+    Buffer,
+    Combine,
+    For,
+    If,
+    Statement,
+    Store,
+    Team,
+    access,
+    buffer_of,
+    inside,
+    map_expressions,
+    statements,
+)
+from tilewright.ir.node import Expr, rewriter
+from tilewright.schedule.primitives import THREAD_AXES
+from tilewright.schedule.refusal import refuse
+
+
+def launch_axes(body: Block) -> dict[str, Var]:
+    """For each GPU axis, the number of this block or thread. Its extent is the largest bound to it."""
+    extents = dict.fromkeys(THREAD_AXES, index(1))
+    for loop in statements(body):
+        if isinstance(loop, For) and loop.thread:
+            most = index(loop.var.size).range[1]
+            bound = highest(loop.var.size) if math.isinf(most) else index(int(most))
+            extents[loop.thread] = maximum(extents[loop.thread], bound)
+    return {axis: Var(axis, size(extent)) for axis, extent in extents.items()}
+
+
+def for_one_thread(body: Block, axes: Mapping[str, Var]) -> Block:
+    threads = frozenset(var for axis, var in axes.items() if axis.startswith("thread."))
+    return _bound(body, axes, frozenset(axes), threads)
+
+
+def _bound(block: Block, axes: Mapping[str, Var], idle: frozenset[str], varying: frozenset[Var]) -> Block:
+    """No loop has taken the `idle` axes. The variables in `varying` differ within a block."""
+    result: list[Statement] = []
+    for statement in block:
+        within, spare = varying, idle
+        if isinstance(statement, Team):  # every block has its own
+            spare = frozenset(axis for axis in axes if axis.startswith("thread."))
+        elif isinstance(statement, For):
+            spare = idle - {statement.thread}
+            if statement.kind == "virtual" or statement.thread.startswith("thread."):
+                within |= {statement.var}
+        statement = inside(statement, lambda body: _bound(body, axes, spare, within))  # noqa: B023
+        match statement:
+            case Store(targets, values):
+                first = all_of(
+                    [op("eq", axes[axis], index(0)) for axis in sorted(idle) if axes[axis].size != 1]
+                )
+                result.append(Store(tuple(_only_if(first, target) for target in targets), values))
+            case For(var, body, "thread", axis):
+                exists = op("lt", axes[axis], index(var.size))
+                result += (
+                    _under(exists, (statement,)) if axis.startswith("thread.") else _if(exists, statement)
+                )
+            case For(var, body, "virtual"):
+                result += _interleaved(var, body)
+            case For(var, body) if _is_collective(statement) and varying & index(var.size).free:
+                refuse(
+                    f"threads must work together inside {var.name}, but take different numbers of its steps. "
+                    "Place the shared stage further out, or split that loop by a fixed factor."
+                )
+            case If(condition, body, otherwise) if _is_collective(statement) and varying & condition.free:
+                result += (*_under(condition, body), *_under(op("not", condition), otherwise))
+            case _:
+                result.append(statement)
+    return tuple(result)
+
+
+def _only_if(condition: Expr, target: Expr) -> Expr:
+    """Threads that nothing tells apart would all write the same value, so only the first does."""
+    assert isinstance(target, Access)
+    if buffer_of(target).scope == "local":
+        return target
+    return access(target.array, target.indices, all_of([condition, target.predicate]))
+
+
+def _is_collective(statement: Statement) -> bool:
+    return any(isinstance(inner, Team | Combine) for inner in statements((statement,)))
+
+
+def _if(condition: Expr, statement: Statement) -> Block:
+    return (statement,) if condition is TRUE else (If(condition, (statement,)),)
+
+
+def _under(condition: Expr, block: Block) -> Block:
+    """The block with a test around all of it that is not collective."""
+    if condition is TRUE:
+        return block
+    result: list[Statement] = []
+    for statement in block:
+        last = result[-1] if result else None
+        if isinstance(statement, Team | Combine):
+            result.append(statement)
+        elif _is_collective(statement):
+            result.append(inside(statement, lambda body: _under(condition, body)))
+        elif isinstance(last, If) and last.condition is condition and not _is_collective(last):
+            result[-1] = If(condition, (*last.body, statement))
+        else:
+            result.append(If(condition, (statement,)))
+    return tuple(result)
+
+
+def _interleaved(var: Var, block: Block) -> Block:
+    """Each statement for all the virtual threads in turn, with a copy of each local buffer for each."""
+
+    def sunk(statement: Statement) -> Statement:
+        match statement:
+            case Team():
+                return statement
+            case Allocate(buffer, body) if buffer.scope == "local":
+                wider, body = _one_for_each(var, buffer, body)
+                return Allocate(wider, _interleaved(var, body))
+            case For(inner, _, kind) if kind == "vector" or var in index(inner.size).free:
+                return For(var, (statement,), "unrolled")
+            case If(condition) if var in condition.free:
+                return For(var, (statement,), "unrolled")
+            case For() | If() | Allocate():
+                return inside(statement, lambda body: _interleaved(var, body))
+        return For(var, (statement,), "unrolled")
+
+    return tuple(map(sunk, block))
+
+
+def _one_for_each(var: Var, buffer: Buffer, body: Block) -> tuple[Buffer, Block]:
+    wider = replace(
+        buffer,
+        shape=(var.size, *buffer.shape),
+        strides=(buffer.elements, *buffer.strides),
+        elements=size(var.size * buffer.elements),
+    )
+
+    def rule(expr: Expr) -> Expr:
+        if isinstance(expr, Access) and expr.array is buffer:
+            return access(wider, [var, *expr.indices], expr.predicate)
+        return expr
+
+    return wider, map_expressions(body, rewriter(rule))

@@ -1,0 +1,226 @@
+"""Matmul and convolution as a matrix product, whose tiles go through shared memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+from tilewright.ir.choose import Choices
+from tilewright.ir.expr import Load, itemsize
+from tilewright.ir.layout import Layout
+from tilewright.ir.node import Expr
+from tilewright.ir.stage import as_half, factors, loads_in
+from tilewright.schedule import Schedule
+from tilewright.spaces.contraction import group_size
+from tilewright.spaces.general import most_steps
+from tilewright.spaces.gpu.general import GeneralSpace
+from tilewright.spaces.gpu.strides import pack_innermost, run_along, stride_along
+from tilewright.spaces.gpu.tilings import FMA, STAGING_SKEW, Operand, Problem, Tiling, ranked_tilings
+from tilewright.spaces.space import Candidate
+from tilewright.target import Gpu
+
+_FEWEST = 4  # rows or columns; with fewer, no operand is read often enough to be worth sharing
+_MOST_UNROLLED = 16  # terms of a step
+
+
+@dataclass(frozen=True)
+class ContractionSpace:
+    """`left` varies with the rows and `right` with the columns, which are the result's contiguous side."""
+
+    s: Schedule
+    gpu: Gpu
+    stage: str
+    left: Expr
+    right: Expr
+    rows: list[str]
+    columns: list[str]
+    grouped: tuple[str, int] | None  # an axis whose groups of that many are a batch, as channels can be
+
+    @staticmethod
+    def match(s: Schedule, gpu: Gpu, stage: str) -> ContractionSpace | None:
+        nest = s.plan.nests[stage]
+        pair, output = factors(nest.stage), nest.stage.outputs[0]
+        if not pair or not nest.stage.reduce_axes or any(axis.size == 0 for axis in nest.axes.values()):
+            return None
+        if not all(any(loads_in([factor])) for factor in pair):
+            return None
+        names = [nest.order[axis] for axis, step in s.plan.layout(output).digits if step == 1]
+        sides = [[x for x in names if nest.axes[x] in a.free - b.free] for a, b in (pair, pair[::-1])]
+        grouped = None
+        for name in (x for x in names if all(nest.axes[x] in factor.free for factor in pair)):
+            for side, other in zip(sides, pair[::-1]):
+                if not grouped and (size := group_size(other, nest.axes[name])) > 1:
+                    grouped = name, size
+                    side.append(name)
+        moving = [x for x in names if most_steps(nest.axes[x]) > 1 and any(x in side for side in sides)]
+        flip = -1 if moving and moving[-1] in sides[0] else 1
+        (left, right), (rows, columns) = pair[::flip], (sorted(x, key=names.index) for x in sides[::flip])
+        space = ContractionSpace(s, gpu, stage, left, right, rows, columns, grouped)
+        p = space.problem
+        return space if min(p.rows, p.columns) >= _FEWEST and ranked_tilings(p, gpu) else None
+
+    def candidates(self) -> Iterator[Candidate]:
+        return (Candidate(vars(tiling), cycles) for tiling, cycles in ranked_tilings(self.problem, self.gpu))
+
+    def apply(self, choices: Choices) -> None:
+        given: dict[str, Any] = {field.name: choices[field.name] for field in fields(Tiling)}
+        s, t, p = self.s, Tiling(**given), self.problem
+        left, right, product = self._restate(t)
+        work, last = product, self.stage
+        if t.parts > 1:
+            part = math.ceil(p.depth / t.depth / t.parts) * t.depth
+            work = last = s.rfactor(product, s.split(product, "k", part)[0])
+        steps, terms = s.split(work, s.loops(work)[-1], t.depth)
+        inner = work
+        if t.slices > 1:
+            slices, terms = s.split(work, terms, t.depth // t.slices)
+            inner = s.rfactor(work, slices)
+        elif not t.staged:
+            inner = last
+        if inner != product:
+            s.compute_inline(product)
+        if inner == self.stage:  # it has the reduction now, but not its splits
+            steps, terms = s.split(inner, "k", t.depth)
+        if t.parts > 1:
+            GeneralSpace(s, self.gpu).schedule_alone(self.stage)
+
+        *batch, m, n = s.loops(last)[: len(s.plan.nests[last].stage.axes)]
+        down, across, m, n = s.tile(last, m, n, t.rows, t.columns)
+        s.bind(last, block := s.fuse(last, *batch, down, across), "block.x")
+        if t.staged:
+            self._together(last, [m, n], 16 // (p.sum_size if t.parts > 1 else p.result_size), t.columns, t)
+            s.compute_at(inner, last, block)
+            rank = len(s.plan.nests[inner].stage.axes)
+            s.set_layout(inner, Layout(Layout.plain(rank).digits, skew=(rank - 2, STAGING_SKEW)))
+            m, n = s.loops(inner)[rank - 2 : rank]
+            if t.slices > 1:
+                s.bind(inner, s.loops(inner)[0], "thread.z")
+        (self._by_threads if t.instruction == FMA else self._by_instruction)(inner, m, n, steps, terms, t)
+        for name, operand, own, length in ((left, p.left, 1, t.rows), (right, p.right, 2, t.columns)):
+            s.compute_at(name, inner, steps)
+            self._fetch(name, operand, own, length, t)
+
+    @cached_property
+    def problem(self) -> Problem:
+        nest = self.s.plan.nests[self.stage]
+        rows, columns, depth = (
+            math.prod(map(self._extent, x)) for x in (self.rows, self.columns, self._reduced)
+        )
+        batch = math.prod(map(most_steps, nest.axes.values())) // (rows * columns * depth)
+        halves = all(map(as_half, (self.left, self.right)))
+        left, right = (
+            self._operand(self.left, self.rows, halves),
+            self._operand(self.right, self.columns, halves),
+        )
+        sizes = itemsize(self.left.dtype), itemsize(nest.stage.outputs[0].dtype)
+        return Problem(batch, rows, columns, depth, left, right, *sizes, halves)
+
+    def _extent(self, name: str) -> int:
+        group = self.grouped and self.grouped[0] == name and self.grouped[1]
+        return group or most_steps(self.s.plan.nests[self.stage].axes[name])
+
+    def _main_load(self, factor: Expr) -> Load:
+        return max(loads_in([factor]), key=lambda read: len(read.free))
+
+    def _is_packed(self, read: Load) -> bool:
+        plan = self.s.plan
+        reads = [x for nest in plan.nests.values() for x in nest.stage.loads if x.array is read.array]
+        return read.array in plan.kernel.constants and len(reads) == 1
+
+    @cached_property
+    def _reduced(self) -> list[str]:
+        """In the order of the operand whose layout is not ours to choose."""
+        plan, nest = self.s.plan, self.s.plan.nests[self.stage]
+        fixed = min(map(self._main_load, (self.left, self.right)), key=self._is_packed)
+        names = [name for name in nest.order if nest.reduces(name)]
+        return sorted(names, key=lambda name: -stride_along(plan, fixed, nest.axes[name]))
+
+    def _operand(self, factor: Expr, own: list[str], halves: bool) -> Operand:
+        plan, axes, read = self.s.plan, self.s.plan.nests[self.stage].axes, self._main_load(factor)
+        size = itemsize((as_half(factor) or factor).dtype)
+        deep, side = ([x for x in names if self._extent(x) > 1][-1:] for names in (self._reduced, own))
+        if self._is_packed(read):
+            is_deep = halves and self.gpu.matrix_fma_per_cycle > 0
+            return Operand(size, is_deep, math.gcd(16 // size, *map(self._extent, deep if is_deep else side)))
+        strides = [
+            min((stride_along(plan, read, axes[x]) for x in names), default=math.inf)
+            for names in (deep, side)
+        ]
+        is_deep = strides[0] <= strides[1]
+        runs = [
+            math.gcd(run_along(plan, read, axes[x]), self._extent(x)) for x in (deep if is_deep else side)
+        ]
+        return Operand(size, is_deep, min([16 // itemsize(read.dtype), *runs]))
+
+    def _restate(self, t: Tiling) -> tuple[str, str, str]:
+        s, stage, axes = self.s, self.stage, self.s.plan.nests[self.stage].axes
+        rows, columns, reduced = self.rows, self.columns, self._reduced
+        for factor, own, operand in (
+            (self.left, rows, self.problem.left),
+            (self.right, columns, self.problem.right),
+        ):
+            if self._is_packed(read := self._main_load(factor)):
+                order = [*own, *reduced] if operand.deep else [*reduced, *own]
+                pack_innermost(s, read, [axes[name] for name in order])
+        if self.grouped:
+            inner = s.split(stage, *self.grouped)[1]
+            rows, columns = ([inner if x == self.grouped[0] else x for x in side] for side in (rows, columns))
+        s.reorder(stage, *rows, *columns, *reduced)
+        return s.as_matmul(stage, rows, columns, (t.rows, t.columns, t.depth * t.parts))
+
+    def _by_threads(self, stage: str, m: str, n: str, steps: str, terms: str, t: Tiling) -> None:
+        """A thread's share of a side is in short runs, and its neighbours' runs lie between them."""
+        s, p = self.s, self.problem
+        sides = []
+        for loop, operand, held, count in zip(
+            (m, n), (p.left, p.right), (t.tile_rows, t.tile_columns), t.threads[1::-1]
+        ):
+            runs, lane = s.split(stage, loop, 1 if operand.deep else min(held, 4))
+            sides.append((*s.split(stage, runs, count), lane))
+        (down, y, row), (across, x, column) = sides
+        rounds, term = s.split(stage, terms, _MOST_UNROLLED)
+        s.reorder(stage, y, x, steps, rounds, term, down, row, across, column)
+        s.bind(stage, y, "thread.y")
+        s.bind(stage, x, "thread.x")
+        for loop in (term, down, row, across):
+            s.unroll(stage, loop)
+        s.vectorize(stage, column)
+
+    def _by_instruction(self, stage: str, m: str, n: str, steps: str, terms: str, t: Tiling) -> None:
+        s = self.s
+        down, across, m, n = s.tile(stage, m, n, t.tile_rows, t.tile_columns)
+        s.bind(stage, s.fuse(stage, down, across), "thread.y")
+        s.reorder(stage, steps, m, n, terms)
+        s.tensorize(stage, m, t.instruction)
+
+    def _fetch(self, stage: str, operand: Operand, own: int, length: int, t: Tiling) -> None:
+        """`own` is the position of the stage's rows or columns, of which a block takes `length`."""
+        s, loops = self.s, self.s.loops(stage)
+        outer, inner, width = (own, 3 - own, t.depth) if operand.deep else (3 - own, own, length)
+        s.set_scope(stage, "shared")
+        if t.instruction == FMA:
+            s.set_layout(stage, Layout(((0, 1), (outer, 1), (inner, 1)), skew=(1, t.row_skew(operand))))
+        else:
+            s.set_layout(stage, Layout(((0, 1), (inner, min(width, 64)), (outer, 1), (inner, 1))))
+            s.swizzle(stage, 2 * min(width, 64))
+        s.double_buffer(stage, t.copies)
+        s.reorder(stage, loops[outer], loops[inner])
+        self._together(stage, [loops[outer], loops[inner]], operand.run, width, t)
+
+    def _together(self, stage: str, loops: Sequence[str], lanes: int, width: int, t: Tiling) -> None:
+        """Share two loops, the inner of `width` steps, among all of a block's threads, a vector each."""
+        s, (x, y, _) = self.s, t.threads
+        vectors, lane = s.split(stage, loops[1], min(lanes, width))
+        turns, threads = s.split(stage, s.fuse(stage, loops[0], vectors), math.prod(t.threads))
+        planes, plane = s.split(stage, threads, x * y)
+        bound = (planes, *s.split(stage, plane, x))
+        reduced = [loop for loop in s.loops(stage) if s.plan.nests[stage].reduces(loop)]
+        s.reorder(stage, *bound, *reduced, turns, lane)
+        for loop, axis in zip(bound, "zyx"):
+            s.bind(stage, loop, f"thread.{axis}")
+        for loop in (*reduced, turns):
+            s.unroll(stage, loop)
+        s.vectorize(stage, lane)

@@ -1,0 +1,207 @@
+"""The ways to tile a matrix product that fit a GPU, and the cycles that each should take."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewright.lower.gpu.limits import most_blocks
+from tilewright.spaces.gpu import machine
+from tilewright.target import Gpu
+from tilewright.target.matrix import MATRIX_INSTRUCTIONS, copies_asynchronously, matrix_instructions
+
+FMA = "fma"
+STAGING_SKEW = 8  # elements after each row of staged sums, so that a fragment's rows meet different banks
+_SIDES = (8, 16, 32, 64, 128, 256)
+_PARTS = (1, 2, 3, 4, 6, 8, 9, 12, 16, 18, 32, 64, 128)
+
+
+class Operand(NamedTuple):
+    itemsize: int
+    deep: bool  # whether neighbours in memory are along the reduction
+    run: int  # aligned elements that lie side by side there, up to 16 bytes
+
+
+class Problem(NamedTuple):
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    left: Operand
+    right: Operand
+    sum_size: int  # bytes
+    result_size: int
+    halves: bool  # whether tensor cores can take it
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A block computes `rows` x `columns` sums, and takes `depth` terms of each at a step.
+
+    A thread, or the threads of one matrix instruction, hold `tile_rows` x `tile_columns` of them. The
+    reduction is shared among `slices` groups of a block's threads, and among `parts` blocks. With
+    `staged`, the sums go through shared memory, so that the epilogue moves whole vectors.
+    """
+
+    instruction: str
+    rows: int
+    columns: int
+    tile_rows: int
+    tile_columns: int
+    depth: int
+    slices: int
+    parts: int
+    copies: int
+    staged: int
+
+    @property
+    def threads(self) -> tuple[int, int, int]:
+        down, across = self.rows // self.tile_rows, self.columns // self.tile_columns
+        if self.instruction == FMA:
+            return across, down, self.slices
+        return MATRIX_INSTRUCTIONS[self.instruction].threads, down * across, self.slices
+
+    def row_skew(self, operand: Operand) -> int:
+        """Threads that read down a column of shared memory should each meet their own banks."""
+        return 16 // operand.itemsize * (self.instruction == FMA and operand.deep)
+
+    def shared_bytes(self, p: Problem) -> int:
+        sides = (p.left, self.rows), (p.right, self.columns)
+        tiles = [side * (self.depth + self.row_skew(x)) * x.itemsize for x, side in sides]
+        unit = 16 if self.instruction == FMA else 1024
+        operands = self.copies * sum(-(-nbytes // unit) * unit for nbytes in tiles)
+        return max(
+            operands, self.staged * self.slices * self.rows * (self.columns + STAGING_SKEW) * p.sum_size
+        )
+
+
+@functools.lru_cache(256)
+def ranked_tilings(p: Problem, gpu: Gpu) -> list[tuple[Tiling, float]]:
+    found = [(t, cycles) for t in _tilings(p, gpu) if (cycles := _cycles(t, p, gpu)) < math.inf]
+    return sorted(found, key=lambda pair: pair[1])
+
+
+def _tilings(p: Problem, gpu: Gpu) -> Iterator[Tiling]:
+    for instruction in (p.halves and matrix_instructions(gpu)) or [FMA]:
+        for rows, columns, tile_rows, tile_columns, depth, slices in _shapes(instruction, p):
+            first = Tiling(instruction, rows, columns, tile_rows, tile_columns, depth, slices, 1, 1, 0)
+            threads = math.prod(first.threads)
+            fits = all(n <= most for n, most in zip(first.threads, gpu.max_block))
+            if not (fits and min(32, gpu.max_threads) <= threads <= min(gpu.max_threads, 512)):
+                continue
+            blocks, steps = p.batch * -(-p.rows // rows) * -(-p.columns // columns), -(-p.depth // depth)
+            if slices > 1 and blocks * threads > 2 * gpu.units * gpu.unit_threads:
+                continue
+            for parts in _PARTS:
+                each = -(-steps // parts)
+                if parts > 1 and (blocks * parts > 4 * gpu.units or each * (parts - 1) >= steps or each < 2):
+                    continue
+                staged = (1,) if slices > 1 else (0,) if parts > 1 or instruction == FMA else (0, 1)
+                counts = (1, 2, 3, 4, 6) if copies_asynchronously(gpu) else (1, 2)
+                for copies, stage in itertools.product(counts, staged):
+                    if copies <= each + (each > 1) and blocks * parts <= most_blocks(first.threads, gpu)[0]:
+                        yield Tiling(
+                            instruction,
+                            rows,
+                            columns,
+                            tile_rows,
+                            tile_columns,
+                            depth,
+                            slices,
+                            parts,
+                            copies,
+                            stage,
+                        )
+
+
+def _shapes(instruction: str, p: Problem) -> Iterator[tuple[int, int, int, int, int, int]]:
+    """(rows, columns, tile rows, tile columns, depth, slices). No side is twice as long as it needs to be."""
+    if instruction == FMA:
+        tiles = [(a, b) for a in (1, 2, 4, 8) for b in (1, 2, 4, 8) if a <= 2 * b and b <= 4 * a]
+        least, steps = (8, 8), (8, 16, 32)
+    elif MATRIX_INSTRUCTIONS[instruction].asynchronous:
+        tiles = [(a, b) for a in (64, 128) for b in _SIDES[1:] if a == 64 or b in (64, 128)]
+        least, steps = (64, 16), (32, 64, 128)
+    else:
+        tiles = [(a, b) for a in (16, 32, 64) for b in (16, 32, 64)]
+        least, steps = (16, 16), (16, 32, 64)
+    sides = [
+        [n for n in _SIDES if n == low or low < n < 2 * size] for low, size in zip(least, (p.rows, p.columns))
+    ]
+    for rows, columns, (tile_rows, tile_columns) in itertools.product(sides[0], sides[1], tiles):
+        if tile_rows <= rows <= 4 * max(columns, 16) and tile_columns <= columns <= 4 * max(rows, 16):
+            for step, slices in itertools.product(steps, (1, 2, 4, 8)):
+                if step * slices < 2 * p.depth or (step, slices) == (steps[0], 1):
+                    yield rows, columns, tile_rows, tile_columns, step * slices, slices
+
+
+def _fetches(t: Tiling, p: Problem) -> tuple[float, float]:
+    """At a step, for each thread: the loads that it makes, and the registers that they would fill."""
+    sides, threads = ((p.left, t.rows), (p.right, t.columns)), math.prod(t.threads)
+    return (
+        sum(math.ceil(n * t.depth / x.run / threads) for x, n in sides),
+        sum(n * t.depth * max(x.itemsize * x.run, 4) / x.run / 4 / threads for x, n in sides),
+    )
+
+
+def registers(t: Tiling, p: Problem, gpu: Gpu) -> float:
+    loads, words = _fetches(t, p)
+    if t.instruction == FMA:
+        operands = t.tile_rows * (4 if p.left.deep else 2) + t.tile_columns * (4 if p.right.deep else 2)
+        held = (t.tile_rows * t.tile_columns + operands) * max(p.sum_size // 4, 1)
+    else:
+        instruction = MATRIX_INSTRUCTIONS[t.instruction]
+        held = t.tile_rows * t.tile_columns // instruction.threads
+        held += (t.tile_rows + t.tile_columns) // 2 * (not instruction.asynchronous)
+    direct = copies_asynchronously(gpu) and all(x.run * x.itemsize >= 4 for x in (p.left, p.right))
+    return 24 + held + 2 * loads + words * (not direct or t.copies == 1)
+
+
+def _cycles(t: Tiling, p: Problem, gpu: Gpu) -> float:
+    threads = math.prod(t.threads)
+    room = machine.resident_blocks(gpu, threads, t.shared_bytes(p), registers(t, p, gpu))
+    if not room:
+        return math.inf
+    blocks = p.batch * -(-p.rows // t.rows) * -(-p.columns // t.columns) * t.parts
+    steps, each = -(-p.depth // (t.depth * t.parts)), -(-blocks // gpu.units)
+    together = min(room, each)
+    terms, loads = t.rows * t.columns * t.depth, _fetches(t, p)[0]
+    fetched = t.depth * (t.rows * p.left.itemsize + t.columns * p.right.itemsize)
+    warps = threads / 32
+    if t.instruction == FMA:
+        tile = t.tile_rows * t.tile_columns
+        runs = [
+            (n / 4 if x.deep else math.ceil(n / 4))
+            for x, n in ((p.left, t.tile_rows), (p.right, t.tile_columns))
+        ]
+        compute = terms / gpu.fma_per_cycle * (1 + 1.5 * sum(runs) / tile)
+        reads = terms / tile / 32 * (t.tile_rows + t.tile_columns) * 0.5
+    else:
+        wide = MATRIX_INSTRUCTIONS[t.instruction].asynchronous
+        compute = (
+            terms / gpu.matrix_fma_per_cycle / (1 if wide or len(matrix_instructions(gpu)) == 1 else 0.62)
+        )
+        reads = terms * (1 / (64 if wide else t.tile_rows) + 1 / t.tile_columns) * 2 / 128
+    issue = compute + warps * (loads * 5 + 12) / 4
+    busy = min(1.0, together * warps / 4)
+    rate = min(gpu.cache_bytes_per_cycle * max(1, gpu.units / blocks), 2 * gpu.cache_bytes_per_cycle)
+    lead = t.copies - 1 - (t.instruction == "wgmma" and t.copies > 2)
+    step = machine.slowest(
+        together * issue / busy,
+        together * (reads + fetched / 128),
+        together * fetched / rate,
+        machine.LATENCY / lead if lead else machine.LATENCY + issue / min(1.0, warps / 4),
+        (issue + reads) / min(1.0, warps / 4) + 60,
+    )
+    size = p.sum_size if t.parts > 1 else p.result_size
+    partial = t.instruction != FMA and not t.staged and size < 4
+    ending = t.rows * t.columns * (size * (1 + partial) / rate + t.staged * t.slices * p.sum_size * 2 / 128)
+    rounds = each / together if each > 2 * together else math.ceil(each / together)
+    cycles = rounds * (2 * machine.LATENCY + steps * step + together * ending)
+    inputs = p.batch * p.depth * p.columns * p.right.itemsize
+    cycles = machine.slowest(cycles, inputs / gpu.memory_bytes_per_cycle / gpu.units)
+    if t.parts > 1:
+        cycles += machine.streamed(gpu, blocks * t.rows * t.columns * size) + 25 * t.parts
+    return machine.LAUNCH + cycles
