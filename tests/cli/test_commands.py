@@ -243,3 +243,29 @@ def test_a_result_never_replaces_a_file_of_another_kind(cli):
     Path("kept.jsonl").write_text("hours of tuning")
     assert "is not a .tw file" in cli("compile conv.onnx -o kept.jsonl", status=1)
     assert Path("kept.jsonl").read_text() == "hours of tuning"
+
+
+def test_devices_lists_limits_and_what_to_install(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tilewright.runtime.gpu.metal", None)
+    printed = " ".join(cli("devices").split())
+    assert re.search(r"cpu --target 'cpu'.* opencl --target 'opencl'.* KiB shared in a block", printed)
+    assert "pip install 'tilewright[metal]'" in printed and "Compiles for: gfx803" in printed
+
+
+def test_a_model_is_tuned_compiled_and_run_on_a_gpu(cli):
+    following = cli("tune conv.onnx --target opencl --trials 1").splitlines()[-1]
+    assert "for opencl/" in cli(following.replace("tilewright", ""))
+    assert re.search(r"(?s)Compiled model for opencl.*Launches: \d", cli("inspect conv.tw"))
+    assert "on opencl device 0" in cli("run conv.tw --device cl:0 --repeat 1 -o gpu.npz")
+    cli("run conv.onnx -o cpu.npz")
+    assert_close(*saved("gpu.npz"), *saved("cpu.npz"))
+    assert "no opencl device 99" in cli("run conv.tw --device 99", 1)
+    assert "compiled for opencl" in cli("run conv.tw --device cuda", 1)
+    assert "compiled for cpu" in cli("run built.tw --device 1", 1)
+
+
+def test_a_gpus_forms_are_shown_with_no_device(cli):
+    command = "inspect conv.onnx --target nvidia/nvidia-t4 --show"
+    assert "__global__" in cli(f"{command} source")
+    assert "mma.sync" in cli(f"{command} ptx --precision float16")
+    assert "ptx" in cli("inspect conv.onnx --show ptx", 1)

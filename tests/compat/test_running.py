@@ -103,8 +103,7 @@ def test_dotted_names_import(name):
         (lambda: tvm.meta_schedule.relay_integration, "tw.tune"),
         (lambda: te.scan, "te.compute"),
         (lambda: te.decl_tensor_intrin, "tw.Schedule.tensorize"),
-        (lambda: tvm.target.Target("cuda"), "cpu"),
-        (lambda: tvm.nd.empty((1,), device=tvm.cuda()), "tvm.cpu"),
+        (lambda: tvm.target.mali, "docs/targets.md"),
         (lambda: tvm.build(te.create_schedule(C.op), [A, B, C], binds={A: None}), "row-major"),
     ],
 )
@@ -114,7 +113,7 @@ def test_what_is_lacking_points_to_the_native_way(use, advice):
 
 
 def test_a_script_can_probe_for_features():
-    assert not hasattr(te, "hybrid") and not tvm.cuda().exist and tvm.testing.device_enabled("llvm")
+    assert not hasattr(te, "hybrid") and not tvm.device("vulkan").exist and tvm.testing.device_enabled("llvm")
 
 
 def test_settings_that_do_nothing_are_named():

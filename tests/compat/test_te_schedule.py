@@ -220,9 +220,9 @@ def test_unrolling_is_always_explicit():
     ("direct", "error", "message"),
     [
         (lambda s, b, c: s[c].pragma(c.op.axis[0], "import_llvm", ""), tw.UnsupportedError, "import_llvm"),
-        (lambda s, b, c: s[c].bind(c.op.axis[0], te.thread_axis("vthread")), tw.UnsupportedError, "vthread"),
-        (lambda s, b, c: s[b].storage_align(b.op.axis[0], 8, 1), tw.UnsupportedError, "tw.Schedule"),
-        (lambda s, b, c: s[b].double_buffer(), tw.UnsupportedError, "double_buffer"),
+        (lambda s, b, c: s[c].bind(c.op.axis[0], te.thread_axis("pipeline")), tw.UnsupportedError, "vthread"),
+        (lambda s, b, c: s[b].prefetch(b, b.op.axis[0], 1), tw.UnsupportedError, "tw.Schedule"),
+        (lambda s, b, c: s[b].set_store_predicate(True), tw.UnsupportedError, "no reduction"),
         (lambda s, b, c: s[c].split(b.op.axis[0], 2), ScheduleError, "not an axis of 'C'"),
         (lambda s, b, c: s[c].split(c.op.axis[0]), ScheduleError, "factor or nparts"),
         (lambda s, b, c: s[c].split(c.op.axis[0], 0), ScheduleError, "from 1 up"),

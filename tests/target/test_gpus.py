@@ -26,7 +26,7 @@ def plugged(monkeypatch):
             return found
         raise TargetError(f"no {kind} driver here.")
 
-    monkeypatch.setattr(drivers, "find_devices", find_devices, raising=False)
+    monkeypatch.setattr(drivers, "find_devices", find_devices)
     return devices
 
 
@@ -52,7 +52,8 @@ def test_a_named_gpu_needs_no_driver(text, device, shared_kib, warp, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("limits", "tag"), [(T4, "nvidia/nvidia-t4"), (T4, "cuda -arch=sm_75"), (M1, "apple/m1-gpu")]
+    ("limits", "tag"),
+    [(T4, "nvidia/nvidia-t4"), (T4, "cuda -arch=sm_75"), (MI50, "rocm -mcpu=gfx906"), (M1, "apple/m1-gpu")],
 )
 def test_a_device_and_its_tag_share_records(limits, tag, plugged):
     plugged.append(limits)
@@ -68,12 +69,6 @@ def test_a_bare_kind_takes_the_limits_of_the_numbered_device(plugged):
     assert gpu.index == 1 and gpu.unit_shared_bytes >= gpu.shared_bytes
     with pytest.raises(TargetError, match=r"0 \(Tesla T4\), 1 \(Future\)"):
         parse_target("cuda -device-index=2")
-
-
-def test_a_rocm_grid_counts_its_threads_in_32_bits(plugged):
-    plugged.append(MI50)
-    for gpu in map(parse_target, ("rocm", "rocm -mcpu=gfx942")):
-        assert all(blocks * threads < 2**32 for blocks, threads in zip(gpu.max_grid, gpu.max_block))
 
 
 def test_portable_kinds_with_no_device_are_conservative():

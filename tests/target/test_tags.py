@@ -10,7 +10,8 @@ from tilewright.errors import TargetError
 from tilewright.runtime import available_threads, native
 from tilewright.target import parse_target
 from tilewright.target.known import CHIPS
-from tilewright.target.tags import CPU_TAGS
+from tilewright.target.known_gpus import ARCHITECTURES
+from tilewright.target.tags import CPU_TAGS, GPU_TAGS
 
 PAGE = Path(__file__).parents[2] / "docs/targets.md"
 
@@ -74,5 +75,7 @@ def test_more_cores_than_the_machine_has_start_no_more_threads(monkeypatch):
     assert {pool.threads for pool in pools} == {available_threads()}
 
 
-def test_the_page_names_every_tag_and_cpu():
-    assert {*CPU_TAGS, *CHIPS} <= set(re.findall(r"`([^`\s]+)`", PAGE.read_text()))
+def test_the_page_names_every_tag_and_processor():
+    architectures = {name for named in ARCHITECTURES.values() for name in named}
+    cards = {tag for tag, card in GPU_TAGS.items() if card.arch in ("", *architectures)}
+    assert {*CPU_TAGS, *CHIPS, *architectures, *cards} <= set(re.findall(r"`([^`\s]+)`", PAGE.read_text()))

@@ -10,7 +10,7 @@ from onnx_builder import Builder, one_node, randn
 from small_models import assert_right, classifier, convolution, embedding
 
 import tilewright as tw
-from tilewright.codegen import Standalone, compile_object
+from tilewright.codegen import CpuCode, compile_object
 from tilewright.runtime import ENTRY
 from tilewright.target import parse_target
 
@@ -35,7 +35,7 @@ def tune(path, trials, model=MODEL, **options):
 
 def sabotage(monkeypatch, kind, count):
     """Give the first `count` candidates an entry function that misbehaves."""
-    real, left = Standalone.program, iter(range(count))
+    real, left = CpuCode.program, iter(range(count))
     text = f"declare void @llvm.trap()\ndefine i32 @{ENTRY}() {{\n{SABOTAGE[kind]}\n}}"
 
     def program(*arguments):
@@ -43,7 +43,7 @@ def sabotage(monkeypatch, kind, count):
         spoilt = dataclasses.replace(good, objects=(compile_object(text, parse_target()),))
         return good if next(left, None) is None else spoilt
 
-    monkeypatch.setattr(Standalone, "program", program)
+    monkeypatch.setattr(CpuCode, "program", program)
 
 
 def test_a_tuned_model_stays_right_and_every_task_is_measured(path, recwarn):

@@ -13,22 +13,25 @@ from tilewright.cli.run import run_milliseconds
 from tilewright.errors import Error
 from tilewright.frontend import import_model
 from tilewright.target import parse_target
+from tilewright.tuning.records import identity
 from tilewright.tuning.reference import TOLERANCE
+from tilewright.tuning.session import check_measurable
 
 _ROUNDS = 40
 
 
 def execute(args: argparse.Namespace) -> None:
-    cpu, model = parse_target("cpu", args.threads), resnet18()
+    check_measurable(target := parse_target(args.target, args.threads))
+    model = resnet18()
     feeds = {"image": np.random.default_rng(1).standard_normal(INPUT_SHAPE, np.float32)}
-    print(f"Compiling ResNet-18 for {cpu.device}, {cpu.threads} threads.", flush=True)
+    print(f"Compiling ResNet-18 for {identity(target.device, target.threads)}.", flush=True)
     (expected,) = import_model(model, None).interpret(feeds).values()
-    models = {"Before tuning": driver.compile(model, threads=cpu.threads)}
+    models = {"Before tuning": driver.compile(model, target=target)}
     print(f"Tuning for {args.time:g} s.", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         records = Path(folder, "resnet18.jsonl")
-        driver.tune(model, records=records, seconds=args.time, threads=cpu.threads)
-        models["After tuning"] = driver.compile(model, records=records, threads=cpu.threads)
+        driver.tune(model, records=records, seconds=args.time, target=target)
+        models["After tuning"] = driver.compile(model, records=records, target=target)
     # In turns, so that the machine's drift falls on both alike.
     rounds = [[run_milliseconds(compiled, feeds) for compiled in models.values()] for _ in range(_ROUNDS)]
     for (title, compiled), times in zip(models.items(), zip(*rounds)):

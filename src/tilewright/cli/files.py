@@ -28,6 +28,7 @@ def is_compiled(args: argparse.Namespace) -> bool:
         return False
     flags = {
         "--target": args.target != "cpu",
+        "--precision": args.precision != "float32",
         "--tuning-records": args.tuning_records,
         "--input-shapes": args.input_shapes,
         "--no-winograd": not args.winograd,

@@ -1,15 +1,17 @@
 """`tilewright inspect`."""
 
 import argparse
+import math
 from collections.abc import Iterator
 
 from tilewright.assemble import Lowered
 from tilewright.cli.files import is_compiled
-from tilewright.codegen import assembly
 from tilewright.driver import lower_source
+from tilewright.errors import InputError
 from tilewright.frontend import describe_model, read_model
 from tilewright.runtime import read_program
-from tilewright.target import Cpu, parse_target
+from tilewright.runtime.gpu import GpuProgram
+from tilewright.target import parse_target
 
 
 def execute(args: argparse.Namespace) -> None:
@@ -35,21 +37,31 @@ def _onnx(path: str) -> Iterator[str]:
 
 def _compiled(path: str) -> Iterator[str]:
     program = read_program(path)
-    yield f"Compiled model for {program.triple}, {program.threads} threads"
-    yield f"Needs: {' '.join(program.features)}"
+    if isinstance(program, GpuProgram):
+        yield f"Compiled model for {program.kind} {program.arch}".strip()
+        threads = max((math.prod(kernel.threads) for kernel in program.kernels), default=0)
+        shared = max((kernel.shared_bytes for kernel in program.kernels), default=0)
+        yield (
+            f"Needs: {threads} threads and {shared} bytes shared in a block"
+            + ", float64" * program.needs_float64
+        )
+        yield f"Launches: {len(program.launches)}, of {len(program.kernels)} kernels"
+        code, arena = [kernel.image for kernel in program.kernels], sum(program.temporaries)
+    else:
+        yield f"Compiled model for {program.triple}, {program.threads} threads"
+        yield f"Needs: {' '.join(program.features)}"
+        code, arena = list(program.objects), program.arena_bytes
     for title, specs in (("Inputs:", program.inputs), ("Outputs:", program.outputs)):
         yield from (title, *(f"  {spec.name!r}: {spec.dtype}{list(spec.shape)}" for spec in specs))
-    sizes = {
-        "code": sum(map(len, program.objects)),
-        "weights": program.constants.size,
-        "arena": program.arena_bytes,
-    }
+    sizes = {"code": sum(map(len, code)), "weights": program.constants.size, "arena": arena}
     yield "Memory: " + ", ".join(f"{name} {nbytes / 1e6:.2f} MB" for name, nbytes in sizes.items())
 
 
 def _form(args: argparse.Namespace) -> Iterator[str]:
-    cpu = parse_target(args.target, args.threads)
-    parts, steps = lower_source(args.model, cpu, args.tuning_records, args.input_shapes, args.winograd)
+    device = parse_target(args.target, args.threads)
+    parts, steps = lower_source(
+        args.model, device, args.tuning_records, args.input_shapes, args.winograd, args.precision
+    )
     if args.show == "graph":
         yield str(parts.graph)
         return
@@ -58,13 +70,13 @@ def _form(args: argparse.Namespace) -> Iterator[str]:
         names = " + ".join(node.op.__name__ for node in step.group.nodes)
         yield f"# kernel {number}: {step.group.output.name!r} = {names}"
         if first.setdefault(step.kernel, number) == number:
-            yield _text(step.kernel, args.show, cpu) + "\n"
+            yield _text(step.kernel, args.show) + "\n"
         else:
             yield f"# the same as kernel {first[step.kernel]}\n"
 
 
-def _text(kernel: Lowered, form: str, cpu: Cpu) -> str:
-    if form == "asm":
-        return assembly(kernel.code.text, cpu)
-    forms = {"kernels": kernel.schedule.plan.kernel, "schedules": kernel.schedule, "loops": kernel.function}
-    return str(forms.get(form, kernel.code.text))
+def _text(kernel: Lowered, form: str) -> str:
+    forms = {"kernels": kernel.schedule.plan.kernel, "schedules": kernel.schedule}
+    if form not in (known := (*forms, *kernel.code.forms)):
+        raise InputError(f"this target has no form {form!r}. Choose from: graph, {', '.join(known)}.")
+    return str(forms[form]) if form in forms else kernel.source(form)

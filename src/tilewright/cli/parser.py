@@ -7,13 +7,14 @@ from typing import Any
 
 from tilewright import __version__
 
-FORMS = ("graph", "kernels", "schedules", "loops", "llvm", "asm")
+FORMS = ("graph", "kernels", "schedules", "loops", "source", "ptx", "llvm", "asm")
 _SHAPE = re.compile(r"[\s,]*(.+?):\s*\[([^\[\]]*)\][\s,]*")
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="tilewright", description="Compile ONNX models into native code that is tuned for your CPU."
+        prog="tilewright",
+        description="Compile ONNX models into native code that is tuned for your CPU or GPU.",
     )
     parser.add_argument("--version", action="version", version=f"tilewright {__version__}")
     verbs = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -47,6 +48,7 @@ def build_parser() -> argparse.ArgumentParser:
         default="random",
         help="how to make the inputs that are not given (default: random)",
     )
+    run.add_argument("--device", type=_device, help="which GPU to run on, as in 1, cuda or cuda:1")
     run.add_argument("--print-time", action="store_true", help="print how long a run takes")
     run.add_argument("--print-top", type=_count, metavar="N", help="print the first output's largest values")
     run.add_argument("--repeat", type=_count, metavar="N", help="the runs to time (default: 10)")
@@ -57,14 +59,21 @@ def build_parser() -> argparse.ArgumentParser:
 
     demo = verb("demo", "tune and run a built-in ResNet-18", "demo --time 30")
     demo.add_argument("--time", type=_seconds, default=20.0, metavar="SECONDS", help="to tune (default: 20)")
-    _threads_flag(demo)
+    _target_flags(demo)
+
+    verb("devices", "list what this machine can run on, and what to install for the rest", "devices")
     return parser
 
 
 def _model_flags(parser: argparse.ArgumentParser, what: str, records: bool = True) -> None:
     parser.add_argument("model", metavar="MODEL", help=what)
-    parser.add_argument("--target", default="cpu", help='"cpu" (this machine) or, say, "llvm -mcpu=znver3"')
-    _threads_flag(parser)
+    _target_flags(parser)
+    parser.add_argument(
+        "--precision",
+        choices=("float32", "float16"),
+        default="float32",
+        help="float16 stores a float32 model in half precision on a GPU, and still sums in float32",
+    )
     parser.add_argument(
         "--input-shapes", nargs=1, action=_AddShapes, metavar="SHAPES", help='as in "a:[1,3,224,224] b:[1,8]"'
     )
@@ -75,7 +84,12 @@ def _model_flags(parser: argparse.ArgumentParser, what: str, records: bool = Tru
         parser.add_argument("--tuning-records", metavar="FILE", help="records that `tune` wrote")
 
 
-def _threads_flag(parser: argparse.ArgumentParser) -> None:
+def _target_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--target",
+        default="cpu",
+        help='cpu (the default), cuda, metal, rocm, opencl, or say "llvm -mcpu=znver3"',
+    )
     parser.add_argument("--threads", type=_count, metavar="N", help="threads to use (default: all available)")
 
 
@@ -108,6 +122,14 @@ def _count(text: str) -> int:
     if not (text.isascii() and text.isdigit() and int(text) > 0):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def _device(text: str) -> tuple[str | None, int | None]:
+    """A kind, an ordinal or both. `cl` is tvmc's name for OpenCL."""
+    match = re.fullmatch(r"(?:(cpu|cuda|rocm|metal|opencl|cl)(?::|$))?([0-9]+)?", text)
+    if not (match and text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a device, such as 1, cuda or cuda:1")
+    return "opencl" if match[1] == "cl" else match[1], int(match[2]) if match[2] else None
 
 
 def _seconds(text: str) -> float:

@@ -3,14 +3,16 @@
 import argparse
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-import tilewright as tw
 from tilewright.cli.files import is_compiled, output_path, read_arrays, write_arrays
-from tilewright.runtime import Model, TensorSpec
+from tilewright.errors import InputError
+from tilewright.runtime import Model, Program, TensorSpec, read_program
+from tilewright.runtime.gpu import GpuProgram
 
 _DEFAULT_REPEATS = 10
 
@@ -18,17 +20,10 @@ _DEFAULT_REPEATS = 10
 def execute(args: argparse.Namespace) -> None:
     path = args.outputs and output_path(args.outputs, ".npz", args.model, args.inputs, args.tuning_records)
     feeds = read_arrays(args.inputs) if args.inputs else {}
-    if is_compiled(args):
-        model = tw.load(args.model, args.threads)
-    else:
-        model = tw.compile(
-            args.model,
-            target=args.target,
-            records=args.tuning_records,
-            threads=args.threads,
-            input_shapes={name: array.shape for name, array in feeds.items()} | (args.input_shapes or {}),
-            winograd=args.winograd,
-        )
+    program = _on_device(
+        read_program(args.model) if is_compiled(args) else _compile(args, feeds), args.device
+    )
+    model = Model(program, args.threads)
     rng = np.random.default_rng(0)
     missing = [spec for spec in model.inputs if spec.name not in feeds]
     if missing and set(feeds) <= {spec.name for spec in model.inputs}:
@@ -46,9 +41,34 @@ def execute(args: argparse.Namespace) -> None:
         times = [run_milliseconds(model, feeds) for _ in range(args.repeat or _DEFAULT_REPEATS)]
         figures = {"mean": np.mean(times), "median": np.median(times), "max": max(times), "min": min(times)}
         figures["std"] = np.std(times)
-        print(f"Time of {len(times)} runs on {model.threads} threads:")
+        gpu = isinstance(program, GpuProgram) and f"{program.kind} device {program.device}, with the copies"
+        print(f"Time of {len(times)} runs on {gpu or f'{model.threads} threads'}:")
         print("".join(f"{name + ' (ms)':>13}" for name in figures))
         print("".join(f"{value:13.4f}" for value in figures.values()))
+
+
+def _compile(args: argparse.Namespace, feeds: Mapping[str, NDArray[Any]]) -> Program | GpuProgram:
+    # Imported only now, so that running a .tw file never waits for the compiler or for ONNX.
+    from tilewright.driver import compile_program
+    from tilewright.target import parse_target
+
+    device = parse_target(args.target, args.threads)
+    shapes = {name: array.shape for name, array in feeds.items()} | (args.input_shapes or {})
+    return compile_program(args.model, device, args.tuning_records, shapes, args.winograd, args.precision)
+
+
+def _on_device(
+    program: Program | GpuProgram, device: tuple[str | None, int | None] | None
+) -> Program | GpuProgram:
+    kind, index = device or (None, None)
+    built_for = program.kind if isinstance(program, GpuProgram) else "cpu"
+    if kind not in (None, built_for) or (index and built_for == "cpu"):
+        raise InputError(
+            f"the model is compiled for {built_for}, and --device cannot change that. Use --target."
+        )
+    return (
+        replace(program, device=index) if isinstance(program, GpuProgram) and index is not None else program
+    )
 
 
 def run_milliseconds(model: Model, feeds: Mapping[str, NDArray[Any]]) -> float:

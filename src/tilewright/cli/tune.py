@@ -19,6 +19,7 @@ def execute(args: argparse.Namespace) -> None:
             threads=args.threads,
             input_shapes=args.input_shapes,
             winograd=args.winograd,
+            precision=args.precision,
         )
     except KeyboardInterrupt:
         print(f"Every finished trial is in {records}. The same command carries on from there.")
@@ -26,6 +27,8 @@ def execute(args: argparse.Namespace) -> None:
     command = ["tilewright", "compile", args.model, "--tuning-records", records]
     if args.target != "cpu":
         command += ["--target", args.target]
+    if args.precision != "float32":
+        command += ["--precision", args.precision]
     if args.threads:
         command += ["--threads", str(args.threads)]
     if args.input_shapes:

@@ -4,46 +4,74 @@ import copy
 import functools
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.codegen import Standalone, assembly
+from tilewright.codegen import GpuCode, standalone
 from tilewright.errors import InputError
+from tilewright.ir.index import Var
 from tilewright.ir.stage import Kernel, Tensor
 from tilewright.kernels.arguments import as_array, check_not_negative, find_sizes, shape_of
-from tilewright.lower import lower
-from tilewright.runtime import Executable, TensorSpec, write_program
+from tilewright.runtime import Executable, Program, TensorSpec, write_program
+from tilewright.runtime.gpu import GpuExecutable, GpuProgram
 from tilewright.runtime.model import new_array
 from tilewright.schedule import Schedule
-from tilewright.target import Cpu
+from tilewright.target import Device, Gpu
 
-_SHAPES_KEPT = 32
+_SHAPES_KEPT, _SHAPES_KEPT_ON_GPU = 32, 4  # on a GPU, each holds memory for all its arguments
 _TIMED_SECONDS = 0.05  # in each repeat, unless the number of calls is given
+_MOST_LAUNCHES = 1000  # in one repeat, likewise: a GPU has them all queued at once
 
 
 @dataclass(frozen=True)
 class _Call:
-    executable: Executable
-    arrays: list[NDArray[Any]]  # what the kernel is given: inputs, then outputs
+    executable: Executable | GpuExecutable
+    inputs: list[NDArray[Any]]  # as the kernel is given them
+    outputs: list[NDArray[Any]]
     wanted: list[NDArray[Any]]  # where the caller wants the outputs
 
-    @property
-    def pointers(self) -> list[int]:
-        return [array.ctypes.data for array in self.arrays]
+    def run(self) -> None:
+        if isinstance(self.executable, GpuExecutable):
+            self.executable.run(self.inputs, self.outputs)
+        else:
+            self.executable.call(self._pointers())
+
+    def timer(self) -> Callable[[int], float]:
+        """A function that gives the mean seconds of so many runs."""
+        if isinstance(self.executable, GpuExecutable):
+            return self.executable.time
+        run = self.executable.bind(self._pointers())
+
+        def mean(count: int) -> float:
+            start = time.perf_counter()
+            for _ in range(count):
+                run()
+            return (time.perf_counter() - start) / count
+
+        return mean
+
+    def _pointers(self) -> list[int]:
+        return [array.ctypes.data for array in (*self.inputs, *self.outputs)]
 
 
 class Function:
-    """Native code for a tensor expression. It is safe to call from several threads."""
+    """Native code for a tensor expression. It is safe to call from several threads.
 
-    def __init__(self, schedule: Schedule, cpu: Cpu) -> None:
-        self._schedule, self._cpu, self._kernel = copy.copy(schedule), cpu, schedule.plan.kernel
-        self._native = Standalone(lower(schedule.plan), len(self.inputs), cpu, cache=True)
+    A GPU is opened at the first call, and each call copies the arrays to it and back.
+    """
+
+    def __init__(self, schedule: Schedule, target: Device) -> None:
+        self._schedule, self._kernel = copy.copy(schedule), schedule.plan.kernel
+        self._native, self._on_gpu = standalone(schedule.plan, target, cache=True), isinstance(target, Gpu)
+        _ = self._native.binaries if isinstance(self._native, GpuCode) else self._native.object  # compile now
         # Not a method's cache, which would hold `self` in a cycle, and its threads with it.
-        self._load = functools.lru_cache(_SHAPES_KEPT)(functools.partial(_load, self._native, self._kernel))
+        self._load = functools.lru_cache(_SHAPES_KEPT_ON_GPU if self._on_gpu else _SHAPES_KEPT)(
+            functools.partial(_load, self._native.program, self._kernel)
+        )
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -61,38 +89,39 @@ class Function:
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         """The output as a NumPy array, or a tuple of them. `out` gives an array, or a list, to write into."""
         call = self._prepare(inputs, out)
-        call.executable.call(call.pointers)
-        for wanted, written in zip(call.wanted, call.arrays[len(inputs) :]):
+        call.run()
+        for wanted, written in zip(call.wanted, call.outputs):
             if wanted is not written:
                 wanted[...] = written
         return call.wanted[0] if len(call.wanted) == 1 else tuple(call.wanted)
 
     def time(self, *inputs: Any, out: Any = None, number: int | None = None, repeat: int = 5) -> list[float]:
-        """The seconds that a call takes, as the mean of `number` calls, measured `repeat` times."""
+        """The seconds that a call takes, as the mean of `number` calls, measured `repeat` times.
+
+        A GPU's kernels are timed by its own clock, without the copies.
+        """
         if not all(isinstance(n, int) and n > 0 for n in (1 if number is None else number, repeat)):
             raise InputError(
                 f"number and repeat must be whole numbers above 0, not {number!r} and {repeat!r}."
             )
         call = self._prepare(inputs, out)
-        run = call.executable.bind(call.pointers)
-
-        def mean(count: int) -> float:
-            start = time.perf_counter()
-            for _ in range(count):
-                run()
-            return (time.perf_counter() - start) / count
-
-        mean(1)  # starts the threads and touches the memory
-        count = number or max(1, round(_TIMED_SECONDS / mean(1)))
+        call.run()  # starts the threads and touches the memory
+        mean = call.timer()
+        enough = number or max(1, round(_TIMED_SECONDS / max(mean(1), 1e-9)))
+        count = number or (min(enough, _MOST_LAUNCHES) if self._on_gpu else enough)
         return [mean(count) for _ in range(repeat)]
 
-    def source(self, form: str = "loops") -> str:
-        """The kernel as "loops", as "llvm" IR or as "asm"."""
-        if form not in ("loops", "llvm", "asm"):
-            raise InputError(f"there is no source form {form!r}. Choose from: loops, llvm, asm.")
-        if form == "loops":
-            return str(self._native.function)
-        return self._native.code.text if form == "llvm" else assembly(self._native.code.text, self._cpu)
+    def source(self, form: str | None = None) -> str:
+        """The kernel as "loops", "llvm" or "asm"; for a GPU also its "source", and CUDA's "ptx".
+
+        The default is a GPU's source, and a CPU's loops.
+        """
+        form = form or ("source" if self._on_gpu else "loops")
+        if form not in self._native.forms:
+            raise InputError(
+                f"there is no source form {form!r}. Choose from: {', '.join(self._native.forms)}."
+            )
+        return self._native.source(form)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.tw` file, which `load` opens as a Model with the tensors' names."""
@@ -125,7 +154,7 @@ class Function:
             # Generated code assumes that an output overlaps nothing.
             direct = not given or (_is_dense(array) and not any(np.may_share_memory(array, x) for x in used))
             used.append(array if direct else new_array(array.shape, tensor.dtype))
-        return _Call(executable, used, wanted)
+        return _Call(executable, used[: len(inputs)], used[len(inputs) :], wanted)
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -136,13 +165,18 @@ class Function:
 
 
 def _load(
-    native: Standalone, kernel: Kernel, shapes: tuple[tuple[int, ...], ...]
-) -> tuple[Executable, list[tuple[int, ...]]]:
+    program_at: Callable[[Mapping[Var, int]], Program | GpuProgram],
+    kernel: Kernel,
+    shapes: tuple[tuple[int, ...], ...],
+) -> tuple[Executable | GpuExecutable, list[tuple[int, ...]]]:
     """The code for arguments of these shapes, and the shapes of its outputs."""
     sizes = find_sizes(kernel, dict(zip((*kernel.inputs, *kernel.outputs), shapes)))
     check_not_negative(kernel, sizes)
-    program = native.program(sizes)
-    return Executable(program, program.threads), [shape_of(tensor, sizes) for tensor in kernel.outputs]
+    program = program_at(sizes)
+    executable = (
+        GpuExecutable(program) if isinstance(program, GpuProgram) else Executable(program, program.threads)
+    )
+    return executable, [shape_of(tensor, sizes) for tensor in kernel.outputs]
 
 
 def _is_dense(array: NDArray[Any]) -> bool:

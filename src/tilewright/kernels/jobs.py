@@ -15,11 +15,11 @@ from tilewright.kernels.arguments import check_not_negative, find_sizes
 from tilewright.kernels.function import Function
 from tilewright.schedule import Schedule
 from tilewright.spaces import automatic, candidates
-from tilewright.target import Cpu, Target, parse_target
+from tilewright.target import Device, Target, parse_target
 from tilewright.tuning.records import read_records
 from tilewright.tuning.templates import RankedTask, TemplateTask
 
-SearchSpace: TypeAlias = Callable[[Schedule, Cpu, Choose], object]
+SearchSpace: TypeAlias = Callable[[Schedule, Device, Choose], object]
 
 _TUNED_SIZES = (128, 1024, 8192)  # for a symbolic size that the user does not name
 
@@ -48,24 +48,27 @@ def build(
 
     A list is scheduled by `space`, or else automatically, with the best choices in `records`.
     """
-    cpu = parse_target(target, threads)
+    device = parse_target(target, threads)
     if isinstance(kernel, Schedule):
         if records is not None or space is not None:
             raise InputError(
                 "a Schedule leaves nothing to choose. With records or a space, pass the tensors."
             )
-        return Function(kernel, cpu)
-    task = _task(Kernel.of(kernel), cpu, space)
+        return Function(kernel, device)
+    task = _task(Kernel.of(kernel), device, space)
     choices = None if records is None else task.recorded(read_records(records))
     if records is not None and choices is None:
         # Level 2 would be the decorator's frame.
         warnings.warn(f"{task.no_record_in(records)} Was it tuned in another `space`?", stacklevel=3)
-    return Function(task.schedule(choices or {}, report=True), cpu)
+    return Function(task.schedule(choices or {}, report=True), device)
 
 
 @_depth_limit()
 def kernel_task(
-    tensors: Sequence[Tensor], cpu: Cpu, space: SearchSpace | None, shapes: Mapping[str, Sequence[int]] | None
+    tensors: Sequence[Tensor],
+    device: Device,
+    space: SearchSpace | None,
+    shapes: Mapping[str, Sequence[int]] | None,
 ) -> TemplateTask:
     """`shapes` gives placeholders' shapes by name, which settle the symbolic sizes to measure at."""
     kernel = Kernel.of(tensors)
@@ -79,7 +82,7 @@ def kernel_task(
             raise InputError(
                 f"input_shapes maps inputs ({', '.join(named)}) to shapes, not {name!r} to {shape!r}."
             )
-    task = _task(kernel, cpu, space)
+    task = _task(kernel, device, space)
     given = {named[name]: shape for name, shape in shapes.items()}
     extents = [axis.size for stage in kernel.stages for axis in (*stage.axes, *stage.reduce_axes)]
     options = [find_sizes(kernel, given, default) for default in _TUNED_SIZES]
@@ -88,21 +91,23 @@ def kernel_task(
     return task
 
 
-def _task(kernel: Kernel, cpu: Cpu, space: SearchSpace | None) -> TemplateTask:
+def _task(kernel: Kernel, device: Device, space: SearchSpace | None) -> TemplateTask:
     if space is not None and not callable(space):
         raise InputError(f"space must be a function f(schedule, target, choose), not {space!r}.")
 
     def make(choose: Choose) -> Schedule:
         s = Schedule(kernel)
-        (space or automatic)(s, cpu, choose)
+        (space or automatic)(s, device, choose)
         return s
 
     title = f"{kernel.outputs[-1].name} {'x'.join(map(str, kernel.outputs[-1].shape))}".strip()
     if space is None:
-        return RankedTask(describe_kernel(kernel), make, cpu, title, rank=lambda: candidates(kernel, cpu))
+        return RankedTask(
+            describe_kernel(kernel), make, device, title, rank=lambda: candidates(kernel, device)
+        )
     name = getattr(space, "__name__", "<lambda>")
     if name == "<lambda>":  # a space with no name goes by those of its choices
         with suppress(ScheduleError):
             make(chooser := Chooser())
         name = f"of {', '.join(chooser.taken)}"
-    return TemplateTask(f"{describe_kernel(kernel)} in the space {name}", make, cpu, title)
+    return TemplateTask(f"{describe_kernel(kernel)} in the space {name}", make, device, title)

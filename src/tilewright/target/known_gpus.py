@@ -5,8 +5,6 @@ from dataclasses import replace
 from tilewright.runtime.gpu.program import GpuKind
 from tilewright.target.gpu import Gpu
 
-_MOST = 2**31 - 1
-
 # Name: (units; KiB shared in a block, in a unit; threads in a unit; then for a unit in a cycle: float32 FMAs,
 # float16 FMAs on tensor cores, bytes from memory, bytes from the shared cache)
 _CUDA = {
@@ -40,7 +38,7 @@ def _typical(kind: GpuKind, arch: str, row: tuple[int, ...], warp: int, unit_reg
         warp=warp,
         max_threads=1024,
         max_block=(1024, 1024, 1024),
-        max_grid=(_MOST // 1024,) * 3,  # all but CUDA count a grid's threads in 32 bits
+        max_grid=(2**31 - 1, 65535, 65535),
         shared_bytes=shared << 10,
         max_arguments=512,  # of 8 bytes, in 4 KiB
         units=units,
@@ -58,18 +56,11 @@ def _typical(kind: GpuKind, arch: str, row: tuple[int, ...], warp: int, unit_reg
 
 ARCHITECTURES: dict[GpuKind, dict[str, Gpu]] = {
     "cuda": {
-        arch: replace(
-            _typical("cuda", arch, row, 32, 1 << 16),
-            max_block=(1024, 1024, 64),
-            max_grid=(_MOST, 65535, 65535),
-        )
+        arch: replace(_typical("cuda", arch, row, 32, 1 << 16), max_block=(1024, 1024, 64))
         for arch, row in _CUDA.items()
     },
     "rocm": {
-        arch: replace(
-            _typical("rocm", arch, row, *((32, 3 << 16) if arch == "gfx1100" else (64, 1 << 16))),
-            max_grid=((2**32 - 1) // 1024, 65535, 65535),
-        )
+        arch: _typical("rocm", arch, row, *((32, 3 << 16) if arch == "gfx1100" else (64, 1 << 16)))
         for arch, row in _ROCM.items()
     },
 }

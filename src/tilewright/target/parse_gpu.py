@@ -46,10 +46,8 @@ def _described(limits: Limits) -> Gpu:
     else:
         typical = PORTABLE.get(limits.kind) or _architecture(limits.kind, limits.arch)
     gpu = replace(typical, **asdict(limits))
-    x, y, z = map(min, gpu.max_grid, typical.max_grid)
     return replace(
         gpu,
-        max_grid=(x, y, z),
         unit_shared_bytes=max(gpu.unit_shared_bytes, gpu.shared_bytes),
         unit_threads=max(gpu.unit_threads, gpu.max_threads),
     )

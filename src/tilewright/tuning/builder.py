@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from tilewright.codegen import Standalone
+from tilewright.codegen import standalone
 from tilewright.ir.choose import Choices
 from tilewright.ir.index import Var
-from tilewright.lower import lower
 from tilewright.runtime import Program, available_threads
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.schedule import Plan
@@ -56,6 +55,4 @@ class Builder:
 
 
 def _compile(task: Task, plan: Plan) -> Built:
-    return Built(
-        plan, Standalone(lower(plan), len(plan.kernel.inputs), task.target).program(task.sizes), task.sizes
-    )
+    return Built(plan, standalone(plan, task.target).program(task.sizes), task.sizes)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tilewright.errors import InputError, TuningError
 from tilewright.ir.choose import Choices
+from tilewright.target.options import GPU_KINDS
 
 VERSION = 1
 
@@ -32,6 +33,11 @@ class Record:
     checked: bool = False
     failure: str | None = None
     sizes: tuple[int, ...] = ()  # that symbolic sizes were measured at
+
+
+def identity(device: str, threads: int) -> str:
+    """Where a record applies, for people."""
+    return device if device.partition("/")[0] in GPU_KINDS else f"{device} at {threads} threads"
 
 
 def read_records(path: str | os.PathLike[str]) -> list[Record]:

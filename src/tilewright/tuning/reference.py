@@ -41,7 +41,7 @@ class Reference:
         self._kept[key] = expected
         half = any(tensor.dtype == "float16" for stage in kernel.stages for tensor in stage.outputs)
         tolerance = HALF_TOLERANCE if half else TOLERANCE
-        if all(_agrees(a, b, b, tolerance) for a, b in zip(got, expected)):
+        if all(_agrees(a, b, tolerance) for a, b in zip(got, expected)):
             return True
         # A result that cancels is mostly rounding error. Inputs moved by an ulp or so show how much.
         rng = np.random.default_rng(1)
@@ -50,16 +50,23 @@ class Reference:
             for t, a in inputs.items()
         }
         nearby = evaluate(kernel.outputs, nudged, sizes)
-        return all(_agrees(a, b, c, tolerance) for a, b, c in zip(got, expected, nearby))
+        return all(_agrees(a, b, tolerance, c) for a, b, c in zip(got, expected, nearby))
 
 
-def _agrees(got: NDArray[Any], want: NDArray[Any], nearby: NDArray[Any], tolerance: float) -> bool:
+def _agrees(
+    got: NDArray[Any], want: NDArray[Any], tolerance: float, nearby: NDArray[Any] | None = None
+) -> bool:
     if want.dtype.kind != "f":
         return bool(np.array_equal(got, want))
-    got, want, nearby = (np.asarray(x, np.promote_types(x.dtype, np.float32)) for x in (got, want, nearby))
-    finite = np.isfinite(want) & np.isfinite(nearby)
-    scale, noise = (np.abs(x).max(initial=0) for x in (want[finite], want[finite] - nearby[finite]))
-    return bool(np.allclose(got, want, rtol=0, atol=tolerance * scale + 100 * noise, equal_nan=True))
+    got, want = (np.asarray(x, np.promote_types(x.dtype, np.float32)) for x in (got, want))
+    with np.errstate(invalid="ignore"):
+        allowed = tolerance * _largest(want) + (0 if nearby is None else 100 * _largest(want - nearby))
+        doubtful = ~(np.abs(got - want) <= allowed)  # wrong, or else not finite
+    return bool(np.array_equal(got[doubtful], want[doubtful], equal_nan=True))
+
+
+def _largest(values: NDArray[Any]) -> float:
+    return float(np.abs(values).max(where=np.isfinite(values), initial=0))
 
 
 def _random(rng: np.random.Generator, shape: list[int], dtype: str) -> Any:

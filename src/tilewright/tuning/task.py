@@ -11,8 +11,8 @@ from tilewright.ir.index import Var, resolve
 from tilewright.ir.stage import Stage, contraction_operands
 from tilewright.schedule import Schedule
 from tilewright.spaces import Candidate
-from tilewright.target import Device, Gpu
-from tilewright.tuning.records import Record
+from tilewright.target import Device
+from tilewright.tuning.records import Record, identity
 
 
 class Task(ABC):
@@ -66,8 +66,9 @@ class Task(ABC):
         return best.choices if (best := self.best(records)) else None
 
     def no_record_in(self, path: str | os.PathLike[str]) -> str:
+        where = identity(self.target.device, self.target.threads)
         return (
-            f"no record in {os.fspath(path)!r} is for {self.title} on {identity(self.target)}, "
+            f"no record in {os.fspath(path)!r} is for {self.title} on {where}, "
             "so it gets the default schedule."
         )
 
@@ -77,11 +78,6 @@ class Task(ABC):
             warnings.warn(
                 f"{self.title}: the recorded {names} is not on offer; took the nearest", stacklevel=2
             )
-
-
-def identity(target: Device) -> str:
-    """What a record must match, for people."""
-    return target.device if isinstance(target, Gpu) else f"{target.device} at {target.threads} threads"
 
 
 def count_flops(stages: Iterable[Stage], sizes: Mapping[Var, int]) -> int:

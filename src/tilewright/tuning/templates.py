@@ -8,9 +8,10 @@ from random import Random
 from tilewright.errors import ScheduleError, TuningError
 from tilewright.ir.choose import Choices, Choose, Chooser
 from tilewright.ir.index import Var
+from tilewright.lower import lower_for_gpu
 from tilewright.schedule import Schedule
 from tilewright.spaces import Candidate
-from tilewright.target import Device
+from tilewright.target import Device, Gpu
 from tilewright.tuning.task import Task, count_flops
 
 _FIRST_SAMPLES = 40
@@ -19,7 +20,7 @@ _MOST_SAMPLES = 2000  # in search of one point that is valid
 
 @dataclass(eq=False)
 class TemplateTask(Task):
-    """The space is explored by running `make`. A point at which that is refused costs no trial."""
+    """The space is explored by running `make`. A point that is refused, or over a limit, costs no trial."""
 
     key: str
     make: Callable[[Choose], Schedule]
@@ -51,7 +52,7 @@ class TemplateTask(Task):
         """With no choices: the first options or, if they are refused, the first point found that is not."""
         chooser = Chooser(choices)
         try:
-            s = self.make(chooser)
+            s = self.make(chooser) if choices else self._within_limits(chooser)
         except ScheduleError:
             if choices or not chooser.taken:
                 raise
@@ -70,9 +71,16 @@ class TemplateTask(Task):
             found += self._visit(Chooser(kept, random=self._random))
         return found
 
+    def _within_limits(self, chooser: Chooser) -> Schedule:
+        """Only lowering knows how much of a GPU a schedule takes."""
+        s = self.make(chooser)
+        if isinstance(self.target, Gpu):
+            lower_for_gpu(s.plan, self.target)
+        return s
+
     def _visit(self, chooser: Chooser) -> list[Candidate]:
         try:
-            self.make(chooser)
+            self._within_limits(chooser)
         except ScheduleError as error:
             self._refusal = self._refusal or str(error)
             return []
@@ -97,3 +105,7 @@ class RankedTask(TemplateTask):
 
     def more_candidates(self, best: Choices, attempts: int) -> Sequence[Candidate]:
         return ()
+
+    def _within_limits(self, chooser: Chooser) -> Schedule:
+        """Our own spaces keep to them by construction."""
+        return self.make(chooser)

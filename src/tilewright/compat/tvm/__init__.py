@@ -51,7 +51,7 @@ __all__ = [
 ]
 
 __version__ = "0.21.0"  # the newest whose interface is covered
-gpu, context = cuda, device
+gpu, cl, context = cuda, opencl, device
 
 _MODELS = "Export the model to ONNX, then use tw.tune and tw.compile."
 _SCRIPT = "Write the kernel with te.compute, and make it a function with te.create_prim_func."

@@ -14,7 +14,6 @@ from typing import Any, TypeAlias
 
 from tilewright.compat.tvm.gaps import warn
 from tilewright.errors import ScheduleError, UnsupportedError
-from tilewright.ir.index import ceil_div, known
 from tilewright.ir.stage import Tensor
 from tilewright.schedule import Schedule
 from tilewright.schedule.nest import Nest
@@ -22,6 +21,7 @@ from tilewright.schedule.nest import Nest
 Place: TypeAlias = tuple[str, str]  # a stage and one of its loops
 
 _THREADS = {f"{level}Idx.{axis}": f"{level}.{axis}" for level in ("block", "thread") for axis in "xyz"}
+_THREADS |= dict.fromkeys(("vthread", "vthread.x", "vthread.y", "vthread.z", "cthread"), "vthread")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,6 @@ class Step:
     names: tuple[str, ...]
     arguments: tuple[Any, ...] = ()
     made: str = ""  # the stage that it adds
-    parts: int = 0  # for a split by count, whose factor depends on where the stage is placed
 
     def apply(self, s: Schedule) -> Any:
         result = getattr(s, self.primitive)(*self.names, *self.arguments)
@@ -50,12 +49,21 @@ class Draft:
         self.places: dict[str, Place] = {}
         self.inlined: set[str] = set()
         self.unroll_limits: dict[Place, int] = {}
+        self.alignments: dict[
+            str, tuple[int, int, int]
+        ] = {}  # an axis, and a factor and offset for its stride
         self.moves: list[dict[Place, Place]] = []  # loops that have changed stage, for those who hold them
         self.hidden: set[Place] = set()  # loops of one step, which TVM would have dropped
 
     @property
     def is_blank(self) -> bool:
-        return not (self.steps or self.marks or self.places or self.inlined or self.unroll_limits)
+        return not (
+            self.steps or self.marks or self.places or self.inlined or self.unroll_limits or self.alignments
+        )
+
+    @property
+    def binds(self) -> bool:
+        return any(mark[0] == "bind" for mark in self.marks.values())
 
     def copy(self) -> Draft:
         twin = copy.copy(self)
@@ -70,9 +78,10 @@ class Draft:
             )
         return self.shaped.plan.nests[stage]
 
-    def split(self, stage: str, loop: str, factor: int, parts: int = 0) -> tuple[str, str]:
+    def split(self, stage: str, loop: str, factor: int | None, parts: int | None = None) -> tuple[str, str]:
         self._check_unmarked(stage, [loop])
-        outer, inner = self._do(Step("split", (stage,), (loop, factor), parts=parts))
+        arguments = (loop, factor) if parts is None else (loop, None, "guard", parts)
+        outer, inner = self._do(Step("split", (stage,), arguments))
         self._carry({(stage, loop): (stage, inner)}, {(stage, loop): (stage, outer)})
         return outer, inner
 
@@ -81,7 +90,7 @@ class Draft:
         if parts < 1:
             raise ScheduleError(f"cannot split {loop} of {stage!r} into {parts} parts. Ask for 1 or more.")
         if not extent.terms:
-            return self.split(stage, loop, max(known(ceil_div(extent, parts)), 1), parts)
+            return self.split(stage, loop, None, parts)
         warn(
             f"{loop} of {stage!r} has the symbolic extent {extent}, and a split's factor is a constant. "
             f"So its {parts} parts take elements in turn, where TVM's take runs of them."
@@ -102,13 +111,26 @@ class Draft:
         self._do(Step("reorder", (stage,), tuple(loops)))
 
     def cache_read(self, stage: str, tensor: str, scope: str) -> str:
-        return self._add(Step("cache_read", (stage, tensor), (scope,)))
+        return self._add(Step("cache_read", (stage, tensor), (_scope(scope),)))
 
     def cache_write(self, stage: str, scope: str) -> str:
         loops = self.nest(stage).order
-        cache = self._add(Step("cache_write", (stage,), (scope,)))
+        cache = self._add(Step("cache_write", (stage,), (_scope(scope),)))
         self._move(loops, stage, cache)
         return cache
+
+    def set_scope(self, stage: str, scope: str) -> None:
+        self._do(Step("set_scope", (stage,), (_scope(scope),)))
+
+    def double_buffer(self, stage: str) -> None:
+        self._do(Step("double_buffer", (stage,)))
+
+    def storage_align(self, stage: str, axis: int, factor: int, offset: int) -> None:
+        if not 0 <= axis < len(self.nest(stage).stage.axes) or factor < 1:
+            raise ScheduleError(f"storage_align takes a spatial axis of {stage!r}, and a factor from 1 up.")
+        if stage in self.alignments and self.alignments[stage][0] != axis:
+            raise UnsupportedError(f"one axis of {stage!r} is already aligned, and only one can be.")
+        self.alignments[stage] = axis, factor, offset
 
     def rfactor(self, stage: str, loop: str, axis: int) -> str:
         nest = self.nest(stage)
@@ -160,7 +182,7 @@ class Draft:
             raise UnsupportedError(
                 f"the pragma {key!r} is not supported. Only auto_unroll_max_step and unroll_explicit are."
             )
-        elif not value:
+        elif not value and not self.binds:  # a GPU's own compiler unrolls either way
             warn("unroll_explicit=0 changes nothing: Tilewright always writes an unrolled loop out in full.")
 
     def _do(self, step: Step) -> Any:
@@ -198,3 +220,8 @@ class Draft:
         """Keep what hangs on loops that have been replaced."""
         self.places = {stage: guests.get(place, place) for stage, place in self.places.items()}
         self.unroll_limits = {limits.get(place, place): n for place, n in self.unroll_limits.items()}
+
+
+def _scope(scope: str) -> str:
+    """Whether shared memory is sized at the launch is for each dialect to decide."""
+    return "shared" if scope == "shared.dyn" else scope

@@ -7,10 +7,12 @@ from typing import TypeAlias
 
 import tilewright as tw
 from tilewright.compat.tvm.function import IRModule, Parameter, PrimFunc, as_module
+from tilewright.compat.tvm.nd import Device, cpu
 from tilewright.compat.tvm.runtime import BuiltFunction, Module
 from tilewright.compat.tvm.target import Spelling, chosen
 from tilewright.compat.tvm.te.schedule import Schedule
 from tilewright.errors import InputError, UnsupportedError
+from tilewright.target import Gpu
 
 Buildable: TypeAlias = Schedule | PrimFunc | IRModule
 
@@ -37,16 +39,17 @@ def build(
     name: str = "default_function",
     binds: object = None,
 ) -> Module:
-    """`target_host` drives a GPU in TVM. A CPU is its own host."""
+    """`target_host` is not needed: a GPU's kernels are launched from Python."""
     if not isinstance(inputs, Schedule) and args is not None and not isinstance(args, list | tuple):
         args, target = None, args  # since TVM dropped te schedules, the target comes second
     built = {}
     for key, function in _module(inputs, args, name, binds).functions.items():
-        spelt = str(chosen(target or function.attrs.get("target")))
-        native = tw.build(function.by_hand() or function.tensors, target=spelt)
+        device = chosen(target or function.attrs.get("target")).native
+        native = tw.build(function.by_hand() or function.tensors, target=device)
+        where = Device(device.kind, device.index) if isinstance(device, Gpu) else cpu()
         named = isinstance(inputs, PrimFunc) and name != "default_function"
         symbol = name if named else function.attrs.get("global_symbol", key)
-        built[symbol] = BuiltFunction(native, function.params)
+        built[symbol] = BuiltFunction(native, function.params, where)
     return Module(built)
 
 

@@ -210,7 +210,7 @@ class IterVar(PrimExpr):
 
 def element_type(dtype: Any) -> str:
     name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
-    if name in ("float16", "bfloat16"):
+    if name == "bfloat16":
         raise UnsupportedError(f"{name} is not supported yet. Use float32.")
     return checked_dtype({"float": "float32", "int": "int32", "uint1": "bool"}.get(name, name))
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from tilewright.compat.tvm.draft import Draft
 from tilewright.compat.tvm.expression import Var
 from tilewright.compat.tvm.gaps import warn
-from tilewright.compat.tvm.replay import replay
+from tilewright.compat.tvm.replay import replay, shared_stages
 from tilewright.compat.tvm.target import chosen
 from tilewright.compat.tvm.tensor import Tensor
 from tilewright.errors import InputError
@@ -18,7 +18,7 @@ from tilewright.ir.choose import Chooser
 from tilewright.lower import lower
 from tilewright.schedule import Schedule
 from tilewright.spaces import automatic
-from tilewright.target import Cpu
+from tilewright.target import Device
 
 Parameter: TypeAlias = Tensor | Var
 
@@ -52,9 +52,9 @@ class PrimFunc:
         """None if nothing was asked for, which leaves the schedule to the native build."""
         return replay(self.draft, self.tensors) if self.draft and not self.draft.is_blank else self.tuned
 
-    def schedule(self, cpu: Cpu) -> Schedule:
+    def schedule(self, target: Device) -> Schedule:
         if not (s := self.by_hand()):
-            automatic(s := Schedule(self.tensors), cpu, Chooser())
+            automatic(s := Schedule(self.tensors), target, Chooser())
         return s
 
     def with_attr(self, attr_key_or_dict: str | Mapping[str, Any], attr_value: Any = None) -> PrimFunc:
@@ -68,7 +68,8 @@ class PrimFunc:
 
     def script(self) -> str:
         """The loops that a build would compile, in Tilewright's notation."""
-        return str(lower(self.schedule(chosen(self.attrs.get("target")).cpu).plan))
+        plan = self.schedule(chosen(self.attrs.get("target")).native).plan
+        return str(lower(plan, shared_stages(plan)))
 
     __str__ = script
 

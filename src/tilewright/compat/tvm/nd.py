@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,34 +10,64 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tilewright.compat.tvm.expression import element_type
-from tilewright.errors import InputError, UnsupportedError
+from tilewright.compat.tvm.gaps import absent
+from tilewright.compat.tvm.target import Target
+from tilewright.errors import InputError, TargetError
+from tilewright.runtime.gpu import Limits, find_devices
+from tilewright.target.options import GPU_KINDS, read_options
 
 _DLPACK_TYPES = {"cpu": 1, "cuda": 2, "opencl": 4, "vulkan": 7, "metal": 8, "rocm": 10}
 _ALIGNMENT = 64  # bytes, as in TVM, so that timings do not depend on where an array happens to lie
+_ATTRIBUTES: dict[str, Callable[[Limits], object]] = {
+    "device_name": lambda gpu: gpu.name,
+    "compute_version": lambda gpu: f"{gpu.arch[3:-1]}.{gpu.arch[-1]}" if gpu.kind == "cuda" else gpu.arch,
+    "warp_size": lambda gpu: gpu.warp,
+    "max_threads_per_block": lambda gpu: gpu.max_threads,
+    "max_thread_dimensions": lambda gpu: list(gpu.max_block),
+    "max_shared_memory_per_block": lambda gpu: gpu.shared_bytes,
+    "multi_processor_count": lambda gpu: gpu.units,
+}
 
 
 @dataclass(frozen=True)
 class Device:
-    """A GPU can be named, so that a script can ask whether it exists, but it holds no array."""
+    """Any can be named, so that a script can ask whether it exists."""
 
     kind: str
     device_id: int = 0
 
     @property
     def exist(self) -> bool:
-        return self.kind == "cpu"
+        try:
+            self.require()
+        except TargetError:
+            return False
+        return True
 
     @property
     def device_type(self) -> int:
         return _DLPACK_TYPES[self.kind]
 
     def require(self) -> None:
-        if not self.exist:
-            raise UnsupportedError(f"the device {self} is not supported yet. Use tvm.cpu().")
+        if self.kind != "cpu":
+            self._limits()
 
     def sync(self) -> None:
-        """A CPU kernel has finished when its call returns."""
+        """A kernel has finished when its call returns."""
         self.require()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _ATTRIBUTES:
+            absent("Device", name, f"A GPU has: {', '.join(_ATTRIBUTES)}.")
+        return _ATTRIBUTES[name](self._limits()) if self.kind != "cpu" and self.exist else None
+
+    def _limits(self) -> Limits:
+        if self.kind not in GPU_KINDS:
+            raise TargetError(f"there is no {self.kind} back end. Choose from: {', '.join(GPU_KINDS)}.")
+        devices = find_devices(self.kind)
+        if not 0 <= self.device_id < len(devices):
+            raise TargetError(f"there is no device {self}. The last is {self.kind}({len(devices) - 1}).")
+        return devices[self.device_id]
 
     def __repr__(self) -> str:
         return f"{self.kind}({self.device_id})"
@@ -45,11 +75,11 @@ class Device:
 
 def device(dev_type: object, dev_id: int = 0) -> Device:
     """From a device's name or number, or from a target."""
-    word = str(dev_type).partition(" ")[0]
+    word = dev_type.kind.name if isinstance(dev_type, Target) else str(dev_type).partition(" ")[0]
     aliases = {"llvm": "cpu", "gpu": "cuda", "cl": "opencl"} | {str(n): k for k, n in _DLPACK_TYPES.items()}
-    kind = "cpu" if hasattr(dev_type, "cpu") else aliases.get(word, word)
+    kind = read_options(word).gpu or "cpu" if "/" in word else aliases.get(word, word)
     if kind not in _DLPACK_TYPES:
-        raise InputError(f"unknown device {dev_type!r}. Use 'cpu' or 'llvm'.")
+        raise InputError(f"unknown device {dev_type!r}. Choose from: cpu, {', '.join(GPU_KINDS)}.")
     return Device(kind, dev_id)
 
 
@@ -74,10 +104,10 @@ def rocm(dev_id: int = 0) -> Device:
 
 
 class NDArray:
-    device = cpu()
+    """Its data is in the host's memory, whatever its device. A call copies it to a GPU and back."""
 
-    def __init__(self, data: np.typing.NDArray[Any]) -> None:
-        self.data, self.shape, self.dtype = data, data.shape, data.dtype.name
+    def __init__(self, data: np.typing.NDArray[Any], device: Device | None = None) -> None:
+        self.data, self.shape, self.dtype, self.device = data, data.shape, data.dtype.name, device or cpu()
 
     def numpy(self) -> np.typing.NDArray[Any]:
         return self.data.copy()
@@ -114,7 +144,7 @@ def empty(shape: Sequence[int], dtype: Any = "float32", device: Device | None = 
     (device or cpu()).require()
     extents, element = [int(n) for n in shape], np.dtype(element_type(dtype))
     raw = np.zeros(int(np.prod(extents)) * element.itemsize + _ALIGNMENT, np.uint8)
-    return NDArray(np.ndarray(extents, element, raw.data, -raw.ctypes.data % _ALIGNMENT))
+    return NDArray(np.ndarray(extents, element, raw.data, -raw.ctypes.data % _ALIGNMENT), device)
 
 
 def array(arr: NDArray | ArrayLike, device: Device | None = None) -> NDArray:

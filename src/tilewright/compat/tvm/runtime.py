@@ -20,11 +20,12 @@ from tilewright.compat.tvm.gaps import absent, also_at, lacking, warn_unused
 from tilewright.compat.tvm.nd import Device, NDArray, cpu, device
 from tilewright.compat.tvm.tensor import Tensor
 from tilewright.errors import InputError, UnsupportedError
+from tilewright.runtime.gpu import GpuExecutable, GpuProgram
 from tilewright.runtime.twfile import read_program, write_program
 
 __all__ = ["Device", "Module", "NDArray", "cpu", "device", "load_module", "ndarray"]
 
-_FORMS = {"": "llvm", "ll": "llvm", "llvm": "llvm", "s": "asm", "asm": "asm", "loops": "loops"}
+_FORMS = {"ll": "llvm", "s": "asm", **dict.fromkeys(("cu", "cl", "hip", "metal"), "source")}
 
 
 class BenchmarkResult:
@@ -41,8 +42,8 @@ class BenchmarkResult:
 
 
 class BuiltFunction:
-    def __init__(self, native: tw.Function, params: Sequence[Parameter]) -> None:
-        self.native, self._params = native, params
+    def __init__(self, native: tw.Function, params: Sequence[Parameter], where: Device) -> None:
+        self.native, self._params, self.device = native, params, where
 
     def __call__(self, *args: Any) -> None:
         inputs, outputs = self._sorted(args)
@@ -69,7 +70,7 @@ class BuiltFunction:
         write_program(replace(program, inputs=inputs, outputs=outputs), path)
 
     def _sorted(self, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        arrays = _unwrapped(args, [parameter.name for parameter in self._params])
+        arrays = _unwrapped(args, [parameter.name for parameter in self._params], self.device)
         inputs, outputs = list[Any](), list[Any]()
         for parameter, array in zip(self._params, arrays):
             if isinstance(parameter, Tensor):
@@ -91,15 +92,17 @@ class BuiltFunction:
 
 
 class LoadedFunction:
-    def __init__(self, model: tw.Model) -> None:
-        self._model = model
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._program = program = read_program(path)
+        self._model = model = tw.Model(program)
+        self.device = Device(program.kind, program.device) if isinstance(program, GpuProgram) else cpu()
         names = [spec.name for spec in (*model.inputs, *model.outputs)]
         numbered = {name: name.partition(":")[0] for name in names}
         in_order = all(number.isdigit() for number in numbered.values())
         self._names = sorted(names, key=lambda name: int(numbered[name])) if in_order else names
 
     def __call__(self, *args: Any) -> None:
-        arrays = dict(zip(self._names, _unwrapped(args, self._names)))
+        arrays = dict(zip(self._names, _unwrapped(args, self._names, self.device)))
         for spec in self._model.outputs:
             array = arrays[spec.name] = np.from_dlpack(arrays[spec.name])
             if (array.shape, array.dtype.name) != (spec.shape, spec.dtype):
@@ -109,6 +112,14 @@ class LoadedFunction:
 
     def time(self, args: Sequence[Any], number: int, repeat: int) -> list[float]:
         self(*args)  # starts the threads and touches the memory
+        if isinstance(program := self._program, GpuProgram):
+            arrays = dict(zip(self._names, _unwrapped(args, self._names, self.device)))
+            executable = GpuExecutable(program)
+            executable.run(
+                [np.ascontiguousarray(np.from_dlpack(arrays[spec.name])) for spec in program.inputs],
+                [np.empty(spec.shape, spec.dtype) for spec in program.outputs],
+            )
+            return [executable.time(number) for _ in range(repeat)]
         results = []
         for _ in range(repeat):
             start = time.perf_counter()
@@ -119,13 +130,16 @@ class LoadedFunction:
 
 
 class Module:
-    type_key = "llvm"
-    imported_modules: Sequence[Module] = ()  # TVM keeps a GPU's code there
-
-    def __init__(self, functions: Mapping[str, BuiltFunction | LoadedFunction]) -> None:
-        self._functions = functions
+    def __init__(
+        self, functions: Mapping[str, BuiltFunction | LoadedFunction], type_key: str = "llvm"
+    ) -> None:
+        self._functions, self.type_key = functions, type_key
         self.entry_name = "main" if "main" in functions else next(iter(functions))
         self.entry_func = functions[self.entry_name]
+        self._kind = self.entry_func.device.kind
+        # TVM keeps a GPU's code in a module of its own.
+        is_host = type_key == "llvm" and self._kind != "cpu"
+        self.imported_modules = [Module(functions, self._kind)] if is_host else []
 
     def __call__(self, *args: Any) -> None:
         self.entry_func(*args)
@@ -158,9 +172,8 @@ class Module:
         return evaluate
 
     def get_source(self, fmt: str = "") -> str:
-        if fmt not in _FORMS:
-            raise InputError(f"there is no source form {fmt!r}. Choose from: ll, asm, loops.")
-        return "\n".join(function.native.source(_FORMS[fmt]) for function in self._built())
+        form = _FORMS.get(fmt, fmt) or ("llvm" if self._kind == "cpu" else "source")
+        return "\n".join(function.native.source(form) for function in self._built())
 
     def export_library(
         self, file_name: str | os.PathLike[str], fcompile: object = None, **options: object
@@ -183,12 +196,18 @@ class Module:
 
 
 def load_module(path: str | os.PathLike[str], fmt: str = "") -> Module:
-    return Module({"main": LoadedFunction(tw.load(path))})
+    return Module({"main": LoadedFunction(path)})
 
 
-def _unwrapped(args: Sequence[Any], names: Sequence[str]) -> list[Any]:
+def _unwrapped(args: Sequence[Any], names: Sequence[str], where: Device) -> list[Any]:
     if len(args) != len(names):
         raise InputError(f"the kernel takes {len(names)} arguments ({', '.join(names)}), not {len(args)}.")
+    for name, arg in zip(names, args):
+        if isinstance(arg, NDArray) and arg.device.kind != "cpu" and arg.device != where:
+            raise InputError(
+                f"{name!r} is on {arg.device}, but the kernel runs on {where}. "
+                f"Build for the target '{arg.device.kind} -device-index={arg.device.device_id}'."
+            )
     return [arg.data if isinstance(arg, NDArray) else arg for arg in args]
 
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, Self, TypeAlias
 
 from tilewright.compat.tvm.gaps import lacking
 from tilewright.errors import TargetError
-from tilewright.target import parse_target
+from tilewright.target import Gpu, parse_target
 
 Spelling: TypeAlias = "Target | str | Mapping[str, Any]"
 
@@ -23,12 +23,24 @@ class Target:
             host = host or target.get("host")
             target = json.dumps({key: value for key, value in target.items() if key != "host"})
         self._text = str(target)
-        self.cpu = parse_target(self._text)
+        self.native = native = parse_target(self._text)
         self.host: Target | None = Target(host) if host else None
-        self.kind = SimpleNamespace(name="llvm")
-        self.keys = ["cpu"]
-        self.mcpu = self.cpu.name
-        self.attrs = {"mcpu": self.cpu.name, "mtriple": self.cpu.triple, "num-cores": self.cpu.threads}
+        self.attrs: dict[str, str | int]
+        if isinstance(native, Gpu):
+            self.kind, self.keys = SimpleNamespace(name=native.kind), [native.kind, "gpu"]
+            self.mcpu = self.arch = native.arch
+            self.attrs = {
+                **({"arch" if native.kind == "cuda" else "mcpu": native.arch} if native.arch else {}),
+                "max_num_threads": native.max_threads,
+                "max_threads_per_block": native.max_threads,
+                "max_shared_memory_per_block": native.shared_bytes,
+                "max_function_args": native.max_arguments,
+                "thread_warp_size": native.warp,
+            }
+            vars(self).update(self.attrs)
+        else:
+            self.kind, self.keys, self.mcpu = SimpleNamespace(name="llvm"), ["cpu"], native.name
+            self.attrs = {"mcpu": native.name, "mtriple": native.triple, "num-cores": native.threads}
 
     @staticmethod
     def current(allow_none: bool = True) -> Target | None:
@@ -55,5 +67,17 @@ def chosen(target: Spelling | None) -> Target:
     return Target(target or Target.current() or "llvm")
 
 
+def cuda(model: str = "unknown", arch: str | None = None, options: str | Sequence[str] = ()) -> Target:
+    return _with_options(f"cuda -arch={arch}" if arch else "cuda", options)
+
+
+def rocm(model: str = "unknown", options: str | Sequence[str] = ()) -> Target:
+    return _with_options("rocm", options)
+
+
+def _with_options(text: str, options: str | Sequence[str] | None) -> Target:
+    return Target(" ".join([text, *([options] if isinstance(options, str) else options or ())]))
+
+
 create = Target
-__getattr__ = lacking(__name__, "Only CPUs are: write Target('llvm'), with -mcpu= and -mtriple= for another.")
+__getattr__ = lacking(__name__, "Write Target('llvm'), or another of those that docs/targets.md lists.")

@@ -83,7 +83,7 @@ class AnnotateEntity:
 
 def splits(
     length: int,
-    innermost: int,
+    ideal: Callable[[int], Sequence[int]],
     policy: str,
     num_outputs: int = 0,
     max_factor: float = math.inf,
@@ -91,7 +91,7 @@ def splits(
     no_tail: bool | None = None,
     candidate: Sequence[Sequence[int]] = (),
 ) -> list[SplitEntity]:
-    """The first is the default, so those nearest to an inner loop of `innermost` steps come first."""
+    """The first is the default, so those nearest to the `ideal(count)` inner loops come first."""
     if policy == "candidate":
         return [entity for size in candidate if filter(entity := SplitEntity(list(size)))]
     divisors = {d for n in range(1, math.isqrt(length) + 1) if length % n == 0 for d in (n, length // n)}
@@ -109,8 +109,8 @@ def splits(
     for _ in range(num_outputs - 1):
         longer = ([*size, factor] for size in found for factor in factors)
         found = [s for s in longer if (length % math.prod(s) == 0 if exact else math.prod(s) <= length)]
-    ideal = [*[4] * (num_outputs - 2), innermost]
-    found.sort(key=lambda s: sum(abs(math.log(n / m)) * (d + 1) for d, (n, m) in enumerate(zip(s, ideal))))
+    best = ideal(num_outputs - 1)
+    found.sort(key=lambda s: sum(abs(math.log(n / m)) * (d + 1) for d, (n, m) in enumerate(zip(s, best))))
     return [entity for size in found if filter(entity := SplitEntity([-1, *size]))]
 
 

@@ -27,7 +27,9 @@ class LocalBuilder:
         self, timeout: float | None = None, n_parallel: int | None = None, **options: object
     ) -> None:
         asked = {"timeout": timeout, "n_parallel": n_parallel, **options}
-        warn_unused("LocalBuilder", asked, "candidates are compiled one at a time, in this process.")
+        warn_unused(
+            "LocalBuilder", asked, "candidates are compiled in this process, as the tuner needs them."
+        )
 
 
 class LocalRunner:

@@ -16,6 +16,7 @@ from tilewright.compat.tvm.autotvm.entities import (
 )
 from tilewright.compat.tvm.expression import IterVar
 from tilewright.compat.tvm.gaps import absent
+from tilewright.compat.tvm.target import Target
 from tilewright.errors import InputError, ScheduleError
 from tilewright.ir.choose import Choices, Choose, Chooser
 
@@ -31,6 +32,16 @@ class VirtualAxis:
 
     length: int | None = None
     innermost: int = 8
+    reduces: bool = False
+
+    def ideal(self, count: int) -> Sequence[int]:
+        """The extents of a split's inner loops. On a GPU, the last two are threads and their steps."""
+        target = Target.current()
+        if not (target and "gpu" in target.keys):
+            return [*[4] * (count - 1), self.innermost]
+        if self.reduces:
+            return [*[2] * (count - 1), 4]
+        return [*[1] * (count - 2), 8, 2] if count > 1 else [32]
 
 
 class ConfigSpace:
@@ -45,12 +56,12 @@ class ConfigSpace:
     def axis(var: int | IterVar | VirtualAxis) -> VirtualAxis:
         if isinstance(var, IterVar):
             length = var.dom.extent if isinstance(var.dom.extent, int) else None
-            return VirtualAxis(length, _WIDTH if var.last and not var.reduces else _HEIGHT)
+            return VirtualAxis(length, _WIDTH if var.last and not var.reduces else _HEIGHT, var.reduces)
         return var if isinstance(var, VirtualAxis) else VirtualAxis(int(var))
 
     @staticmethod
     def reduce_axis(var: int | IterVar | VirtualAxis) -> VirtualAxis:
-        return VirtualAxis(ConfigSpace.axis(var).length, _HEIGHT)
+        return VirtualAxis(ConfigSpace.axis(var).length, _HEIGHT, reduces=True)
 
     def define_knob(self, name: str, candidate: Sequence[Any]) -> None:
         self._define(name, [OtherOptionEntity(value) for value in candidate])
@@ -63,7 +74,7 @@ class ConfigSpace:
             raise InputError(
                 f"the knob {name!r} splits an axis of no fixed length. Give the length as an int."
             )
-        self._define(name, entities.splits(int(whole.length), whole.innermost, policy, **options))
+        self._define(name, entities.splits(int(whole.length), whole.ideal, policy, **options))
         return [VirtualAxis() for _ in self[name].size]
 
     def define_reorder(

@@ -17,7 +17,10 @@ from tilewright.compat.tvm.te.schedule import Schedule
 from tilewright.compat.tvm.tensor import Tensor, placeholder
 from tilewright.errors import InputError, ScheduleError
 from tilewright.ir.choose import Choices, Choose, Chooser
+from tilewright.lower import lower_for_gpu
 from tilewright.schedule import Schedule as NativeSchedule
+from tilewright.target import Gpu
+from tilewright.tuning.records import identity
 from tilewright.tuning.templates import TemplateTask
 
 _templates: dict[str, Callable[..., Any]] = {}  # scripts name a template to make a task of it
@@ -33,7 +36,7 @@ class Task:
         self.name, self.func, self.target = name, _templates[name], chosen(target)
         self.args = tuple(map(_plain, args))
         self.workload = (name, *self.args)
-        self.native = TemplateTask(f"autotvm {name}{self.args}", self._make, self.target.cpu)
+        self.native = TemplateTask(f"autotvm {name}{self.args}", self._make, self.target.native)
 
     @functools.cached_property
     def config_space(self) -> ConfigSpace:
@@ -62,7 +65,7 @@ class Task:
     def schedule(self, result: Any) -> NativeSchedule:
         match result:
             case (Schedule() as s, [*args]):
-                return PrimFunc(tuple(args), s.draft).schedule(self.target.cpu)
+                return PrimFunc(tuple(args), s.draft).schedule(self.target.native)
         raise InputError(f"the template {self.name!r} must return a schedule and a list of its arguments.")
 
     def _make(self, choose: Choose) -> NativeSchedule:
@@ -143,16 +146,18 @@ def get_config() -> ConfigSpace:
 def _default(task: Task, args: Sequence[Any]) -> Any:
     """Every knob's first option or, if that makes a schedule that is refused, a point that does not."""
     try:
-        task.schedule(result := task.run(ConfigSpace(is_fallback=True), args))
+        s = task.schedule(result := task.run(ConfigSpace(is_fallback=True), args))
+        if isinstance(task.target.native, Gpu):
+            lower_for_gpu(s.plan, task.target.native)
     except ScheduleError:
         return task.run(ConfigSpace(Chooser(task.native.candidates[0].choices)), args)
     return result
 
 
 def _warn_untuned(task: Task) -> None:
-    cpu = task.target.cpu
+    where = identity(task.target.native.device, task.target.native.threads)
     warn(
-        f"no record is for {task.name}{task.args} on {cpu.device} at {cpu.threads} threads, so its knobs "
+        f"no record is for {task.name}{task.args} on {where}, so its knobs "
         "take their defaults. Tune it, and call it under autotvm.apply_history_best."
     )
 

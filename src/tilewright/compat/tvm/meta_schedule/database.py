@@ -35,9 +35,9 @@ class JSONDatabase:
         self, mod: PrimFunc | IRModule, target: Spelling, workload_name: str = "main"
     ) -> tir.Schedule:
         """Where TVM gives None for want of a record, this warns and gives the automatic schedule."""
-        cpu, records, functions = Target(target).cpu, read_records(self.path), {}
+        device, records, functions = Target(target).native, read_records(self.path), {}
         for name, function in as_module(mod).functions.items():
-            task = kernel_task(function.tensors, cpu, None, None)
+            task = kernel_task(function.tensors, device, None, None)
             if (choices := task.recorded(records)) is None:
                 warn(task.no_record_in(self.path))
             functions[name] = replace(function, draft=None, tuned=task.schedule(choices or {}, report=True))

@@ -49,12 +49,12 @@ def tune_tir(
         "tune_tir", options, "Tilewright has one search, in spaces that come from a kernel's structure."
     )
     store = database if isinstance(database, JSONDatabase) else JSONDatabase(work_dir=work_dir)
-    functions, cpu = as_module(mod).functions, Target(target).cpu
+    functions, device = as_module(mod).functions, Target(target).native
     for name, function in functions.items():
         if function.draft and not function.draft.is_blank:
             warn(f"tune_tir starts from the formulas of {name!r}, and does not keep its directives.")
         trials = min(math.ceil(max_trials_global / len(functions)), max_trials_per_task or max_trials_global)
-        run_tuning([kernel_task(function.tensors, cpu, None, None)], store.path, trials=trials, quiet=True)
+        run_tuning([kernel_task(function.tensors, device, None, None)], store.path, trials=trials, quiet=True)
     return store.query_schedule(mod, target) if config else store
 
 

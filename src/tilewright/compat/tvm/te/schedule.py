@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tilewright.compat.tvm.draft import Draft
@@ -15,11 +14,13 @@ from tilewright.ir.index import Var
 from tilewright.ir.stage import stages_behind
 
 NATIVE_WAY = "tw.Schedule has prefetch, tensorize and set_layout of its own."
+_MOST_THREADS = 1024
 
 
-@dataclass(frozen=True)
-class ThreadAxis:
-    thread_tag: str
+class ThreadAxis(IterVar):
+    def __init__(self, tag: str) -> None:
+        super().__init__(Var(tag, _MOST_THREADS), reduces=False)
+        self.thread_tag = tag
 
 
 def thread_axis(dom: Any = None, tag: str = "", name: str = "") -> ThreadAxis:
@@ -74,6 +75,23 @@ class Stage:
 
     def pragma(self, var: IterVar, pragma_type: str, pragma_value: Any = None) -> None:
         self._draft.pragma(self._name, self._loop(var), pragma_type, pragma_value)
+
+    def set_scope(self, scope: str) -> None:
+        self._draft.set_scope(self._name, scope)
+
+    def double_buffer(self) -> None:
+        self._draft.double_buffer(self._name)
+
+    def storage_align(self, axis: IterVar, factor: int, offset: int) -> None:
+        axes, loop = list(self._draft.nest(self._name).axes), self._loop(axis)
+        self._draft.storage_align(
+            self._name, axes.index(loop) if loop in axes else -1, int(factor), int(offset)
+        )
+
+    def set_store_predicate(self, predicate: object) -> None:
+        """Scripts use it to have one thread store what several have reduced, which needs no asking here."""
+        if not self._draft.nest(self._name).stage.reduction:
+            raise UnsupportedError(f"{self._name!r} is no reduction, so a predicate would drop its results.")
 
     def compute_at(self, parent: Stage, scope: IterVar) -> None:
         self._draft.compute_at(self._name, parent._name, parent._loop(scope))

@@ -149,9 +149,15 @@ class Schedule:
         self._draft.bind(*self._shapeable([loop])[0], thread_axis)
 
     def annotate(self, block_or_loop: BlockRV | LoopRV, ann_key: str, ann_val: Any) -> None:
-        if not isinstance(block_or_loop, LoopRV) or not ann_key.startswith("pragma_"):
-            raise UnsupportedError(f"the annotation {ann_key!r} is not supported. Only a loop's pragmas are.")
-        self._draft.pragma(*self._shapeable([block_or_loop])[0], ann_key.removeprefix("pragma_"), ann_val)
+        if isinstance(block_or_loop, LoopRV) and ann_key.startswith("pragma_"):
+            self._draft.pragma(*self._shapeable([block_or_loop])[0], ann_key.removeprefix("pragma_"), ann_val)
+        elif isinstance(block_or_loop, BlockRV) and ann_key == "double_buffer_scope":
+            self._draft.double_buffer(block_or_loop.stage)
+        else:
+            raise UnsupportedError(
+                f"the annotation {ann_key!r} is not supported. "
+                "Only a loop's pragmas and a block's double_buffer_scope are."
+            )
 
     def cache_read(self, block: BlockRV | str, read_buffer_index: int | str, storage_scope: str) -> BlockRV:
         stage = self._block(block).stage
@@ -173,6 +179,16 @@ class Schedule:
         if copier in self._draft.places:
             self._draft.places[found.stage] = self._draft.places[copier]
         return self._named(f"{found.name}_{storage_scope}", copier)
+
+    def set_scope(self, block: BlockRV | str, buffer_index: int | str, storage_scope: str) -> None:
+        self._draft.set_scope(self._block(block).stage, storage_scope)
+
+    def storage_align(
+        self, block: BlockRV | str, buffer_index: int, axis: int, factor: int, offset: int
+    ) -> None:
+        stage = self._block(block).stage
+        rank = len(self._draft.nest(stage).stage.axes)
+        self._draft.storage_align(stage, axis + rank * (axis < 0), factor, offset)
 
     def rfactor(self, loop: LoopRV, factor_axis: int) -> BlockRV:
         stage, name = self._shapeable([loop])[0]

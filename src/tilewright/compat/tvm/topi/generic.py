@@ -1,4 +1,4 @@
-"""`topi.generic`, `topi.x86` and `topi.arm_cpu`: every `schedule_*` is the automatic schedule."""
+"""`topi.generic`, and each target's own such as `topi.x86`: every `schedule_*` is the automatic schedule."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,5 +13,5 @@ def _automatic(outs: Tensor | Sequence[Tensor], layout: str | None = None) -> Sc
 
 def __getattr__(name: str) -> Callable[..., Schedule]:
     if not name.startswith("schedule_"):
-        absent("tvm.topi.x86", name, "Take the operator from topi.nn: it is the same on every target.")
+        absent("a target's own topi", name, "Take the operator from topi.nn: it is the same on every target.")
     return _automatic

@@ -1,0 +1,108 @@
+"""Tuning on OpenCL, and building ahead for the back ends whose compiler is ours to call."""
+
+import json
+import re
+import threading
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from small_models import assert_right, convolution
+
+import tilewright as tw
+from tilewright import ops, te
+from tilewright.ir.stage import Kernel
+from tilewright.kernels import kernel_task
+from tilewright.target import parse_target
+from tilewright.tuning import builder
+from tilewright.tuning.reference import Reference, random_inputs
+from tilewright.tuning.tuner import Progress, tune_tasks
+
+
+def doubled():
+    x = te.placeholder((256,), name="x")
+    return [x, te.compute((256,), lambda i: x[i] * 2, "y")]
+
+
+def by_blocks(s, target, choose):
+    block, thread = s.split("y", "i", choose("threads", [128, 32, 16, 64]))
+    s.bind("y", block, "block.x")
+    s.bind("y", thread, "thread.x")
+
+
+def tune(path, model, trials, target="opencl", **options):
+    tw.tune(model, records=path, trials=trials, target=target, quiet=True, **options)
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_tuned_model_stays_right(tmp_path):
+    model, feeds = convolution(16, 6)
+    records = tune(tmp_path / "r", model, 2)
+    assert records[0]["checked"] and all(record["seconds"] for record in records)
+    assert records[0]["device"] == parse_target("opencl").device
+    assert_right(tw.compile(model, target="opencl", records=tmp_path / "r", threads=2), model, feeds)
+
+
+def test_points_over_a_limit_cost_no_trial_and_are_not_the_default(tmp_path):
+    target = "opencl -max_num_threads=32"
+    records = tune(tmp_path / "r", doubled(), 10, target, space=by_blocks)
+    assert sorted((r["choices"]["threads"], r["failure"]) for r in records) == [(16, None), (32, None)]
+    assert "128" not in str(tw.build(doubled(), target=target, space=by_blocks).schedule)
+
+
+@pytest.mark.parametrize(
+    ("body", "failure"),
+    [("not C", "refused: .*cannot compile"), ("__builtin_trap();", "crash"), ("", "wrong answer")],
+)
+def test_a_bad_kernel_costs_one_trial(tmp_path, monkeypatch, body, failure):
+    real, bodies = builder._compile, [body]
+
+    def spoilt(task, plan):
+        built = real(task, plan)
+        if not bodies:
+            return built
+        (kernel,) = built.program.kernels
+        text = f"kernel void {kernel.name}(global float* x, global float* y) {{ {bodies.pop()} }}"
+        return replace(built, program=replace(built.program, kernels=(replace(kernel, image=text.encode()),)))
+
+    monkeypatch.setattr(builder, "_compile", spoilt)
+    bad, good = tune(tmp_path / "r", doubled(), 2, space=by_blocks)
+    assert re.match(failure, bad["failure"]) and good["checked"]
+
+
+def test_an_absent_device_is_reported_before_the_model_is_read(tmp_path):
+    with pytest.raises(tw.TargetError, match="no opencl device 99"):
+        tw.tune("missing.onnx", records=tmp_path / "r", target=replace(parse_target("opencl"), index=99))
+
+
+def test_cuda_candidates_are_built_ahead_and_each_only_once(tmp_path, monkeypatch):
+    real, built_by = builder._compile, []
+    monkeypatch.setattr(builder, "available_threads", lambda: 4)
+    monkeypatch.setattr(
+        builder, "_compile", lambda *a: built_by.append(threading.current_thread()) or real(*a)
+    )
+
+    class ByBlockSize:
+        def race(self, candidate, rival, seconds):
+            ours, theirs = (built.program.kernels[0].threads[0] for built in (candidate, rival or candidate))
+            return ours * 1e-6, ours / theirs
+
+        def check(self, built):
+            pass
+
+    progress = Progress.resume(kernel_task(doubled(), parse_target("nvidia/nvidia-t4"), by_blocks, None), [])
+    with closing(builder.Builder()) as pool:
+        tune_tasks([progress], pool, ByBlockSize(), tmp_path / "r", lambda count: True, lambda p: None)
+    assert progress.best.choices == {"threads": 16} and progress.trials == len(built_by) == 4
+    assert set(built_by) - {threading.current_thread()}
+
+
+def test_half_precision_may_round_either_way_but_not_be_wrong():
+    a, b = te.placeholder((8, 64), "float16"), te.placeholder((64, 8), "float16")
+    kernel, reference = Kernel.of([a, b, ops.matmul(a, b)]), Reference()
+    inputs = random_inputs(kernel, {})
+    right = (inputs[a].astype("float32") @ inputs[b].astype("float32")).astype("float16")
+    assert reference.accepts(kernel, {}, inputs, [np.nextafter(right, np.float16(np.inf))])
+    assert not reference.accepts(kernel, {}, inputs, [right * np.float16(1.02)])
