@@ -1,6 +1,7 @@
 """Files that an earlier release wrote must keep working. Never write these again: add new ones beside them.
 
-Both were made from `classifier()`: the model for "llvm -mcpu=x86-64" on Linux, and the records for TARGET.
+All were made from `classifier()`: the models for "llvm -mcpu=x86-64" on Linux and for "opencl", and the
+records for TARGET.
 """
 
 import json
@@ -18,6 +19,8 @@ from tilewright.target import parse_target
 
 HERE = Path(__file__).parent
 TARGET = parse_target("llvm -mcpu=haswell", threads=2)
+IMAGE = np.sin(np.arange(16 * 12 * 12)).astype("float32").reshape(1, 16, 12, 12)
+LOGITS = np.float32([[3.9555, 0.2679, 0.3570, -2.5089, -2.8417, 1.1855, -6.8249, -1.1343, 2.0949, 6.1258]])
 
 
 def test_a_version_1_model_opens_anywhere():
@@ -29,12 +32,14 @@ def test_a_version_1_model_opens_anywhere():
 
 def test_a_version_1_model_runs_on_its_platform_and_is_refused_on_others():
     if platform(host_triple()) == ("x86_64", "linux"):
-        image = np.sin(np.arange(16 * 12 * 12)).astype("float32").reshape(1, 16, 12, 12)
-        expected = [3.9555, 0.2679, 0.3570, -2.5089, -2.8417, 1.1855, -6.8249, -1.1343, 2.0949, 6.1258]
-        assert_close(tw.load(HERE / "version1.tw").run({"image": image}).values(), [np.float32([expected])])
+        assert_close(tw.load(HERE / "version1.tw").run({"image": IMAGE}).values(), [LOGITS])
     else:
         with pytest.raises(tw.TargetError, match="built for x86_64"):
             tw.load(HERE / "version1.tw")
+
+
+def test_a_version_1_model_for_a_gpu_runs():
+    assert_close(tw.load(HERE / "version1_opencl.tw").run({"image": IMAGE}).values(), [LOGITS])
 
 
 @pytest.mark.filterwarnings("error")
