@@ -1,85 +1,35 @@
-"""Every scalar operation on every type, at the values where hardware and specification part ways."""
-
-import operator
+"""Every scalar operation on the CPU, against the interpreter."""
 
 import numpy as np
 import pytest
 from codegen.elementwise import both_ways
+from codegen.operations import assert_identical, edge_values, exact_operations, pairs, with_constants
 from host_targets import TARGETS
 
 from tilewright import te
-from tilewright.ir.expr import DTYPES, FLOATS
+from tilewright.ir.expr import DTYPES
 from tilewright.target import parse_target
 
+TYPES = [dtype for dtype in DTYPES if dtype != "float16"]  # which only GPUs have
 FORMS = [(target, lanes) for target in TARGETS for lanes in (0, 16)]
 
 
-def edge_values(dtype):
-    if dtype == "bool":
-        return np.array([False, True])
-    if dtype in FLOATS:
-        info = np.finfo(dtype)
-        sizes = [0, info.smallest_subnormal, info.tiny, 0.5, 1, 1.5, 2.5, 127.5, 256, 2**23 + 1]
-        sizes += [2.0**31, 2.0**32, 2.0**63, 2.0**64, info.max, np.inf]
-        return np.array([np.nan, *sizes, *(-float(x) for x in sizes)], dtype)
-    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-    values = (low, low + 1, -7, -2, -1, 0, 1, 2, 7, high // 2 + 1, high - 1, high)
-    return np.array([x for x in values if x >= low], dtype)
-
-
-def pairs(dtype):
-    return [grid.ravel() for grid in np.meshgrid(edge_values(dtype), edge_values(dtype))]
-
-
-def exact_operations(dtype):
-    binary, unary = ["eq", "ne"], []
-    if dtype not in FLOATS:
-        binary, unary = [*binary, "and_", "or_", "xor"], ["invert"]
-    if dtype != "bool":
-        binary += ["add", "sub", "mul", "floordiv", "lt", "le", "truediv" if dtype in FLOATS else "mod"]
-        unary += ["neg", "abs"]
-    found = {name: getattr(operator, name) for name in binary}
-    functions = {name: getattr(operator, name) for name in unary}
-    if dtype != "bool":
-        found |= {"min": te.minimum, "max": te.maximum}
-    if dtype in FLOATS:
-        functions |= {name: getattr(te, name) for name in ("sqrt", "floor", "ceil", "round")}
-    functions |= {f"as {other}": lambda a, other=other: a.astype(other) for other in DTYPES}
-    found |= {name: lambda a, _, f=f: f(a) for name, f in functions.items()}
-    found["select"] = lambda a, b: te.select(a == b, te.const(1, dtype), b)
-    found["mux"] = lambda a, b: te.mux(a, [b, a, te.const(1, dtype)])
-    return found
-
-
-def assert_identical(operations, got, expected):
-    for name, ours, theirs in zip(operations, got, expected):
-        np.testing.assert_array_equal(ours, theirs, name, strict=True)
-        if ours.dtype.kind == "f" and "min" not in name and "max" not in name:  # either zero may win a tie
-            assert (np.signbit(ours) == np.signbit(theirs))[~np.isnan(theirs)].all(), name
-
-
 @pytest.mark.parametrize(("target", "lanes"), FORMS)
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", TYPES)
 def test_exact_operations_match_the_interpreter(dtype, target, lanes):
     operations = exact_operations(dtype)
+    del operations["as float16"]
     assert_identical(operations, *both_ways(operations.values(), pairs(dtype), lanes, parse_target(target)))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", TYPES)
 def test_a_constant_operand_acts_like_one_from_memory(dtype):
-    values, operations = edge_values(dtype), {}
-    constants = [np.nan, -0.0, 1.0, np.inf] if dtype in FLOATS else {*values[[0, -1]].tolist(), 0, 1}
-    for name, f in exact_operations(dtype).items():
-        if name in ("add", "mul", "floordiv", "truediv", "mod", "min", "max", "lt", "eq", "and_", "or_"):
-            for number in constants:
-                c = te.const(number, dtype)
-                operations[f"{name}(x, {number})"] = lambda a, f=f, c=c: f(a, c)
-                operations[f"{name}({number}, x)"] = lambda a, f=f, c=c: f(c, a)
-    assert_identical(operations, *both_ways(operations.values(), [values], 0))
+    operations = with_constants(dtype)
+    assert_identical(operations, *both_ways(operations.values(), [edge_values(dtype)], 0))
 
 
 @pytest.mark.parametrize("lanes", [0, 16])
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_library_functions_match_the_interpreter(dtype, lanes):
     unary = [te.sin, te.cos, *([te.exp, te.log, te.tanh, te.erf] if dtype == "float64" else [])]
     formulas = [te.power, *(lambda a, _, f=f: f(a) for f in unary)]
