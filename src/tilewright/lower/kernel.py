@@ -34,9 +34,7 @@ def lower(plan: Plan, teams: Container[str] = ()) -> Function:
     }
     body = settle(_Lowering(plan, homes, teams).place(None, (), frozenset()), homes)
     if (copies := most_copies(body)) > MOST_COPIES:
-        reason = (
-            f"nested unrolling makes {copies} copies, and the limit is {MOST_COPIES}. Unroll fewer loops."
-        )
+        reason = f"nested unrolling makes {copies:.0f} copies, and the limit is {MOST_COPIES}. Unroll less."
         raise explained("lower the schedule", reason, plan)
     borders = [statement for tensor in kernel.outputs for statement in fill_border(homes[tensor])]
     return Function(tuple(home.buffer for home in homes.values()), kernel.sizes, (*borders, *body))

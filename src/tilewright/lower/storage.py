@@ -68,16 +68,18 @@ def needed_box(tensors: Sequence[Array], users: Block, scope: Container[Var]) ->
             if op("lt", x.indices[axis], index(extent)) not in conjuncts(x.predicate)
         }
         ends = [
-            highest(at, scope) if at in untested else minimum(highest(at, scope), extent - 1)
-            for at in indices
+            highest(at, scope) if at in untested else _clipped(highest(at, scope), extent) for at in indices
         ]
         last = reduce(maximum, ends)
         room = maximum(minimum(_most(last - start), _most(last)) + 1, 1)
-        count = last - start + 1
-        if not (count.constant and never_negative(extent - 1 - last)):
-            count = minimum(minimum(last, extent - 1) - start + 1, minimum(room, extent))
+        count = _clipped(last, extent) - start + 1
+        count = count if count.constant else minimum(count, minimum(room, extent))
         spans.append(Span(start, count, size(room)))
     return spans
+
+
+def _clipped(last: Index, extent: Size) -> Index:
+    return last if never_negative(extent - 1 - last) else minimum(last, extent - 1)
 
 
 def _most(value: Index) -> Index:

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Literal, TypeAlias
 
 from tilewright.ir.expr import TRUE
-from tilewright.ir.index import Index, Var, ceil_div, index, maximum, product
+from tilewright.ir.index import Index, Size, Var, ceil_div, index, maximum, minimum, product
 from tilewright.ir.loops import LoopKind
 from tilewright.ir.node import Expr
 from tilewright.ir.stage import Stage, Tensor
@@ -119,10 +119,13 @@ class Nest:
             if isinstance(relation, Split):
                 whole = found[relation.parent]
                 short = not whole.terms and 0 < whole.offset < relation.factor
-                found[relation.outer] = index(ceil_div(whole, relation.factor))
+                found[relation.outer] = _at_most(
+                    ceil_div(whole, relation.factor), whole.range[1] / relation.factor
+                )
                 found[relation.inner] = given.get(relation.inner, whole if short else index(relation.factor))
             else:
-                found[relation.fused] = index(product(found[part] for part in relation.parts))
+                parts = [found[part] for part in relation.parts]
+                found[relation.fused] = _at_most(product(parts), math.prod(part.range[1] for part in parts))
         return found
 
     def sized(self, given: Mapping[str, Index] | None = None) -> Nest:
@@ -166,6 +169,15 @@ class Nest:
     def passes(self) -> list[str]:
         """The reduction loops further out, between whose steps the sums are kept in memory."""
         return [name for name in self.order[: self.sweep_start] if self.reduces(name)]
+
+
+def _at_most(extent: Size, most: float) -> Index:
+    """Arithmetic on the extent of a clipped box can forget how small that is."""
+    return (
+        minimum(extent, math.ceil(most))
+        if most + 1 <= index(extent).range[1] and math.isfinite(most)
+        else index(extent)
+    )
 
 
 def fresh_name(name: str, taken: Iterable[str]) -> str:

@@ -116,7 +116,8 @@ class ContractionSpace:
             self._operand(self.right, self.columns, halves),
         )
         sizes = itemsize(self.left.dtype), itemsize(nest.stage.outputs[0].dtype)
-        return Problem(batch, rows, columns, depth, left, right, *sizes, halves)
+        known = all(isinstance(axis.size, int) for axis in nest.stage.reduce_axes)
+        return Problem(batch, rows, columns, depth, left, right, *sizes, known, halves)
 
     def _extent(self, name: str) -> int:
         group = self.grouped and self.grouped[0] == name and self.grouped[1]

@@ -224,7 +224,7 @@ class GeneralSpace:
             return 0
         made = {tensor for stage in stages[:-1] for tensor in stage.outputs}
         counts = [shared_axes(x, stage.axes) for stage in stages for x in stage.loads if x.array in made]
-        shared = min(len(stages[-1].axes) - 1, *counts)
+        shared = min([len(stages[-1].axes) - 1, *counts]) if counts else 0
         return shared if shared > 0 and all(a.size == 1 for x in stages[:-1] for a in x.axes[shared:]) else 0
 
     def _steps(self, stage: str) -> float:

@@ -33,6 +33,7 @@ class Problem(NamedTuple):
     right: Operand
     sum_size: int  # bytes
     result_size: int
+    known_depth: bool  # if not, `depth` is a guess
     halves: bool  # whether tensor cores can take it
 
 
@@ -94,7 +95,7 @@ def _tilings(p: Problem, gpu: Gpu) -> Iterator[Tiling]:
             blocks, steps = p.batch * -(-p.rows // rows) * -(-p.columns // columns), -(-p.depth // depth)
             if slices > 1 and blocks * threads > 2 * gpu.units * gpu.unit_threads:
                 continue
-            for parts in _PARTS:
+            for parts in _PARTS if p.known_depth else (1,):
                 each = -(-steps // parts)
                 if parts > 1 and (blocks * parts > 4 * gpu.units or each * (parts - 1) >= steps or each < 2):
                     continue
