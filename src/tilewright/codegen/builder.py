@@ -144,6 +144,14 @@ class Builder:
             f"{label}.end:",
         )
 
+    def repeat(self, condition: Callable[[], Value], body: Callable[[], None]) -> None:
+        label = self.fresh()[1:]
+        with self._scope() as lines:
+            self.do(f"br {condition()}, label %{label}.body, label %{label}.end", f"{label}.body:")
+            body()
+        self.do(f"br label %{label}.test", f"{label}.test:", *lines)
+        self.do(f"br label %{label}.test", f"{label}.end:")
+
     def branch(
         self, condition: Value, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None
     ) -> None:

@@ -23,9 +23,11 @@ from tilewright.ir.loops import (
     For,
     Function,
     If,
+    Let,
     MatrixProduct,
     Prefetch,
     Store,
+    While,
     access,
     map_expressions,
 )
@@ -112,6 +114,12 @@ class _Emitter:
                     b.branch(
                         self._scalar(condition), partial(self.block, body), partial(self.block, otherwise)
                     )
+                case While(condition, body):
+                    b.repeat(partial(self._scalar, condition), partial(self.block, body))
+                case Let(var, value, body):
+                    self.values.variables[var] = self._scalar(value)
+                    self.block(body)
+                    del self.values.variables[var]
                 case Store(targets, values):
                     exprs = self._current([*targets, *values])
                     for target, value in zip(exprs, self.values.of(exprs[len(targets) :])):

@@ -96,6 +96,23 @@ class If:
 
 
 @dataclass(frozen=True)
+class While:
+    """Runs `body` for as long as `condition`, which is computed anew before each pass, holds."""
+
+    condition: Expr
+    body: Block
+
+
+@dataclass(frozen=True)
+class Let:
+    """In `body`, `var` is what the int64 `value` was on entry, which must lie in the variable's range."""
+
+    var: Var
+    value: Expr
+    body: Block
+
+
+@dataclass(frozen=True)
 class Store:
     """Computes every value, then writes each to its target."""
 
@@ -193,6 +210,8 @@ class Instruction:
 Statement: TypeAlias = (
     For
     | If
+    | While
+    | Let
     | Store
     | Allocate
     | Prefetch
@@ -232,7 +251,7 @@ def statements(block: Block) -> Iterator[Statement]:
     """Every statement, each before those inside it."""
     for statement in block:
         yield statement
-        if isinstance(statement, For | If | Allocate | Team):
+        if isinstance(statement, For | If | While | Let | Allocate | Team):
             yield from statements(statement.body)
         if isinstance(statement, If):
             yield from statements(statement.otherwise)
@@ -244,7 +263,7 @@ def expressions(block: Block) -> Iterator[Expr]:
         match statement:
             case For(var):
                 yield index(var.size)
-            case If(expr) | Prefetch(_, expr):
+            case If(expr) | While(expr) | Let(_, expr) | Prefetch(_, expr):
                 yield expr
             case Store(targets, values) | Instruction(_, targets, values):
                 yield from (*targets, *values)
@@ -267,7 +286,7 @@ def inside(statement: Statement, change: Callable[[Block], Block]) -> Statement:
     """The statement with each block directly inside it changed."""
     if isinstance(statement, If):
         return If(statement.condition, change(statement.body), change(statement.otherwise))
-    if isinstance(statement, For | Allocate | Team):
+    if isinstance(statement, For | While | Let | Allocate | Team):
         return replace(statement, body=change(statement.body))
     return statement
 
@@ -286,6 +305,10 @@ def map_expressions(block: Block, change: Callable[[Expr], Expr]) -> Block:
                 return replace(statement, body=tuple(map(visit, statement.body)))
             case If(condition, body, otherwise):
                 return If(change(condition), tuple(map(visit, body)), tuple(map(visit, otherwise)))
+            case While(condition, body):
+                return While(change(condition), tuple(map(visit, body)))
+            case Let(var, value, body):
+                return Let(var, change(value), tuple(map(visit, body)))
             case Store(targets, values):
                 return Store(tuple(map(change, targets)), tuple(map(change, values)))
             case Prefetch(buffer, offset):
@@ -308,7 +331,8 @@ def with_values(block: Block, values: Mapping[Expr, Expr]) -> Block:
     known = dict(values)
     for loop in statements(block):
         if (
-            isinstance(loop, For)
+            isinstance(loop, For | Let)
+            and loop.var.extent is not None
             and loop.var not in known
             and not index(loop.var.size).free.isdisjoint(known)
         ):
@@ -317,7 +341,7 @@ def with_values(block: Block, values: Mapping[Expr, Expr]) -> Block:
             known[loop.var] = Var(loop.var.name, extent)
 
     def renamed(statement: Statement) -> Block:
-        if isinstance(statement, For) and isinstance(var := known.get(statement.var), Var):
+        if isinstance(statement, For | Let) and isinstance(var := known.get(statement.var), Var):
             return (replace(statement, var=var),)
         return (statement,)
 

@@ -20,10 +20,12 @@ from tilewright.ir.loops import (
     Function,
     If,
     Instruction,
+    Let,
     MatrixProduct,
     Prefetch,
     Store,
     Team,
+    While,
 )
 from tilewright.ir.node import Expr, walk
 from tilewright.ir.stage import Kernel, Reducer, Stage
@@ -180,6 +182,12 @@ def _block(block: Block, indent: str) -> Iterator[str]:
                 if otherwise:
                     yield f"{indent}else:"
                     yield from _block(otherwise, indent + "  ")
+            case While(condition, body):
+                yield f"{indent}while {format_expr(condition)}:"
+                yield from _block(body, indent + "  ")
+            case Let(var, value, body):
+                yield f"{indent}let {format_expr(var)} = {format_expr(value)}"
+                yield from _block(body, indent)
             case Store(targets, values):
                 lines, names = _shared([*targets, *values])
                 left, right = (", ".join(format_expr(e, names) for e in side) for side in (targets, values))
