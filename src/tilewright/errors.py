@@ -9,6 +9,14 @@ class UnsupportedError(Error):
     """Valid input that Tilewright cannot compile yet."""
 
 
+class OpenInputsError(UnsupportedError):
+    """A model that compiles once the `values` of some inputs are known, or the `shapes` of some."""
+
+    def __init__(self, message: str, values: tuple[str, ...] = (), shapes: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.values, self.shapes = values, shapes
+
+
 class ModelError(Error):
     """An ONNX or `.tw` file that is missing, damaged or not a valid model."""
 
