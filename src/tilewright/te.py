@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 
 from tilewright.errors import ExpressionError
 from tilewright.ir.evaluate import keeps_identity
-from tilewright.ir.expr import FLOATS, Hole, Op, cast, op
+from tilewright.ir.expr import FLOATS, HALVES, Hole, Op, cast, op
 from tilewright.ir.index import Index, Size, Var, size
 from tilewright.ir.node import Expr
 from tilewright.ir.stage import Reducer, Reduction, Stage, Tensor, loads_in
@@ -185,12 +185,12 @@ def reduce(
 
 
 def sum(term: Term, over: Axes) -> Term:
-    """A float16 sum is taken in float32, and so is a product that is its term, as tensor cores do."""
-    if isinstance(term, Term) and term.dtype == "float16":
+    """A sum of halves is taken in float32, and so is a product that is its term, as tensor cores do."""
+    if isinstance(term, Term) and term.dtype in HALVES:
         wide = cast(term.expr, "float32")
         if isinstance(term.expr, Op) and term.expr.name == "mul":
             wide = op("mul", *(cast(factor, "float32") for factor in term.expr.args))
-        return sum(Term(wide, term.stray), over).astype("float16")
+        return sum(Term(wide, term.stray), over).astype(term.dtype)
     return reduce(lambda a, b: [a[0] + b[0]], [0], [term], over, "sum")[0]
 
 

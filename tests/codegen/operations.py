@@ -2,6 +2,7 @@
 
 import operator
 
+import ml_dtypes
 import numpy as np
 
 from tilewright import te
@@ -12,7 +13,7 @@ def edge_values(dtype):
     if dtype == "bool":
         return np.array([False, True])
     if dtype in FLOATS:
-        info = np.finfo(dtype)
+        info = ml_dtypes.finfo(dtype)
         sizes = [0, info.smallest_subnormal, info.tiny, 0.5, 1, 1.5, 2.5, 127.5, 256, 2**23 + 1]
         sizes += [2.0**31, 2.0**32, 2.0**63, 2.0**64, info.max, np.inf]
         sizes = [float(x) for x in sizes if x == np.inf or float(x) <= float(info.max)]
@@ -60,6 +61,9 @@ def with_constants(dtype):
 
 def assert_identical(operations, got, expected):
     for name, ours, theirs in zip(operations, got, expected):
+        assert ours.dtype == theirs.dtype
+        if ours.dtype == "bfloat16":  # NumPy's tests do not know its NaN
+            ours, theirs = ours.astype("float32"), theirs.astype("float32")
         np.testing.assert_array_equal(ours, theirs, name, strict=True)
         if ours.dtype.kind == "f" and "min" not in name and "max" not in name:  # either zero may win a tie
             assert (np.signbit(ours) == np.signbit(theirs))[~np.isnan(theirs)].all(), name

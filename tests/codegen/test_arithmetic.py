@@ -10,19 +10,17 @@ from tilewright import te
 from tilewright.ir.expr import DTYPES
 from tilewright.target import parse_target
 
-TYPES = [dtype for dtype in DTYPES if dtype != "float16"]  # which only GPUs have
 FORMS = [(target, lanes) for target in TARGETS for lanes in (0, 16)]
 
 
 @pytest.mark.parametrize(("target", "lanes"), FORMS)
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_exact_operations_match_the_interpreter(dtype, target, lanes):
     operations = exact_operations(dtype)
-    del operations["as float16"]
     assert_identical(operations, *both_ways(operations.values(), pairs(dtype), lanes, parse_target(target)))
 
 
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_a_constant_operand_acts_like_one_from_memory(dtype):
     operations = with_constants(dtype)
     assert_identical(operations, *both_ways(operations.values(), [edge_values(dtype)], 0))

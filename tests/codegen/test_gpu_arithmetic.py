@@ -1,6 +1,7 @@
 """Every scalar operation in every dialect, against the interpreter. The real compilers take each text too."""
 
 import gpu_shim
+import ml_dtypes
 import numpy as np
 import pytest
 from codegen.operations import assert_identical, exact_operations, pairs, with_constants
@@ -32,9 +33,7 @@ def cases(dtypes):
 
 
 def as_bits(x):
-    return (Term(bitcast(x.expr, x.dtype.replace("float", "uint"))) if x.dtype in FLOATS else x).astype(
-        "uint64"
-    )
+    return (Term(bitcast(x.expr, f"uint{x.dtype[-2:]}")) if x.dtype in FLOATS else x).astype("uint64")
 
 
 def both_ways(formulas, arrays, kind):
@@ -92,6 +91,8 @@ def test_mathematical_functions_match_the_interpreter(kind, dtype):
         with pytest.raises(UnsupportedError, match="Use float32"):
             both_ways(functions.values(), pairs(dtype), kind)
         return
-    info = np.finfo(dtype)
+    info = ml_dtypes.finfo(dtype)
     for name, ours, theirs in zip(functions, *both_ways(functions.values(), pairs(dtype), kind)):
-        np.testing.assert_allclose(ours, theirs, 8 * info.eps, 2 * info.tiny, err_msg=name)
+        np.testing.assert_allclose(
+            ours.astype(float), theirs.astype(float), 8 * float(info.eps), 2 * float(info.tiny), err_msg=name
+        )

@@ -93,7 +93,6 @@ def test_operations_can_be_walked():
         (lambda i: 1.0 if x[i] > 0 else 0.0, ExpressionError, "te.if_then_else"),
         (lambda i, j: x[i], ExpressionError, "has 1 axes"),
         (lambda i: x[i + 1], ExpressionError, "outside axis 0"),
-        (lambda i: x[i].astype("bfloat16"), tw.UnsupportedError, "bfloat16"),
         (lambda i: te.reduce_axis((0, i)), tw.UnsupportedError, "where="),
     ],
 )

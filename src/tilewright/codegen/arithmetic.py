@@ -35,6 +35,8 @@ def binary(b: Builder, instruction: str, x: Value, y: Value, dtype: str = "") ->
 
 def convert(b: Builder, x: Value, dtype: str) -> Value:
     source = x.dtype
+    if "float16" in (source, dtype):
+        return _convert_half(b, x, dtype)
     if dtype == "bool":
         return operate(b, "ne", x, literal(0, source))
     if source in FLOATS and dtype not in FLOATS:
@@ -67,6 +69,14 @@ def dot(b: Builder, name: str, sums: Value, x: Value, y: Value) -> Value:
 
 def reinterpret(b: Builder, instruction: str, x: Value, dtype: str) -> Value:
     return b.pure(f"{instruction} {x} to {type_name(dtype, x.lanes)}", dtype, x.lanes, x)
+
+
+def _convert_half(b: Builder, x: Value, dtype: str) -> Value:
+    """Between float32 and the bits of a float16, on a CPU that has an instruction for it."""
+    half = f"<{x.lanes} x half>" if x.lanes else "half"
+    first, second = ("fptrunc", "bitcast") if dtype == "float16" else ("bitcast", "fpext")
+    middle = b.pure(f"{first} {x} to {half}", "float16", x.lanes, x)
+    return b.pure(f"{second} {half} {middle.name} to {type_name(dtype, x.lanes)}", dtype, x.lanes, middle)
 
 
 def _sign(dtype: str) -> str:

@@ -13,7 +13,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tilewright.ir.expr import itemsize
+import numpy as np
+
+from tilewright.ir.expr import HALVES, itemsize
 
 _FLOATS = {"float32": "float", "float64": "double"}
 
@@ -52,6 +54,8 @@ def literal(number: float, dtype: str) -> Value:
         return Value("0x" + struct.pack(">d", number).hex().upper(), dtype)
     if dtype == "bool":
         return Value("true" if number else "false", dtype)
+    if dtype in HALVES:  # held as their bits
+        number = np.array(number, dtype).view("int16").item()
     half = 1 << (8 * itemsize(dtype) - 1)
     return Value(str((int(number) + half) % (2 * half) - half), dtype)
 

@@ -24,7 +24,7 @@ class CpuCode:
 
     def __init__(self, plan: Plan, cpu: Cpu, cache: bool = False) -> None:
         self.function = lower(plan)
-        self.code = emit_kernel(self.function)
+        self.code = emit_kernel(self.function, cpu.converts_halves)
         self._inputs, self._cpu, self._cache = len(plan.kernel.inputs), cpu, cache
         usable = [name for name, found in INSTRUCTIONS.items() if found.feature in cpu.required_features]
         for name in self.code.instructions.difference(usable):  # LLVM would end the process

@@ -8,9 +8,9 @@ import math
 from collections.abc import Callable, Container, Sequence
 
 from tilewright import te
-from tilewright.ir.expr import Op, bitcast, const, op
+from tilewright.ir.expr import Op
 from tilewright.ir.node import Expr
-from tilewright.ir.term import Term
+from tilewright.ir.term import Term, reinterpreted, shifted
 
 _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -44,11 +44,11 @@ def expander(names: Container[str]) -> Callable[[Expr], Expr]:
 def _exp(x: Term) -> Term:
     """Results under 2e-38 are 0: subnormal arithmetic is very slow on some CPUs, and masks make many."""
     bounded = te.minimum(te.maximum(x, -86.9), 89.0)
-    shifted = bounded * math.log2(math.e) + _ROUNDER
-    n = shifted - _ROUNDER
+    biased = bounded * math.log2(math.e) + _ROUNDER
+    n = biased - _ROUNDER
     rest = bounded - n * _LN2_HIGH - n * _LN2_LOW
     # 2^(n - 1) times twice the series, because 2^128 itself has no encoding.
-    half_scale = _bits(_shift("shl", _bits(shifted, "int32") + 126, 23), "float32")
+    half_scale = reinterpreted(shifted("shl", reinterpreted(biased, "int32") + 126, 23), "float32")
     return te.select(
         x < -86.9, 0.0, _polynomial(rest, [2 / math.factorial(k) for k in range(8)]) * half_scale
     )
@@ -57,9 +57,9 @@ def _exp(x: Term) -> Term:
 def _decompose(x: Term) -> tuple[Term, Term]:
     """The n and the mantissa for which a positive x is mantissa * 2^n."""
     tiny = x < 2.0**-126
-    bits = _bits(te.select(tiny, x * 2.0**24, x), "int32")
-    exponent = _shift("shr", bits - 0x3F3504F3, 23)  # so that the mantissa is in [sqrt(1/2), sqrt(2))
-    mantissa = _bits(bits - _shift("shl", exponent, 23), "float32")
+    bits = reinterpreted(te.select(tiny, x * 2.0**24, x), "int32")
+    exponent = shifted("shr", bits - 0x3F3504F3, 23)  # so that the mantissa is in [sqrt(1/2), sqrt(2))
+    mantissa = reinterpreted(bits - shifted("shl", exponent, 23), "float32")
     return exponent.astype("float32") - te.select(tiny, 24.0, 0.0), mantissa
 
 
@@ -91,13 +91,13 @@ def _pow(x: Term, y: Term) -> Term:
     log2 = te.select(size < math.inf, log2, size.astype("float64"))
     log2 = te.select(size == 0.0, -math.inf, log2)
     bounded = te.minimum(te.maximum(y.astype("float64") * log2, -160.0), 130.0)
-    shifted = bounded + _WIDE_ROUNDER
-    rest = bounded - (shifted - _WIDE_ROUNDER)
-    scale = _bits(_shift("shl", _bits(shifted, "int64") + 1023, 52), "float64")
+    biased = bounded + _WIDE_ROUNDER
+    rest = bounded - (biased - _WIDE_ROUNDER)
+    scale = reinterpreted(shifted("shl", reinterpreted(biased, "int64") + 1023, 52), "float64")
     power = _polynomial(rest, [math.log(2) ** k / math.factorial(k) for k in range(9)]) * scale
     result = te.select((size == 1.0) | (y == 0.0), 1.0, power.astype("float32"))
     whole = te.floor(y) == y
-    negated = (_bits(x, "int32") < 0) & whole & (te.floor(y * 0.5) * 2.0 != y)
+    negated = (reinterpreted(x, "int32") < 0) & whole & (te.floor(y * 0.5) * 2.0 != y)
     return te.select((x < 0.0) & (size < math.inf) & ~whole, math.nan, te.select(negated, -result, result))
 
 
@@ -127,14 +127,6 @@ def _polynomial(x: Term, coefficients: Sequence[float]) -> Term:
     for coefficient in coefficients[-2::-1]:
         result = result * x + coefficient
     return result
-
-
-def _bits(x: Term, dtype: str) -> Term:
-    return Term(bitcast(x.expr, dtype))
-
-
-def _shift(name: str, x: Term, places: int) -> Term:
-    return Term(op(name, x.expr, const(places, x.dtype)))
 
 
 EXPANSIONS: dict[str, Callable[..., Term]] = {

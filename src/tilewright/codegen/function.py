@@ -9,6 +9,7 @@ from functools import partial
 from tilewright.codegen.arithmetic import binary
 from tilewright.codegen.builder import Builder, Module, Value, literal
 from tilewright.codegen.elementary import EXPANSIONS, expander
+from tilewright.codegen.halves import widener
 from tilewright.codegen.values import Values, stored_type
 from tilewright.errors import ScheduleError
 from tilewright.ir.index import Index, Size, ceil_div, index, known, maximum, size
@@ -50,13 +51,13 @@ class Code:
     instructions: frozenset[str]  # that it was tensorized with
 
 
-def emit_kernel(function: Function) -> Code:
+def emit_kernel(function: Function, converts_halves: bool) -> Code:
     emitter = _Emitter(Module(), _Region(Value("%workspace", "ptr")), _Region(None))
     pointers = [Value(f"%buffer{i}", "ptr") for i in range(len(function.buffers))]
     sizes = [Value(f"%size{i}", "int64") for i in range(len(function.sizes))]
     emitter.values.pointers.update(zip(function.buffers, pointers))
     emitter.values.variables.update(zip(function.sizes, sizes))
-    emitter.block(_flattened(function.body))
+    emitter.block(_flattened(function.body, converts_halves))
     parameters = ", ".join(map(str, [_CONTEXT, *pointers, emitter.memory.base, *sizes]))
     emitter.b.finish(f"void @{SYMBOL}({parameters})", "ret void")
     module = emitter.b.module
@@ -76,13 +77,13 @@ def emit_entry(function: Function) -> str:
     return str(emitter.b.module)
 
 
-def _flattened(block: Block) -> Block:
+def _flattened(block: Block, converts_halves: bool = False) -> Block:
     def rule(expr: Expr) -> Expr:
         if isinstance(expr, Access) and isinstance(expr.array, Buffer):
             return access(expr.array, [expr.array.offset(expr.indices)], expr.predicate)
         return expander(EXPANSIONS)(expr)
 
-    return map_expressions(block, rewriter(rule))
+    return map_expressions(map_expressions(block, rewriter(widener(converts_halves))), rewriter(rule))
 
 
 class _Region:

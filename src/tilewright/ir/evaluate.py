@@ -27,9 +27,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
     **{"exp": np.exp, "log": np.log, "sqrt": np.sqrt, "tanh": np.tanh, "sin": np.sin, "cos": np.cos},
-    **{"floor": np.floor, "ceil": np.ceil, "round": np.rint},
+    **{"fmod": np.fmod, "floor": np.floor, "ceil": np.ceil, "round": np.rint},
     "erf": np.vectorize(math.erf, otypes=[float]),
-    "div": lambda a, b: a / b if a.dtype.kind == "f" else a // b,
+    "div": lambda a, b: a / b if a.dtype.name in FLOATS else a // b,
 }
 
 
@@ -75,6 +75,8 @@ class _Grid:
                 return self._load(expr)
             case Op(name="cast"):
                 return _cast(self(expr.args[0]), expr.dtype)
+            case Op(name="bitcast"):
+                return self(expr.args[0]).view(expr.dtype)
             case Op(name="mux"):
                 return _mux(self(expr.args[0]), [self(option) for option in expr.args[1:]])
             case Op():
@@ -169,7 +171,7 @@ def _mux(selector: Values, options: Sequence[Values]) -> Values:
 
 
 def _cast(values: Values, dtype: str) -> Values:
-    if values.dtype.kind == "f" and dtype in INTEGERS:
+    if values.dtype.name in FLOATS and dtype in INTEGERS:
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         wide = np.nan_to_num(values.astype(np.float64), nan=0.0, posinf=np.inf, neginf=-np.inf)
         over = wide >= float(high)

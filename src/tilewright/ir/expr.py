@@ -2,7 +2,7 @@
 
 * Integers wrap on overflow. `div` and `mod` round towards minus infinity, and give 0 for a divisor of 0.
 * Floats follow IEEE 754, except that products and sums may be fused and reassociated.
-* A float16 operation is the float32 one, rounded.
+* A float16 or bfloat16 operation is the float32 one, rounded.
 * `min` and `max` give NaN if either side is NaN. `round` takes ties to even.
 * A cast from float to integer drops the fraction and saturates, and takes NaN to 0.
 * A load outside its array gives the load's `outside` value, so no expression can read stray memory.
@@ -15,13 +15,15 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from tilewright.ir.bounds import never_negative
 from tilewright.ir.index import Index, Size, index, maximum, minimum
 from tilewright.ir.node import Expr
 
-FLOATS = ("float16", "float32", "float64")
+HALVES = ("float16", np.dtype(ml_dtypes.bfloat16).name)  # importing it teaches NumPy the name
+FLOATS = (*HALVES, "float32", "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 DTYPES = (*FLOATS, *INTEGERS, "bool")
 COMPARISONS = ("lt", "le", "eq", "ne")
@@ -111,7 +113,7 @@ def load(array: Array, indices: Sequence[Size], outside: Expr | None = None) -> 
 def cast(value: Expr, dtype: str) -> Expr:
     if value.dtype == dtype:
         return value
-    if dtype == "float16" and isinstance(value, Op) and (value.name, value.args[0].dtype) == ("cast", dtype):
+    if dtype in HALVES and isinstance(value, Op) and (value.name, value.args[0].dtype) == ("cast", dtype):
         return value.args[0] if value.dtype in FLOATS else Op.intern(dtype, (value,), name="cast")
     if dtype in FLOATS and (number := value_of(value)) is not None:
         return const(number, dtype)

@@ -72,7 +72,7 @@ def format_expr(expr: Expr, names: Names | None = None, binding: int = 0) -> str
             if name not in _INFIX:
                 return f"{expr.dtype if name == 'cast' else name}({listed(expr.args)})"
             symbol, level = _INFIX[name]
-            if name == "div" and expr.dtype.startswith("float"):
+            if name == "div" and "float" in expr.dtype:
                 symbol = "/"
             parts = [format_expr(arg, names, level + (i > 0)) for i, arg in enumerate(expr.args)]
             text = f" {symbol} ".join(parts)

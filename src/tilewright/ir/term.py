@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tilewright.errors import ExpressionError
-from tilewright.ir.expr import DTYPES, FLOATS, INTEGERS, cast, const, op
+from tilewright.ir.expr import DTYPES, FLOATS, INTEGERS, bitcast, cast, const, op
 from tilewright.ir.index import Index
 from tilewright.ir.node import Expr
 
@@ -103,6 +103,16 @@ class Term:
 
     def __repr__(self) -> str:
         return repr(self.expr)
+
+
+def reinterpreted(x: Term, dtype: str) -> Term:
+    """The same bits as another type."""
+    return Term(bitcast(x.expr, dtype), x.stray)
+
+
+def shifted(name: str, x: Term, places: int) -> Term:
+    """`name` is "shl" or "shr"."""
+    return Term(op(name, x.expr, const(places, x.dtype)), x.stray)
 
 
 def checked_dtype(dtype: DTypeLike) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.errors import InputError
+from tilewright.ir.expr import FLOATS
 from tilewright.ir.index import Index, Var, index, resolve
 from tilewright.ir.node import substitute
 from tilewright.ir.stage import Kernel, Tensor
@@ -21,9 +22,9 @@ def as_array(value: Any, tensor: Tensor) -> NDArray[Any]:
             array = np.from_dlpack(value)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise InputError(f"cannot use {tensor.name!r} as an array in CPU memory: {error}") from error
-    elif not tensor.shape and isinstance(value, float if tensor.dtype.startswith("float") else int):
+    elif not tensor.shape and isinstance(value, float if tensor.dtype in FLOATS else int):
         array = np.asarray(value).astype(tensor.dtype)
-        if array.dtype.kind != "f" and array.item() != value:
+        if tensor.dtype not in FLOATS and array.item() != value:
             raise InputError(f"{tensor.name!r} is {tensor.dtype}, which cannot hold {value}.")
     else:
         raise InputError(

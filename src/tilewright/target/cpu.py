@@ -26,6 +26,11 @@ class Cpu:
         return tuple(name for name in known if f"+{name}" in self.features)
 
     @property
+    def converts_halves(self) -> bool:
+        """Whether it has instructions between float16 and float32."""
+        return architecture(self.triple) == "aarch64" or "f16c" in self.required_features
+
+    @property
     def device(self) -> str:
         """The identity that tuning records are kept under, such as "x86_64/znver4/avx512"."""
         return f"{architecture(self.triple)}/{self.name}/{vector_unit(self.required_features).name}"

@@ -7,14 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.ir.evaluate import evaluate
+from tilewright.ir.expr import FLOATS
 from tilewright.ir.index import Var, resolve
 from tilewright.ir.printer import describe_kernel
 from tilewright.ir.stage import Kernel, Tensor
 
 Arrays: TypeAlias = Mapping[Tensor, NDArray[Any]]
 
-# Of the output's largest value. A sum that differs in its last bit can round to the next float16.
-TOLERANCE, HALF_TOLERANCE = 2e-4, 4e-3
+# Of the output's largest value. A sum that differs in its last bit can round to the next half.
+TOLERANCE, _HALF_TOLERANCES = 2e-4, {"float16": 4e-3, "bfloat16": 3.2e-2}
 _KEPT_BYTES = 1 << 29
 
 
@@ -39,14 +40,16 @@ class Reference:
         while sum(array.nbytes for arrays in self._kept.values() for array in arrays) > _KEPT_BYTES:
             del self._kept[next(iter(self._kept))]
         self._kept[key] = expected
-        half = any(tensor.dtype == "float16" for stage in kernel.stages for tensor in stage.outputs)
-        tolerance = HALF_TOLERANCE if half else TOLERANCE
+        stored = (tensor.dtype for stage in kernel.stages for tensor in stage.outputs)
+        tolerance = max(_HALF_TOLERANCES.get(dtype, TOLERANCE) for dtype in stored)
         if all(_agrees(a, b, tolerance) for a, b in zip(got, expected)):
             return True
         # A result that cancels is mostly rounding error. Inputs moved by an ulp or so show how much.
         rng = np.random.default_rng(1)
         nudged = {
-            t: a * (1 + _random(rng, list(a.shape), t.dtype) * 1e-6) if a.dtype.kind == "f" else a
+            t: (a * (1 + _random(rng, list(a.shape), t.dtype) * 1e-6)).astype(a.dtype)
+            if t.dtype in FLOATS
+            else a
             for t, a in inputs.items()
         }
         nearby = evaluate(kernel.outputs, nudged, sizes)
@@ -56,7 +59,7 @@ class Reference:
 def _agrees(
     got: NDArray[Any], want: NDArray[Any], tolerance: float, nearby: NDArray[Any] | None = None
 ) -> bool:
-    if want.dtype.kind != "f":
+    if want.dtype.name not in FLOATS:
         return bool(np.array_equal(got, want))
     got, want = (np.asarray(x, np.promote_types(x.dtype, np.float32)) for x in (got, want))
     with np.errstate(invalid="ignore"):
@@ -70,6 +73,6 @@ def _largest(values: NDArray[Any]) -> float:
 
 
 def _random(rng: np.random.Generator, shape: list[int], dtype: str) -> Any:
-    if dtype.startswith("float"):
+    if dtype in FLOATS:
         return np.asarray(rng.random(shape, np.float32) - np.float32(0.5), dtype)
     return rng.integers(0, 2 if dtype == "bool" else 8, shape).astype(dtype)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from tilewright.codegen.elementary import expander
 from tilewright.codegen.gpu.dialects import Dialect
 from tilewright.codegen.gpu.values import Values, bare, identifier
-from tilewright.codegen.halves import widen
+from tilewright.codegen.halves import widener
 from tilewright.errors import UnsupportedError
 from tilewright.ir.expr import TRUE, Op
 from tilewright.ir.index import index, known
@@ -38,7 +38,7 @@ def kernel_name(launch: LaunchLoops) -> str:
 
 
 def print_launch(launch: LaunchLoops, dialect: Dialect) -> str:
-    body = map_expressions(launch.function.body, rewriter(widen))
+    body = map_expressions(launch.function.body, rewriter(widener(native=True)))
     body = map_expressions(body, rewriter(expander(dialect.lacks)))
     for expr in walk(expressions(body)):
         if isinstance(expr, Op) and expr.name in dialect.lacks:

@@ -210,8 +210,6 @@ class IterVar(PrimExpr):
 
 def element_type(dtype: Any) -> str:
     name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
-    if name == "bfloat16":
-        raise UnsupportedError(f"{name} is not supported yet. Use float32.")
     return checked_dtype({"float": "float32", "int": "int32", "uint1": "bool"}.get(name, name))
 
 
