@@ -1,5 +1,7 @@
 """Run a scheduled kernel in any GPU dialect, on the CPU, and compare it with the interpreter."""
 
+from dataclasses import replace
+
 import gpu_shim
 import numpy as np
 from kernel_runner import assert_close, random_inputs
@@ -13,6 +15,9 @@ from tilewright.target import parse_target
 
 T4, A100, H100 = (parse_target(f"nvidia/nvidia-{name}") for name in ("t4", "a100", "h100"))
 M1, VEGA = parse_target("apple/m1-gpu"), parse_target("rocm -mcpu=gfx906")
+
+# Not asked of a device, so that it is the same everywhere. Oclgrind allows as much.
+OPENCL = replace(M1, kind="opencl", name="any", warp=1, float64=True, max_arguments=128)
 
 
 class Job:
@@ -44,7 +49,15 @@ class Job:
             assert_close(got, want, tolerance)
 
 
-def assert_matches_interpreter(plan, gpu, rng, sizes=None):
-    job = Job(plan, gpu, rng, sizes)
-    job.check(job.on_device() if gpu.kind == "opencl" else job.in_shim())
-    return job
+def assert_jobs_match(jobs, tolerance=1e-5):
+    """OpenCL's run under Oclgrind, all in one process, and the others in the shim."""
+    opencl = [job for job in jobs if job.program.kind == "opencl"]
+    results = gpu_shim.oclgrind([(job.program, job.inputs) for job in opencl]) if opencl else []
+    for job, (outputs, _) in zip(opencl, results):
+        job.check(outputs, tolerance)
+    for job in jobs:
+        if job not in opencl:
+            job.check(job.in_shim(), tolerance)
+        if job.program.kind == "metal":
+            for text in job.code.texts:
+                gpu_shim.check_metal(text)

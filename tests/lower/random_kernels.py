@@ -1,21 +1,21 @@
 """Random kernels at prime sizes, and random legal schedules for them."""
 
 import contextlib
+import copy
 import math
 
 from tilewright import te
 from tilewright.errors import ScheduleError
 from tilewright.ir.layout import Layout
 from tilewright.ir.stage import Kernel, narrow_operands
+from tilewright.lower import lower_for_gpu
 from tilewright.schedule import Schedule
 from tilewright.target import parse_target
-from tilewright.target.instructions import INSTRUCTIONS
+from tilewright.target.instructions import INSTRUCTIONS, usable_instructions
 
 SIZES = (1, 2, 3, 5, 7, 11, 13, 17)
 TAILS = ("guard", "mask", "peel", "shift", "pad")
-HOST_INSTRUCTIONS = [
-    name for name, x in INSTRUCTIONS.items() if x.feature in parse_target().required_features
-]
+HOST_INSTRUCTIONS = [name for name, x in usable_instructions(parse_target()).items() if not x.widened_by]
 
 
 class KernelMaker:
@@ -177,7 +177,34 @@ def _tensorize(s, stage, random):
     s.tensorize(stage, step, name)
 
 
-def random_schedule(kernel, random):
+def _bound(s, random, gpu):
+    """Bindings and storage, each kept if the device can still run the schedule."""
+
+    def attempt(chance, primitive, *args):
+        nonlocal s
+        if random.random() < chance:
+            with contextlib.suppress(ScheduleError):
+                getattr(twin := copy.copy(s), primitive)(*args)
+                lower_for_gpu(twin.plan, gpu)
+                s = twin
+
+    for stage in reversed([name for name in s.plan.nests if s.loops(name)]):
+        placed = s.plan.nests[stage].place is not None
+        attempt(0.7 * placed, "set_scope", stage, "shared")
+        axes = ["thread.x", random.choice(["thread.y", "thread.z"]), "vthread"]
+        axes += [] if placed else ["block.x", random.choice(["block.y", "block.z"])]
+        for axis, loop in zip(random.sample(axes, len(axes)), s.loops(stage)):
+            attempt(0.7, "bind", stage, loop, axis)
+        if s.plan.nests[stage].reduces(last := s.loops(stage)[-1]):
+            attempt(0.5, "split", stage, last, random.choice([4, 32]))
+        attempt(0.6, "bind", stage, s.loops(stage)[-1], random.choice(["thread.x", "thread.y"]))
+        attempt(0.6 * placed, "double_buffer", stage, random.randint(2, 4))
+        attempt(0.1 * placed, "swizzle", stage, random.choice([32, 64, 128]))
+        attempt(0.1, "auto_unroll", stage, 16)
+    return s
+
+
+def random_schedule(kernel, random, gpu=None):
     """Tries primitives in the order that people use them, and keeps those that are accepted."""
     s = Schedule(kernel)
 
@@ -195,7 +222,8 @@ def random_schedule(kernel, random):
     for stage in list(s.plan.nests):
         attempt(0.3, s.compute_inline, stage)
     for stage in list(s.plan.nests):
-        attempt(0.15, s.cache_read, stage, random.choice(reads(stage)), random.choice(["global", "local"]))
+        chance = 0.6 if gpu else 0.15
+        attempt(chance, s.cache_read, stage, random.choice(reads(stage)), random.choice(["global", "local"]))
     for name, tensor in s.plan.tensors.items():
         attempt(0.25, s.set_layout, name, random_layout(random, tensor.rank, tensor in kernel.constants))
     for stage in list(s.plan.nests):
@@ -209,7 +237,7 @@ def random_schedule(kernel, random):
             start = random.randrange(len(loops(stage)))
             attempt(0.25, s.fuse, stage, *loops(stage)[start : start + random.randint(2, 3)])
         attempt(0.15, s.tile, stage, *random.choices(loops(stage), k=2), 2, 3, random.choice(TAILS))
-        if stage.endswith("_dot"):
+        if stage.endswith("_dot") and not gpu:
             attempt(0.9, _tensorize, s, stage, random)
         attempt(0.3, s.rfactor, stage, random.choice(loops(stage)), random.randint(0, 1))
         attempt(0.15, s.cache_write, stage, random.choice(["global", "local"]))
@@ -225,6 +253,12 @@ def random_schedule(kernel, random):
         places = [(host, loop) for host in s.plan.nests for loop in loops(host)]
         for place in random.sample(places, min(len(places), 6)):
             attempt(0.8 * (s.plan.nests[stage].place is None), s.compute_at, stage, *place)
+    if gpu:
+        try:
+            lower_for_gpu(s.plan, gpu)
+        except ScheduleError:  # most often, a thread's own buffer has a symbolic size
+            return random_schedule(kernel, random, gpu)
+        return _bound(s, random, gpu)
     for stage in [name for name in s.plan.nests if loops(name)]:
         attempt(0.05, s.compute_root, stage)
         attempt(0.4, s.parallel, stage, random.choice(loops(stage)))

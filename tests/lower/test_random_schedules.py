@@ -56,8 +56,12 @@ def test_the_cases_cover_every_primitive_and_tail():
                 seen.add("vector reduction")
             if nest.place and has_recomputed_halo(s.plan, name):
                 seen.add("recomputed halo")
-    # A CPU refuses bound loops, which test_primitives.py checks.
-    primitives = {name for name in vars(Schedule) if not name.startswith("_")} - {"bind", "loops", "stages"}
+    for_gpus = {"bind", "set_scope", "double_buffer", "swizzle", "as_matmul", "auto_unroll"}  # see gpu/
+    primitives = {name for name in vars(Schedule) if not name.startswith("_")} - {
+        *for_gpus,
+        "loops",
+        "stages",
+    }
     tails = {*TAILS, *(f"{tail} of a symbolic extent" for tail in TAILS)}
     kinds = {"symbolic", "argmax", "gather", "blocked reduction", "vector reduction", "recomputed halo"}
     assert primitives | tails | kinds <= seen

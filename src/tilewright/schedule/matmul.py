@@ -53,7 +53,7 @@ def restate(
         )
 
     def operand(suffix: str, factor: Expr, own: str) -> Stage | None:
-        at = variables()
+        at = variables() | {role: Var(role, true[role]) for role in "mn" if role not in own}
         # Total loads stay safe in the padding, where a digit runs past its axis.
         value = substitute(as_half(factor) or factor, axes_at(at))
         if any(at[role] in value.free for role in "mn" if role not in own):

@@ -42,10 +42,13 @@ _MOST_STAGED = 32  # values that one thread holds for one stage while it compute
 
 
 def pipelined(block: Block, asynchronous: bool, constants: Container[Array]) -> Block:
+    done: set[Buffer] = set()  # an inner loop's first fills stand in the body of the loop around it
+
     def changed(loop: Statement) -> Block:
         if isinstance(loop, For) and loop.kind in ("serial", "unrolled"):
-            fills = [x for x in loop.body if isinstance(x, Team) and _filled(x) and not x.ahead]
+            fills = [x for x in loop.body if isinstance(x, Team) and set(_filled(x)) - done]
             if fills:
+                done.update(buffer for team in fills for buffer in _filled(team))
                 return _pipelined(loop, fills, asynchronous, constants)
         return (loop,)
 

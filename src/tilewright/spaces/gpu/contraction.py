@@ -21,6 +21,7 @@ from tilewright.spaces.gpu.strides import pack_innermost, run_along, stride_alon
 from tilewright.spaces.gpu.tilings import FMA, STAGING_SKEW, Operand, Problem, Tiling, ranked_tilings
 from tilewright.spaces.space import Candidate
 from tilewright.target import Gpu
+from tilewright.target.matrix import MATRIX_INSTRUCTIONS
 
 _FEWEST = 4  # rows or columns; with fewer, no operand is read often enough to be worth sharing
 _MOST_UNROLLED = 16  # terms of a step
@@ -205,8 +206,10 @@ class ContractionSpace:
         if t.instruction == FMA:
             s.set_layout(stage, Layout(((0, 1), (outer, 1), (inner, 1)), skew=(1, t.row_skew(operand))))
         else:
-            s.set_layout(stage, Layout(((0, 1), (inner, min(width, 64)), (outer, 1), (inner, 1))))
-            s.swizzle(stage, 2 * min(width, 64))
+            whole_rows = MATRIX_INSTRUCTIONS[t.instruction].asynchronous and not operand.deep
+            row = min((t.tile_rows, t.tile_columns)[own - 1] if whole_rows else width, 64)
+            s.set_layout(stage, Layout(((0, 1), (inner, row), (outer, 1), (inner, 1))))
+            s.swizzle(stage, 2 * row)
         s.double_buffer(stage, t.copies)
         s.reorder(stage, loops[outer], loops[inner])
         self._together(stage, [loops[outer], loops[inner]], operand.run, width, t)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.ir.choose import Choices
-from tilewright.ir.index import known
+from tilewright.ir.index import typical
 from tilewright.schedule import Schedule
 from tilewright.spaces.gpu import machine
 from tilewright.spaces.gpu.contraction import ContractionSpace
@@ -46,7 +46,7 @@ class WinogradSpace:
         return ContractionSpace.match(s, gpu, stage) or GeneralSpace(s, gpu, stage)
 
     def _shape(self, stage: str) -> list[int]:
-        return [known(n) for n in self.s.plan.nests[stage].stage.outputs[0].shape]
+        return [typical(n) for n in self.s.plan.nests[stage].stage.outputs[0].shape]
 
     def _one_tile_each(self, first: str, second: str, point: list[str], tile: list[str]) -> None:
         s, threads = self.s, min(_THREADS, self.gpu.max_threads, self.gpu.max_block[0])
