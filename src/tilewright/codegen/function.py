@@ -117,10 +117,8 @@ class _Emitter:
                     )
                 case While(condition, body):
                     b.repeat(partial(self._scalar, condition), partial(self.block, body))
-                case Let(var, value, body):
+                case Let(var, value):
                     self.values.variables[var] = self._scalar(value)
-                    self.block(body)
-                    del self.values.variables[var]
                 case Store(targets, values):
                     exprs = self._current([*targets, *values])
                     for target, value in zip(exprs, self.values.of(exprs[len(targets) :])):
@@ -144,6 +142,9 @@ class _Emitter:
                     raise ScheduleError(f"{instruction} is a GPU's instruction. Build for a CUDA target.")
                 case Fail(status):
                     b.do(f"ret i32 {status}", f"{b.fresh()[1:]}:")
+        for statement in block:
+            if isinstance(statement, Let):
+                self.values.variables.pop(statement.var, None)
 
     def field(self, record: Value, slot: int, dtype: str) -> Value:
         """One of a record's 8-byte fields."""

@@ -76,6 +76,8 @@ def _joins(node: Node, users: list[tuple[Node, _Draft]], traits: dict[Node, Trai
     drafts = {draft for _, draft in users}
     if node.op is ops.identity or any(len(draft.nodes) >= _MOST_NODES for draft in drafts):
         return False  # a copy is there to change the layout
+    if traits[node].opaque or any(traits[reader].opaque for reader, _ in users):
+        return False
     fed = [draft.anchor for reader, draft in users if reader in draft.prologue and draft.anchor]
     if traits[node].moves:
         # A window reads each element many times, and wants it stored with a border.

@@ -14,6 +14,7 @@ class Traits:
     by_rows: bool  # each row along the last axis is computed on its own, with no contraction
     aligned: frozenset[Value]  # inputs that are read only at the element being computed
     row_aligned: frozenset[Value]  # inputs that are read only in the row being computed
+    opaque: bool = False  # has a procedure, so it is a kernel of its own
 
     @property
     def anchors(self) -> bool:
@@ -24,6 +25,8 @@ class Traits:
 def traits_of(node: Node) -> Traits:
     tensors, result = node.define()
     stages = stages_behind([result], tensors)
+    if any(stage.procedure for stage in stages):
+        return Traits(False, False, False, frozenset(), frozenset(), opaque=True)
     leading = result.shape[:-1]
 
     def rowwise(stage: Stage, read: Load) -> bool:

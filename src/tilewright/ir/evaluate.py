@@ -15,12 +15,14 @@ from numpy.typing import NDArray
 
 from tilewright.ir.expr import FLOATS, INTEGERS, Array, Const, Load, Op
 from tilewright.ir.index import Clamped, Compound, Index, Var, resolve
+from tilewright.ir.loops import Access, Allocate, Block, For, If, Let, Store, While
 from tilewright.ir.node import Expr, substitute
-from tilewright.ir.stage import Reducer, Reduction, Stage, Tensor, stages_behind
+from tilewright.ir.stage import Procedure, Reducer, Reduction, Stage, Tensor, stages_behind
 
 Values: TypeAlias = NDArray[Any]
 
 _MOST_HELD = 2**24  # terms of a reduction that are in memory at once
+_MOST_STEPS = 2**13
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "mod": np.mod, "neg": np.negative},
     **{"abs": np.abs, "min": np.minimum, "max": np.maximum, "pow": np.power, "select": np.where},
@@ -42,6 +44,12 @@ def evaluate(
         for stage in stages_behind(outputs, inputs):
             arrays.update(zip(stage.outputs, _run(stage, arrays, sizes or {})))
     return [arrays[tensor] for tensor in outputs]
+
+
+def is_quick(output: Tensor) -> bool:
+    """Whether the interpreter would soon be done. It takes a procedure's steps one at a time."""
+    efforts = [stage.procedure.effort for stage in stages_behind([output]) if stage.procedure]
+    return all(isinstance(effort, int) and effort <= _MOST_STEPS for effort in efforts)
 
 
 def keeps_identity(reducer: Reducer) -> bool:
@@ -75,6 +83,8 @@ class _Grid:
                 return self._load(expr)
             case Op(name="cast"):
                 return _cast(self(expr.args[0]), expr.dtype)
+            case Op(name="bitcast"):
+                return self(expr.args[0]).view(expr.dtype)
             case Op(name="bitcast"):
                 return self(expr.args[0]).view(expr.dtype)
             case Op(name="mux"):
@@ -113,7 +123,68 @@ def _run(stage: Stage, arrays: Mapping[Array, Values], sizes: Mapping[Var, int])
     if stage.reduction:
         wide = _Grid((*stage.axes, *stage.reduce_axes), arrays, sizes)
         grid.values.update(zip(stage.reduction.totals, _reduce(stage.reduction, wide, len(stage.axes))))
-    return [np.broadcast_to(grid(value), grid.shape) for value in stage.values]
+    results = [np.broadcast_to(grid(value), grid.shape) for value in stage.values]
+    if stage.procedure:
+        results = [np.array(result) for result in results]
+        _Tasks(stage.procedure, {**arrays, **dict(zip(stage.outputs, results))}, sizes).run()
+    return results
+
+
+class _Tasks(_Grid):
+    """Runs all of a procedure's tasks in step. `active` marks those that have reached a statement."""
+
+    def __init__(
+        self, procedure: Procedure, arrays: Mapping[Array, Values], sizes: Mapping[Var, int]
+    ) -> None:
+        arrays = dict(arrays)
+        for tensor in procedure.scratch:
+            arrays[tensor] = np.zeros([resolve(n, sizes) for n in tensor.shape], tensor.dtype)
+        super().__init__(procedure.tasks, arrays, sizes)
+        self.body, self.bound = procedure.body, self.values
+        self.variables: dict[Array, Values] = {}
+
+    def run(self) -> None:
+        self._block(self.body, np.ones(self.shape, bool))
+
+    def _block(self, block: Block, active: Values) -> None:
+        for statement in block if active.any() else ():
+            match statement:
+                case For(var, body):
+                    extent = self._now(var.extent or var)
+                    for step in range(extent.max()):
+                        self.bound[var] = np.array(step, np.int64)
+                        self._block(body, active & (step < extent))
+                case While(condition, body):
+                    going = active
+                    while (going := going & self._now(condition)).any():
+                        self._block(body, going)
+                case If(condition, body):
+                    self._block(body, active & self._now(condition))
+                case Let(var, value):
+                    self.bound[var] = self._now(value)
+                case Allocate(buffer, body):
+                    self.variables[buffer] = np.zeros(self.shape, buffer.dtype)
+                    self._block(body, active)
+                case Store((Access(array=variable),), (value,)):
+                    self.variables[variable] = np.where(active, self._now(value), self.variables[variable])
+                case Store((Load() as target,), (value,)):
+                    self._store(target, self._now(value), active)
+
+    def _store(self, target: Load, value: Values, active: Values) -> None:
+        array, indices = self.arrays[target.array], [self(at) for at in target.indices]
+        for at, n in zip(indices, array.shape):
+            active = active & (at >= 0) & (at < n)
+        *indices, value = (np.broadcast_to(x, self.shape)[active] for x in (*indices, value))
+        array[None][(np.zeros(len(value), int), *indices)] = value
+
+    def _now(self, expr: Expr) -> Values:
+        self.values = dict(self.bound)  # whatever else was computed may have changed
+        return self(expr)
+
+    def _compute(self, expr: Expr) -> Any:
+        if isinstance(expr, Access):
+            return self.variables[expr.array]
+        return np.array(self._load(expr)) if isinstance(expr, Load) else super()._compute(expr)
 
 
 def _reduce(reduction: Reduction, grid: _Grid, kept: int) -> list[Values]:

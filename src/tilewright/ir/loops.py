@@ -105,11 +105,10 @@ class While:
 
 @dataclass(frozen=True)
 class Let:
-    """In `body`, `var` is what the int64 `value` was on entry, which must lie in the variable's range."""
+    """For the rest of its block, `var` is what the int64 `value` is now, which must be in its range."""
 
     var: Var
     value: Expr
-    body: Block
 
 
 @dataclass(frozen=True)
@@ -251,7 +250,7 @@ def statements(block: Block) -> Iterator[Statement]:
     """Every statement, each before those inside it."""
     for statement in block:
         yield statement
-        if isinstance(statement, For | If | While | Let | Allocate | Team):
+        if isinstance(statement, For | If | While | Allocate | Team):
             yield from statements(statement.body)
         if isinstance(statement, If):
             yield from statements(statement.otherwise)
@@ -286,7 +285,7 @@ def inside(statement: Statement, change: Callable[[Block], Block]) -> Statement:
     """The statement with each block directly inside it changed."""
     if isinstance(statement, If):
         return If(statement.condition, change(statement.body), change(statement.otherwise))
-    if isinstance(statement, For | While | Let | Allocate | Team):
+    if isinstance(statement, For | While | Allocate | Team):
         return replace(statement, body=change(statement.body))
     return statement
 
@@ -307,8 +306,8 @@ def map_expressions(block: Block, change: Callable[[Expr], Expr]) -> Block:
                 return If(change(condition), tuple(map(visit, body)), tuple(map(visit, otherwise)))
             case While(condition, body):
                 return While(change(condition), tuple(map(visit, body)))
-            case Let(var, value, body):
-                return Let(var, change(value), tuple(map(visit, body)))
+            case Let(var, value):
+                return Let(var, change(value))
             case Store(targets, values):
                 return Store(tuple(map(change, targets)), tuple(map(change, values)))
             case Prefetch(buffer, offset):

@@ -91,7 +91,7 @@ def format_stages(stages: Iterable[Stage], given: Names | None = None) -> str:
     """`given` replaces the names of tensors and variables."""
     lines = []
     for stage in stages:
-        body, names = _shared(stage.exprs, given)
+        body, names = _shared(stage.formulas, given)
         lines.append(f"for {_ranges(stage.axes, names) or 'one element'}:")
         if reduction := stage.reduction:
             terms = ", ".join(format_expr(term, names) for term in reduction.terms)
@@ -103,6 +103,9 @@ def format_stages(stages: Iterable[Stage], given: Names | None = None) -> str:
         for tensor, value in zip(stage.outputs, stage.values):
             body.append(f"{names.get(tensor) or _name(tensor.name)}[{point}] = {format_expr(value, names)}")
         lines += [f"  {line}" for line in body]
+        if procedure := stage.procedure:
+            lines.append(f"then for {_ranges(procedure.tasks) or 'one task'}:")
+            lines += _block(procedure.body, "  ")
     return "\n".join(lines)
 
 
@@ -185,9 +188,8 @@ def _block(block: Block, indent: str) -> Iterator[str]:
             case While(condition, body):
                 yield f"{indent}while {format_expr(condition)}:"
                 yield from _block(body, indent + "  ")
-            case Let(var, value, body):
+            case Let(var, value):
                 yield f"{indent}let {format_expr(var)} = {format_expr(value)}"
-                yield from _block(body, indent)
             case Store(targets, values):
                 lines, names = _shared([*targets, *values])
                 left, right = (", ".join(format_expr(e, names) for e in side) for side in (targets, values))

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NoReturn
+from typing import Any, NoReturn
+
+from numpy.typing import NDArray
 
 from tilewright.errors import ExpressionError
 from tilewright.ir.expr import INTEGERS, Array, Const, Hole, Load, Op, all_of, cast, in_range, load, op
-from tilewright.ir.index import Clamped, Index, Var, clamped, index
+from tilewright.ir.index import Clamped, Index, Size, Var, clamped, index
 from tilewright.ir.layout import Layout
+from tilewright.ir.loops import Block, expressions, map_expressions
 from tilewright.ir.node import Expr, rewriter, substitute, walk
 from tilewright.ir.overreach import overreach
 from tilewright.ir.term import Operand, Term, number, stray_read, unify
@@ -105,21 +108,48 @@ class Reduction:
 
 
 @dataclass(frozen=True, eq=False)
+class Procedure:
+    """Loops that change a stage's result in place. `body` runs for each point of `tasks`, in any order.
+
+    Its stores target a Load of the result or of `scratch`, and one that falls outside does nothing.
+    No task touches an element that another writes. `effort` is roughly how many steps one takes.
+    """
+
+    tasks: tuple[Var, ...]
+    scratch: tuple[Tensor, ...]
+    body: Block
+    effort: Size
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        extents = [*(task.size for task in self.tasks), *(n for t in self.scratch for n in t.shape)]
+        return (*map(index, extents), *expressions(self.body))
+
+
+@dataclass(frozen=True, eq=False)
 class Stage:
-    """Defines each of `outputs`, at the point `axes`, as the matching one of `values`."""
+    """Defines each of `outputs`, at the point `axes`, as the matching one of `values`.
+
+    A `procedure` then runs over the whole result, as a sort, a scan or a scatter does.
+    """
 
     outputs: tuple[Tensor, ...]
     axes: tuple[Var, ...]
     values: tuple[Expr, ...]
     reduction: Reduction | None = None
+    procedure: Procedure | None = None
 
     @property
     def reduce_axes(self) -> tuple[Var, ...]:
         return self.reduction.axes if self.reduction else ()
 
     @property
-    def exprs(self) -> tuple[Expr, ...]:
+    def formulas(self) -> tuple[Expr, ...]:
         return (*self.reduction.terms, *self.values) if self.reduction else self.values
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return (*self.formulas, *self.procedure.exprs) if self.procedure else self.formulas
 
     @cached_property
     def loads(self) -> tuple[Load, ...]:
@@ -127,12 +157,15 @@ class Stage:
 
     @cached_property
     def reads(self) -> tuple[Tensor, ...]:
-        return tuple(dict.fromkeys(x.array for x in self.loads if isinstance(x.array, Tensor)))
+        own = (*self.outputs, *self.procedure.scratch) if self.procedure else ()
+        found = dict.fromkeys(x.array for x in self.loads)
+        return tuple(array for array in found if isinstance(array, Tensor) and array not in own)
 
     def map(self, change: Callable[[Expr], Expr]) -> Stage:
         """The stage with each of its expressions changed."""
         reduction = self.reduction and replace(self.reduction, terms=tuple(map(change, self.reduction.terms)))
-        return replace(self, values=tuple(map(change, self.values)), reduction=reduction)
+        steps = self.procedure and replace(self.procedure, body=map_expressions(self.procedure.body, change))
+        return replace(self, values=tuple(map(change, self.values)), reduction=reduction, procedure=steps)
 
     def inlining(self, producer: Stage) -> Stage:
         """The stage with the producer's definition in place of each load from it.
@@ -187,6 +220,8 @@ def contraction_operands(stage: Stage) -> tuple[Load, Load] | None:
     match factors(stage):
         case (Load() as a, Load() as b) if a is not b:
             return a, b
+        case (Op(name="cast", dtype="int32", args=(Load() as a,)), Op(name="cast", args=(Load() as b,))):
+            return (a, b) if a is not b and {a.dtype, b.dtype} <= set(INTEGERS) else None
     return half_operands(stage)
 
 
@@ -196,6 +231,11 @@ def narrow_operands(stage: Stage, dtypes: tuple[str, str]) -> tuple[Expr, Expr] 
         case (Op(name="cast", dtype="int32", args=(a,)), Op(name="cast", args=(b,))):
             return next((pair for pair in ((a, b), (b, a)) if (pair[0].dtype, pair[1].dtype) == dtypes), None)
     return None
+
+
+def is_small(data: NDArray[Any]) -> bool:
+    """Whether these are int8 weights of which any two, each times a uint8, sum within an int16."""
+    return data.dtype == "int8" and bool(data.min(initial=0) >= -64 and data.max(initial=0) <= 64)
 
 
 def factors(stage: Stage) -> tuple[Expr, ...]:
@@ -253,6 +293,7 @@ class Kernel:
     outputs: tuple[Tensor, ...]
     layouts: Mapping[Tensor, Layout] = field(default_factory=dict)
     constants: frozenset[Tensor] = frozenset()
+    small: frozenset[Tensor] = frozenset()  # the constants that `is_small` holds for
 
     @staticmethod
     def of(tensors: Sequence[Tensor]) -> Kernel:

@@ -15,6 +15,7 @@ from tilewright.ir.loops import Allocate, Block, For, Function, Store, Team, whe
 from tilewright.lower.accesses import read, targets
 from tilewright.lower.matrix import lower_matrix
 from tilewright.lower.prefetch import prefetches
+from tilewright.lower.procedure import lower_procedure
 from tilewright.lower.reduction import lower_reduction
 from tilewright.lower.storage import Home, Span, fill_border, needed_box, settle, whole
 from tilewright.lower.unrolling import most_copies, unroll_short_loops
@@ -53,7 +54,7 @@ class _Lowering:
             private = [tensor for tensor in nest.stage.outputs if tensor not in self.homes]
             still = scope - self.threads if name in self.teams else scope
             box = needed_box(private, body, still) if private else None
-            if plan.is_output(name) or (box is not None and nest.stored_at is not None):
+            if plan.is_output(name) or (box is not None and nest.is_whole):
                 shape = whole(nest.stage.outputs[0].shape)
                 box = [_covering(span, read) for span, read in zip(shape, box or shape)]
             if box is None:
@@ -62,6 +63,8 @@ class _Lowering:
             work = self.stage(
                 name, whole([axis.size for axis in nest.stage.axes]) if restated else box, still
             )
+            if nest.stage.procedure:
+                body = (*lower_procedure(name, nest.stage.procedure, name in self.teams), *body)
             body = (Team(name, work), *body) if name in self.teams else (*work, *body)
             spans = box if restated else [_padded(nest, axis, span) for axis, span in zip(nest.axes, box)]
             homes: dict[Array, Home] = {

@@ -20,7 +20,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     end = axis + indices.rank
 
     def element(*at: Term) -> Term:
-        return x[(*at[:axis], _wrapped(indices[at[axis:end]], x.shape[axis]), *at[end:])]
+        return x[(*at[:axis], wrapped(indices[at[axis:end]], x.shape[axis]), *at[end:])]
 
     return te.compute(replaced(x.shape, axis, *indices.shape), element, "gather")
 
@@ -34,7 +34,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         raise ExpressionError(f"indices of shape {indices.shape} do not fit {x.shape} along axis {axis}.")
 
     def element(*at: Term) -> Term:
-        return x[replaced(at, axis, _wrapped(indices[at], x.shape[axis]))]
+        return x[replaced(at, axis, wrapped(indices[at], x.shape[axis]))]
 
     return te.compute(indices.shape, element, "gather_elements")
 
@@ -68,6 +68,6 @@ def _widened(i: Term) -> Term:
     return i.astype("int64")
 
 
-def _wrapped(i: Term, size: Size) -> Term:
+def wrapped(i: Term, size: Size) -> Term:
     i = _widened(i)
     return te.select(i < 0, i + size, i)

@@ -7,7 +7,7 @@ from tilewright.ir.index import Index
 from tilewright.ir.stage import half_operands, loads_in, narrow_operands
 from tilewright.schedule.nest import Loop, Nest, Split
 from tilewright.schedule.plan import Plan
-from tilewright.target.instructions import INSTRUCTIONS
+from tilewright.target.instructions import INSTRUCTIONS, suits
 from tilewright.target.matrix import MATRIX_INSTRUCTIONS
 
 MOST_LANES = 256
@@ -17,7 +17,10 @@ MOST_COPIES = 2048  # of one statement, by unrolling
 def problems(plan: Plan, changed: Iterable[str]) -> Iterator[str]:
     """Why a plan is not valid, given that only the loops of the `changed` stages are new."""
     for name in changed:
-        yield from _loop_problems(plan.nests[name])
+        yield from _loop_problems(nest := plan.nests[name])
+        for tag in (loop.tag for loop in nest.loops if loop.tag in INSTRUCTIONS):
+            if not suits(INSTRUCTIONS[tag], nest.stage, plan.kernel):
+                yield f"{tag} would saturate, unless it reads a model's own weights of 7 bits."
     # Consumers first: checking a placement follows those of the stage's consumers.
     for name, nest in reversed(list(plan.nests.items())):
         if nest.place and (problem := placement_problem(plan, name, nest.place)):
@@ -51,6 +54,9 @@ def placement_problem(plan: Plan, stage: str, place: tuple[str, str]) -> str | N
         return f"{stage!r} is an output, so all of it is computed once, at the root."
     if plan.nests[stage].stored_at is not None:
         return f"as_matmul has replaced the axes of {stage!r}, so all of it is computed at the root."
+    for name in (stage, host):
+        if plan.nests[name].stage.procedure:
+            return f"{name!r} ends in a procedure, which works on whole tensors at the root."
     if order.index(host) <= order.index(stage):
         return f"{host!r} does not use {stage!r}."
     nest = plan.nests[host]

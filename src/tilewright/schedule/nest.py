@@ -81,6 +81,11 @@ class Nest:
             axes[fresh_name(axis.name, axes)] = axis
         return Nest(stage, axes, tuple(map(Loop, axes)))
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether all of the stage is computed, however little of it is read."""
+        return self.stored_at is not None or self.stage.procedure is not None
+
     @cached_property
     def order(self) -> list[str]:
         return [loop.name for loop in self.loops]

@@ -84,3 +84,5 @@ class Plan:
             for guest in self.guests((name, loop.name)):
                 yield from self._outline(guest, indent)
         yield f"{indent}compute {name!r}"
+        if nest.stage.procedure:
+            yield f"run the procedure of {name!r}"

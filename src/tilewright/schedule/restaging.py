@@ -24,6 +24,7 @@ def inline(plan: Plan, stage: str) -> Plan:
         nest = nests[name]
         axes, reads = dict(nest.axes), [x for x in nest.stage.loads if x.array in producer.outputs]
         if producer.reduction:
+            _check_no_procedure(plan, name)
             if nest.stage.reduction or len({x.indices for x in reads}) > 1 or is_inside(reads[0]) is not TRUE:
                 refuse(
                     f"{stage!r} is a reduction, and {name!r} reduces too, reads several of its elements "
@@ -155,7 +156,13 @@ def reverse_compute_at(plan: Plan, stage: str, producer: str, loop: str) -> Plan
     return replace(plan, nests={**plan.nests, **changed})
 
 
+def _check_no_procedure(plan: Plan, stage: str) -> None:
+    if plan.nests[stage].stage.procedure:
+        refuse(f"{stage!r} ends in a procedure, whose loops are fixed. It stays a stage of its own.")
+
+
 def _check_own_axes(plan: Plan, stage: str) -> None:
+    _check_no_procedure(plan, stage)
     if plan.nests[stage].stored_at is not None:
         refuse(f"as_matmul has replaced the axes of {stage!r}. Schedule its product instead.")
 

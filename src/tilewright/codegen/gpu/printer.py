@@ -18,8 +18,10 @@ from tilewright.ir.loops import (
     For,
     If,
     Instruction,
+    Let,
     Store,
     Team,
+    While,
     accesses,
     buffer_of,
     expressions,
@@ -122,6 +124,14 @@ class _Printer:
                     yield from self._with_definitions()
                     yield from self._braced(f"if ({test}) ", body)
                     yield from self._braced("else ", otherwise) if otherwise else ()
+                case While(condition, body):
+                    test = self._text(condition)
+                    yield from self._braced(
+                        "while (true) ", body, *self._with_definitions(f"if (!({test})) break;")
+                    )
+                case Let(var, value):
+                    kind, text = values.type(var), self._text(value)
+                    yield from self._with_definitions(f"const {kind} {values.name(var)} = ({kind})({text});")
                 case Allocate(buffer, body):
                     kind = values.c.stored_type(buffer.dtype)
                     first = f"{kind} {values.name(buffer)}[{known(buffer.elements)}];"

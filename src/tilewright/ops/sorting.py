@@ -1,0 +1,123 @@
+"""Operators that put things in order, each with a binary heap of indices.
+
+Equal values keep the order of their indices, and NaN counts as greater than every number.
+"""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from tilewright import te
+from tilewright.ir.expr import FLOATS
+from tilewright.ir.index import Size
+from tilewright.ir.stage import Tensor
+from tilewright.ir.term import Operand, Term
+from tilewright.ops.axes import checked_axis, replaced, without
+from tilewright.ops.procedures import Steps, updated
+
+Order: TypeAlias = Callable[[Term, Term], Term]
+_LEVELS = 32  # steps for each index that goes through a heap, roughly
+
+
+class Heap:
+    """The indices in `slot(0)` to `slot(count - 1)`, of which none is `above` the one at the top."""
+
+    def __init__(
+        self, p: Steps, slot: Callable[[Operand], Term], most: Size, count: Term, above: Order
+    ) -> None:
+        self.p, self.slot, self.most, self.above = p, slot, most, above
+        self.count = p.variable(count, "count")
+        with p.loop(most, self.count // 2) as step:
+            self.sink(parent := self.count // 2 - 1 - step, slot(parent))
+
+    def sink(self, position: Operand, value: Term) -> None:
+        """Put an index in place of the one at `position`, and move it down to where it belongs."""
+        p, slot = self.p, self.slot
+        item, hole, going = p.variable(value, "item"), p.variable(position, "hole"), p.variable(True, "going")
+        with p.as_long_as(going & (2 * hole + 1 < self.count)):
+            left, right = 2 * hole + 1, te.minimum(2 * hole + 2, self.count - 1)
+            child = p.variable(te.select(self.above(slot(right), slot(left)), right, left), "child")
+            p.set(going, self.above(slot(child), item))
+            with p.when(going):
+                p.set(slot(hole), slot(child))
+                p.set(hole, child)
+        p.set(slot(hole), item)
+
+    def pop(self) -> Term:
+        top = self.p.variable(self.slot(0), "top")
+        self.p.set(self.count, self.count - 1)
+        self.sink(0, self.slot(self.count))
+        return top
+
+    def sort(self) -> None:
+        """Leave the slots in order, with the top one last."""
+        with self.p.as_long_as(self.count > 1):
+            top = self.pop()
+            self.p.set(self.slot(self.count), top)
+
+
+def less(a: Term, b: Term) -> Term:
+    if a.dtype == "bool":
+        return ~a & b
+    return (a < b) | ((a == a) & (b != b)) if a.dtype in FLOATS else a < b
+
+
+def by_value(value: Callable[[Term], Term], descending: bool) -> Order:
+    """Whether one index comes before another."""
+
+    def before(i: Term, j: Term) -> Term:
+        a, b = (value(j), value(i)) if descending else (value(i), value(j))
+        return less(a, b) | (~less(b, a) & (i < j))
+
+    return before
+
+
+def top_indices(x: Tensor, *, k: Size, axis: int, largest: bool) -> Tensor:
+    """The indices of the `k` largest or smallest elements along an axis, in order. It takes n log k steps."""
+    axis = checked_axis(axis, x.rank)
+    n = x.shape[axis]
+
+    def steps(p: Steps, out: Tensor, *line: Term) -> None:
+        def along(tensor: Tensor) -> Callable[[Operand], Term]:
+            return lambda i: tensor[(*line[:axis], i, *line[axis:])]
+
+        value, slot = along(x), along(out)
+        before = by_value(value, largest)
+        heap = Heap(p, slot, k, te.const(k, "int64"), lambda i, j: before(j, i))
+        worst = p.variable(value(slot(0)), "worst")
+        with p.loop(n - k) as step:
+            new = value(step + k)
+            with p.when(less(worst, new) if largest else less(new, worst)):
+                heap.sink(0, step + k)
+                p.set(worst, value(slot(0)))
+        heap.sort()
+
+    shape, lines = replaced(x.shape, axis, k), without(x.shape, [axis])
+    return updated(shape, lambda *at: at[axis], lines, steps, n + k * _LEVELS, "top_indices")
+
+
+def sort_rows(x: Tensor) -> Tensor:
+    """The indices of a matrix's rows, in the order of a dictionary."""
+    rows, width = x.shape
+
+    def steps(p: Steps, out: Tensor) -> None:
+        def after(i: Term, j: Term) -> Term:
+            column = p.variable(0, "column")
+            a, b = x[i, column], x[j, column]
+            with p.as_long_as((column < width - 1) & ~less(a, b) & ~less(b, a)):
+                p.set(column, column + 1)
+            return by_value(lambda row: x[row, column], descending=False)(j, i)
+
+        Heap(p, lambda i: out[i], rows, te.const(rows, "int64"), after).sort()
+
+    return updated((rows,), lambda i: i, (), steps, rows * _LEVELS, "sort_rows")
+
+
+def starts_a_run(x: Tensor) -> Tensor:
+    """For each row of a matrix, whether it differs from the one before."""
+    column = te.reduce_axis(x.shape[1], "column")
+
+    def element(i: Term) -> Term:
+        a, b = x[i, column], x.padded((i - 1, column), 0)
+        return te.reduce(lambda u, v: [u[0] | v[0]], [False], [less(a, b) | less(b, a)], column)[0] | (i == 0)
+
+    return te.compute(x.shape[:1], element, "starts_a_run")
