@@ -8,7 +8,7 @@ import tilewright as tw
 from tilewright import te
 from tilewright.lower import lower
 from tilewright.target import parse_target
-from tilewright.target.instructions import INSTRUCTIONS
+from tilewright.target.instructions import INSTRUCTIONS, usable_instructions
 
 
 def matmul_relu(rows=13, depth=19, columns=37):
@@ -119,7 +119,7 @@ def tensorized(name, rows=5, depth=23, columns=35):
 
 
 @pytest.mark.parametrize(
-    "name", [n for n, x in INSTRUCTIONS.items() if x.feature in parse_target().required_features]
+    "name", [n for n, x in usable_instructions(parse_target()).items() if not x.widened_by]
 )
 def test_tensorize_is_exact_over_the_whole_range_of_its_types(name):
     kernel, rng = tw.build(tensorized(name)), np.random.default_rng(0)
@@ -143,7 +143,7 @@ def test_tensorize_emits_its_instruction(name, cpu):
 
 
 def test_an_instruction_that_the_target_lacks_is_an_error():
-    with pytest.raises(tw.TargetError, match=r"lacks avx512vnni\. It has: pmaddwd, vpmaddwd"):
+    with pytest.raises(tw.TargetError, match=r"lacks avx512vnni\. It has: .*vpmaddwd, pmaddwd"):
         tw.build(tensorized("vpdpbusd"), target="llvm -mcpu=haswell")
 
 

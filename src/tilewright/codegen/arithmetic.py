@@ -2,7 +2,6 @@
 
 from tilewright.codegen.builder import Builder, Value, literal, type_name, type_suffix
 from tilewright.ir.expr import FLOATS, itemsize
-from tilewright.target.instructions import INSTRUCTIONS
 
 _FLOAT = {"add": "fadd contract", "sub": "fsub contract", "mul": "fmul contract", "div": "fdiv"}
 _FLOAT_TESTS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
@@ -50,21 +49,6 @@ def convert(b: Builder, x: Value, dtype: str) -> Value:
     if source in FLOATS:
         return reinterpret(b, "fpext" if widens else "fptrunc", x, dtype)
     return reinterpret(b, ("sext" if _sign(source) == "s" else "zext") if widens else "trunc", x, dtype)
-
-
-def dot(b: Builder, name: str, sums: Value, x: Value, y: Value) -> Value:
-    """A dot-product instruction. Each 32-bit lane of `x` and `y` holds the operands of that lane's sum."""
-    wanted = INSTRUCTIONS[name]
-    b.module.instructions.add(name)
-    lanes = sums.lanes * 4 // itemsize(wanted.spelt_as)
-    vector = type_name(wanted.spelt_as, lanes)
-    operands = [
-        b.pure(f"bitcast {v} to {vector}", wanted.spelt_as, lanes, v)
-        for v in (b.splat(v, sums.lanes) for v in (x, y))
-    ]
-    if wanted.accumulates:
-        return b.call(f"llvm.{wanted.intrinsic}", "int32", sums.lanes, sums, *operands)
-    return binary(b, "add", sums, b.call(f"llvm.{wanted.intrinsic}", "int32", sums.lanes, *operands))
 
 
 def reinterpret(b: Builder, instruction: str, x: Value, dtype: str) -> Value:

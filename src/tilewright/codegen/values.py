@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
-from tilewright.codegen.arithmetic import binary, convert, dot, operate, reinterpret
+from tilewright.codegen.arithmetic import binary, convert, operate, reinterpret
 from tilewright.codegen.builder import Builder, Value, literal, type_name, type_suffix
+from tilewright.codegen.dots import dot
 from tilewright.ir.expr import TRUE, Array, Const, Op, itemsize
 from tilewright.ir.index import Atom, Clamped, Compound, Index, Var, index, total
 from tilewright.ir.loops import Access, access

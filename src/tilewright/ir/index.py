@@ -122,15 +122,18 @@ class Atom(Index):
 
 
 class Var(Atom):
-    """A loop variable in [0, extent) or, with no extent, a symbolic size of at least 1."""
+    """A loop variable in [0, extent) or, with no extent, a symbolic size from `least` up.
 
-    def __init__(self, name: str, extent: Size | None = None) -> None:
-        self.name = name
+    Cost models take a symbolic size to be `typical`.
+    """
+
+    def __init__(self, name: str, extent: Size | None = None, least: int = 1, typical: int = 64) -> None:
+        self.name, self.typical = name, typical
         self.extent = None if extent is None else index(extent)
         self.serial = next(_serials)
         self.free = frozenset([self])
         self.key = ("var", self.serial)
-        self.range = (1, math.inf) if self.extent is None else (0, max(self.extent.range[1] - 1, 0))
+        self.range = (least, math.inf) if self.extent is None else (0, max(self.extent.range[1] - 1, 0))
 
     @property
     def size(self) -> Size:
@@ -209,7 +212,8 @@ def size(value: Size) -> Size:
 def known(value: Size) -> int:
     """A size that must not be symbolic here."""
     plain = size(value)
-    assert isinstance(plain, int), f"the size {value} is not known"
+    if not isinstance(plain, int):
+        raise ExpressionError(f"the size `{value}` must be known at compile time.")
     return plain
 
 
@@ -217,6 +221,17 @@ def resolve(value: Size, sizes: Mapping[Var, int]) -> int:
     """A symbolic size at the given values of its symbols."""
     (found,) = _indices((substitute(index(value), {var: index(n) for var, n in sizes.items()}),))
     return known(found)
+
+
+def symbols(*exprs: Size | Expr) -> list[Var]:
+    """The symbolic sizes that some expressions mention, oldest first."""
+    found = {v for x in exprs if isinstance(x, Expr) for v in x.free if isinstance(v, Var) and v.extent is None}
+    return sorted(found, key=lambda var: var.serial)
+
+
+def typical(value: Size) -> int:
+    """A size at the typical values of its symbols."""
+    return resolve(value, {var: var.typical for var in symbols(value)}) if isinstance(value, Index) else value
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -264,10 +279,15 @@ def total(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
 def _join_digits(terms: dict[Atom, int], offset: int) -> Index | None:
     """Undo a split: d * (x // d) + x % d is x."""
     for atom, scale in terms.items():
-        if isinstance(atom, Compound) and atom.kind == "mod":
-            whole = atom.whole
+        for digit in (factors := _factors(atom)):  # the other factors are a symbolic stride
+            if not (isinstance(digit, Compound) and digit.kind == "mod"):
+                continue
+            whole, value = digit.whole, digit.parts[0]
+            if len(factors) > 1:
+                stride = _monomial([x for i, x in enumerate(factors) if i != factors.index(digit)])
+                whole, value = whole * stride, value * stride
             if whole.terms and all(terms.get(a) == c * scale for a, c in whole.terms.items()):
-                undone = [(atom, -scale), (whole, -scale), (atom.parts[0], scale)]
+                undone = [(atom, -scale), (whole, -scale), (value, scale)]
                 return total([*terms.items(), *undone], offset)
     return None
 

@@ -10,7 +10,7 @@ from tilewright.ir.bounds import never_negative, remainders
 from tilewright.ir.expr import TRUE, op
 from tilewright.ir.index import Index, Var, index, maximum, minimum
 from tilewright.ir.node import Expr
-from tilewright.schedule.nest import Fuse, Nest, Split
+from tilewright.schedule.nest import Fuse, Loop, Nest, Split
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,9 @@ class Point:
                 known = remainders(whole, split.factor)
                 if known and len(known - {0}) == 1:
                     rest = index(max(known))
-                else:
-                    rest = maximum(minimum(left, split.factor - 1), 1)
+                else:  # a masked vector is quickest at its full width
+                    is_vector = Loop(split.inner, "vector") in self.nest.loops
+                    rest = maximum(minimum(left, split.factor - (not is_vector)), 1)
                 pinned = self.pinned if whole.terms else {**self.pinned, split.outer: whole // split.factor}
                 return (
                     op("le", index(split.factor), left),

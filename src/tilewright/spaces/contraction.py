@@ -6,23 +6,26 @@ shared as (block of rows, panel of columns), and the wide operand is packed in t
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tilewright.ir.choose import Choices
-from tilewright.ir.expr import Load, Op, itemsize
-from tilewright.ir.index import Compound, Var, known
+from tilewright.ir.expr import INTEGERS, Load, Op, itemsize
+from tilewright.ir.index import Compound, Index, Var, known
 from tilewright.ir.layout import Layout
 from tilewright.ir.node import Expr, walk
 from tilewright.ir.stage import Tensor, contraction_operands, loads_in
 from tilewright.schedule import Schedule
 from tilewright.spaces import machine
-from tilewright.spaces.general import contiguous_axis, is_static
-from tilewright.spaces.machine import LANES, Tile
+from tilewright.spaces.contraction_cost import Problem
+from tilewright.spaces.general import contiguous_axis, is_empty
+from tilewright.spaces.machine import LANES, estimate
 from tilewright.spaces.space import Candidate
 from tilewright.target import Cpu
+from tilewright.target.instructions import INSTRUCTIONS, suits, usable_instructions
 
 _UNROLL = 4  # steps of the reduction
 _DEPTHS = (128, 256, 512)  # steps of the reduction in one pass, when it is blocked
@@ -45,7 +48,7 @@ class ContractionSpace:
         nest = s.plan.nests[stage]
         operands, output = contraction_operands(nest.stage), nest.stage.outputs[0]
         column = contiguous_axis(s.plan.layout(output), output.shape)
-        if not operands or column is None or not is_static(s) or not nest.stage.reduce_axes:
+        if not operands or column is None or is_empty(s) or not nest.stage.reduce_axes:
             return None
         names, j = list(nest.axes), nest.stage.axes[column]
         for narrow, wide in (operands, operands[::-1]):
@@ -56,7 +59,8 @@ class ContractionSpace:
                 rows = [name for name in others if name not in batch]
                 space = ContractionSpace(s, cpu, stage, narrow, wide, batch, rows, names[column], group)
                 # For a single row, transposing an operand would cost more than all the products.
-                return space if space._size(rows) > 1 or space._is_constant or space._is_contiguous else None
+                several = space._size(rows) > 1 or space._is_symbolic(rows)
+                return space if several or space._is_constant or space._is_contiguous else None
         return None
 
     def with_better_columns(self) -> ContractionSpace:
@@ -88,26 +92,28 @@ class ContractionSpace:
 
     @cached_property
     def lanes(self) -> int:
+        if self._instruction:
+            return INSTRUCTIONS[self._instruction].lanes
         return LANES if self.group == self._size([self.column]) else math.gcd(self.group, LANES)
 
     def candidates(self) -> Iterator[Candidate]:
-        rows, columns = self._size(self.rows), self._size([self.column])
-        vectors = math.ceil(self.group / self.lanes)
+        p, vectors = self._problem, math.ceil(self.group / self.lanes)
         taps = self._size(self._reduced[1:])
-        depths = [
-            0,
-            *(d for d in _DEPTHS if 2 * d <= self._size(self._reduced) and d // taps >= LANES and rows > 14),
-        ]
+        depths = [0, *(d for d in _DEPTHS if 2 * d <= p.steps and d // taps >= LANES and p.rows > 14)]
         packs = [0] if self._is_constant else [1, 0] if self._is_contiguous else [1]
-        for tile in machine.tiles(self.cpu, rows, vectors, self.lanes * itemsize(self.wide.dtype)):
-            if self.group < columns and vectors % tile.vectors:
+        counts = machine.row_counts(p.rows, self._is_symbolic(self.rows))
+        problems = {replace(p, rows=rows): weight for rows, weight in counts.items()}
+        sums = self.s.plan.nests[self.stage].stage.exprs[0].dtype
+        vector_bytes = self.lanes * itemsize(sums if sums in INTEGERS else self.wide.dtype)
+        issues = INSTRUCTIONS[self._instruction].issues if self._instruction else 1
+        for tile in machine.tiles(self.cpu, max(counts), vectors, vector_bytes, issues):
+            if self.group < p.columns and vectors % tile.vectors:
                 continue
-            for block in machine.block_sizes(math.ceil(rows / tile.rows), self.cpu.threads):
-                for depth in depths:
-                    for pack in packs:
-                        choices = {"vectors": tile.vectors, "rows": tile.rows, "block": block}
-                        choices |= {"depth": depth, "pack": pack}
-                        yield Candidate(choices, self._cycles(tile, block, depth, pack))
+            blocks = machine.block_sizes(math.ceil(max(counts) / tile.rows), self.cpu.threads)
+            for block, depth, pack in itertools.product(blocks, depths, packs):
+                choices = {"vectors": tile.vectors, "rows": tile.rows, "block": block}
+                cycles = sum(x.cycles(tile, block, depth, pack) * weight for x, weight in problems.items())
+                yield Candidate(choices | {"depth": depth, "pack": pack}, cycles)
 
     def apply(self, choices: Choices) -> None:
         s, stage = self.s, self.stage
@@ -125,13 +131,15 @@ class ContractionSpace:
             all_tiles, inner = s.split(stage, flat, height, tail="peel")
             outer, tile = s.split(stage, all_tiles, block)
             blocks, tiles, row = [outer], [tile], [inner]
-        passes, sweep = self._split_reduction(reduced, depth)
-        s.reorder(stage, *blocks, panels, *passes, *tiles, *sweep, *row, vector, lane)
+        passes, sweep, dot = self._split_reduction(reduced, depth)
+        s.reorder(stage, *blocks, panels, *passes, *tiles, *sweep, *row, vector, *dot, lane)
         work = s.fuse(stage, *self.batch, *blocks, panels)
         s.parallel(stage, work)
         for loop in (sweep[-1], *row, vector):
             s.unroll(stage, loop)
         s.vectorize(stage, lane)
+        if self._instruction:
+            s.tensorize(stage, dot[0], self._instruction)
 
         source = s.plan.names[self._tensor(self.wide)]
         if self._is_constant and layout:
@@ -141,20 +149,24 @@ class ContractionSpace:
         elif pack and layout:
             self._pack(source, (work, *passes)[-1])
 
-    def _split_reduction(self, reduced: list[str], depth: int) -> tuple[list[str], list[str]]:
-        """(the loops of the passes, those of one sweep). The last of the sweep is short, to be unrolled."""
+    def _split_reduction(self, reduced: list[str], depth: int) -> tuple[list[str], list[str], list[str]]:
+        """The loops of the passes, of one sweep, and of the instruction. The sweep's last is short."""
         s, stage, (first, *taps) = self.s, self.stage, reduced
-        passes = []
+        passes, dot = [], []
         if depth:
-            outer, first = s.split(stage, first, depth // self._size(taps) // LANES * LANES, tail="peel")
+            channels = depth * self._terms // self._size(taps) // LANES * LANES
+            outer, first = s.split(stage, first, channels, tail="peel")
             passes.append(outer)
         sweep = [first, *taps]
         if self._in_blocks:
             outer, inner = s.split(stage, first, LANES, tail="peel")
             sweep = [outer, *taps, inner]
+        if self._instruction:
+            sweep[-1], terms = s.split(stage, sweep[-1], self._terms, tail="peel")
+            dot.append(terms)
         # Unrolled steps along a window share their inputs, and holding those would spill the sums.
         unroll = 1 if taps and not self._in_blocks else _UNROLL
-        return passes, [*sweep[:-1], *s.split(stage, sweep[-1], unroll, tail="peel")]
+        return passes, [*sweep[:-1], *s.split(stage, sweep[-1], unroll, tail="peel")], dot
 
     def _packed_layout(self, panel_width: int) -> Layout | None:
         """The wide operand in the order of the loops, if each of its indices follows one of them."""
@@ -169,10 +181,12 @@ class ContractionSpace:
         deep = [d for d in dimensions(first) if d not in columns][-1:]
         middle = [d for d in dict.fromkeys(dimensions(*taps)) if d not in (*columns, *deep)]
         outer = [(d, 1) for d in range(len(self.wide.indices)) if d not in (*columns, *deep, *middle)]
-        swept = [(d, 1) for d in (*deep, *middle)]
+        swept = [(d, self._terms) for d in deep] + [(d, 1) for d in middle]
         if self._in_blocks and deep and middle:
-            swept = [(deep[0], LANES), *swept[1:], swept[0]]
-        return Layout((*outer, (columns[0], panel_width), *swept, (columns[0], 1)))
+            several = self._size([first]) > LANES or not self._instruction
+            swept = [*[(deep[0], LANES)] * several, *swept[1:], swept[0]]
+        terms = [(d, 1) for d in deep if self._instruction]
+        return Layout((*outer, (columns[0], panel_width), *swept, (columns[0], 1), *terms))
 
     def _pack(self, source: str, place: str) -> None:
         """Copy one panel of the wide operand into scratch, with its columns side by side."""
@@ -186,36 +200,26 @@ class ContractionSpace:
         if self.narrow.array is not self.wide.array:  # if it is, both operands now read the one whole copy
             s.compute_at(copy, self.stage, place)
 
-    def _cycles(self, tile: Tile, block: int, depth: int, pack: int) -> float:
-        cpu, size = self.cpu, itemsize(self.wide.dtype)
-        batch, rows, columns, steps = self._extents
-        blocks = math.ceil(rows / (block * tile.rows))
-        panel_width = tile.vectors * self.lanes
-        panels, passes = math.ceil(columns / panel_width), math.ceil(steps / depth) if depth else 1
-        ending = (self._epilogue + 3 * (passes - 1)) / cpu.fma_per_cycle
-        compute = batch * (
-            tile.cycles(rows, math.ceil(columns / self.lanes), steps, ending) + blocks * panels * 60
+    @cached_property
+    def _problem(self) -> Problem:
+        batch, rows, columns, terms = map(self._size, (self.batch, self.rows, [self.column], self._reduced))
+        stage = self.s.plan.nests[self.stage].stage
+        inputs = min(math.prod(map(estimate, self.narrow.array.shape)) / batch, rows * terms)
+        return Problem(
+            self.cpu,
+            batch,
+            rows,
+            columns,
+            steps=math.ceil(terms / self._terms),
+            lanes=self.lanes,
+            size=itemsize(self.wide.dtype) * self._terms,
+            row_bytes=inputs / rows * itemsize(self.narrow.dtype),
+            result_size=itemsize(stage.outputs[0].dtype),
+            epilogue=1 + sum(isinstance(x, Op) for x in walk(stage.values)),
+            constant=self._is_constant,
+            contiguous=self._is_contiguous,
+            pitches=(self._pitch(self.narrow, self.rows), self._pitch(self.wide, self._reduced)),
         )
-
-        weights, panel = steps * panels * panel_width * size, steps / passes * panel_width * size
-        inputs = min(math.prod(map(known, self.narrow.array.shape)) / batch, rows * steps) * size
-        # Each tile rereads the panel, each panel the block of inputs, and each block all the weights.
-        from_l2 = machine.spilled(panel, cpu.l1) * weights * math.ceil(rows / tile.rows) + inputs * panels
-        from_l3 = machine.spilled(2 * panel, cpu.l2) * weights * math.ceil(rows / tile.rows)
-        from_l3 += machine.spilled(inputs / blocks + 2 * panel, cpu.l2) * inputs * panels
-        again = (
-            max(machine.spilled(weights + 2 * inputs / blocks, cpu.l2) * blocks, min(blocks, cpu.threads)) - 1
-        )
-        cold = weights * (1 + again * machine.spilled(2 * weights, cpu.l3)) * self._is_constant
-        from_l3 += again * weights + inputs + rows * columns * size
-        if pack:
-            compute += batch * blocks * weights / size * (0.15 if self._is_contiguous else 2.5)
-        elif not self._is_constant and rows > tile.rows:
-            compute *= 1 + 0.5 * machine.crowding(steps // passes, self._pitches[1])
-        compute *= 1 + 0.5 * machine.crowding(tile.rows, self._pitches[0])
-        memory = batch * (cold / machine.MEMORY_RATE + from_l3 / machine.L3_RATE)
-        total = machine.overlapped(compute + 0.1 * batch * from_l2 / machine.L2_RATE, memory)
-        return machine.shared_time(total, batch * blocks * panels, cpu.threads)
 
     def _pitch(self, read: Load, names: list[str]) -> int:
         """The bytes between what an operand reads at neighbouring steps of the last of these loops."""
@@ -224,29 +228,36 @@ class ContractionSpace:
         tensor, var = self._tensor(read), self.s.plan.nests[self.stage].axes[names[-1]]
         layout = self.s.plan.layout(tensor)
         digits = zip(layout.position(read.indices), layout.strides(tensor.shape))
-        return itemsize(read.dtype) * sum(at.terms.get(var, 0) * known(stride) for at, stride in digits)
-
-    @cached_property
-    def _pitches(self) -> tuple[int, int]:
-        """Of the narrow operand's rows, and of the wide one's."""
-        return self._pitch(self.narrow, self.rows), self._pitch(self.wide, self._reduced)
+        return itemsize(read.dtype) * sum(at.terms.get(var, 0) * estimate(stride) for at, stride in digits)
 
     def _size(self, names: list[str]) -> int:
         axes = self.s.plan.nests[self.stage].axes
-        return math.prod(known(axes[name].size) for name in names)
+        return math.prod(estimate(axes[name].size) for name in names)
+
+    def _is_symbolic(self, names: list[str]) -> bool:
+        return any(isinstance(self.s.plan.nests[self.stage].axes[name].size, Index) for name in names)
 
     @cached_property
-    def _extents(self) -> list[int]:
-        return [self._size(names) for names in (self.batch, self.rows, [self.column], self._reduced)]
+    def _instruction(self) -> str | None:
+        """The dot product to sum with. It needs weights that are packed for it, and whole operands."""
+        if not self._is_constant or self._is_symbolic([self.column, *self._reduced]):
+            return None
+        for name, dot in usable_instructions(self.cpu).items():
+            whole = self.group % dot.lanes == 0 or self.group == self._size([self.column]) > dot.lanes
+            deep = self._size(self._reduced[:1]) >= dot.depth
+            if whole and deep and suits(dot, self.s.plan.nests[self.stage].stage, self.s.plan.kernel):
+                return name
+        return None
+
+    @property
+    def _terms(self) -> int:
+        """Of the sum, in one instruction."""
+        return INSTRUCTIONS[self._instruction].depth if self._instruction else 1
 
     @cached_property
     def _reduced(self) -> list[str]:
         nest = self.s.plan.nests[self.stage]
         return [name for name, axis in nest.axes.items() if axis in nest.stage.reduce_axes]
-
-    @cached_property
-    def _epilogue(self) -> int:
-        return 1 + sum(isinstance(x, Op) for x in walk(self.s.plan.nests[self.stage].stage.values))
 
     @cached_property
     def _is_constant(self) -> bool:
@@ -265,7 +276,9 @@ class ContractionSpace:
 
     @cached_property
     def _in_blocks(self) -> bool:
-        """Whether the narrow operand is stored in blocks along the first reduction axis."""
+        """Whether the narrow operand is read in blocks along the first reduction axis."""
+        if self._instruction and self._reduced[1:]:
+            return True
         k = self.s.plan.nests[self.stage].axes[self._reduced[0]]
         layout = self.s.plan.layout(self._tensor(self.narrow))
         return any(
@@ -282,11 +295,11 @@ class ContractionSpace:
 def group_size(narrow: Expr, column: Var) -> int:
     """How many neighbouring columns read the same elements of an operand."""
     if column not in narrow.free:
-        return known(column.size)
+        return estimate(column.size)
     uses = {
         atom for read in loads_in([narrow]) for at in read.indices for atom in at.terms if column in atom.free
     }
     match list(uses):
-        case [Compound(kind="div", parts=(value, divisor))] if value is column:
+        case [Compound(kind="div", parts=(value, divisor))] if value is column and not divisor.terms:
             return known(divisor)
     return 1

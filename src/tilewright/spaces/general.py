@@ -11,11 +11,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.ir.choose import Choices
-from tilewright.ir.index import Size, Var, index
+from tilewright.ir.index import Index, Size, Var, index
 from tilewright.ir.layout import Layout
 from tilewright.ir.stage import Tensor, loads_in, shared_axes
 from tilewright.schedule import Schedule
-from tilewright.spaces.machine import LANES
+from tilewright.schedule.nest import Tail
+from tilewright.spaces.machine import LANES, estimate
 from tilewright.spaces.space import Candidate
 from tilewright.target import Cpu
 
@@ -32,10 +33,9 @@ def contiguous_axis(layout: Layout, shape: Sequence[Size]) -> int | None:
     return next((axis for axis, step in layout.digits[::-1] if step == 1 and shape[axis] != 1), None)
 
 
-def is_static(s: Schedule) -> bool:
-    """Whether every extent is known, and none is 0."""
-    sizes = [axis.size for nest in s.plan.nests.values() for axis in nest.axes.values()]
-    return not s.plan.kernel.sizes and 0 not in sizes
+def is_empty(s: Schedule) -> bool:
+    """Whether some extent is known to be 0."""
+    return any(axis.size == 0 for nest in s.plan.nests.values() for axis in nest.axes.values())
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,8 @@ class GeneralSpace:
         """`tile` results of a stencil are summed at once. With `bands`, threads share an image by rows."""
         last = list(self.s.plan.nests)[-1]
         nest = self.s.plan.nests[last]
-        cycles = sum(map(self._steps, self.s.plan.nests)) / LANES * 2 / self.cpu.threads
+        steps = sum(math.prod(estimate(a.size) for a in x.axes.values()) for x in self.s.plan.nests.values())
+        cycles = steps / LANES * 2 / self.cpu.threads
         tiles = [1]
         if nest.stage.reduction and self._row_axis(last) is None:
             across = next((n for n in map(most_steps, nest.stage.axes[::-1]) if n > 1), 1)
@@ -89,7 +90,7 @@ class GeneralSpace:
             s.reorder(stage, *outer)
         # Leave the innermost loops serial while the others give enough work: fused digits cost divisions.
         extents = s.plan.nests[stage].extents()
-        while len(outer) > 1 and math.prod(extents[x].range[1] for x in outer[:-1]) >= 8 * self.cpu.threads:
+        while len(outer) > 1 and math.prod(_few(extents[x]) for x in outer[:-1]) >= 8 * self.cpu.threads:
             outer.pop()
         if outer:
             self._share(stage, s.fuse(stage, *outer) if len(outer) > 1 else outer[0], self._steps(stage))
@@ -98,16 +99,24 @@ class GeneralSpace:
         """Give a long reduction a stage of partial results, where threads or accuracy need one."""
         s, nest, parts = self.s, self.s.plan.nests[stage], 4 * self.cpu.threads
         reduction, terms = nest.stage.reduction, math.prod(map(most_steps, nest.stage.reduce_axes))
-        if not (reduction and reduction.axes and is_static(s)):
+        if not (reduction and reduction.axes) or is_empty(s):
             return
-        name = max(nest.order[len(nest.stage.axes) :], key=lambda x: most_steps(nest.axes[x]))
+        reduced, is_sum = nest.order[len(nest.stage.axes) :], reduction.reducer.is_sum
+        is_sum = is_sum and reduction.terms[0].dtype == "float32"
+        if symbolic := [x for x in reduced[:-1] if isinstance(nest.axes[x].size, Index)]:
+            if is_sum and not self._row_axis(stage):  # an image of any size, a row at a time
+                self.schedule_alone(s.rfactor(stage, symbolic[0]))
+            return
+        if isinstance(nest.axes[reduced[-1]].size, Index):
+            return
+        name = max(reduced, key=lambda x: most_steps(nest.axes[x]))
         length = most_steps(nest.axes[name])
         if self._row_axis(stage):  # there may be too few results for the threads
             few = math.prod(map(most_steps, nest.stage.axes)) < self.cpu.threads
             wanted = few and self._steps(stage) >= 16 * _WORTH_SHARING and length >= parts
             step = math.ceil(length / parts / _RUN) * _RUN if length >= parts * _RUN else length // parts
         else:  # one running sum over a large image loses its small terms
-            wanted = reduction.reducer.is_sum and reduction.terms[0].dtype == "float32" and terms > 4 * _PART
+            wanted = is_sum and terms > 4 * _PART
             step = math.ceil(length * _PART / terms)
         if wanted:
             self.schedule_alone(s.rfactor(stage, s.split(stage, name, step)[0]))
@@ -138,7 +147,9 @@ class GeneralSpace:
         extents = s.plan.nests[stage].extents()
         if reduced and tile > 1 and (across := [x for x in order if extents[x].range[1] > 1]):
             position = order.index(across[-1])
-            order[position], inner = s.split(stage, across[-1], tile, tail="shift")
+            # A tile can be shifted inwards only if there is sure to be room for it.
+            tail: Tail = "peel" if extents[across[-1]].terms else "shift"
+            order[position], inner = s.split(stage, across[-1], tile, tail=tail)
             unrolled.append(inner)
         s.reorder(stage, *order, *reduced, *unrolled, lane)
         taps = [most_steps(nest.axes[x]) for x in reduced]
@@ -173,7 +184,9 @@ class GeneralSpace:
         nest = self.s.plan.nests[stage]
         digits = self.s.plan.layout(nest.stage.outputs[0]).digits
         after = [digits[p + 1][0] for p, (_, step) in enumerate(digits[:-2]) if step > 1]
-        return list(nest.axes)[after[0]] if after else None
+        return (
+            list(nest.axes)[after[0]] if after and isinstance(nest.stage.axes[after[0]].size, int) else None
+        )
 
     def _pack_constants(self, stage: str, lane: Var) -> None:
         """Lay out each constant so that a vector along `lane` is one load."""
@@ -210,6 +223,11 @@ class GeneralSpace:
 
     def _steps(self, stage: str) -> float:
         return math.prod(map(most_steps, self.s.plan.nests[stage].axes.values()))
+
+
+def _few(extent: Index) -> float:
+    """As few steps as a loop is likely to take."""
+    return max(estimate(extent) // 16, 1) if extent.terms else extent.offset
 
 
 def most_steps(axis: Var) -> int:

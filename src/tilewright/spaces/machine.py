@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tilewright.ir.index import Size, typical
 from tilewright.target import Cpu
 
 LANES = 16  # of a vector in a schedule; LLVM splits it over narrower registers
@@ -27,13 +28,14 @@ class Tile:
     rows: int
     vectors: int
     width: int
+    issues: int = 1  # instructions for each product
 
     def step_cycles(self, rows: int, vectors: int) -> float:
         """One step of the reduction, for this tile or a narrower copy of it."""
         registers = vectors * self.width
         # Wide loads issue at the rate of wide FMAs, and a broadcast costs a little more than its load.
         loads = (registers + rows * 1.1) / min(self.cpu.fma_per_cycle, 2)
-        sums = rows * registers / self.cpu.fma_per_cycle
+        sums = rows * registers * (1 + (self.issues - 1) / 2) / self.cpu.fma_per_cycle
         return max(sums, loads, _FMA_LATENCY) + 0.06 * loads
 
     def cycles(self, rows: int, vectors: int, depth: float, ending: float) -> float:
@@ -45,15 +47,28 @@ class Tile:
         )
 
 
-def tiles(cpu: Cpu, rows: int, vectors: int, vector_bytes: int) -> Iterator[Tile]:
+def tiles(cpu: Cpu, rows: int, vectors: int, vector_bytes: int, issues: int = 1) -> Iterator[Tile]:
     """The tiles that fit the register file and fill at least half of what they could."""
     width = math.ceil(vector_bytes / cpu.vector_bytes)
     widest = max(1, min(vectors, (cpu.vector_registers - 1) // (2 * width), 4 if rows > 2 else 8))
     for count in range(1, widest + 1):
-        spare = cpu.vector_registers - count * width - 1  # one row of weights and one broadcast
+        spare = cpu.vector_registers - count * width - issues  # one row of weights, a broadcast, temporaries
         tallest = max(1, min(spare // (count * width), rows, _MOST_ROWS))
         for height in range(tallest, tallest // 2, -1):
-            yield Tile(cpu, height, count, width)
+            yield Tile(cpu, height, count, width, issues)
+
+
+def estimate(size: Size) -> int:
+    """The extent that a cost is worked out for."""
+    return size if isinstance(size, int) else max(typical(size), 1)
+
+
+def row_counts(rows: int, symbolic: bool) -> dict[int, float]:
+    """The numbers of rows to estimate at, and the weight of each: one schedule serves small and large."""
+    if not symbolic:
+        return {rows: 1}
+    few, many = math.ceil(rows / 6), max(rows * 4, 32)
+    return {few: 0.2 * rows / few, many: 0.2 * rows / many} | {rows: 0.6}
 
 
 def block_sizes(count: int, threads: int) -> list[int]:

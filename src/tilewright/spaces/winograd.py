@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 from tilewright.ir.choose import Choices
 from tilewright.ir.expr import Op
-from tilewright.ir.index import known
+from tilewright.ir.index import Index
 from tilewright.ir.layout import Layout
 from tilewright.ir.stage import Stage, contraction_operands
 from tilewright.schedule import Schedule
 from tilewright.spaces import machine
-from tilewright.spaces.general import is_static
-from tilewright.spaces.machine import LANES, Tile
+from tilewright.spaces.general import is_empty
+from tilewright.spaces.machine import LANES, Tile, estimate
 from tilewright.spaces.space import Candidate
 from tilewright.target import Cpu
 
@@ -56,7 +56,7 @@ class Chain(NamedTuple):
                 and operands[1].array in plan.kernel.constants
                 and [name for name in plan.nests if plan.is_output(name)] == chain[-1:]
                 and not stages[4].reduction
-                and is_static(s)
+                and not is_empty(s)
             ):
                 return Chain(*chain)
         return None
@@ -70,12 +70,15 @@ class WinogradSpace:
 
     def candidates(self) -> Iterator[Candidate]:
         _, _, tiles, outputs = self._shape(self.chain.products)
-        for tile in machine.tiles(self.cpu, tiles, math.ceil(outputs / LANES), 4 * LANES):
+        symbolic = isinstance(self.s.plan.nests[self.chain.products].stage.axes[2].size, Index)
+        counts = machine.row_counts(tiles, symbolic)
+        for tile in machine.tiles(self.cpu, max(counts), math.ceil(outputs / LANES), 4 * LANES):
             count = math.ceil(tiles / tile.rows)
             for block in sorted({*machine.block_sizes(count, self.cpu.threads), *range(1, min(count, 7))}):
                 for shared in (0, 1):
                     choices = {"vectors": tile.vectors, "rows": tile.rows, "block": block, "shared": shared}
-                    yield Candidate(choices, self._cycles(tile, block, shared))
+                    cycles = sum(self._cycles(n, tile, block, shared) * share for n, share in counts.items())
+                    yield Candidate(choices, cycles)
 
     def apply(self, choices: Choices) -> None:
         s, out = self.s, self.chain.output
@@ -140,9 +143,9 @@ class WinogradSpace:
         s.set_layout(stage, _BY_POINT)
         return t
 
-    def _cycles(self, tile: Tile, block: int, shared: int) -> float:
+    def _cycles(self, tiles: int, tile: Tile, block: int, shared: int) -> float:
         cpu = self.cpu
-        side, _, tiles, channels = self._shape(self.chain.spectrum)
+        side, _, _, channels = self._shape(self.chain.spectrum)
         points, vectors = side * side, math.ceil(self._shape(self.chain.products)[3] / LANES)
         per_block = min(block * tile.rows, tiles)
         blocks, panels = math.ceil(tiles / per_block), math.ceil(vectors / tile.vectors)
@@ -174,4 +177,4 @@ class WinogradSpace:
         return machine.shared_time((main + forward) * blocks * per_block / tiles, blocks, cpu.threads)
 
     def _shape(self, stage: str) -> list[int]:
-        return [known(n) for n in self.s.plan.nests[stage].stage.outputs[0].shape]
+        return [estimate(n) for n in self.s.plan.nests[stage].stage.outputs[0].shape]
