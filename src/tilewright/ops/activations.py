@@ -46,6 +46,14 @@ def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return pointwise("swish", lambda v: v * _sigmoid(alpha * v), x)
 
 
+def affine(x: Tensor, *, alpha: float, beta: float) -> Tensor:
+    return pointwise("affine", lambda v: alpha * v + beta, x)
+
+
+def scaled_tanh(x: Tensor, *, alpha: float, beta: float) -> Tensor:
+    return pointwise("scaled_tanh", lambda v: alpha * te.tanh(beta * v), x)
+
+
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return pointwise("hard_sigmoid", lambda v: _ramp(alpha * v + beta), x)
 
