@@ -1,4 +1,4 @@
-"""Conversions of float16 and bfloat16 on the CPU, with the hardware's instructions and without."""
+"""Conversions of the narrow types on the CPU, with the hardware's instructions and without."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from host_targets import FOREIGN, TARGETS
 import tilewright as tw
 from tilewright import te
 from tilewright.codegen.code import CpuCode
-from tilewright.ir.expr import DTYPES, HALVES
+from tilewright.ir.expr import DTYPES, HALVES, TINY
 from tilewright.ir.stage import Kernel
 from tilewright.target import parse_target
 
@@ -71,3 +71,26 @@ def test_a_matmul_of_halves_sums_in_float32(dtype):
     a, b = te.placeholder((5, 4096), dtype), te.placeholder((4096, 40), dtype)
     product = tw.build([a, b, tw.ops.matmul(a, b)])(np.ones(a.shape, dtype), np.ones(b.shape, dtype))
     assert product.dtype == dtype and (product == 4096).all()
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("dtype", TINY)
+def test_tiny_types_convert_as_ml_dtypes_does(dtype):
+    every = np.arange(2 ** TINY[dtype], dtype="uint8").view(dtype)
+    values = every.astype("float32")
+    np.testing.assert_array_equal(converted(every, "float32", "cpu"), values)
+    if "int" in dtype:
+        given = np.arange(-20, 20, dtype="int16")
+        floats = np.arange(-20, 20, 0.5, "float32")
+        whole = np.trunc(floats)
+        assert converted(floats, dtype, "cpu").tolist() == np.where(np.isin(whole, values), whole, 0).tolist()
+    else:
+        steps = np.unique(np.append(values[np.isfinite(values)], [0, np.inf]).astype("float32"))
+        ties = np.append(
+            steps[1:] / 2 + steps[:-1] / 2, steps[-2] * np.float32([1.03, 1.04, 1.07, 1.13, 1.4])
+        )
+        given = np.concatenate([values, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
+        given = np.concatenate([given, -given])
+    ours, expected = (x.astype("float32") for x in (converted(given, dtype, "cpu"), given.astype(dtype)))
+    np.testing.assert_array_equal(ours, expected)
+    assert (np.signbit(ours) == np.signbit(expected))[~np.isnan(expected)].all()

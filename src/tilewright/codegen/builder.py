@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.ir.expr import HALVES, itemsize
+from tilewright.ir.expr import HALVES, TINY, itemsize
 
 _FLOATS = {"float32": "float", "float64": "double"}
 
@@ -54,8 +54,8 @@ def literal(number: float, dtype: str) -> Value:
         return Value("0x" + struct.pack(">d", number).hex().upper(), dtype)
     if dtype == "bool":
         return Value("true" if number else "false", dtype)
-    if dtype in HALVES:  # held as their bits
-        number = np.array(number, dtype).view("int16").item()
+    if dtype in HALVES or dtype in TINY:  # held as their bits
+        number = np.array(number, dtype).view(f"i{itemsize(dtype)}").item()
     half = 1 << (8 * itemsize(dtype) - 1)
     return Value(str((int(number) + half) % (2 * half) - half), dtype)
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from tilewright import te
-from tilewright.ir.expr import HALVES, Const, Op, bitcast, cast, itemsize, op
+from tilewright.codegen.tiny import decoded, encoded, rounded_bits
+from tilewright.ir.expr import HALVES, TINY, Const, Op, bitcast, cast, itemsize, op
 from tilewright.ir.node import Expr
 from tilewright.ir.term import Term, reinterpreted, shifted
 
@@ -14,6 +15,8 @@ def widener(native: bool) -> Callable[[Expr], Expr]:
     """A rewrite rule. It leaves selections and, if the device has them, float16's casts with float32."""
 
     def wide(x: Expr) -> Expr:
+        if x.dtype in TINY:
+            return decoded(Term(x)).expr
         if x.dtype not in HALVES:
             return x
         if isinstance(x, Const) or (x.dtype == "float16" and native):
@@ -23,6 +26,8 @@ def widener(native: bool) -> Callable[[Expr], Expr]:
         return _from_float16(_bits(x)).expr
 
     def converted(x: Expr, dtype: str) -> Expr:
+        if dtype in TINY:
+            return encoded(Term(x) if "int" in dtype else _as_float32(Term(x)), dtype).expr
         if dtype not in HALVES:
             return cast(x, dtype)
         single = _as_float32(Term(x))
@@ -32,7 +37,9 @@ def widener(native: bool) -> Callable[[Expr], Expr]:
         return reinterpreted(bits.astype("uint16"), dtype).expr
 
     def widen(expr: Expr) -> Expr:
-        if not isinstance(expr, Op) or not any(x.dtype in HALVES for x in (expr, *expr.args)):
+        if not isinstance(expr, Op) or not any(
+            x.dtype in HALVES or x.dtype in TINY for x in (expr, *expr.args)
+        ):
             return expr
         if expr.name in ("select", "mux", "shuffle", "bitcast"):
             return expr
@@ -56,7 +63,7 @@ def _as_float32(x: Term) -> Term:
 
 def _to_bfloat16(x: Term) -> Term:
     bits = reinterpreted(x, "int32")
-    return te.select(x != x, shifted("shr", bits, 16) | 0x40, _rounded(bits, 16))
+    return te.select(x != x, shifted("shr", bits, 16) | 0x40, rounded_bits(bits, 16))
 
 
 def _to_float16(x: Term) -> Term:
@@ -64,7 +71,7 @@ def _to_float16(x: Term) -> Term:
     size = bits & 0x7FFFFFFF
     # A float32 near 0.5 has steps of 2^-24, which are float16's subnormals.
     subnormal = reinterpreted(reinterpreted(size, "float32") + 0.5, "int32") - 0x3F000000
-    finite = te.select(size < 0x38800000, subnormal, te.minimum(_rounded(size - _REBIAS, 13), 0x7C00))
+    finite = te.select(size < 0x38800000, subnormal, te.minimum(rounded_bits(size - _REBIAS, 13), 0x7C00))
     return te.select(x != x, 0x7E00, finite) | (shifted("shr", bits, 16) & 0x8000)
 
 
@@ -74,11 +81,6 @@ def _from_float16(bits: Term) -> Term:
     subnormal = reinterpreted(size.astype("float32") * 2.0**-24, "int32")
     wide = te.select(size < 0x400, subnormal, te.select(size < 0x7C00, normal, normal + _REBIAS))
     return reinterpreted(wide | shifted("shl", bits & 0x8000, 16), "float32")
-
-
-def _rounded(bits: Term, places: int) -> Term:
-    """Shifted right, with ties to even."""
-    return shifted("shr", bits + (2 ** (places - 1) - 1) + (shifted("shr", bits, places) & 1), places)
 
 
 def _bits(half: Expr) -> Term:

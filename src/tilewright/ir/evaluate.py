@@ -10,12 +10,12 @@ from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from tilewright.ir.expr import FLOATS, INTEGERS, Array, Const, Load, Op
 from tilewright.ir.index import Clamped, Compound, Index, Var, resolve
 from tilewright.ir.loops import Access, Allocate, Block, For, If, Let, Store, While
+from tilewright.ir.layout import strided
 from tilewright.ir.node import Expr, substitute
 from tilewright.ir.stage import Procedure, Reducer, Reduction, Stage, Tensor, stages_behind
 
@@ -112,7 +112,7 @@ class _Grid:
                 for axis in self.axes
             ]
             shape = [n if axis in read.free else 1 for axis, n in zip(self.axes, self.shape)]
-            return as_strided(array[corner], shape, strides, writeable=False)
+            return strided(array[corner], shape, strides)
         inside = reduce(np.logical_and, [(self(at) >= 0) & (self(at) < n) for at, n in spans])
         found: Values = array[tuple(np.clip(self(at), 0, n - 1) for at, n in spans)]
         return found if inside.all() else np.where(inside, found, self(read.outside))

@@ -5,6 +5,7 @@
 * A float16 or bfloat16 operation is the float32 one, rounded.
 * `min` and `max` give NaN if either side is NaN. `round` takes ties to even.
 * A cast from float to integer drops the fraction and saturates, and takes NaN to 0.
+* A cast to a tiny type is that of `ml_dtypes`: an integer wraps, and a float that no integer holds gives 0.
 * A load outside its array gives the load's `outside` value, so no expression can read stray memory.
 """
 
@@ -26,6 +27,13 @@ HALVES = ("float16", np.dtype(ml_dtypes.bfloat16).name)  # importing it teaches 
 FLOATS = (*HALVES, "float32", "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 DTYPES = (*FLOATS, *INTEGERS, "bool")
+# Types that are only stored, a byte to an element, and cast. These are their widths in a file.
+TINY = {
+    **dict.fromkeys(
+        ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"), 8
+    ),
+    **{"float4_e2m1fn": 4, "int4": 4, "uint4": 4, "int2": 2, "uint2": 2},
+}
 COMPARISONS = ("lt", "le", "eq", "ne")
 
 
@@ -85,7 +93,7 @@ class Load(Expr):
 
 
 def const(value: float, dtype: str) -> Expr:
-    if dtype in FLOATS:
+    if "float" in dtype:
         with np.errstate(over="ignore"):
             return Const.intern(dtype, (), bits=struct.pack("d", np.dtype(dtype).type(value)))
     if dtype == "int64":
@@ -113,6 +121,12 @@ def load(array: Array, indices: Sequence[Size], outside: Expr | None = None) -> 
 def cast(value: Expr, dtype: str) -> Expr:
     if value.dtype == dtype:
         return value
+    if dtype in TINY and "int" in dtype:
+        whole, held = cast(value, "int32"), ml_dtypes.iinfo(dtype)
+        fits = op("and", op("le", const(held.min, "int32"), whole), op("le", whole, const(held.max, "int32")))
+        value = op("select", fits, whole, const(0, "int32")) if "float" in value.dtype else whole
+    elif value.dtype in TINY and dtype != (exact := "int32" if "int" in value.dtype else "float32"):
+        return cast(cast(value, exact), dtype)
     if dtype in HALVES and isinstance(value, Op) and (value.name, value.args[0].dtype) == ("cast", dtype):
         return value.args[0] if value.dtype in FLOATS else Op.intern(dtype, (value,), name="cast")
     if dtype in FLOATS and (number := value_of(value)) is not None:

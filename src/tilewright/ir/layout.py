@@ -107,7 +107,7 @@ class Layout:
         """A view of the storage with each axis's digits together, largest step first."""
         extents, strides = self.extents(shape), self.strides(shape)
         order = sorted(range(len(self.digits)), key=lambda d: (self.digits[d][0], -self.digits[d][1]))
-        return as_strided(
+        return strided(
             flat, [known(extents[d]) for d in order], [known(strides[d]) * flat.itemsize for d in order]
         )
 
@@ -134,3 +134,8 @@ class Layout:
 
 def _is_pair(value: object) -> bool:
     return isinstance(value, tuple) and len(value) == 2 and all(isinstance(n, int) for n in value)
+
+
+def strided(array: NDArray[Any], shape: Sequence[int], strides: Sequence[int]) -> NDArray[Any]:
+    """NumPy's own cannot spell the type of an 8-bit float."""
+    return as_strided(array.view("uint8") if array.itemsize == 1 else array, shape, strides).view(array.dtype)

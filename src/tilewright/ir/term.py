@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import NoReturn, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tilewright.errors import ExpressionError
-from tilewright.ir.expr import DTYPES, FLOATS, INTEGERS, bitcast, cast, const, op
+from tilewright.ir.expr import DTYPES, FLOATS, INTEGERS, TINY, bitcast, cast, const, op
 from tilewright.ir.index import Index
 from tilewright.ir.node import Expr
 
@@ -119,7 +120,7 @@ def checked_dtype(dtype: DTypeLike) -> str:
     """The name of a type, given as that or as NumPy's type."""
     is_numpy = isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic))
     name = np.dtype(dtype).name if is_numpy else dtype
-    if not isinstance(name, str) or name not in DTYPES:
+    if not isinstance(name, str) or name not in (*DTYPES, *TINY):
         raise ExpressionError(f"{name!r} is not an element type. Choose from: {', '.join(DTYPES)}.")
     return name
 
@@ -164,8 +165,8 @@ def number(value: object, dtype: str) -> Expr:
         raise ExpressionError(
             f"expected a number or an expression, not a {type(value).__name__}. Index a tensor to get one."
         )
-    if dtype not in FLOATS:
-        low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if "float" not in dtype:
+        low, high = (0, 1) if dtype == "bool" else (ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max)
         if isinstance(value, float) or not low <= value <= high:
             raise ExpressionError(
                 f"{value!r} is not a value of {dtype}. Convert the other side with .astype()."

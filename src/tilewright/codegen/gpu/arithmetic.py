@@ -9,10 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilewright.codegen.gpu.dialects import Dialect
-from tilewright.ir.expr import COMPARISONS, FLOATS, HALVES, itemsize
+from tilewright.ir.expr import COMPARISONS, FLOATS, HALVES, TINY, itemsize
 from tilewright.ir.lanes import lanes_of
 
 _TYPES = {
+    **dict.fromkeys(TINY, "uchar"),
     **{"float16": "ushort", "bfloat16": "ushort", "float32": "float", "float64": "double", "bool": "bool"},
     **{"int8": "signed char", "int16": "short", "int32": "int", "uint8": "uchar", "uint16": "ushort"},
     **{"uint32": "uint", "float32x2": "tw_float2", "float32x4": "tw_float4"},
@@ -41,10 +42,10 @@ class Arithmetic:
     def literal(self, value: float, dtype: str) -> str:
         if dtype == "bool":
             return "true" if value else "false"
-        if dtype in HALVES or (dtype in FLOATS and not math.isfinite(value)):
+        if dtype in (*HALVES, *TINY) or (dtype in FLOATS and not math.isfinite(value)):
             unsigned = f"uint{8 * itemsize(dtype)}"
             bits = self.literal(int(np.array(value, dtype).view(unsigned)), unsigned)
-            return bits if dtype in HALVES else self.bitcast(bits, dtype)
+            return bits if itemsize(dtype) < 4 else self.bitcast(bits, dtype)
         if dtype in FLOATS:
             text = f"{np.float32(value)!s}f" if dtype == "float32" else repr(value)
             return f"({text})" if text[0] == "-" else text

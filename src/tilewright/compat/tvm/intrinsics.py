@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable
 
-import numpy as np
+import ml_dtypes
 
 from tilewright import te
 from tilewright.compat.tvm.expression import (
@@ -87,7 +87,7 @@ def max_value(dtype: str) -> PrimExpr:
 def _limit(dtype: str, side: int) -> PrimExpr:
     """TVM's limits of a float type are finite."""
     if dtype in FLOATS:
-        return const(float(np.finfo(dtype).max) * (1 if side else -1), dtype)
+        return const(float(ml_dtypes.finfo(dtype).max) * (1 if side else -1), dtype)
     return PrimExpr(te.const(te.limits(dtype)[side], dtype))
 
 

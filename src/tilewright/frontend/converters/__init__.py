@@ -1,6 +1,7 @@
 """One function for each ONNX operator: an OnnxNode in, the Values of its outputs out."""
 
 from tilewright.frontend.converters import (
+    casts,
     constants,
     elementwise,
     indexing,
@@ -16,6 +17,7 @@ from tilewright.frontend.node import Converter
 OPSETS = range(7, 30)  # a later opset may give an operator another meaning
 
 CONVERTERS: dict[str, Converter] = {
+    **casts.CONVERTERS,
     **constants.CONVERTERS,
     **elementwise.CONVERTERS,
     **indexing.CONVERTERS,
