@@ -1,10 +1,17 @@
+import mmap
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
 from onnx_builder import Builder, check_model, randn
 
-from tilewright.errors import ModelError
+from tilewright.errors import InputError, ModelError
 from tilewright.frontend import read_model
+from tilewright.frontend.mapping import refer
+from tilewright.frontend.reading import self_contained
+from tilewright.frontend.tensors import array_of
 from tilewright.runtime.twfile import MAGIC
 
 
@@ -61,3 +68,107 @@ def test_external_data_is_read_only_from_the_models_folder(tmp_path):
     path.write_bytes(bare.SerializeToString())
     with pytest.raises(ModelError, match="outside the model's folder"):
         read_model(path)
+
+
+def large_model(size=40_000):
+    b = Builder()
+    x = b.node("Add", b.input(randn(size), "x"), b.constant(randn(size) * 2, "odd name"))
+    model = b.model(b.node("Mul", x, randn(1, size)))
+    model.graph.initializer[0].data_location = onnx.TensorProto.DEFAULT  # as onnx.load leaves it
+    return model, {"x": randn(size)}, [(randn(size) + randn(size) * 2) * randn(1, size)]
+
+
+@pytest.mark.parametrize("external", [{}, {"location": "w.bin"}, {"all_tensors_to_one_file": False}])
+def test_large_weights_are_mapped_from_their_file(tmp_path, external):
+    model, feeds, expected = large_model()
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=bool(external), **external)
+    read = read_model(tmp_path / "m.onnx")
+    assert read.ByteSize() < 2000
+    assert isinstance(array_of(read.graph.initializer[0], "it").base.base.obj, mmap.mmap)
+    check_model(tmp_path / "m.onnx", feeds, expected)
+    owned = self_contained(read)
+    for file in tmp_path.iterdir():
+        file.write_bytes(b"")
+    check_model(owned, feeds, expected)
+
+
+def test_a_large_file_that_is_cut_or_of_another_kind_is_named(tmp_path):
+    data = large_model()[0].SerializeToString()
+    for contents, cause in (
+        (data[:200_000], "truncated"),
+        (data[:-4], "truncated"),
+        (MAGIC + data, "compiled"),
+    ):
+        (tmp_path / "m.onnx").write_bytes(contents)
+        with pytest.raises(ModelError, match=cause):
+            read_model(tmp_path / "m.onnx")
+
+
+def test_external_data_with_no_length_is_as_long_as_its_tensor(tmp_path):
+    model = small_model()
+    weights = model.graph.initializer[0]
+    (tmp_path / "w.bin").write_bytes(b"abc" + weights.raw_data + b"and more")
+    weights.ClearField("raw_data")
+    refer(weights, "w.bin", 3, 20)
+    del weights.external_data[2]
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    check_model(tmp_path / "m.onnx", {"x": randn(5)}, [randn(5) + 1])
+
+
+def test_links_lead_only_to_where_the_model_itself_is(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
+    blobs.mkdir(), snapshot.mkdir()
+    onnx.save(small_model(), blobs / "1", save_as_external_data=True, location="w.bin", size_threshold=0)
+    (blobs / "w.bin").rename(blobs / "2")
+    (snapshot / "m.onnx").symlink_to("../blobs/1")
+    (snapshot / "w.bin").symlink_to("../blobs/2")
+    check_model(snapshot / "m.onnx", {"x": randn(5)}, [randn(5) + 1])
+    (snapshot / "copy.onnx").write_bytes((blobs / "1").read_bytes())
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        read_model(snapshot / "copy.onnx")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The downloads asked of a hub that is a folder."""
+    asked = []
+
+    def download(repository, name, revision):
+        asked.append((repository, name, revision))
+        return str((tmp_path / name).resolve(strict=True))
+
+    (tmp_path / "onnx").mkdir()
+    onnx.save(
+        small_model(),
+        tmp_path / "onnx/m.onnx",
+        save_as_external_data=True,
+        location="w.bin",
+        size_threshold=0,
+    )
+    monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(hf_hub_download=download))
+    return asked
+
+
+@pytest.mark.parametrize(
+    ("address", "revision"),
+    [
+        ("hf://me/net/onnx/m.onnx", None),
+        ("hf://me/net@v2/onnx/m.onnx", "v2"),
+        ("hf://me/net@refs/pr/3/onnx/m.onnx", "refs/pr/3"),
+        ("hf://me/net/onnx/m.onnx@v2", "v2"),
+    ],
+)
+def test_a_model_on_the_hub_comes_with_its_external_data(hub, address, revision):
+    model = self_contained(read_model(address))
+    assert hub == [("me/net", "onnx/m.onnx", revision), ("me/net", "onnx/w.bin", revision)]
+    check_model(model, {"x": randn(5)}, [randn(5) + 1])
+
+
+def test_the_hubs_failures_are_named(hub, monkeypatch):
+    with pytest.raises(InputError, match="does not name a file"):
+        read_model("hf://me/net")
+    with pytest.raises(ModelError, match=r"cannot download 'other\.onnx' from me/net"):
+        read_model("hf://me/net/other.onnx")
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(ModelError, match=r"tilewright\[hub\]"):
+        read_model("hf://me/net/onnx/m.onnx")

@@ -1,15 +1,28 @@
-"""From a path to a ModelProto that holds all its data, or to an error that says what is wrong."""
+"""From a path to a ModelProto whose data can all be read, or to an error that says what is wrong."""
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from tilewright.errors import InputError, ModelError
+from tilewright.frontend.hub import SCHEME, HubFile
+from tilewright.frontend.mapping import (
+    WORTH_MAPPING,
+    external_bytes,
+    external_fields,
+    is_external,
+    refer,
+    without_weights,
+)
 from tilewright.frontend.ordering import graphs_in
+from tilewright.frontend.tensors import stored_bytes
 from tilewright.runtime.twfile import MAGIC
+
+Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 _LOOKALIKES = {
     MAGIC: "a compiled Tilewright model, not an ONNX file. Load it with tw.load() or `tilewright run`.",
@@ -19,30 +32,58 @@ _LOOKALIKES = {
 _IR_VERSION_TAG = b"\x08"  # the field that writers put first
 
 
-def read_model(source: str | os.PathLike[str] | onnx.ModelProto) -> onnx.ModelProto:
-    if isinstance(source, onnx.ModelProto):
-        if not source.HasField("graph"):
+def read_model(source: Source) -> onnx.ModelProto:
+    """The large weights of a file stay in it, as external data that has been checked."""
+    if isinstance(source, bytes | onnx.ModelProto):
+        model = _parse(source, "the model") if isinstance(source, bytes) else source
+        if not model.HasField("graph"):
             raise ModelError("the ModelProto has no graph.")
-        for tensor in _external_tensors(source):
+        for tensor in _external_tensors(model):
             raise ModelError(
-                f"the tensor {tensor.name!r} is in an external file, and a ModelProto has no folder to find "
-                "it in. Pass the model's path."
+                f"the tensor {tensor.name!r} is in an external file, and a model in memory has no folder to "
+                "find it in. Pass the model's path."
             )
-        return source
+        return model
     if not isinstance(source, str | os.PathLike):
-        raise InputError(f"a model is a path or an onnx.ModelProto, not a {type(source).__name__}.")
-    path = Path(source)
-    model = _parse(_contents(path), repr(str(path)))
+        raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not a {type(source).__name__}.")
+    remote = HubFile.at(source) if isinstance(source, str) and source.startswith(SCHEME) else None
+    path = remote.download() if remote else Path(source)
+    model = _parse(_contents(path), repr(os.fspath(source)))
+    files = {path.name: path.resolve()}
     for tensor in _external_tensors(model):
-        _load_external(tensor, path)
+        location = external_fields(tensor).get("location", "")
+        subject = f"the external data {location!r} of the tensor {tensor.name!r}"
+        try:
+            if location not in files:
+                files[location] = _data_file(path, location, remote, subject)
+            _complete(tensor, files[location], subject)
+        except (OSError, RuntimeError, TypeError, ValueError) as error:
+            raise ModelError(f"cannot read {subject}: {error}.") from None
     return model
+
+
+def self_contained(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy of what `read_model` gave, which outlives its files and any change to the original."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    for tensor in _external_tensors(copy):
+        tensor.raw_data = bytes(external_bytes(tensor))
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+    return copy
 
 
 def _contents(path: Path) -> bytes:
     try:
         if path.is_dir():
             raise ModelError(f"{str(path)!r} is a directory. Name the .onnx file in it.")
-        return path.read_bytes()
+        if path.stat().st_size < WORTH_MAPPING:  # as a pipe's is
+            return path.read_bytes()
+        try:
+            return without_weights(path)
+        except DecodeError:
+            with path.open("rb") as file:
+                raise _not_a_model(file.read(WORTH_MAPPING), repr(str(path))) from None
     except FileNotFoundError:
         raise ModelError(f"the model {str(path)!r} does not exist.") from None
     except (OSError, ValueError) as error:
@@ -50,50 +91,59 @@ def _contents(path: Path) -> bytes:
 
 
 def _parse(data: bytes, name: str) -> onnx.ModelProto:
-    if not data:
-        raise ModelError(f"{name} is empty.")
-    for start, what in _LOOKALIKES.items():
-        if data.startswith(start):
-            raise ModelError(f"{name} is {what}")
     model = onnx.ModelProto()
     try:
         model.ParseFromString(data)
         # The opsets follow the graph, so a file cut between two fields parses but lacks them.
-        if model.HasField("graph") and (model.opset_import or 0 < model.ir_version < 3):
+        whole = model.HasField("graph") and (model.opset_import or 0 < model.ir_version < 3)
+        if whole and not data.startswith(tuple(_LOOKALIKES)):
             return model
     except (DecodeError, UnicodeDecodeError):
         pass
+    raise _not_a_model(data, name)
+
+
+def _not_a_model(data: bytes, name: str) -> ModelError:
+    for start, what in _LOOKALIKES.items():
+        if data.startswith(start):
+            return ModelError(f"{name} is {what}")
     if data.startswith(_IR_VERSION_TAG):
-        raise ModelError(f"{name} is a truncated or damaged ONNX file. Download or export it again.")
-    raise ModelError(f"{name} is not an ONNX file.")
+        return ModelError(f"{name} is a truncated or damaged ONNX file. Download or export it again.")
+    return ModelError(f"{name} is not an ONNX file." if data else f"{name} is empty.")
 
 
 def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    for graph in graphs_in(model.graph):
-        attributes = [a.t for node in graph.node for a in node.attribute if a.HasField("t")]
-        yield from (
-            t for t in (*graph.initializer, *attributes) if t.data_location == onnx.TensorProto.EXTERNAL
-        )
+    nodes = [node for function in model.functions for node in function.node]
+    attributes = [a for f in model.functions for a in f.attribute_proto]
+    attributes += [a for node in nodes for a in node.attribute]
+    roots = [model.graph, *(g for a in attributes for g in ([a.g] if a.HasField("g") else a.graphs))]
+    graphs = [graph for root in roots for graph in graphs_in(root)]
+    attributes += [a for graph in graphs for node in graph.node for a in node.attribute]
+    sparse = [t for graph in graphs for t in graph.sparse_initializer]
+    sparse += [a.sparse_tensor for a in attributes if a.HasField("sparse_tensor")]
+    yield from filter(is_external, (t for graph in graphs for t in graph.initializer))
+    yield from filter(is_external, (a.t for a in attributes if a.HasField("t")))
+    yield from filter(is_external, (part for t in sparse for part in (t.values, t.indices)))
 
 
-def _load_external(tensor: onnx.TensorProto, model: Path) -> None:
-    fields = {entry.key: entry.value for entry in tensor.external_data}
-    subject = f"the external data {fields.get('location', '')!r} of the tensor {tensor.name!r}"
-    try:
-        path = (model.parent / fields.get("location", "")).resolve()
-        # A download cache links the model and its data into one other folder.
-        if not any(map(path.is_relative_to, (model.parent.resolve(), model.resolve().parent))):
-            raise ModelError(f"{subject} is outside the model's folder, so it is not read.")
-        if not path.is_file():
-            raise ModelError(f"{subject} is missing. It belongs beside {str(model)!r}.")
-        size, offset = path.stat().st_size, int(fields.get("offset", 0))
-        length = int(fields.get("length", size - offset))
-        if offset < 0 or length < 0 or offset + length > size:
-            raise ModelError(f"{subject} is truncated: {size} bytes do not hold {length} at offset {offset}.")
-        with path.open("rb") as file:
-            file.seek(offset)
-            tensor.raw_data = file.read(length)
-    except (OSError, RuntimeError, TypeError, ValueError) as error:
-        raise ModelError(f"cannot read {subject}: {error}.") from None
-    tensor.ClearField("data_location")
-    tensor.ClearField("external_data")
+def _data_file(model: Path, location: str, remote: HubFile | None, subject: str) -> Path:
+    outside = ModelError(f"{subject} is outside the model's folder, so it is not read.")
+    if os.path.isabs(location) or ".." in PurePosixPath(os.path.normpath(location)).parts:
+        raise outside
+    if remote:
+        return remote.beside(location).download().resolve()
+    path = model.parent / location
+    # A download cache links the model and its data into one other folder.
+    if not any(map(path.resolve().is_relative_to, (model.parent.resolve(), model.resolve().parent))):
+        raise outside
+    if not path.is_file():
+        raise ModelError(f"{subject} is missing. It belongs beside {str(model)!r}.")
+    return path.resolve()
+
+
+def _complete(tensor: onnx.TensorProto, file: Path, subject: str) -> None:
+    fields, size = external_fields(tensor), file.stat().st_size
+    offset, length = int(fields.get("offset", 0)), int(fields.get("length", 0)) or stored_bytes(tensor)
+    if offset < 0 or length < 0 or offset + length > size:
+        raise ModelError(f"{subject} is truncated: {size} bytes do not hold {length} at offset {offset}.")
+    refer(tensor, str(file), offset, length)
