@@ -93,7 +93,7 @@ def extent_problems(nest: Nest, extents: Mapping[str, Index]) -> Iterator[str]:
     for split in nest.relations:
         if isinstance(split, Split) and split.parts and math.isinf(extents[split.parent].range[1]):
             yield f"{split.parent} has a symbolic extent, so it cannot be cut into parts. Give a factor."
-    if nest.matrix_instruction:
+    if nest.matrix_instruction in MATRIX_INSTRUCTIONS:
         yield from _matrix_problems(nest, extents)
 
 
