@@ -164,6 +164,7 @@ class _Printer:
         name, stop = self.values.name(loop.var), self._text(extent)
         yield from self._with_definitions()
         if loop.kind == "unrolled":
+            self.values.unrolled.add(loop.var)
             yield "#pragma unroll"
         elif any(isinstance(x, Barrier) for x in statements(loop.body)):
             yield "#pragma unroll 1"

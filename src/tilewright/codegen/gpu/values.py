@@ -8,7 +8,7 @@ from itertools import accumulate
 from tilewright.codegen.gpu.arithmetic import Arithmetic
 from tilewright.codegen.gpu.dialects import Dialect
 from tilewright.ir.expr import TRUE, Array, Const, Op, const
-from tilewright.ir.index import Clamped, Compound, Index, Var, total
+from tilewright.ir.index import Clamped, Compound, Index, Var, index, total
 from tilewright.ir.lanes import Lane, Pack, bytes_of, lanes_of, pack
 from tilewright.ir.loops import Access, Address, Buffer, buffer_of
 from tilewright.ir.node import Expr, walk
@@ -32,6 +32,7 @@ class Values:
     def __init__(self, dialect: Dialect, shared: Mapping[Buffer, int]) -> None:
         self.dialect, self.c, self.shared = dialect, Arithmetic(dialect), shared
         self.lines: list[str] = []
+        self.unrolled: set[Var] = set()
         self._names: dict[object, str] = {}
         self._counts: Counter[str] = Counter()
         self._memo: dict[Expr, str] = {}
@@ -74,13 +75,20 @@ class Values:
     def element(self, access: Access) -> str:
         """As something that can be assigned to."""
         buffer = buffer_of(access)
-        if access.dtype == buffer.dtype:
+        if access.dtype == buffer.dtype and buffer.scope != "global":
             return f"{self.name(buffer)}[{bare(self._offset(access))}]"
+        if access.dtype == buffer.dtype:
+            return f"(*{self.pointer(access)})"
         space = self.dialect.shared_space if buffer.scope == "shared" else self.dialect.device_space
         return f"(*({space}{self.c.type(access.dtype)}*){self.pointer(access)})"
 
     def pointer(self, access: Access) -> str:
-        return f"({self.name(access.array)} + {self._offset(access)})"
+        offset, name = access.indices[0], self.name(access.array)
+        if buffer_of(access).scope != "global":
+            return f"({name} + {self._offset(access)})"
+        # Added after the rest is widened to 64 bits, what unrolling makes constant joins the instruction.
+        fixed = total([(a, c) for a, c in offset.terms.items() if a.free <= self.unrolled], offset.offset)
+        return f"({' + '.join([name, *(self.text(x) for x in (offset - fixed, fixed) if x.constant != 0)])})"
 
     def shared_address(self, access: Access, swizzled: bool = True) -> str:
         buffer = buffer_of(access)
@@ -106,7 +114,7 @@ class Values:
             case Const():
                 return c.literal(expr.value, expr.dtype)
             case Access():
-                value = self.element(expr)
+                value = self._speculated(expr) or self.element(expr)
                 if expr.predicate is not TRUE:
                     element, count = lanes_of(expr.dtype)
                     zero = const(0, element) if count == 1 else pack([const(0, element)] * count)
@@ -126,6 +134,17 @@ class Values:
                 return c.operate(expr.name, expr.args[-1].dtype, [self.text(arg) for arg in expr.args])
         assert isinstance(expr, Index)
         return self._index(expr)
+
+    def _speculated(self, read: Access) -> str:
+        """A gather is quicker if it reads element 0 for nothing than if each load has a branch."""
+        buffer = buffer_of(read)
+        if read.predicate is TRUE or buffer.scope != "global" or read.dtype != buffer.dtype:
+            return ""
+        if index(buffer.elements).range[0] < 1:
+            return ""
+        test = self._memo[read.predicate] = self.define("bool", self.text(read.predicate))
+        offset = f"{test} ? {self.text(read.indices[0])} : 0"
+        return self.define(self.c.stored_type(read.dtype), f"{self.name(buffer)}[{offset}]")
 
     def _index(self, expr: Index) -> str:
         c, kind = self.c, self.type(expr)

@@ -49,6 +49,9 @@ def expand_products(block: Block, thread: Var, gpu: Gpu) -> Block:
     return map_statements(block, expanded)
 
 
+WAIT_FOR_EARLIER_PRODUCTS = Instruction("wgmma.wait_group.sync.aligned 1;")
+
+
 def wait_for_products(product: MatrixProduct) -> Block:
     """The empty instruction keeps the compiler from reading a sum before the wait."""
     rows, columns, _ = (known(axis.size) for axis in product.axes)
@@ -141,10 +144,7 @@ def _by_descriptors(product: MatrixProduct, left: _Operand, right: _Operand) -> 
         *nested([step, down], (Instruction(text, _sums(product, down * held, held), tiles, True),)),
         Instruction("wgmma.commit_group.sync.aligned;"),
     )
-    return (
-        *issue,
-        *((Instruction("wgmma.wait_group.sync.aligned 1;"),) if product.lag else wait_for_products(product)),
-    )
+    return issue if product.lag else (*issue, *wait_for_products(product))
 
 
 def _descriptor(operand: _Operand, own: Size, depth: Size, count: int) -> Expr:
@@ -169,5 +169,9 @@ def _descriptor(operand: _Operand, own: Size, depth: Size, count: int) -> Expr:
             "the swizzle, and with its other axis just outside those. Use set_layout and swizzle."
         )
     fields = _SWIZZLE_CODES[2 * width] << 62 | width << 32 | leading // 16 << 16
-    address = op("shr", address_of(first), const(4, "uint32"))
-    return op("or", const(fields, "uint64"), cast(address, "uint64"))
+    # In units of 16 bytes. The distance from the first tile is a constant once the loops are unrolled.
+    origin = operand.at(0, 0)
+    address = op("shr", address_of(origin), const(4, "uint32"))
+    distance = (first.indices[0] - origin.indices[0]) // 8
+    low = op("add", op("add", address, cast(distance, "uint32")), const(fields % 2**32, "uint32"))
+    return op("or", const(fields >> 32 << 32, "uint64"), cast(low, "uint64"))

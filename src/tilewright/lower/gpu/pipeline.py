@@ -33,7 +33,7 @@ from tilewright.ir.loops import (
     with_values,
 )
 from tilewright.ir.node import Expr, rewriter
-from tilewright.lower.gpu.fragments import wait_for_products
+from tilewright.lower.gpu.fragments import WAIT_FOR_EARLIER_PRODUCTS, wait_for_products
 from tilewright.lower.gpu.shared import copy_bytes
 from tilewright.lower.storage import scratch
 from tilewright.target.matrix import MATRIX_INSTRUCTIONS
@@ -99,10 +99,9 @@ def _pipelined(loop: For, fills: Sequence[Team], asynchronous: bool, constants: 
             before += fill([team], var + lead)
     ahead = (Team(fills[0].stage, before, ahead=True), *commit)
     work = _in_copy(work, buffers, var % copies)
-    if after:
-        work = (*ahead, *work, Team(fills[0].stage, tuple(after), ahead=True))
-    else:  # a product that runs by itself starts first
-        work = (*work, *ahead) if drain else (*ahead, *work)
+    put = (Team(fills[0].stage, tuple(after), ahead=True),) if after else ()
+    # A product that runs by itself starts first.
+    work = (*work, *ahead, *put, WAIT_FOR_EARLIER_PRODUCTS) if drain else (*ahead, *work, *put)
     body: Block = (*wait, Barrier(), *work)
     for buffer in staged:
         body = (Allocate(buffer, body),)

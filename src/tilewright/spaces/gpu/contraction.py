@@ -142,11 +142,13 @@ class ContractionSpace:
 
     def _operand(self, factor: Expr, own: list[str], halves: bool) -> Operand:
         plan, axes, read = self.s.plan, self.s.plan.nests[self.stage].axes, self._main_load(factor)
-        size = itemsize((as_half(factor) or factor).dtype)
+        size, as_stored = itemsize((value := as_half(factor) or factor).dtype), value is read
         deep, side = ([x for x in names if self._extent(x) > 1][-1:] for names in (self._reduced, own))
         if self._is_packed(read):
             is_deep = halves and self.gpu.matrix_fma_per_cycle > 0
-            return Operand(size, is_deep, math.gcd(16 // size, *map(self._extent, deep if is_deep else side)))
+            return Operand(
+                size, is_deep, math.gcd(16 // size, *map(self._extent, deep if is_deep else side)), as_stored
+            )
         strides = [
             min((stride_along(plan, read, axes[x]) for x in names), default=math.inf)
             for names in (deep, side)
@@ -155,7 +157,7 @@ class ContractionSpace:
         runs = [
             math.gcd(run_along(plan, read, axes[x]), self._extent(x)) for x in (deep if is_deep else side)
         ]
-        return Operand(size, is_deep, min([16 // itemsize(read.dtype), *runs]))
+        return Operand(size, is_deep, min([16 // itemsize(read.dtype), *runs]), as_stored)
 
     def _restate(self, t: Tiling) -> tuple[str, str, str]:
         s, stage, axes = self.s, self.stage, self.s.plan.nests[self.stage].axes

@@ -22,6 +22,11 @@ class Operand(NamedTuple):
     itemsize: int
     deep: bool  # whether neighbours in memory are along the reduction
     run: int  # aligned elements that lie side by side there, up to 16 bytes
+    as_stored: bool  # whether its elements are only loaded, with no arithmetic or conversion
+
+    @property
+    def is_copy(self) -> bool:
+        return self.as_stored and self.run * self.itemsize >= 4
 
 
 class Problem(NamedTuple):
@@ -100,7 +105,7 @@ def _tilings(p: Problem, gpu: Gpu) -> Iterator[Tiling]:
                 if parts > 1 and (blocks * parts > 4 * gpu.units or each * (parts - 1) >= steps or each < 2):
                     continue
                 staged = (1,) if slices > 1 else (0,) if parts > 1 or instruction == FMA else (0, 1)
-                counts = (1, 2, 3, 4, 6) if copies_asynchronously(gpu) else (1, 2)
+                counts = (1, 2, 3, 4, 6) if _is_asynchronous(p, gpu) else (1, 2)
                 for copies, stage in itertools.product(counts, staged):
                     if copies <= each + (each > 1) and blocks * parts <= most_blocks(first.threads, gpu)[0]:
                         yield Tiling(
@@ -156,8 +161,12 @@ def registers(t: Tiling, p: Problem, gpu: Gpu) -> float:
         instruction = MATRIX_INSTRUCTIONS[t.instruction]
         held = t.tile_rows * t.tile_columns // instruction.threads
         held += (t.tile_rows + t.tile_columns) // 2 * (not instruction.asynchronous)
-    direct = copies_asynchronously(gpu) and all(x.run * x.itemsize >= 4 for x in (p.left, p.right))
-    return 24 + held + 2 * loads + words * (not direct or t.copies == 1)
+    addresses = loads * (2 if p.left.is_copy and p.right.is_copy else 4)
+    return 24 + held + addresses + words * (not _is_asynchronous(p, gpu) or t.copies == 1)
+
+
+def _is_asynchronous(p: Problem, gpu: Gpu) -> bool:
+    return copies_asynchronously(gpu) and p.left.is_copy and p.right.is_copy
 
 
 def _cycles(t: Tiling, p: Problem, gpu: Gpu) -> float:
@@ -185,16 +194,18 @@ def _cycles(t: Tiling, p: Problem, gpu: Gpu) -> float:
             terms / gpu.matrix_fma_per_cycle / (1 if wide or len(matrix_instructions(gpu)) == 1 else 0.62)
         )
         reads = terms * (1 / (64 if wide else t.tile_rows) + 1 / t.tile_columns) * 2 / 128
-    issue = compute + warps * (loads * 5 + 12) / 4
-    busy = min(1.0, together * warps / 4)
+    issue = warps * (loads * (6 if p.left.is_copy and p.right.is_copy else 20) + 12) / 4
+    wide = t.instruction != FMA and MATRIX_INSTRUCTIONS[t.instruction].asynchronous
+    lags = wide and t.copies > 2
+    lead = t.copies - 1 - lags
+    work = max(compute, issue) if lags else compute + issue
     rate = min(gpu.cache_bytes_per_cycle * max(1, gpu.units / blocks), 2 * gpu.cache_bytes_per_cycle)
-    lead = t.copies - 1 - (t.instruction == "wgmma" and t.copies > 2)
+    alone = (work + reads * (not wide) / 2) / min(1.0, warps / 4) + (40 if lags else 200 if wide else 100)
     step = machine.slowest(
-        together * issue / busy,
+        max(together * work / min(1.0, together * warps / 4), alone + machine.LATENCY * (not lead)),
         together * (reads + fetched / 128),
         together * fetched / rate,
-        machine.LATENCY / lead if lead else machine.LATENCY + issue / min(1.0, warps / 4),
-        (issue + reads) / min(1.0, warps / 4) + 60,
+        machine.LATENCY / max(lead, 1),
     )
     size = p.sum_size if t.parts > 1 else p.result_size
     partial = t.instruction != FMA and not t.staged and size < 4
