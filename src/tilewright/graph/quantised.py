@@ -1,0 +1,194 @@
+"""Put a quantised model on integer kernels.
+
+A convolution or matmul of dequantised values becomes a dequantisation of integer sums. That then takes in
+the bias and the next quantisation's scale, and fusion makes all of it the contraction's epilogue.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright import ops
+from tilewright.graph.graph import Graph, Node, Operator, Value
+from tilewright.graph.integers import BYTES, Multiplier, Products
+from tilewright.graph.traits import traits_of
+from tilewright.ops.quantisation import dequantise, integer_conv, integer_matmul, quantise, recentre
+from tilewright.target import Device
+
+_MOST_EXCESS = 2**30  # of a sum and of its bias, so that the two together fit an int32
+
+
+def on_integer_kernels(graph: Graph, device: Device) -> Graph:
+    """The graph itself, with its nodes and those of its regions replaced."""
+    for body in graph.nested():
+        if any(node.op in (dequantise, recentre) for node in body.nodes):
+            rewriter = _Rewriter(replace(body, nodes=[]), Multiplier.of(device))
+            for node in body.nodes:
+                rewriter.add(node)
+            body.nodes = _dequantise_late(rewriter.graph).nodes
+    return graph
+
+
+class _Rewriter:
+    """Each rule gives the node that takes the place of one. What it leaves unread is dropped later."""
+
+    def __init__(self, graph: Graph, multiplier: Multiplier) -> None:
+        self.graph, self.products = graph, Products(graph, multiplier, {})
+        self.makers: dict[Value, Node] = {}
+        self.inexact: set[Value] = set()  # follows a fused group, which may already be one step off
+
+    def add(self, node: Node) -> None:
+        node = replace(node, inputs=tuple(map(self._original, node.inputs)))
+        rules = {
+            **dict.fromkeys((ops.conv, ops.matmul), self._product),
+            **dict.fromkeys((ops.max_pool, ops.reshape, ops.transpose), self._movement),
+            ops.add: self._bias,
+            quantise: self._requantisation,
+        }
+        if node.op in rules and (found := rules[node.op](node)):
+            node = Node(found[0], found[1:], {}, node.output)
+        if self.inexact.intersection(node.inputs):
+            self.inexact.add(node.output)
+        self.graph.nodes.append(node)
+        self.makers[node.output] = node
+
+    def _original(self, value: Value) -> Value:
+        return copied[0] if value.dtype in BYTES and (copied := self._made_by(ops.identity, value)) else value
+
+    def _made_by(self, op: Operator, value: Value) -> tuple[Value, ...]:
+        """The inputs of the node that makes a value, if it has that operator."""
+        node = self.makers.get(value)
+        return node.inputs if node and node.op is op else ()
+
+    def _steps(self, value: Value) -> tuple[Value, ...]:
+        """(q, scale, zero), if the value is bytes dequantised to float32 with one scale."""
+        found = self._made_by(dequantise, value)
+        simple = found and found[0].dtype in BYTES and found[1].shape == found[2].shape == ()
+        return found if simple and value.dtype == "float32" else ()
+
+    def _contracted(
+        self, node: Node, q: Value, zero: Value, data: NDArray[Any]
+    ) -> tuple[Value, Value] | None:
+        if not data.size:
+            return None
+        if node.op is ops.conv:
+            return self.products.conv(q, zero, node.inputs[1], data, node.attrs)
+        return self.products.matmul(q, zero, node.inputs[1], data) if data.ndim == 2 else None
+
+    def _product(self, node: Node) -> tuple[Any, ...] | None:
+        if node.output.dtype != "int32":
+            return self._real_product(node)
+        (x, weights), found = map(self._words, node.inputs), self._made_by(recentre, node.inputs[0])
+        if not (x and weights):
+            return None
+        if found and not found[1].shape and weights.data is not None:
+            if result := self._contracted(node, found[0], found[1], weights.data):
+                return ops.sub, *result
+        product = integer_conv if node.op is ops.conv else integer_matmul
+        return ops.sub, self.graph.apply(product, x, weights, **node.attrs), Value.of(np.zeros((), np.int32))
+
+    def _words(self, value: Value) -> Value | None:
+        """The difference of two bytes, as int16."""
+        if value.data is not None:
+            fits = value.data.min(initial=0) >= -255 and value.data.max(initial=0) <= 255
+            return Value.of(value.data.astype(np.int16), value.name) if fits else None
+        found = self._made_by(recentre, value)
+        return self.graph.apply(recentre, *found, dtype="int16") if found else None
+
+    def _real_product(self, node: Node) -> tuple[Any, ...] | None:
+        found, weights = self._steps(node.inputs[0]), node.inputs[1]
+        if not found or weights.data is None or weights.step is None:
+            return None
+        (q, scale, zero), rank = found, weights.data.ndim
+        axis, step = 0 if node.op is ops.conv else rank - 1, weights.step
+        if step.size not in (1, weights.shape[axis]):
+            return None
+        along = step.reshape(-1, *[1] * (rank - 1 - axis))
+        with np.errstate(all="ignore"):
+            data = np.rint(weights.data / along).clip(-255, 255).astype(np.int16)
+        # The scales may be along another axis of the same length, so only this proves that they factor out.
+        if not np.array_equal(data * along, weights.data):
+            return None
+        if 255 * np.abs(data).sum(axis=tuple(d for d in range(rank) if d != axis)).max() >= _MOST_EXCESS:
+            return None
+        if not (result := self._contracted(node, q, zero, data)):
+            return None
+        self.inexact.add(node.output)
+        per_output = Value.of(along[:, 0] if axis == 0 else along)
+        return dequantise, result[0], self.graph.apply(ops.mul, scale, per_output), result[1]
+
+    def _movement(self, node: Node) -> tuple[Any, ...] | None:
+        """It is cheaper on bytes. A maximum needs their order kept, and no window that is all padding."""
+        if not (found := self._steps(node.inputs[0])):
+            return None
+        q, scale, zero = found
+        if node.op is ops.max_pool:
+            spans = zip(node.attrs["window"], node.attrs["dilations"], node.attrs["pads"])
+            covered = all(d == 1 and all(isinstance(n, int) and n < k for n in pads) for k, d, pads in spans)
+            if not (covered and scale.data is not None and scale.data > 0):
+                return None
+        return dequantise, self.graph.apply(node.op, q, **node.attrs), scale, zero
+
+    def _bias(self, node: Node) -> tuple[Any, ...] | None:
+        """One that is a whole number of the sums' steps is added to them, as integer runtimes do."""
+        for x, bias in (node.inputs, node.inputs[::-1]):
+            found = self._made_by(dequantise, x)
+            if found and x in self.inexact and found[0].dtype == "int32" and x.shape == node.output.shape:
+                sums, scale, excess = found
+                if bias.data is None or scale.data is None or excess.data is None:
+                    return None
+                with np.errstate(all="ignore"):
+                    steps = bias.data.astype(np.float64) / scale.data
+                    whole, rest = np.rint(steps), excess.data - np.rint(steps)
+                    if np.allclose(steps, whole, rtol=3e-7, atol=0) and np.abs(whole).max() < _MOST_EXCESS:
+                        return dequantise, sums, scale, Value.of(rest.astype(np.int64).astype(np.int32))
+        return None
+
+    def _requantisation(self, node: Node) -> tuple[Any, ...] | None:
+        apply, (ratio, zero) = self.graph.apply, node.inputs
+        if not (divided := self._made_by(ops.div, ratio)) or (step := divided[1].data) is None:
+            return None
+        x, scale = divided
+        if not ((step > 2.0**-100) & (step < 2.0**100)).all():
+            return None
+        if (found := self._steps(x)) and _same(found[1], scale) and _same(found[2], zero):
+            return ops.identity, found[0]
+        if x not in self.inexact:
+            return None
+        if (found := self._made_by(dequantise, x)) and found[0].dtype == "int32":
+            return quantise, apply(dequantise, found[0], apply(ops.div, found[1], scale), found[2]), zero
+        return quantise, apply(ops.mul, x, Value.of(np.asarray(1 / step, step.dtype))), zero
+
+
+def _same(a: Value, b: Value) -> bool:
+    return a.dtype == b.dtype and a.data is not None and b.data is not None and np.array_equal(a.data, b.data)
+
+
+def _dequantise_late(graph: Graph) -> Graph:
+    """Each elementwise reader dequantises for itself, from the form that a contraction has had stored."""
+    late, makers = replace(graph, nodes=[]), {node.output: node for node in graph.nodes}
+    stored: dict[Value, Node] = {}
+    needed = set(graph.results)
+    for node in reversed(graph.nodes):
+        if node.output in needed:
+            needed.update(node.inputs)
+
+    def own(value: Value, reader: Node) -> Value:
+        maker = makers.get(value)
+        if not (maker and maker.op is dequantise and maker.inputs[0].dtype in BYTES):
+            return value
+        if value not in traits_of(reader).aligned:
+            return value
+        q, scale, zero = maker.inputs
+        if q in stored:
+            q, zero = stored[q].output, late.apply(recentre, zero, stored[q].inputs[1], dtype="int32")
+        return late.apply(dequantise, q, scale, zero)
+
+    for node in (node for node in graph.nodes if node.output in needed):
+        inputs = {value: own(value, node) for value in dict.fromkeys(node.inputs)}
+        late.nodes.append(replace(node, inputs=tuple(inputs[value] for value in node.inputs)))
+        if node.op is recentre and not node.inputs[1].shape:
+            stored.setdefault(node.inputs[0], node)
+    return late

@@ -1,0 +1,108 @@
+"""Between real numbers and the integers that stand for them, and exact products of those integers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tilewright import te
+from tilewright.ir.expr import Load, cast, const, itemsize, load
+from tilewright.ir.index import Size
+from tilewright.ir.node import Expr, rewriter
+from tilewright.ir.stage import Tensor
+from tilewright.ir.term import Term, reinterpreted
+from tilewright.ops.agreement import MayDifferError
+from tilewright.ops.axes import replaced
+from tilewright.ops.broadcasting import pointwise
+from tilewright.ops.convolution import conv
+from tilewright.ops.matrices import matmul
+
+# The float32 numbers around this are the whole numbers, in the order of their bits.
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+
+
+def quantise(x: Tensor, zero: Tensor) -> Tensor:
+    """float32 steps rounded with ties to even, plus `zero`, and saturated to its type. NaN gives the least."""
+    return pointwise("quantise", _saturated, x, zero)
+
+
+def dequantise(q: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    def real(q: Term, scale: Term, zero: Term) -> Term:
+        return (q.astype("int32") - zero.astype("int32")).astype(scale.dtype) * scale
+
+    return pointwise("dequantise", real, q, scale, zero)
+
+
+def recentre(q: Tensor, zero: Tensor, *, dtype: str) -> Tensor:
+    """`q - zero`, in a type that holds it."""
+    return pointwise("recentre", lambda q, z: (q.astype("int32") - z.astype("int32")).astype(dtype), q, zero)
+
+
+def spread_blocks(x: Tensor, *, axis: int, block: int, length: Size) -> Tensor:
+    """Each element along an axis, `block` times."""
+    shape = replaced(x.shape, axis, length)
+    return te.compute(
+        shape, lambda *at: x.padded([*at[:axis], at[axis] // block, *at[axis + 1 :]], 0), "spread"
+    )
+
+
+def byte_range(x: Tensor) -> Tensor:
+    """[scale, zero point] with which uint8 spans the values and 0. Threads share the rows."""
+    ends = (x, x)
+    for kept in dict.fromkeys((max(x.rank - 1, 0), 0)):
+        ends = _extremes(*ends, kept)
+
+    def pair(which: Term) -> Term:
+        low, high = (end[()] for end in ends)
+        scale = te.select(low == high, 1.0, (high - low) / 255)
+        return te.select(which == 0, scale, _saturated(-low / scale, te.const(0, "uint8")).astype(x.dtype))
+
+    return te.compute((2,), pair, "range")
+
+
+def integer_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Narrow integers, summed in int32."""
+    return _in_int32(matmul, a, b)
+
+
+def integer_conv(x: Tensor, weights: Tensor, *, fill: int = 0, **geometry: Any) -> Tensor:
+    """Narrow integers, summed in int32. The padding holds `fill`."""
+    return _in_int32(conv, x, weights, fill, **geometry)
+
+
+def _saturated(x: Term, zero: Term) -> Term:
+    assert itemsize(zero.dtype) <= 2
+    low, high = (end - zero.astype("float32") for end in te.limits(zero.dtype))
+    x = te.select(low < x, x, low)
+    x = te.select(x < high, x, high)
+    return (reinterpreted(x + _ROUNDER, "int32") + (zero.astype("int32") - _ROUNDER_BITS)).astype(zero.dtype)
+
+
+def _extremes(lows: Tensor, highs: Tensor, kept: int) -> tuple[Tensor, Tensor]:
+    over = [te.reduce_axis(n, f"r{d}") for d, n in enumerate(lows.shape[kept:])]
+
+    def both(*at: Term) -> tuple[Term, ...]:
+        terms = [lows[(*at, *over)], highs[(*at, *over)]]
+        if not over:
+            return te.minimum(terms[0], 0), te.maximum(terms[1], 0)
+        return te.reduce(lambda a, b: [te.minimum(a[0], b[0]), te.maximum(a[1], b[1])], [0, 0], terms, over)
+
+    low, high = te.compute_many(lows.shape[:kept], both, "extremes")
+    return low, high
+
+
+def _in_int32(product: Callable[..., Tensor], a: Tensor, b: Tensor, fill: int = 0, **attrs: Any) -> Tensor:
+    """The product's own formula, with each element widened after it is read."""
+    narrow = {Tensor(x.name, x.shape, "int32"): (x, const(n, x.dtype)) for x, n in ((a, fill), (b, 0))}
+    try:
+        result = product(*narrow, **attrs)
+    except MayDifferError as error:
+        raise MayDifferError(narrow[error.tensor][0], error.axis, error.wanted) from None
+
+    def widened(expr: Expr) -> Expr:
+        if not (isinstance(expr, Load) and isinstance(expr.array, Tensor) and expr.array in narrow):
+            return expr
+        source, outside = narrow[expr.array]
+        return cast(load(source, expr.indices, outside), "int32")
+
+    assert result.stage
+    result.stage = result.stage.map(rewriter(widened))
+    return result
