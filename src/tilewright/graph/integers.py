@@ -49,7 +49,7 @@ class Multiplier:
 
 @dataclass(frozen=True)
 class Products:
-    """Adds contractions of (q - zero) with constant int16 weights. Each gives (sums, what to take off them)."""
+    """Adds contractions of q - zero with constant int16 weights. Each gives (sums, their excess)."""
 
     graph: Graph
     multiplier: Multiplier

@@ -83,9 +83,9 @@ class _Rewriter:
         (x, weights), found = map(self._words, node.inputs), self._made_by(recentre, node.inputs[0])
         if not (x and weights):
             return None
-        if found and not found[1].shape and weights.data is not None:
-            if result := self._contracted(node, found[0], found[1], weights.data):
-                return ops.sub, *result
+        data = weights.data if found and not found[1].shape else None
+        if data is not None and (result := self._contracted(node, found[0], found[1], data)):
+            return ops.sub, *result
         product = integer_conv if node.op is ops.conv else integer_matmul
         return ops.sub, self.graph.apply(product, x, weights, **node.attrs), Value.of(np.zeros((), np.int32))
 

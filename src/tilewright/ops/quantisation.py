@@ -20,7 +20,7 @@ _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 
 
 def quantise(x: Tensor, zero: Tensor) -> Tensor:
-    """float32 steps rounded with ties to even, plus `zero`, and saturated to its type. NaN gives the least."""
+    """float32 rounded with ties to even, plus `zero`, and saturated to its type. NaN gives the least."""
     return pointwise("quantise", _saturated, x, zero)
 
 

@@ -34,7 +34,7 @@ def quantize_linear(node: OnnxNode) -> Value:
     node.ignore("saturate")  # it applies only to floats
     if dtype not in (*_WORDS, *TINY):
         raise UnsupportedError(f"it cannot give {dtype}.")
-    ratio = _cast(node, node.apply(ops.round, ratio) if precision == "float64" else ratio, "float32")
+    ratio = _cast(node, node.apply(ops.rint, ratio) if precision == "float64" else ratio, "float32")
     held = "int8" if dtype in TINY else dtype
     q = node.apply(quantise, ratio, _cast(node, zero or _zero(held), held))
     if dtype in TINY:
@@ -115,7 +115,8 @@ def byte_zero(node: OnnxNode, position: int, default_type: str) -> Value:
 
 
 def single(node: OnnxNode, position: int) -> Value:
-    if any(n != 1 for n in (x := node.input(position)).shape):
+    x = node.input(position)
+    if any(n != 1 for n in x.shape):
         raise ModelError(f"its input {position} must be one value, not {list(x.shape)}.")
     return node.apply(ops.reshape, x, shape=())
 

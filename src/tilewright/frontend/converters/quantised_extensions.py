@@ -26,7 +26,8 @@ def pool(convert: Converter, node: OnnxNode, x: Value) -> Value:
     last, rank = node.flag("channels_last"), len(x.shape)
     if last:
         x = node.apply(ops.transpose, x, perm=(0, rank - 1, *range(1, rank - 1)))
-    assert isinstance(y := convert(node.with_inputs(x)), Value)
+    y = convert(node.with_inputs(x))
+    assert isinstance(y, Value)
     return node.apply(ops.transpose, y, perm=(0, *range(2, rank), 1)) if last else y
 
 
@@ -81,7 +82,7 @@ def dynamic_quantize_matmul(node: OnnxNode) -> Value:
 
 
 def matmul_n_bits(node: OnnxNode) -> Value:
-    """The weights are (outputs, blocks, bytes), with the low bits first. They are expanded at compile time."""
+    """The weights are (outputs, blocks, bytes), with the low bits first. They are expanded here."""
     node.ignore("accuracy_level")  # the least that may be used
     x, bits, block = node.floats(), node.integer("bits", 4), node.integer("block_size")
     depth, outputs = node.integer("K"), node.integer("N")
