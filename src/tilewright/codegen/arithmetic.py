@@ -112,7 +112,7 @@ def _on_integers(b: Builder, name: str, x: Value, *rest: Value) -> Value:
             return operate(b, "select", operate(b, "lt", x, zero), operate(b, "sub", zero, x), x)
         case "div" | "mod":
             return _floor_divide(b, name, x, rest[0])
-    return binary(b, "ashr" if name == "shr" else name, x, rest[0])
+    return binary(b, {"s": "ashr", "u": "lshr"}[sign] if name == "shr" else name, x, rest[0])
 
 
 def _floor_divide(b: Builder, name: str, x: Value, y: Value) -> Value:

@@ -30,6 +30,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
     **{"exp": np.exp, "log": np.log, "sqrt": np.sqrt, "tanh": np.tanh, "sin": np.sin, "cos": np.cos},
     **{"fmod": np.fmod, "floor": np.floor, "ceil": np.ceil, "round": np.rint},
+    **{"shl": np.left_shift, "shr": np.right_shift},
     "erf": np.vectorize(math.erf, otypes=[float]),
     "div": lambda a, b: a / b if a.dtype.name in FLOATS else a // b,
 }

@@ -112,7 +112,7 @@ def reinterpreted(x: Term, dtype: str) -> Term:
 
 
 def shifted(name: str, x: Term, places: int) -> Term:
-    """`name` is "shl" or "shr"."""
+    """`name` is "shl", or "shr", which copies the sign of a signed type."""
     return Term(op(name, x.expr, const(places, x.dtype)), x.stray)
 
 
