@@ -19,6 +19,11 @@ def test_the_kernel_tutorial_runs(tmp_path, monkeypatch):
     assert (tmp_path / "matmul.tw").exists()
 
 
+def test_the_gpu_examples_run():
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (DOCS / "gpu.md").read_text(), re.DOTALL)), names := {})
+    assert "mma.sync" in str(names["s"])
+
+
 def test_the_package_exports_what_the_page_lists():
     assert set(re.findall(r"`tw\.([A-Za-z]\w*)", API)) == set(tw.__all__)
     assert all(hasattr(tw, name) for name in tw.__all__)
@@ -40,4 +45,4 @@ def test_listed_signatures_name_the_real_parameters(owner, prefix):
     assert listed
     for name, text in listed:
         real = [p for p in inspect.signature(getattr(owner, name)).parameters if p != "self"]
-        assert re.findall(r"(?:^|, )\*?(\w+)", text) == real
+        assert re.findall(r"(?:^|, )\*?([a-z]\w*)", text) == real

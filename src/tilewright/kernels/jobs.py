@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import TypeAlias
 
+from tilewright.assemble import Lowered, without_spills
+from tilewright.codegen import standalone
 from tilewright.errors import InputError, ScheduleError, UnsupportedError
 from tilewright.ir.choose import Choose, Chooser
 from tilewright.ir.index import resolve
@@ -15,7 +17,7 @@ from tilewright.kernels.arguments import check_not_negative, find_sizes
 from tilewright.kernels.function import Function
 from tilewright.schedule import Schedule
 from tilewright.spaces import automatic, candidates
-from tilewright.target import Device, Target, parse_target
+from tilewright.target import Device, Gpu, Target, parse_target
 from tilewright.tuning.records import read_records
 from tilewright.tuning.templates import RankedTask, TemplateTask
 
@@ -60,7 +62,10 @@ def build(
     if records is not None and choices is None:
         # Level 2 would be the decorator's frame.
         warnings.warn(f"{task.no_record_in(records)} Was it tuned in another `space`?", stacklevel=3)
-    return Function(task.schedule(choices or {}, report=True), device)
+    s = task.schedule(choices or {}, report=True)
+    if isinstance(device, Gpu) and space is None and choices is None:
+        s = without_spills(Lowered(s, standalone(s.plan, device, cache=True))).schedule
+    return Function(s, device)
 
 
 @_depth_limit()

@@ -1,0 +1,79 @@
+"""Whole models for GPUs: precision, limits, and what the vendors' compilers make of them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from fake_drivers import fake_driver
+from onnx_builder import Builder, randn, run_onnxruntime
+from small_models import assert_right, classifier
+from spaces.gpu.gpu_workloads import residual
+
+import tilewright as tw
+from tilewright import ops, te
+from tilewright.codegen.gpu import toolchain
+from tilewright.driver import compile_program, lower_source
+from tilewright.target import parse_target
+
+
+def relative_error(compiled, model, feeds):
+    (got,), (want,) = compiled.run(feeds).values(), run_onnxruntime(model, feeds)
+    assert got.dtype == want.dtype
+    return np.abs(got - want).max() / np.abs(want).max()
+
+
+@pytest.mark.parametrize("kind", ["cuda", "metal"])
+def test_float16_is_close_and_never_the_default(kind):
+    model, feeds = residual()
+    with fake_driver(kind):
+        assert relative_error(tw.compile(model, target=kind), model, feeds) < 1e-5
+        assert 1e-5 < relative_error(tw.compile(model, target=kind, precision="float16"), model, feeds) < 3e-3
+
+
+def test_float16_leaves_alone_weights_that_it_cannot_hold():
+    b = Builder()
+    x = b.node("MatMul", b.input(randn(16, 16)), randn(16, 16) * np.float32(1e6))
+    model, feeds = b.model(b.node("Relu", x))
+    assert relative_error(tw.compile(model, target="opencl", precision="float16"), model, feeds) < 1e-5
+
+
+def test_float16_convolutions_use_tensor_cores_with_no_spills():
+    _, steps = lower_source(
+        residual(64, 28)[0], parse_target("nvidia/nvidia-t4"), None, None, True, "float16"
+    )
+    wide = [step.kernel.code for step in steps if step.group.anchor][:2]
+    assert all("mma.sync" in code.source("ptx") and not code.spilled_bytes for code in wide)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [({"precision": "half"}, "'float32' or 'float16'"), ({"precision": "float16"}, "GPU")],
+)
+def test_a_precision_that_cannot_be_had_is_refused(options, reason):
+    with pytest.raises(tw.Error, match=reason):
+        tw.compile(classifier()[0], **options)
+
+
+@pytest.mark.parametrize("arch", ["gfx803", "gfx906", "gfx90a", "gfx942", "gfx1100"])
+def test_a_model_builds_to_code_objects(arch):
+    program = compile_program(classifier()[0], parse_target(f"rocm -mcpu={arch}"), None, None, True)
+    assert all(kernel.image[:4] == b"\x7fELF" and arch.encode() in kernel.image for kernel in program.kernels)
+
+
+def test_a_wide_concatenation_stays_within_metals_buffers():
+    b = Builder()
+    model, feeds = b.model(b.node("Concat", *(b.input(randn(2, n + 1)) for n in range(70)), axis=1))
+    with fake_driver("metal"):
+        assert_right(tw.compile(model, target="metal"), model, feeds)
+
+
+def test_a_kernel_that_spills_takes_the_next_candidate(monkeypatch):
+    a, b = te.placeholder((64, 64)), te.placeholder((64, 64))
+    favourite = tw.build(tensors := [a, b, ops.matmul(a, b)], target="nvidia/nvidia-t4").source()
+    real = toolchain.compile_source
+
+    def spilling(text, *arguments):
+        return replace(real(text, *arguments), spilled_bytes=8 * (text in favourite))
+
+    monkeypatch.setattr(toolchain, "compile_source", spilling)
+    assert tw.build(tensors, target="nvidia/nvidia-t4").source() != favourite
