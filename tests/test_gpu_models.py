@@ -24,7 +24,8 @@ def relative_error(compiled, model, feeds):
 
 @pytest.mark.parametrize("kind", ["cuda", "metal"])
 def test_float16_is_close_and_never_the_default(kind):
-    model, feeds = residual()
+    model = residual()
+    feeds = {model.graph.input[0].name: randn(2, 8, 9, 9)}
     with fake_driver(kind):
         assert relative_error(tw.compile(model, target=kind), model, feeds) < 1e-5
         assert 1e-5 < relative_error(tw.compile(model, target=kind, precision="float16"), model, feeds) < 3e-3
@@ -33,14 +34,12 @@ def test_float16_is_close_and_never_the_default(kind):
 def test_float16_leaves_alone_weights_that_it_cannot_hold():
     b = Builder()
     x = b.node("MatMul", b.input(randn(16, 16)), randn(16, 16) * np.float32(1e6))
-    model, feeds = b.model(b.node("Relu", x))
+    model, feeds = b.model(b.node("Relu", x)), b.feeds
     assert relative_error(tw.compile(model, target="opencl", precision="float16"), model, feeds) < 1e-5
 
 
 def test_float16_convolutions_use_tensor_cores_with_no_spills():
-    _, steps = lower_source(
-        residual(64, 28)[0], parse_target("nvidia/nvidia-t4"), None, None, True, "float16"
-    )
+    _, steps = lower_source(residual(64, 28), parse_target("nvidia/nvidia-t4"), None, None, True, "float16")
     wide = [step.kernel.code for step in steps if step.group.anchor][:2]
     assert all("mma.sync" in code.source("ptx") and not code.spilled_bytes for code in wide)
 
@@ -62,7 +61,7 @@ def test_a_model_builds_to_code_objects(arch):
 
 def test_a_wide_concatenation_stays_within_metals_buffers():
     b = Builder()
-    model, feeds = b.model(b.node("Concat", *(b.input(randn(2, n + 1)) for n in range(70)), axis=1))
+    model, feeds = b.model(b.node("Concat", *(b.input(randn(2, n + 1)) for n in range(70)), axis=1)), b.feeds
     with fake_driver("metal"):
         assert_right(tw.compile(model, target="metal"), model, feeds)
 
