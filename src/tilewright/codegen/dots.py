@@ -2,11 +2,25 @@
 
 from tilewright.codegen.arithmetic import binary
 from tilewright.codegen.builder import Builder, Value, literal, type_name
-from tilewright.ir.expr import itemsize
+from tilewright.ir.expr import Op, itemsize, op
+from tilewright.ir.index import Var
+from tilewright.ir.loops import Access, access
+from tilewright.ir.node import Expr
 from tilewright.target.instructions import INSTRUCTIONS
 
 
-def dot(b: Builder, name: str, sums: Value, x: Value, y: Value) -> Value:
+def whole_word(expr: Expr, lane: Var) -> Expr:
+    """A rewrite rule: of a word whose parts are adjacent, in each lane in turn, keep only the first."""
+    if isinstance(expr, Op) and expr.name == "word" and isinstance(first := expr.args[0], Access):
+        offset, count = first.indices[0], len(expr.args)
+        varying = {atom: scale for atom, scale in offset.terms.items() if lane in atom.free}
+        adjacent = tuple(access(first.array, [offset + step]) for step in range(count))
+        if varying in ({}, {lane: count}) and expr.args == adjacent:
+            return op("word", first)
+    return expr
+
+
+def dot(b: Builder, name: str, x: Value, y: Value, sums: Value) -> Value:
     """Each 32-bit lane of `x` and `y` holds the operands of that lane's sum."""
     wanted = INSTRUCTIONS[name]
     b.module.instructions.add(name)

@@ -8,7 +8,7 @@ from tilewright.codegen.builder import Builder, Value, literal, type_name, type_
 from tilewright.codegen.dots import dot
 from tilewright.ir.expr import TRUE, Array, Const, Op, itemsize
 from tilewright.ir.index import Atom, Clamped, Compound, Index, Var, index, total
-from tilewright.ir.loops import Access, access
+from tilewright.ir.loops import Access
 from tilewright.ir.node import Expr, substitute
 
 _ZERO, _ONE = literal(0, "int64"), literal(1, "int64")
@@ -90,9 +90,10 @@ class Values:
                 return convert(b, self._value(expr.args[0]), expr.dtype)
             case Op(name="bitcast"):
                 return reinterpret(b, "bitcast", self._value(expr.args[0]), expr.dtype)
-            case Op(name=name, args=(*operands, sums)) if name.startswith("dot."):
-                words = self._word(operands[: len(operands) // 2]), self._word(operands[len(operands) // 2 :])
-                return dot(b, name.removeprefix("dot."), self._value(sums), *words)
+            case Op(name="word"):
+                return self._word(expr.args)
+            case Op(name=name) if name.startswith("dot."):
+                return dot(b, name.removeprefix("dot."), *map(self._value, expr.args))
             case Op():
                 return operate(b, expr.name, *map(self._value, expr.args))
             case Clamped():
@@ -140,14 +141,12 @@ class Values:
         return convert(b, value, "bool") if element.dtype == "bool" else value
 
     def _word(self, parts: Sequence[Expr]) -> Value:
-        """Narrow integers side by side in 32 bits: one load, if that is how they lie in memory."""
-        b, first = self.b, parts[0]
-        if isinstance(first, Access) and self._varying(first.indices[0]) in ({}, {self.lane: len(parts)}):
-            adjacent = [access(first.array, [first.indices[0] + step]) for step in range(len(parts))]
-            if list(parts) == adjacent:
-                lanes = self._lanes(first)
-                text = f"load {type_name('int32', lanes)}, {self.address(first)}, align 1"
-                return b.read(text, "int32", lanes, self._written.get(first.array, 0))
+        """Narrow integers side by side in 32 bits. A single part is where they all lie in memory."""
+        b, (first, *others) = self.b, parts
+        if isinstance(first, Access) and not others:
+            lanes = self._lanes(first)
+            text = f"load {type_name('int32', lanes)}, {self.address(first)}, align 1"
+            return b.read(text, "int32", lanes, self._written.get(first.array, 0))
         word, bits = literal(0, "int32"), 32 // len(parts)
         for step, part in enumerate(parts):
             wide = reinterpret(b, "zext", self._value(part), "int32")

@@ -106,7 +106,7 @@ class _Tile:
         (total,) = sums = _at(self.sums, [point.entered[loop.name] for loop in self.loops])
         lanes = point.entered[self.loops[-1].name]
         if isinstance(lanes, Var) and lanes.size == wanted.lanes:
-            return (Store(sums, (op(f"dot.{dot.tag}", *lefts, *rights, total),)),)
+            return (Store(sums, (op(f"dot.{dot.tag}", op("word", *lefts), op("word", *rights), total),)),)
         for a, b in zip(lefts, rights):  # fewer lanes than the instruction has
             total = op("add", total, op("mul", cast(a, "int32"), cast(b, "int32")))
         return (Store(sums, (total,)),)
