@@ -11,11 +11,10 @@ import onnx
 from onnx import AttributeProto, defs, helper
 
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontend.converters import OPSETS
 from tilewright.frontend.ordering import graphs_in
-from tilewright.frontend.tensors import type_name
+from tilewright.frontend.tensors import TYPE_CODES
 from tilewright.graph.graph import Value
-
-_TYPE_CODES = {type_name(code): code for code in onnx.TensorProto.DataType.values()}
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,11 @@ class Functions:
         for inner in _all_nodes(graph):
             inner.input[:] = ["" if name in absent else name for name in inner.input]
             _resolve_references(inner, defaults | {attribute.name: attribute for attribute in node.attribute})
-        return Body(graph, _versions(function.opset_import).get("", opset))
+        if (inner_opset := _versions(function.opset_import).get("", opset)) not in OPSETS:
+            raise UnsupportedError(
+                f"its function uses opset {inner_opset}, and {OPSETS[0]} to {OPSETS[-1]} are supported."
+            )
+        return Body(graph, inner_opset)
 
     def _version(self, node: onnx.NodeProto, opset: int) -> int:
         return self._versions.get(node.domain, 1) if _domain(node.domain) else opset
@@ -99,7 +102,7 @@ def _standard_body(
     for attribute in node.attribute:
         if attribute.name not in schema.attributes:
             raise UnsupportedError(f"the attribute {attribute.name!r} is not supported in opset {opset}.")
-        if attribute.type != schema.attributes[attribute.name].type.value:
+        if attribute.type != schema.attributes[attribute.name].type.value:  # type: ignore[attr-defined]
             raise ModelError(f"the attribute {attribute.name!r} has the wrong type.")
     if len(node.input) < schema.min_input or not all(node.input[: schema.min_input]):
         raise ModelError(f"it needs {schema.min_input} inputs.")
@@ -124,7 +127,7 @@ def _type_of(value: object) -> onnx.TypeProto:
     if not isinstance(value, Value):
         return onnx.TypeProto()
     dims = [n if isinstance(n, int) else None for n in value.shape]
-    return helper.make_tensor_type_proto(_TYPE_CODES[value.dtype], dims)
+    return helper.make_tensor_type_proto(TYPE_CODES[value.dtype], dims)
 
 
 def _resolve_references(node: onnx.NodeProto, given: Mapping[str, AttributeProto]) -> None:

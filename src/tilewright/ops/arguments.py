@@ -9,13 +9,14 @@ import numpy as np
 
 from tilewright.errors import ExpressionError
 from tilewright.ir.expr import FLOATS
+from tilewright.ir.index import Index, Size, size
 from tilewright.ir.stage import Tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 PerAxis: TypeAlias = int | Sequence[int]
-Pads: TypeAlias = int | Sequence[int | Sequence[int]]
+Pads: TypeAlias = int | Sequence[int | Sequence[Size]]
 
 
 def of_tensors(op: Callable[P, R]) -> Callable[P, R]:
@@ -75,14 +76,16 @@ def per_axis(what: str, value: PerAxis, count: int, least: int = 1) -> tuple[int
     return tuple(map(int, numbers))
 
 
-def pad_pairs(pads: Pads, count: int, signed: bool = False) -> tuple[tuple[int, int], ...]:
+def pad_pairs(pads: Pads, count: int, signed: bool = False) -> tuple[tuple[Size, Size], ...]:
     """(before, after) for each of `count` axes."""
     each = pads if isinstance(pads, Sequence) else [pads] * count
     pairs = [pad if isinstance(pad, Sequence) else (pad, pad) for pad in each]
-    numbers_fit = all(is_whole(n) and (signed or n >= 0) for pair in pairs for n in pair)
+    numbers_fit = all(
+        isinstance(n, Index) or (is_whole(n) and (signed or n >= 0)) for pair in pairs for n in pair
+    )
     if len(pairs) != count or not numbers_fit or any(len(pair) != 2 for pair in pairs):
         raise ExpressionError(
             f"pads must be a whole number{'' if signed else ' from 0 up'}, or {count} entries, one for each "
             f"axis, that are each such a number or (before, after), not {pads!r}."
         )
-    return tuple((int(before), int(after)) for before, after in pairs)
+    return tuple((size(before), size(after)) for before, after in pairs)

@@ -4,10 +4,9 @@ import operator
 from collections.abc import Callable
 
 from tilewright import te
-from tilewright.errors import UnsupportedError
 from tilewright.ir.expr import FLOATS
 from tilewright.ir.stage import Tensor
-from tilewright.ir.term import Term, checked_dtype
+from tilewright.ir.term import Term, apply, checked_dtype
 from tilewright.ops.arguments import of_tensors
 from tilewright.ops.broadcasting import TensorOrNumber, binary, pointwise
 
@@ -116,14 +115,7 @@ def _integer_fmod(a: Term, b: Term) -> Term:
 
 
 def _float_fmod(a: Term, b: Term) -> Term:
-    """Long division in float64, where a 26-bit digit times a float32 is exact."""
-    if a.dtype != "float32":
-        raise UnsupportedError(f"an exact remainder of {a.dtype} values is not supported.")
-    rest, unit = abs(a).astype("float64"), abs(b).astype("float64")
-    for shift in range(260, -1, -26):  # two float32 values are less than 2**277 apart in ratio
-        step = unit * 2.0**shift
-        rest = rest - te.floor(rest / step) * step
-    return te.select(abs(a) < abs(b), a, te.select(a < 0, -rest, rest).astype(a.dtype))
+    return apply("fmod", a, b)
 
 
 def _float_mod(a: Term, b: Term) -> Term:

@@ -1,9 +1,12 @@
 """Matrix products."""
 
+from collections.abc import Sequence
+
 from tilewright import te
 from tilewright.errors import ExpressionError
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
+from tilewright.ops.agreement import check_symbols_agree
 from tilewright.ops.arguments import of_tensors
 from tilewright.ops.broadcasting import broadcast_point, broadcast_shape
 
@@ -37,6 +40,12 @@ def dense(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     return _product("dense", x, weights, transpose_b=True, bias=bias)
 
 
+def diagonal(x: Tensor, *, sources: Sequence[int]) -> Tensor:
+    """Axis d of `x` runs along axis `sources[d]` of the result, so that some run together."""
+    shape = [x.shape[sources.index(axis)] for axis in range(max(sources) + 1)]
+    return te.compute(shape, lambda *at: x[tuple(at[axis] for axis in sources)], "diagonal")
+
+
 def _product(
     name: str,
     a: Tensor,
@@ -47,6 +56,8 @@ def _product(
 ) -> Tensor:
     order_a, order_b = -1 if transpose_a else 1, -1 if transpose_b else 1
     left, right = a.shape[-2:][::order_a], b.shape[-2:][::order_b]
+    if left and right:
+        check_symbols_agree(a, -2 if transpose_a else -1, b, -1 if transpose_b else -len(right))
     if not left or not right or left[-1] != right[0]:
         raise ExpressionError(
             f"cannot multiply matrices of shapes {a.shape}{' transposed' * transpose_a} and "

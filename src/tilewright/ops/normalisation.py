@@ -1,5 +1,6 @@
 """Softmax and the norms: statistics of each row, then the row rescaled by them."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from tilewright import te
@@ -8,7 +9,8 @@ from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
 from tilewright.ops.arguments import check_floats, of_tensors
 from tilewright.ops.axes import Axes, checked_axes, without
-from tilewright.ops.reductions import Point, count, reduce_max, reduce_mean, reduced
+from tilewright.ops.reductions import Point, count, p_norm, reduce_max, reduce_mean, reduced
+from tilewright.ops.transcendental import log1p
 
 
 @of_tensors
@@ -30,7 +32,14 @@ def log_softmax(x: Tensor, *, axes: Axes = -1) -> Tensor:
     def shifted(at: Point) -> Term:
         return x[at] - peak[without(at, row)]
 
-    log_sum = reduced("log_sum", x, row, False, lambda at, r: te.log(te.sum(te.exp(shifted(at)), r)))
+    def log_of_sum(at: Point, r: Point) -> Term:
+        # The peak's own 1 is kept out of the sum, where it would swallow the loss of a confident row.
+        top = shifted(at) == 0
+        terms = [top.astype(x.dtype), te.select(top, 0, te.exp(shifted(at)))]
+        peaks, rest = te.reduce(lambda a, b: [a[0] + b[0], a[1] + b[1]], [0, 0], terms, r)
+        return log1p(peaks - 1 + rest)
+
+    log_sum = reduced("log_sum", x, row, False, log_of_sum)
     return te.compute(x.shape, lambda *at: shifted(at) - log_sum[without(at, row)], "log_softmax")
 
 
@@ -72,6 +81,18 @@ def rms_norm(
     row = sorted(checked_axes(axes, x.rank))
     inverse = inverse_rms(x, axes=row, epsilon=epsilon)
     return affine("rms_norm", x, lambda at: x[at] * inverse[without(at, row)], row, scale, bias)
+
+
+def lp_norm(x: Tensor, *, axis: int, p: int) -> Tensor:
+    """Each row over its p-norm, or zeros for zeros. The peak is divided out first, so no power overflows."""
+    peak = reduced("peak", x, axis, False, lambda at, r: te.max(abs(x[at]), r))
+
+    def scaled(at: Point) -> Term:
+        top = peak[without(at, [axis])]
+        return x[at] / te.select((top > 0) & (top < math.inf), top, 1)
+
+    norm = reduced("norm", x, axis, False, lambda at, r: te.maximum(p_norm(scaled(at), p, r), 1))
+    return te.compute(x.shape, lambda *at: scaled(at) / norm[without(at, [axis])], "lp_norm")
 
 
 def inverse_rms(x: Tensor, *, axes: Sequence[int], epsilon: float, keepdims: bool = False) -> Tensor:

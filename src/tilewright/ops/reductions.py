@@ -90,6 +90,15 @@ def reduce_l2(x: Tensor, *, axes: Axes = None, keepdims: bool = False) -> Tensor
     return reduced("l2", x, axes, keepdims, lambda at, r: te.sqrt(te.sum(x[at] * x[at], r)))
 
 
+def reduce_lp(x: Tensor, *, p: int, axes: Axes = None, keepdims: bool = False) -> Tensor:
+    return reduced("lp", x, axes, keepdims, lambda at, r: p_norm(x[at], p, r))
+
+
+def p_norm(value: Term, p: int, over: Point) -> Term:
+    total = te.sum(abs(value) ** p, over)
+    return total if p == 1 else te.sqrt(total) if p == 2 else te.power(total, 1 / p)
+
+
 @of_tensors
 def reduce_log_sum(x: Tensor, *, axes: Axes = None, keepdims: bool = False) -> Tensor:
     return reduced("log_sum", x, axes, keepdims, lambda at, r: te.log(te.sum(x[at], r)))

@@ -16,6 +16,14 @@ def log(x: Tensor) -> Tensor:
     return pointwise("log", te.log, x)
 
 
+def log_one_plus(x: Tensor) -> Tensor:
+    return pointwise("log_one_plus", log1p, x)
+
+
+def exp_minus_one(x: Tensor) -> Tensor:
+    return pointwise("exp_minus_one", expm1, x)
+
+
 def erf(x: Tensor) -> Tensor:
     return pointwise("erf", te.erf, x)
 

@@ -29,8 +29,8 @@ class Slide:
     name: str
     taps: Size
     stride: int
-    before: int
-    after: int
+    before: Size
+    after: Size
     dilation: int
 
     @property

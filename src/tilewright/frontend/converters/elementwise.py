@@ -1,6 +1,7 @@
 """Arithmetic, logic, activations and casts."""
 
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +11,7 @@ from tilewright.frontend.node import Converter, OnnxNode, scalar
 from tilewright.frontend.tensors import supported_type, type_name
 from tilewright.graph.graph import Operator, Value
 from tilewright.ir.expr import FLOATS
-from tilewright.ops import activations
-from tilewright.ops.broadcasting import broadcast_shape
+from tilewright.ops import activations, bits, transcendental
 
 
 def _direct(op: Operator, arity: int = 1) -> Converter:
@@ -21,6 +21,13 @@ def _direct(op: Operator, arity: int = 1) -> Converter:
 def _of_floats(op: Operator, **defaults: float) -> Converter:
     """A function of one float, whose attributes have the same names in ONNX and in `ops`."""
     return lambda node: node.apply(op, node.floats(), **{k: node.number(k, v) for k, v in defaults.items()})
+
+
+def on_reals(node: OnnxNode, op: Operator, /, *others: Value, **attrs: Any) -> Value:
+    """A function of the first input that is computed in floats. For integers, the fraction is dropped."""
+    x = node.input()
+    real = x if x.dtype in FLOATS else node.apply(ops.cast, x, dtype="float64")
+    return node.apply(ops.cast, node.apply(op, real, *others, **attrs), dtype=x.dtype)
 
 
 def _variadic(op: Operator) -> Converter:
@@ -41,7 +48,7 @@ def power(node: OnnxNode) -> Value:
     if exponent.data is not None and exponent.data.size == 1:
         number, is_float = exponent.data.item(), x.dtype in FLOATS
         if number in (1, 2, 3) or (is_float and number in (0.5, -1)):
-            x = node.apply(ops.reshape, x, shape=broadcast_shape(x.shape, exponent.shape))
+            x = node.apply(ops.reshape, x, shape=(*[1] * (len(exponent.shape) - len(x.shape)), *x.shape))
             if number in (0.5, -1):
                 return node.apply(ops.sqrt if number == 0.5 else ops.reciprocal, x)
             return reduce(lambda a, b: node.apply(ops.mul, a, b), [x] * int(number))
@@ -66,10 +73,17 @@ def clip(node: OnnxNode) -> Value:
 
 
 def prelu(node: OnnxNode) -> Value:
-    x, slope = node.input(0), node.input(1)
-    if broadcast_shape(x.shape, slope.shape) != x.shape:
-        raise ModelError(f"a slope of shape {slope.shape} does not broadcast to {x.shape}.")
-    return node.apply(ops.prelu, x, slope)
+    x = node.input(0)
+    return node.apply(ops.prelu, x, stretchable(node, node.input(1), x, "a slope"))
+
+
+def stretchable(node: OnnxNode, x: Value, onto: Value, what: str) -> Value:
+    """`x`, checked to broadcast to the shape of `onto` without changing it."""
+    pairs = list(zip(x.shape[::-1], onto.shape[::-1]))[::-1]
+    clash = any(isinstance(n, int) and isinstance(m, int) and n not in (1, m) for n, m in pairs)
+    if clash or len(pairs) < len(x.shape):
+        raise ModelError(f"{what} of shape {x.shape} does not broadcast to {onto.shape}.")
+    return node.graph.conform(x, [1 if n == 1 else m for n, m in pairs])
 
 
 def gelu(node: OnnxNode) -> Value:
@@ -78,9 +92,19 @@ def gelu(node: OnnxNode) -> Value:
 
 
 def shrink(node: OnnxNode) -> Value:
-    return node.apply(
-        activations.shrink, node.floats(), bias=node.number("bias", 0), limit=node.number("lambd", 0.5)
-    )
+    return on_reals(node, activations.shrink, bias=node.number("bias", 0), limit=node.number("lambd", 0.5))
+
+
+def bit_shift(node: OnnxNode) -> Value:
+    if not node.has("direction"):
+        raise ModelError("the attribute 'direction' is missing.")
+    left = node.choice("direction", "LEFT", "RIGHT") == "LEFT"
+    return node.apply(bits.shift, node.input(0), node.input(1), left=left)
+
+
+def bit_cast(node: OnnxNode) -> Value:
+    dtype = supported_type(type_name(node.integer("to")), "its result")
+    return node.apply(bits.reinterpret, node.input(), dtype=dtype)
 
 
 def is_inf(node: OnnxNode) -> Value:
@@ -92,18 +116,6 @@ def _rounding(op: Operator) -> Converter:
     return lambda node: node.apply(op, node.input()) if node.input().dtype in FLOATS else node.input()
 
 
-def cast(node: OnnxNode) -> Value:
-    node.ignore("saturate", "round_mode")  # they apply only to 8-bit floats
-    return node.apply(
-        ops.cast, node.input(), dtype=supported_type(type_name(node.integer("to")), "its result")
-    )
-
-
-def cast_like(node: OnnxNode) -> Value:
-    node.ignore("saturate", "round_mode")
-    return node.apply(ops.cast, node.input(0), dtype=node.input(1).dtype)
-
-
 def dropout(node: OnnxNode) -> list[Value]:
     node.ignore("ratio", "seed")
     x, ratio = node.input(), node.optional(1)
@@ -112,7 +124,7 @@ def dropout(node: OnnxNode) -> list[Value]:
         raise UnsupportedError("training mode is not supported. Export the model for inference.")
     if node.opset < 12:  # what the mask holds outside training was not yet specified
         return [x]
-    return [x, Value.of(np.broadcast_to(True, x.sizes))]
+    return [x, node.apply(ops.broadcast_to, Value.of(np.array(True)), shape=x.shape)]
 
 
 CONVERTERS: dict[str, Converter] = {
@@ -125,12 +137,12 @@ CONVERTERS: dict[str, Converter] = {
     "Asinh": _of_floats(ops.asinh),
     "Atan": _of_floats(ops.atan),
     "Atanh": _of_floats(ops.atanh),
+    "BitCast": bit_cast,
+    "BitShift": bit_shift,
     "BitwiseAnd": _direct(ops.bitwise_and, 2),
     "BitwiseNot": _direct(ops.bitwise_not),
     "BitwiseOr": _direct(ops.bitwise_or, 2),
     "BitwiseXor": _direct(ops.bitwise_xor, 2),
-    "Cast": cast,
-    "CastLike": cast_like,
     "Ceil": _rounding(ops.ceil),
     "Celu": _of_floats(ops.celu, alpha=1),
     "Clip": clip,
@@ -140,8 +152,9 @@ CONVERTERS: dict[str, Converter] = {
     "Dropout": dropout,
     "Elu": _of_floats(ops.elu, alpha=1),
     "Equal": _direct(ops.equal, 2),
-    "Erf": _of_floats(ops.erf),
+    "Erf": lambda node: on_reals(node, ops.erf),
     "Exp": _of_floats(ops.exp),
+    "Expm1": _of_floats(transcendental.exp_minus_one),
     "Floor": _rounding(ops.floor),
     "Gelu": gelu,
     "Greater": _direct(ops.greater, 2),
@@ -155,6 +168,7 @@ CONVERTERS: dict[str, Converter] = {
     "Less": _direct(ops.less, 2),
     "LessOrEqual": _direct(ops.less_equal, 2),
     "Log": _of_floats(ops.log),
+    "Log1p": _of_floats(transcendental.log_one_plus),
     "Max": _variadic(ops.maximum),
     "Mean": mean,
     "Min": _variadic(ops.minimum),

@@ -1,11 +1,12 @@
 """Matrix products."""
 
-from tilewright import ops
+from tilewright import ops, te
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontend.converters.elementwise import stretchable
 from tilewright.frontend.node import Converter, OnnxNode, scalar
 from tilewright.graph.graph import Value
 from tilewright.ir.expr import FLOATS
-from tilewright.ops.broadcasting import broadcast_shape
+from tilewright.ops import elimination
 
 
 def matmul(node: OnnxNode) -> Value:
@@ -25,17 +26,29 @@ def gemm(node: OnnxNode) -> Value:
     product = _scaled(node, node.apply(ops.matmul, a, b), alpha)
     if c is None or beta == 0:
         return product
-    if broadcast_shape(product.shape, c.shape) != product.shape:
-        raise ModelError(f"a bias of shape {c.shape} does not broadcast to {product.shape}.")
-    return node.apply(ops.add, product, _scaled(node, c, beta))
+    return node.apply(ops.add, product, _scaled(node, stretchable(node, c, product, "a bias"), beta))
+
+
+def determinant(node: OnnxNode) -> Value:
+    x = node.floats()
+    if len(x.shape) < 2:
+        raise ModelError(f"it takes square matrices, not {x.shape}.")
+    n = node.known(x.shape[-1], "the size of the matrices")
+    x = node.graph.conform(x, (*x.shape[:-2], n, n))
+    result = node.apply(ops.broadcast_to, scalar(1, x), shape=x.shape[:-2])
+    for _ in range(n):
+        rows = node.apply(elimination.pivot_rows, x)
+        result = node.apply(ops.mul, result, node.apply(elimination.pivots, x, rows))
+        x = node.apply(elimination.eliminate, x, rows)
+    return result
 
 
 def _scaled(node: OnnxNode, x: Value, factor: float) -> Value:
     if factor == 1:
         return x
-    if x.dtype not in FLOATS:
+    if x.dtype not in FLOATS and not (factor.is_integer() and 0 <= factor <= te.limits(x.dtype)[1]):
         raise UnsupportedError(f"a factor of {factor} on {x.dtype} matrices is not supported.")
     return node.apply(ops.mul, x, scalar(factor, x))
 
 
-CONVERTERS: dict[str, Converter] = {"Gemm": gemm, "MatMul": matmul}
+CONVERTERS: dict[str, Converter] = {"Det": determinant, "Gemm": gemm, "MatMul": matmul}

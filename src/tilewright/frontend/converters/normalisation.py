@@ -2,11 +2,12 @@
 
 from tilewright import ops
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontend.converters.elementwise import stretchable
 from tilewright.frontend.node import Converter, OnnxNode, scalar
 from tilewright.frontend.tensors import supported_type, type_name
 from tilewright.graph.graph import Operator, Value
-from tilewright.ops.broadcasting import broadcast_shape
-from tilewright.ops.normalisation import inverse_rms
+from tilewright.ops.axes import without
+from tilewright.ops.normalisation import inverse_rms, lp_norm
 
 
 def _softmax(op: Operator) -> Converter:
@@ -17,17 +18,40 @@ def _softmax(op: Operator) -> Converter:
     return convert
 
 
-def batch_norm(node: OnnxNode) -> Value:
-    node.ignore("momentum")
-    if node.flag("training_mode") or any(node.proto.output[1:]):
-        raise UnsupportedError("training mode is not supported. Export the model for inference.")
-    if not node.flag("spatial", True):
-        raise UnsupportedError("spatial=0 is not supported.")
-    x = node.floats()
-    scale, bias, mean, variance = (_per_channel(node, position, x) for position in range(1, 5))
+def batch_norm(node: OnnxNode) -> list[Value]:
+    x, momentum, spatial = node.floats(), node.number("momentum", 0.9), node.flag("spatial", True)
+    if node.opset < 14 and any(node.proto.output[1:]):
+        raise UnsupportedError(
+            "training mode is not supported before opset 14. Export the model for inference."
+        )
+    scale, bias, mean, variance = (
+        _per_channel(node, position, x) if spatial else node.graph.conform(node.floats(position), x.shape[1:])
+        for position in range(1, 5)
+    )
+    running = []
+    if node.flag("training_mode"):
+        fresh = _moments(node, x, without(range(len(x.shape)), [1]))
+        for position, old, new in zip((3, 4), (mean, variance), fresh):
+            mixed = _affine(node, new, scalar(1 - momentum, x), node.apply(ops.mul, old, scalar(momentum, x)))
+            mixed = node.apply(ops.reshape, mixed, shape=node.input(position).shape)
+            running.append(node.apply(ops.cast, mixed, dtype=node.input(position).dtype))
+        mean, variance = fresh
     deviation = node.apply(ops.sqrt, node.apply(ops.add, variance, scalar(_epsilon(node), x)))
     factor = node.apply(ops.div, scale, deviation)
-    return _affine(node, x, factor, node.apply(ops.sub, bias, node.apply(ops.mul, mean, factor)))
+    return [_affine(node, x, factor, node.apply(ops.sub, bias, node.apply(ops.mul, mean, factor))), *running]
+
+
+def mean_variance_norm(node: OnnxNode) -> Value:
+    x = node.floats()
+    mean, variance = _moments(node, x, node.integers("axes", (0, 2, 3)) or tuple(range(len(x.shape))))
+    deviation = node.apply(ops.add, node.apply(ops.sqrt, variance), scalar(node.number("epsilon", 1e-9), x))
+    return node.apply(ops.div, node.apply(ops.sub, x, mean), deviation)
+
+
+def lp_normalisation(node: OnnxNode) -> Value:
+    if (p := node.integer("p", 2)) not in (1, 2):
+        raise ModelError(f"p must be 1 or 2, not {p}.")
+    return node.apply(lp_norm, node.floats(), axis=node.axis(node.input(), -1), p=p)
 
 
 def instance_norm(node: OnnxNode) -> Value:
@@ -38,9 +62,9 @@ def instance_norm(node: OnnxNode) -> Value:
 
 def group_norm(node: OnnxNode) -> Value:
     x, groups = node.floats(), node.integer("num_groups")
-    if len(x.shape) < 2 or groups < 1 or x.sizes[1] % groups:
+    if len(x.shape) < 2 or groups < 1 or node.known(x.shape[1], "the count of channels") % groups:
         raise ModelError(f"the channels of {x.shape} do not form {groups} groups.")
-    grouped = node.apply(ops.reshape, x, shape=(x.sizes[0], groups, x.sizes[1] // groups, *x.sizes[2:]))
+    grouped = node.apply(ops.reshape, x, shape=(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
     axes = tuple(range(2, len(grouped.shape)))
     normal = _normalised(node, ops.layer_norm, grouped, axes)
     if node.opset < 21:  # the scale and the bias were per group
@@ -73,6 +97,13 @@ def lrn(node: OnnxNode) -> Value:
     return node.apply(ops.local_response_norm, node.floats(), size=node.integer("size"), **factors)
 
 
+def _moments(node: OnnxNode, x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
+    """The mean and the variance, in two passes so that a large mean spoils nothing."""
+    mean = node.apply(ops.reduce_mean, x, axes=axes, keepdims=True)
+    centred = node.apply(ops.sub, x, mean)
+    return mean, node.apply(ops.reduce_mean, node.apply(ops.mul, centred, centred), axes=axes, keepdims=True)
+
+
 def _epsilon(node: OnnxNode) -> float:
     return node.number("epsilon", 1e-5)
 
@@ -93,9 +124,10 @@ def _normalised(node: OnnxNode, op: Operator, x: Value, axes: tuple[int, ...]) -
 
 def _per_channel(node: OnnxNode, position: int, x: Value) -> Value:
     values = node.floats(position)
-    if values.shape != (x.shape[1:2] or (1,)):
+    if len(values.shape) != 1:
         name = node.proto.input[position]
         raise ModelError(f"{name!r} has shape {values.shape}, not one value for each channel of {x.shape}.")
+    values = node.graph.conform(values, x.shape[1:2] or (1,))
     values = node.apply(ops.cast, values, dtype=x.dtype)
     return node.apply(ops.reshape, values, shape=(*values.shape, *[1] * (len(x.shape) - 2)))
 
@@ -103,9 +135,7 @@ def _per_channel(node: OnnxNode, position: int, x: Value) -> Value:
 def _affine(node: OnnxNode, x: Value, scale: Value, bias: Value | None) -> Value:
     for op, operand in ((ops.mul, scale), (ops.add, bias)):
         if operand is not None:
-            if broadcast_shape(x.shape, operand.shape) != x.shape:
-                raise ModelError(f"a scale or bias of shape {operand.shape} does not broadcast to {x.shape}.")
-            x = node.apply(op, x, operand)
+            x = node.apply(op, x, stretchable(node, operand, x, "a scale or bias"))
     return x
 
 
@@ -115,7 +145,9 @@ CONVERTERS: dict[str, Converter] = {
     "InstanceNormalization": instance_norm,
     "LayerNormalization": layer_norm,
     "LogSoftmax": _softmax(ops.log_softmax),
+    "LpNormalization": lp_normalisation,
     "LRN": lrn,
+    "MeanVarianceNormalization": mean_variance_norm,
     "RMSNormalization": rms_norm,
     "Softmax": _softmax(ops.softmax),
 }

@@ -1,6 +1,7 @@
 """The Reduce family, ArgMax and ArgMin."""
 
 from tilewright import ops
+from tilewright.frontend.converters.elementwise import on_reals
 from tilewright.frontend.node import Converter, OnnxNode
 from tilewright.graph.graph import Operator, Value
 from tilewright.ops.axes import checked_axes
@@ -12,12 +13,14 @@ _KEEP_A_LONE_ELEMENT = (ops.reduce_max, ops.reduce_mean, ops.reduce_min, ops.red
 
 def _reduction(op: Operator, axes_input_since: int = 18) -> Converter:
     def convert(node: OnnxNode) -> Value:
-        x, keepdims = node.floats() if op in _OF_FLOATS else node.input(), node.flag("keepdims", True)
+        x, keepdims = node.input(), node.flag("keepdims", True)
         axes = checked_axes(node.moved_integers("axes", 1, axes_input_since, ()), len(x.shape))
         if not node.flag("noop_with_empty_axes") and not axes:
             axes = tuple(range(len(x.shape)))
         if not axes and op in _KEEP_A_LONE_ELEMENT:
             return x
+        if op in _OF_FLOATS:
+            return on_reals(node, op, axes=tuple(sorted(axes)), keepdims=keepdims)
         return node.apply(op, x, axes=tuple(sorted(axes)), keepdims=keepdims)
 
     return convert

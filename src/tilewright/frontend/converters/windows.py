@@ -1,5 +1,6 @@
 """Operators that slide a window: convolutions and pools."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,28 +8,61 @@ from tilewright import ops
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontend.node import Converter, OnnxNode
 from tilewright.graph.graph import Value
+from tilewright.graph.sizes import term
+from tilewright.ir.index import Size, maximum, product, size
+from tilewright.ops import pooling
+from tilewright.ops.reductions import reduce_lp
+from tilewright.ops.sampling import deformed_columns
+from tilewright.ops.windows import Window
 
-Pads = tuple[tuple[int, int], ...]
+Pads = tuple[tuple[Size, Size], ...]
 
 
 def conv(node: OnnxNode) -> Value:
     x, weights = node.input(0), node.input(1)
-    geometry = _geometry(node, x, _kernel(node, x, weights))
+    window = _kernel(node, x, weights)
+    geometry = _geometry(node, x.shape[2:], window)
     return _biased(node, node.apply(ops.conv, x, weights, **geometry, groups=node.integer("group", 1)))
+
+
+def deform_conv(node: OnnxNode) -> Value:
+    """The deformed windows are sampled into channels, which a pointwise convolution then mixes."""
+    x, weights, groups = node.floats(0), node.floats(1), node.integer("offset_group", 1)
+    window = _kernel(node, x, weights)
+    geometry, count = _geometry(node, x.shape[2:], window), groups * math.prod(window)
+    places = Window.of(window, **geometry).places(x.shape[2:])
+    given = [(node.input(2), count * len(window)), (node.optional(4), count)]
+    tables = [node.graph.conform(v, (x.shape[0], n, *places)) for v, n in given if v is not None]
+    columns = node.apply(deformed_columns, x, *tables, window=window, **geometry, groups=groups)
+    shape, ones = (weights.shape[0], weights.shape[1] * math.prod(window)), (1,) * len(window)
+    weights = node.apply(ops.reshape, weights, shape=(*shape, *ones))
+    pointwise = {"strides": ones, "pads": ((0, 0),) * len(ones), "dilations": ones}
+    return _biased(
+        node, node.apply(ops.conv, columns, weights, **pointwise, groups=node.integer("group", 1)), 3
+    )
+
+
+def col2im(node: OnnxNode) -> Value:
+    x, sizes, window = node.input(), node.sizes(1), node.constant_integers(2)
+    if len(x.shape) != 3 or not 0 < len(window) == len(sizes) or min(window) < 1:
+        raise ModelError(f"cannot fold {x.shape} into an image of {list(sizes)} by blocks of {list(window)}.")
+    geometry = _geometry(node, sizes, window)
+    x = node.graph.conform(x, (*x.shape[:2], product(Window.of(window, **geometry).places(sizes))))
+    return node.apply(pooling.fold, x, sizes=sizes, window=window, **geometry)
 
 
 def conv_transpose(node: OnnxNode) -> Value:
     x, weights = node.input(0), node.input(1)
-    window, sizes, mode = _kernel(node, x, weights), x.sizes[2:], _auto_pad(node)
-    strides, dilations = _per_axis(node, "strides", x, 1), _per_axis(node, "dilations", x, 1)
-    extras, pads = _per_axis(node, "output_padding", x, 0), _explicit_pads(node, x)
+    window, sizes, mode = _kernel(node, x, weights), x.shape[2:], _auto_pad(node)
+    strides, dilations = _per_axis(node, "strides", sizes, 1), _per_axis(node, "dilations", sizes, 1)
+    extras, pads = _per_axis(node, "output_padding", sizes, 0), _explicit_pads(node, sizes)
     if node.has("output_shape") or mode.startswith("SAME"):
-        wanted = node.integers("output_shape", [n * stride for n, stride in zip(sizes, strides)])
+        wanted = node.integers("output_shape", ()) or [n * stride for n, stride in zip(sizes, strides)]
         if len(wanted) not in (len(sizes), len(x.shape)):
             raise ModelError(f"the output_shape {list(wanted)} does not fit an input of {x.shape}.")
         totals = [
-            (n - 1) * stride + (k - 1) * dilation + 1 + extra - size
-            for n, stride, k, dilation, extra, size in zip(
+            node.known(size((n - 1) * stride + (k - 1) * dilation + 1 + extra - length), "the padding")
+            for n, stride, k, dilation, extra, length in zip(
                 sizes, strides, window, dilations, extras, wanted[-len(sizes) :]
             )
         ]
@@ -42,9 +76,27 @@ def conv_transpose(node: OnnxNode) -> Value:
     )
 
 
-def max_pool(node: OnnxNode) -> Value:
-    node.ignore("storage_order")  # it applies only to the second output
-    return node.apply(ops.max_pool, node.input(), **_pool_attributes(node))
+def max_pool(node: OnnxNode) -> list[Value]:
+    x, attributes, column_major = node.input(), _pool_attributes(node), node.flag("storage_order")
+    results = [node.apply(ops.max_pool, x, **attributes)]
+    if node.wants(1):
+        results.append(node.apply(pooling.max_pool_positions, x, **attributes, column_major=column_major))
+    return results
+
+
+def lp_pool(node: OnnxNode) -> Value:
+    return node.apply(pooling.lp_pool, node.floats(), **_pool_attributes(node), p=_order(node))
+
+
+def global_lp_pool(node: OnnxNode) -> Value:
+    x = node.floats()
+    return node.apply(reduce_lp, x, p=_order(node), axes=tuple(range(2, len(x.shape))), keepdims=True)
+
+
+def _order(node: OnnxNode) -> int:
+    if (p := node.integer("p", 2)) < 1:
+        raise ModelError(f"p must be at least 1, not {p}.")
+    return p
 
 
 def average_pool(node: OnnxNode) -> Value:
@@ -56,11 +108,12 @@ def _pool_attributes(node: OnnxNode) -> dict[str, Any]:
     x, window = node.input(), node.integers("kernel_shape")
     if not 0 < len(window) == len(x.shape) - 2:
         raise ModelError(f"the kernel_shape {list(window)} does not fit an input of {x.shape}.")
-    return {"window": window, **_geometry(node, x, window), "ceil_mode": node.flag("ceil_mode")}
+    ceil_mode = node.flag("ceil_mode")
+    return {"window": window, **_geometry(node, x.shape[2:], window, ceil_mode), "ceil_mode": ceil_mode}
 
 
 def _kernel(node: OnnxNode, x: Value, weights: Value) -> tuple[int, ...]:
-    window = weights.sizes[2:]
+    window = tuple(node.known(n, "the size of the kernel") for n in weights.shape[2:])
     if not 2 < len(x.shape) == len(weights.shape):
         raise ModelError(f"weights {weights.shape} do not fit an input of {x.shape}.")
     if (declared := node.integers("kernel_shape", window)) != window:
@@ -68,44 +121,53 @@ def _kernel(node: OnnxNode, x: Value, weights: Value) -> tuple[int, ...]:
     return window
 
 
-def _geometry(node: OnnxNode, x: Value, window: Sequence[int]) -> dict[str, Any]:
-    strides, dilations = _per_axis(node, "strides", x, 1), _per_axis(node, "dilations", x, 1)
-    pads, mode = _explicit_pads(node, x), _auto_pad(node)
+def _geometry(
+    node: OnnxNode, sizes: Sequence[Size], window: Sequence[int], ceil_mode: bool = False
+) -> dict[str, Any]:
+    strides, dilations = _per_axis(node, "strides", sizes, 1), _per_axis(node, "dilations", sizes, 1)
+    pads, mode = _explicit_pads(node, sizes), _auto_pad(node)
     if mode.startswith("SAME"):
-        pads = tuple(
-            _halves(max((n - 1) // stride * stride + (k - 1) * dilation + 1 - n, 0), mode)
-            for n, k, stride, dilation in zip(x.sizes[2:], window, strides, dilations)
-        )
+        spans = [(k - 1) * dilation + 1 for k, dilation in zip(window, dilations)]
+        pads = tuple(_same_pads(*fields, mode) for fields in zip(sizes, spans, strides))
+    for places in Window.of(window, strides, pads, dilations).places(sizes, ceil_mode):
+        node.graph.require(term(places) >= 1, "the window is larger than the padded input.")
     return {"strides": strides, "pads": pads, "dilations": dilations}
+
+
+def _same_pads(n: Size, span: int, stride: int, mode: str) -> tuple[Size, Size]:
+    before, after = _halves(size(maximum(span - 1 - (n - 1) % stride, 0)), mode)
+    lacking = size((n - 1) // stride * stride + span - n)
+    # A symbolic pad may cut off what no window reaches, so that the result's size is plainly n / stride.
+    return before, after if isinstance(lacking, int) else size(lacking - before)
 
 
 def _auto_pad(node: OnnxNode) -> str:
     return node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-def _halves(total: int, mode: str) -> tuple[int, int]:
-    small, large = total // 2, total - total // 2
+def _halves(total: Size, mode: str) -> tuple[Size, Size]:
+    small, large = size(total // 2), size(total - total // 2)
     return (small, large) if mode == "SAME_UPPER" else (large, small)
 
 
-def _per_axis(node: OnnxNode, name: str, x: Value, least: int, each: int = 1) -> tuple[int, ...]:
+def _per_axis(node: OnnxNode, name: str, sizes: Sequence[Size], least: int, each: int = 1) -> tuple[int, ...]:
     """An attribute with `each` numbers for every spatial axis, whose least value is also its default."""
-    count = each * (len(x.shape) - 2)
+    count = each * len(sizes)
     numbers = node.integers(name, ()) or (least,) * count
     if len(numbers) != count or min(numbers) < least:
         raise ModelError(f"{name} must be {count} numbers of at least {least}, not {list(numbers)}.")
     return numbers
 
 
-def _explicit_pads(node: OnnxNode, x: Value) -> Pads:
-    pads = _per_axis(node, "pads", x, 0, each=2)
+def _explicit_pads(node: OnnxNode, sizes: Sequence[Size]) -> Pads:
+    pads = _per_axis(node, "pads", sizes, 0, each=2)
     if any(pads) and _auto_pad(node) != "NOTSET":
         raise ModelError("it has both pads and auto_pad.")
     return tuple(zip(pads, pads[len(pads) // 2 :]))
 
 
-def _biased(node: OnnxNode, y: Value) -> Value:
-    if (bias := node.optional(2)) is None:
+def _biased(node: OnnxNode, y: Value, position: int = 2) -> Value:
+    if (bias := node.optional(position)) is None:
         return y
     if bias.shape != y.shape[1:2]:
         raise ModelError(f"a bias of shape {bias.shape} does not fit {y.shape[1]} output channels.")
@@ -116,9 +178,13 @@ def _biased(node: OnnxNode, y: Value) -> Value:
 
 CONVERTERS: dict[str, Converter] = {
     "AveragePool": average_pool,
+    "Col2Im": col2im,
     "Conv": conv,
     "ConvTranspose": conv_transpose,
+    "DeformConv": deform_conv,
     "GlobalAveragePool": lambda node: node.apply(ops.global_average_pool, node.floats()),
+    "GlobalLpPool": global_lp_pool,
     "GlobalMaxPool": lambda node: node.apply(ops.global_max_pool, node.input()),
+    "LpPool": lp_pool,
     "MaxPool": max_pool,
 }

@@ -1,0 +1,120 @@
+"""Reading an image between its pixels, at positions that a tensor holds. Pixel i lies at position i."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright import te
+from tilewright.errors import ExpressionError
+from tilewright.ir.index import Size, maximum, product
+from tilewright.ir.stage import Tensor
+from tilewright.ir.term import Term
+from tilewright.ops.arguments import Pads, PerAxis
+from tilewright.ops.windows import Window
+
+
+class Tap(NamedTuple):
+    """A pixel along one axis, and its share of a sample."""
+
+    pixel: Term
+    weight: Term
+
+
+def cubic_weight(distance: Term, a: float) -> Term:
+    """Keys's kernel, at a distance from 0 to 2."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    return te.select(distance <= 1, near, a * (distance - 1) * (distance - 2) * (distance - 2))
+
+
+def taps_around(position: Term, mode: str = "linear") -> list[Tap]:
+    if mode == "nearest":
+        return [Tap(te.round(position).astype("int64"), te.const(1, position.dtype))]
+    below = te.floor(position)
+    pixel, fraction = below.astype("int64"), position - below
+    if mode == "linear":
+        return [Tap(pixel, 1 - fraction), Tap(pixel + 1, fraction)]
+    return [Tap(pixel + step, cubic_weight(abs(fraction - step), -0.75)) for step in range(-1, 3)]
+
+
+def weighted_pixels(x: Tensor, leading: Sequence[Term], taps: Sequence[Sequence[Tap]]) -> list[Term]:
+    """The terms of a sample, given the taps along each spatial axis. Beyond the edges a pixel is 0."""
+    return [
+        math.prod((tap.weight for tap in corner), start=x.padded([*leading, *(t.pixel for t in corner)], 0))
+        for corner in itertools.product(*taps)
+    ]
+
+
+def sample(x: Tensor, leading: Sequence[Term], taps: Sequence[Sequence[Tap]]) -> Term:
+    first, *others = weighted_pixels(x, leading, taps)
+    return sum(others, first)
+
+
+def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding: str, align_corners: bool) -> Tensor:
+    """`grid` is (batch, *places, spatial axes): positions from -1 to 1, the innermost axis's first."""
+    sizes = x.shape[2:]
+    if not sizes or grid.rank != x.rank or (grid.shape[0], grid.shape[-1]) != (x.shape[0], len(sizes)):
+        raise ExpressionError(f"a grid of shape {grid.shape} does not fit an input of {x.shape}.")
+
+    def along(normal: Term, n: Size) -> list[Tap]:
+        length = te.const(n, normal.dtype)
+        position = (normal + 1) / 2 * (length - 1) if align_corners else ((normal + 1) * length - 1) / 2
+        if padding == "border":  # this far out every tap is the edge, and infinity would make a NaN
+            position = te.minimum(te.maximum(position, -2), length + 1)
+        return [
+            Tap(inside(pixel, n), weight.astype(x.dtype)) for pixel, weight in taps_around(position, mode)
+        ]
+
+    def inside(pixel: Term, n: Size) -> Term:
+        if padding == "reflection":
+            period = maximum(2 * n - 2 * align_corners, 1)
+            return te.minimum(
+                pixel % period, te.const(period - (not align_corners), "int64") - pixel % period
+            )
+        return te.minimum(te.maximum(pixel, 0), n - 1) if padding == "border" else pixel
+
+    def element(n: Term, c: Term, *at: Term) -> Term:
+        taps = [along(grid[(n, *at, len(sizes) - 1 - d)], size) for d, size in enumerate(sizes)]
+        if mode == "nearest":
+            return x.padded([n, c, *(only.pixel for (only,) in taps)], 0)
+        return sample(x, [n, c], taps)
+
+    return te.compute((*x.shape[:2], *grid.shape[1:-1]), element, "grid_sample")
+
+
+def deformed_columns(
+    x: Tensor,
+    offsets: Tensor,
+    mask: Tensor | None = None,
+    *,
+    window: Sequence[int],
+    strides: PerAxis,
+    pads: Pads,
+    dilations: PerAxis,
+    groups: int,
+) -> Tensor:
+    """What each tap of a deformed window reads, as (batch, channels * taps, *places).
+
+    Each of `groups` runs of channels has its own offsets, and its own factors in `mask`.
+    """
+    (batch, channels, *sizes), count = x.shape, math.prod(window)
+    slides = Window.of(window, strides, pads, dilations)
+    places = slides.places(sizes)
+    if groups < 1 or channels % groups != 0:
+        raise ExpressionError(f"the channels of {x.shape} do not form {groups} groups of offsets.")
+    for name, tensor, each in (("offsets", offsets, len(sizes)), ("mask", mask, 1)):
+        if tensor is not None and tensor.shape != (wanted := (batch, groups * count * each, *places)):
+            raise ExpressionError(f"the {name} must have the shape {wanted}, not {tensor.shape}.")
+
+    def element(n: Term, row: Term, *at: Term) -> Term:
+        c, tap = row // count, row % count
+        steps = [tap // product(window[d + 1 :]) % k for d, k in enumerate(window)]
+        which = c // (channels // groups) * count + tap
+        positions = [
+            pixel.astype(x.dtype) + offsets[(n, which * len(sizes) + d, *at)]
+            for d, pixel in enumerate(slides.source(at, steps))
+        ]
+        value = sample(x, [n, c], [taps_around(position) for position in positions])
+        return value if mask is None else value * mask[(n, which, *at)]
+
+    return te.compute((batch, channels * count, *places), element, "deformed_columns")

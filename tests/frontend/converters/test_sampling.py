@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+from onnx_builder import check_node, one_node, randn, run_onnxruntime
+from open_sizes import check_open_node
+
+import tilewright as tw
+
+X = randn(2, 3, 9, 12)
+BOXES = np.float32([[0, 0, 23, 17], [3.3, 1.2, 4, 9.5], [-6, -5, 30, 8], [5, 5, 5, 5], [20, 14, 40, 30]])
+IMAGES = np.int64([0, 1, 1, 0, 1])
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize(("mode", "corners"), [("nearest", 0), ("linear", 0), ("linear", 1), ("cubic", 1)])
+def test_grid_sample_inside_and_far_outside(mode, corners, padding):
+    check_node("GridSample", X, 2 * randn(2, 4, 5, 2), mode=mode, padding_mode=padding, align_corners=corners)
+
+
+def test_grid_sample_of_volumes_and_by_its_first_names():
+    check_node("GridSample", randn(1, 2, 3, 4, 5), randn(1, 2, 3, 2, 3))
+    check_node("GridSample", X, randn(2, 4, 5, 2), mode="bicubic", opset=16)
+
+
+def test_grid_sample_at_open_sizes():
+    dims = [["n", 2, "h", "w"], ["n", "rows", 3, 2]]
+    sizes = {"n": (1, 2), "h": (4, 2), "w": (7, 5), "rows": (2, 6)}
+    check_open_node("GridSample", dims, sizes, padding_mode="reflection")
+
+
+@pytest.mark.parametrize(
+    "attrs",
+    [
+        {},
+        {"sampling_ratio": 2},
+        {"mode": "max", "sampling_ratio": 1},
+        {"mode": "max"},
+        {"coordinate_transformation_mode": "output_half_pixel"},
+        {"opset": 10},
+    ],
+)
+def test_roi_align_of_small_large_and_stray_boxes(attrs):
+    check_node("RoiAlign", X, BOXES, IMAGES, output_height=2, output_width=3, spatial_scale=0.5, **attrs)
+
+
+def test_max_roi_pool():
+    boxes = np.column_stack([IMAGES, BOXES]).astype("float32")
+    check_node("MaxRoiPool", X, boxes, pooled_shape=[2, 3], spatial_scale=0.5)
+
+
+def test_a_bad_box_is_an_error_and_the_model_stays_usable():
+    model, feeds = one_node("RoiAlign", X, BOXES, IMAGES)
+    compiled = tw.compile(model)
+    with pytest.raises(tw.InputError, match="an image's number is out of range"):
+        compiled.run(feeds | {"x2": IMAGES + 1})
+    with pytest.raises(tw.InputError, match="the side of a bin"):
+        compiled.run(feeds | {"x1": BOXES * np.float32(1e20)})
+    assert np.isfinite(compiled.run(feeds)["n0:0"]).all()
+
+
+def test_a_deformed_convolution_with_whole_offsets_reads_a_shifted_image():
+    x, weights = randn(1, 4, 6, 7), randn(6, 2, 2, 3)
+    offsets = np.zeros((1, 2, 6, 2, 5, 5), "float32")
+    offsets[:, 1, :, 1] = 1  # the second half of the channels reads one pixel to the right
+    moved = np.concatenate([x[:, :2], np.pad(x[:, 2:, :, 1:], [(0, 0)] * 3 + [(0, 1)])], axis=1)
+    (expected,) = run_onnxruntime(*one_node("Conv", moved / 2, weights, randn(6), group=2))
+    inputs = x, weights, offsets.reshape(1, 24, 5, 5), randn(6), np.full((1, 12, 5, 5), 0.5, "float32")
+    check_node("DeformConv", *inputs, group=2, offset_group=2, expected=expected)
+
+
+def test_a_deformed_convolution_between_pixels():
+    attrs = {"strides": [2, 1], "pads": [1, 0, 1, 2], "dilations": [1, 2], "opset": 22}
+    check_node("DeformConv", X, randn(4, 3, 3, 2), 2 * randn(2, 12, 5, 12), **attrs)

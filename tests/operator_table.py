@@ -1,0 +1,63 @@
+"""Writes the table in docs/onnx-operators.md, from the converters and the bodies that ONNX defines.
+
+python tests/operator_table.py
+"""
+
+import textwrap
+from pathlib import Path
+
+from onnx import defs
+
+from tilewright.frontend.converters import CONVERTERS, OPSETS
+from tilewright.frontend.functions import body_versions
+
+PAGE = Path(__file__).parent.parent / "docs" / "onnx-operators.md"
+HEADING = "## The table\n"
+
+NOTES = {
+    "BatchNormalization": "Training mode from opset 14 on",
+    "Col2Im": "`block_shape` must be known",
+    "Det": "The size of the matrices must be known",
+    "DFT": "By matrix products, so a long transform of prime or open length is slow",
+    "Div": "Integers round towards zero, and give 0 for a divisor of 0",
+    "Dropout": "Not in training mode, unless the ratio is 0",
+    "Gemm": "For integers, `alpha` and `beta` must be whole and not negative",
+    "MelWeightMatrix": "Its inputs must be known",
+    "Mod": "Integers give 0 for a divisor of 0",
+    "Resize": "Filtered integers are rounded and saturated. A region does not change what `scales` gives.",
+    "RoiAlign": "With no `sampling_ratio`, a bin of over 4,096 pixels a side is an error",
+    "SequenceAt": "The position must be known",
+    "SequenceErase": "The position must be known",
+    "SequenceInsert": "The position must be known",
+    "SplitToSequence": "The number of parts must be known",
+    "STFT": "`frame_step` must be known",
+}
+
+
+def table():
+    """Each operator of the default domain, by the schemas that are in force in some supported opset."""
+    names = {schema.name for schema in defs.get_all_schemas() if not schema.domain}
+    rows, missing = ["| Operator | Opsets | Built from | Notes |", "| --- | --- | --- | --- |"], []
+    for name in sorted(names, key=str.lower):
+        schemas = {opset: defs.get_schema(name, opset) for opset in OPSETS if defs.has(name, opset)}
+        opsets = [
+            opset
+            for opset, schema in schemas.items()
+            if name in CONVERTERS or any(since <= opset for since in body_versions(schema))
+        ]
+        if opsets:
+            source = "its own converter" if name in CONVERTERS else "its function body"
+            span = " to ".join(map(str, dict.fromkeys([opsets[0], opsets[-1]])))
+            rows.append(f"| {name} | {span} | {source} | {NOTES.get(name, '')} |".replace("|  |", "| |"))
+        else:
+            missing.append(name)
+    summary = f"{len(rows) - 2} of the {len(names)} operators. Refused: {', '.join(missing)}."
+    return "\n".join(["", *textwrap.wrap(summary, 110), "", *rows, ""])
+
+
+def page():
+    return PAGE.read_text().partition(HEADING)[0] + HEADING + table()
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
