@@ -6,13 +6,15 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias, get_args
 
-import onnx
+from numpy.typing import ArrayLike
 
 from tilewright.assemble import Decision, Step, link, lower_model
-from tilewright.errors import InputError, UnsupportedError
-from tilewright.frontend import import_model, read_model
+from tilewright.errors import InputError, OpenInputsError, UnsupportedError
+from tilewright.frontend import describe_model, import_model, read_model
+from tilewright.frontend.reading import Source, self_contained
 from tilewright.graph.group import Group
 from tilewright.graph.partition import Partition, partition
+from tilewright.graph.quantised import on_integer_kernels
 from tilewright.ir.choose import Chooser
 from tilewright.ir.stage import Tensor
 from tilewright.kernels import SearchSpace, kernel_task
@@ -20,13 +22,14 @@ from tilewright.runtime import Model, Program
 from tilewright.runtime.gpu.program import GpuKind, GpuProgram
 from tilewright.schedule import Schedule
 from tilewright.spaces import pick
+from tilewright.specialising import SpecialisingModel
 from tilewright.target import Cpu, Device, Target, parse_target
 from tilewright.tuning.model_tasks import find_tasks
 from tilewright.tuning.records import read_records
 from tilewright.tuning.session import check_measurable, run_tuning
 
 Path: TypeAlias = str | os.PathLike[str]
-Source: TypeAlias = Path | onnx.ModelProto
+Values: TypeAlias = Mapping[str, ArrayLike]
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
 
@@ -39,6 +42,7 @@ def compile(
     input_shapes: Shapes | None = None,
     winograd: bool = True,
     precision: str = "float32",
+    input_values: Values | None = None,
 ) -> Model:
     """Compile an ONNX model to native code.
 
@@ -46,9 +50,33 @@ def compile(
     `input_shapes` gives the sizes that the model leaves open. `winograd=False` keeps every convolution
     direct, which is slower but smaller, and keeps a NaN from spreading beyond its windows.
     On a GPU, `precision="float16"` stores what convolutions and matmuls read and write in half precision.
+    `input_values` makes inputs constants. A model that needs more of either is compiled at first use.
     """
     device = parse_target(target, threads)
-    return Model(compile_program(model, device, records, input_shapes, winograd, precision), device.threads)
+
+    def version(source: Source, shapes: Shapes | None, values: Values | None) -> Model:
+        return Model(
+            compile_program(source, device, records, shapes, winograd, precision, values), device.threads
+        )
+
+    try:
+        return version(model, input_shapes, input_values)
+    except OpenInputsError as needed:
+        kept, shapes, values = (
+            self_contained(read_model(model)),
+            {**(input_shapes or {})},
+            {**(input_values or {})},
+        )
+        described = describe_model(kept)
+        return SpecialisingModel(
+            [port for port in described.inputs if port.name not in values],
+            described.outputs,
+            lambda more_shapes, more_values: version(
+                kept, {**shapes, **more_shapes}, {**values, **more_values}
+            ),
+            needed,
+            device.threads,
+        )
 
 
 def tune(
@@ -64,6 +92,7 @@ def tune(
     space: SearchSpace | None = None,
     quiet: bool = False,
     precision: str = "float32",
+    input_values: Values | None = None,
 ) -> None:
     """Measure schedules on this machine, appending to the file `records`.
 
@@ -86,7 +115,7 @@ def tune(
         raise InputError("a Schedule leaves nothing to choose. Pass the tensors, as in tune([a, b, c], ...).")
     if space is not None:
         raise InputError("a space tunes a list of tensors, as in tune([a, b, c], space=f, records=...).")
-    parts = _partition(model, device, input_shapes, winograd, precision)
+    parts = _partition(model, device, input_shapes, winograd, precision, input_values)
     tasks = find_tasks(parts, device, winograd)
     weights = {v: v.data.nbytes for group in parts.groups for v in group.inputs if v.data is not None}
     cold = min(sum(weights.values()), 4 * device.l3) if isinstance(device, Cpu) else 0
@@ -102,9 +131,10 @@ def compile_program(
     input_shapes: Shapes | None,
     winograd: bool,
     precision: str = "float32",
+    input_values: Values | None = None,
 ) -> Program | GpuProgram:
     """As `compile`, but for any device, since nothing is loaded."""
-    parts, steps = lower_source(model, device, records, input_shapes, winograd, precision)
+    parts, steps = lower_source(model, device, records, input_shapes, winograd, precision, input_values)
     return link(parts.graph, steps, device)
 
 
@@ -115,20 +145,31 @@ def lower_source(
     input_shapes: Shapes | None,
     winograd: bool,
     precision: str = "float32",
+    input_values: Values | None = None,
 ) -> tuple[Partition, list[Step]]:
-    parts = _partition(model, device, input_shapes, winograd, precision)
+    parts = _partition(model, device, input_shapes, winograd, precision, input_values)
     return parts, lower_model(parts, _choices(parts, device, records, winograd), device)
 
 
 def _partition(
-    model: Source, device: Device, shapes: Shapes | None, winograd: bool, precision: str
+    model: Source,
+    device: Device,
+    shapes: Shapes | None,
+    winograd: bool,
+    precision: str,
+    values: Values | None,
 ) -> Partition:
     gpu = None if isinstance(device, Cpu) else device
     if precision not in ("float32", "float16"):
         raise InputError(f"the precision is 'float32' or 'float16', not {precision!r}.")
     if precision == "float16" and not gpu:
         raise UnsupportedError("precision='float16' is for GPUs. Leave it out, or choose a GPU target.")
-    return partition(import_model(read_model(model), shapes), winograd, gpu, half=precision == "float16")
+    return partition(
+        on_integer_kernels(import_model(read_model(model), shapes, values), device),
+        winograd,
+        gpu,
+        half=precision == "float16",
+    )
 
 
 def _choices(parts: Partition, device: Device, path: Path | None, winograd: bool) -> dict[Group, Decision]:
@@ -150,7 +191,7 @@ def _choices(parts: Partition, device: Device, path: Path | None, winograd: bool
         )
         warnings.warn(
             f"no record in {os.fspath(path)!r} is for {reason}, so the model is untuned.",
-            stacklevel=5,
+            stacklevel=6,
         )
     return found
 

@@ -26,7 +26,6 @@ def test_a_symbol_given_once_fills_the_other_inputs():
 @pytest.mark.parametrize(
     ("shapes", "message"),
     [
-        (None, r'(?s)input_shapes=.*--input-shapes "ids:\[1,3\] mask:\[1,3\]"'),
         ({"idz": (1, 3)}, "Did you mean 'ids'"),
         ({"ids": (3,)}, "has rank 1"),
         ({"ids": (1, 4)}, "fixes axis 1"),
@@ -54,11 +53,8 @@ def test_all_unsupported_operators_are_reported_first_and_at_once():
 @pytest.mark.parametrize(
     ("error", "message", "op", "inputs", "attrs"),
     [
-        (UnsupportedError, "'x1' must be a constant", "Reshape", [np.int64([-1])], {}),
-        (UnsupportedError, "float16", "Cast", [], {"to": 10}),
+        (UnsupportedError, "'x1' must be a constant", "Unsqueeze", [np.int64([-1])], {}),
         (UnsupportedError, "'novel' is not supported", "Relu", [], {"novel": 1}),
-        (UnsupportedError, "cubic", "Resize", ["", "", [1, 2, 8, 8]], {"mode": "cubic"}),
-        (UnsupportedError, "output 1", "MaxPool", [], {"kernel_shape": [2, 2], "outputs": 2}),
         (ModelError, "input 1 is missing", "Add", [], {}),
         (ModelError, "defines 'ghost'", "Add", ["ghost"], {}),
         (ModelError, "cycle", "Add", ["n0:0"], {}),

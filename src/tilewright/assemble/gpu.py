@@ -6,6 +6,7 @@ from dataclasses import replace
 from tilewright.assemble.constants import pack_constants, stored_bytes
 from tilewright.assemble.steps import Step
 from tilewright.codegen.gpu.code import GpuCall, GpuCode, link_calls
+from tilewright.errors import UnsupportedError
 from tilewright.graph.graph import Graph
 from tilewright.graph.memory import plan_buffers
 from tilewright.ir.index import known
@@ -15,6 +16,8 @@ from tilewright.target import Gpu
 
 
 def link_for_gpu(graph: Graph, steps: Sequence[Step], gpu: Gpu) -> GpuProgram:
+    if graph.effects or any(node.symbols for node in graph.nodes):
+        raise UnsupportedError("on a GPU, sizes must be known at compile time. Give input_shapes.")
     weights, packed = pack_constants(steps)
     codes = {step: step.kernel.code for step in steps if isinstance(step.kernel.code, GpuCode)}
     given = (*graph.inputs, *(value for _, value in graph.outputs))
@@ -24,7 +27,7 @@ def link_for_gpu(graph: Graph, steps: Sequence[Step], gpu: Gpu) -> GpuProgram:
         own = {(step, buffer): known(buffer.nbytes) for buffer in code.function.temporaries}
         sizes.update(own.items())
         if step.group.output not in given:
-            sizes[step.group.output] = stored_bytes(*step.operands[-1])
+            sizes[step.group.output] = known(stored_bytes(*step.operands[-1]))
         touched.append([*(x if x in packed else x[0] for x in step.operands), *own])
     homes, temporaries = plan_buffers([*touched, [check.failed for check in graph.checks]], sizes)
 
@@ -36,7 +39,7 @@ def link_for_gpu(graph: Graph, steps: Sequence[Step], gpu: Gpu) -> GpuProgram:
         inputs=tuple(TensorSpec(value.name, value.sizes, value.dtype) for value in graph.inputs),
         outputs=tuple(TensorSpec(name, value.sizes, value.dtype) for name, value in graph.outputs),
         constants=weights,
-        constant_spans=tuple((start, stored_bytes(*operand)) for operand, start in packed.items()),
+        constant_spans=tuple((start, known(stored_bytes(*operand))) for operand, start in packed.items()),
         temporaries=tuple(temporaries),
         failures=tuple((numbers[check.failed], check.message) for check in graph.checks),
     )

@@ -9,7 +9,9 @@ from tilewright.graph.algorithms import algorithms
 from tilewright.graph.graph import Value
 from tilewright.graph.group import Group
 from tilewright.graph.partition import Partition
+from tilewright.graph.symbolic import with_symbols
 from tilewright.ir.choose import Choices, Chooser
+from tilewright.ir.index import Size
 from tilewright.ir.layout import Layout
 from tilewright.ir.stage import Kernel
 from tilewright.runtime import available_threads
@@ -57,6 +59,11 @@ class Step:
     @property
     def operands(self) -> list[tuple[Value, Layout]]:
         return list(zip((*self.group.inputs, self.group.output), self.kernel.layouts))
+
+    def in_graph(self, n: Size) -> Size:
+        """A size of the kernel, in the graph's symbols."""
+        found: Size = with_symbols(n, {own: var for var, own in self.group.sizes.items()})
+        return found
 
 
 def lower_model(model: Partition, decisions: Mapping[Group, Decision], device: Device) -> list[Step]:

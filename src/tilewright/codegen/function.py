@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from tilewright.codegen.arithmetic import binary
 from tilewright.codegen.builder import Builder, Module, Value, literal
+from tilewright.codegen.dots import whole_word
 from tilewright.codegen.elementary import EXPANSIONS, expander
 from tilewright.codegen.halves import widener
 from tilewright.codegen.values import Values, stored_type
@@ -39,6 +40,7 @@ SYMBOL = "tw_kernel"  # stands for a kernel's name until its text is known
 _STACK_BYTES = 8192  # the largest buffer that goes on the stack, where LLVM can keep it in registers
 _FRAME_BYTES = 131072  # of all such buffers in one function
 _CONTEXT = Value("%context", "ptr")
+CONTEXT, TENSORS = (Buffer(name, (0,), "int64", (1,), 0) for name in ("context", "tensors"))
 
 
 @dataclass(frozen=True)
@@ -66,12 +68,28 @@ def emit_kernel(function: Function, converts_halves: bool) -> Code:
     )
 
 
-def emit_entry(function: Function) -> str:
-    """A program's steps. Its buffers are the constants, the arena, and then the inputs and outputs."""
-    emitter = _Emitter(Module(), _Region(None), _Region(None))
-    tensors = [emitter.field(Value("%tensors", "ptr"), i, "ptr") for i in range(len(function.buffers) - 2)]
+class Pointer(Expr):
+    """An int64 taken as an address, for an entry to pass on."""
+
+    def rebuild(self, args: tuple[Expr, ...]) -> Expr:
+        return pointer_to(args[0])
+
+
+def pointer_to(address: Expr) -> Expr:
+    return Pointer.intern("ptr", (address,))
+
+
+def emit_entry(function: Function, views: Mapping[Buffer, Expr] = {}) -> str:
+    """A program's steps. Its buffers are the constants, the arena, and then the inputs and outputs.
+
+    It may also use CONTEXT, TENSORS and `views`, each of which starts at an element or a pointer.
+    """
+    emitter, table = _Emitter(Module(), _Region(None), _Region(None)), Value("%tensors", "ptr")
+    tensors = [emitter.field(table, i, "ptr") for i in range(len(function.buffers) - 2)]
     pointers = [Value("%constants", "ptr"), Value("%arena", "ptr"), *tensors]
-    emitter.values.pointers.update(zip(function.buffers, pointers))
+    emitter.values.pointers.update([*zip(function.buffers, pointers), (CONTEXT, _CONTEXT), (TENSORS, table)])
+    for view, start in views.items():
+        emitter.values.pointers[view] = emitter.argument(start)
     emitter.block(_flattened(function.body))
     emitter.b.finish(f"i32 @{ENTRY}({_CONTEXT}, ptr %constants, ptr %arena, ptr %tensors)", "ret i32 0")
     return str(emitter.b.module)
@@ -121,20 +139,20 @@ class _Emitter:
                     self.values.variables[var] = self._scalar(value)
                 case Store(targets, values):
                     exprs = self._current([*targets, *values])
-                    for target, value in zip(exprs, self.values.of(exprs[len(targets) :])):
+                    for target, result in zip(exprs, self.values.of(exprs[len(targets) :])):
                         assert isinstance(target, Access)
-                        self.values.store(target, value)
+                        self.values.store(target, result)
                 case Allocate():
                     self._allocate(statement)
                 case Prefetch(buffer, offset):
                     assert isinstance(offset, Index)
                     b.declare("void", "llvm.prefetch.p0", "ptr", "i32", "i32", "i32")
-                    line = self._argument(access(buffer, [offset]))
+                    line = self.argument(access(buffer, [offset]))
                     b.do(
                         f"call void @llvm.prefetch.p0({line}, i32 0, i32 2, i32 1)"
                     )  # data, to read, into L2
                 case Call(symbol, arguments):
-                    passed = [_CONTEXT, *map(self._argument, arguments)]
+                    passed = [_CONTEXT, *map(self.argument, arguments)]
                     b.declare("void", symbol, *(value.type for value in passed))
                     b.do(f"call void @{symbol}({', '.join(map(str, passed))})")
                     self.values.forget_loads()
@@ -158,8 +176,11 @@ class _Emitter:
     def _scalar(self, expr: Expr) -> Value:
         return self.values.of(self._current([expr]))[0]
 
-    def _argument(self, expr: Expr) -> Value:
+    def argument(self, expr: Expr) -> Value:
         """An element's address, or any other expression's value."""
+        if isinstance(expr, Pointer):
+            address = self._scalar(expr.args[0])
+            return self.b.pure(f"inttoptr {address} to ptr", "ptr", 0, address)
         (expr,) = self._current([expr])
         (value,) = self.values.of([index(0) if isinstance(expr, Access) else expr])
         return self.values.address(expr) if isinstance(expr, Access) else value
@@ -180,7 +201,7 @@ class _Emitter:
                 variables[var] = Value(f"<{', '.join(f'i64 {n}' for n in range(lanes))}>", "int64", lanes)
                 if id(loop) not in self._uniform:
                     self._uniform[id(loop)] = map_expressions(
-                        loop.body, rewriter(lambda e: whole_vector(e, var))
+                        loop.body, rewriter(lambda e: whole_word(whole_vector(e, var), var))
                     )
                 self.values.lane = var
                 self.block(self._uniform[id(loop)])

@@ -1,4 +1,4 @@
-"""ONNX in, a Graph of `ops` with fixed shapes out.
+"""ONNX in, a Graph of `ops` out, in which the sizes that the inputs leave open are symbols.
 
 `read_model` loads and checks a file, `describe_model` says what is in it, and `import_model` converts
 it by the rules of its own opset. Whatever is not implemented exactly is an UnsupportedError.

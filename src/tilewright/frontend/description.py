@@ -1,12 +1,13 @@
 """What a model declares and uses, found without converting it."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx
 
 from tilewright.frontend.converters import CONVERTERS
+from tilewright.frontend.functions import Functions
 from tilewright.frontend.ordering import live_nodes, operator_name
 from tilewright.frontend.tensors import type_name
 
@@ -39,7 +40,7 @@ class UnsupportedNode:
 
 @dataclass(frozen=True)
 class ModelDescription:
-    """`operators` counts the nodes that the outputs depend on, the commonest first."""
+    """`operators` counts the nodes that the outputs depend on, however nested, the commonest first."""
 
     opset: int | None
     inputs: tuple[Port, ...]
@@ -49,26 +50,44 @@ class ModelDescription:
 
 
 def describe_model(model: onnx.ModelProto) -> ModelDescription:
-    graph, nodes = model.graph, live_nodes(model.graph)
+    graph, functions = model.graph, Functions(model)
+    opset = _opset(model.opset_import) or (1 if 0 < model.ir_version < 3 else None)
+    nodes = list(_reached(graph, functions, opset or 1))
     constants = {t.name for t in graph.initializer} | {t.values.name for t in graph.sparse_initializer}
     return ModelDescription(
-        opset=_opset(model),
+        opset=opset,
         inputs=tuple(_port(entry) for entry in graph.input if entry.name not in constants),
         outputs=tuple(map(_port, graph.output)),
-        operators=dict(Counter(map(operator_name, nodes)).most_common()),
-        unsupported=tuple(_unsupported(nodes)),
+        operators=dict(Counter(operator_name(node) for node, _ in nodes).most_common()),
+        unsupported=tuple(
+            UnsupportedNode(node.name or next(filter(None, node.output)), operator_name(node))
+            for node, version in nodes
+            if operator_name(node) not in CONVERTERS and not functions.defines(node, version)
+        ),
     )
 
 
-def _opset(model: onnx.ModelProto) -> int | None:
-    versions = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
-    return max(versions, default=1 if 0 < model.ir_version < 3 else None)
+def _opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int | None:
+    return max((entry.version for entry in imports if entry.domain in ("", "ai.onnx")), default=None)
 
 
-def _unsupported(nodes: Iterable[onnx.NodeProto]) -> Iterable[UnsupportedNode]:
-    for node in nodes:
-        if (operator := operator_name(node)) not in CONVERTERS:
-            yield UnsupportedNode(node.name or next(filter(None, node.output)), operator)
+def _reached(
+    graph: onnx.GraphProto, functions: Functions, opset: int
+) -> Iterator[tuple[onnx.NodeProto, int]]:
+    """Each live node and its opset, also in subgraphs and, once, in each function that is called."""
+    pending, called = [(graph, opset)], set[tuple[str, str, str]]()
+    while pending:
+        graph, opset = pending.pop()
+        for node in live_nodes(graph):
+            yield node, opset
+            pending += [(attribute.g, opset) for attribute in node.attribute if attribute.HasField("g")]
+            if (function := functions.local(node)) and (
+                key := (node.domain, node.op_type, node.overload)
+            ) not in called:
+                called.add(key)
+                outputs = [onnx.ValueInfoProto(name=name) for name in function.output]
+                body = onnx.GraphProto(node=function.node, output=outputs)
+                pending.append((body, _opset(function.opset_import) or opset))
 
 
 def _port(entry: onnx.ValueInfoProto) -> Port:

@@ -1,24 +1,40 @@
 """Converts a model's nodes one by one, and gives every failure the name of its node."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 
-from tilewright.errors import ExpressionError, ModelError, UnsupportedError
+from tilewright.errors import ExpressionError, ModelError, OpenInputsError, UnsupportedError
 from tilewright.frontend.converters import CONVERTERS, OPSETS
 from tilewright.frontend.description import ModelDescription, describe_model
-from tilewright.frontend.input_shapes import resolve_shapes
-from tilewright.frontend.node import OnnxNode
-from tilewright.frontend.ordering import label, live_nodes
+from tilewright.frontend.functions import Functions
+from tilewright.frontend.input_shapes import Dims, resolve_shapes
+from tilewright.frontend.node import Item, OnnxNode
+from tilewright.frontend.ordering import label, live_nodes, operator_name, reads
+from tilewright.frontend.origins import refusal
+from tilewright.frontend.precision import in_single_precision
 from tilewright.frontend.tensors import array_of, supported_type
 from tilewright.graph.graph import Graph, Value
+from tilewright.graph.simplify import without_dead_nodes
+from tilewright.ir.index import symbols
+from tilewright.runtime.feeds import typed_array
 
 _NAMES_SHOWN = 5  # for each unsupported operator
 
 
-def import_model(model: onnx.ModelProto, input_shapes: Mapping[str, Sequence[int]] | None = None) -> Graph:
-    description = describe_model(model)
+def import_model(
+    model: onnx.ModelProto,
+    input_shapes: Mapping[str, Dims] | None = None,
+    values: Mapping[str, ArrayLike] | None = None,
+) -> Graph:
+    """The inputs in `values` become constants, and are not inputs of the graph."""
+    description, values = describe_model(model), values or {}
     opset = _checked_opset(description)
     dtypes = {
         port.name: supported_type(port.dtype, f"the input {port.name!r}") for port in description.inputs
@@ -27,55 +43,112 @@ def import_model(model: onnx.ModelProto, input_shapes: Mapping[str, Sequence[int
         raise ModelError("two of the model's inputs have the same name.")
     if not description.outputs:
         raise ModelError("the model has no outputs.")
-    shapes = resolve_shapes(description.inputs, {} if input_shapes is None else input_shapes)
-    graph = Graph([Value(name, shapes[name], dtype) for name, dtype in dtypes.items()])
-    nodes, scope = live_nodes(model.graph), _Scope(model.graph, graph.inputs)
-    used = {name for node in nodes for name in node.input if name} | {
-        port.name for port in description.outputs
+    given = {} if input_shapes is None else input_shapes
+    if values:
+        given = {**given, **{name: np.shape(array) for name, array in values.items()}}
+    shapes = resolve_shapes(description.inputs, given)
+    graph = Graph([Value(name, shapes[name], dtype) for name, dtype in dtypes.items() if name not in values])
+    # An empty input holds nothing that is unknown, so no kernel needs to read it.
+    known = {
+        x.name: np.zeros(x.sizes, x.dtype) for x in graph.inputs if 0 in x.shape and not symbols(*x.shape)
     }
-    for proto in nodes:
-        try:
-            inputs = [scope.find(name) if name else None for name in proto.input]
-            for name, value in zip(proto.output, _convert(OnnxNode(proto, inputs, graph, opset, used))):
-                scope.define(name, value)
-        except UnsupportedError as error:
-            raise UnsupportedError(f"{label(proto)}: {error}") from None
-        except (ModelError, ExpressionError) as error:
-            raise ModelError(f"{label(proto)}: {error}") from None
-        except (ArithmeticError, LookupError, MemoryError, ValueError) as error:
-            # Sizes far beyond any memory, and the like, fail inside NumPy.
-            raise ModelError(f"{label(proto)} is malformed: {type(error).__name__}: {error}") from error
-    graph.outputs = [(port.name, scope.find(port.name)) for port in description.outputs]
-    _drop_dead_nodes(graph)
-    return graph
+    known |= {name: typed_array(array, name, dtypes[name]).copy() for name, array in values.items()}
+    arguments = {x.name: x for x in graph.inputs} | {
+        name: Value.of(array, name) for name, array in known.items()
+    }
+    scope = _Scope(Functions(model), opset, set(arguments.values()), {})
+    for port, result in zip(description.outputs, scope.run(model.graph, arguments, graph)):
+        if not isinstance(result, Value):
+            raise UnsupportedError(
+                f"the output {port.name!r} is a sequence or an empty optional, not a tensor."
+            )
+        graph.outputs.append((port.name, result))
+        graph.declared |= {n: dim for n, dim in zip(result.shape, port.dims or ()) if isinstance(dim, str)}
+    graph.declared |= {var: var.name for x in graph.inputs for var in symbols(*x.shape)}
+    return without_dead_nodes(graph)
 
 
+@dataclass(frozen=True)
 class _Scope:
     """The values by their ONNX names. An initialiser is decoded when it is first read."""
 
-    def __init__(self, graph: onnx.GraphProto, inputs: Sequence[Value]) -> None:
-        self.stored = {tensor.name: tensor for tensor in graph.initializer}
-        self.sparse = {tensor.values.name for tensor in graph.sparse_initializer}
-        # An empty input holds nothing that is unknown, so no kernel needs to read it.
-        self.values = {
-            v.name: Value.of(np.zeros(v.sizes, v.dtype), v.name) if 0 in v.shape else v for v in inputs
-        }
-        self.named = set(self.values.values())
+    functions: Functions
+    opset: int
+    named: set[Value]
+    items: dict[str, Item | onnx.TensorProto | onnx.SparseTensorProto]
+    outer: _Scope | None = None
 
-    def find(self, name: str) -> Value:
-        if name not in self.values:
-            if name in self.sparse:
-                raise UnsupportedError(f"the initialiser {name!r} is sparse, which is not supported.")
-            if name not in self.stored:
+    def run(self, proto: onnx.GraphProto, arguments: Mapping[str, Item], graph: Graph) -> list[Item]:
+        """Add the nodes of `proto`, which is nested in this scope, to `graph`."""
+        stored = {t.name: t for t in proto.initializer} | {t.values.name: t for t in proto.sparse_initializer}
+        scope, nodes = replace(self, items={**stored, **arguments}, outer=self), live_nodes(proto)
+        used = {name for node in nodes for name in reads(node)} | {entry.name for entry in proto.output}
+        used.discard("")
+        around = graph.label
+        for node in nodes:
+            graph.label = f"{around}: {label(node)}" if around else label(node)
+            try:
+                inputs = [scope.find(name) for name in node.input]
+                converted = OnnxNode(node, inputs, graph, self.opset, used, partial(scope.call, graph))
+                for name, item in zip(node.output, scope.convert(converted, inputs)):
+                    scope.define(name, item)
+            except OpenInputsError as error:
+                raise OpenInputsError(f"{label(node)}: {error}", error.values, error.shapes) from None
+            except UnsupportedError as error:
+                raise UnsupportedError(f"{label(node)}: {error}") from None
+            except (ModelError, ExpressionError) as error:
+                raise ModelError(f"{label(node)}: {error}") from None
+            except (ArithmeticError, LookupError, MemoryError, ValueError) as error:
+                # Sizes far beyond any memory, and the like, fail inside NumPy.
+                raise ModelError(f"{label(node)} is malformed: {type(error).__name__}: {error}") from error
+            finally:
+                graph.label = around
+        return [scope.find(entry.name) for entry in proto.output]
+
+    def call(
+        self, here: Graph, proto: onnx.GraphProto, arguments: Sequence[Item], graph: Graph | None = None
+    ) -> list[Item]:
+        """As `run`, with arguments by position."""
+        names = [entry.name for entry in proto.input]
+        if len(arguments) > len(names) or not {t.name for t in proto.initializer} >= {
+            *names[len(arguments) :]
+        }:
+            raise ModelError(f"its graph takes {len(names)} inputs, but is given {len(arguments)}.")
+        return self.run(proto, dict(zip(names, arguments)), graph or here)
+
+    def convert(self, node: OnnxNode, inputs: Sequence[Item]) -> Sequence[Item]:
+        proto = node.proto
+        if self.functions.local(proto) or operator_name(proto) not in CONVERTERS:
+            if not self.functions.defines(proto, self.opset):
+                raise UnsupportedError("the operator is not supported.")
+            body = self.functions.expand(proto, inputs, self.opset)
+            return _Scope(self.functions, body.opset, self.named, {}).call(node.graph, body.graph, inputs)
+        try:
+            return in_single_precision(node, inputs, _convert)
+        except (ExpressionError, TypeError) as error:
+            # With numbers for its sizes, the node either converts or shows what is really wrong with it.
+            if not (unknown := symbols(*(n for x in inputs if isinstance(x, Value) for n in x.shape))):
+                raise
+            names = ", ".join(var.name for var in unknown)
+            raise refusal(node.graph, unknown, f"it needs to know the sizes {names}: {error}") from None
+
+    def find(self, name: str) -> Item:
+        if not name:
+            return None
+        if name not in self.items:
+            if self.outer is None:
                 raise ModelError(f"nothing in the model defines {name!r}.")
-            self.define(name, Value.of(array_of(self.stored[name], f"the initialiser {name!r}")))
-        return self.values[name]
+            return self.outer.find(name)
+        if isinstance(found := self.items[name], onnx.TensorProto | onnx.SparseTensorProto):
+            self.define(name, found := Value.of(array_of(found, f"the initialiser {name!r}")))
+        return found
 
-    def define(self, name: str, value: Value) -> None:
-        self.values[name] = value
-        if name and value not in self.named:  # a no-op gives a second name to a value that keeps its first
-            self.named.add(value)
-            value.name = name
+    def define(self, name: str, item: Item) -> None:
+        self.items[name] = item
+        # A no-op gives a second name to a value, which keeps its first.
+        if name and isinstance(item, Value) and item not in self.named:
+            self.named.add(item)
+            item.name = name
 
 
 def _checked_opset(description: ModelDescription) -> int:
@@ -102,8 +175,8 @@ def _checked_opset(description: ModelDescription) -> int:
     return description.opset
 
 
-def _convert(node: OnnxNode) -> Sequence[Value]:
-    result = CONVERTERS[node.proto.op_type](node)
+def _convert(node: OnnxNode) -> Sequence[Item]:
+    result = CONVERTERS[operator_name(node.proto)](node)
     results = [result] if isinstance(result, Value) else result
     node.check_all_read()
     for position in range(len(results), len(node.proto.output)):
@@ -112,12 +185,3 @@ def _convert(node: OnnxNode) -> Sequence[Value]:
                 f"its output {position}, {node.proto.output[position]!r}, is not supported."
             )
     return results
-
-
-def _drop_dead_nodes(graph: Graph) -> None:
-    """Folding leaves some behind: a value of which only the shape was read, for one."""
-    needed = set(graph.results)
-    for node in reversed(graph.nodes):
-        if node.output in needed:
-            needed.update(node.inputs)
-    graph.nodes = [node for node in graph.nodes if node.output in needed]

@@ -1,7 +1,8 @@
 """One ONNX node as a converter sees it: checked access to its inputs and attributes."""
 
+import copy
 from collections.abc import Callable, Container, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import onnx
@@ -10,11 +11,23 @@ from onnx import AttributeProto
 
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontend.ordering import label
+from tilewright.frontend.origins import refusal
 from tilewright.graph.graph import Graph, Value
 from tilewright.ir.expr import FLOATS, INTEGERS
+from tilewright.ir.index import Size, product, symbols
 from tilewright.ops.axes import checked_axis
+from tilewright.ops.reshaping import reshaped
 
-Converter: TypeAlias = Callable[["OnnxNode"], Value | Sequence[Value]]
+Item: TypeAlias = Value | list[Value] | None  # a tensor, a sequence of them, or an empty optional
+Converter: TypeAlias = Callable[["OnnxNode"], Value | Sequence[Item]]
+
+
+class RunGraph(Protocol):
+    """Converts a subgraph, which sees the names around its node, into the node's graph or into `graph`."""
+
+    def __call__(
+        self, proto: onnx.GraphProto, arguments: Sequence[Item], graph: Graph | None = None
+    ) -> list[Item]: ...
 
 
 class OnnxNode:
@@ -26,21 +39,41 @@ class OnnxNode:
     def __init__(
         self,
         proto: onnx.NodeProto,
-        inputs: Sequence[Value | None],
+        inputs: Sequence[Item],
         graph: Graph,
         opset: int,
         used: Container[str],
+        run_graph: RunGraph,
     ) -> None:
         self.proto, self.graph, self.opset, self.label = proto, graph, opset, label(proto)
-        self.apply = graph.apply
+        self.apply, self.run_graph = graph.apply, run_graph
         self._inputs, self._used = inputs, used
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
         self._unread_inputs = {i for i, value in enumerate(inputs) if value is not None}
         self._unread_attributes = set(self._attributes)
 
-    def optional(self, position: int) -> Value | None:
+    def replace_inputs(self, inputs: Sequence[Item]) -> None:
+        self._inputs = inputs
+
+    def with_inputs(self, *inputs: Item) -> "OnnxNode":
+        """For another operator's converter, which then reads this node's attributes."""
+        twin = copy.copy(self)
+        twin._inputs, twin._unread_inputs = inputs, set()
+        return twin
+
+    def anything(self, position: int = 0) -> Item:
         self._unread_inputs.discard(position)
         return self._inputs[position] if position < len(self._inputs) else None
+
+    def sequence(self, position: int = 0) -> list[Value]:
+        if not isinstance(found := self.anything(position), list):
+            raise ModelError(f"input {position} must be a sequence.")
+        return found
+
+    def optional(self, position: int) -> Value | None:
+        if isinstance(found := self.anything(position), list):
+            raise ModelError(f"input {position} must be a tensor, not a sequence.")
+        return found
 
     def input(self, position: int = 0) -> Value:
         if (value := self.optional(position)) is None:
@@ -57,11 +90,55 @@ class OnnxNode:
         return [self.input(position) for position in range(max(len(self._inputs), 1))]
 
     def constant(self, position: int) -> NDArray[Any]:
-        """An input that must be known now, because it decides a shape."""
-        if (data := self.input(position).data) is None:
-            name = self.proto.input[position]
-            raise UnsupportedError(f"its input {name!r} must be a constant, but is known only at run time.")
-        return data
+        """An input that must be known now, because it decides a rank or the like."""
+        return self.data_of(self.input(position), f"its input {self.proto.input[position]!r}")
+
+    def data_of(self, value: Value, subject: str) -> NDArray[Any]:
+        if value.data is None:
+            raise refusal(
+                self.graph, [value], f"{subject} must be a constant, but is known only at run time."
+            )
+        return value.data
+
+    def known(self, n: Size, subject: str) -> int:
+        if isinstance(n, int):
+            return n
+        raise refusal(self.graph, symbols(n), f"{subject} must be known at compile time, but is {n}.")
+
+    def sizes(self, position: int, default: Sequence[Size] | None = None) -> tuple[Size, ...]:
+        """A list of integers that may be constant, symbolic or computed in a run."""
+        if default is not None and self.optional(position) is None:
+            return tuple(default)
+        value, name = self.input(position), self.proto.input[position]
+        if value.dtype not in INTEGERS or len(value.shape) > 1:
+            raise ModelError(f"{name!r} must be a list of integers, not {value.dtype}{list(value.shape)}.")
+        if value.data is not None:
+            return tuple(map(int, value.data.flat))
+        self.known(product(value.shape), f"the length of {name!r}")
+        return tuple(
+            self.graph.integer_of(n, f"{name}[{i}]") for i, n in enumerate(self.graph.scalars(value))
+        )
+
+    def size(self, position: int) -> Size:
+        value = self.scalar(position)
+        if value.dtype not in INTEGERS:
+            raise ModelError(f"{self.proto.input[position]!r} must be an integer, not {value.dtype}.")
+        return self.graph.integer_of(self.graph.scalars(value)[0], self.proto.input[position])
+
+    def scalar(self, position: int) -> Value:
+        """An input of one element, without its axes."""
+        value = self.input(position)
+        if any(isinstance(n, int) and n != 1 for n in value.shape):
+            raise ModelError(f"{self.proto.input[position]!r} must be one value, not {list(value.shape)}.")
+        return self.apply(reshaped, self.graph.conform(value, [1] * len(value.shape)), shape=())
+
+    def moved_sizes(
+        self, name: str, position: int, since: int, default: Sequence[Size] | None = None
+    ) -> tuple[Size, ...]:
+        """As `moved_integers`, for a list that need not be known now."""
+        if self.opset >= since:
+            return self.sizes(position, default)
+        return self.integers(name) if default is None or self.has(name) else tuple(default)
 
     def constant_integers(self, position: int, default: Sequence[int] | None = None) -> tuple[int, ...]:
         if default is not None and self.optional(position) is None:

@@ -35,7 +35,7 @@ def live_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
             if name in defined or name in producers:
                 raise ModelError(f"{label(node)} defines {name!r}, which is already defined.")
             producers[name] = number
-    needs = [sorted({producers[name] for name in _reads(node) if name in producers}) for node in nodes]
+    needs = [sorted({producers[name] for name in reads(node) if name in producers}) for node in nodes]
     live, pending = set(), [producers[output.name] for output in graph.output if output.name in producers]
     while pending:
         if (number := pending.pop()) not in live:
@@ -60,7 +60,7 @@ def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
+def reads(node: onnx.NodeProto) -> Iterator[str]:
     """A node's inputs, and whatever its subgraphs may take from outside."""
     yield from node.input
     for graph in (nested for inner in _subgraphs(node) for nested in graphs_in(inner)):

@@ -36,6 +36,6 @@ def _suits_winograd(node: Node) -> bool:
         weights.data is not None
         and weights.dtype == "float32"
         and weights.shape[2:] == (3, 3)
-        and min(weights.sizes[:2]) >= _FEWEST_CHANNELS
+        and min(weights.data.shape[:2]) >= _FEWEST_CHANNELS
         and {*attrs["strides"], *attrs["dilations"], attrs.get("groups", 1)} == {1}
     )

@@ -12,6 +12,8 @@ from tilewright import ops
 from tilewright.graph.graph import Graph, Node, Value
 from tilewright.graph.group import Group
 from tilewright.graph.traits import Traits, traits_of
+from tilewright.ir.index import product, typical
+from tilewright.ops.quantisation import dequantise
 
 _MOST_NODES = 24  # in a group: bounds the depth of an expression and the time to compile it
 _MOST_COPIES = 4  # of a node that only moves data
@@ -49,6 +51,10 @@ def fuse(graph: Graph, most_inputs: float = math.inf) -> list[Group]:
                 ):
                     break
                 nodes.append(after)
+            last = nodes[best - 1]
+            if last.op is dequantise and last.inputs[0].dtype != "int32" and last.output not in results:
+                # Bytes are cheaper to store, where another kernel's epilogue can dequantise them.
+                best -= all(r in homes and not traits[r].anchors for r in readers[last.output])
             draft = _Draft(nodes[:best], anchor, {anchor})
             homes |= {node: [draft] for node in draft.nodes}
 
@@ -106,4 +112,4 @@ def _inputs(nodes: list[Node]) -> int:
 
 
 def _elements(value: Value) -> int:
-    return math.prod(value.sizes)
+    return typical(product(value.shape))

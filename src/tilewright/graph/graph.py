@@ -1,29 +1,47 @@
-"""The model graph: SSA values, and nodes that each apply one operator from `ops`."""
+"""The model graph: SSA values, nodes that each apply one operator from `ops`, and effects between them.
+
+An effect is what the host does between kernels: it gives a symbol its value, tests a requirement, or runs
+a region. Each waits for the values that it reads and for the effects before it, and for nothing else. So
+passes may reorder and fuse nodes freely, as long as they keep `Graph.results` in memory.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.ir.evaluate import evaluate
-from tilewright.ir.index import Size, known
-from tilewright.ir.stage import Tensor
+from tilewright.graph.sizes import Requirement, Sizes, Symbol
+from tilewright.graph.symbolic import Elements, element, evaluate_symbolically, expressions_in
+from tilewright.ir.evaluate import evaluate, is_quick
+from tilewright.ir.expr import Array, load, value_of
+from tilewright.ir.index import Size, Var, index, known, symbols
+from tilewright.ir.node import Expr
+from tilewright.ir.stage import Tensor, loads_in
+from tilewright.ir.term import Term
+from tilewright.ops.agreement import BroadcastError, MayDifferError, conform
+from tilewright.ops.axes import replaced
+from tilewright.ops.filling import listed
 
 Operator = Callable[..., Tensor]
 
 
 @dataclass(eq=False)
-class Value:
-    """A tensor of the model. It has `data` if it is known at compile time."""
+class Value(Array):
+    """A tensor of the model. It has `data` if it is known at compile time.
 
-    name: str
-    shape: tuple[Size, ...]
-    dtype: str
+    A small one that follows from symbolic sizes has their `formulas`.
+    """
+
     data: NDArray[Any] | None = field(default=None, repr=False)
+    formulas: Elements | None = field(default=None, repr=False)
+    step: NDArray[Any] | None = field(default=None, repr=False)  # the scales that `data` was dequantised by
+    wide: Value | None = field(default=None, repr=False)  # of a half: the float32 that it was rounded from
+    half: bool = field(default=False, repr=False)  # of a float32: whether the model has it as float16
 
     @staticmethod
     def of(data: NDArray[Any], name: str = "constant") -> Value:
@@ -34,13 +52,17 @@ class Value:
         """The shape, where it must not be symbolic."""
         return tuple(map(known, self.shape))
 
+    @property
+    def elements(self) -> Elements | None:
+        return self.formulas if self.data is None else self.data
+
     def placeholder(self, name: str) -> Tensor:
         return Tensor(name, self.shape, self.dtype)
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """`output = op(*inputs, **attrs)`. Attributes are plain data: numbers, text and tuples of them."""
+    """`output = op(*inputs, **attrs)`. Attributes are plain data: sizes, numbers, text and tuples of them."""
 
     op: Operator
     inputs: tuple[Value, ...]
@@ -52,6 +74,11 @@ class Node:
         if tensors is None:
             tensors = [value.placeholder(f"in{i}") for i, value in enumerate(self.inputs)]
         return tensors, self.op(*tensors, **self.attrs)
+
+    @property
+    def symbols(self) -> list[Var]:
+        shapes = [n for value in (*self.inputs, self.output) for n in value.shape]
+        return symbols(*shapes, *expressions_in(list(self.attrs.values())))
 
     def evaluate(self, arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
         tensors, result = self.define()
@@ -71,35 +98,170 @@ class Check:
     message: str
 
 
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Graphs that run under the host's control. They read values of the graphs around them freely.
+
+    It gives their values to `symbols`, which are the sizes of `outputs` that were not known before it.
+    """
+
+    bodies: tuple[Graph, ...]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    symbols: frozenset[Var]
+    control: Size | None  # a branch's condition, or a loop's most trips
+    label: str
+
+
+Effect: TypeAlias = Symbol | Requirement | Region
+
+
+def needs(effect: Effect) -> list[Value]:
+    """The values that must be in memory for an effect."""
+    if isinstance(effect, Region):
+        return [*effect.inputs, *(value for body in effect.bodies for value in body.captured)]
+    return [read.array for read in loads_in([effect.expr]) if isinstance(read.array, Value)]
+
+
 @dataclass
-class Graph:
+class Graph(Sizes):
     """Nodes in an order that runs. Outputs are (name, value), and a value may be any of the graph's."""
 
     inputs: list[Value] = field(default_factory=list)
     outputs: list[tuple[str, Value]] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
+    declared: dict[Size, str] = field(default_factory=dict)  # the model's names for open sizes
+    parent: Graph | None = None
+    steps: tuple[Var, ...] = ()  # the trip numbers of the loops around it
 
     def apply(self, op: Operator, /, *inputs: Value, **attrs: Any) -> Value:
         """Add a node and return its result. If every input is known, it is computed now instead."""
         tensors = [value.placeholder(f"in{i}") for i, value in enumerate(inputs)]
-        result = op(*tensors, **attrs)
+        try:
+            result = op(*tensors, **attrs)
+        except (BroadcastError, MayDifferError) as clash:
+            if (agreeing := self._agreeing(clash, inputs, tensors)) == inputs:
+                raise
+            return self.apply(op, *agreeing, **attrs)
         if result in tensors:
             return inputs[tensors.index(result)]
-        output = Value(op.__name__, result.shape, result.dtype)
-        data = {tensor: value.data for tensor, value in zip(tensors, inputs) if value.data is not None}
-        if 0 in result.shape:
-            output.data = np.zeros(output.sizes, result.dtype)
-        elif len(data) == len(inputs):
-            (output.data,) = evaluate([result], data)
+        node = Node(op, inputs, attrs, output := Value(op.__name__, result.shape, result.dtype))
+        for n in result.shape:
+            self.require_natural(n)
+        given = {t: found for t, value in zip(tensors, inputs) if (found := value.elements) is not None}
+        if not symbols(*result.shape):
+            if 0 in result.shape:
+                output.data = np.zeros(output.sizes, result.dtype)
+                return output
+            if not node.symbols and all(value.data is not None for value in inputs) and is_quick(result):
+                (output.data,) = evaluate([result], given)
+                output.step = inputs[0].step if len(inputs) == 1 else None
+                return output
+            if (
+                len(given) == len(inputs)
+                and (found := evaluate_symbolically(result, given, self.fold)) is not None
+            ):
+                return self._listed(found, result.dtype)
+        self.nodes.append(node)
+        return output
+
+    def from_sizes(self, sizes: Sequence[Size], shape: Sequence[int] | None = None) -> Value:
+        """An int64 tensor of these sizes, which is a list unless `shape` says otherwise."""
+        elements = np.empty(len(sizes), object)
+        elements[:] = [index(n) for n in sizes]
+        return self._listed(elements.reshape(-1 if shape is None else shape), "int64")
+
+    def scalars(self, value: Value) -> list[Term]:
+        """The elements of a small value, for use in `size_of` and `require`."""
+        elements, points = value.elements, np.ndindex(value.sizes)
+        return [
+            Term(load(value, at) if elements is None else element(elements, at, value.dtype)) for at in points
+        ]
+
+    def size_from(self, value: Value, name: str = "count", most: Size | None = None) -> Size:
+        """The size that an integer scalar holds. Its maker sees to it that it is from 0 to `most`."""
+        (count,) = self.scalars(value)
+        return self.size_of(count.astype("int64"), name, like=most)
+
+    def check(self, failed: Value, message: str) -> None:
+        """Fail with `message` if a scalar bool is true."""
+        if failed.elements is None:
+            self.checks.append(Check(failed, self.labelled(message)))
         else:
-            self.nodes.append(Node(op, inputs, attrs, output))
+            self.require(~self.scalars(failed)[0], message)
+
+    def conform(self, x: Value, shape: Sequence[Size]) -> Value:
+        """`x` under sizes that must equal its own."""
+        for n, wanted in zip(x.shape, shape, strict=True):
+            self.require_equal(n, wanted, f"the shape {list(x.shape)} must be {list(shape)}.")
+        return self.apply(conform, x, shape=tuple(shape))
+
+    def stretch(self, x: Value, shape: Sequence[Size]) -> Value:
+        """`x` with each size but 1 replaced by that of `shape`, to which it is known to broadcast."""
+        sizes = tuple(n if n == 1 else m for n, m in zip(x.shape, shape[len(shape) - len(x.shape) :]))
+        axes = tuple(d for d, (n, m) in enumerate(zip(x.shape, sizes)) if not self.are_equal(n, m))
+        return self.apply(conform, x, shape=sizes, stretched=axes)
+
+    def broadcast(self, *values: Value) -> list[Value]:
+        """The values under sizes that are equal or 1."""
+        shape = self.broadcast_shape(*(value.shape for value in values))
+        return [self.stretch(value, shape) for value in values]
+
+    def _agreeing(
+        self, clash: BroadcastError | MayDifferError, inputs: Sequence[Value], tensors: Sequence[Tensor]
+    ) -> tuple[Value, ...]:
+        if isinstance(clash, MayDifferError):
+            return tuple(
+                self.conform(x, replaced(x.shape, clash.axis, clash.wanted)) if tensor is clash.tensor else x
+                for x, tensor in zip(inputs, tensors)
+            )
+        for rest in (0, 2):  # the axes that take no part: none, or those of a matrix
+            leading = [x.shape[: max(len(x.shape) - rest, 0)] for x in inputs]
+            if symbols(*(n for shape in clash.shapes for n in shape)) and set(clash.shapes) <= set(leading):
+                common = self.broadcast_shape(*clash.shapes)
+                return tuple(
+                    self.stretch(x, (*common, *x.shape[len(shape) :])) if shape in clash.shapes else x
+                    for x, shape in zip(inputs, leading)
+                )
+        return tuple(inputs)
+
+    def _listed(self, elements: Elements, dtype: str) -> Value:
+        """A kernel makes it only if something reads it as data."""
+        exprs: tuple[Expr, ...] = tuple(elements.flat)
+        if None not in (numbers := [value_of(expr) for expr in exprs]):
+            return Value.of(np.array(numbers, dtype).reshape(elements.shape))
+        output = Value("sizes", elements.shape, dtype, formulas=elements)
+        self.nodes.append(Node(listed, (), {"elements": exprs, "shape": elements.shape}, output))
         return output
 
     @property
     def results(self) -> list[Value]:
-        """The values that must be computed: the outputs and the checks."""
-        return [value for _, value in self.outputs] + [check.failed for check in self.checks]
+        """The values that must be computed: the outputs, the checks, and what effects read."""
+        read = [value for effect in self.effects for value in needs(effect)]
+        return [value for _, value in self.outputs] + [check.failed for check in self.checks] + read
+
+    @property
+    def regions(self) -> list[Region]:
+        return [effect for effect in self.effects if isinstance(effect, Region)]
+
+    @property
+    def captured(self) -> list[Value]:
+        """What it reads of the graphs around it."""
+        own = {
+            *self.inputs,
+            *(node.output for node in self.nodes),
+            *(v for r in self.regions for v in r.outputs),
+        }
+        read = dict.fromkeys([*(value for node in self.nodes for value in node.inputs), *self.results])
+        return [value for value in read if value not in own and value.data is None]
+
+    def nested(self) -> Iterator[Graph]:
+        """This graph, and all those inside it."""
+        yield self
+        for region in self.regions:
+            for body in region.bodies:
+                yield from body.nested()
 
     def readers(self) -> dict[Value, list[Node]]:
         found: dict[Value, list[Node]] = {}
@@ -120,4 +282,8 @@ class Graph:
         return {value: array(value) for value in self.results}
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self.nodes))
+        lines = [*map(str, self.nodes), *(str(x) for x in self.effects if not isinstance(x, Region))]
+        for region in self.regions:
+            lines.append(f"{', '.join(repr(v.name) for v in region.outputs)} = {region.label}")
+            lines += [textwrap.indent(f"body:\n{body}", "  ") for body in region.bodies]
+        return "\n".join(lines)

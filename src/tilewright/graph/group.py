@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from numpy.typing import NDArray
 
-from tilewright import te
+from tilewright import ops, te
 from tilewright.graph.graph import Node, Value
+from tilewright.graph.symbolic import expressions_in, with_symbols
+from tilewright.ir.index import Size, Var, index
 from tilewright.ir.layout import Layout
-from tilewright.ir.stage import Kernel, Tensor
+from tilewright.ir.node import Expr
+from tilewright.ir.stage import Kernel, Tensor, is_small
+
+_MOST_TRIED = 512
+_twins: WeakKeyDictionary[Var, dict[float, Var]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,16 +39,27 @@ class Group:
         return self.nodes[-1].output
 
     @cached_property
+    def sizes(self) -> dict[Var, Var]:
+        """The kernel's symbol for each of the graph's.
+
+        A kernel runs only if its output has elements, so it can count on sizes of at least some number.
+        """
+        found = dict.fromkeys(var for node in self.nodes for var in node.symbols)
+        return {var: _at_least(var, _least_for(var, self.output.shape)) for var in found}
+
+    @cached_property
     def tensors(self) -> dict[Value, Tensor]:
         """The tensor expression of every value. Scalar constants are written into the formulas."""
         found: dict[Value, Tensor] = {}
+        own: dict[Expr, Expr] = {var: twin for var, twin in self.sizes.items() if var is not twin}
         for node in self.nodes:
             for value in node.inputs:
                 if value not in found:
-                    found[value] = (
-                        _scalar(value) if _is_scalar(value) else value.placeholder(f"in{len(found)}")
-                    )
-            found[node.output] = node.define([found[value] for value in node.inputs])[1]
+                    given = Tensor(f"in{len(found)}", with_symbols(value.shape, own), value.dtype)
+                    found[value] = _scalar(value) if _is_scalar(value) else given
+            inputs = [found[value] for value in node.inputs]
+            result = node.op(*inputs, **{name: with_symbols(x, own) for name, x in node.attrs.items()})
+            found[node.output] = ops.identity(result) if result in inputs else result
         return found
 
     @cached_property
@@ -66,6 +84,7 @@ class Group:
             (tensors[self.output],),
             {tensors[value]: layouts[value] for value in (*self.inputs, self.output) if value in layouts},
             frozenset(tensors[value] for value in self.inputs if self.is_constant(value)),
+            frozenset(tensors[value] for value in self.inputs if _is_small(value)),
         )
 
     def signature(self, layouts: Mapping[Value, Layout]) -> Hashable:
@@ -74,12 +93,46 @@ class Group:
 
         def describe(value: Value) -> Hashable:
             identity = numbers[value] if value in numbers else self.data(value).tobytes()
-            return identity, value.shape, value.dtype, self.is_constant(value), layouts.get(value)
+            return (
+                identity,
+                value.shape,
+                value.dtype,
+                self.is_constant(value),
+                _is_small(value),
+                layouts.get(value),
+            )
 
         return tuple(
-            (node.op, repr(node.attrs), tuple(map(describe, (*node.inputs, node.output))))
+            (
+                node.op,
+                repr(node.attrs),
+                *node.symbols,
+                *expressions_in([*node.attrs.values()]),
+                tuple(map(describe, (*node.inputs, node.output))),
+            )
             for node in self.nodes
         )
+
+
+def _least_for(var: Var, shape: Sequence[Size]) -> float:
+    """The least value of a symbol at which a shape can have elements."""
+    if var.range[0] >= 0:
+        for least in range(int(var.range[0]), _MOST_TRIED):
+            if all(index(n).range[1] > 0 for n in with_symbols(shape, {var: index(least)})):
+                return least
+    return var.range[0]
+
+
+def _at_least(var: Var, least: float) -> Var:
+    """Always the same symbol, so that kernels which are alike stay alike."""
+    if least == var.range[0]:
+        return var
+    twin = Var(var.name, least=least, typical=max(var.typical, int(least)))
+    return _twins.setdefault(var, {}).setdefault(least, twin)
+
+
+def _is_small(value: Value) -> bool:
+    return value.data is not None and is_small(value.data)
 
 
 def _is_scalar(value: Value) -> bool:

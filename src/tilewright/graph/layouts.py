@@ -15,19 +15,27 @@ from tilewright import ops
 from tilewright.graph.graph import Graph, Node, Value
 from tilewright.graph.group import Group
 from tilewright.graph.simplify import copy_of
+from tilewright.ir.bounds import never_negative
+from tilewright.ir.index import symbols, typical
 from tilewright.ir.layout import Layout
 from tilewright.ir.stage import shared_axes
+from tilewright.ops.quantisation import integer_conv
 
 BLOCK = 16  # channels: a cache line of float32, and a whole number of vectors on every CPU
+_CONVOLUTIONS = (ops.conv, integer_conv)
 _WIDEST_BORDER = 16  # beyond the image's own size; past it, bounds tests are cheaper than the memory
 
 
 def convert_inputs(graph: Graph, fewest_channels: int = 0) -> Graph:
-    """The caller's inputs are row-major, so convolutions read a copy that can have any layout."""
-    given, nodes = set(graph.inputs), []
+    """What comes from outside is row-major, so convolutions read a copy that can have any layout."""
+    given, nodes = {*graph.inputs, *graph.captured, *(x for r in graph.regions for x in r.outputs)}, []
     copies: dict[Value, Value] = {}
     for node in graph.nodes:
-        if node.op is ops.conv and (x := node.inputs[0]) in given and x.sizes[1] >= fewest_channels:
+        if (
+            node.op in _CONVOLUTIONS
+            and (x := node.inputs[0]) in given
+            and typical(x.shape[1]) >= fewest_channels
+        ):
             if x not in copies:
                 nodes.append(copy_of(x))
                 copies[x] = nodes[-1].output
@@ -38,7 +46,7 @@ def convert_inputs(graph: Graph, fewest_channels: int = 0) -> Graph:
 
 def convert_outputs(graph: Graph, groups: Sequence[Group]) -> tuple[Graph, list[Group]]:
     """The caller's outputs are row-major, so a convolution's result is copied into one."""
-    convolved = {group.output for group in groups if group.anchor and group.anchor.op is ops.conv}
+    convolved = {group.output for group in groups if group.anchor and group.anchor.op in _CONVOLUTIONS}
     copies = {value: copy_of(value) for _, value in graph.outputs if value in convolved}
     outputs = [(name, copies[value].output if value in copies else value) for name, value in graph.outputs]
     changed = replace(graph, nodes=[*graph.nodes, *copies.values()], outputs=outputs)
@@ -47,9 +55,10 @@ def convert_outputs(graph: Graph, groups: Sequence[Group]) -> tuple[Graph, list[
 
 def block_channels(graph: Graph, groups: Sequence[Group], channels_last: bool) -> dict[Value, Layout]:
     """A layout, with no border yet, for every value that the model stores for itself."""
-    convs = [(group, group.anchor) for group in groups if group.anchor and group.anchor.op is ops.conv]
+    convs = [(group, group.anchor) for group in groups if group.anchor and group.anchor.op in _CONVOLUTIONS]
     wanted = {group.output for group, _ in convs}
-    wanted |= {conv.inputs[0] for _, conv in convs if conv.inputs[0].sizes[1] >= BLOCK // 2}
+    wanted |= {conv.inputs[0] for _, conv in convs if typical(conv.inputs[0].shape[1]) >= BLOCK // 2}
+    wanted |= {conv.inputs[0] for _, conv in convs if conv.op is integer_conv}  # it reads words of channels
     results, blocked = set(graph.results), set[Value]()
     layouts = {}
     for group in groups:
@@ -70,12 +79,27 @@ def add_borders(layouts: Mapping[Value, Layout], groups: Iterable[Group]) -> dic
     for group in groups:
         found |= {v: layouts[v] for v in (*group.inputs, group.output) if v in layouts and v not in found}
         conv = group.anchor
-        if conv and conv.op is ops.conv and not _is_depthwise(conv) and (x := conv.inputs[0]) in found:
-            stage = group.tensors[conv.output].stage
-            assert stage
-            reach = [(-at.range[0], at.range[1] + 1 - n) for at, n in zip(stage.loads[0].indices, x.sizes)]
-            found[x] = _widened(found[x], x, reach)
+        if conv and conv.op in _CONVOLUTIONS and not _is_depthwise(conv) and (x := conv.inputs[0]) in found:
+            if not found[x].border:
+                found[x] = replace(found[x], fill=conv.attrs.get("fill", 0.0))
+            found[x] = _widened(found[x], x, _reach(group, conv))
     return {value: _skewed(layout, value) for value, layout in found.items()}
+
+
+def _reach(group: Group, conv: Node) -> Sequence[tuple[float, float]]:
+    """How far a convolution reads beyond each end of each axis."""
+    (x, weights), stage = conv.inputs[:2], group.tensors[conv.output].stage
+    assert stage
+    if not symbols(*x.shape, *weights.shape):
+        return [(-at.range[0], at.range[1] + 1 - n) for at, n in zip(stage.loads[0].indices, x.sizes)]
+    # An empty image is never written, border and all, so one whose padding alone holds a window gets none.
+    pads = conv.attrs["pads"]
+    windows = zip(x.shape[2:], pads, weights.shape[2:], conv.attrs["dilations"])
+    if any(symbols(n, k) and not never_negative((k - 1) * d - sum(pad)) for n, pad, k, d in windows):
+        pads = [(0, 0)] * len(pads)
+    # A symbolic pad is one of the two halves that keep an image's size.
+    spans = zip(pads, weights.shape[2:], conv.attrs["dilations"])
+    return [(0, 0), (0, 0), *((typical(k) * d // 2,) * 2 if symbols(*pad) else pad for pad, k, d in spans)]
 
 
 def _is_depthwise(conv: Node) -> bool:
@@ -105,11 +129,13 @@ def _widened(layout: Layout, value: Value, reach: Sequence[tuple[float, float]])
         for axis, (before, after) in enumerate(reach)
     )
     wider = replace(layout, border=border)
-    too_wide = any(sum(widths) > n + _WIDEST_BORDER for widths, n in zip(border, value.sizes))
+    too_wide = any(sum(widths) > typical(n) + _WIDEST_BORDER for widths, n in zip(border, value.shape))
     return layout if not any(map(any, border)) or too_wide or wider.problem(len(border)) else wider
 
 
 def _skewed(layout: Layout, value: Value) -> Layout:
     """An odd number of pixels in a plane keeps the planes from sharing cache sets."""
-    pixels = math.prod(n + sum(layout.margins(axis)) for axis, n in enumerate(value.sizes) if axis > 1)
+    pixels = math.prod(
+        typical(n) + sum(layout.margins(axis)) for axis, n in enumerate(value.shape) if axis > 1
+    )
     return replace(layout, skew=(1, BLOCK)) if (1, BLOCK) in layout.digits and pixels % 2 == 0 else layout

@@ -44,8 +44,10 @@ def _plan(steps: Sequence[Sequence[T]], sizes: Mapping[T, int], same_size: bool)
     return offsets, top
 
 
-def plan_buffers(steps: Sequence[Sequence[T]], sizes: Mapping[T, int]) -> tuple[dict[T, int], list[int]]:
-    """For a device that allocates buffers one by one: the number of each item's buffer, and their sizes."""
+def plan_buffers(
+    steps: Sequence[Sequence[T]], sizes: Mapping[T, int], same_size: bool = False
+) -> tuple[dict[T, int], list[int]]:
+    """Where buffers are allocated one by one: the number of each item's buffer, and their sizes."""
     last_use = {item: number for number, step in enumerate(steps) for item in step}
     homes: dict[T, int] = {}
     buffers: list[int] = []
@@ -53,9 +55,9 @@ def plan_buffers(steps: Sequence[Sequence[T]], sizes: Mapping[T, int]) -> tuple[
     for number, step in enumerate(steps):
         items = [item for item in dict.fromkeys(step) if item in sizes]
         for item in (item for item in items if item not in homes):
-            if not free:
+            if not any(buffers[n] == sizes[item] or not same_size for n in free):
                 free.append(len(buffers))
-                buffers.append(0)
+                buffers.append(sizes[item])
             homes[item] = home = min(
                 free, key=lambda n: (buffers[n] < sizes[item], abs(buffers[n] - sizes[item]))
             )

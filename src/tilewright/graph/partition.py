@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.graph.fusion import fuse
-from tilewright.graph.graph import Graph, Value
+from tilewright.graph.graph import Graph, Region, Value
 from tilewright.graph.group import Group
 from tilewright.graph.layouts import BLOCK, add_borders, block_channels, convert_inputs, convert_outputs
 from tilewright.graph.phases import split_phases
@@ -30,12 +30,23 @@ class Partition:
 
 
 def partition(graph: Graph, spread_nan: bool = True, gpu: Gpu | None = None, half: bool = False) -> Partition:
+    """The groups of the graphs inside it come after its own."""
+    inner = {
+        id(body): partition(body, spread_nan, gpu, half) for region in graph.regions for body in region.bodies
+    }
+    effects = [
+        replace(x, bodies=tuple(inner[id(body)].graph for body in x.bodies)) if isinstance(x, Region) else x
+        for x in graph.effects
+    ]
+    graph = replace(graph, effects=effects)
     graph, most_inputs = simplify(split_phases(graph, spread_nan)), math.inf
     if gpu:  # a launch also takes its result, and perhaps partial ones
         graph = narrow_concatenations(graph, most_inputs := gpu.max_arguments - 2)
     graph = convert_inputs(graph, fewest_channels=BLOCK // 2 if gpu else 0)
     graph, groups = convert_outputs(graph, fuse(graph, most_inputs))
     layouts = block_channels(graph, groups, channels_last=bool(gpu))
-    if half:
-        groups, layouts = in_half_precision(groups, layouts)
+    if gpu:
+        groups, layouts = in_half_precision(groups, layouts, everywhere=half)
+    for part in inner.values():
+        groups, layouts = [*groups, *part.groups], layouts | part.layouts
     return Partition(graph, groups, layouts, bordered=not gpu)

@@ -10,10 +10,10 @@ from tilewright.graph.graph import Graph, Node, Value
 
 def simplify(graph: Graph) -> Graph:
     """The graph with only live nodes, scales folded into convolutions, and a node for every result."""
-    return _own_outputs(_live(_fold_scales(_live(graph))))
+    return _own_outputs(without_dead_nodes(_fold_scales(without_dead_nodes(graph))))
 
 
-def _live(graph: Graph) -> Graph:
+def without_dead_nodes(graph: Graph) -> Graph:
     needed, nodes = set(graph.results), []
     for node in reversed(graph.nodes):
         if node.output in needed:

@@ -43,7 +43,7 @@ def traits_of(node: Node) -> Traits:
     return Traits(
         moves=len(stages) == 1 and isinstance(stages[0].values[0], Load) and len(stages[0].loads) == 1,
         reduces=any(stage.reduction for stage in stages),
-        by_rows=bool(leading)
+        by_rows=bool(leading and node.inputs)
         and node.inputs[0] in row_aligned
         and len(node.inputs[0].shape) == result.rank
         and not any(contraction_operands(stage) for stage in stages),

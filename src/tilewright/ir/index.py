@@ -127,7 +127,7 @@ class Var(Atom):
     Cost models take a symbolic size to be `typical`.
     """
 
-    def __init__(self, name: str, extent: Size | None = None, least: int = 1, typical: int = 64) -> None:
+    def __init__(self, name: str, extent: Size | None = None, least: float = 1, typical: int = 64) -> None:
         self.name, self.typical = name, typical
         self.extent = None if extent is None else index(extent)
         self.serial = next(_serials)
@@ -225,7 +225,9 @@ def resolve(value: Size, sizes: Mapping[Var, int]) -> int:
 
 def symbols(*exprs: Size | Expr) -> list[Var]:
     """The symbolic sizes that some expressions mention, oldest first."""
-    found = {v for x in exprs if isinstance(x, Expr) for v in x.free if isinstance(v, Var) and v.extent is None}
+    found = {
+        v for x in exprs if isinstance(x, Expr) for v in x.free if isinstance(v, Var) and v.extent is None
+    }
     return sorted(found, key=lambda var: var.serial)
 
 

@@ -10,6 +10,7 @@ from tilewright.errors import ExpressionError
 from tilewright.ir.index import Size
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Operand, Term, unify
+from tilewright.ops.agreement import BroadcastError
 from tilewright.ops.arguments import not_a_tensor
 
 TensorOrNumber: TypeAlias = Tensor | float
@@ -20,10 +21,7 @@ def broadcast_shape(*shapes: Sequence[Size]) -> tuple[Size, ...]:
     for axis in range(-max(map(len, shapes)), 0):
         sizes = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
         if len(sizes) > 1:
-            raise ExpressionError(
-                f"the shapes {' and '.join(str(tuple(s)) for s in shapes)} do not broadcast. "
-                "Counted from the end, their sizes must be equal or 1."
-            )
+            raise BroadcastError(shapes, axis)
         result.append(sizes.pop() if sizes else 1)
     return tuple(result)
 

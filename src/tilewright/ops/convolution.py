@@ -8,6 +8,7 @@ from tilewright.errors import ExpressionError
 from tilewright.ir.index import Size
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
+from tilewright.ops.agreement import MayDifferError
 from tilewright.ops.arguments import Pads, PerAxis, of_tensors, whole
 from tilewright.ops.images import compute_image, image_shape, stored
 from tilewright.ops.windows import Window
@@ -30,6 +31,8 @@ def conv(
     channels, groups = image_shape(x, layout)[1], whole("groups", groups)
     first, second, taps = weight_shape(x, weights, layout)
     outputs, depth = (first, second) if layout == "NCHW" else (second, first)
+    if not isinstance(channels, int) and channels != depth * groups:
+        raise MayDifferError(x, 1 if layout == "NCHW" else x.rank - 1, depth * groups)
     if channels != depth * groups or outputs % groups != 0:
         names = ("outputs", "channels / groups")
         raise misfit(x, weights, layout, groups, *(names if layout == "NCHW" else names[::-1]))

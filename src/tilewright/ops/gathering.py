@@ -6,7 +6,7 @@ The language clamps such an index, so a bad one is harmless. `any_out_of_range` 
 from tilewright import te
 from tilewright.errors import ExpressionError
 from tilewright.ir.expr import INTEGERS
-from tilewright.ir.index import Size, known
+from tilewright.ir.index import Size
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
 from tilewright.ops.arguments import of_tensors
@@ -37,20 +37,6 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         return x[replaced(at, axis, wrapped(indices[at], x.shape[axis]))]
 
     return te.compute(indices.shape, element, "gather_elements")
-
-
-def interpolate(x: Tensor, indices: Tensor, weights: Tensor, *, axis: int) -> Tensor:
-    """Resample one axis. Both tables are (new size, taps), and these indices are never negative."""
-    axis = checked_axis(axis, x.rank)
-    if indices.rank != 2 or indices.shape != weights.shape or indices.shape[1] == 0:
-        raise ExpressionError(f"the tables {indices.shape} and {weights.shape} must both be (size, taps).")
-
-    def element(*at: Term) -> Term:
-        i, taps = at[axis], range(known(indices.shape[1]))
-        first, *others = (x[replaced(at, axis, indices[i, t])] * weights[i, t] for t in taps)
-        return sum(others, first)
-
-    return te.compute(replaced(x.shape, axis, indices.shape[0]), element, "interpolate")
 
 
 def any_out_of_range(indices: Tensor, *, size: Size) -> Tensor:

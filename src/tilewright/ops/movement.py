@@ -1,10 +1,13 @@
 """Operators that repeat, join or surround tensors. Their indices never depend on data."""
 
+from collections.abc import Sequence
+
 from tilewright import te
 from tilewright.errors import ExpressionError
-from tilewright.ir.index import Size
+from tilewright.ir.index import Size, maximum
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Operand, Term
+from tilewright.ops.agreement import check_symbols_agree
 from tilewright.ops.arguments import Pads, PerAxis, check_choice, of_tensors, pad_pairs, per_axis
 from tilewright.ops.axes import checked_axis, replaced, without
 
@@ -12,10 +15,19 @@ from tilewright.ops.axes import checked_axis, replaced, without
 @of_tensors
 def tile(x: Tensor, *, repeats: PerAxis) -> Tensor:
     """The whole of each axis several times: a b a b."""
-    shape = tuple(n * count for n, count in zip(x.shape, per_axis("repeats", repeats, x.rank, least=0)))
-    if shape == x.shape:
+    counts = per_axis("repeats", repeats, x.rank, least=0)
+    return tiled(x, shape=tuple(n * count for n, count in zip(x.shape, counts)))
+
+
+def tiled(x: Tensor, *, shape: Sequence[Size]) -> Tensor:
+    """`x` again and again, until it fills `shape`."""
+    if tuple(shape) == x.shape:
         return x
-    return te.compute(shape, lambda *at: x[tuple(i % n for i, n in zip(at, x.shape))], "tile")
+
+    def element(*at: Term) -> Term:
+        return x[tuple(i if m == n else i % maximum(n, 1) for i, m, n in zip(at, shape, x.shape))]
+
+    return te.compute(shape, element, "tile")
 
 
 @of_tensors
@@ -33,6 +45,9 @@ def concat(*xs: Tensor, axis: int = 0) -> Tensor:
     if not xs:
         raise ExpressionError("concat needs at least one tensor.")
     axis = checked_axis(axis, xs[0].rank)
+    for x in (x for x in xs if x.rank == xs[0].rank):
+        for other in without(range(x.rank), [axis]):
+            check_symbols_agree(xs[0], other, x, other)
     if len({(x.dtype, x.rank, without(x.shape, [axis])) for x in xs}) > 1:
         shown = ", ".join(f"{x.dtype}{list(x.shape)}" for x in xs)
         raise ExpressionError(f"cannot join {shown}: they may differ only in the size of axis {axis}.")
@@ -62,7 +77,12 @@ def pad(x: Tensor, *, pads: Pads, mode: str = "constant", value: float = 0) -> T
         te.const(value, x.dtype)  # refuses a value that the type cannot hold
     if mode != "constant" and any(n == 0 and any(pair) for n, pair in zip(x.shape, pairs)):
         raise ExpressionError(f"an empty axis of {x.shape} has no elements to pad with.")
-    if not any(map(any, pairs)):
+    return padded(x, pads=pairs, mode=mode, value=value)
+
+
+def padded(x: Tensor, *, pads: Sequence[tuple[Size, Size]], mode: str, value: float = 0) -> Tensor:
+    """As `pad`, by amounts that may be symbolic."""
+    if not any(map(any, pads)):
         return x
 
     def source(i: Term, n: Size) -> Operand:
@@ -70,21 +90,21 @@ def pad(x: Tensor, *, pads: Pads, mode: str = "constant", value: float = 0) -> T
             case "edge":
                 return te.minimum(te.maximum(i, 0), n - 1)
             case "wrap":
-                return i % n
+                return i % maximum(n, 1)
             case "reflect":
-                period = 2 * (n - 1)
-                return 0 if n == 1 else te.minimum(i % period, period - i % period)
+                period = maximum(2 * (n - 1), 1)
+                return te.minimum(i % period, period - i % period)
         return i
 
     def element(*at: Term) -> Term:
-        point = [source(i - p[0], n) if any(p) else i for i, n, p in zip(at, x.shape, pairs)]
+        point = [source(i - p[0], n) if any(p) else i for i, n, p in zip(at, x.shape, pads)]
         return x.padded(point, value if mode == "constant" else 0)
 
-    return te.compute([n + sum(pair) for n, pair in zip(x.shape, pairs)], element, "pad")
+    return te.compute([n + sum(pair) for n, pair in zip(x.shape, pads)], element, "pad")
 
 
 @of_tensors
-def triangle(x: Tensor, *, upper: bool = True, diagonal: int = 0) -> Tensor:
+def triangle(x: Tensor, *, upper: bool = True, diagonal: Size = 0) -> Tensor:
     """Each matrix with zeros below (for `upper`) or above one diagonal."""
     if x.rank < 2:
         raise ExpressionError(f"{x.shape} holds no matrices to take a triangle of: it needs two axes.")

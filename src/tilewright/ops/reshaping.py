@@ -1,16 +1,16 @@
 """Operators that give the same elements another shape."""
 
+import itertools
 from collections.abc import Sequence
 
 from tilewright import te
 from tilewright.errors import ExpressionError
-from tilewright.ir.index import Index, Size, product, size
+from tilewright.ir.index import Index, Size, index, product, size, symbols
 from tilewright.ir.stage import Tensor
-from tilewright.ir.term import Term
+from tilewright.ir.term import Operand, Term
 from tilewright.ops.arguments import is_whole, of_tensors
 from tilewright.ops.axes import Axes, checked_axes, without
 from tilewright.ops.broadcasting import broadcast_point
-from tilewright.ops.reductions import row_major
 
 
 @of_tensors
@@ -32,14 +32,31 @@ def reshape(x: Tensor, *, shape: Size | Sequence[Size]) -> Tensor:
         raise ExpressionError(
             f"cannot reshape {x.shape} to {asked}: the sizes must multiply to {product(x.shape)}."
         )
-    if tuple(sizes) == x.shape:
+    return reshaped(x, shape=sizes)
+
+
+def reshaped(x: Tensor, *, shape: Sequence[Size]) -> Tensor:
+    """As `reshape`, where the caller sees to it that the element counts agree."""
+    if tuple(shape) == x.shape:
         return x
+    return te.compute(shape, lambda *at: x.padded(_source(at, shape, x.shape), 0), "reshape")
 
-    def element(*at: Term) -> Term:
-        flat = row_major(at, sizes)
-        return x[tuple(flat // product(x.shape[d + 1 :]) % n for d, n in enumerate(x.shape))]
 
-    return te.compute(sizes, element, "reshape")
+def _source(at: Sequence[Term], shape: Sequence[Size], old: Sequence[Size]) -> list[Operand]:
+    """Division by symbols seldom simplifies, so runs of axes with equal counts are kept apart."""
+    if symbols(*shape, *old):
+        for i, j in itertools.product(range(len(shape) + 1), range(len(old) + 1)):
+            equal = product(shape[:i]) == product(old[:j]) or product(shape[i:]) == product(old[j:])
+            if equal and 0 < i + j < len(shape) + len(old):
+                return [*_source(at[:i], shape[:i], old[:j]), *_source(at[i:], shape[i:], old[j:])]
+    if 0 in old:
+        return [0] * len(old)
+    flat = index(0)
+    for term, n in zip(at, shape):
+        assert isinstance(term.expr, Index)
+        flat = flat if n == 1 else flat * n + term.expr
+    digits = [flat // product(old[d + 1 :]) for d in range(len(old))]
+    return [digit % n if d else digit for d, (digit, n) in enumerate(zip(digits, old))]
 
 
 @of_tensors

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from tilewright import te
 from tilewright.errors import ExpressionError
-from tilewright.ir.index import Size, size
+from tilewright.ir.index import Index, Size, size
 from tilewright.ir.stage import Tensor
 from tilewright.ops.arguments import is_whole, of_tensors, whole
 from tilewright.ops.axes import Axes, checked_axes, checked_axis, replaced, without
@@ -66,17 +66,22 @@ def split(x: Tensor, *, parts: int | Sequence[int], axis: int = 0) -> tuple[Tens
 
 
 @of_tensors
-def take(x: Tensor, *, axis: int, position: int) -> Tensor:
-    """The slice at one position of an axis, without that axis. A negative one counts from the end."""
+def take(x: Tensor, *, axis: int, position: Size) -> Tensor:
+    """The slice at one position of an axis, without that axis. A negative number counts from the end."""
     axis = checked_axis(axis, x.rank)
     n = x.shape[axis]
+    if isinstance(position, Index):
+        return _taken(x, axis, position)
     if not is_whole(position) or (isinstance(n, int) and not -n <= position < n):
         raise ExpressionError(
             f"axis {axis} of {x.shape} has no position {position!r}. Choose from {-n} to {n - 1}, "
             "or use ops.gather for positions that a tensor holds."
         )
-    i = position if position >= 0 else n + int(position)
-    return te.compute(without(x.shape, [axis]), lambda *at: x[(*at[:axis], i, *at[axis:])], "take")
+    return _taken(x, axis, position if position >= 0 else n + int(position))
+
+
+def _taken(x: Tensor, axis: int, i: Size) -> Tensor:
+    return te.compute(without(x.shape, [axis]), lambda *at: x.padded((*at[:axis], i, *at[axis:]), 0), "take")
 
 
 @of_tensors
@@ -89,9 +94,11 @@ def flip(x: Tensor, *, axes: Axes = None) -> Tensor:
 
 
 def strided_slice(
-    x: Tensor, *, starts: Sequence[Size], steps: Sequence[int], shape: Sequence[Size]
+    x: Tensor, *, starts: Sequence[Size], steps: Sequence[Size], shape: Sequence[Size]
 ) -> Tensor:
     """Along each axis, `shape` elements from `starts` on, `steps` apart. The caller keeps them inside."""
     if tuple(shape) == x.shape and all(step == 1 for step in steps):
         return x
-    return te.compute(shape, lambda *at: x[tuple(i * s + a for i, a, s in zip(at, starts, steps))], "slice")
+    return te.compute(
+        shape, lambda *at: x.padded([i * s + a for i, a, s in zip(at, starts, steps)], 0), "slice"
+    )

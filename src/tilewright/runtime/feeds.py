@@ -33,11 +33,11 @@ def check_names(feeds: object, inputs: Sequence[TensorSpec]) -> None:
 def as_input(value: ArrayLike, spec: TensorSpec, dtype: np.dtype[Any]) -> NDArray[Any]:
     """`value` as a contiguous, aligned array in native byte order; copied only if it is not one."""
     array = value if type(value) is np.ndarray else _to_array(value, spec, dtype)
-    if array.shape != spec.shape:
+    if array.shape != spec.shape and not _fits(array.shape, spec):
         raise InputError(
             f"input {spec.name!r} has shape {list(array.shape)}, but the model was compiled for "
-            f"{list(spec.shape)}. Transpose or resize it to fit or, if the model leaves these sizes open, "
-            "compile with input_shapes that match."
+            f"[{', '.join(map(str, spec.shape))}]. Transpose or resize it to fit or, if the model leaves "
+            "these sizes open, compile with input_shapes that match."
         )
     if array.dtype == dtype:
         flags = array.flags
@@ -51,6 +51,32 @@ def as_input(value: ArrayLike, spec: TensorSpec, dtype: np.dtype[Any]) -> NDArra
     return np.array(array, dtype, order="C")
 
 
+def typed_array(value: ArrayLike, name: str, dtype: str) -> NDArray[Any]:
+    """As `as_input`, for an input of any shape."""
+    array = _to_array(value, TensorSpec(name, ("...",), dtype), np.dtype(dtype))
+    return as_input(array, TensorSpec(name, array.shape, dtype), np.dtype(dtype))
+
+
+def open_sizes(arrays: Sequence[NDArray[Any]], inputs: Sequence[TensorSpec]) -> dict[str, int]:
+    """The value of each size that the inputs leave open, in the order that they first appear."""
+    found: dict[str, int] = {}
+    for array, spec in zip(arrays, inputs):
+        for name, n in zip(spec.shape, array.shape):
+            if isinstance(name, str) and found.setdefault(name, n) != n:
+                first = next(other for other in inputs if name in other.shape)
+                raise InputError(
+                    f"the size {name!r} is {found[name]} in the input {first.name!r} but {n} in "
+                    f"{spec.name!r}. The model gives both one name, so they must be equal."
+                )
+    return found
+
+
+def _fits(shape: tuple[int, ...], spec: TensorSpec) -> bool:
+    return len(shape) == len(spec.shape) and all(
+        m == n or isinstance(m, str) for m, n in zip(spec.shape, shape)
+    )
+
+
 def _to_array(value: ArrayLike, spec: TensorSpec, dtype: np.dtype[Any]) -> NDArray[Any]:
     try:
         array = np.asarray(value)
@@ -58,13 +84,14 @@ def _to_array(value: ArrayLike, spec: TensorSpec, dtype: np.dtype[Any]) -> NDArr
         raise InputError(f"input {spec.name!r} is not an array ({error}). Expected {spec}.") from error
     if type(value) not in (list, tuple, bool, int, float, complex):
         return array  # it has a type of its own, which must be the right one
-    if array.size and dtype.kind not in _WIDER_KINDS.get(array.dtype.kind, ""):
+    kind = "f" if "float" in dtype.name else "i" if "int" in dtype.name else dtype.kind  # as for bfloat16
+    if array.size and kind not in _WIDER_KINDS.get(array.dtype.kind, ""):
         raise InputError(
             f"input {spec.name!r} holds {array.dtype.name} values, but the model takes {spec.dtype}."
         )
     with np.errstate(over="ignore"):
         converted = array.astype(dtype)
-    kept = np.isinf(converted) == np.isinf(array) if dtype.kind in "fc" else converted == array
+    kept = np.isinf(converted) == np.isinf(array) if kind in "fc" else converted == array
     if not kept.all():
         raise InputError(f"input {spec.name!r} holds {array[~kept][0]}, which does not fit {spec.dtype}.")
     return converted

@@ -12,12 +12,13 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from tilewright.errors import Error, InputError
 from tilewright.runtime.cores import available_threads, checked_threads
-from tilewright.runtime.feeds import as_input, check_names
+from tilewright.runtime.feeds import as_input, check_names, open_sizes
 from tilewright.runtime.gpu import GpuExecutable, GpuProgram
 from tilewright.runtime.gpu.devices import check_not_forked
 from tilewright.runtime.native import Executable
-from tilewright.runtime.program import Program, TensorSpec
+from tilewright.runtime.program import OUT_OF_MEMORY, Program, TensorSpec
 from tilewright.runtime.twfile import read_program, write_program
+from tilewright.runtime.workspace import Workspace
 
 _CACHE_LINE = 64
 _WORTH_ALIGNING = 4096  # bytes; below this, aligning costs more than the split stores that it saves
@@ -32,7 +33,7 @@ class Model:
         self._engine = _OnGpu(program) if isinstance(program, GpuProgram) else _OnCpu(program, threads)
         self._input_names = {spec.name for spec in program.inputs}
         self._inputs = [(spec, np.dtype(spec.dtype)) for spec in program.inputs]
-        self._outputs = [(spec, np.dtype(spec.dtype)) for spec in program.outputs]
+        self._is_open = any(spec.open_sizes for spec in program.inputs)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -52,9 +53,10 @@ class Model:
         if type(feeds) is not dict or feeds.keys() != self._input_names:
             check_names(feeds, self.inputs)
         inputs = [as_input(feeds[spec.name], spec, dtype) for spec, dtype in self._inputs]
-        outputs = [new_array(spec.shape, dtype) for spec, dtype in self._outputs]
-        if (failure := self._engine.run(inputs, outputs)) is not None:
-            raise InputError(failure)
+        sizes = open_sizes(inputs, self.inputs) if self._is_open else {}
+        if isinstance(outputs := self._engine.run(inputs, sizes), str):
+            shown = ", ".join(f"{name} is {n}" for name, n in sizes.items())
+            raise InputError(f"{outputs} In this run {shown}." if sizes else outputs)
         return {spec.name: array for spec, array in zip(self._program.outputs, outputs)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -71,10 +73,26 @@ class _OnCpu:
         self.threads = threads or min(program.threads, available_threads())
         self._failures = program.failures
         self._executable = Executable(program, self.threads)
+        self._open = {k: spec for k, spec in enumerate(program.outputs) if spec.open_sizes}
+        self._fixed = [((0,) if x.open_sizes else x.shape_with(), np.dtype(x.dtype)) for x in program.outputs]
 
-    def run(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]) -> str | None:
-        status = self._executable.call([array.ctypes.data for array in (*inputs, *outputs)])
-        return self._failures[status - 1] if status else None
+    def run(self, inputs: Sequence[NDArray[Any]], sizes: Mapping[str, int]) -> list[NDArray[Any]] | str:
+        """The outputs, or why the run failed."""
+        outputs = [new_array(shape, dtype) for shape, dtype in self._fixed]
+
+        def collect(workspace: Workspace) -> None:
+            found = iter(workspace.sizes[len(sizes) :])
+            for k, spec in self._open.items():
+                outputs[k] = new_array(spec.shape_with(found), outputs[k].dtype)
+                workspace.copy_out(len(inputs) + k, outputs[k])
+
+        pointers = [array.ctypes.data for array in (*inputs, *outputs)]
+        status = self._executable.call(pointers, [*sizes.values()], collect if self._open else None)
+        if status == OUT_OF_MEMORY:
+            raise Error(
+                "out of memory while running the model. Use smaller inputs, and check any that give sizes."
+            )
+        return self._failures[status - 1] if status else outputs
 
     def __str__(self) -> str:
         return f"threads={self.threads}"
@@ -96,8 +114,9 @@ class _OnGpu:
             self._executable = self._executable or GpuExecutable(self._program)
             return self._executable
 
-    def run(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]) -> str | None:
-        return (self._executable or self.open()).run(inputs, outputs)
+    def run(self, inputs: Sequence[NDArray[Any]], sizes: Mapping[str, int]) -> list[NDArray[Any]] | str:
+        outputs = [new_array(spec.shape_with(), spec.dtype) for spec in self._program.outputs]
+        return (self._executable or self.open()).run(inputs, outputs) or outputs
 
     def __str__(self) -> str:
         return f"on {self._program.kind} device {self._program.device}"
@@ -124,9 +143,9 @@ def load(path: str | os.PathLike[str], threads: int | None = None, *, device: in
 def new_array(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Memory for an output."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    if nbytes < _WORTH_ALIGNING:
-        return np.empty(shape, dtype)
     try:
+        if nbytes < _WORTH_ALIGNING:
+            return np.empty(shape, dtype)
         raw = np.empty(nbytes + _CACHE_LINE, np.uint8)
     except (MemoryError, ValueError) as error:
         raise Error(f"out of memory for an output of shape {shape}. Use smaller input shapes.") from error

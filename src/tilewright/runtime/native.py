@@ -31,15 +31,27 @@ class Executable:
         # A list's pop and append are atomic, so there is no lock for a fork to leave held.
         self._idle: list[Workspace] = []
 
-    def call(self, pointers: Sequence[int]) -> int:
-        """Run once on the addresses of the inputs and then the outputs; return the status."""
+    def call(
+        self,
+        pointers: Sequence[int],
+        sizes: Sequence[int] = (),
+        then: Callable[[Workspace], None] | None = None,
+    ) -> int:
+        """Run once on the addresses of the inputs and then the outputs; return the status.
+
+        After a run that succeeds, `then` may read what the entry left in its workspace.
+        """
         try:
             workspace = self._idle.pop()
         except IndexError:
             workspace = Workspace(self._program, self._pool, self._poison)
         try:
             workspace.point_at(pointers)
-            return self._run(workspace)
+            if sizes:
+                workspace.sizes[: len(sizes)] = list(sizes)
+            if not (status := self._run(workspace)) and then:
+                then(workspace)
+            return status
         finally:
             self._idle.append(workspace)
 

@@ -3,33 +3,51 @@
 The objects define `i32 tw_main(ptr context, ptr constants, ptr arena, ptr tensors)`:
 
 - `tensors` is an array of pointers, inputs then outputs: C-contiguous, aligned to an element only.
-- The result is 0, or k > 0 for `failures[k - 1]`.
-- `context` is `{ptr parallel_for, ptr pool, ptr scratch, i64 scratch_stride}`. Fields are only ever
-  appended, so saved programs keep working.
+- The result is 0, k > 0 for `failures[k - 1]`, or OUT_OF_MEMORY.
+- `context` is `{ptr parallel_for, ptr pool, ptr scratch, i64 scratch_stride, i64 threads, ptr allocate,
+  ptr release, ptr sizes, ptr blocks}`. Fields are only ever appended, so saved programs keep working.
 - `void parallel_for(ptr pool, ptr task, ptr closure, i64 count)` calls
   `void task(ptr closure, i64 begin, i64 end, i64 thread)` over disjoint ranges that cover
   [0, count). The caller is thread 0, and a task owns `scratch + thread * scratch_stride`.
   Regions are never nested.
+- `sizes` is an array of i64. The caller gives one for each name in the inputs' shapes, in the order that
+  they first appear. After those, the entry writes each open size of each output. It also writes the
+  pointer of such an output, which is to one of its blocks and holds until the next call.
+- `blocks` is an array of `{ptr start, i64 bytes, ptr allocated}`, all 0 before the first call. The entry
+  grows them with `allocate` and `release`, which are as C's malloc and free, and may move `scratch` into
+  one. Whoever drops a context releases each block's `allocated`.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 ENTRY = "tw_main"
+OUT_OF_MEMORY = -1
+BLOCK_FIELDS = 3
 
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """The name, shape and NumPy type name of an input or an output."""
+    """The name, shape and NumPy type name of an input or an output. A size that is text is open."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[int | str, ...]
     dtype: str
 
+    @property
+    def open_sizes(self) -> list[str]:
+        return [n for n in self.shape if isinstance(n, str)]
+
+    def shape_with(self, sizes: Iterable[int] = ()) -> tuple[int, ...]:
+        """The shape, with the next of `sizes` for each open size."""
+        remaining = iter(sizes)
+        return tuple([next(remaining) if isinstance(n, str) else n for n in self.shape])
+
     def __str__(self) -> str:
-        return f"{self.name}: {self.dtype}{list(self.shape)}"
+        return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,3 +64,4 @@ class Program:
     scratch_bytes: int  # for each thread; a multiple of 64
     failures: tuple[str, ...]
     threads: int  # the count it was scheduled for; any count gives the right answer
+    blocks: int = 0

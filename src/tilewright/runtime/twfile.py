@@ -9,6 +9,7 @@ so that a newer file is told apart from a damaged one. Checksums catch accidents
 """
 
 import dataclasses
+import importlib
 import io
 import json
 import os
@@ -27,7 +28,7 @@ from tilewright.runtime.memory import allocate
 from tilewright.runtime.program import Program, TensorSpec
 
 MAGIC = b"\x89TWR\r\n\x1a\n"  # as in PNG, a transfer in text mode changes it
-VERSION = 1
+VERSION = 2  # added open sizes
 
 _PREAMBLE = struct.Struct("<8sIIQ")
 _CHECKSUM = struct.Struct("<Q")
@@ -77,7 +78,7 @@ def _read(file: io.BufferedReader) -> Program | GpuProgram:
 
 
 def _cpu_parts(program: Program) -> tuple[Sequence[bytes], dict[str, Any]]:
-    names = ("triple", "features", "arena_bytes", "scratch_bytes", "threads")
+    names = ("triple", "features", "arena_bytes", "scratch_bytes", "threads", "blocks")
     return program.objects, {name: getattr(program, name) for name in names}
 
 
@@ -93,6 +94,7 @@ def _cpu_program(header: Any, code: Sequence[bytes], constants: NDArray[np.uint8
         scratch_bytes=header["scratch_bytes"],
         failures=tuple(header["failures"]),
         threads=header["threads"],
+        blocks=header.get("blocks", 0),
     )
 
 
@@ -140,9 +142,9 @@ def _read_header(file: io.BufferedReader) -> Any:
     if checksum != _CHECKSUM.pack(xxhash.xxh3_64_intdigest(preamble)):
         raise _spoilt(file.name, "damaged: the checksum of its preamble is wrong")
     _, version, length, header_checksum = _PREAMBLE.unpack(preamble)
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise ModelError(
-            f"'{file.name}' has format version {version}, and this Tilewright reads version {VERSION}. "
+            f"'{file.name}' has format version {version}, and this Tilewright reads up to version {VERSION}. "
             "Upgrade Tilewright, or compile the model again."
         )
     return json.loads(_read_bytes(file, length, header_checksum, "header"))
@@ -171,6 +173,8 @@ def _read_constants(file: io.BufferedReader, length: int, checksum: int) -> NDAr
 
 
 def _tensor_spec(fields: dict[str, Any]) -> TensorSpec:
+    if fields["dtype"] not in np.sctypeDict:
+        importlib.import_module("ml_dtypes")  # which teaches NumPy names such as bfloat16
     return TensorSpec(**_with_tuples(fields))
 
 

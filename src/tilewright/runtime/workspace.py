@@ -1,15 +1,19 @@
 """The memory that one call owns: arena, scratch, context and the table of tensors."""
 
 import ctypes
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tilewright.errors import Error, InputError
 from tilewright.runtime.memory import allocate, round_up
 from tilewright.runtime.pool import Pool
-from tilewright.runtime.program import Program
+from tilewright.runtime.program import BLOCK_FIELDS, Program
 
+_LIBC = ctypes.CDLL(None)
 _PAGE = 4096
 _GUARD = np.tile(np.array([0xA5, 0xFF], np.uint8), _PAGE // 2)  # unlike the poison, yet also NaN
 
@@ -22,6 +26,11 @@ class Context(ctypes.Structure):
         ("pool", ctypes.c_void_p),
         ("scratch", ctypes.c_void_p),
         ("scratch_stride", ctypes.c_int64),
+        ("threads", ctypes.c_int64),
+        ("allocate", ctypes.c_void_p),
+        ("release", ctypes.c_void_p),
+        ("sizes", ctypes.c_void_p),
+        ("blocks", ctypes.c_void_p),
     )
 
 
@@ -41,8 +50,16 @@ class Workspace:
             self._buffers[f"the scratch of thread {thread}"] = start, start + program.scratch_bytes
 
         base = self._memory.ctypes.data
-        self._context = Context(pool.parallel_for, pool.address, base + scratch, stride)
-        self._tensors = (ctypes.c_void_p * (len(program.inputs) + len(program.outputs)))()
+        specs = (*program.inputs, *program.outputs)
+        self._tensors = (ctypes.c_void_p * len(specs))()
+        self.sizes = (ctypes.c_int64 * sum(len(spec.open_sizes) for spec in specs))()
+        self._blocks = (ctypes.c_int64 * BLOCK_FIELDS * program.blocks)()
+        weakref.finalize(self, _release, self._blocks).atexit = False  # a daemon thread may still be running
+        functions = (ctypes.cast(function, ctypes.c_void_p) for function in (_LIBC.malloc, _LIBC.free))
+        tables = ctypes.addressof(self.sizes), ctypes.addressof(self._blocks)
+        self._context = Context(
+            pool.parallel_for, pool.address, base + scratch, stride, pool.threads, *functions, *tables
+        )
         context, tensors = ctypes.addressof(self._context), ctypes.addressof(self._tensors)
         addresses = context, program.constants.ctypes.data, base + arena, tensors
         self.arguments = tuple(map(ctypes.c_void_p, addresses))
@@ -54,8 +71,15 @@ class Workspace:
             )
         self._tensors[:] = list(pointers)
 
+    def copy_out(self, position: int, array: NDArray[Any]) -> None:
+        """Fill an array from the tensor that the entry left at a position of the table."""
+        if source := self._tensors[position]:
+            ctypes.memmove(array.ctypes.data, source, array.nbytes)
+
     def poison(self) -> None:
         """Make a read of unwritten memory show as NaN, and lay the guard zones."""
+        for address, nbytes, _ in self._blocks:
+            ctypes.memset(address, 0xFF, nbytes)
         for start, end in self._buffers.values():
             self._memory[start - _GUARD.size : start] = _GUARD
             self._memory[start:end] = 0xFF
@@ -70,3 +94,8 @@ class Workspace:
                         f"the program wrote {side} {name} ({end - start} bytes), at offset "
                         f"{zone + changed[0] - start}. This is a bug in the compiler."
                     )
+
+
+def _release(blocks: Iterable[Sequence[int]]) -> None:
+    for *_, allocated in blocks:
+        _LIBC.free(ctypes.c_void_p(allocated))

@@ -1,14 +1,18 @@
-"""Operators whose results are known at compile time."""
+"""Operators that make a tensor from constants and sizes."""
 
 import math
 
 import numpy as np
 from onnx import AttributeProto
 
+from tilewright import ops, te
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontend.node import Converter, OnnxNode
 from tilewright.frontend.tensors import array_of
 from tilewright.graph.graph import Value
+from tilewright.ir.expr import FLOATS
+from tilewright.ir.index import product
+from tilewright.ops.filling import ramp
 
 _PLAIN_VALUES = {
     "value_float": (AttributeProto.FLOAT, "float32"),
@@ -22,40 +26,48 @@ def constant(node: OnnxNode) -> Value:
     for name, (kind, dtype) in _PLAIN_VALUES.items():
         if node.has(name):
             return Value.of(np.array(node.attribute(name, kind), dtype))
-    if any(map(node.has, ("sparse_value", "value_string", "value_strings"))):
-        raise UnsupportedError("sparse and text constants are not supported.")
+    if node.has("value_string") or node.has("value_strings"):
+        raise UnsupportedError("text constants are not supported.")
+    if node.has("sparse_value"):
+        return Value.of(array_of(node.attribute("sparse_value", AttributeProto.SPARSE_TENSOR), "its value"))
     return Value.of(array_of(node.attribute("value", AttributeProto.TENSOR), "its value"))
 
 
 def constant_of_shape(node: OnnxNode) -> Value:
-    sizes, fill = node.constant_integers(0), np.zeros((), "float32")
+    sizes, fill = node.sizes(0), np.zeros((), "float32")
     if node.has("value"):
         fill = array_of(node.attribute("value", AttributeProto.TENSOR), "its value")
-    if fill.size != 1 or min(sizes, default=0) < 0:
+    if fill.size != 1:
         raise ModelError(f"cannot fill the shape {list(sizes)} with a value of shape {list(fill.shape)}.")
-    return Value.of(np.broadcast_to(fill.reshape(()), sizes))
+    sizes = node.graph.extents(sizes, f"cannot fill the shape {list(sizes)}, which has a negative size.")
+    return node.apply(ops.broadcast_to, Value.of(fill.reshape(())), shape=sizes)
 
 
 def shape(node: OnnxNode) -> Value:
-    sizes = node.input().sizes
-    return Value.of(np.array(sizes[node.integer("start", 0) : node.integer("end", len(sizes))], "int64"))
+    sizes = node.input().shape
+    return node.graph.from_sizes(sizes[node.integer("start", 0) : node.integer("end", len(sizes))])
 
 
 def size(node: OnnxNode) -> Value:
-    return Value.of(np.array(math.prod(node.input().sizes), "int64"))
+    return node.graph.from_sizes([product(node.input().shape)], shape=())
 
 
 def arange(node: OnnxNode) -> Value:
-    start, limit, delta = (node.constant_scalar(position) for position in range(3))
-    dtype = np.dtype(node.input().dtype)
+    graph, arguments = node.graph, [node.scalar(position) for position in range(3)]
     node.ignore("stash_type")  # it applies only to 16-bit floats
-    if delta == 0 or not all(map(math.isfinite, (start, limit, delta))):
-        raise ModelError(f"a range from {start} to {limit} in steps of {delta} has no end.")
-    if dtype.kind == "f":
-        steps = np.arange(max(math.ceil((limit - start) / delta), 0))
+    wide = "float64" if arguments[0].dtype in FLOATS else "int64"
+    start, limit, delta = (graph.scalars(value)[0].astype(wide) for value in arguments)
+    if wide == "int64":
+        ends, count = (
+            delta != 0,
+            te.select(delta < 0, -((limit - start) // -delta), -((start - limit) // delta)),
+        )
     else:
-        steps = np.arange(len(range(start, limit, delta)))
-    return Value.of((start + steps * delta).astype(dtype))
+        count = te.ceil((limit - start) / delta)
+        ends = (abs(count) < math.inf) & (abs(delta) < math.inf)
+    graph.require(ends, "the range has no end: its step is 0, or one of its numbers is not finite.")
+    length = graph.size_of(te.maximum(count.astype("int64"), 0), node.proto.output[0])
+    return node.apply(ramp, arguments[0], arguments[2], count=length)
 
 
 CONVERTERS: dict[str, Converter] = {

@@ -32,7 +32,9 @@ class GpuExecutable:
         self._lock = threading.Lock()
         self._runner: Runner | None = None
         self._timers: dict[tuple[tuple[Call, ...], int], Timer] = {}
-        tensors = [math.prod(s.shape) * np.dtype(s.dtype).itemsize for s in program.inputs + program.outputs]
+        tensors = [
+            math.prod(s.shape_with()) * np.dtype(s.dtype).itemsize for s in program.inputs + program.outputs
+        ]
         self._nbytes = [*tensors, *(nbytes for _, nbytes in program.constant_spans), *program.temporaries]
         self._driver = driver_for(program.kind)(program.device)
         # Not at exit, when a daemon thread may still be running a model.

@@ -1,0 +1,128 @@
+"""Where a CPU's program keeps each value.
+
+What has a known size lies in the arena. The rest takes turns in blocks, which grow when a run needs more
+and keep their memory for the next run.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from functools import reduce
+
+from tilewright.codegen.blocks import COPY, RESERVE
+from tilewright.codegen.function import CONTEXT, pointer_to
+from tilewright.graph.graph import Value
+from tilewright.graph.memory import plan_arena, plan_buffers
+from tilewright.graph.sizes import LARGEST
+from tilewright.ir.expr import Load, cast, const, op
+from tilewright.ir.index import Compound, Index, Size, Var, ceil_div, index, typical
+from tilewright.ir.layout import Layout
+from tilewright.ir.loops import Access, Block, Buffer, Call, Fail, If, Let, Store, access, byte_buffer
+from tilewright.ir.node import Expr, rewriter
+from tilewright.runtime.program import BLOCK_FIELDS, OUT_OF_MEMORY
+
+_SCRATCH, _STRIDE, _THREADS, _SIZES, _BLOCKS = 2, 3, 4, 7, 8  # fields of the context
+_PAGE = 4096
+
+
+def words(name: str) -> Buffer:
+    return Buffer(name, (0,), "int64", (1,), 0)
+
+
+class Places:
+    """`given` are the inputs and outputs, and `nbytes` has the size of all that the caller does not hold."""
+
+    def __init__(
+        self,
+        given: Sequence[Value],
+        nbytes: Mapping[Hashable, Size],
+        touches: list[list[Hashable]],
+        roomy: int,
+    ) -> None:
+        self.arena, self.given = byte_buffer("arena"), {value: byte_buffer(value.name) for value in given}
+        self.nbytes, self.views = nbytes, dict[Buffer, Expr]()
+        fixed = {item: n for item, n in nbytes.items() if isinstance(n, int)}
+        self.offsets, self.arena_bytes = plan_arena(touches, fixed, roomy)
+        guesses = {item: typical(n) for item, n in nbytes.items() if item not in fixed}
+        self.numbers, blocks = plan_buffers(touches, guesses, same_size=True)
+        if sum(blocks) > roomy:
+            self.numbers, blocks = plan_buffers(touches, guesses)
+        self.blocks = len(blocks)
+        self._sizes, self._blocks = words("sizes"), words("blocks")
+
+    def start(self, item: Hashable, offset: Size = 0) -> Expr:
+        """A pointer into an item, as an argument of a call."""
+        if item in self.numbers:
+            return pointer_to(op("add", self.address(item), index(offset)))
+        if isinstance(item, Value) and item in self.given:
+            return access(self.given[item], [offset])
+        return access(self.arena, [self.offsets[item] + offset])
+
+    def address(self, item: Hashable) -> Access:
+        return self._field(self.numbers[item], 0)
+
+    def size_entry(self, position: int) -> Access:
+        """One of the sizes that the program and its caller exchange."""
+        self.views[self._sizes] = pointer_to(access(CONTEXT, [_SIZES]))
+        return access(self._sizes, [position])
+
+    def new_cell(self) -> Access:
+        """An int64 that outlives a region."""
+        self.views[cell := words("cell")] = access(self.arena, [self.arena_bytes])
+        self.arena_bytes += 8
+        return access(cell, [0])
+
+    def on_host(self, expr: Expr) -> Expr:
+        """A formula that reads small values, with each read from where it lies."""
+
+        def rule(x: Expr) -> Expr:
+            if not isinstance(x, Load):
+                return x
+            plain, shape = Layout.plain(len(x.indices)), x.array.shape
+            view = Buffer(x.array.name, shape, x.dtype, plain.strides(shape), plain.elements(shape))
+            self.views[view] = self.start(x.array)
+            return access(view, x.indices)
+
+        return rewriter(rule)(expr)
+
+    def reserve(self, item: Hashable, nbytes: Size | None = None, kept: Size = 0) -> Block:
+        """Make room for an item, of which the first `kept` bytes stay."""
+        if item not in self.numbers:
+            return ()
+        return self._reserve(self.numbers[item], index(self.nbytes[item] if nbytes is None else nbytes), kept)
+
+    def copy(self, source: Value, target: Value, nbytes: Size, offset: Size = 0) -> Block:
+        room = self.reserve(target, offset + nbytes, kept=offset)
+        return (*room, Call(COPY, (self.start(target, offset), self.start(source), index(nbytes))))
+
+    def reserve_scratch(self, nbytes: Size) -> Block:
+        """Give each thread at least that much. It takes the block after the planned ones."""
+        if isinstance(nbytes, int):
+            return ()
+        number, stride = max(self.numbers.values(), default=-1) + 1, index(ceil_div(nbytes, _PAGE)) * _PAGE
+        self.blocks, threads = number + 1, Var("threads")
+        fields = access(CONTEXT, [_SCRATCH]), access(CONTEXT, [_STRIDE])
+        grow = (
+            Let(threads, access(CONTEXT, [_THREADS])),
+            *self._reserve(number, stride * threads, 0),
+            Store(fields, (self._field(number, 0), stride)),
+        )
+        return (If(op("lt", fields[1], stride), grow),)
+
+    def _field(self, block: int, field: int) -> Access:
+        self.views[self._blocks] = pointer_to(access(CONTEXT, [_BLOCKS]))
+        return access(self._blocks, [BLOCK_FIELDS * block + field])
+
+    def _reserve(self, block: int, nbytes: Index, kept: Size) -> Block:
+        short, fail = op("lt", self._field(block, 1), nbytes), (Fail(OUT_OF_MEMORY),)
+        grow = Call(RESERVE, (self._field(block, 0), nbytes, index(kept)))
+        overflows = op("lt", const(LARGEST, "float64"), _roughly(nbytes))
+        return If(overflows, fail), If(short, (grow, If(short, fail)))
+
+
+def _roughly(n: Index) -> Expr:
+    """A size in floating point, where it cannot wrap."""
+    if isinstance(n, Compound) and n.kind in ("mul", "min", "max"):
+        return reduce(lambda a, b: op(n.kind, a, b), map(_roughly, n.parts))
+    if n in n.terms:
+        return cast(n, "float64")
+    parts = [op("mul", _roughly(atom), const(scale, "float64")) for atom, scale in n.terms.items()]
+    return reduce(lambda a, b: op("add", a, b), parts, const(n.offset, "float64"))

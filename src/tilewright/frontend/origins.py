@@ -1,0 +1,41 @@
+"""Trace what is unknown at compile time back to the inputs that would settle it."""
+
+import math
+from collections.abc import Iterable
+
+from tilewright.errors import OpenInputsError, UnsupportedError
+from tilewright.graph.graph import Graph, Value, needs
+from tilewright.graph.sizes import Symbol
+from tilewright.graph.symbolic import MOST_ELEMENTS
+from tilewright.ir.index import Var, symbols
+
+Unknown = Value | Var
+
+
+def refusal(graph: Graph, unknowns: Iterable[Unknown], message: str) -> UnsupportedError:
+    """An OpenInputsError if the shapes of inputs, and the values of small ones, decide all of `unknowns`."""
+    sources: dict[Unknown, list[Unknown]] = {}
+    while graph.parent:
+        sources, graph = sources | _sources(graph), graph.parent
+    sources |= _sources(graph)
+    reached, pending = set[Unknown](), list(unknowns)
+    while pending:
+        if (item := pending.pop()) not in reached and not (isinstance(item, Value) and item.data is not None):
+            reached.add(item)
+            pending += sources.get(item, [])
+    values = [x for x in graph.inputs if x in reached]
+    shaped = [x for x in graph.inputs if x not in reached and reached.intersection(symbols(*x.shape))]
+    given = {*values, *(var for x in graph.inputs for var in symbols(*x.shape))}
+    small = all(math.prod(n for n in x.shape if isinstance(n, int)) <= MOST_ELEMENTS for x in values)
+    if not (reached and small and reached - sources.keys() <= given):
+        return UnsupportedError(message)
+    return OpenInputsError(message, tuple(x.name for x in values), tuple(x.name for x in shaped))
+
+
+def _sources(graph: Graph) -> dict[Unknown, list[Unknown]]:
+    """What each value and symbol is computed from. What changes in a loop has no entry."""
+    found: dict[Unknown, list[Unknown]] = {node.output: [*node.inputs, *node.symbols] for node in graph.nodes}
+    for effect in graph.effects:
+        if isinstance(effect, Symbol):
+            found[effect.var] = [*needs(effect), *symbols(effect.expr)]
+    return found
