@@ -12,23 +12,50 @@ import numpy as np
 from tilewright import ops
 from tilewright.graph.graph import Node, Value
 from tilewright.graph.group import Group
+from tilewright.graph.traits import traits_of
 from tilewright.ir.layout import Layout
 
 
 def in_half_precision(
-    groups: Sequence[Group], layouts: Mapping[Value, Layout]
+    groups: Sequence[Group], layouts: Mapping[Value, Layout], everywhere: bool
 ) -> tuple[list[Group], dict[Value, Layout]]:
-    """`layouts` has the values that the model stores for itself. Its inputs and outputs keep their types."""
-    anchored = [group for group in groups if _takes_halves(group)]
+    """`layouts` has the values that the model stores for itself. Its inputs and outputs keep their types.
+
+    Unless `everywhere`, only what the model itself has as float16 is halved.
+    """
+    allowed = None if everywhere else _declared_halves(groups)
+    anchored = [
+        group
+        for group in groups
+        if group.anchor
+        and (allowed is None or allowed.issuperset(group.anchor.inputs))
+        and _takes_halves(group)
+    ]
     halves = {
         value: _half(value)
         for group in anchored
         for value in (*_sources(group), group.output)
+        if allowed is None or value in allowed
         if value.dtype == "float32" and (value in layouts or (value.data is not None and value.data.size > 1))
     }
     rounded = set(anchored)
     changed = [_converted(group, halves, group in rounded) for group in groups]
     return changed, {halves.get(value, value): layout for value, layout in layouts.items()}
+
+
+def _declared_halves(groups: Sequence[Group]) -> set[Value]:
+    """Also their copies, and the weights that were folded for a node that reads one."""
+    found = set[Value]()
+    for group in groups:
+        for node in group.nodes:
+            found.update(value for value in (*node.inputs, node.output) if value.half)
+            if not found.intersection(node.inputs):
+                continue
+            if node is group.anchor:
+                found.update(value for value in node.inputs if value.data is not None)
+            elif node.output not in found and found.issuperset(node.inputs) and traits_of(node).moves:
+                found.add(node.output)
+    return found
 
 
 def _takes_halves(group: Group) -> bool:
