@@ -16,6 +16,7 @@ from tilewright.errors import (
 
 if TYPE_CHECKING:
     from tilewright import ops, te
+    from tilewright.compat.onnxruntime import InferenceSession
     from tilewright.driver import compile, tune
     from tilewright.ir.layout import Layout
     from tilewright.kernels import Function, build
@@ -27,6 +28,7 @@ else:
         **dict.fromkeys(("compile", "tune"), "driver"),
         **dict.fromkeys(("Function", "build"), "kernels"),
         **dict.fromkeys(("Model", "TensorSpec", "load"), "runtime"),
+        "InferenceSession": "compat.onnxruntime",
         "Layout": "ir.layout",
         "Schedule": "schedule",
     }
@@ -47,6 +49,7 @@ __all__ = [
     "Error",
     "ExpressionError",
     "Function",
+    "InferenceSession",
     "InputError",
     "Layout",
     "Model",

@@ -12,7 +12,8 @@ import numpy as np
 import onnx
 import pytest
 from host_targets import FOREIGN
-from onnx_builder import Builder, randn, run_onnxruntime
+from onnx import helper
+from onnx_builder import Builder, one_node, randn, run_onnxruntime
 from small_models import assert_close, classifier, convolution, embedding, unsupported
 
 import tilewright as tw
@@ -138,6 +139,49 @@ def test_inspect_shows_each_form(cli, command, shown):
     assert re.search(shown, cli(f"inspect {command}"), re.DOTALL)
 
 
+def test_a_saved_model_with_open_sizes_runs_at_any(cli):
+    cli("compile net.onnx --input-shapes image:[?,16,12,12]")
+    assert "float32[batch, 16, 12, 12]" in cli("inspect net.tw")
+    for flags, batch in (("-i in.npz", 2), ("--input-shapes image:[5,16,12,12]", 5), ("", 1)):
+        assert f"float32[{batch}, 10]" in cli(f"run net.tw {flags}")
+
+
+def test_values_that_decide_a_rank_come_from_a_flag_or_the_inputs(cli):
+    b = Builder()
+    onnx.save(b.model(b.node("Unsqueeze", b.input(randn(3), "x"), b.input([0], "axes:0"))), "rank.onnx")
+    assert "compiled at first use, for 'axes:0'" in cli("inspect rank.onnx")
+    assert '--input-values "axes:0:..."' in cli("compile rank.onnx", 1)
+    cli("compile rank.onnx --input-values axes:0:[1]")
+    assert "float32[3, 1]" in cli("run rank.tw")
+    np.savez("in.npz", **b.feeds)
+    assert "float32[1, 3]" in cli("run rank.onnx -i in.npz")
+
+
+def test_inspect_finds_what_is_unsupported_however_deep(cli):
+    def inspected(model):
+        onnx.save(model, "deep.onnx")
+        return cli("inspect deep.onnx").partition("Unsupported:")[2]
+
+    odd = helper.make_node("Frobnicate", ["x0"], ["y"], "inner")
+    arm = helper.make_graph([odd], "arm", [], [onnx.ValueInfoProto(name="y")])
+    assert "Frobnicate: 'inner'" in inspected(
+        one_node("If", np.array(True), then_branch=arm, else_branch=arm)[0]
+    )
+    caller, _ = one_node("Mine", randn(2))
+    caller.functions.append(helper.make_function("", "Mine", ["x0"], ["y"], [odd], caller.opset_import))
+    assert inspected(caller).strip() == "Frobnicate: 'inner'"
+    assert "the type complex64, of 'x0'" in inspected(one_node("Identity", np.ones(2, "complex64"))[0])
+    assert "the attribute 'slope'" in inspected(one_node("Relu", randn(2), slope=1)[0])
+
+
+def test_bfloat16_is_read_from_its_bits_and_written_as_float32(cli):
+    model, feeds = one_node("Neg", np.array([1.5, -2], "bfloat16"))
+    onnx.save(model, "half.onnx")
+    np.savez("in.npz", **feeds)
+    cli("run half.onnx -i in.npz -o out.npz")
+    assert saved("out.npz")[0].tolist() == [-1.5, 2]
+
+
 def test_the_demo_tunes_and_checks_its_answer(cli):
     assert re.search(
         r"Before tuning: +[\d.]+ ms.*\nAfter tuning: +[\d.]+ ms.*\nThe answers are right",
@@ -166,7 +210,6 @@ def test_a_bad_model_file_is_one_message_and_leaves_nothing_behind(cli, verb, na
     ("command", "cause"),
     [
         ("compile odd.onnx", r"Frobnicate.*'first'.*Twiddle.*'second'"),
-        ("compile net.onnx", "--input-shapes"),
         ("compile net.onnx --input-shapes imag:[1]", "Did you mean 'image'"),
         ("compile net.onnx --input-shapes image:[1,3,12,12]", "contradicts"),
         ("compile lookup.onnx --target 'llvm -mcpu=haswel'", "haswell"),

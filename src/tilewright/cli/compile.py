@@ -15,7 +15,13 @@ def execute(args: argparse.Namespace) -> None:
     device = parse_target(args.target, args.threads)
     write_program(
         compile_program(
-            args.model, device, args.tuning_records, args.input_shapes, args.winograd, args.precision
+            args.model,
+            device,
+            args.tuning_records,
+            args.input_shapes,
+            args.winograd,
+            args.precision,
+            args.input_values,
         ),
         path,
     )

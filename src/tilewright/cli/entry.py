@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from tilewright.cli.parser import build_parser
-from tilewright.errors import Error
+from tilewright.errors import Error, OpenInputsError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,6 +18,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             # Each verb's module is imported only now, so that help never waits for LLVM or ONNX.
             importlib.import_module(f"tilewright.cli.{args.command}").execute(args)
             sys.stdout.flush()
+    except OpenInputsError as error:
+        flags = [f'--input-shapes "{name}:[...]"' for name in error.shapes]
+        flags += [f'--input-values "{name}:..."' for name in error.values]
+        print(f"error: {error}\n  Give {' and '.join(flags)}.", file=sys.stderr)
+        return 1
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

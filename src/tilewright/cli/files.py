@@ -30,7 +30,8 @@ def is_compiled(args: argparse.Namespace) -> bool:
         "--target": args.target != "cpu",
         "--precision": args.precision != "float32",
         "--tuning-records": args.tuning_records,
-        "--input-shapes": args.input_shapes,
+        "--input-shapes": args.input_shapes and args.command != "run",
+        "--input-values": args.input_values,
         "--no-winograd": not args.winograd,
         "--show": getattr(args, "show", None),
     }
@@ -73,5 +74,7 @@ def read_arrays(path: str) -> dict[str, NDArray[Any]]:
 
 def write_arrays(path: str, arrays: Mapping[str, NDArray[Any]]) -> None:
     archive = io.BytesIO()
-    np.savez(archive, allow_pickle=False, **arrays)
+    # NumPy cannot store bfloat16 or a tiny type, and float32 holds each of them exactly.
+    plain = {name: x if x.dtype.isbuiltin < 2 else x.astype(np.float32) for name, x in arrays.items()}
+    np.savez(archive, allow_pickle=False, **plain)
     write_atomically(path, [archive.getbuffer()])

@@ -7,21 +7,22 @@ from collections.abc import Iterator
 from tilewright.assemble import Lowered
 from tilewright.cli.files import is_compiled
 from tilewright.driver import lower_source
-from tilewright.errors import InputError
-from tilewright.frontend import describe_model, read_model
+from tilewright.errors import InputError, OpenInputsError, UnsupportedError
+from tilewright.frontend import ModelDescription, describe_model, import_model, read_model
+from tilewright.ir.expr import DTYPES, TINY
 from tilewright.runtime import read_program
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.target import parse_target
 
 
 def execute(args: argparse.Namespace) -> None:
-    lines = _compiled(args.model) if is_compiled(args) else _form(args) if args.show else _onnx(args.model)
+    lines = _compiled(args.model) if is_compiled(args) else _form(args) if args.show else _onnx(args)
     for line in lines:
         print(line)
 
 
-def _onnx(path: str) -> Iterator[str]:
-    model = describe_model(read_model(path))
+def _onnx(args: argparse.Namespace) -> Iterator[str]:
+    model = describe_model(proto := read_model(args.model))
     yield f"ONNX model, opset {model.opset}"
     yield from ("Inputs:", *(f"  {port}" for port in model.inputs))
     yield from ("Outputs:", *(f"  {port}" for port in model.outputs))
@@ -29,10 +30,27 @@ def _onnx(path: str) -> Iterator[str]:
         "Operators:",
         *(f"  {count:5}  {repr(name)[1:-1]}" for name, count in model.operators.items()),
     )
-    yield "Unsupported:" if model.unsupported else "Every operator is of a supported kind."
+    problems = list(_unsupported(model))
+    try:
+        if not problems:  # only converting a node shows whether its attributes and types are supported
+            import_model(proto, args.input_shapes, args.input_values)
+            yield "Everything in it is supported."
+    except OpenInputsError as error:
+        names = ", ".join(map(repr, (*error.values, *error.shapes)))
+        yield from (f"It is compiled at first use, for {names}:", f"  {error}")
+    except UnsupportedError as error:
+        problems.append(str(error))
+    if problems:
+        yield from ("Unsupported:", *(f"  {problem}" for problem in problems))
+
+
+def _unsupported(model: ModelDescription) -> Iterator[str]:
     for operator in dict.fromkeys(node.operator for node in model.unsupported):
         names = [repr(node.name) for node in model.unsupported if node.operator == operator]
-        yield f"  {repr(operator)[1:-1]}: {', '.join(names)}"
+        yield f"{repr(operator)[1:-1]}: {', '.join(names)}"
+    for port in (*model.inputs, *model.outputs):
+        if port.dtype not in (*DTYPES, *TINY, "undefined"):
+            yield f"the type {port.dtype}, of {port.name!r}"
 
 
 def _compiled(path: str) -> Iterator[str]:
@@ -52,7 +70,10 @@ def _compiled(path: str) -> Iterator[str]:
         yield f"Needs: {' '.join(program.features)}"
         code, arena = list(program.objects), program.arena_bytes
     for title, specs in (("Inputs:", program.inputs), ("Outputs:", program.outputs)):
-        yield from (title, *(f"  {spec.name!r}: {spec.dtype}{list(spec.shape)}" for spec in specs))
+        yield from (
+            title,
+            *(f"  {spec.name!r}: {spec.dtype}[{', '.join(map(str, spec.shape))}]" for spec in specs),
+        )
     sizes = {"code": sum(map(len, code)), "weights": program.constants.size, "arena": arena}
     yield "Memory: " + ", ".join(f"{name} {nbytes / 1e6:.2f} MB" for name, nbytes in sizes.items())
 
@@ -60,7 +81,13 @@ def _compiled(path: str) -> Iterator[str]:
 def _form(args: argparse.Namespace) -> Iterator[str]:
     device = parse_target(args.target, args.threads)
     parts, steps = lower_source(
-        args.model, device, args.tuning_records, args.input_shapes, args.winograd, args.precision
+        args.model,
+        device,
+        args.tuning_records,
+        args.input_shapes,
+        args.winograd,
+        args.precision,
+        args.input_values,
     )
     if args.show == "graph":
         yield str(parts.graph)

@@ -1,14 +1,16 @@
 """The verbs and their flags."""
 
 import argparse
+import json
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 from tilewright import __version__
 
 FORMS = ("graph", "kernels", "schedules", "loops", "source", "ptx", "llvm", "asm")
-_SHAPE = re.compile(r"[\s,]*(.+?):\s*\[([^\[\]]*)\][\s,]*")
+_ENTRY = re.compile(r"[\s,]*(.+?):\s*(\[[^\[\]]*\]|[^\s,:\[\]]+(?![^\s,]))[\s,]*")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -74,9 +76,9 @@ def _model_flags(parser: argparse.ArgumentParser, what: str, records: bool = Tru
         default="float32",
         help="float16 stores a float32 model in half precision on a GPU, and still sums in float32",
     )
-    parser.add_argument(
-        "--input-shapes", nargs=1, action=_AddShapes, metavar="SHAPES", help='as in "a:[1,3,224,224] b:[1,8]"'
-    )
+    for flag, (example, _) in _BY_NAME.items():
+        kind = flag.removeprefix("--input-").upper()
+        parser.add_argument(flag, nargs=1, action=_AddByName, metavar=kind, help=f'as in "{example}"')
     parser.add_argument(
         "--no-winograd", dest="winograd", action="store_false", help="keep convolutions direct"
     )
@@ -93,29 +95,36 @@ def _target_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=_count, metavar="N", help="threads to use (default: all available)")
 
 
-class _AddShapes(argparse.Action):
+class _AddByName(argparse.Action):
     """The flag may be repeated."""
 
     def __call__(
         self, parser: object, args: argparse.Namespace, values: Any, flag: str | None = None
     ) -> None:
-        try:
-            args.input_shapes = _shapes(values[0], dict(args.input_shapes or {}))
-        except argparse.ArgumentTypeError as error:
-            raise argparse.ArgumentError(self, str(error)) from None
+        (text,), found, position = values, dict(getattr(args, self.dest) or {}), 0
+        example, read = _BY_NAME[self.option_strings[0]]
+        while position < len(text) or not position:
+            try:
+                if not (match := _ENTRY.match(text, position)) or match[1] in found:
+                    raise ValueError
+                found[match[1]], position = read(match[2]), match.end()
+            except ValueError:
+                message = f'cannot read {text[position:]!r}. Name each input once, as in "{example}"'
+                raise argparse.ArgumentError(self, message) from None
+        setattr(args, self.dest, found)
 
 
-def _shapes(text: str, found: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
-    position = 0
-    while position < len(text) or not position:
-        match = _SHAPE.match(text, position)
-        sizes = match[2].replace(",", " ").split() if match else []
-        if not match or match[1] in found or not all(n.isascii() and n.isdigit() for n in sizes):
-            raise argparse.ArgumentTypeError(
-                f'cannot read {text[position:]!r}. Name each input once, as in "a:[1,3,224,224] b:[1,8]"'
-            )
-        found[match[1]], position = tuple(map(int, sizes)), match.end()
-    return found
+def _shape(text: str) -> tuple[int | None, ...]:
+    sizes = text[1:-1].replace(",", " ").split()
+    if text[0] != "[" or not all(n == "?" or (n.isascii() and n.isdigit()) for n in sizes):
+        raise ValueError
+    return tuple(None if n == "?" else int(n) for n in sizes)
+
+
+_BY_NAME: dict[str, tuple[str, Callable[[str], object]]] = {
+    "--input-shapes": ("a:[1,3,224,224] b:[1,?]", _shape),
+    "--input-values": ("axes:[0,2] k:5", json.loads),
+}
 
 
 def _count(text: str) -> int:

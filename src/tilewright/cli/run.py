@@ -2,7 +2,7 @@
 
 import argparse
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.cli.files import is_compiled, output_path, read_arrays, write_arrays
-from tilewright.errors import InputError
+from tilewright.errors import InputError, OpenInputsError
 from tilewright.runtime import Model, Program, TensorSpec, read_program
 from tilewright.runtime.gpu import GpuProgram
 
@@ -25,16 +25,20 @@ def execute(args: argparse.Namespace) -> None:
     )
     model = Model(program, args.threads)
     rng = np.random.default_rng(0)
+    for spec in model.inputs:  # an .npz file keeps only the width of a type such as bfloat16
+        if spec.name in feeds and feeds[spec.name].dtype == f"V{np.dtype(spec.dtype).itemsize}":
+            feeds[spec.name] = feeds[spec.name].view(spec.dtype)
     missing = [spec for spec in model.inputs if spec.name not in feeds]
     if missing and set(feeds) <= {spec.name for spec in model.inputs}:
         print(f"Inputs made up ({args.fill_mode}): {', '.join(repr(spec.name) for spec in missing)}")
-        feeds |= {spec.name: _filled(spec, args.fill_mode, rng) for spec in missing}
+        shapes = _made_up_shapes(model.inputs, {**(args.input_shapes or {}), **_shapes(feeds)})
+        feeds |= {spec.name: _filled(shapes[spec.name], spec.dtype, args.fill_mode, rng) for spec in missing}
     by_name = model.run(feeds)
     outputs = [by_name[spec.name] for spec in model.outputs]
     if path:
         write_arrays(path, {f"output_{number}": array for number, array in enumerate(outputs)})
-    for number, spec in enumerate(model.outputs):
-        print(f"output_{number} is {spec.name!r}: {spec.dtype}{list(spec.shape)}")
+    for number, (spec, array) in enumerate(zip(model.outputs, outputs)):
+        print(f"output_{number} is {spec.name!r}: {spec.dtype}{list(array.shape)}")
     if args.print_top:
         _print_top(outputs[0].ravel(), args.print_top)
     if args.print_time or args.repeat:
@@ -47,14 +51,40 @@ def execute(args: argparse.Namespace) -> None:
         print("".join(f"{value:13.4f}" for value in figures.values()))
 
 
-def _compile(args: argparse.Namespace, feeds: Mapping[str, NDArray[Any]]) -> Program | GpuProgram:
+def _compile(args: argparse.Namespace, feeds: dict[str, NDArray[Any]]) -> Program | GpuProgram:
+    """Those of `feeds` that must be constants are taken out of it."""
     # Imported only now, so that running a .tw file never waits for the compiler or for ONNX.
     from tilewright.driver import compile_program
     from tilewright.target import parse_target
 
     device = parse_target(args.target, args.threads)
-    shapes = {name: array.shape for name, array in feeds.items()} | (args.input_shapes or {})
-    return compile_program(args.model, device, args.tuning_records, shapes, args.winograd, args.precision)
+    shapes, values = _shapes(feeds) | (args.input_shapes or {}), {**(args.input_values or {})}
+    while True:
+        try:
+            return compile_program(
+                args.model, device, args.tuning_records, shapes, args.winograd, args.precision, values
+            )
+        except OpenInputsError as needed:
+            if not needed.values or not feeds.keys() >= {*needed.values}:
+                raise
+            values |= {name: feeds.pop(name) for name in needed.values}
+
+
+def _shapes(feeds: Mapping[str, NDArray[Any]]) -> dict[str, Sequence[int | None]]:
+    return {name: array.shape for name, array in feeds.items()}
+
+
+def _made_up_shapes(
+    inputs: Sequence[TensorSpec], given: Mapping[str, Sequence[int | None]]
+) -> dict[str, tuple[int, ...]]:
+    """An open size is what it is in any shape that is given, or else 1."""
+    specs = {spec.name: spec for spec in inputs}
+    for name, shape in given.items():
+        if name not in specs or len(shape) != len(specs[name].shape):
+            known = ", ".join(map(str, inputs))
+            raise InputError(f"the model has no input {name!r} of rank {len(shape)}. It takes {known}.")
+    sizes = {size: n for name in given for size, n in zip(specs[name].shape, given[name]) if n is not None}
+    return {x.name: x.shape_with(sizes.get(size, 1) for size in x.open_sizes) for x in inputs}
 
 
 def _on_device(
@@ -77,17 +107,14 @@ def run_milliseconds(model: Model, feeds: Mapping[str, NDArray[Any]]) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
-def _filled(spec: TensorSpec, mode: str, rng: np.random.Generator) -> NDArray[Any]:
+def _filled(shape: tuple[int, ...], dtype: str, mode: str, rng: np.random.Generator) -> NDArray[Any]:
     """Random integers are 0 or 1, which are valid as indices and as masks."""
     if mode != "random":
-        return np.full(spec.shape, mode == "ones", spec.dtype)
-    floats = spec.dtype.startswith("float")
-    return np.asarray(
-        rng.uniform(-1, 1, spec.shape) if floats else rng.integers(0, 2, spec.shape), spec.dtype
-    )
+        return np.full(shape, mode == "ones", dtype)
+    return np.asarray(rng.uniform(-1, 1, shape) if "float" in dtype else rng.integers(0, 2, shape), dtype)
 
 
 def _print_top(values: NDArray[Any], count: int) -> None:
     print(f"{'index':>8}  value")
     for at in np.argsort(-values.astype(np.float64), kind="stable")[:count]:
-        print(f"{at:8}  {values[at]:.6g}")
+        print(f"{at:8}  {float(values[at]):.6g}")

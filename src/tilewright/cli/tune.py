@@ -1,6 +1,7 @@
 """`tilewright tune`."""
 
 import argparse
+import json
 import shlex
 
 from tilewright import driver
@@ -20,6 +21,7 @@ def execute(args: argparse.Namespace) -> None:
             input_shapes=args.input_shapes,
             winograd=args.winograd,
             precision=args.precision,
+            input_values=args.input_values,
         )
     except KeyboardInterrupt:
         print(f"Every finished trial is in {records}. The same command carries on from there.")
@@ -31,11 +33,10 @@ def execute(args: argparse.Namespace) -> None:
         command += ["--precision", args.precision]
     if args.threads:
         command += ["--threads", str(args.threads)]
-    if args.input_shapes:
-        command += [
-            "--input-shapes",
-            " ".join(f"{name}:{list(shape)}" for name, shape in args.input_shapes.items()),
-        ]
+    for flag, given in (("--input-shapes", args.input_shapes), ("--input-values", args.input_values)):
+        if given:
+            entries = (f"{name}:{json.dumps(value).replace('null', '?')}" for name, value in given.items())
+            command += [flag, " ".join(entries)]
     if not args.winograd:
         command.append("--no-winograd")
     print(f"The records are in {records}. Next:\n  {shlex.join(command)}")

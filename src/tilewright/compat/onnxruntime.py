@@ -1,0 +1,187 @@
+"""ONNX Runtime's Python interface: `import tilewright.compat.onnxruntime as ort`."""
+
+import enum
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import onnx
+from numpy.typing import ArrayLike
+
+from tilewright.driver import compile
+from tilewright.errors import InputError, TargetError
+from tilewright.frontend import describe_model, read_model
+from tilewright.frontend.description import Port
+from tilewright.frontend.reading import Source
+from tilewright.frontend.tensors import TYPE_CODES
+from tilewright.runtime import TensorSpec
+from tilewright.target import parse_target
+
+Provider: TypeAlias = str | tuple[str, Mapping[str, Any]]
+
+_CPU = "CPUExecutionProvider"
+_TARGETS = {
+    **dict.fromkeys(("CUDAExecutionProvider", "TensorrtExecutionProvider"), "cuda"),
+    **dict.fromkeys(("ROCMExecutionProvider", "MIGraphXExecutionProvider"), "rocm"),
+    _CPU: "cpu",
+}
+
+
+class GraphOptimizationLevel(enum.IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(enum.IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class SessionOptions:
+    """Only the thread count has an effect. Any other attribute can be set, and changes no result."""
+
+    intra_op_num_threads = 0
+    inter_op_num_threads = 0
+    graph_optimization_level = GraphOptimizationLevel.ORT_ENABLE_ALL
+    execution_mode = ExecutionMode.ORT_SEQUENTIAL
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        pass
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        pass
+
+
+class RunOptions:
+    pass
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class InferenceSession:
+    """Compiles the model for the first provider that is here. `options` go to `tilewright.compile`."""
+
+    def __init__(
+        self,
+        path_or_bytes: Source,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **options: Any,
+    ) -> None:
+        self._options = sess_options or SessionOptions()
+        self._provider, target = _choose(providers or (), provider_options or ())
+        threads = self._options.intra_op_num_threads or None
+        self._model = compile(path_or_bytes, **{"target": target, "threads": threads, **options})
+        proto = read_model(path_or_bytes)
+        self._described, self._metadata = describe_model(proto), _metadata(proto)
+        self._output_names = [spec.name for spec in self._model.outputs]
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, ArrayLike],
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        for name in output_names or ():
+            if name not in self._output_names:
+                known = ", ".join(map(repr, self._output_names))
+                raise InputError(f"the model has no output {name!r}. Its outputs are: {known}.")
+        outputs = self._model.run(input_feed)
+        return [outputs[name] for name in output_names or self._output_names]
+
+    def get_inputs(self) -> list[NodeArg]:
+        return _arguments(self._model.inputs, self._described.inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return _arguments(self._model.outputs, self._described.outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """There are none: an initialiser is compiled in, even if the model lists it as an input."""
+        return []
+
+    def get_providers(self) -> list[str]:
+        return list(dict.fromkeys((self._provider, _CPU)))
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._metadata
+
+
+def get_available_providers() -> list[str]:
+    return [provider for provider, target in _TARGETS.items() if not _absence(target)]
+
+
+def get_device() -> str:
+    return "CPU" if get_available_providers() == [_CPU] else "GPU"
+
+
+def set_default_logger_severity(level: int) -> None:
+    pass
+
+
+def _absence(target: str) -> str:
+    try:
+        parse_target(target)
+    except TargetError as error:
+        return str(error)
+    return ""
+
+
+def _choose(providers: Sequence[Provider], options: Sequence[Mapping[str, Any]]) -> tuple[str, str]:
+    """(provider, target). As in ONNX Runtime, one that is not there is passed over with a warning."""
+    for position, provider in enumerate(providers):
+        beside = options[position] if position < len(options) else {}
+        name, settings = (provider, beside) if isinstance(provider, str) else provider
+        if name == _CPU:
+            break
+        target = f"{_TARGETS.get(name)} -device-index={settings.get('device_id', 0)}"
+        if not (reason := _absence(target) if name in _TARGETS else "Tilewright has nothing like it."):
+            return name, target
+        warnings.warn(f"{name} is passed over: {reason}", stacklevel=3)
+    return _CPU, "cpu"
+
+
+def _arguments(specs: Sequence[TensorSpec], ports: Sequence[Port]) -> list[NodeArg]:
+    """The shapes that the model declares, as ONNX Runtime gives them, or else those that we found."""
+    declared, arguments = {port.name: port.dims for port in ports}, []
+    for spec in specs:
+        dims = declared[spec.name]
+        shape = dims if dims is not None else () if "..." in spec.shape else spec.shape
+        element = onnx.TensorProto.DataType.Name(TYPE_CODES[spec.dtype]).lower()
+        arguments.append(NodeArg(spec.name, f"tensor({element})", list(shape)))
+    return arguments
+
+
+def _metadata(model: onnx.ModelProto) -> ModelMetadata:
+    return ModelMetadata(
+        producer_name=model.producer_name,
+        graph_name=model.graph.name,
+        domain=model.domain,
+        description=model.doc_string,
+        graph_description=model.graph.doc_string,
+        version=model.model_version,
+        custom_metadata_map={entry.key: entry.value for entry in model.metadata_props},
+    )

@@ -1,0 +1,97 @@
+"""A model that is compiled at first use, for the values or the shapes of some of its inputs."""
+
+import os
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from numpy.typing import ArrayLike, NDArray
+
+from tilewright.errors import InputError, ModelError, OpenInputsError
+from tilewright.frontend.description import Port
+from tilewright.runtime import Model, TensorSpec
+from tilewright.runtime.feeds import check_names, typed_array
+
+Arrays: TypeAlias = Mapping[str, NDArray[Any]]
+Compiler: TypeAlias = Callable[[Mapping[str, tuple[int, ...]], Arrays], Model]  # from shapes and values
+
+_MOST_KEPT = 16  # each holds its own copy of the weights
+
+
+class SpecialisingModel(Model):
+    """`needed` is what the compiler asked for first. Given that, it may ask for more."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Port],
+        outputs: Sequence[Port],
+        compiler: Compiler,
+        needed: OpenInputsError,
+        threads: int,
+    ) -> None:
+        self._specs = tuple(map(_spec, inputs)), tuple(map(_spec, outputs))
+        self._compiler, self._threads = compiler, threads
+        self._by_value, self._by_shape, self._reason = needed.values, needed.shapes, str(needed)
+        self._versions: dict[Hashable, Model] = {}  # the latest to be used is the last
+        self._choosing = threading.Lock()
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self._specs[0]
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._specs[1]
+
+    @property
+    def threads(self) -> int:
+        return self._threads
+
+    def run(self, feeds: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+        check_names(feeds, inputs := self.inputs)
+        arrays = {spec.name: typed_array(feeds[spec.name], spec.name, spec.dtype) for spec in inputs}
+        with self._choosing:
+            model = self._version(arrays)
+        return model.run({spec.name: arrays[spec.name] for spec in model.inputs})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        wanted = {"input_values": self._by_value, "input_shapes": self._by_shape}
+        options = " and ".join(
+            f"{k} for {', '.join(map(repr, names))}" for k, names in wanted.items() if names
+        )
+        raise OpenInputsError(
+            f"this model is compiled at first use, so there is nothing to save. Compile it with {options}.\n"
+            f"  {self._reason}",
+            self._by_value,
+            self._by_shape,
+        )
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
+        return f"<Model ({inputs}) -> ({outputs}), compiled at first use>"
+
+    def _version(self, arrays: Arrays) -> Model:
+        values = {name: arrays[name].copy() for name in self._by_value}
+        shapes = {name: arrays[name].shape for name in self._by_shape if name not in values}
+        key = (*((name, x.shape, x.tobytes()) for name, x in values.items()), *shapes.items())
+        try:
+            model = self._versions.pop(key, None) or self._compiler(shapes, values)
+        except OpenInputsError as more:
+            if {*more.values} <= {*self._by_value} and {*more.shapes} <= {*self._by_shape}:
+                raise
+            self._by_value = tuple(dict.fromkeys((*self._by_value, *more.values)))
+            self._by_shape = tuple(dict.fromkeys((*self._by_shape, *more.shapes)))
+            return self._version(arrays)
+        except ModelError as error:
+            given = [f"{name!r} = {x.tolist()}" for name, x in values.items()]
+            given += [f"{name!r} of shape {list(shape)}" for name, shape in shapes.items()]
+            raise InputError(f"with {', '.join(given)}: {error}") from None
+        self._versions[key] = model
+        if len(self._versions) > _MOST_KEPT:
+            del self._versions[next(iter(self._versions))]
+        return model
+
+
+def _spec(port: Port) -> TensorSpec:
+    dims = ("...",) if port.dims is None else tuple("?" if n is None else n for n in port.dims)
+    return TensorSpec(port.name, dims, port.dtype)
