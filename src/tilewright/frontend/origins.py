@@ -8,6 +8,7 @@ from tilewright.graph.graph import Graph, Value, needs
 from tilewright.graph.sizes import Symbol
 from tilewright.graph.symbolic import MOST_ELEMENTS
 from tilewright.ir.index import Var, symbols
+from tilewright.runtime.program import RUN_NUMBER
 
 Unknown = Value | Var
 
@@ -23,7 +24,7 @@ def refusal(graph: Graph, unknowns: Iterable[Unknown], message: str) -> Unsuppor
         if (item := pending.pop()) not in reached and not (isinstance(item, Value) and item.data is not None):
             reached.add(item)
             pending += sources.get(item, [])
-    values = [x for x in graph.inputs if x in reached]
+    values = [x for x in graph.inputs if x in reached and x.name != RUN_NUMBER]
     shaped = [x for x in graph.inputs if x not in reached and reached.intersection(symbols(*x.shape))]
     given = {*values, *(var for x in graph.inputs for var in symbols(*x.shape))}
     small = all(math.prod(n for n in x.shape if isinstance(n, int)) <= MOST_ELEMENTS for x in values)

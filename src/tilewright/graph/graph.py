@@ -134,6 +134,7 @@ class Graph(Sizes):
     declared: dict[Size, str] = field(default_factory=dict)  # the model's names for open sizes
     parent: Graph | None = None
     steps: tuple[Var, ...] = ()  # the trip numbers of the loops around it
+    draws: int = 0  # how many random operators it has, with those in its regions
 
     def apply(self, op: Operator, /, *inputs: Value, **attrs: Any) -> Value:
         """Add a node and return its result. If every input is known, it is computed now instead."""
@@ -272,7 +273,7 @@ class Graph(Sizes):
 
     def interpret(self, feeds: Mapping[str, NDArray[Any]]) -> dict[Value, NDArray[Any]]:
         """The results by the reference interpreter, a node at a time."""
-        found = {value: feeds[value.name] for value in self.inputs}
+        found = {x: feeds[x.name] if x.name else np.zeros((), x.dtype) for x in self.inputs}
 
         def array(value: Value) -> NDArray[Any]:
             return found[value] if value.data is None else value.data

@@ -8,14 +8,12 @@ from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
 from tilewright.ops.axes import checked_axis, replaced, without
 from tilewright.ops.procedures import Steps, updated
+from tilewright.ops.transcendental import log1p
 
 
 def _log_add_exp(a: Term, b: Term) -> Term:
     high = te.maximum(a, b)
-    small = te.exp(te.minimum(a, b) - high)
-    # The second term is what rounding took from 1 + small.
-    log1p = te.log(1 + small) + (small - (1 + small - 1)) / (1 + small)
-    return te.select(abs(high) == float("inf"), high, high + log1p)
+    return te.select(abs(high) == float("inf"), high, high + log1p(te.exp(te.minimum(a, b) - high)))
 
 
 _MERGES: dict[str, tuple[Callable[[Term, Term], Term], float]] = {

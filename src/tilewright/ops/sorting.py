@@ -121,3 +121,11 @@ def starts_a_run(x: Tensor) -> Tensor:
         return te.reduce(lambda u, v: [u[0] | v[0]], [False], [less(a, b) | less(b, a)], column)[0] | (i == 0)
 
     return te.compute(x.shape[:1], element, "starts_a_run")
+
+
+def run_lengths(starts: Tensor, *, end: Size) -> Tensor:
+    """How far it is from each start to the next, or from the last to `end`."""
+    (count,) = starts.shape
+    return te.compute(
+        starts.shape, lambda i: te.select(i + 1 < count, starts[i + 1], end) - starts[i], "run_lengths"
+    )

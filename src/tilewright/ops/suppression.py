@@ -56,6 +56,16 @@ def kept_boxes(
     return updated((*scores.shape[:2], most), lambda *at: -1, scores.shape[:2], steps, n * 64, "kept_boxes")
 
 
+def triples(kept: Tensor, places: Tensor) -> Tensor:
+    """A row (batch, class, box) for each column (batch, class, rank) of `places`."""
+
+    def element(i: Term, column: Term) -> Term:
+        batch, label = places[0, i], places[1, i]
+        return te.mux(column, [batch, label, kept[batch, label, places[2, i]]])
+
+    return te.compute((places.shape[1], 3), element, "triples")
+
+
 def _overlaps(a: list[Term], b: list[Term], threshold: Term) -> Term:
     height, width = (_lesser(a[d + 2], b[d + 2]) - _greater(a[d], b[d]) for d in range(2))
     # The selection also keeps the product from fusing into the sum, which could tip an exact tie.

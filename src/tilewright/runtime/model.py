@@ -1,6 +1,7 @@
 """The compiled model that users hold."""
 
 import dataclasses
+import itertools
 import math
 import os
 import threading
@@ -16,7 +17,7 @@ from tilewright.runtime.feeds import as_input, check_names, open_sizes
 from tilewright.runtime.gpu import GpuExecutable, GpuProgram
 from tilewright.runtime.gpu.devices import check_not_forked
 from tilewright.runtime.native import Executable
-from tilewright.runtime.program import OUT_OF_MEMORY, Program, TensorSpec
+from tilewright.runtime.program import OUT_OF_MEMORY, RUN_NUMBER, Program, TensorSpec
 from tilewright.runtime.twfile import read_program, write_program
 from tilewright.runtime.workspace import Workspace
 
@@ -31,13 +32,14 @@ class Model:
         threads = None if threads is None else checked_threads(threads)
         self._program = program
         self._engine = _OnGpu(program) if isinstance(program, GpuProgram) else _OnCpu(program, threads)
-        self._input_names = {spec.name for spec in program.inputs}
-        self._inputs = [(spec, np.dtype(spec.dtype)) for spec in program.inputs]
+        self._input_names = {spec.name for spec in self.inputs}
+        self._inputs = [(spec, np.dtype(spec.dtype)) for spec in self.inputs]
+        self._runs = itertools.count() if len(self.inputs) < len(program.inputs) else None
         self._is_open = any(spec.open_sizes for spec in program.inputs)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return self._program.inputs
+        return tuple(spec for spec in self._program.inputs if spec.name != RUN_NUMBER)
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
@@ -54,6 +56,8 @@ class Model:
             check_names(feeds, self.inputs)
         inputs = [as_input(feeds[spec.name], spec, dtype) for spec, dtype in self._inputs]
         sizes = open_sizes(inputs, self.inputs) if self._is_open else {}
+        if self._runs:
+            inputs.append(np.array(next(self._runs), np.int64))
         if isinstance(outputs := self._engine.run(inputs, sizes), str):
             shown = ", ".join(f"{name} is {n}" for name, n in sizes.items())
             raise InputError(f"{outputs} In this run {shown}." if sizes else outputs)

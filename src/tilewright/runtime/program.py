@@ -27,6 +27,7 @@ from numpy.typing import NDArray
 ENTRY = "tw_main"
 OUT_OF_MEMORY = -1
 BLOCK_FIELDS = 3
+RUN_NUMBER = ""  # names a last input, an int64 that counts the runs, if a program draws random numbers
 
 
 @dataclass(frozen=True)
