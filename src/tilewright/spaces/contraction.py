@@ -105,8 +105,7 @@ class ContractionSpace:
         problems = {replace(p, rows=rows): weight for rows, weight in counts.items()}
         sums = self.s.plan.nests[self.stage].stage.exprs[0].dtype
         vector_bytes = self.lanes * itemsize(sums if sums in INTEGERS else self.wide.dtype)
-        issues = INSTRUCTIONS[self._instruction].issues if self._instruction else 1
-        for tile in machine.tiles(self.cpu, max(counts), vectors, vector_bytes, issues):
+        for tile in machine.tiles(self.cpu, max(counts), vectors, vector_bytes, self._issues):
             if self.group < p.columns and vectors % tile.vectors:
                 continue
             blocks = machine.block_sizes(math.ceil(max(counts) / tile.rows), self.cpu.threads)
@@ -165,7 +164,8 @@ class ContractionSpace:
             sweep[-1], terms = s.split(stage, sweep[-1], self._terms, tail="peel")
             dot.append(terms)
         # Unrolled steps along a window share their inputs, and holding those would spill the sums.
-        unroll = 1 if taps and not self._in_blocks else _UNROLL
+        # So would LLVM's regrouping of integer additions, where they are instructions of their own.
+        unroll = 1 if (taps and not self._in_blocks) or self._issues > 1 else _UNROLL
         return passes, [*sweep[:-1], *s.split(stage, sweep[-1], unroll, tail="peel")], dot
 
     def _packed_layout(self, panel_width: int) -> Layout | None:
@@ -248,6 +248,10 @@ class ContractionSpace:
             if whole and deep and suits(dot, self.s.plan.nests[self.stage].stage, self.s.plan.kernel):
                 return name
         return None
+
+    @property
+    def _issues(self) -> int:
+        return INSTRUCTIONS[self._instruction].issues if self._instruction else 1
 
     @property
     def _terms(self) -> int:

@@ -38,9 +38,9 @@ def leaky_relu(node: OnnxNode, x: Value) -> Value:
 def softmax(node: OnnxNode, x: Value) -> Value:
     axis = node.axis(x, -1)
     if node.integer("opset") >= 13:
-        return node.apply(ops.softmax, x, axis=axis)
+        return node.apply(ops.softmax, x, axes=axis)
     rows = node.apply(ops.reshape, x, shape=(*x.shape[:axis], -1))
-    return node.apply(ops.reshape, node.apply(ops.softmax, rows, axis=axis), shape=x.shape)
+    return node.apply(ops.reshape, node.apply(ops.softmax, rows, axes=axis), shape=x.shape)
 
 
 def concat(node: OnnxNode) -> Value:
