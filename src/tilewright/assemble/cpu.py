@@ -4,9 +4,9 @@ from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from tilewright.assemble.constants import pack_constants, plain_bytes, specs_of, stored_bytes
+from tilewright.assemble.cpu_host import CpuHost
 from tilewright.assemble.entry import Entry
-from tilewright.assemble.order import Order
-from tilewright.assemble.places import Places
+from tilewright.assemble.order import Order, passed_on
 from tilewright.assemble.steps import Step
 from tilewright.codegen import CpuCode, compile_object, emit_entry
 from tilewright.codegen.blocks import BLOCK_FUNCTIONS
@@ -25,17 +25,21 @@ def link_for_cpu(graph: Graph, steps: Sequence[Step], cpu: Cpu) -> Program:
     weights, packed = packing.result()
     tensors = [*graph.inputs, *(value for _, value in graph.outputs)]
     given = {*graph.inputs, *(value for value in tensors if not symbols(*value.shape))}
-    regions = [region for inner in graph.nested() for region in inner.regions]
-    passed = [x for region in regions for x in (*region.outputs, *region.bodies[0].inputs)]
 
     nbytes: dict[Hashable, Size] = {s: s.in_graph(code.code.workspace_bytes) for s, code in codes.items()}
     nbytes |= {s.group.output: stored_bytes(*s.operands[-1]) for s in steps if s.group.output not in given}
-    nbytes |= {value: plain_bytes(value) for value in passed}
+    nbytes |= {value: plain_bytes(value) for value in passed_on(graph)}
     order, constants = Order(steps), byte_buffer("constants")
-    places = Places(tensors, nbytes, list(order.touches(graph)), cpu.l3 * 7 // 8 if cpu.threads > 1 else 0)
-    entry = Entry(order, places, {operand: access(constants, [at]) for operand, at in packed.items()})
-    function = Function((constants, places.arena, *places.given.values()), (), entry.whole(graph))
-    texts = [emit_entry(function, places.views), *[BLOCK_FUNCTIONS] * bool(places.blocks or regions)]
+    host = CpuHost(
+        tensors,
+        nbytes,
+        list(order.touches(graph)),
+        {operand: access(constants, [at]) for operand, at in packed.items()},
+        roomy=cpu.l3 * 7 // 8 if cpu.threads > 1 else 0,
+    )
+    entry = Entry(order, host)
+    function = Function((constants, host.arena, *host.given.values()), (), entry.whole(graph))
+    texts = [emit_entry(function, host.views), *[BLOCK_FUNCTIONS] * bool(host.blocks or graph.regions)]
     scratch = [step.in_graph(code.code.scratch_bytes) for step, code in codes.items()]
     return Program(
         cpu.triple,
@@ -43,9 +47,9 @@ def link_for_cpu(graph: Graph, steps: Sequence[Step], cpu: Cpu) -> Program:
         (*objects, *(compile_object(text, cpu) for text in texts)),
         *specs_of(graph),
         constants=weights,
-        arena_bytes=places.arena_bytes,
+        arena_bytes=host.arena_bytes,
         scratch_bytes=max((n for n in scratch if isinstance(n, int)), default=0),
         failures=tuple(entry.failures),
         threads=cpu.threads,
-        blocks=places.blocks,
+        blocks=host.blocks,
     )

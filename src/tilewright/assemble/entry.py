@@ -1,45 +1,63 @@
-"""The body of a CPU program's entry function: sizes, memory, calls of kernels, branches and loops."""
+"""What the host does in a run, as loops: it works out sizes, calls kernels, branches and repeats."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from tilewright.assemble.constants import plain_bytes
 from tilewright.assemble.order import Order
-from tilewright.assemble.places import Places
 from tilewright.assemble.steps import Step
-from tilewright.codegen import CpuCode
-from tilewright.codegen.function import TENSORS
-from tilewright.graph.graph import Graph, Value
+from tilewright.graph.graph import Check, Graph, Value
 from tilewright.graph.regions import Branch, Loop
 from tilewright.graph.sizes import Requirement, Symbol
-from tilewright.ir.expr import all_of, op
-from tilewright.ir.index import Size, Var, index, symbols
-from tilewright.ir.layout import Layout
-from tilewright.ir.loops import Access, Block, Call, Fail, If, Let, Statement, Store, While, access, when
+from tilewright.ir.expr import all_of, load, op
+from tilewright.ir.index import Size, Var, index
+from tilewright.ir.loops import Access, Block, Fail, If, Let, Statement, Store, While, when
 from tilewright.ir.node import Expr
+
+
+class Host(Protocol):
+    """How a kind of device keeps values and runs kernels."""
+
+    def size_entry(self, position: int) -> Access:
+        """One of the sizes that the program and its caller exchange."""
+
+    def new_cell(self) -> Access:
+        """An int64 that outlives a region."""
+
+    def on_host(self, expr: Expr) -> Expr:
+        """A formula that reads small values, with each read from where it lies."""
+
+    def reserve(self, value: Value) -> Block: ...
+
+    def call(self, step: Step) -> Block: ...
+
+    def copy(self, source: Value, target: Value, nbytes: Size, offset: Size = 0) -> Block:
+        """It makes room in the target, whose first `offset` bytes stay."""
+
+    def hand_over(self, position: int, output: Value) -> Block:
+        """Tell the caller where an output is. Positions count the inputs too."""
+
+    def defers(self, check: Check) -> bool:
+        """Whether the runtime looks at a check by itself, after the run."""
 
 
 @dataclass
 class Entry:
     order: Order
-    places: Places
-    constants: Mapping[tuple[Value, Layout], Access]
+    host: Host
     failures: dict[str, int] = field(default_factory=dict)  # each message's status
 
     def whole(self, graph: Graph) -> Block:
         """The sizes that are exchanged are the inputs' symbols, and then the open sizes of the outputs."""
-        places = self.places
+        host = self.host
         given = dict.fromkeys(n for value in graph.inputs for n in value.shape if isinstance(n, Var))
         found = [n for _, value in graph.outputs for n in value.shape if not isinstance(n, int)]
         return (
-            *(Let(var, places.size_entry(k)) for k, var in enumerate(given)),
+            *(Let(var, host.size_entry(k)) for k, var in enumerate(given)),
             *self.block(graph),
-            *(Store((places.size_entry(k),), (n,)) for k, n in enumerate(found, len(given))),
-            *(
-                Store((access(TENSORS, [k]),), (places.address(value),))
-                for k, (_, value) in enumerate(graph.outputs, len(graph.inputs))
-                if symbols(*value.shape)
-            ),
+            *(Store((host.size_entry(k),), (n,)) for k, n in enumerate(found, len(given))),
+            *(x for k, (_, y) in enumerate(graph.outputs, len(graph.inputs)) for x in host.hand_over(k, y)),
         )
 
     def block(self, graph: Graph) -> Iterator[Statement]:
@@ -48,9 +66,11 @@ class Entry:
                 case Step():
                     yield from self._step(action)
                 case Symbol(var, expr):
-                    yield Let(var, self.places.on_host(expr))
+                    yield Let(var, self.host.on_host(expr))
                 case Requirement(expr, message):
-                    yield from self._require(self.places.on_host(expr), message)
+                    yield from self._require(self.host.on_host(expr), message)
+                case Check(failed, message) if not self.host.defers(action):
+                    yield from self._require(self.host.on_host(op("not", load(failed, []))), message)
                 case Branch():
                     yield from self._branch(action)
                 case Loop():
@@ -61,17 +81,8 @@ class Entry:
         return when(condition, tuple, lambda: (Fail(status),))
 
     def _step(self, step: Step) -> Block:
-        places, code, output = self.places, step.kernel.code, step.group.output
-        assert isinstance(code, CpuCode)
-        operands = [self.constants[x] if x in self.constants else places.start(x[0]) for x in step.operands]
-        sizes = [index(step.in_graph(var)) for var in code.function.sizes]
-        call = (
-            *places.reserve(step),
-            *places.reserve_scratch(step.in_graph(code.code.scratch_bytes)),
-            Call(code.object[0], (*operands, places.start(step), *sizes)),
-        )
-        has_elements = all_of([op("lt", index(0), index(n)) for n in output.shape])
-        return (*places.reserve(output), *when(has_elements, lambda: call))
+        has_elements = all_of([op("lt", index(0), index(n)) for n in step.group.output.shape])
+        return (*self.host.reserve(step.group.output), *when(has_elements, lambda: self.host.call(step)))
 
     def _branch(self, branch: Branch) -> Block:
         assert branch.control is not None
@@ -86,7 +97,7 @@ class Entry:
         (body,), count = loop.bodies, len(loop.inputs)
         results = [value for _, value in body.outputs]
         finals, stacks = loop.outputs[:count], loop.outputs[count:]
-        trips, going = self.places.new_cell(), self.places.new_cell()
+        trips, going = self.host.new_cell(), self.host.new_cell()
         varying, after = self._cells(body.inputs, loop.varying), self._cells(loop.outputs, loop.symbols)
         trip = (
             Let(loop.step, trips),
@@ -117,18 +128,18 @@ class Entry:
             if m in cells:
                 same = op("or", op("eq", loop.step, index(0)), op("eq", cells[m], index(n)))
                 yield from (*self._require(same, message), Store((cells[m],), (index(n),)))
-        yield from self.places.copy(row, stack, plain_bytes(row), loop.step * plain_bytes(row))
+        yield from self.host.copy(row, stack, plain_bytes(row), loop.step * plain_bytes(row))
 
     def _cells(self, values: Sequence[Value], new: frozenset[Var]) -> dict[Size, Access]:
         return {
-            n: self.places.new_cell() for n in dict.fromkeys(n for x in values for n in x.shape) if n in new
+            n: self.host.new_cell() for n in dict.fromkeys(n for x in values for n in x.shape) if n in new
         }
 
     def _assign(
         self, sources: Sequence[Value], targets: Sequence[Value], cells: Mapping[Size, Access]
     ) -> Iterator[Statement]:
         for source, target in zip(sources, targets):
-            yield from self.places.copy(source, target, plain_bytes(source))
+            yield from self.host.copy(source, target, plain_bytes(source))
             yield from (
                 Store((cells[m],), (index(n),)) for n, m in zip(source.shape, target.shape) if m in cells
             )

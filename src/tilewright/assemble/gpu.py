@@ -2,44 +2,64 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
-from tilewright.assemble.constants import pack_constants, stored_bytes
+from tilewright.assemble.constants import pack_constants, plain_bytes, specs_of, stored_bytes
+from tilewright.assemble.entry import Entry
+from tilewright.assemble.gpu_host import GpuHost
+from tilewright.assemble.order import Order, passed_on
 from tilewright.assemble.steps import Step
 from tilewright.codegen.gpu.code import GpuCall, GpuCode, link_calls
-from tilewright.errors import UnsupportedError
+from tilewright.codegen.gpu.copying import copy_kernel
 from tilewright.graph.graph import Graph
 from tilewright.graph.memory import plan_buffers
-from tilewright.ir.index import known
-from tilewright.runtime import TensorSpec
-from tilewright.runtime.gpu import GpuProgram
+from tilewright.ir.index import Size, known, symbols, typical
+from tilewright.runtime.gpu import GpuProgram, Launch
 from tilewright.target import Gpu
 
 
 def link_for_gpu(graph: Graph, steps: Sequence[Step], gpu: Gpu) -> GpuProgram:
-    if graph.effects or any(node.symbols for node in graph.nodes):
-        raise UnsupportedError("on a GPU, sizes must be known at compile time. Give input_shapes.")
     weights, packed = pack_constants(steps)
     codes = {step: step.kernel.code for step in steps if isinstance(step.kernel.code, GpuCode)}
-    given = (*graph.inputs, *(value for _, value in graph.outputs))
-    sizes: dict[Hashable, int] = {}
-    touched: list[list[Hashable]] = []
+    given, order = (*graph.inputs, *(value for _, value in graph.outputs)), Order(steps)
+    nbytes: dict[Hashable, Size] = {value: plain_bytes(value) for value in (*given, *passed_on(graph))}
+    operands: dict[Hashable, list[Hashable]] = {}
     for step, code in codes.items():
-        own = {(step, buffer): known(buffer.nbytes) for buffer in code.function.temporaries}
-        sizes.update(own.items())
-        if step.group.output not in given:
-            sizes[step.group.output] = known(stored_bytes(*step.operands[-1]))
-        touched.append([*(x if x in packed else x[0] for x in step.operands), *own])
-    homes, temporaries = plan_buffers([*touched, [check.failed for check in graph.checks]], sizes)
+        own = {(step, buffer): step.in_graph(buffer.nbytes) for buffer in code.function.temporaries}
+        nbytes.update([*own.items(), (step.group.output, stored_bytes(*step.operands[-1]))])
+        operands[step] = [*(x if x in packed else x[0] for x in step.operands), *own]
+    touches = [operands.get(items[-1], items) for items in order.touches(graph) if items]
+    guesses = {item: typical(n) for item, n in nbytes.items() if item not in given}
+    homes, temporaries = plan_buffers([*touches, [check.failed for check in graph.checks]], guesses)
 
     numbers: dict[Hashable, int] = {item: number for number, item in enumerate((*given, *packed))}
     numbers |= {item: len(given) + len(packed) + home for item, home in homes.items()}
-    calls = [GpuCall(code, [numbers[item] for item in items]) for code, items in zip(codes.values(), touched)]
-    return replace(
-        link_calls(calls, gpu, {}),
-        inputs=tuple(TensorSpec(value.name, value.sizes, value.dtype) for value in graph.inputs),
-        outputs=tuple(TensorSpec(name, value.sizes, value.dtype) for name, value in graph.outputs),
+    calls = [GpuCall(code, [numbers[item] for item in operands[step]]) for step, code in codes.items()]
+    scripted = graph.effects or symbols(*(n for x in given for n in x.shape))
+    inputs, outputs = specs_of(graph)
+    program = replace(
+        link_calls(calls, gpu, None if scripted else {}),
+        inputs=inputs,
+        outputs=outputs,
         constants=weights,
         constant_spans=tuple((start, known(stored_bytes(*operand))) for operand, start in packed.items()),
         temporaries=tuple(temporaries),
         failures=tuple((numbers[check.failed], check.message) for check in graph.checks),
+    )
+    if not scripted:
+        return program
+    firsts = accumulate((len(code.function.launches) for code in codes.values()), initial=0)
+    entry = Entry(order, host := GpuHost(numbers, nbytes, dict(zip(codes, firsts)), graph.checks))
+    script = host.script(entry.whole(graph))
+    copies = [Launch(len(program.kernels), (1, 1, 1), pair, (0, 0)) for pair in reversed(host.copies)]
+    fixed = [0] * len(temporaries)
+    for item, home in homes.items():
+        fixed[home] = max(fixed[home], n if isinstance(n := nbytes[item], int) else 0)
+    return replace(
+        program,
+        kernels=(*program.kernels, copy_kernel(gpu)) if copies else program.kernels,
+        launches=(*program.launches, *copies),
+        temporaries=tuple(fixed),
+        script=script,
+        refusals=tuple(entry.failures),
     )

@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilewright.assemble.steps import Step
-from tilewright.graph.graph import Effect, Graph, Region, Value, needs
-from tilewright.graph.sizes import Requirement
-from tilewright.ir.expr import load, op
+from tilewright.graph.graph import Check, Effect, Graph, Region, Value, needs
 
-Action: TypeAlias = Step | Effect
+Action: TypeAlias = Step | Effect | Check
 
 
 @dataclass(frozen=True)
@@ -31,11 +29,7 @@ class Order:
         effects = deque((effect, needs(effect)) for effect in graph.effects)
         checks = list(graph.checks)
         while True:
-            yield from (
-                Requirement(op("not", load(c.failed, [])), c.message)
-                for c in checks
-                if c.failed not in missing
-            )
+            yield from (check for check in checks if check.failed not in missing)
             checks = [check for check in checks if check.failed in missing]
             if effects and missing.isdisjoint(effects[0][1]):
                 yield (effect := effects.popleft()[0])
@@ -59,5 +53,11 @@ class Order:
                     yield from self.touches(body)
                 yield [*held]
             else:
-                yield [*needs(action)]
+                yield [action.failed] if isinstance(action, Check) else [*needs(action)]
         yield [value for _, value in graph.outputs]
+
+
+def passed_on(graph: Graph) -> list[Value]:
+    """The values that the host writes, by copying: those that regions carry and give."""
+    regions = [region for inner in graph.nested() for region in inner.regions]
+    return [value for region in regions for value in (*region.outputs, *region.bodies[0].inputs)]

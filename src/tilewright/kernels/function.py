@@ -18,7 +18,7 @@ from tilewright.ir.stage import Kernel, Tensor
 from tilewright.kernels.arguments import as_array, check_not_negative, find_sizes, shape_of
 from tilewright.runtime import Executable, Program, TensorSpec, write_program
 from tilewright.runtime.gpu import GpuExecutable, GpuProgram
-from tilewright.runtime.model import new_array
+from tilewright.runtime.memory import new_array
 from tilewright.schedule import Schedule
 from tilewright.target import Device, Gpu
 

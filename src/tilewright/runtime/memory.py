@@ -1,15 +1,19 @@
-"""Page-aligned memory for constants, arenas and scratch."""
+"""Page-aligned memory for constants, arenas and scratch, and aligned memory for outputs."""
 
 import contextlib
+import math
 import mmap
 import sys
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from tilewright.errors import Error
 
 HUGE_PAGE = 2 << 20
+_CACHE_LINE = 64
+_WORTH_ALIGNING = 4096  # bytes; below this, aligning costs more than the split stores that it saves
 
 
 def allocate(nbytes: int) -> NDArray[np.uint8]:
@@ -25,6 +29,18 @@ def allocate(nbytes: int) -> NDArray[np.uint8]:
     with contextlib.suppress(OSError):  # a kernel built without them
         region.madvise(advice, start, length)
     return whole[start : start + nbytes]
+
+
+def new_array(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Memory for an output."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    try:
+        if nbytes < _WORTH_ALIGNING:
+            return np.empty(shape, dtype)
+        raw = np.empty(nbytes + _CACHE_LINE, np.uint8)
+    except (MemoryError, ValueError) as error:
+        raise Error(f"out of memory for an output of shape {shape}. Use smaller input shapes.") from error
+    return np.ndarray(shape, dtype, raw.data, -raw.ctypes.data % _CACHE_LINE)
 
 
 def round_up(size: int, unit: int) -> int:

@@ -2,27 +2,25 @@
 
 import dataclasses
 import itertools
-import math
 import os
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tilewright.errors import Error, InputError
 from tilewright.runtime.cores import available_threads, checked_threads
 from tilewright.runtime.feeds import as_input, check_names, open_sizes
 from tilewright.runtime.gpu import GpuExecutable, GpuProgram
 from tilewright.runtime.gpu.devices import check_not_forked
+from tilewright.runtime.gpu.scripted import ScriptedExecutable
+from tilewright.runtime.memory import new_array
 from tilewright.runtime.native import Executable
 from tilewright.runtime.program import OUT_OF_MEMORY, RUN_NUMBER, Program, TensorSpec
 from tilewright.runtime.twfile import read_program, write_program
 from tilewright.runtime.workspace import Workspace
-
-_CACHE_LINE = 64
-_WORTH_ALIGNING = 4096  # bytes; below this, aligning costs more than the split stores that it saves
 
 
 class Model:
@@ -109,18 +107,21 @@ class _OnGpu:
 
     def __init__(self, program: GpuProgram) -> None:
         self._program = program
-        self._executable: GpuExecutable | None = None
+        self._executable: GpuExecutable | ScriptedExecutable | None = None
         self._opening = threading.Lock()
 
-    def open(self) -> GpuExecutable:
+    def open(self) -> GpuExecutable | ScriptedExecutable:
         check_not_forked(self._program.kind)  # first, since a fork may have left the lock held
         with self._opening:
-            self._executable = self._executable or GpuExecutable(self._program)
+            kind = GpuExecutable if self._program.script is None else ScriptedExecutable
+            self._executable = self._executable or kind(self._program)
             return self._executable
 
     def run(self, inputs: Sequence[NDArray[Any]], sizes: Mapping[str, int]) -> list[NDArray[Any]] | str:
+        if isinstance(executable := self._executable or self.open(), ScriptedExecutable):
+            return executable.run(inputs, [*sizes.values()])
         outputs = [new_array(spec.shape_with(), spec.dtype) for spec in self._program.outputs]
-        return (self._executable or self.open()).run(inputs, outputs) or outputs
+        return executable.run(inputs, outputs) or outputs
 
     def __str__(self) -> str:
         return f"on {self._program.kind} device {self._program.device}"
@@ -142,15 +143,3 @@ def load(path: str | os.PathLike[str], threads: int | None = None, *, device: in
     if isinstance(model._engine, _OnGpu):
         model._engine.open()
     return model
-
-
-def new_array(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Memory for an output."""
-    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    try:
-        if nbytes < _WORTH_ALIGNING:
-            return np.empty(shape, dtype)
-        raw = np.empty(nbytes + _CACHE_LINE, np.uint8)
-    except (MemoryError, ValueError) as error:
-        raise Error(f"out of memory for an output of shape {shape}. Use smaller input shapes.") from error
-    return np.ndarray(shape, dtype, raw.data, -raw.ctypes.data % _CACHE_LINE)

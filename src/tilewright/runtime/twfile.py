@@ -108,6 +108,8 @@ def _gpu_parts(program: GpuProgram) -> tuple[Sequence[bytes], dict[str, Any]]:
         "constant_spans": program.constant_spans,
         "temporaries": program.temporaries,
         "needs_float64": program.needs_float64,
+        "script": program.script,
+        "refusals": program.refusals,
     }
 
 
@@ -127,6 +129,8 @@ def _gpu_program(header: Any, code: Sequence[bytes], constants: NDArray[np.uint8
         temporaries=tuple(header["temporaries"]),
         failures=tuple(map(tuple, header["failures"])),
         needs_float64=header["needs_float64"],
+        script=header.get("script"),
+        refusals=tuple(header.get("refusals", ())),
     )
 
 

@@ -60,15 +60,15 @@ class GpuCall:
     buffers: Sequence[int]  # the program's, for the kernel's inputs, outputs and temporaries
 
 
-def link_calls(calls: Sequence[GpuCall], gpu: Gpu, sizes: Mapping[Var, int]) -> GpuProgram:
-    """The kernels and launches of a program that has no buffers yet."""
+def link_calls(calls: Sequence[GpuCall], gpu: Gpu, sizes: Mapping[Var, int] | None) -> GpuProgram:
+    """The kernels and launches of a program that has no buffers yet. With no `sizes`, they are templates."""
     kernels: dict[GpuKernel, int] = {}
     launches = []
     for call in calls:
         function = call.code.function
         numbers = dict(zip((*function.buffers, *function.temporaries), call.buffers))
         for loops, binary in zip(function.launches, call.code.binaries):
-            x, y, z = (resolve(n, sizes) for n in loops.grid)
+            x, y, z = (1 if sizes is None else resolve(n, sizes) for n in loops.grid)
             kernel = GpuKernel(
                 kernel_name(loops),
                 binary.image,
@@ -78,7 +78,7 @@ def link_calls(calls: Sequence[GpuCall], gpu: Gpu, sizes: Mapping[Var, int]) -> 
                 loops.overlaps,
             )
             buffers = tuple(numbers[buffer] for buffer in loops.function.buffers)
-            given = tuple(sizes[var] for var in loops.function.sizes)
+            given = tuple(0 if sizes is None else sizes[var] for var in loops.function.sizes)
             if min(x, y, z) > 0:
                 launches.append(Launch(kernels.setdefault(kernel, len(kernels)), (x, y, z), buffers, given))
     codes = dict.fromkeys(call.code for call in calls)

@@ -38,7 +38,7 @@ class GpuExecutable:
         self._nbytes = [*tensors, *(nbytes for _, nbytes in program.constant_spans), *program.temporaries]
         self._driver = driver_for(program.kind)(program.device)
         # Not at exit, when a daemon thread may still be running a model.
-        close = weakref.finalize(self, _close, self._driver, program.kind)
+        close = weakref.finalize(self, close_driver, self._driver, program.kind)
         close.atexit = False
         try:
             self._load(len(tensors))
@@ -122,7 +122,7 @@ class GpuExecutable:
             return self._timers[calls, repeats]() / repeats
 
 
-def _close(driver: Driver, kind: GpuKind) -> None:
+def close_driver(driver: Driver, kind: GpuKind) -> None:
     if is_forked(kind):
         _inherited.append(driver)
     else:

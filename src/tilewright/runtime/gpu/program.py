@@ -5,7 +5,7 @@ its buffers and then its sizes as 64-bit integers. In Metal, each of those has t
 """
 
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from tilewright.runtime.program import TensorSpec
 
 GpuKind: TypeAlias = Literal["cuda", "rocm", "metal", "opencl"]
 Triple: TypeAlias = tuple[int, int, int]  # x, y, z
+Script: TypeAlias = list[Any]  # as in `script.py`
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class GpuProgram:
     Buffers are numbered: the inputs, the outputs, the constants, and then the temporaries. A run fails
     with the first of `failures` whose buffer starts with a byte that is not 0. Kernels stay inside their
     buffers whatever the data, so that is looked at only after the last launch.
+
+    With a `script`, the launches are templates, and it says which to make, with what grids and sizes.
     """
 
     kind: GpuKind
@@ -55,3 +58,5 @@ class GpuProgram:
     failures: tuple[tuple[int, str], ...] = ()  # (buffer, message)
     needs_float64: bool = False
     device: int = 0  # the ordinal to run on, among the devices of its kind
+    script: Script | None = None
+    refusals: tuple[str, ...] = ()  # why the script fails

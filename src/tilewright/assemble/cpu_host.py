@@ -1,4 +1,4 @@
-"""Where a CPU's program keeps each value.
+"""Where a CPU's program keeps each value, and how it calls a kernel.
 
 What has a known size lies in the arena. The rest takes turns in blocks, which grow when a run needs more
 and keep their memory for the next run.
@@ -7,9 +7,11 @@ and keep their memory for the next run.
 from collections.abc import Hashable, Mapping, Sequence
 from functools import reduce
 
+from tilewright.assemble.steps import Step
+from tilewright.codegen import CpuCode
 from tilewright.codegen.blocks import COPY, RESERVE
-from tilewright.codegen.function import CONTEXT, pointer_to
-from tilewright.graph.graph import Value
+from tilewright.codegen.function import CONTEXT, TENSORS, pointer_to
+from tilewright.graph.graph import Check, Value
 from tilewright.graph.memory import plan_arena, plan_buffers
 from tilewright.graph.sizes import LARGEST
 from tilewright.ir.expr import Load, cast, const, op
@@ -27,7 +29,7 @@ def words(name: str) -> Buffer:
     return Buffer(name, (0,), "int64", (1,), 0)
 
 
-class Places:
+class CpuHost:
     """`given` are the inputs and outputs, and `nbytes` has the size of all that the caller does not hold."""
 
     def __init__(
@@ -35,10 +37,11 @@ class Places:
         given: Sequence[Value],
         nbytes: Mapping[Hashable, Size],
         touches: list[list[Hashable]],
+        packed: Mapping[tuple[Value, Layout], Access],
         roomy: int,
     ) -> None:
         self.arena, self.given = byte_buffer("arena"), {value: byte_buffer(value.name) for value in given}
-        self.nbytes, self.views = nbytes, dict[Buffer, Expr]()
+        self.nbytes, self.packed, self.views = nbytes, packed, dict[Buffer, Expr]()
         fixed = {item: n for item, n in nbytes.items() if isinstance(n, int)}
         self.offsets, self.arena_bytes = plan_arena(touches, fixed, roomy)
         guesses = {item: typical(n) for item, n in nbytes.items() if item not in fixed}
@@ -60,19 +63,15 @@ class Places:
         return self._field(self.numbers[item], 0)
 
     def size_entry(self, position: int) -> Access:
-        """One of the sizes that the program and its caller exchange."""
         self.views[self._sizes] = pointer_to(access(CONTEXT, [_SIZES]))
         return access(self._sizes, [position])
 
     def new_cell(self) -> Access:
-        """An int64 that outlives a region."""
         self.views[cell := words("cell")] = access(self.arena, [self.arena_bytes])
         self.arena_bytes += 8
         return access(cell, [0])
 
     def on_host(self, expr: Expr) -> Expr:
-        """A formula that reads small values, with each read from where it lies."""
-
         def rule(x: Expr) -> Expr:
             if not isinstance(x, Load):
                 return x
@@ -93,7 +92,28 @@ class Places:
         room = self.reserve(target, offset + nbytes, kept=offset)
         return (*room, Call(COPY, (self.start(target, offset), self.start(source), index(nbytes))))
 
-    def reserve_scratch(self, nbytes: Size) -> Block:
+    def call(self, step: Step) -> Block:
+        code = step.kernel.code
+        assert isinstance(code, CpuCode)
+        operands = [self.packed[x] if x in self.packed else self.start(x[0]) for x in step.operands]
+        sizes = [index(step.in_graph(var)) for var in code.function.sizes]
+        return (
+            *self.reserve(step),
+            *self._reserve_scratch(step.in_graph(code.code.scratch_bytes)),
+            Call(code.object[0], (*operands, self.start(step), *sizes)),
+        )
+
+    def hand_over(self, position: int, output: Value) -> Block:
+        return (
+            (Store((access(TENSORS, [position]),), (self.address(output),)),)
+            if output in self.numbers
+            else ()
+        )
+
+    def defers(self, check: Check) -> bool:
+        return False
+
+    def _reserve_scratch(self, nbytes: Size) -> Block:
         """Give each thread at least that much. It takes the block after the planned ones."""
         if isinstance(nbytes, int):
             return ()
