@@ -1,7 +1,8 @@
 import numpy as np
 import onnx
 import pytest
-from onnx_builder import check_model, check_node, randn
+from onnx_builder import Builder, check_model, check_node, randn
+from open_sizes import check_at_sizes
 
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontend import describe_model, import_model
@@ -76,13 +77,12 @@ def test_an_unsupported_operator_inside_a_function_is_named():
 
 def test_an_operator_with_a_body_refuses_an_unknown_attribute():
     with pytest.raises(UnsupportedError, match="'novel'"):
-        check_node("AffineGrid", randn(1, 2, 3), [1, 1, 2, 2], novel=1, expected=X)
+        check_node("HannWindow", np.int64(4), novel=1, expected=X)
 
 
 @pytest.mark.parametrize(
     ("op", "inputs", "attrs"),
     [
-        ("AffineGrid", [randn(2, 2, 3), [2, 1, 3, 5]], {"align_corners": 1}),
         (
             "Attention",
             [randn(2, 4, 5, 8), randn(2, 2, 5, 8), randn(2, 2, 5, 6)],
@@ -99,3 +99,21 @@ def test_an_operator_with_a_body_refuses_an_unknown_attribute():
 )
 def test_operators_defined_by_a_body(op, inputs, attrs):
     check_node(op, *inputs, **attrs)
+
+
+def test_one_build_of_attention_serves_a_prefill_and_each_step_after_it():
+    b, empty = Builder(23), np.float32(0)
+    shapes = {
+        "q": ["b", 4, "new", 8],
+        "k": ["b", 2, "new", 8],
+        "v": ["b", 2, "new", 8],
+        "mask": ["new", "all"],
+    }
+    shapes |= {"keys": ["b", 2, "past", 8], "values": ["b", 2, "past", 8]}
+    model = b.model(*b.node("Attention", *(b.input(empty, *pair) for pair in shapes.items()), outputs=3))
+    runs = [{"b": 2, "new": new, "past": past, "all": new + past} for new, past in ((5, 0), (1, 5), (2, 17))]
+    feeds = [
+        {name: randn(*(run.get(d, d) for d in dims)) + i / 4 for i, (name, dims) in enumerate(shapes.items())}
+        for run in runs
+    ]
+    check_at_sizes(model, feeds)

@@ -10,7 +10,7 @@ from tilewright import te
 from tilewright.ir.index import Size
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
-from tilewright.ops.sampling import Tap, sample, taps_around, weighted_pixels
+from tilewright.ops.sampling import Tap, taps_around, weighted_pixels
 
 
 def aligned_bins(boxes: Tensor, *, bins: Sequence[int], scale: float, half_pixel: bool) -> Tensor:
@@ -37,27 +37,28 @@ def roi_align(
 ) -> Tensor:
     """Each bin's mean of `samples` squared points or, if `adaptive`, of one for each pixel of its sides.
 
+    `x` and the result have their channels last, so that a sample's arithmetic serves a vector of them.
     As ONNX has it, the mode "max" takes the greatest weighted pixel, and not the greatest sample.
     """
     steps = [te.reduce_axis(samples, name) for name in ("sy", "sx")]
 
-    def element(box: Term, c: Term, *at: Term) -> Term:
+    def element(box: Term, i: Term, j: Term, c: Term) -> Term:
         taps: list[list[Tap]] = []
         total, taken, near = te.const(1, x.dtype), te.const(True, "bool"), te.const(True, "bool")
-        for axis, (place, step, n) in enumerate(zip(at, steps, x.shape[2:])):
+        for axis, (place, step, n) in enumerate(zip((i, j), steps, x.shape[1:3])):
             start, length, edge = spans[box, axis, 0], spans[box, axis, 1], te.const(n, x.dtype)
             count = te.maximum(te.ceil(length), 0) if adaptive else te.const(samples, x.dtype)
             position = start + place.astype(x.dtype) * length + (step.astype(x.dtype) + 0.5) * length / count
             taps.append(taps_around(te.minimum(te.maximum(position, 0), edge - 1)))
             total, taken = total * count, taken & (step.astype(x.dtype) < count)
             near = near & (position >= -1) & (position <= edge)
-        leading = [images[box], c]
+        first, *others = weighted_pixels(lambda *pixel: x[(images[box], *pixel, c)], taps)
         if mode == "avg":
-            return te.sum(te.select(taken & near, sample(x, leading, taps), 0), steps) / te.maximum(total, 1)
-        value = te.select(near, reduce(te.maximum, weighted_pixels(x, leading, taps)), 0)
+            return te.sum(te.select(taken & near, sum(others, first), 0), steps) / te.maximum(total, 1)
+        value = te.select(near, reduce(te.maximum, others, first), 0)
         return te.select(total > 0, te.max(te.select(taken, value, te.limits(x.dtype)[0]), steps), 0)
 
-    return te.compute((spans.shape[0], x.shape[1], *bins), element, "roi_align")
+    return te.compute((spans.shape[0], *bins, x.shape[3]), element, "roi_align")
 
 
 def whole_bins(boxes: Tensor, *, axis: int, bins: int, scale: float, size: Size) -> Tensor:

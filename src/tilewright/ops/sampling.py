@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tilewright import te
@@ -37,16 +37,16 @@ def taps_around(position: Term, mode: str = "linear") -> list[Tap]:
     return [Tap(pixel + step, cubic_weight(abs(fraction - step), -0.75)) for step in range(-1, 3)]
 
 
-def weighted_pixels(x: Tensor, leading: Sequence[Term], taps: Sequence[Sequence[Tap]]) -> list[Term]:
-    """The terms of a sample, given the taps along each spatial axis. Beyond the edges a pixel is 0."""
+def weighted_pixels(read: Callable[..., Term], taps: Sequence[Sequence[Tap]]) -> list[Term]:
+    """The terms of a sample, given the taps along each spatial axis."""
     return [
-        math.prod((tap.weight for tap in corner), start=x.padded([*leading, *(t.pixel for t in corner)], 0))
+        math.prod((tap.weight for tap in corner), start=read(*(tap.pixel for tap in corner)))
         for corner in itertools.product(*taps)
     ]
 
 
-def sample(x: Tensor, leading: Sequence[Term], taps: Sequence[Sequence[Tap]]) -> Term:
-    first, *others = weighted_pixels(x, leading, taps)
+def _sample(x: Tensor, n: Term, c: Term, taps: Sequence[Sequence[Tap]]) -> Term:
+    first, *others = weighted_pixels(lambda *pixel: x.padded([n, c, *pixel], 0), taps)
     return sum(others, first)
 
 
@@ -77,9 +77,24 @@ def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding: str, align_corne
         taps = [along(grid[(n, *at, len(sizes) - 1 - d)], size) for d, size in enumerate(sizes)]
         if mode == "nearest":
             return x.padded([n, c, *(only.pixel for (only,) in taps)], 0)
-        return sample(x, [n, c], taps)
+        return _sample(x, n, c, taps)
 
     return te.compute((*x.shape[:2], *grid.shape[1:-1]), element, "grid_sample")
+
+
+def affine_grid(theta: Tensor, *, sizes: Sequence[Size], align_corners: bool) -> Tensor:
+    """The grid for `grid_sample` that maps each place by its image's matrix, (rank, rank + 1)."""
+
+    def element(n: Term, *at: Term) -> Term:
+        *place, row = at
+        total = theta[n, row, len(sizes)]
+        for column, (i, size) in enumerate(zip(place[::-1], sizes[::-1])):
+            x, length = i.astype(theta.dtype), te.const(size, theta.dtype)
+            normal = 2 * x / te.maximum(length - 1, 1) - 1 if align_corners else (2 * x + 1) / length - 1
+            total = total + theta[n, row, column] * normal
+        return total
+
+    return te.compute((theta.shape[0], *sizes, len(sizes)), element, "affine_grid")
 
 
 def deformed_columns(
@@ -114,7 +129,7 @@ def deformed_columns(
             pixel.astype(x.dtype) + offsets[(n, which * len(sizes) + d, *at)]
             for d, pixel in enumerate(slides.source(at, steps))
         ]
-        value = sample(x, [n, c], [taps_around(position) for position in positions])
+        value = _sample(x, n, c, [taps_around(position) for position in positions])
         return value if mask is None else value * mask[(n, which, *at)]
 
     return te.compute((batch, channels * count, *places), element, "deformed_columns")

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from onnx_builder import check_node, one_node, randn, run_onnxruntime
-from open_sizes import check_open_node
+from onnx_builder import Builder, check_node, one_node, randn, run_onnxruntime
+from open_sizes import check_at_sizes, check_open_node
 
 import tilewright as tw
 
@@ -39,12 +39,40 @@ def test_grid_sample_at_open_sizes():
     ],
 )
 def test_roi_align_of_small_large_and_stray_boxes(attrs):
-    check_node("RoiAlign", X, BOXES, IMAGES, output_height=2, output_width=3, spatial_scale=0.5, **attrs)
+    model, feeds = one_node(
+        "RoiAlign", X, BOXES, IMAGES, output_height=2, output_width=3, spatial_scale=0.5, **attrs
+    )
+    check_at_sizes(model, [feeds, feeds | {"x1": BOXES / 4}])
 
 
 def test_max_roi_pool():
     boxes = np.column_stack([IMAGES, BOXES]).astype("float32")
-    check_node("MaxRoiPool", X, boxes, pooled_shape=[2, 3], spatial_scale=0.5)
+    model, feeds = one_node("MaxRoiPool", X, boxes, pooled_shape=[2, 3], spatial_scale=0.5)
+    check_at_sizes(model, [feeds])
+
+
+def test_there_may_be_any_number_of_boxes():
+    b = Builder()
+    inputs = (
+        b.input(X, "x", ["n", 3, "h", "w"]),
+        b.input(BOXES, "boxes", ["r", 4]),
+        b.input(IMAGES, "images", ["r"]),
+    )
+    model = b.model(b.node("RoiAlign", *inputs, output_height=2, output_width=2))
+    check_at_sizes(model, [{"x": X, "boxes": BOXES[:r], "images": IMAGES[:r]} for r in (3, 0, 1)])
+
+
+@pytest.mark.parametrize(("rank", "corners"), [(2, 0), (3, 1)])
+def test_an_affine_grid_for_any_batch(rank, corners):
+    b = Builder()
+    theta, size = (
+        b.input(randn(1), "theta", ["n", rank, rank + 1]),
+        b.input(np.int64([1] * (rank + 2)), "size"),
+    )
+    feeds = [
+        {"theta": randn(n, rank, rank + 1), "size": np.int64([n, 1, 3, 2 + n, 2][: rank + 2])} for n in (1, 3)
+    ]
+    check_at_sizes(b.model(b.node("AffineGrid", theta, size, align_corners=corners)), feeds)
 
 
 def test_a_bad_box_is_an_error_and_the_model_stays_usable():

@@ -134,7 +134,8 @@ def _by_scales(node: OnnxNode, axes: Sequence[int], given: Value) -> list[_Stret
 
 
 def _by_sizes(node: OnnxNode, axes: Sequence[int], policy: str) -> list[_Stretch]:
-    shape, news, dtype = node.input().shape, node.sizes(3), _arithmetic(node)
+    shape, dtype = node.input().shape, _arithmetic(node)
+    news = node.graph.extents(node.sizes(3), "a size is negative.")
     olds, failure = (
         [shape[axis] for axis in axes],
         f"cannot resize the axes {list(axes)} of {shape} to {news}.",
@@ -145,8 +146,7 @@ def _by_sizes(node: OnnxNode, axes: Sequence[int], policy: str) -> list[_Stretch
     def ratio(new: Size, old: Size) -> Value:
         if new == old:
             return Value.of(np.ones((), dtype))
-        wanted = term(new)
-        node.graph.require((wanted == 0) | ((wanted > 0) & (term(old) > 0)), failure)
+        node.graph.require((term(new) == 0) | (term(old) > 0), failure)
         if not isinstance(old, int) and isinstance(times := size(new // old), int) and times * old == new:
             return Value.of(np.array(times, dtype))
         return node.apply(ops.div, _real(node, new, dtype), _real(node, old, dtype))

@@ -23,6 +23,18 @@ def grid_sample(node: OnnxNode) -> Value:
     return on_reals(node, sampling.grid_sample, grid, **attrs)
 
 
+def affine_grid(node: OnnxNode) -> Value:
+    """ONNX's own body squeezes without axes, which needs every size and drops a batch of one."""
+    theta, shape = node.floats(), node.sizes(1)
+    if len(theta.shape) != 3 or len(shape) not in (4, 5):
+        raise ModelError(
+            f"it needs a batch of matrices and 4 or 5 sizes, not {theta.shape} and {list(shape)}."
+        )
+    sizes = node.graph.extents(shape[2:], "a size of the grid is negative.")
+    theta = node.graph.conform(theta, (theta.shape[0], len(sizes), len(sizes) + 1))
+    return node.apply(sampling.affine_grid, theta, sizes=sizes, align_corners=node.flag("align_corners"))
+
+
 def roi_align(node: OnnxNode) -> Value:
     (x, boxes), ratio = _image_and_boxes(node, 4), node.integer("sampling_ratio", 0)
     images = node.graph.conform(node.input(2), boxes.shape[:1])
@@ -37,9 +49,11 @@ def roi_align(node: OnnxNode) -> Value:
         most = node.apply(regions.most_samples, spans)
         require_within(node, most, 0, _MOST_SAMPLES, "the side of a bin")
         samples = node.graph.size_from(node.apply(ops.clip, most, low=1, high=_MOST_SAMPLES), "samples")
-    return node.apply(
+    x = node.apply(ops.identity, node.apply(ops.transpose, x, perm=(0, 2, 3, 1)))  # a copy, and not a view
+    y = node.apply(
         regions.roi_align, x, spans, images, bins=bins, samples=samples, adaptive=ratio <= 0, mode=mode
     )
+    return node.apply(ops.transpose, y, perm=(0, 3, 1, 2))
 
 
 def max_roi_pool(node: OnnxNode) -> Value:
@@ -68,6 +82,7 @@ def _bins(*counts: int) -> tuple[int, ...]:
 
 
 CONVERTERS: dict[str, Converter] = {
+    "AffineGrid": affine_grid,
     "GridSample": grid_sample,
     "MaxRoiPool": max_roi_pool,
     "RoiAlign": roi_align,

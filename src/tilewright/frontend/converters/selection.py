@@ -28,7 +28,7 @@ def gather_nd(node: OnnxNode) -> Value:
 def one_hot(node: OnnxNode) -> Value:
     indices, values = node.input(0), node.graph.conform(node.input(2), (2,))
     depth = node.graph.integer_of(node.graph.scalars(node.scalar(1))[0], "depth")
-    node.graph.require_natural(depth, "the depth is negative.")
+    (depth,) = node.graph.extents([depth], "the depth is negative.")
     axis = checked_axis(node.integer("axis", -1), len(indices.shape) + 1)
     return node.apply(selection.one_hot, indices, values, axis=axis, depth=depth, wrap=node.opset >= 11)
 

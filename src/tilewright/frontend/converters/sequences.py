@@ -42,7 +42,7 @@ def split(node: OnnxNode) -> list[list[Value]]:
     axis = node.axis(x, 0)
     sizes: list[Size]
     if given is not None and given.shape:
-        sizes = list(node.sizes(1))
+        sizes = list(node.graph.extents(node.sizes(1), "the size of a part is negative."))
         fits = term(sum(sizes)) == x.shape[axis]
         node.graph.require(fits, f"the parts {sizes} do not add up to axis {axis} of {x.shape}.")
     else:

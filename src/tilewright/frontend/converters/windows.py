@@ -43,7 +43,8 @@ def deform_conv(node: OnnxNode) -> Value:
 
 
 def col2im(node: OnnxNode) -> Value:
-    x, sizes, window = node.input(), node.sizes(1), node.constant_integers(2)
+    x, window = node.input(), node.constant_integers(2)
+    sizes = node.graph.extents(node.sizes(1), "a size of the image is negative.")
     if len(x.shape) != 3 or not 0 < len(window) == len(sizes) or min(window) < 1:
         raise ModelError(f"cannot fold {x.shape} into an image of {list(sizes)} by blocks of {list(window)}.")
     geometry = _geometry(node, sizes, window)
