@@ -15,10 +15,12 @@ from tilewright.frontend.converters.selection import require_within
 from tilewright.frontend.node import Converter, OnnxNode, scalar
 from tilewright.graph.graph import Graph, Operator, Value
 from tilewright.graph.regions import Iteration, loop
-from tilewright.ir.index import Size, known
+from tilewright.ir.index import Size, Var, known
 from tilewright.ops import activations, slicing
 
 Activation: TypeAlias = tuple[Operator, dict[str, float]]  # with its attributes
+
+_TYPICAL_BATCH, _TYPICAL_STEPS = 4, 128
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,11 @@ def _layer(node: OnnxNode, cell: Cell, gates: int, functions: list[str], states:
         return g.conform(value, shape)
 
     x = swapped(x)
-    _, batch, width = x.shape
+    steps, batch, width = x.shape
+    if isinstance(batch, Var):  # the importer guesses that batches come first, and kernels are tiled by that
+        batch.typical = min(batch.typical, _TYPICAL_BATCH)
+    if isinstance(steps, Var):
+        steps.typical = max(steps.typical, _TYPICAL_STEPS)
     size = node.known(node.input(2).shape[2], "the hidden size")
     if node.integer("hidden_size", size) != size:
         raise ModelError(f"hidden_size is {node.integer('hidden_size')}, but R is made for {size}.")
