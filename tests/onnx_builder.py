@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 
 from tilewright.driver import compile_program
 from tilewright.frontend import import_model, read_model
-from tilewright.runtime import Executable, Model
+from tilewright.runtime import Executable, Model, Program
 from tilewright.target import parse_target
 
 
@@ -52,13 +52,19 @@ def one_node(op_type, *inputs, opset=21, outputs=1, **attrs):
     return builder.model(*([results] if outputs == 1 else results)), builder.feeds
 
 
-def run_model(model, feeds, **options):
-    """The compiled model's outputs, in order, from a poisoned arena."""
-    shapes = {name: array.shape for name, array in feeds.items()}
-    cpu = parse_target(options.get("target", "cpu"), options.get("threads", 2))
-    program = compile_program(model, cpu, options.get("records"), shapes, options.get("winograd", True))
+def poisoned(model, shapes=None, **options):
+    """The model as one program. On a CPU, each run starts with its memory poisoned."""
+    device = parse_target(options.get("target", "cpu"), options.get("threads", 2))
+    program = compile_program(model, device, options.get("records"), shapes, options.get("winograd", True))
     compiled = Model(program)
-    compiled._executable = Executable(program, cpu.threads, poison=True)
+    if isinstance(program, Program):
+        compiled._engine._executable = Executable(program, device.threads, poison=True)
+    return compiled
+
+
+def run_model(model, feeds, **options):
+    """The compiled model's outputs, in order."""
+    compiled = poisoned(model, {name: array.shape for name, array in feeds.items()}, **options)
     outputs = compiled.run(feeds)
     return [outputs[spec.name] for spec in compiled.outputs]
 

@@ -29,6 +29,21 @@ def embedding():
     return b.model(b.node("Gather", randn(10, 4), b.input([0, 9, -10], "ids"), name="lookup")), b.feeds
 
 
+def decoder():
+    """One head of causal attention over a cache, with every size open."""
+    b = Builder()
+    ids = b.input(np.int64([[0]]), "ids", ["batch", "length"])
+    cache = b.input(randn(1, 0, 8), "cache", ["batch", "past", 8])
+    x = b.node("Gather", randn(10, 8), ids)
+    keys = b.node("Concat", cache, b.node("MatMul", x, randn(8, 8) / 3), axis=1)
+    past, total = (b.node("Gather", b.node("Shape", value), 1) for value in (cache, keys))
+    rows = b.node("Unsqueeze", b.node("Range", past, total, 1), [1])
+    visible = b.node("LessOrEqual", b.node("Range", 0, total, 1), rows)
+    scores = b.node("MatMul", x, b.node("Transpose", keys, perm=[0, 2, 1]))
+    weights = b.node("Softmax", b.node("Where", visible, scores, np.float32(-np.inf)))
+    return b.model(b.node("MatMul", weights, keys), keys)
+
+
 def unsupported():
     b = Builder()
     x = b.node("Frobnicate", b.input(randn(3)), name="first")
@@ -37,7 +52,9 @@ def unsupported():
 
 def assert_close(ours, theirs):
     for got, want in zip(ours, theirs, strict=True):
-        atol = TOLERANCE * max(np.abs(want).max(), 0.01)  # an output may be nothing but rounding error
+        atol = TOLERANCE * max(
+            np.abs(want).max(initial=0), 0.01
+        )  # an output may be nothing but rounding error
         np.testing.assert_allclose(got, want, rtol=0, atol=atol, strict=True)
 
 

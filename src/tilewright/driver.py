@@ -181,7 +181,7 @@ def _choices(parts: Partition, device: Device, path: Path | None, winograd: bool
             task.groups, Decision(pick(task.candidates, chooser), measured=bool(chooser.wanted))
         )
         task.report_missed(chooser)
-    if path is not None and tasks and not any(task.own(records) for task in tasks):
+    if path is not None and tasks and not any(task.own(records) or task.recorded(records) for task in tasks):
         here = _described(device.device, device.threads)
         held = sorted({_described(record.device, record.threads) for record in records})
         reason = (

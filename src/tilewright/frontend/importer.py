@@ -22,6 +22,7 @@ from tilewright.frontend.precision import in_single_precision
 from tilewright.frontend.tensors import array_of, supported_type
 from tilewright.graph.graph import Graph, Value
 from tilewright.graph.simplify import without_dead_nodes
+from tilewright.graph.sizes import ContradictionError
 from tilewright.ir.index import symbols
 from tilewright.runtime.feeds import typed_array
 
@@ -125,9 +126,11 @@ class _Scope:
             return _Scope(self.functions, body.opset, self.named, {}).call(node.graph, body.graph, inputs)
         try:
             return in_single_precision(node, inputs, _convert)
-        except (ExpressionError, TypeError) as error:
+        except (ExpressionError, ModelError, TypeError) as error:
             # With numbers for its sizes, the node either converts or shows what is really wrong with it.
-            if not (unknown := symbols(*(n for x in inputs if isinstance(x, Value) for n in x.shape))):
+            unknown = symbols(*(n for x in inputs if isinstance(x, Value) for n in x.shape))
+            to_blame = isinstance(error, TypeError) or any(var.name in str(error) for var in unknown)
+            if not (unknown and to_blame) or isinstance(error, ContradictionError):
                 raise
             names = ", ".join(var.name for var in unknown)
             raise refusal(node.graph, unknown, f"it needs to know the sizes {names}: {error}") from None

@@ -21,6 +21,10 @@ LARGEST = 2**47  # a number that is read as a size is cut to this, which no memo
 _LONGEST_NAME = 40  # of a symbol that is named after its formula
 
 
+class ContradictionError(ModelError):
+    """A requirement that fails whatever the open sizes are."""
+
+
 @dataclass(frozen=True, eq=False)
 class Symbol:
     """`var` takes the value of `expr`, which may read small values of the graph."""
@@ -100,7 +104,7 @@ class Sizes:
     def require(self, condition: Term | bool, message: str) -> None:
         expr = const(condition, "bool") if isinstance(condition, bool) else self.simplified(condition).expr
         if expr is FALSE:
-            raise ModelError(message)
+            raise ContradictionError(message)
         if expr is not TRUE:
             self.facts.true.add(expr)
             self.effects.append(Requirement(expr, self.labelled(message)))

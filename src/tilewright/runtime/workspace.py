@@ -45,7 +45,7 @@ class Workspace:
         stride = round_up(program.scratch_bytes, _PAGE) + margin
         self._memory = allocate(scratch + pool.threads * stride)
         self._buffers = {"the arena": (arena, arena + program.arena_bytes)}
-        for thread in range(pool.threads):
+        for thread in range(0 if program.blocks else pool.threads):  # such an entry may use the whole stride
             start = scratch + thread * stride
             self._buffers[f"the scratch of thread {thread}"] = start, start + program.scratch_bytes
 
