@@ -44,6 +44,9 @@ class Reference:
         tolerance = max(_HALF_TOLERANCES.get(dtype, TOLERANCE) for dtype in stored)
         if all(_agrees(a, b, tolerance) for a, b in zip(got, expected)):
             return True
+        rounds = any(tensor.dtype == "float32" for stage in kernel.stages for tensor in stage.outputs)
+        if rounds and all(map(_rounded_alike, got, expected)):
+            return True
         # A result that cancels is mostly rounding error. Inputs moved by an ulp or so show how much.
         rng = np.random.default_rng(1)
         nudged = {
@@ -66,6 +69,14 @@ def _agrees(
         allowed = tolerance * _largest(want) + (0 if nearby is None else 100 * _largest(want - nearby))
         doubtful = ~(np.abs(got - want) <= allowed)  # wrong, or else not finite
     return bool(np.array_equal(got[doubtful], want[doubtful], equal_nan=True))
+
+
+def _rounded_alike(got: NDArray[Any], want: NDArray[Any]) -> bool:
+    """Requantised sums that are all but a tie may round either way, and a residual sum may scale that."""
+    if want.dtype.name not in ("uint8", "int8", "int16"):
+        return False
+    gaps = np.abs(got.astype(np.int32) - want)
+    return bool(gaps.max(initial=0) <= 4 and np.count_nonzero(gaps) <= 1 + gaps.size // 2000)
 
 
 def _largest(values: NDArray[Any]) -> float:
