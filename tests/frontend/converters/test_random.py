@@ -32,6 +32,17 @@ def test_uniform_and_normal_numbers_follow_their_distributions(code, dtype):
     assert_follows(0.5 + 0.5 * np.vectorize(math.erf)((bell.astype(float) - 1) * math.sqrt(2)))
 
 
+def test_uniform_numbers_like_a_float16_tensor_stay_below_1():
+    assert draw("RandomUniformLike", np.zeros(COUNT, np.float16)).max() == 1 - 2**-11
+
+
+def test_a_gpu_draws_the_numbers_that_a_cpu_does():
+    model, _ = one_node("RandomUniform", shape=[3, 70])
+    cpu, gpu = (tw.compile(model, target=target) for target in ("cpu", "opencl"))
+    for _ in range(2):
+        np.testing.assert_array_equal(*cpu.run({}).values(), *gpu.run({}).values())
+
+
 def test_bernoulli_is_true_with_the_given_chance():
     chances = np.float32([0, 0.1, 0.7, 1])
     hits = draw("Bernoulli", np.tile(chances, (COUNT, 1)), dtype=onnx.TensorProto.BOOL)
