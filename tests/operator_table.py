@@ -15,12 +15,13 @@ PAGE = Path(__file__).parent.parent / "docs" / "onnx-operators.md"
 HEADING = "## The table\n"
 
 NOTES = {
+    "AveragePool": "`count_include_pad` never counts the overhang of `ceil_mode`",
     "BatchNormalization": "Training mode from opset 14 on",
     "Col2Im": "`block_shape` must be known",
     "Det": "The size of the matrices must be known",
     "DFT": "By matrix products, so a long transform of prime or open length is slow",
     "Div": "Integers round towards zero, and give 0 for a divisor of 0",
-    "Dropout": "Not in training mode, unless the ratio is 0",
+    "Dropout": "Random in training mode",
     "Gemm": "For integers, `alpha` and `beta` must be whole and not negative",
     "MelWeightMatrix": "Its inputs must be known",
     "Mod": "Integers give 0 for a divisor of 0",
@@ -31,6 +32,15 @@ NOTES = {
     "SequenceInsert": "The position must be known",
     "SplitToSequence": "The number of parts must be known",
     "STFT": "`frame_step` must be known",
+    "NonMaxSuppression": "A score must be above `score_threshold`",
+    "TopK": "NaN counts as the largest value. The result is always sorted.",
+    "Unique": "All NaNs are one value, the last",
+    **dict.fromkeys(("CumProd", "CumSum"), "The axis must be known"),
+    **dict.fromkeys(("Scatter", "ScatterElements", "ScatterND"), "Duplicates apply in row-major order"),
+    **dict.fromkeys(
+        ("GRU", "LSTM", "RNN"),
+        "The hidden size must be known. `clip` bounds the gates' inputs. An empty sequence ends in zeros.",
+    ),
 }
 
 
@@ -52,7 +62,8 @@ def table():
         else:
             missing.append(name)
     summary = f"{len(rows) - 2} of the {len(names)} operators. Refused: {', '.join(missing)}."
-    return "\n".join(["", *textwrap.wrap(summary, 110), "", *rows, ""])
+    others = f"Of other domains: {', '.join(sorted(name for name in CONVERTERS if not defs.has(name)))}."
+    return "\n".join(["", *textwrap.wrap(summary, 110), "", *textwrap.wrap(others, 110), "", *rows, ""])
 
 
 def page():

@@ -32,15 +32,20 @@ def log_softmax(x: Tensor, *, axes: Axes = -1) -> Tensor:
     def shifted(at: Point) -> Term:
         return x[at] - peak[without(at, row)]
 
-    def log_of_sum(at: Point, r: Point) -> Term:
-        # The peak's own 1 is kept out of the sum, where it would swallow the loss of a confident row.
-        top = shifted(at) == 0
-        terms = [top.astype(x.dtype), te.select(top, 0, te.exp(shifted(at)))]
-        peaks, rest = te.reduce(lambda a, b: [a[0] + b[0], a[1] + b[1]], [0, 0], terms, r)
-        return log1p(peaks - 1 + rest)
-
-    log_sum = reduced("log_sum", x, row, False, log_of_sum)
+    log_sum = reduced("log_sum", x, row, False, lambda at, r: _log_of_exponentials(shifted(at), r))
     return te.compute(x.shape, lambda *at: shifted(at) - log_sum[without(at, row)], "log_softmax")
+
+
+def log_of_exponentials(x: Tensor, *, axes: Axes = None, keepdims: bool = False) -> Tensor:
+    """log(sum(exp(x))), with no shift of its own."""
+    return reduced("log_sum", x, axes, keepdims, lambda at, r: _log_of_exponentials(x[at], r))
+
+
+def _log_of_exponentials(v: Term, over: Point) -> Term:
+    """A shifted peak's 1 is kept out of the sum, where it would swallow the loss of a confident row."""
+    terms = [(v == 0).astype(v.dtype), te.select(v == 0, 0, te.exp(v))]
+    ones, rest = te.reduce(lambda a, b: [a[0] + b[0], a[1] + b[1]], [0, 0], terms, over)
+    return te.select(ones == 0, te.log(rest), log1p(ones - 1 + rest))
 
 
 @of_tensors

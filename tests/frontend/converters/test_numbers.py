@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from onnx import TensorProto
-from onnx_builder import Builder, check_model, check_node, randn
+from onnx_builder import Builder, check_model, check_node, one_node, randn, run_model
 from open_sizes import check_open_node
 
 
@@ -61,6 +61,13 @@ def test_real_functions_of_integers_drop_the_fraction():
     x = np.int32([[3, -4], [-5, 5]])
     check_node("ReduceL2", x, [1], keepdims=0, expected=np.int32([5, 7]))
     check_node("Shrink", x, lambd=3.0, bias=1.5, expected=np.int32([[0, -2], [-3, 3]]))
+
+
+def test_dropout_in_training_drops_its_ratio_and_scales_the_rest():
+    x = randn(100, 100)
+    y, kept = run_model(*one_node("Dropout", x, np.float32(0.25), np.True_, seed=3, outputs=2))
+    assert abs(kept.mean() - 0.75) < 0.02
+    np.testing.assert_allclose(y, x * kept / 0.75, rtol=1e-6)
 
 
 def test_determinants_pivot_and_may_be_zero():

@@ -19,6 +19,11 @@ def test_an_average_counts_declared_pads_but_never_the_overhang():
     check_node("AveragePool", row(3, 6, 9, 12, 15), **attrs, expected=row(4.5, 9, 13.5))
 
 
+def test_ceil_mode_adds_no_window_to_valid_padding():
+    attrs = {"kernel_shape": [2], "strides": [2], "auto_pad": "VALID", "ceil_mode": 1}
+    check_node("MaxPool", row(1, 2, 3), **attrs, expected=row(2))
+
+
 def test_a_window_that_would_start_in_the_last_pad_is_dropped():
     attrs = {"kernel_shape": [2], "strides": [2], "pads": [1, 1], "ceil_mode": 1}
     check_node("MaxPool", row(-1, -2, -3), **attrs, expected=row(-1, -2))
@@ -107,3 +112,10 @@ def test_masked_logits_weigh_nothing_and_large_ones_do_not_overflow():
 def test_a_confident_row_keeps_its_small_loss():
     expected = np.float32([[-2 * np.exp(-18), -18, -18], [-np.log(2), -np.log(2), -np.inf]])
     check_node("LogSoftmax", np.float32([[0, -18, -18], [5, 5, -np.inf]]), expected=expected, atol=0)
+
+
+def test_a_spelt_out_log_of_exponentials_keeps_small_terms():
+    b = Builder()
+    x = b.input(np.float32([[0, -18], [-30, -31], [2, 1], [-np.inf, -np.inf]]))
+    y = b.node("Log", b.node("ReduceSum", b.node("Exp", x), [1], keepdims=0))
+    check_model(b.model(y), b.feeds, [np.logaddexp(*b.feeds[x].T)], atol=0)

@@ -3,15 +3,14 @@
 from functools import reduce
 from typing import Any
 
-import numpy as np
-
 from tilewright import ops
-from tilewright.errors import ModelError, UnsupportedError
+from tilewright.errors import ModelError
 from tilewright.frontend.node import Converter, OnnxNode, scalar
 from tilewright.frontend.tensors import supported_type, type_name
 from tilewright.graph.graph import Operator, Value
 from tilewright.ir.expr import FLOATS
 from tilewright.ops import activations, bits, transcendental
+from tilewright.ops.normalisation import log_of_exponentials
 
 
 def _direct(op: Operator, arity: int = 1) -> Converter:
@@ -116,15 +115,18 @@ def _rounding(op: Operator) -> Converter:
     return lambda node: node.apply(op, node.input()) if node.input().dtype in FLOATS else node.input()
 
 
-def dropout(node: OnnxNode) -> list[Value]:
-    node.ignore("ratio", "seed")
-    x, ratio = node.input(), node.optional(1)
-    training = node.optional(2) is not None and node.constant_scalar(2)
-    if training and (ratio is None or node.constant_scalar(1) != 0):
-        raise UnsupportedError("training mode is not supported. Export the model for inference.")
-    if node.opset < 12:  # what the mask holds outside training was not yet specified
-        return [x]
-    return [x, node.apply(ops.broadcast_to, Value.of(np.array(True)), shape=x.shape)]
+def log(node: OnnxNode) -> Value:
+    """The logarithm of a sum of exponentials, as in a log-softmax that is spelt out, keeps small terms."""
+    x, makers = node.floats(), {made.output: made for made in node.graph.nodes}
+    total = makers.get(x)
+    if (
+        total
+        and total.op is ops.reduce_sum
+        and (terms := makers.get(total.inputs[0]))
+        and terms.op is ops.exp
+    ):
+        return node.apply(log_of_exponentials, *terms.inputs, **total.attrs)
+    return node.apply(ops.log, x)
 
 
 CONVERTERS: dict[str, Converter] = {
@@ -149,7 +151,6 @@ CONVERTERS: dict[str, Converter] = {
     "Cos": _of_floats(ops.cos),
     "Cosh": _of_floats(ops.cosh),
     "Div": _direct(ops.div, 2),
-    "Dropout": dropout,
     "Elu": _of_floats(ops.elu, alpha=1),
     "Equal": _direct(ops.equal, 2),
     "Erf": lambda node: on_reals(node, ops.erf),
@@ -167,7 +168,7 @@ CONVERTERS: dict[str, Converter] = {
     "LeakyRelu": _of_floats(ops.leaky_relu, alpha=0.01),
     "Less": _direct(ops.less, 2),
     "LessOrEqual": _direct(ops.less_equal, 2),
-    "Log": _of_floats(ops.log),
+    "Log": log,
     "Log1p": _of_floats(transcendental.log_one_plus),
     "Max": _variadic(ops.maximum),
     "Mean": mean,

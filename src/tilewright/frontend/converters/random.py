@@ -4,9 +4,11 @@ import struct
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from tilewright import ops
 from tilewright.errors import ModelError
-from tilewright.frontend.node import Converter, OnnxNode
+from tilewright.frontend.node import Converter, OnnxNode, scalar
 from tilewright.frontend.tensors import supported_type, type_name
 from tilewright.graph.graph import Value
 from tilewright.ir.expr import FLOATS
@@ -54,14 +56,30 @@ def multinomial(node: OnnxNode) -> Value:
     )
 
 
-def _key(node: OnnxNode) -> Value:
+def dropout(node: OnnxNode) -> list[Value]:
+    node.ignore("ratio", "seed")
+    x, given = node.input(), node.optional(1)
+    if node.opset < 12:  # what the mask holds outside training was not yet specified
+        return [x]
+    if node.optional(2) is None or not node.constant_scalar(2):
+        return [x, node.apply(ops.broadcast_to, Value.of(np.array(True)), shape=x.shape)]
+    ratio = scalar(0.5, x) if given is None else node.apply(ops.cast, node.scalar(1), dtype=x.dtype)
+    key = _key(node, node.integer("seed", 0))
+    kept = node.apply(ops.less_equal, ratio, node.apply(random.uniform, key, shape=x.shape, dtype=x.dtype))
+    scaled = node.apply(ops.div, x, node.apply(ops.sub, scalar(1, x), ratio))
+    return [node.apply(ops.where, kept, scaled, scalar(0, x)), kept]
+
+
+def _key(node: OnnxNode, whole_seed: int | None = None) -> Value:
     graph = node.graph
     while graph.parent:
         graph = graph.parent
     if (run := next((value for value in graph.inputs if value.name == RUN_NUMBER), None)) is None:
         graph.inputs.append(run := Value(RUN_NUMBER, (), "int64"))
     graph.draws += 1
-    (seed,) = struct.unpack("<I", struct.pack("<f", node.number("seed", 0)))
+    (seed,) = struct.unpack(
+        "<I", struct.pack("<f", node.number("seed", 0) if whole_seed is None else whole_seed)
+    )
     return node.apply(random.derive_key, run, counters=(seed, graph.draws, *node.graph.steps))
 
 
@@ -75,6 +93,7 @@ def _widened(node: OnnxNode, x: Value) -> Value:
 
 CONVERTERS: dict[str, Converter] = {
     "Bernoulli": bernoulli,
+    "Dropout": dropout,
     "Multinomial": multinomial,
     "RandomNormal": partial(drawn, draw=normal, like=False),
     "RandomNormalLike": partial(drawn, draw=normal, like=True),

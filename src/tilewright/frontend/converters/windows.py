@@ -109,7 +109,7 @@ def _pool_attributes(node: OnnxNode) -> dict[str, Any]:
     x, window = node.input(), node.integers("kernel_shape")
     if not 0 < len(window) == len(x.shape) - 2:
         raise ModelError(f"the kernel_shape {list(window)} does not fit an input of {x.shape}.")
-    ceil_mode = node.flag("ceil_mode")
+    ceil_mode = node.flag("ceil_mode") and _auto_pad(node) == "NOTSET"  # auto_pad has its own formulas
     return {"window": window, **_geometry(node, x.shape[2:], window, ceil_mode), "ceil_mode": ceil_mode}
 
 
