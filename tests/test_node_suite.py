@@ -13,7 +13,6 @@ SHARES = 8  # so that pytest's workers can split the work
 DISPUTED = (
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",  # counts more than the pads
     r"dft_inverse(_opset19)?",  # has a rounding error of 2e-7 where the answer is 0
-    r"logsoftmax_small_log_probability_float(32|64)_.*_expanded(_ver18)?",  # its graph rounds 1 + tiny to 1
 )
 
 

@@ -51,7 +51,9 @@ def test_values_are_asked_for_until_there_are_enough():
     np.testing.assert_array_equal(result(model, x=X, new=[1], axes=[2]), X[:, None].max(2))
 
 
-def test_saving_needs_the_values(tmp_path):
+def test_saving_and_tuning_need_the_values(tmp_path):
+    with pytest.raises(tw.UnsupportedError, match="input_values for 'axes'"):
+        tw.tune(summing(), records=tmp_path / "records.jsonl")
     with pytest.raises(tw.UnsupportedError, match="input_values for 'axes'"):
         tw.compile(summing()).save(tmp_path / "m.tw")
     tw.compile(summing(), input_values={"axes": [2]}).save(tmp_path / "m.tw")

@@ -3,7 +3,7 @@
 import os
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TypeAlias, get_args
 
 from numpy.typing import ArrayLike
@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from tilewright.assemble import Decision, Step, link, lower_model
 from tilewright.errors import InputError, OpenInputsError, UnsupportedError
 from tilewright.frontend import describe_model, import_model, read_model
+from tilewright.frontend.input_shapes import Dims
 from tilewright.frontend.reading import Source, self_contained
 from tilewright.graph.group import Group
 from tilewright.graph.partition import Partition, partition
@@ -30,7 +31,7 @@ from tilewright.tuning.session import check_measurable, run_tuning
 
 Path: TypeAlias = str | os.PathLike[str]
 Values: TypeAlias = Mapping[str, ArrayLike]
-Shapes: TypeAlias = Mapping[str, Sequence[int]]
+Shapes: TypeAlias = Mapping[str, Dims]
 
 
 def compile(
@@ -62,11 +63,8 @@ def compile(
     try:
         return version(model, input_shapes, input_values)
     except OpenInputsError as needed:
-        kept, shapes, values = (
-            self_contained(read_model(model)),
-            {**(input_shapes or {})},
-            {**(input_values or {})},
-        )
+        kept = self_contained(read_model(model))
+        shapes, values = dict(input_shapes or {}), dict(input_values or {})
         described = describe_model(kept)
         return SpecialisingModel(
             [port for port in described.inputs if port.name not in values],
@@ -115,7 +113,10 @@ def tune(
         raise InputError("a Schedule leaves nothing to choose. Pass the tensors, as in tune([a, b, c], ...).")
     if space is not None:
         raise InputError("a space tunes a list of tensors, as in tune([a, b, c], space=f, records=...).")
-    parts = _partition(model, device, input_shapes, winograd, precision, input_values)
+    try:
+        parts = _partition(model, device, input_shapes, winograd, precision, input_values)
+    except OpenInputsError as needed:
+        raise needed.advising("tune") from None
     tasks = find_tasks(parts, device, winograd)
     weights = {v: v.data.nbytes for group in parts.groups for v in group.inputs if v.data is not None}
     cold = min(sum(weights.values()), 4 * device.l3) if isinstance(device, Cpu) else 0

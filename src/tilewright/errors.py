@@ -16,6 +16,13 @@ class OpenInputsError(UnsupportedError):
         super().__init__(message)
         self.values, self.shapes = values, shapes
 
+    def advising(self, verb: str) -> "OpenInputsError":
+        """The same error, with the arguments that a caller must give."""
+        wanted = {"input_values": self.values, "input_shapes": self.shapes}
+        options = [f"{option} for {', '.join(map(repr, names))}" for option, names in wanted.items() if names]
+        message = f"{self}\n  To {verb} this model, give {' and '.join(options)}."
+        return OpenInputsError(message, self.values, self.shapes)
+
 
 class ModelError(Error):
     """An ONNX or `.tw` file that is missing, damaged or not a valid model."""

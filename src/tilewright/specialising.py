@@ -55,16 +55,7 @@ class SpecialisingModel(Model):
         return model.run({spec.name: arrays[spec.name] for spec in model.inputs})
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        wanted = {"input_values": self._by_value, "input_shapes": self._by_shape}
-        options = " and ".join(
-            f"{k} for {', '.join(map(repr, names))}" for k, names in wanted.items() if names
-        )
-        raise OpenInputsError(
-            f"this model is compiled at first use, so there is nothing to save. Compile it with {options}.\n"
-            f"  {self._reason}",
-            self._by_value,
-            self._by_shape,
-        )
+        raise OpenInputsError(self._reason, self._by_value, self._by_shape).advising("compile and save")
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))

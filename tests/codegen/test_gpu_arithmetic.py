@@ -96,3 +96,13 @@ def test_mathematical_functions_match_the_interpreter(kind, dtype):
         np.testing.assert_allclose(
             ours.astype(float), theirs.astype(float), 8 * float(info.eps), 2 * float(info.tiny), err_msg=name
         )
+
+
+@cases(["float8_e4m3fn", "int4"])
+def test_tiny_types_convert_as_in_the_interpreter(kind, dtype):
+    def there_and_back(x):
+        return te.select(x > 9.0, te.const(1, dtype), x.astype(dtype)).astype("float32")
+
+    assert_identical(
+        [dtype], *both_ways([there_and_back], [np.linspace(-10, 10, 201, dtype="float32")], kind)
+    )

@@ -5,8 +5,10 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
+from onnx import numpy_helper
 from onnx_builder import Builder, check_model, randn
 
+import tilewright as tw
 from tilewright.errors import InputError, ModelError
 from tilewright.frontend import read_model
 from tilewright.frontend.mapping import refer
@@ -172,3 +174,24 @@ def test_the_hubs_failures_are_named(hub, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(ModelError, match=r"tilewright\[hub\]"):
         read_model("hf://me/net/onnx/m.onnx")
+
+
+@pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]])
+def test_a_sparse_initialiser_is_made_dense(indices):
+    b = Builder()
+    model = b.model(b.node("Add", b.input(randn(2, 3), "x"), "w"))
+    values, at = numpy_helper.from_array(np.float32([7, 9]), "w"), numpy_helper.from_array(np.array(indices))
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, at, (2, 3)))
+    check_model(model, b.feeds, [randn(2, 3) + np.float32([[0, 7, 0], [0, 0, 9]])])
+    model.graph.sparse_initializer[0].dims[1] = 2
+    with pytest.raises(ModelError, match="damaged sparse tensor"):
+        check_model(model, b.feeds, [])
+
+
+def test_any_name_survives_saving_and_an_initialiser_is_not_an_input(tmp_path):
+    b, name = Builder(), 'a/b:0 "%@\\\n\u00e9\u4e2d'
+    model = b.model(b.node("Add", b.input(randn(5), name), b.input(randn(5), "w"), name=name + "'"))
+    model.graph.initializer.append(numpy_helper.from_array(np.ones(5, "float32"), "w"))
+    tw.compile(model).save(tmp_path / "m.tw")
+    outputs = tw.load(tmp_path / "m.tw").run({name: randn(5)})
+    assert outputs[name + "':0"].tolist() == (randn(5) + 1).tolist()

@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OpenInputsError as error:
         flags = [f'--input-shapes "{name}:[...]"' for name in error.shapes]
         flags += [f'--input-values "{name}:..."' for name in error.values]
-        print(f"error: {error}\n  Give {' and '.join(flags)}.", file=sys.stderr)
+        print(f"error: {error}\n  On the command line, give {' and '.join(flags)}.", file=sys.stderr)
         return 1
     except Error as error:
         print(f"error: {error}", file=sys.stderr)

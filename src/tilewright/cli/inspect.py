@@ -72,7 +72,11 @@ def _compiled(path: str) -> Iterator[str]:
     for title, specs in (("Inputs:", program.inputs), ("Outputs:", program.outputs)):
         yield from (
             title,
-            *(f"  {spec.name!r}: {spec.dtype}[{', '.join(map(str, spec.shape))}]" for spec in specs if spec.name),
+            *(
+                f"  {spec.name!r}: {spec.dtype}[{', '.join(map(str, spec.shape))}]"
+                for spec in specs
+                if spec.name
+            ),
         )
     sizes = {"code": sum(map(len, code)), "weights": program.constants.size, "arena": arena}
     yield "Memory: " + ", ".join(f"{name} {nbytes / 1e6:.2f} MB" for name, nbytes in sizes.items())

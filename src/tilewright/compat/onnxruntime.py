@@ -170,7 +170,7 @@ def _arguments(specs: Sequence[TensorSpec], ports: Sequence[Port]) -> list[NodeA
     for spec in specs:
         dims = declared[spec.name]
         shape = dims if dims is not None else () if "..." in spec.shape else spec.shape
-        element = onnx.TensorProto.DataType.Name(TYPE_CODES[spec.dtype]).lower()
+        element = onnx.TensorProto.DataType.Name(TYPE_CODES.get(spec.dtype, 0)).lower()
         arguments.append(NodeArg(spec.name, f"tensor({element})", list(shape)))
     return arguments
 

@@ -4,10 +4,12 @@ The next such node reads the result from before that rounding. So a model in hal
 with casts at its ends, which every pass and every schedule already serves.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 
 import onnx
 from onnx import defs, helper, shape_inference
+from onnx.checker import ValidationError
 
 from tilewright import ops
 from tilewright.errors import ExpressionError, UnsupportedError
@@ -18,6 +20,7 @@ from tilewright.ir.expr import FLOATS, HALVES, TINY
 
 # These depend on the very type, or read so little of a large table that widening it would be a waste.
 _TRUE_TYPES = {"BitCast", "Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "Gather", "Shape", "Size"}
+_TRUE_TYPES |= {"RandomUniformLike"}  # rounding a wider number could reach the end of the range
 # For these, as for any with a result that is not a float, the last bit can change the answer outright.
 _DISCONTINUOUS = {"Ceil", "Floor", "Mod", "Round", "Sign"}
 
@@ -36,12 +39,14 @@ def in_single_precision(
             for name in types & TINY.keys():
                 raise UnsupportedError(f"it is not supported for {name}. Cast that first.") from None
             raise
-    exact = operator in _DISCONTINUOUS or not set(wanted) <= {*FLOATS, ""}
+    exact = operator in _DISCONTINUOUS or not set(wanted) <= {*FLOATS}
     node.replace_inputs(
         [_widened(node.graph, x, exact) if isinstance(x, Value) and x.dtype in HALVES else x for x in inputs]
     )
     return [
-        _rounded(node.graph, x, dtype) if isinstance(x, Value) and dtype in HALVES else x
+        _rounded(node.graph, x, dtype)
+        if isinstance(x, Value) and x.dtype in FLOATS and dtype in HALVES
+        else x
         for x, dtype in zip(convert(node), wanted)
     ]
 
@@ -64,25 +69,19 @@ def _rounded(graph: Graph, x: Value, dtype: str) -> Value:
 
 
 def _types(node: onnx.NodeProto, inputs: Sequence[Item], opset: int) -> list[str]:
-    """Of the results, or none at all for an operator that only hands on tensors, such as If."""
-    tensors = {name: x for name, x in zip(node.input, inputs) if isinstance(x, Value)}
-    half = next(x.dtype for x in tensors.values() if x.dtype in HALVES)
-    try:
+    """Of the results, or none at all for an operator that only hands on tensors, such as If.
+
+    Where ONNX does not say, as for another domain, a float result is taken to be like the inputs.
+    """
+    types = {name: x.dtype for name, x in zip(node.input, inputs) if isinstance(x, Value)}
+    found: dict[str, onnx.TypeProto] = {}
+    with contextlib.suppress(defs.SchemaError, ValidationError, shape_inference.InferenceError, KeyError):
         schema = defs.get_schema(node.op_type, opset, "" if node.domain == "ai.onnx" else node.domain)
-    except defs.SchemaError:
-        return [half] * len(node.output)
-    allowed = [name for constraint in schema.type_constraints for name in constraint.allowed_type_strs]
-    if any(a.HasField("g") for a in node.attribute) or not all(name.startswith("tensor") for name in allowed):
-        return []
-    # Every operator that takes a half takes float16, but many do not yet list bfloat16.
-    codes = {name: TYPE_CODES["float16" if x.dtype == half else x.dtype] for name, x in tensors.items()}
-    try:
-        given = {name: helper.make_tensor_type_proto(code, None) for name, code in codes.items()}
+        allowed = [name for constraint in schema.type_constraints for name in constraint.allowed_type_strs]
+        if any(a.HasField("g") for a in node.attribute) or not all(t.startswith("tensor") for t in allowed):
+            return []
+        given = {name: helper.make_tensor_type_proto(TYPE_CODES[t], None) for name, t in types.items()}
         found = shape_inference.infer_node_outputs(schema, node, given)
-    except (onnx.checker.ValidationError, shape_inference.InferenceError, KeyError):
-        found = {}
-    names = [
-        type_name(found[out].tensor_type.elem_type) if out in found else half * bool(out)
-        for out in node.output
-    ]
-    return [half if name in ("float16", "undefined") else name for name in names]
+    codes = {name: result.tensor_type.elem_type for name, result in found.items()}
+    half = next(dtype for dtype in types.values() if dtype in HALVES)
+    return [type_name(codes[name]) if codes.get(name) else half for name in node.output]

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tilewright.assemble import Lowered, without_spills
 from tilewright.codegen import standalone
@@ -73,7 +73,7 @@ def kernel_task(
     tensors: Sequence[Tensor],
     device: Device,
     space: SearchSpace | None,
-    shapes: Mapping[str, Sequence[int]] | None,
+    shapes: Mapping[str, Any] | None,
 ) -> TemplateTask:
     """`shapes` gives placeholders' shapes by name, which settle the symbolic sizes to measure at."""
     kernel = Kernel.of(tensors)
