@@ -31,7 +31,7 @@ NOTES = {
     "SequenceErase": "The position must be known",
     "SequenceInsert": "The position must be known",
     "SplitToSequence": "The number of parts must be known",
-    "STFT": "`frame_step` must be known",
+    "STFT": "`frame_step` and `frame_length` must be known",
     "NonMaxSuppression": "A score must be above `score_threshold`",
     "TopK": "NaN counts as the largest value. The result is always sorted.",
     "Unique": "All NaNs are one value, the last",

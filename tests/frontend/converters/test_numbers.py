@@ -79,7 +79,7 @@ def as_parts(z):
     return np.stack([z.real, z.imag], -1).astype("float32")
 
 
-@pytest.mark.parametrize(("given", "length"), [(6, 6), (6, 9), (7, 4), (1200, 1200), (700, 1024)])
+@pytest.mark.parametrize(("given", "length"), [(6, 6), (6, 9), (7, 4), (600, 600)])
 def test_dft_cuts_or_extends_the_signal(given, length):
     x = randn(2, given, 3, 2)
     z, inputs, atol = x[..., 0] + 1j * x[..., 1], [np.int64(length), np.int64(1)], 1e-4

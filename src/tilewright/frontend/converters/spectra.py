@@ -25,7 +25,9 @@ def dft(node: OnnxNode) -> Value:
     if (axis := checked_axis(axis, rank)) == rank - 1:
         raise ModelError("the last axis holds real and imaginary parts, and cannot be transformed.")
     whole = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
-    length = whole if node.optional(1) is None else _length(node, 1)
+    (length,) = node.graph.extents(
+        [whole if node.optional(1) is None else node.size(1)], "the length is negative."
+    )
     order = (*without(range(rank - 1), [axis]), axis, rank - 1)
     y = _transformed(node, node.apply(ops.transpose, x, perm=order), length, inverse, onesided)
     if inverse:
@@ -39,13 +41,9 @@ def stft(node: OnnxNode) -> Value:
         x = node.apply(ops.expand_dims, x, axes=2)
     if len(x.shape) != 3 or step < 1 or (window is not None and len(window.shape) != 1):
         raise ModelError("it needs a signal of rank 3, a positive step and a window of rank 1.")
-    length = (
-        _length(node, 3)
-        if node.optional(3) is not None
-        else x.shape[1]
-        if window is None
-        else window.shape[0]
-    )
+    length = x.shape[1] if window is None else window.shape[0]
+    if node.optional(3) is not None:  # known, so that the basis is worked out once
+        length = int(node.constant_scalar(3))
     node.graph.require(term(length) <= x.shape[1], "the signal is shorter than a frame.")
     frames = node.apply(fourier.frames, x, length=length, step=step)
     if window is not None:
@@ -66,10 +64,6 @@ def mel_weight_matrix(node: OnnxNode) -> Value:
     bins, first, peak, last = np.arange(length // 2 + 1)[:, None], edges[:-2], edges[1:-1], edges[2:]
     widths = np.where(bins < peak, peak - first, last - peak).clip(1, None)
     return Value.of((1 - abs(bins - peak) / widths).clip(0, None).astype(dtype))
-
-
-def _length(node: OnnxNode, position: int) -> Size:
-    return node.graph.extents([node.size(position)], "the length of a transform is negative.")[0]
 
 
 def _transformed(node: OnnxNode, x: Value, length: Size, inverse: bool, onesided: bool) -> Value:
