@@ -36,15 +36,17 @@ def restate(
         for role, loops in groups.items():
             for name, digit in digits_of(values[role], loops, extents).items():
                 point = point.enter(name, digit)
-        if point.limits:
-            refuse(f"the split of {point.limits[0].loop} has a tail. Only exact splits can be restated.")
+        # The guard of a reduction that may be empty is part of `is_real`.
+        for tail in (limit for limit in point.limits if limit.extent is extents[limit.loop]):
+            refuse(f"the split of {tail.loop} has a tail. Only exact splits can be restated.")
         return point.axes
 
     def variables() -> dict[str, Var]:
         return {role: Var(role, n) for role, n in padded.items()}
 
     def is_real(axes: Sequence[Var]) -> Expr:
-        return all_of([op("lt", axis, index(true[axis.name])) for axis in axes])
+        counts = true | {"k": product(axis.size for axis in reduction.axes)}
+        return all_of([op("lt", axis, index(counts[axis.name])) for axis in axes])
 
     def new_stage(suffix: str, axes: Sequence[Var], value: Expr) -> Stage:
         shape = tuple(axis.size for axis in axes)
