@@ -44,6 +44,14 @@ def decoder():
     return b.model(b.node("MatMul", weights, keys), keys)
 
 
+def running_sums():
+    b, body = Builder(), Builder()
+    total = body.node("Add", body.input(randn(3), "total"), body.input(randn(3), "row"))
+    graph = body.model(total, body.node("Identity", total)).graph
+    rows, start = b.input(randn(2, 3), "rows", ["steps", 3]), np.zeros(3, "float32")
+    return b.model(b.node("Scan", start, rows, outputs=2, name="sums", body=graph, num_scan_inputs=1)[1])
+
+
 def unsupported():
     b = Builder()
     x = b.node("Frobnicate", b.input(randn(3)), name="first")

@@ -116,3 +116,10 @@ def test_a_symbolic_extent_bounds_its_loop():
     assert within(i, 0, n) and not within(i + 1, 0, n)
     assert highest(i * 2 + 1) is 2 * n - 1
     assert (tile * n + i) // n is tile
+
+
+def test_sizes_before_and_after_a_stride_are_related():
+    h = Var("h")
+    before, after = (h + 3) // 4, (h + 7) // 8
+    assert never_negative(before + 1 - 2 * after) and never_negative(2 * after - before)
+    assert not never_negative(before - 2 * after) and not never_negative(2 * after - before - 1)

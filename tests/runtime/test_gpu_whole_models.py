@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 from fake_drivers import fake_driver
+from onnx_builder import Builder, randn
 from small_models import assert_right, classifier, embedding
 
 import tilewright as tw
@@ -28,3 +29,46 @@ def test_an_index_out_of_range_fails_one_run_and_no_more(kind):
     with pytest.raises(tw.InputError, match="lookup"):
         compiled.run({"ids": np.array([0, 10, 1])})
     assert_right(compiled, model, feeds)
+
+
+def test_open_sizes_grow_shrink_and_return(kind):
+    b = Builder()
+    x = b.input(randn(1, 3), dims=["n", 3])
+    model = b.model(
+        b.node(
+            "Concat", b.node("Relu", x), b.node("Compress", x, b.input([True], dims=["n"]), axis=0), axis=0
+        )
+    )
+    compiled = tw.compile(model, target=kind)
+    for n in (2, 300, 1, 2):
+        assert_right(compiled, model, {"x0": randn(n, 3), "x1": np.arange(n) % 3 == 1})
+
+
+def test_cuda_keeps_one_graph_for_each_of_the_latest_shapes():
+    b = Builder()
+    model = b.model(b.node("Relu", b.input(randn(1), dims=["n"])))
+    with fake_driver("cuda") as gpu:
+        compiled = tw.compile(model, target="cuda")
+        for n in (99, 5, 99, 5, *range(6, 20)):
+            assert_right(compiled, model, {"x0": randn(n)})
+        assert len(gpu.api.graphs) == 16
+        assert len(gpu.held("stream")) == 10  # of eight graphs, the constants and the other buffers
+
+
+def test_a_grid_beyond_the_device_is_refused_in_the_run_that_needs_it():
+    b = Builder()
+    model = b.model(b.node("Relu", b.input(randn(1), dims=["n"])))
+    with fake_driver("cuda", max_grid=(50, 50, 50)):
+        compiled = tw.compile(model, target="cuda")
+        with pytest.raises(tw.InputError, match="blocks along x"):
+            compiled.run({"x0": randn(10**6)})
+        assert_right(compiled, model, {"x0": randn(9)})
+
+
+def test_the_depth_of_a_product_may_be_open_and_empty():
+    b = Builder()
+    y = b.node("MatMul", b.input(randn(1), "a", [40, "k"]), b.input(randn(1), "b", ["k", 48]))
+    compiled = tw.compile(b.model(y), target="opencl")
+    for k in (5, 0, 19):
+        left, right = randn(40, k), randn(k, 48)
+        np.testing.assert_allclose(compiled.run({"a": left, "b": right})[y], left @ right, atol=1e-5)

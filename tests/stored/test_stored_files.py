@@ -1,7 +1,7 @@
 """Files that an earlier release wrote must keep working. Never write these again: add new ones beside them.
 
-All were made from `classifier()`: the models for "llvm -mcpu=x86-64" on Linux and for "opencl", and the
-records for TARGET.
+Version 1 was made from `classifier()` and version 2 from `running_sums()`: the models for
+"llvm -mcpu=x86-64" on Linux and for "opencl", and the records for TARGET.
 """
 
 import json
@@ -40,6 +40,15 @@ def test_a_version_1_model_runs_on_its_platform_and_is_refused_on_others():
 
 def test_a_version_1_model_for_a_gpu_runs():
     assert_close(tw.load(HERE / "version1_opencl.tw").run({"image": IMAGE}).values(), [LOGITS])
+
+
+@pytest.mark.parametrize("name", ["version2.tw", "version2_opencl.tw"])
+def test_a_version_2_model_runs_its_loop_at_any_size(name):
+    assert read_program(HERE / name).outputs == (TensorSpec("sums:1", ("steps", 3), "float32"),)
+    if "opencl" in name or platform(host_triple()) == ("x86_64", "linux"):
+        model = tw.load(HERE / name)
+        for rows in (IMAGE.reshape(-1, 3)[:steps] for steps in (4, 0, 50)):
+            assert_close(model.run({"rows": rows}).values(), [rows.cumsum(0)])
 
 
 @pytest.mark.filterwarnings("error")

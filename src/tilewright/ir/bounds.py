@@ -1,7 +1,8 @@
 """Symbolic bounds of an index as its loop variables sweep their ranges, and proofs from them."""
 
+import math
 from collections.abc import Container
-from functools import reduce
+from functools import lru_cache, reduce
 
 from tilewright.ir.index import Atom, Clamped, Compound, Index, Size, Var, index, maximum, minimum, total
 
@@ -16,13 +17,29 @@ def highest(value: Size, keep: Container[Var] = ()) -> Index:
     return _bound(index(value), keep, upper=True)
 
 
+@lru_cache(maxsize=4096)
 def never_negative(value: Size) -> bool:
     """True only if that can be proved."""
     value = index(value)
     if value.range[0] >= 0:
         return True
     symbolic = any(isinstance(v, Var) and (v.extent is None or v.extent.terms) for v in value.free)
-    return symbolic and lowest(value).range[0] >= 0
+    return symbolic and ((low := lowest(value)).range[0] >= 0 or _holds_without_rounding(low))
+
+
+def _holds_without_rounding(value: Index) -> bool:
+    """d * (x // d) is from x - d + 1 to x. That relates the sizes of an image before and after a stride."""
+    divisors = {
+        atom: d
+        for atom in value.terms
+        if isinstance(atom, Compound) and atom.kind == "div" and (d := atom.parts[1].constant)
+    }
+    common = math.lcm(*divisors.values())
+    parts = [(value, common)]
+    for atom, d in divisors.items():
+        scale = value.terms[atom] * common
+        parts += [(atom, -scale), (atom.parts[0] - (d - 1) * (scale > 0), scale // d)]
+    return bool(divisors) and total(parts).range[0] > -common
 
 
 def within(value: Size, start: Size, stop: Size) -> bool:
