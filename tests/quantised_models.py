@@ -94,10 +94,10 @@ class Network(Builder):
         return made
 
 
-def network(dtype, most_weight=None, dims=None):
+def network(dtype, most_weight=None):
     """A first layer, a residual block, grouped and depthwise layers, and a head."""
     n = Network(dtype, most_weight)
-    x = n.max_pool(n.conv(n.start(2, 3, 13, 15, dims=dims), (24, 3, 3, 3), stride=2, pad=1, relu=True))
+    x = n.max_pool(n.conv(n.start(2, 3, 13, 15), (24, 3, 3, 3), stride=2, pad=1, relu=True))
     x = n.add(n.conv(x, (24, 24, 3, 3), pad=1), x)
     x = n.conv(n.conv(x, (32, 12, 1, 1), groups=2), (32, 1, 3, 3), pad=1, groups=32)
     n.dense(n.mean(x), 21, 32)

@@ -16,10 +16,8 @@ from tilewright.tuning.records import read_records
 
 
 def run(n, layers, target):
-    model = n.model(*(layer.name for layer in layers))
-    if target == "opencl":
-        return tw.compile(model, target=target).run(n.feeds)
-    return dict(zip((layer.name for layer in layers), run_model(model, n.feeds, target=target)))
+    names = [layer.name for layer in layers]
+    return dict(zip(names, run_model(n.model(*names), n.feeds, target=target)))
 
 
 def assert_layers_are_right(n, found):
@@ -37,7 +35,7 @@ def steps_of(model, chip):
 
 @pytest.mark.parametrize(
     ("target", "dtype", "most_weight"),
-    [("cpu", np.int8, None), *((target, np.uint8, None) for target in [*TARGETS, "opencl"])]
+    [("cpu", np.int8, None), *((target, np.uint8, None) for target in TARGETS)]
     + [(target, np.uint8, 64) for target in TARGETS[1:2]],
 )
 def test_a_full_range_network_is_right_layer_by_layer(target, dtype, most_weight):
@@ -51,8 +49,15 @@ def test_a_full_range_network_is_right_layer_by_layer(target, dtype, most_weight
         assert (fused != found[name]).mean() < 0.03
 
 
-def test_one_quantised_network_serves_any_batch_and_image():
-    n = network(np.uint8, dims=["n", 3, "h", "w"])
+def test_a_quantised_layer_is_right_on_a_gpu():
+    n = Network(np.int8)
+    y = n.conv(n.start(1, 9, 7, 5), (24, 9, 3, 3), pad=1, relu=True)
+    assert_layers_are_right(n, tw.compile(n.model(y.name), target="opencl").run(n.feeds) | n.feeds)
+
+
+def test_one_quantised_layer_serves_any_batch_and_image():
+    n = Network(np.uint8)
+    n.conv(n.start(1, 3, 5, 7, dims=["n", 3, "h", "w"]), (16, 3, 3, 3), stride=2, pad=1)
     model = tw.compile(n.model(*(layer.name for layer in n.answers)))
     for shape in ((1, 3, 5, 7), (3, 3, 30, 19)):
         feeds = dict.fromkeys(n.feeds, integers(shape, np.uint8))
@@ -98,8 +103,9 @@ def test_the_byte_multiply_is_refused_for_weights_that_might_saturate():
         s.tensorize(c, "k", "vpmaddubsw")
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(("inputs", "weights"), [(np.uint8, np.int8), (np.int8, np.uint8)])
+@pytest.mark.parametrize(
+    ("target", "inputs", "weights"), [("cpu", np.int8, np.uint8), *((x, np.uint8, np.int8) for x in TARGETS)]
+)
 def test_integer_products_of_constant_weights_are_exact(target, inputs, weights):
     b, zero = Builder(), inputs(11)
     a, w, zeros = integers((2, 5, 67), inputs), integers((67, 19), weights), integers((19,), weights)

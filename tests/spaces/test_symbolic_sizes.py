@@ -5,6 +5,7 @@ from random import Random
 import numpy as np
 import pytest
 from kernel_runner import HOST, assert_close, random_inputs
+from spaces.test_candidates import SAMPLES
 from spaces.workloads import scheduled
 
 from tilewright import ops, te
@@ -56,7 +57,7 @@ def test_one_schedule_is_right_at_small_large_and_empty_sizes(name):
     found, rng = (CONTRACTIONS | OTHERS)[name], np.random.default_rng(0)
     best, *others = candidates(found, HOST)
     assert ("vectors" in best.choices) == (name in CONTRACTIONS)
-    for candidate in [best, *Random(name).sample(others, min(len(others), 1))]:
+    for candidate in [best, *Random(name).sample(others, min(len(others), SAMPLES - 1))]:
         plan = scheduled(found, HOST, candidate.choices).plan
         code = CpuCode(plan, HOST)
         for numbers in ((1, 1, 1), (2, 7, 1), (1, 2, 18), (3, 29, 71)):
