@@ -38,6 +38,19 @@ def test_float16_leaves_alone_weights_that_it_cannot_hold():
     assert relative_error(tw.compile(model, target="opencl", precision="float16"), model, feeds) < 1e-5
 
 
+def test_float16_keeps_a_fully_masked_row_finite():
+    b, mask = Builder(), np.triu(np.full((16, 16), np.finfo(np.float32).min))
+    scores = b.node("Add", b.node("MatMul", b.input(randn(16, 8)), randn(8, 16)), b.input(mask))
+    model = b.model(b.node("MatMul", b.node("Softmax", scores), randn(16, 8)))
+    assert relative_error(tw.compile(model, target="opencl", precision="float16"), model, b.feeds) < 5e-3
+
+
+def test_attention_with_open_sizes_keeps_its_tensor_cores():
+    n, m = te.symbol("n"), te.symbol("m")
+    q, k = te.placeholder((n, 12, m, 64), "float16"), te.placeholder((n, 12, 64, m), "float16")
+    assert "mma" in tw.build([q, k, ops.matmul(q, k)], target="nvidia/nvidia-h100").source()
+
+
 def test_float16_convolutions_use_tensor_cores_with_no_spills():
     _, steps = lower_source(residual(64, 28), parse_target("nvidia/nvidia-t4"), None, None, True, "float16")
     wide = [step.kernel.code for step in steps if step.group.anchor][:2]

@@ -41,7 +41,7 @@ class Metal:
 
     def __init__(self, machine):
         self.machine, self.thread = machine, _Thread()
-        self.MTLCompileOptions = Options
+        self.MTLCompileOptions, self.MTLLanguageVersion2_3 = Options, 0x20003
         self.pipeline_threads = 1024  # fewer on a real device, for a kernel with many registers
 
     def MTLCopyAllDevices(self):
@@ -57,7 +57,7 @@ class Metal:
 
 
 class Options:
-    fast_math = True
+    fast_math, version = True, 0x10002
 
     @classmethod
     def alloc(cls):
@@ -65,6 +65,9 @@ class Options:
 
     def setFastMathEnabled_(self, enabled):
         self.fast_math = enabled
+
+    def setLanguageVersion_(self, version):
+        self.version = version
 
 
 class Resource:
@@ -107,6 +110,7 @@ class Device:
     def newLibraryWithSource_options_error_(self, text, options, error):
         self.machine.check(isinstance(text, str) and error is None, "PyObjC takes a string and None")
         self.machine.check(not options.fast_math, "fast math drops NaNs and infinities")
+        self.machine.check(options.version >= 0x20003, "the language is too old for 64-bit arguments")
         if "#include <metal_stdlib>" not in text or re.search(r"\bdouble\b", text):
             return None, _error("program_source:1:1: error: this is not Metal")
         return SimpleNamespace(newFunctionWithName_=lambda name: self.machine.signature(text, name)), None

@@ -10,7 +10,15 @@ import tempfile
 from pathlib import Path
 
 NATIVE = Path(__file__).parent / "native"
-_HOST = ["-std=c++20", "-fPIC", "-shared", "-fno-exceptions", "-fsigned-char", "-fno-strict-aliasing"]
+_HOST = [
+    "-std=c++20",
+    "-fPIC",
+    "-shared",
+    "-fno-exceptions",
+    "-fsigned-char",
+    "-fno-strict-aliasing",
+    "-fsigned-char",
+]
 _HOST += ["-march=native"] * (platform.machine() == "x86_64")
 _UNDEFINED = "array-bounds,integer-divide-by-zero,shift-exponent,signed-integer-overflow"
 # Unoptimised, so that it compiles fast and makes exactly the accesses that its text does.

@@ -1,7 +1,7 @@
 """Half-precision storage for a float32 model. All arithmetic, and so every sum, stays in float32.
 
-Only what an anchor reads or writes is halved. Masks, positions and the like, which only feed epilogues,
-would lose the most and save the least.
+Only what an anchor reads is halved, and what goes from one anchor's epilogue to another's. Masks, scores and
+the inputs of norms would lose the most and save the least.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,14 +31,17 @@ def in_half_precision(
         and (allowed is None or allowed.issuperset(group.anchor.inputs))
         and _takes_halves(group)
     ]
+    rounded = set(anchored)
+    sources = {value for group in anchored for value in _sources(group)}
+    # Scores with a mask added, on their way to a softmax, would all be minus infinity in a masked row.
+    spared = {value for group in groups if group not in rounded for value in group.inputs} - sources
     halves = {
         value: _half(value)
         for group in anchored
         for value in (*_sources(group), group.output)
-        if allowed is None or value in allowed
+        if (value not in spared if allowed is None else value in allowed)
         if value.dtype == "float32" and (value in layouts or (value.data is not None and value.data.size > 1))
     }
-    rounded = set(anchored)
     changed = [_converted(group, halves, group in rounded) for group in groups]
     return changed, {halves.get(value, value): layout for value, layout in layouts.items()}
 

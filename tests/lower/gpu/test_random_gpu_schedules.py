@@ -40,4 +40,4 @@ def test_the_cases_cover_what_lowering_for_a_gpu_does():
         "block.x",
         "thread.y",
     }
-    assert primitives | {"barrier", "ahead", "staged", "parts", "cp.async.commit_group"} <= seen
+    assert primitives | {"barrier", "ahead", "held", "parts", "cp.async.commit_group"} <= seen

@@ -7,6 +7,8 @@ from kernel_runner import assert_matches_interpreter
 
 import tilewright as tw
 from tilewright import ops, te
+from tilewright.ir.choose import Chooser
+from tilewright.spaces import automatic
 
 
 def by_hand(
@@ -56,6 +58,21 @@ def test_any_shape_runs_on_tensor_cores_by_padding(gpu, shape, transposed):
 def test_misuse_is_refused_with_the_way_out(options, target, reason):
     with pytest.raises(tw.ScheduleError, match=reason):
         tw.build(by_hand(**options), target=target)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("copies", [1, 3])
+def test_wgmma_never_reads_a_copy_that_is_being_filled(copies, transposed):
+    a, b = (
+        te.placeholder((192, 64) if transposed else (64, 192), "float16"),
+        te.placeholder((192, 64), "float16"),
+    )
+    c = ops.batch_matmul(a, b, transpose_a=transposed)
+    choices = {"instruction": "wgmma", "depth": 32, "slices": 1, "parts": 1, "copies": 3}
+    automatic(s := tw.Schedule([a, b, c]), H100, Chooser(choices))
+    s.double_buffer("batch_matmul.right", copies)
+    assert_jobs_match([job := Job(s.plan, H100, np.random.default_rng(0))])
+    assert ("wait_group.sync.aligned 1" in job.code.source()) == (copies == 3)
 
 
 def test_a_restated_convolution_is_right_on_a_cpu_too():

@@ -30,6 +30,7 @@ CONTRACTIONS = {
     "1-d, weights given": (conv((2, 9, 37), (11, 9, 3), constant=False), 0, "direct"),
     "dense": (matmul((3, 50, 264), (264, 72)), 0, "direct"),
     "odd matmul": (matmul((67, 131), (131, 35), constant=False), 0, "direct"),
+    "left transposed": (matmul((136, 72), (136, 48), constant=False, transposed="a"), 0, "direct"),
     "both transposed": (matmul((2, 136, 72), (2, 40, 136), constant=False, transposed="ab"), 0, "direct"),
 }
 OTHERS = {

@@ -15,7 +15,7 @@ from tilewright.ir.lanes import lanes_of
 _TYPES = {
     **dict.fromkeys(TINY, "uchar"),
     **{"float16": "ushort", "bfloat16": "ushort", "float32": "float", "float64": "double", "bool": "bool"},
-    **{"int8": "signed char", "int16": "short", "int32": "int", "uint8": "uchar", "uint16": "ushort"},
+    **{"int16": "short", "int32": "int", "uint8": "uchar", "uint16": "ushort"},
     **{"uint32": "uint", "float32x2": "tw_float2", "float32x4": "tw_float4"},
     **{"float16x2": "uint", "float16x4": "tw_uint2", "float16x8": "tw_uint4"},
 }
@@ -34,7 +34,7 @@ class Arithmetic:
         self.helpers: dict[str, str] = {}
 
     def type(self, dtype: str) -> str:
-        return _TYPES.get(dtype) or ("unsigned " * (dtype == "uint64") + self.dialect.long)
+        return _TYPES.get(dtype) or self.dialect.integers[dtype]
 
     def stored_type(self, dtype: str) -> str:
         return self.type("uint8" if dtype == "bool" else dtype)
@@ -55,13 +55,7 @@ class Arithmetic:
         return f"({self.type(dtype)}){bits if bits < 2**16 else f'{bits:#x}u'}"
 
     def bitcast(self, value: str, dtype: str) -> str:
-        return self.dialect.bitcast.format(
-            type=self.type(dtype).replace("unsigned long", self._ulong), value=value
-        )
-
-    @property
-    def _ulong(self) -> str:
-        return "ulong" if self.dialect.long == "long" else "unsigned long"
+        return self.dialect.bitcast.format(type=self.type(dtype), value=value)
 
     def operate(self, name: str, dtype: str, args: Sequence[str]) -> str:
         """`dtype` is that of the last operand."""
@@ -145,7 +139,7 @@ class Arithmetic:
                     exact = f"b == -1 ? {negated if name == 'div' else 0} : {floored}"
                 return self._call(name, dtype, f"return ({kind})(b == 0 ? 0 : {exact});", dtype, args)
             case "shr":
-                return f"({kind})({args[0]} >> {args[1]})"
+                return f"({kind})(({kind}){args[0]} >> {args[1]})"
         return f"({kind})(({wide}){args[0]} {_INFIX[name]} ({wide}){args[1]})"
 
     def _shuffle(self, dtype: str, value: str, mask: str) -> str:

@@ -30,7 +30,7 @@ class Dialect:
     function: str  # a mathematical one, of name, suffix
     inline: str  # starts a helper function
     halves: Mapping[str, str]  # the bodies of tw_widen(h) and tw_narrow(x)
-    long: str = "long"
+    integers: Mapping[str, str]  # the types that have no one name
     implicit: tuple[str, ...] = ()  # parameters that the driver fills
     lacks: frozenset[str] = field(default_factory=frozenset)  # functions, which we write out
 
@@ -46,6 +46,8 @@ template <typename To, typename From> {inline} To tw_bits(From x) {{
   return both.to;
 }}
 """
+_C_INTEGERS = {"int8": "signed char", "int64": "long long", "uint64": "unsigned long long"}
+_SHADER_INTEGERS = {"int8": "char", "int64": "long", "uint64": "ulong"}
 _CUDA_INLINE = "static __device__ __forceinline__"
 _HIP_INLINE = "static inline __attribute__((device, always_inline))"
 _HIP_VECTORS = "".join(
@@ -81,7 +83,7 @@ DIALECTS: dict[GpuKind, Dialect] = {
             "widen": 'float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h)); return x;',
             "narrow": 'ushort h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x)); return h;',
         },
-        long="long long",
+        integers=_C_INTEGERS,
     ),
     "rocm": Dialect(
         language="HIP",
@@ -107,7 +109,7 @@ DIALECTS: dict[GpuKind, Dialect] = {
             "widen": "return (float)tw_bits<_Float16>(h);",
             "narrow": "return tw_bits<ushort>((_Float16)x);",
         },
-        long="long long",
+        integers=_C_INTEGERS,
         lacks=frozenset({"exp", "log", "tanh", "erf", "pow", "sin", "cos"}),
     ),
     "metal": Dialect(
@@ -128,6 +130,7 @@ DIALECTS: dict[GpuKind, Dialect] = {
         function="{name}",
         inline="static inline",
         halves={"widen": "return (float)as_type<half>(h);", "narrow": "return as_type<ushort>((half)x);"},
+        integers=_SHADER_INTEGERS,
         implicit=(
             "uint3 tw_block [[threadgroup_position_in_grid]]",
             "uint3 tw_thread [[thread_position_in_threadgroup]]",
@@ -155,5 +158,6 @@ DIALECTS: dict[GpuKind, Dialect] = {
             "widen": "return vload_half(0, (const half*)&h);",
             "narrow": "ushort h; vstore_half_rte(x, 0, (half*)&h); return h;",
         },
+        integers=_SHADER_INTEGERS,
     ),
 }

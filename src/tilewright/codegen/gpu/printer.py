@@ -49,8 +49,8 @@ def print_launch(launch: LaunchLoops, dialect: Dialect) -> str:
                 f"{dialect.language}. Use float32, or the target 'cpu'."
             )
     printer = _Printer(Values(dialect, launch.shared))
-    signature, lines = _signature(launch, printer.values), list(_shared(launch, printer.values))
-    lines += printer.block(body)
+    signature, lines = _signature(launch, printer.values), list(printer.block(body))
+    lines[:0] = _shared(launch, printer.values)
     x, y, z = launch.threads
     return "\n".join(
         [
@@ -97,7 +97,8 @@ def _shared(launch: LaunchLoops, values: Values) -> Iterator[str]:
             yield "const uint tw_base = (uint)__cvta_generic_to_shared(tw_shared);"
     for buffer, start in launch.shared.items():
         pointer = f"{space}{values.c.stored_type(buffer.dtype)}*"
-        yield f"{pointer} const {values.name(buffer)} = ({pointer})(tw_shared + {start // 16});"
+        if buffer in values.named:  # one that only instructions touch goes by its address
+            yield f"{pointer} const {values.name(buffer)} = ({pointer})(tw_shared + {start // 16});"
 
 
 class _Printer:

@@ -33,15 +33,15 @@ class Values:
         self.dialect, self.c, self.shared = dialect, Arithmetic(dialect), shared
         self.lines: list[str] = []
         self.unrolled: set[Var] = set()
-        self._names: dict[object, str] = {}
+        self.named: dict[object, str] = {}
         self._counts: Counter[str] = Counter()
         self._memo: dict[Expr, str] = {}
         self._uses: Counter[Expr] = Counter()
 
     def name(self, thing: Var | Array, stem: str = "") -> str:
-        if thing not in self._names:
-            self._names[thing] = self._fresh(identifier(stem or thing.name))
-        return self._names[thing]
+        if thing not in self.named:
+            self.named[thing] = self._fresh(identifier(stem or thing.name))
+        return self.named[thing]
 
     def begin(self, roots: Sequence[Expr]) -> None:
         """Start on the expressions of one statement."""

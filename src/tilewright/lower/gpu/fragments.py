@@ -157,7 +157,7 @@ def _descriptor(operand: _Operand, own: Size, depth: Size, count: int) -> Expr:
             (k * width + i % width) * 2 + i // width * leading if operand.transposed else (i * width + k) * 2
         )
 
-    start = [first.indices[0].offset, *first.indices[0].terms.values()]
+    start = [first.indices[0].offset, *(n for atom, n in first.indices[0].terms.items() if atom.range[1])]
     if (
         not width
         or any(operand.stride(i, k) != expected(i, k) for i in (1, 8, count - 1) for k in (0, 1, 15))

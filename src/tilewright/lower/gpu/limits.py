@@ -56,7 +56,10 @@ def check_memory(launch: LaunchLoops, gpu: Gpu) -> None:
             f"The buffers are {_listed(local)}. Use smaller tiles, or place them further in."
         )
     if arguments > gpu.max_arguments:
-        refuse(f"it takes {arguments} buffers and sizes, and the limit is {gpu.max_arguments}. Inline less.")
+        refuse(
+            f"it takes {arguments} buffers and sizes, and the limit is {gpu.max_arguments}. "
+            "Compute it in several kernels."
+        )
 
 
 def uses_float64(body: Block) -> bool:

@@ -1,20 +1,16 @@
 """The passes, in their order."""
 
 from collections.abc import Container, Iterator
-from dataclasses import replace
 
 from tilewright.errors import ScheduleError, UnsupportedError
 from tilewright.ir.expr import Array, Op, value_of
 from tilewright.ir.index import known
 from tilewright.ir.loops import (
     Allocate,
-    Barrier,
     Block,
     Buffer,
     For,
     Function,
-    Instruction,
-    MatrixProduct,
     Statement,
     Store,
     Team,
@@ -29,6 +25,7 @@ from tilewright.lower.gpu import limits
 from tilewright.lower.gpu.combine import expand_combines
 from tilewright.lower.gpu.fragments import expand_products
 from tilewright.lower.gpu.launch import GpuFunction, LaunchLoops
+from tilewright.lower.gpu.ordering import after_the_last_launch, with_fences
 from tilewright.lower.gpu.pipeline import pipelined
 from tilewright.lower.gpu.scopes import with_scopes
 from tilewright.lower.gpu.shared import place_buffers, total_bytes, with_barriers
@@ -38,7 +35,7 @@ from tilewright.lower.kernel import lower
 from tilewright.schedule import Plan
 from tilewright.schedule.refusal import Refusal, explained
 from tilewright.target.gpu import Gpu
-from tilewright.target.matrix import MATRIX_INSTRUCTIONS, copies_asynchronously
+from tilewright.target.matrix import copies_asynchronously
 
 
 def lower_for_gpu(plan: Plan, gpu: Gpu) -> GpuFunction:
@@ -89,13 +86,9 @@ def _launch(team: Team, function: Function, gpu: Gpu, constants: Container[Array
     body = vectorised(flattened(expand_combines(body, axes, gpu.warp)))
     body = pipelined(body, copies_asynchronously(gpu), constants)
     offsets = place_buffers(body)
-    body = with_barriers(body, offsets)
-    products = [MATRIX_INSTRUCTIONS[x.instruction] for x in statements(body) if isinstance(x, MatrixProduct)]
-    if any(instruction.asynchronous for instruction in products):
-        body = map_statements(body, _fenced)
-    body = expand_products(body, axes["thread.x"], gpu)
+    body = expand_products(with_fences(with_barriers(body, offsets)), axes["thread.x"], gpu)
     if overlaps := gpu.capability >= 90:
-        body = _after_the_last_launch(body, constants)
+        body = after_the_last_launch(body, constants)
 
     found = list(walk(expressions(body)))
     used = frozenset().union(*(expr.free for expr in expressions(body)))
@@ -125,22 +118,3 @@ def _without_shared_lifetimes(statement: Statement) -> Block:
     if isinstance(statement, Allocate) and statement.buffer.scope == "shared":
         return statement.body
     return (statement,)
-
-
-def _fenced(statement: Statement) -> Block:
-    """A barrier alone does not show the threads' writes to a tensor core that reads by itself."""
-    if isinstance(statement, Barrier):
-        return (Instruction("fence.proxy.async.shared::cta;"), statement)
-    return (statement,)
-
-
-def _after_the_last_launch(block: Block, constants: Container[Array]) -> Block:
-    """Wait for the launch before this one as late as possible, and then let the next one get ready."""
-    for position, statement in enumerate(block):
-        if any(buffer_of(x).scope == "global" and x.array not in constants for x in accesses((statement,))):
-            if isinstance(statement, Team | Allocate) or (isinstance(statement, For) and statement.thread):
-                inner = replace(statement, body=_after_the_last_launch(statement.body, constants))
-                return (*block[:position], inner, *block[position + 1 :])
-            steps = Instruction("griddepcontrol.wait;"), Instruction("griddepcontrol.launch_dependents;")
-            return (*block[:position], *steps, *block[position:])
-    return block

@@ -38,7 +38,7 @@ from tilewright.lower.gpu.shared import copy_bytes
 from tilewright.lower.storage import scratch
 from tilewright.target.matrix import MATRIX_INSTRUCTIONS
 
-_MOST_STAGED = 32  # values that one thread holds for one stage while it computes
+_MOST_HELD = 32  # values that one thread holds for one stage while it computes
 
 
 def pipelined(block: Block, asynchronous: bool, constants: Container[Array]) -> Block:
@@ -49,7 +49,7 @@ def pipelined(block: Block, asynchronous: bool, constants: Container[Array]) -> 
             fills = [x for x in loop.body if isinstance(x, Team) and set(_filled(x)) - done]
             if fills:
                 done.update(buffer for team in fills for buffer in _filled(team))
-                return _pipelined(loop, fills, asynchronous, constants)
+                return _with_fills_ahead(loop, fills, asynchronous, constants)
         return (loop,)
 
     return map_statements(block, changed)
@@ -62,14 +62,16 @@ def _filled(team: Team) -> list[Buffer]:
     return [buffer for x in stores for target in x.targets if (buffer := buffer_of(target)).copies > 1]
 
 
-def _pipelined(loop: For, fills: Sequence[Team], asynchronous: bool, constants: Container[Array]) -> Block:
+def _with_fills_ahead(
+    loop: For, fills: Sequence[Team], asynchronous: bool, constants: Container[Array]
+) -> Block:
     var, steps = loop.var, index(loop.var.size)
     buffers = {buffer for team in fills for buffer in _filled(team)}
     copies = min(buffer.copies for buffer in buffers)
     work = tuple(x for x in loop.body if not any(x is team for team in fills))
     drain: Block = ()
     last = work[-1]
-    if copies > 2 and isinstance(last, MatrixProduct) and MATRIX_INSTRUCTIONS[last.instruction].asynchronous:
+    if copies > 2 and isinstance(last, MatrixProduct) and _can_lag(last, buffers):
         work, drain = (*work[:-1], replace(last, lag=True)), wait_for_products(last)
     lead = copies - 1 - bool(drain)  # a product that lags is still reading the last step's copy
 
@@ -89,11 +91,11 @@ def _pipelined(loop: For, fills: Sequence[Team], asynchronous: bool, constants: 
     early = For(first, fill(weights, first), "unrolled")
     start = For(first, (*fill([t for t in fills if t not in weights], first), *commit), "unrolled")
 
-    staged: list[Buffer] = []
+    held: list[Buffer] = []
     before, after = fill(direct, var + lead), list[Statement]()
     for team in (team for team in fills if team not in direct):
-        if _can_stage(team.body):
-            loads, stores = _staged(fill([team], var + lead), [], staged)
+        if _fits_registers(team.body):
+            loads, stores = _by_registers(fill([team], var + lead), [], held)
             before, after = (*before, *loads), [*after, *stores]
         else:
             before += fill([team], var + lead)
@@ -103,10 +105,16 @@ def _pipelined(loop: For, fills: Sequence[Team], asynchronous: bool, constants: 
     # A product that runs by itself starts first.
     work = (*work, *ahead, *put, WAIT_FOR_EARLIER_PRODUCTS) if drain else (*ahead, *work, *put)
     body: Block = (*wait, Barrier(), *work)
-    for buffer in staged:
+    for buffer in held:
         body = (Allocate(buffer, body),)
     prologue = Team(fills[0].stage, (early, start) if weights else (start,))
     return (prologue, replace(loop, body=body), *drain)
+
+
+def _can_lag(product: MatrixProduct, buffers: set[Buffer]) -> bool:
+    """An operand with a single copy would be overwritten under it."""
+    operands = {buffer_of(product.left), buffer_of(product.right)}
+    return MATRIX_INSTRUCTIONS[product.instruction].asynchronous and operands <= buffers
 
 
 def _in_copy(block: Block, buffers: Container[Array], copy: Index) -> Block:
@@ -146,16 +154,16 @@ def _by_device(block: Block) -> Block:
     return map_statements(block, changed)
 
 
-def _can_stage(block: Block, steps: Size = 1) -> bool:
+def _fits_registers(block: Block, steps: Size = 1) -> bool:
     """Whether a thread's share of a fill is a few values, in loops that can be unrolled."""
     for statement in block:
         match statement:
             case For(var, body, kind) if isinstance(var.size, int):
-                fits = _can_stage(body, steps * (1 if kind == "thread" else var.size))
+                fits = _fits_registers(body, steps * (1 if kind == "thread" else var.size))
             case If(_, body, otherwise):
-                fits = _can_stage((*body, *otherwise), steps)
+                fits = _fits_registers((*body, *otherwise), steps)
             case Store(targets):
-                fits = known(steps) * len(targets) <= _MOST_STAGED
+                fits = known(steps) * len(targets) <= _MOST_HELD
             case _:
                 fits = False
         if not fits:
@@ -163,7 +171,7 @@ def _can_stage(block: Block, steps: Size = 1) -> bool:
     return True
 
 
-def _staged(block: Block, loops: list[Var], buffers: list[Buffer]) -> tuple[Block, Block]:
+def _by_registers(block: Block, loops: list[Var], buffers: list[Buffer]) -> tuple[Block, Block]:
     """(a block that computes the values into new local `buffers`, one that stores them from there)."""
     loads: list[Statement] = []
     stores: list[Statement] = []
@@ -171,17 +179,17 @@ def _staged(block: Block, loops: list[Var], buffers: list[Buffer]) -> tuple[Bloc
         match statement:
             case For(var, body, kind):
                 loop = statement if kind == "thread" else replace(statement, kind="unrolled")
-                first, second = _staged(body, loops if kind == "thread" else [*loops, var], buffers)
+                first, second = _by_registers(body, loops if kind == "thread" else [*loops, var], buffers)
                 loads.append(replace(loop, body=first))
                 stores.append(replace(loop, body=second))
             case If(condition, body, otherwise):
-                sides = list(zip(_staged(body, loops, buffers), _staged(otherwise, loops, buffers)))
+                sides = list(
+                    zip(_by_registers(body, loops, buffers), _by_registers(otherwise, loops, buffers))
+                )
                 loads.append(If(condition, *sides[0]))
                 stores.append(If(condition, *sides[1]))
             case Store(targets, values):
-                new = [
-                    scratch("staged", value.dtype, [var.size for var in loops], "local") for value in values
-                ]
+                new = [scratch("held", value.dtype, [var.size for var in loops], "local") for value in values]
                 held = tuple(access(buffer, [buffer.offset(loops)]) for buffer in new)
                 buffers += new
                 loads.append(Store(held, values))

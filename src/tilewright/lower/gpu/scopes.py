@@ -9,7 +9,7 @@ from tilewright.schedule.refusal import refuse
 
 
 def with_scopes(plan: Plan) -> Plan:
-    """Stages at the root are global, and the others either shared or local."""
+    """Stages at the root are global, and the others either shared or local. A warp's is shared."""
     for name, nest in reversed(list(plan.nests.items())):  # a stage's scope follows from its readers'
         stored = replace(plan.stored(name), scope=_scope(plan, name))
         if stored.scope != "shared" and (stored.copies > 1 or stored.swizzle):

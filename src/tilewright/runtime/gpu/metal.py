@@ -19,6 +19,7 @@ from tilewright.runtime.memory import round_up
 
 _BUFFER_SLOTS = 31
 _MAX_BLOCKS = 2**31 - 1  # Metal states no limit
+_INTEL_WARP = 8  # the narrowest that its compiler picks
 _WARP = 32  # only a pipeline knows its own, so each is checked as it is loaded
 _UNITS = 8  # Metal does not say: those of an M1
 
@@ -42,6 +43,7 @@ class Mtl:
     def load(self, kernel: GpuKernel) -> Any:
         device, options = self._device, Metal.MTLCompileOptions.alloc().init()
         options.setFastMathEnabled_(False)
+        options.setLanguageVersion_(Metal.MTLLanguageVersion2_3)  # the default follows how Python was built
         library, error = device.newLibraryWithSource_options_error_(kernel.image.decode(), options, None)
         pipeline = None
         if library is not None and (function := library.newFunctionWithName_(kernel.name)) is not None:
@@ -58,7 +60,7 @@ class Mtl:
             if needed > limit:
                 raise TargetError(
                     f"kernel '{kernel.name}' needs {needed:,} {what}, and its pipeline on {device.name()} "
-                    f"allows {limit:,}. Tune the model on this device, or choose another device."
+                    f"allows {limit:,}. Compile and tune for the target 'metal' on this machine."
                 )
         return pipeline
 
@@ -125,7 +127,7 @@ def _limits(device: Any) -> Limits:
         kind="metal",
         name=str(device.name()),
         arch="",
-        warp=_WARP,
+        warp=_INTEL_WARP if "Intel" in device.name() else _WARP,
         max_threads=int(block.width),
         max_block=(int(block.width), int(block.height), int(block.depth)),
         max_grid=(_MAX_BLOCKS, _MAX_BLOCKS, _MAX_BLOCKS),

@@ -135,7 +135,7 @@ def _limits(device: Any) -> Limits:
         max_threads=device.max_work_group_size,
         max_block=(x, y, z),
         max_grid=(_MAX_BLOCKS, _MAX_BLOCKS, _MAX_BLOCKS),
-        shared_bytes=device.local_mem_size,
+        shared_bytes=device.local_mem_size - 64 * ("NVIDIA" in device.vendor),  # which keeps a little
         max_arguments=device.max_parameter_size // 8,
         units=device.max_compute_units,
         float64="cl_khr_fp64" in device.extensions.split(),

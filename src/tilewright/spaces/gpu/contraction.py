@@ -13,12 +13,13 @@ from tilewright.ir.expr import Load, itemsize
 from tilewright.ir.layout import Layout
 from tilewright.ir.node import Expr
 from tilewright.ir.stage import as_half, factors, loads_in
+from tilewright.lower.gpu.vectors import WIDEST
 from tilewright.schedule import Schedule
 from tilewright.spaces.contraction import group_size
-from tilewright.spaces.general import most_steps
+from tilewright.spaces.gpu.costs import ranked_tilings
 from tilewright.spaces.gpu.general import GeneralSpace
-from tilewright.spaces.gpu.strides import pack_innermost, run_along, stride_along
-from tilewright.spaces.gpu.tilings import FMA, STAGING_SKEW, Operand, Problem, Tiling, ranked_tilings
+from tilewright.spaces.gpu.strides import pack_innermost, run_along, stride_along, usual_steps
+from tilewright.spaces.gpu.tilings import FMA, STAGING_SKEW, Operand, Problem, Tiling
 from tilewright.spaces.space import Candidate
 from tilewright.target import Gpu
 from tilewright.target.matrix import MATRIX_INSTRUCTIONS
@@ -56,12 +57,14 @@ class ContractionSpace:
                 if not grouped and (size := group_size(other, nest.axes[name])) > 1:
                     grouped = name, size
                     side.append(name)
-        moving = [x for x in names if most_steps(nest.axes[x]) > 1 and any(x in side for side in sides)]
+        moving = [x for x in names if usual_steps(nest.axes[x]) > 1 and any(x in side for side in sides)]
         flip = -1 if moving and moving[-1] in sides[0] else 1
         (left, right), (rows, columns) = pair[::flip], (sorted(x, key=names.index) for x in sides[::flip])
         space = ContractionSpace(s, gpu, stage, left, right, rows, columns, grouped)
-        p = space.problem
-        return space if min(p.rows, p.columns) >= _FEWEST and ranked_tilings(p, gpu) else None
+        sizes = space.problem.rows, space.problem.columns
+        symbolic = [any(not isinstance(nest.axes[x].size, int) for x in side) for side in (rows, columns)]
+        enough = all(n >= _FEWEST or unknown for n, unknown in zip(sizes, symbolic))
+        return space if enough and ranked_tilings(space.problem, gpu) else None
 
     def candidates(self) -> Iterator[Candidate]:
         return (Candidate(vars(tiling), cycles) for tiling, cycles in ranked_tilings(self.problem, self.gpu))
@@ -92,7 +95,9 @@ class ContractionSpace:
         down, across, m, n = s.tile(last, m, n, t.rows, t.columns)
         s.bind(last, block := s.fuse(last, *batch, down, across), "block.x")
         if t.staged:
-            self._together(last, [m, n], 16 // (p.sum_size if t.parts > 1 else p.result_size), t.columns, t)
+            self._together(
+                last, [m, n], WIDEST // (p.sum_size if t.parts > 1 else p.result_size), t.columns, t
+            )
             s.compute_at(inner, last, block)
             rank = len(s.plan.nests[inner].stage.axes)
             s.set_layout(inner, Layout(Layout.plain(rank).digits, skew=(rank - 2, STAGING_SKEW)))
@@ -110,7 +115,7 @@ class ContractionSpace:
         rows, columns, depth = (
             math.prod(map(self._extent, x)) for x in (self.rows, self.columns, self._reduced)
         )
-        batch = math.prod(map(most_steps, nest.axes.values())) // (rows * columns * depth)
+        batch = math.prod(map(usual_steps, nest.axes.values())) // (rows * columns * depth)
         halves = all(map(as_half, (self.left, self.right)))
         left, right = (
             self._operand(self.left, self.rows, halves),
@@ -122,7 +127,7 @@ class ContractionSpace:
 
     def _extent(self, name: str) -> int:
         group = self.grouped and self.grouped[0] == name and self.grouped[1]
-        return group or most_steps(self.s.plan.nests[self.stage].axes[name])
+        return group or usual_steps(self.s.plan.nests[self.stage].axes[name])
 
     def _main_load(self, factor: Expr) -> Load:
         return max(loads_in([factor]), key=lambda read: len(read.free))
@@ -147,7 +152,10 @@ class ContractionSpace:
         if self._is_packed(read):
             is_deep = halves and self.gpu.matrix_fma_per_cycle > 0
             return Operand(
-                size, is_deep, math.gcd(16 // size, *map(self._extent, deep if is_deep else side)), as_stored
+                size,
+                is_deep,
+                math.gcd(WIDEST // size, *map(self._extent, deep if is_deep else side)),
+                as_stored,
             )
         strides = [
             min((stride_along(plan, read, axes[x]) for x in names), default=math.inf)
@@ -157,7 +165,7 @@ class ContractionSpace:
         runs = [
             math.gcd(run_along(plan, read, axes[x]), self._extent(x)) for x in (deep if is_deep else side)
         ]
-        return Operand(size, is_deep, min([16 // itemsize(read.dtype), *runs]), as_stored)
+        return Operand(size, is_deep, min([WIDEST // itemsize(read.dtype), *runs]), as_stored)
 
     def _restate(self, t: Tiling) -> tuple[str, str, str]:
         s, stage, axes = self.s, self.stage, self.s.plan.nests[self.stage].axes

@@ -16,10 +16,11 @@ from tilewright.ir.expr import Load, itemsize
 from tilewright.ir.index import Var
 from tilewright.ir.stage import loads_in, shared_axes
 from tilewright.lower.gpu.limits import most_blocks
+from tilewright.lower.gpu.vectors import WIDEST
 from tilewright.schedule import Schedule
 from tilewright.spaces.general import most_steps
 from tilewright.spaces.gpu import machine
-from tilewright.spaces.gpu.strides import pack_innermost, run_along, stride_along
+from tilewright.spaces.gpu.strides import pack_innermost, run_along, stride_along, usual_steps
 from tilewright.spaces.space import Candidate
 from tilewright.target import Gpu
 
@@ -62,7 +63,7 @@ class GeneralSpace:
 
     def _candidates(self, stage: str) -> Iterator[Candidate]:
         gpu, nest = self.gpu, self.s.plan.nests[stage]
-        terms = math.prod(map(most_steps, nest.stage.reduce_axes))
+        terms = math.prod(map(usual_steps, nest.stage.reduce_axes))
         results, along = self._steps(stage) / max(terms, 1), self._row_axis(stage)
         totals = sum(itemsize(x.dtype) for x in nest.stage.reduction.totals) if nest.stage.reduction else 0
         largest = min(gpu.max_threads, *gpu.max_block[:2])
@@ -147,12 +148,12 @@ class GeneralSpace:
     def _reduce_in_parts(self, stage: str) -> bool:
         """Give a long reduction with few results a launch of partial results."""
         s, nest = self.s, self.s.plan.nests[stage]
-        terms = math.prod(map(most_steps, nest.stage.reduce_axes))
+        terms = math.prod(map(usual_steps, nest.stage.reduce_axes))
         parts = min(int(8 * self.gpu.units * terms / max(self._steps(stage), 1)), terms * 8 // _LONG)
         if terms < _LONG or parts < 4 or s.plan.kernel.sizes or stage.endswith(".partial"):
             return False
-        name = max((x for x in nest.axes if nest.reduces(x)), key=lambda x: most_steps(nest.axes[x]))
-        step = math.ceil(most_steps(nest.axes[name]) / parts)
+        name = max((x for x in nest.axes if nest.reduces(x)), key=lambda x: usual_steps(nest.axes[x]))
+        step = math.ceil(usual_steps(nest.axes[name]) / parts)
         partial = s.rfactor(stage, s.split(stage, name, step if step < 64 else step // 64 * 64)[0])
         self.schedule_alone(partial)
         return True
@@ -170,7 +171,7 @@ class GeneralSpace:
     def _lanes(self, stage: str, most: int) -> int:
         nest, order = self.s.plan.nests[stage], self._stored_order(stage)
         length = nest.axes[order[-1]].size if order else 1
-        widest = min(most, 16 // max(itemsize(nest.stage.outputs[0].dtype), 2))
+        widest = min(most, WIDEST // max(itemsize(nest.stage.outputs[0].dtype), 2))
         return math.gcd(widest, length) if isinstance(length, int) and length else 1
 
     def _main_load(self, stage: str) -> Load | None:
@@ -178,20 +179,22 @@ class GeneralSpace:
         reads = loads_in(reduction.terms if reduction else ())
         return max(
             reads,
-            key=lambda x: math.prod(most_steps(v) for v in x.free if isinstance(v, Var) and v.extent),
+            key=lambda x: math.prod(usual_steps(v) for v in x.free if isinstance(v, Var) and v.extent),
             default=None,
         )
 
     def _row_axis(self, stage: str) -> str | None:
         """The reduction axis to put a team along: one that the main input is contiguous along."""
         plan, nest, read = self.s.plan, self.s.plan.nests[stage], self._main_load(stage)
-        names = [x for x in nest.order if x in nest.axes and nest.reduces(x) and most_steps(nest.axes[x]) > 1]
+        names = [
+            x for x in nest.order if x in nest.axes and nest.reduces(x) and usual_steps(nest.axes[x]) > 1
+        ]
         if read is None or not names:
             return None
         if read.array in plan.kernel.constants and read.array not in plan.layouts:
             return (
                 names[-1]
-                if nest.axes[names[-1]] in read.indices and most_steps(nest.axes[names[-1]]) >= 64
+                if nest.axes[names[-1]] in read.indices and usual_steps(nest.axes[names[-1]]) >= 64
                 else None
             )
         if any(stride_along(plan, read, axis) < 4 for axis in nest.stage.axes):
@@ -204,7 +207,7 @@ class GeneralSpace:
         axis = plan.nests[stage].axes[along]
         free = read.array in plan.kernel.constants and read.array not in plan.layouts
         run = math.gcd(8, axis.size) if free and isinstance(axis.size, int) else run_along(plan, read, axis)
-        return min(most, run, 16 // itemsize(read.dtype))
+        return min(most, run, WIDEST // itemsize(read.dtype))
 
     def _pack_constants(self, stage: str, lane: Var) -> None:
         for read in self.s.plan.nests[stage].stage.loads:
@@ -228,4 +231,4 @@ class GeneralSpace:
         return shared if shared > 0 and all(a.size == 1 for x in stages[:-1] for a in x.axes[shared:]) else 0
 
     def _steps(self, stage: str) -> float:
-        return math.prod(map(most_steps, self.s.plan.nests[stage].axes.values()))
+        return math.prod(map(usual_steps, self.s.plan.nests[stage].axes.values()))

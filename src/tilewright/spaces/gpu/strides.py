@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from tilewright.ir.expr import TRUE, Load
-from tilewright.ir.index import Index, Var, index
+from tilewright.ir.index import Index, Var, index, typical
 from tilewright.ir.lanes import whole_vector
 from tilewright.ir.layout import Layout
 from tilewright.ir.node import rewriter, substitute
@@ -13,6 +13,11 @@ from tilewright.ir.stage import Tensor, is_inside
 from tilewright.schedule import Plan, Schedule
 
 _SYMBOLIC = 2**16  # stands for a stride that is not known
+
+
+def usual_steps(axis: Var) -> int:
+    """For estimates. A symbolic extent is never taken to be 1."""
+    return axis.size if isinstance(axis.size, int) else max(typical(axis.size), 2)
 
 
 def _offset(plan: Plan, read: Load) -> Index:
