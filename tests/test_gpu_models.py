@@ -51,6 +51,16 @@ def test_attention_with_open_sizes_keeps_its_tensor_cores():
     assert "mma" in tw.build([q, k, ops.matmul(q, k)], target="nvidia/nvidia-h100").source()
 
 
+def test_rows_that_fall_as_a_size_grows_still_get_tiles():
+    n = te.symbol("n")
+    skipped, a, b = te.placeholder((n,)), te.placeholder((40, 16)), te.placeholder((16, 24))
+    c = ops.matmul(te.compute((40 - n, 16), lambda i, k: a[i + n, k]), b)
+    x, y = randn(40, 16), randn(16, 24)
+    np.testing.assert_allclose(
+        tw.build([skipped, a, b, c], target="opencl")(randn(7), x, y), x[7:] @ y, atol=1e-4
+    )
+
+
 def test_float16_convolutions_use_tensor_cores_with_no_spills():
     _, steps = lower_source(residual(64, 28), parse_target("nvidia/nvidia-t4"), None, None, True, "float16")
     wide = [step.kernel.code for step in steps if step.group.anchor][:2]

@@ -72,6 +72,8 @@ def needed_box(tensors: Sequence[Array], users: Block, scope: Container[Var]) ->
         ]
         last = reduce(maximum, ends)
         room = maximum(minimum(_most(last - start), _most(last)) + 1, 1)
+        if room.terms and math.isfinite(room.range[1]):  # a GPU, or a stack, needs a fixed size
+            room = index(int(room.range[1]))
         count = _clipped(last, extent) - start + 1
         count = count if count.constant else minimum(count, minimum(room, extent))
         spans.append(Span(start, count, size(room)))
