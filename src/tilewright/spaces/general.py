@@ -7,7 +7,7 @@ that agree on their leading axes, as in softmax and the norms, are computed a ro
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.ir.choose import Choices
@@ -47,8 +47,7 @@ class GeneralSpace:
         """`tile` results of a stencil are summed at once. With `bands`, threads share an image by rows."""
         last = list(self.s.plan.nests)[-1]
         nest = self.s.plan.nests[last]
-        steps = sum(math.prod(estimate(a.size) for a in x.axes.values()) for x in self.s.plan.nests.values())
-        cycles = steps / LANES * 2 / self.cpu.threads
+        cycles = self._typical_steps(self.s.plan.nests) / LANES * 2 / self.cpu.threads
         tiles = [1]
         if nest.stage.reduction and self._row_axis(last) is None:
             across = next((n for n in map(most_steps, nest.stage.axes[::-1]) if n > 1), 1)
@@ -72,7 +71,7 @@ class GeneralSpace:
         for name in (*inner, last):
             self._arrange(name, shared, 1)
         rows = s.fuse(last, *s.plan.nests[last].order[:shared])
-        self._share(last, rows, sum(map(self._steps, s.plan.nests)))
+        rows = self._share(last, rows, list(s.plan.nests))
         for name in reversed(inner):
             s.compute_at(name, last, rows)
 
@@ -93,7 +92,7 @@ class GeneralSpace:
         while len(outer) > 1 and math.prod(_few(extents[x]) for x in outer[:-1]) >= 8 * self.cpu.threads:
             outer.pop()
         if outer:
-            self._share(stage, s.fuse(stage, *outer) if len(outer) > 1 else outer[0], self._steps(stage))
+            self._share(stage, s.fuse(stage, *outer) if len(outer) > 1 else outer[0], [stage])
 
     def _reduce_in_parts(self, stage: str) -> None:
         """Give a long reduction a stage of partial results, where threads or accuracy need one."""
@@ -217,9 +216,22 @@ class GeneralSpace:
         shared = min(in_order, contiguous_axis(layout, output.shape) or 0, *counts)
         return shared if math.prod(map(most_steps, plan.nests[last].stage.axes[:shared])) > 1 else 0
 
-    def _share(self, stage: str, loop: str, steps: float) -> None:
-        if steps >= _WORTH_SHARING:
-            self.s.parallel(stage, loop)
+    def _share(self, stage: str, loop: str, stages: Sequence[str]) -> str:
+        """Share a loop that runs all of `stages`, if that pays. Returns the loop that takes its steps."""
+        if sum(map(self._steps, stages)) < _WORTH_SHARING:
+            return loop
+        shared, extent = loop, self.s.plan.nests[stage].extents()[loop]
+        if (
+            extent.terms
+            and (run := _WORTH_SHARING // 2 * estimate(extent) // self._typical_steps(stages)) > 1
+        ):
+            shared, loop = self.s.split(stage, loop, run)  # so that little work is one item, for one thread
+        self.s.parallel(stage, shared)
+        return loop
+
+    def _typical_steps(self, stages: Iterable[str]) -> int:
+        nests = [self.s.plan.nests[name] for name in stages]
+        return max(sum(math.prod(estimate(axis.size) for axis in x.axes.values()) for x in nests), 1)
 
     def _steps(self, stage: str) -> float:
         return math.prod(map(most_steps, self.s.plan.nests[stage].axes.values()))
