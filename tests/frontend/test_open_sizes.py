@@ -1,5 +1,7 @@
 """One build serves every size: shape arithmetic, sizes from data, and what only a run can find wrong."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
@@ -218,3 +220,17 @@ def test_records_apply_to_an_open_model_however_it_was_tuned(shapes, tmp_path):
     model = b.model(b.node("MatMul", b.input(randn(3, 32), dims=["rows", 32]), randn(32, 48)))
     tw.tune(model, records=tmp_path / "r.jsonl", trials=2, input_shapes=shapes, quiet=True)
     assert_right(tw.compile(model, records=tmp_path / "r.jsonl"), model, b.feeds)
+
+
+def test_memory_is_kept_between_runs_and_is_each_threads_own():
+    compiled = poisoned(open_node("Softmax", ["n", 5]))
+    compiled.run({"x0": randn(900, 5)})
+    (workspace,) = compiled._engine._executable._idle
+    blocks = bytes(workspace._blocks)
+    compiled.run({"x0": randn(30, 5)})
+    assert bytes(workspace._blocks) == blocks and any(blocks)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda n: compiled.run({"x0": randn(n, 5)})["n0:0"], range(0, 4000, 97)))
+    for y in results:
+        powers = np.exp(randn(*y.shape))
+        np.testing.assert_allclose(y, powers / powers.sum(1, keepdims=True), 1e-5)

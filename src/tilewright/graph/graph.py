@@ -272,7 +272,7 @@ class Graph(Sizes):
         return found
 
     def interpret(self, feeds: Mapping[str, NDArray[Any]]) -> dict[Value, NDArray[Any]]:
-        """The results by the reference interpreter, a node at a time."""
+        """The results by the reference interpreter, a node at a time. All sizes must be known."""
         found = {x: feeds[x.name] if x.name else np.zeros((), x.dtype) for x in self.inputs}
 
         def array(value: Value) -> NDArray[Any]:

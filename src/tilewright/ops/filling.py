@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 
 from tilewright import te
-from tilewright.ir.expr import FLOATS
 from tilewright.ir.index import Size
 from tilewright.ir.node import Expr
 from tilewright.ir.stage import Tensor
-from tilewright.ir.term import Term
 from tilewright.ops.reductions import row_major
 
 
@@ -17,9 +15,4 @@ def listed(*, elements: Sequence[Expr], shape: Sequence[int]) -> Tensor:
 
 
 def ramp(start: Tensor, step: Tensor, *, count: Size) -> Tensor:
-    wide = "float64" if start.dtype in FLOATS else start.dtype
-
-    def element(i: Term) -> Term:
-        return (start[()].astype(wide) + i.astype(wide) * step[()].astype(wide)).astype(start.dtype)
-
-    return te.compute((count,), element, "ramp")
+    return te.compute((count,), lambda i: start[()] + i.astype(start.dtype) * step[()], "ramp")

@@ -85,7 +85,7 @@ class ModelTask(Task):
 def find_tasks(model: Partition, target: Device, winograd: bool) -> list[ModelTask]:
     by_key: dict[str, list[Group]] = {}
     readers: dict[Value, list[Group]] = {}
-    checks = {check.failed for check in model.graph.checks}
+    checks = {check.failed for graph in model.graph.nested() for check in graph.checks}
     for group in model.groups:
         if group.anchor and group.output not in checks:
             by_key.setdefault(task_key(group), []).append(group)

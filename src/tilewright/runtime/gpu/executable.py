@@ -26,6 +26,8 @@ class GpuExecutable:
     """
 
     def __init__(self, program: GpuProgram, *, poison: bool = False) -> None:
+        if program.script is not None:
+            raise InputError("the program's launches depend on the run. Run it as a Model, or fix its sizes.")
         check_device(program)
         self._program = program
         self._poison = poison
