@@ -9,9 +9,10 @@ from typing import TypeAlias, get_args
 from numpy.typing import ArrayLike
 
 from tilewright.assemble import Decision, Step, link, lower_model
-from tilewright.errors import InputError, OpenInputsError, UnsupportedError
+from tilewright.errors import InputError, OpenInputsError, ScheduleError, UnsupportedError
 from tilewright.frontend import describe_model, import_model, read_model
 from tilewright.frontend.input_shapes import Dims
+from tilewright.frontend.origins import refusal
 from tilewright.frontend.reading import Source, self_contained
 from tilewright.graph.group import Group
 from tilewright.graph.partition import Partition, partition
@@ -149,7 +150,14 @@ def lower_source(
     input_values: Values | None = None,
 ) -> tuple[Partition, list[Step]]:
     parts = _partition(model, device, input_shapes, winograd, precision, input_values)
-    return parts, lower_model(parts, _choices(parts, device, records, winograd), device)
+    try:
+        return parts, lower_model(parts, _choices(parts, device, records, winograd), device)
+    except ScheduleError as error:
+        if not (unknown := [var for group in parts.groups for var in group.sizes]):
+            raise
+        raise refusal(
+            parts.graph, unknown, f"a kernel needs fixed sizes on {device.device}: {error}"
+        ) from None
 
 
 def _partition(

@@ -234,3 +234,11 @@ def test_memory_is_kept_between_runs_and_is_each_threads_own():
     for y in results:
         powers = np.exp(randn(*y.shape))
         np.testing.assert_allclose(y, powers / powers.sum(1, keepdims=True), 1e-5)
+
+
+def test_a_gpu_multiplies_rows_whose_count_falls_as_a_size_grows():
+    b = Builder()
+    x = b.input(randn(3, 16), dims=["n", 16])
+    rows = b.node("Slice", b.input(randn(17, 16)), b.node("Shape", x, end=1), [17])
+    model = b.model(b.node("MatMul", rows, b.node("Transpose", x)))
+    assert_right(tw.compile(model, target="opencl"), model, b.feeds)

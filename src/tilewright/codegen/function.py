@@ -33,7 +33,7 @@ from tilewright.ir.loops import (
     access,
     map_expressions,
 )
-from tilewright.ir.node import Expr, rewriter, substitute
+from tilewright.ir.node import Expr, rewriter
 from tilewright.runtime import ENTRY
 
 SYMBOL = "tw_kernel"  # stands for a kernel's name until its text is known
@@ -122,6 +122,7 @@ class _Emitter:
         self._stack: dict[Buffer, Value] = {}
         self._stack_left = _FRAME_BYTES
         self._uniform: dict[int, Block] = {}
+        self._rebuilt: dict[object, Expr] = {}
 
     def block(self, block: Block) -> None:
         b = self.b
@@ -170,8 +171,16 @@ class _Emitter:
         return self.b.pure(f"load {Value('', dtype).type}, {pointer}", dtype, 0, pointer)
 
     def _current(self, exprs: Sequence[Expr]) -> list[Expr]:
-        memo: dict[Expr, Expr] = {}
-        return [substitute(expr, self.unrolled, memo) for expr in exprs]
+        return [self._at_these_steps(expr) for expr in exprs]
+
+    def _at_these_steps(self, expr: Expr) -> Expr:
+        """A part that only some unrolled loops change is rebuilt once for each of their steps."""
+        steps = [pair for pair in self.unrolled.items() if pair[0] in expr.free]
+        if not steps or expr in self.unrolled:
+            return self.unrolled.get(expr, expr)
+        if (key := (expr, *steps)) not in self._rebuilt:
+            self._rebuilt[key] = expr.rebuild(tuple(map(self._at_these_steps, expr.args)))
+        return self._rebuilt[key]
 
     def _scalar(self, expr: Expr) -> Value:
         return self.values.of(self._current([expr]))[0]
