@@ -19,13 +19,16 @@ from tilewright.ir.loops import (
     If,
     Instruction,
     Let,
+    Statement,
     Store,
     Team,
     While,
     accesses,
     buffer_of,
     expressions,
+    inside,
     map_expressions,
+    map_statements,
     statements,
     with_values,
 )
@@ -48,6 +51,8 @@ def print_launch(launch: LaunchLoops, dialect: Dialect) -> str:
                 f"{launch.stage!r} takes {expr.name} of {expr.dtype}, which we cannot do in "
                 f"{dialect.language}. Use float32, or the target 'cpu'."
             )
+    if dialect.language.startswith("OpenCL"):
+        body = map_statements(body, _closed_by_barriers)
     printer = _Printer(Values(dialect, launch.shared))
     signature, lines = _signature(launch, printer.values), list(printer.block(body))
     lines[:0] = _shared(launch, printer.values)
@@ -63,6 +68,19 @@ def print_launch(launch: LaunchLoops, dialect: Dialect) -> str:
             "}\n",
         ]
     )
+
+
+def _closed_by_barriers(statement: Statement) -> Block:
+    """After a barrier in a branch, PoCL runs each later test for one thread and follows it for all.
+
+    It then writes out of bounds. A second barrier that ends the branch prevents that.
+    """
+
+    def closed(block: Block) -> Block:
+        waits = any(isinstance(x, Barrier) for x in statements(block))
+        return (*block, Barrier()) if waits and not isinstance(block[-1], Barrier) else block
+
+    return (inside(statement, closed) if isinstance(statement, If) else statement,)
 
 
 def _signature(launch: LaunchLoops, values: Values) -> str:
