@@ -97,7 +97,7 @@ def test_an_operator_of_onnx_runtimes_quantiser_is_within_a_step_of_its_own(name
 @pytest.mark.parametrize(
     ("inputs", "attrs", "message"),
     [
-        ([[1.0, 2.0, 3.0]], {}, "must be"),
+        ([[1.0, 2.0, 3.0]], {}, "does not broadcast"),
         ([F(1), I8(0)], {"output_dtype": 2}, "zero point is int8"),
         ([[[1.0, 2.0]] * 2], {"block_size": 1}, "must be"),
         ([[[1.0, 2.0]] * 2], {}, "do not fit"),

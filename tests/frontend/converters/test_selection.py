@@ -62,6 +62,12 @@ def test_a_sequence_is_edited_at_compile_time():
     check_at_sizes(b.model(*outputs, b.node("SequenceLength", items)), [{"x": X}, {"x": randn(5, 4, 3)}])
 
 
+def test_identity_hands_on_a_sequence():
+    b = Builder()
+    parts = b.node("SequenceConstruct", b.input(randn(2, 3)), b.input(randn(2, 1)))
+    check_model(b.model(b.node("ConcatFromSequence", b.node("Identity", parts), axis=-1)), b.feeds)
+
+
 def test_a_body_is_mapped_over_a_sequence():
     b = Builder()
     body = onnx.parser.parse_graph(

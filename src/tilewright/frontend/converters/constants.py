@@ -10,8 +10,10 @@ from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontend.node import Converter, OnnxNode
 from tilewright.frontend.tensors import array_of
 from tilewright.graph.graph import Value
+from tilewright.graph.sizes import LARGEST
 from tilewright.ir.expr import FLOATS
-from tilewright.ir.index import product
+from tilewright.ir.index import Index, product
+from tilewright.ir.term import Term
 from tilewright.ops.filling import ramp
 
 _PLAIN_VALUES = {
@@ -58,16 +60,22 @@ def arange(node: OnnxNode) -> Value:
     wide = "float64" if arguments[0].dtype in FLOATS else "int64"
     start, limit, delta = (graph.scalars(value)[0].astype(wide) for value in arguments)
     if wide == "int64":
-        ends, count = (
-            delta != 0,
-            te.select(delta < 0, -((limit - start) // -delta), -((start - limit) // delta)),
-        )
+        ends, count = delta != 0, _whole_steps(start, limit, delta)
     else:
         count = te.ceil((limit - start) / delta)
         ends = (abs(count) < math.inf) & (abs(delta) < math.inf)
     graph.require(ends, "the range has no end: its step is 0, or one of its numbers is not finite.")
     length = graph.size_of(te.maximum(count.astype("int64"), 0), node.proto.output[0])
     return node.apply(ramp, arguments[0], arguments[2], count=length)
+
+
+def _whole_steps(start: Term, limit: Term, delta: Term) -> Term:
+    if all(isinstance(n.expr, Index) for n in (start, limit, delta)):
+        return te.select(delta < 0, -((limit - start) // -delta), -((start - limit) // delta))
+    # Numbers from data may lie further apart than an int64 can say.
+    low, high = te.select(delta < 0, limit, start), te.select(delta < 0, start, limit)
+    span, stride = high.astype("uint64") - low.astype("uint64"), abs(delta).astype("uint64")
+    return te.select(low < high, te.minimum((span - 1) // stride + 1, LARGEST).astype("int64"), 0)
 
 
 CONVERTERS: dict[str, Converter] = {

@@ -25,7 +25,7 @@ def einsum(node: OnnxNode) -> Value:
     values = node.inputs()
     equation = node.attribute("equation", AttributeProto.STRING).decode(errors="replace")
     terms, wanted = _parse(equation.replace(" ", ""), [len(value.shape) for value in values])
-    sizes = _sizes(values, terms)
+    sizes = _sizes(node, values, terms)
     operands = [_plain(node, _Operand(*pair), sizes) for pair in zip(values, terms)]
 
     def needed(*leaving: int) -> set[str]:
@@ -61,12 +61,17 @@ def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[s
     return terms, [*head, *numbered(max(spans) if dots else 0), *tail]
 
 
-def _sizes(values: Sequence[Value], terms: Sequence[Sequence[str]]) -> dict[str, Size]:
-    """A size of 1 broadcasts, and a known size stands for a symbolic one."""
+def _sizes(node: OnnxNode, values: Sequence[Value], terms: Sequence[Sequence[str]]) -> dict[str, Size]:
+    """A size of 1 broadcasts, and a known size stands for a symbolic one.
+
+    A symbolic size that turns out to be 1 broadcasts only where ONNX asks for it, in an ellipsis.
+    """
     sizes: dict[str, Size] = {}
     for value, labels in zip(values, terms):
         for label, n in zip(labels, value.shape):
-            if sizes.get(label, 1) == 1 or (n != 1 and not isinstance(sizes[label], int)):
+            if not label.isalpha():
+                (sizes[label],) = node.graph.broadcast_shape([sizes.get(label, 1)], [n])
+            elif sizes.get(label, 1) == 1 or (n != 1 and not isinstance(sizes[label], int)):
                 sizes[label] = n
     return sizes
 
@@ -76,6 +81,7 @@ def _plain(node: OnnxNode, operand: _Operand, sizes: Mapping[str, Size]) -> _Ope
     x = operand.value
     labels = [label for label, n in zip(operand.labels, x.shape) if n != 1]
     x = node.apply(ops.reshape, x, shape=tuple(n for n in x.shape if n != 1))
+    x = node.graph.stretch(x, [n if label.isalpha() else sizes[label] for label, n in zip(labels, x.shape)])
     x, distinct = node.graph.conform(x, [sizes[label] for label in labels]), list(dict.fromkeys(labels))
     if distinct != labels:
         x = node.apply(diagonal, x, sources=tuple(map(distinct.index, labels)))

@@ -5,10 +5,12 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.errors import ModelError
-from tilewright.frontend.node import Converter, OnnxNode, scalar
+from tilewright.frontend.node import Converter, Item, OnnxNode, scalar
 from tilewright.frontend.tensors import supported_type, type_name
 from tilewright.graph.graph import Operator, Value
+from tilewright.graph.sizes import term
 from tilewright.ir.expr import FLOATS
+from tilewright.ir.index import Size
 from tilewright.ops import activations, bits, transcendental
 from tilewright.ops.normalisation import log_of_exponentials
 
@@ -31,6 +33,13 @@ def on_reals(node: OnnxNode, op: Operator, /, *others: Value, **attrs: Any) -> V
 
 def _variadic(op: Operator) -> Converter:
     return lambda node: reduce(lambda a, b: node.apply(op, a, b), node.inputs())
+
+
+def identity(node: OnnxNode) -> list[Item]:
+    """It also hands on a sequence or an optional."""
+    if not any(node.proto.input):
+        raise ModelError("input 0 is missing.")
+    return [node.anything()]
 
 
 def mean(node: OnnxNode) -> Value:
@@ -73,16 +82,20 @@ def clip(node: OnnxNode) -> Value:
 
 def prelu(node: OnnxNode) -> Value:
     x = node.input(0)
-    return node.apply(ops.prelu, x, stretchable(node, node.input(1), x, "a slope"))
+    return node.apply(ops.prelu, x, stretchable(node, node.input(1), x.shape, "a slope"))
 
 
-def stretchable(node: OnnxNode, x: Value, onto: Value, what: str) -> Value:
-    """`x`, checked to broadcast to the shape of `onto` without changing it."""
-    pairs = list(zip(x.shape[::-1], onto.shape[::-1]))[::-1]
-    clash = any(isinstance(n, int) and isinstance(m, int) and n not in (1, m) for n, m in pairs)
-    if clash or len(pairs) < len(x.shape):
-        raise ModelError(f"{what} of shape {x.shape} does not broadcast to {onto.shape}.")
-    return node.graph.conform(x, [1 if n == 1 else m for n, m in pairs])
+def stretchable(node: OnnxNode, x: Value, shape: tuple[Size, ...], what: str) -> Value:
+    """`x`, checked to broadcast to `shape` without changing it."""
+    message = f"{what} of shape {x.shape} does not broadcast to {shape}."
+    if len(x.shape) > len(shape):
+        raise ModelError(message)
+    for n, m in zip(x.shape[::-1], shape[::-1]):
+        if isinstance(n, int) and n != 1:
+            node.graph.require_equal(n, m, message)
+        elif n not in (1, m):
+            node.graph.require((term(n) == m) | (term(n) == 1), message)
+    return node.graph.stretch(x, shape)
 
 
 def gelu(node: OnnxNode) -> Value:
@@ -162,7 +175,7 @@ CONVERTERS: dict[str, Converter] = {
     "GreaterOrEqual": _direct(ops.greater_equal, 2),
     "HardSigmoid": _of_floats(ops.hard_sigmoid, alpha=0.2, beta=0.5),
     "HardSwish": _of_floats(ops.hard_swish),
-    "Identity": lambda node: node.input(),
+    "Identity": identity,
     "IsInf": is_inf,
     "IsNaN": _of_floats(ops.is_nan),
     "LeakyRelu": _of_floats(ops.leaky_relu, alpha=0.01),

@@ -26,7 +26,7 @@ def gemm(node: OnnxNode) -> Value:
     product = _scaled(node, node.apply(ops.matmul, a, b), alpha)
     if c is None or beta == 0:
         return product
-    return node.apply(ops.add, product, _scaled(node, stretchable(node, c, product, "a bias"), beta))
+    return node.apply(ops.add, product, _scaled(node, stretchable(node, c, product.shape, "a bias"), beta))
 
 
 def determinant(node: OnnxNode) -> Value:

@@ -135,7 +135,7 @@ def _per_channel(node: OnnxNode, position: int, x: Value) -> Value:
 def _affine(node: OnnxNode, x: Value, scale: Value, bias: Value | None) -> Value:
     for op, operand in ((ops.mul, scale), (ops.add, bias)):
         if operand is not None:
-            x = node.apply(op, x, stretchable(node, operand, x, "a scale or bias"))
+            x = node.apply(op, x, stretchable(node, operand, x.shape, "a scale or bias"))
     return x
 
 

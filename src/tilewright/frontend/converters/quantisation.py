@@ -7,6 +7,7 @@ from tilewright import ops
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontend.converters import matrices, windows
 from tilewright.frontend.converters.casts import converted
+from tilewright.frontend.converters.elementwise import stretchable
 from tilewright.frontend.node import Converter, OnnxNode, scalar
 from tilewright.frontend.tensors import supported_type, type_name
 from tilewright.graph.graph import Value
@@ -133,7 +134,7 @@ def along(node: OnnxNode, parameter: Value, x: Value, axis: int) -> Value:
         raise ModelError(
             f"{parameter.shape[0]} scales or zero points do not fit a tensor of {list(x.shape)}."
         )
-    parameter = node.graph.conform(parameter, (x.shape[axis],))
+    parameter = stretchable(node, parameter, (x.shape[axis],), "a scale or zero point")
     return node.apply(ops.reshape, parameter, shape=(x.shape[axis], *[1] * len(x.shape[axis:][1:])))
 
 

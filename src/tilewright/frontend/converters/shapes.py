@@ -1,12 +1,14 @@
 """Operators that rearrange, repeat or join whole tensors."""
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import mul
 
 from tilewright import ops, te
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontend.node import Converter, OnnxNode
 from tilewright.graph.graph import Value
-from tilewright.graph.sizes import term
+from tilewright.graph.sizes import LARGEST, term
 from tilewright.ir.index import Size, index, product, size
 from tilewright.ops.axes import checked_axes, checked_axis, without
 from tilewright.ops.movement import tiled
@@ -24,6 +26,9 @@ def reshape(node: OnnxNode) -> Value:
         sizes[unsure[0]] = _quotient(x.shape, without(sizes, unsure), message)
     elif unsure:
         graph.require(sum((term(sizes[axis]) == -1).astype("int64") for axis in unsure) <= term(1), message)
+        # In floats, since a product that wraps could pass for the right count.
+        roughly = reduce(mul, (te.maximum(term(n), 1).astype("float64") for n in sizes))
+        graph.require(roughly < LARGEST, message)
         rest = term(product(x.shape)) // abs(term(product(sizes)))
         for axis in unsure:
             n = term(sizes[axis])
