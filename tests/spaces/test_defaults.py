@@ -76,3 +76,11 @@ def test_a_sum_over_a_large_blocked_image_keeps_its_small_terms(op_type):
     y = b.node(op_type, b.node("Conv", b.input(image), weights), *[[2, 3]] * op_type.startswith("Reduce"))
     total = image.sum(dtype="float64") / (1 if op_type == "ReduceSum" else image.size)
     np.testing.assert_allclose(run_model(b.model(y), b.feeds)[0].ravel(), total * weights.ravel(), rtol=2e-5)
+
+
+def test_winograd_keeps_its_space_under_an_epilogue_that_reads_a_value_twice():
+    b = Builder()
+    y = b.node("Conv", b.input(randn(1, 32, 12, 12)), randn(32, 32, 3, 3), randn(32), pads=[1] * 4)
+    gated, cpu = b.model(b.node("Mul", y, b.node("Sigmoid", y))), parse_target("cpu", threads=2)
+    found, plain = (candidates(kernel_of(model, "winograd4"), cpu)[0] for model in (gated, CONV))
+    assert found.choices.keys() == plain.choices.keys()

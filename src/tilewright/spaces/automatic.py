@@ -54,7 +54,8 @@ def _ranked(space: Space) -> list[Candidate]:
 
 
 def _match(s: Schedule, device: Device) -> Space:
-    for reductions in (False, True):
+    # A stage that several read, as x in x * sigmoid(x), may have only one reader after the first pass.
+    for reductions in (False, False, True):
         for name in list(s.plan.nests):
             if bool(s.plan.nests[name].stage.reduction) == reductions and _worth_inlining(s, name, device):
                 s.compute_inline(name)
