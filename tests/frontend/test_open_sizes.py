@@ -11,6 +11,7 @@ from small_models import assert_close, assert_right, classifier, decoder
 import tilewright as tw
 from tilewright.errors import OpenInputsError
 from tilewright.frontend import import_model
+from tilewright.graph.sizes import Symbol
 
 I64 = np.int64
 END = 2**63 - 1
@@ -242,3 +243,40 @@ def test_a_gpu_multiplies_rows_whose_count_falls_as_a_size_grows():
     rows = b.node("Slice", b.input(randn(17, 16)), b.node("Shape", x, end=1), [17])
     model = b.model(b.node("MatMul", rows, b.node("Transpose", x)))
     assert_right(tw.compile(model, target="opencl"), model, b.feeds)
+
+
+def test_what_a_run_has_tested_simplifies_later_sizes():
+    b = Builder()
+    x = b.node("Conv", b.input(randn(1, 2, 3), dims=[1, 2, "n"]), randn(2, 2, 1))  # so n is at least 1
+    n = b.node("Shape", x, start=2)
+    spare = b.node("Sub", n, [1])
+    wide = b.node("Pad", x, b.node("Concat", [0, 0], spare, [0, 0, 0], axis=0))
+    y = b.node("Add", x, b.node("Slice", wide, spare, [END], [2]))
+    squares = b.node("Mul", n, b.node("Shape", wide, start=2))
+    outer = b.node("MatMul", b.node("Transpose", y, perm=[0, 2, 1]), wide)
+    model = b.model(b.node("Reshape", outer, b.node("Concat", [1], squares, axis=0)))
+    assert not [effect for effect in import_model(model).effects if isinstance(effect, Symbol)]
+    check(model, [randn(1, 2, 1)], [randn(1, 2, 2)], [randn(1, 2, 19)])
+
+
+def test_repeated_nodes_share_their_work_and_their_sizes():
+    b = Builder()
+    x = b.input(randn(9), dims=["n"])
+    masks = [b.node("Greater", x, np.float32(limit)) for limit in (0, 0, 1)]
+    first, again, other = (b.node("Compress", x, mask) for mask in masks)
+    model = b.model(b.node("Add", first, again), first, again, other)
+    assert sum(isinstance(effect, Symbol) for effect in import_model(model).effects) == 2
+    check(model, [randn(9)], [randn(40)])
+
+
+def test_repeated_random_nodes_draw_their_own_numbers():
+    b = Builder()
+    x = b.input(randn(9), dims=["n"])
+    first, second = tw.compile(b.model(*(b.node("RandomNormalLike", x) for _ in "ab"))).run(b.feeds).values()
+    assert (first != second).all()
+
+
+def test_a_size_from_data_goes_by_a_plain_name():
+    b = Builder()
+    model = b.model(b.node("ConstantOfShape", b.input(I64([3]), "the/shape")))
+    assert tw.compile(model).outputs[0].shape == ("the/shape[0]",)

@@ -9,7 +9,7 @@ from tilewright.assemble.steps import Step
 from tilewright.graph.graph import Graph, Value
 from tilewright.graph.memory import aligned
 from tilewright.ir.expr import itemsize
-from tilewright.ir.index import Size, known, size
+from tilewright.ir.index import Size, known, name_of, size
 from tilewright.ir.layout import Layout
 from tilewright.runtime import TensorSpec, allocate
 
@@ -43,7 +43,7 @@ def specs_of(graph: Graph) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ..
     """The inputs and the outputs, with each open size by its name or its formula."""
 
     def spec(name: str, value: Value) -> TensorSpec:
-        shape = (n if isinstance(n, int) else graph.declared.get(n, str(n)) for n in value.shape)
+        shape = (n if isinstance(n, int) else graph.declared.get(n, name_of(n)) for n in value.shape)
         return TensorSpec(name, tuple(shape), value.dtype)
 
     return tuple(spec(x.name, x) for x in graph.inputs), tuple(spec(*output) for output in graph.outputs)

@@ -11,6 +11,7 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from tilewright.ir.expr import HALVES, TINY, itemsize
 _FLOATS = {"float32": "float", "float64": "double"}
 
 
+@cache
 def type_name(dtype: str, lanes: int = 0) -> str:
     """`lanes` is 0 for a scalar."""
     if dtype in ("bool", "ptr"):

@@ -1,6 +1,6 @@
 """Expressions and memory accesses as LLVM values. What depends on a vector loop's variable is a vector."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import reduce
 
 from tilewright.codegen.arithmetic import binary, convert, operate, reinterpret
@@ -30,6 +30,7 @@ class Values:
         self._clock = 0
         self._written: dict[Array, int] = {}
         self._memo: dict[Expr, Value] = {}
+        self._indices: dict[Hashable, Value] = {}
 
     def of(self, exprs: Sequence[Expr]) -> list[Value]:
         """The values of one statement's expressions."""
@@ -74,8 +75,15 @@ class Values:
     def _value(self, expr: Expr) -> Value:
         found = self._memo.get(expr)
         if found is None:
-            found = self._memo[expr] = self._compute(expr)
+            compute = self._index if isinstance(expr, Compound) and not expr.reads else self._compute
+            found = self._memo[expr] = compute(expr)
         return found
+
+    def _index(self, expr: Expr) -> Value:
+        """It lives as long as its variables. Each statement of a tile repeats those of open sizes."""
+        if (key := (expr, *map(self.variables.get, expr.free))) not in self._indices:
+            self._indices[key] = self._compute(expr)
+        return self._indices[key]
 
     def _compute(self, expr: Expr) -> Value:
         b = self.b

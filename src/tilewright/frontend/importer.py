@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -23,6 +23,7 @@ from tilewright.frontend.tensors import array_of, supported_type
 from tilewright.graph.graph import Graph, Value
 from tilewright.graph.simplify import without_dead_nodes
 from tilewright.graph.sizes import ContradictionError
+from tilewright.graph.symbolic import MOST_ELEMENTS
 from tilewright.ir.index import symbols
 from tilewright.runtime.feeds import typed_array
 
@@ -85,13 +86,19 @@ class _Scope:
         scope, nodes = replace(self, items={**stored, **arguments}, outer=self), live_nodes(proto)
         used = {name for node in nodes for name in reads(node)} | {entry.name for entry in proto.output}
         used.discard("")
-        around = graph.label
+        around, root = graph.label, graph.root
+        # Exporters repeat themselves. Sharing the work also gives equal sizes from data one symbol.
+        done: dict[Hashable, Sequence[Item]] = {}
         for node in nodes:
             graph.label = f"{around}: {label(node)}" if around else label(node)
             try:
                 inputs = [scope.find(name) for name in node.input]
-                converted = OnnxNode(node, inputs, graph, self.opset, used, partial(scope.call, graph))
-                for name, item in zip(node.output, scope.convert(converted, inputs)):
+                if (results := done.get(key := _computation(node, inputs, used))) is None:
+                    converted = OnnxNode(node, inputs, graph, self.opset, used, partial(scope.call, graph))
+                    draws, results = root.draws, scope.convert(converted, inputs)
+                    if root.draws == draws:
+                        done[key] = results
+                for name, item in zip(node.output, results):
                     scope.define(name, item)
             except OpenInputsError as error:
                 raise OpenInputsError(f"{label(node)}: {error}", error.values, error.shapes) from None
@@ -152,6 +159,23 @@ class _Scope:
         if name and isinstance(item, Value) and item not in self.named:
             self.named.add(item)
             item.name = name
+
+
+def _computation(node: onnx.NodeProto, inputs: Sequence[Item], used: Container[str]) -> Hashable:
+    """Equal for two nodes of one graph only if they have the same results, unless those are random."""
+
+    def identity(x: Item) -> Hashable:
+        if isinstance(x, list):
+            return tuple(x)
+        if x is None or x.data is None or x.data.size > MOST_ELEMENTS or x.wide or x.step is not None:
+            return x
+        return x.dtype, x.shape, x.data.tobytes()
+
+    if not inputs:  # a constant, which may be large
+        return object()
+    attributes = [attribute.SerializeToString() for attribute in node.attribute]
+    wanted = [name in used for name in node.output]
+    return operator_name(node), node.overload, *map(identity, inputs), *attributes, *wanted
 
 
 def _checked_opset(description: ModelDescription) -> int:

@@ -237,6 +237,10 @@ class Graph(Sizes):
         return output
 
     @property
+    def root(self) -> Graph:
+        return self.parent.root if self.parent else self
+
+    @property
     def results(self) -> list[Value]:
         """The values that must be computed: the outputs, the checks, and what effects read."""
         read = [value for effect in self.effects for value in needs(effect)]

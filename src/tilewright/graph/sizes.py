@@ -10,9 +10,9 @@ from typing import Any
 
 from tilewright import te
 from tilewright.errors import ModelError
-from tilewright.graph.symbolic import folded
-from tilewright.ir.expr import FALSE, TRUE, const, op
-from tilewright.ir.index import Compound, Index, Size, Var, index, size, typical
+from tilewright.graph.symbolic import folded, with_symbols
+from tilewright.ir.expr import FALSE, TRUE, Op, const, op
+from tilewright.ir.index import Compound, Index, Size, Var, index, name_of, size, typical
 from tilewright.ir.node import Expr, rewriter
 from tilewright.ir.term import Term
 from tilewright.ops.agreement import BroadcastError
@@ -52,7 +52,7 @@ class Facts:
     """What holds from here on, given the effects so far."""
 
     true: set[Expr] = field(default_factory=set)
-    natural: list[Index] = field(default_factory=list)  # sizes that are not negative
+    natural: set[Index] = field(default_factory=set)  # sizes that are not negative
     named: dict[tuple[Expr, float], Var] = field(default_factory=dict)
     stretched: dict[Size, frozenset[Size]] = field(default_factory=dict)  # the sizes that broadcast to each
 
@@ -75,7 +75,12 @@ class Sizes:
         """A lower bound."""
         if isinstance(n, int):
             return n
-        return max([n.range[0], *((n - fact).range[0] for fact in self.facts.natural if fact.free <= n.free)])
+        facts = [fact for fact in self.facts.natural if fact.free <= n.free]
+        raised: dict[Expr, Expr] = {}  # so that a symbol's own range starts where the facts say
+        for fact in sorted(facts, key=lambda fact: -fact.offset):
+            if isinstance(var := fact - fact.offset, Var) and 0 <= var.range[0] < -fact.offset:
+                raised[var] = var - fact.offset - int(var.range[0])
+        return max(x.range[0] for x in (n, index(with_symbols(n, raised)), *(n - fact for fact in facts)))
 
     def fold(self, expr: Expr) -> Expr:
         """One operation, simplified by the facts."""
@@ -107,12 +112,15 @@ class Sizes:
             raise ContradictionError(message)
         if expr is not TRUE:
             self.facts.true.add(expr)
+            match expr:
+                case Op(name="le" | "lt", args=(Index() as a, Index() as b)):
+                    self.facts.natural.add(b - a - (expr.name == "lt"))
             self.effects.append(Requirement(expr, self.labelled(message)))
 
     def require_natural(self, n: Size, message: str = "") -> None:
         if self.least(n) < 0:
             self.require(term(n) >= 0, message or f"the size {n} would be negative. An input is too small.")
-            self.facts.natural.append(index(n))
+            self.facts.natural.add(index(n))
 
     def extents(self, sizes: Sequence[Size], message: str) -> tuple[Size, ...]:
         """Numbers of either sign as sizes that are known not to be negative."""
@@ -124,7 +132,7 @@ class Sizes:
         if isinstance(n, int) or n.range[0] > -math.inf:
             return n
         if (n, 0) not in self.facts.named:
-            self.facts.named[n, 0] = var = Var(str(n), least=0, typical=max(typical(n), 1))
+            self.facts.named[n, 0] = var = Var(name_of(n), least=0, typical=max(typical(n), 1))
             self.effects.append(Symbol(var, n))
         return self.facts.named[n, 0]
 

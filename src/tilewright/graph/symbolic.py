@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tilewright import te
 from tilewright.ir.evaluate import evaluate
 from tilewright.ir.expr import COMPARISONS, Array, Const, Load, Op, cast, const, op, value_of
-from tilewright.ir.index import Index, Size, Var, index, known, size, symbols
+from tilewright.ir.index import Compound, Index, Size, Var, index, known, size, symbols
 from tilewright.ir.node import Expr, rewriter, substitute, walk
 from tilewright.ir.stage import Stage, Tensor, stages_behind
 
@@ -100,6 +100,10 @@ def folded(expr: Expr, least: Callable[[Size], float], narrowed: Callable[[Index
     Exporters also compute with sizes in int32. That is done as in int64, and `narrowed` is told of each
     size that must then fit.
     """
+    if isinstance(expr, Compound) and expr.kind in ("min", "max"):
+        for low, high in (expr.parts, expr.parts[::-1]):
+            if least(high - low) >= 0:
+                return low if expr.kind == "min" else high
     if not isinstance(expr, Op):
         return expr
     if all(value_of(arg) is not None for arg in expr.args):

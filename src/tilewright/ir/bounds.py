@@ -68,12 +68,7 @@ def _bound(value: Index, keep: Container[Var], upper: bool) -> Index:
 
 def _moves(value: Index, var: Var | None) -> bool:
     """Whether the value changes with `var` or, for None, with data."""
-    if var is not None:
-        return var in value.free
-    return any(
-        isinstance(a, Clamped) or (isinstance(a, Compound) and any(_moves(p, None) for p in a.parts))
-        for a in value.terms
-    )
+    return value.reads if var is None else var in value.free
 
 
 def _sweep(value: Index, var: Var | None, upper: bool) -> Index:

@@ -15,6 +15,7 @@ import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import ml_dtypes
 import numpy as np
@@ -37,6 +38,7 @@ TINY = {
 COMPARISONS = ("lt", "le", "eq", "ne")
 
 
+@cache
 def itemsize(dtype: str) -> int:
     return np.dtype(dtype).itemsize
 

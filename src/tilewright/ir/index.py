@@ -60,6 +60,11 @@ class Index(Expr):
         compounds = [atom for atom in self.terms if isinstance(atom, Compound)]
         return sum((c.kind in ("min", "max")) + sum(part.forks for part in c.parts) for c in compounds)
 
+    @cached_property
+    def reads(self) -> bool:
+        """Whether the index depends on data."""
+        return isinstance(self, Clamped) or any(arg.reads for arg in _indices(self.args))
+
     def cases(self, atom: Atom) -> tuple[bool, Index, Index] | None:
         """If `atom` is a minimum or maximum, this sum as (is a minimum?, one side, the other side)."""
         if not isinstance(atom, Compound) or atom.kind not in ("min", "max") or self.forks > _MOST_FORKS:
@@ -229,6 +234,11 @@ def symbols(*exprs: Size | Expr) -> list[Var]:
         v for x in exprs if isinstance(x, Expr) for v in x.free if isinstance(v, Var) and v.extent is None
     }
     return sorted(found, key=lambda var: var.serial)
+
+
+def name_of(value: Size) -> str:
+    """A symbol's own name, which a formula may have to quote, or else the formula."""
+    return value.name if isinstance(value, Var) else str(value)
 
 
 def typical(value: Size) -> int:

@@ -71,9 +71,7 @@ def dropout(node: OnnxNode) -> list[Value]:
 
 
 def _key(node: OnnxNode, whole_seed: int | None = None) -> Value:
-    graph = node.graph
-    while graph.parent:
-        graph = graph.parent
+    graph = node.graph.root
     if (run := next((value for value in graph.inputs if value.name == RUN_NUMBER), None)) is None:
         graph.inputs.append(run := Value(RUN_NUMBER, (), "int64"))
     graph.draws += 1

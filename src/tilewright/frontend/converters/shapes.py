@@ -9,7 +9,7 @@ from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontend.node import Converter, OnnxNode
 from tilewright.graph.graph import Value
 from tilewright.graph.sizes import LARGEST, term
-from tilewright.ir.index import Size, index, product, size
+from tilewright.ir.index import Size, index, name_of, product, size
 from tilewright.ops.axes import checked_axes, checked_axis, without
 from tilewright.ops.movement import tiled
 from tilewright.ops.reshaping import reshaped
@@ -33,7 +33,7 @@ def reshape(node: OnnxNode) -> Value:
         for axis in unsure:
             n = term(sizes[axis])
             graph.require(n >= -1, message)
-            sizes[axis] = graph.size_of(te.select(n < 0, rest, n), str(asked[axis]))
+            sizes[axis] = graph.size_of(te.select(n < 0, rest, n), name_of(asked[axis]))
     return _relaid(node, x, sizes, message)
 
 
@@ -44,7 +44,7 @@ def _zero_copied(node: OnnxNode, n: Size, axis: int, message: str) -> Size:
     elif n == 0:
         return shape[axis]
     elif graph.least(n) < 0:
-        return graph.integer_of(te.select(term(n) == 0, shape[axis], n), str(n))
+        return graph.integer_of(te.select(term(n) == 0, shape[axis], n), name_of(n))
     elif n != shape[axis]:
         # A size of some other axis keeps its identity, at the price of refusing a 0 that would copy more.
         graph.require((term(n) != 0) | (term(shape[axis]) == 0), f"{message} There a 0 copies a size.")
