@@ -144,6 +144,8 @@ def test_a_saved_model_with_open_sizes_runs_at_any(cli):
     assert "float32[batch, 16, 12, 12]" in cli("inspect net.tw")
     for flags, batch in (("-i in.npz", 2), ("--input-shapes image:[5,16,12,12]", 5), ("", 1)):
         assert f"float32[{batch}, 10]" in cli(f"run net.tw {flags}")
+    assert '--input-shapes "image:[1, 16, 12, 12]"' in cli("run net.tw")
+    assert "more as its open sizes need" in cli("inspect net.tw")
 
 
 def test_values_that_decide_a_rank_come_from_a_flag_or_the_inputs(cli):

@@ -79,7 +79,9 @@ def _compiled(path: str) -> Iterator[str]:
             ),
         )
     sizes = {"code": sum(map(len, code)), "weights": program.constants.size, "arena": arena}
-    yield "Memory: " + ", ".join(f"{name} {nbytes / 1e6:.2f} MB" for name, nbytes in sizes.items())
+    memory = ", ".join(f"{name} {nbytes / 1e6:.2f} MB" for name, nbytes in sizes.items())
+    grows = any(spec.open_sizes for spec in (*program.inputs, *program.outputs))
+    yield f"Memory: {memory}" + ", and more as its open sizes need" * grows
 
 
 def _form(args: argparse.Namespace) -> Iterator[str]:

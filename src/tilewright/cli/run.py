@@ -30,8 +30,10 @@ def execute(args: argparse.Namespace) -> None:
             feeds[spec.name] = feeds[spec.name].view(spec.dtype)
     missing = [spec for spec in model.inputs if spec.name not in feeds]
     if missing and set(feeds) <= {spec.name for spec in model.inputs}:
-        print(f"Inputs made up ({args.fill_mode}): {', '.join(repr(spec.name) for spec in missing)}")
         shapes = _made_up_shapes(model.inputs, {**(args.input_shapes or {}), **_shapes(feeds)})
+        print(f"Inputs made up ({args.fill_mode}): {', '.join(repr(spec.name) for spec in missing)}")
+        if chosen := [f"{spec.name}:{list(shapes[spec.name])}" for spec in missing if spec.open_sizes]:
+            print(f'Their open sizes are as for --input-shapes "{" ".join(chosen)}"')
         feeds |= {spec.name: _filled(shapes[spec.name], spec.dtype, args.fill_mode, rng) for spec in missing}
     by_name = model.run(feeds)
     outputs = [by_name[spec.name] for spec in model.outputs]
