@@ -10,7 +10,7 @@ from tilewright.frontend.converters.casts import converted
 from tilewright.frontend.converters.elementwise import stretchable
 from tilewright.frontend.node import Converter, OnnxNode, scalar
 from tilewright.frontend.tensors import supported_type, type_name
-from tilewright.graph.graph import Value
+from tilewright.graph.graph import Graph, Value
 from tilewright.graph.integers import BYTES
 from tilewright.ir.expr import FLOATS, TINY
 from tilewright.ir.index import ceil_div
@@ -64,11 +64,15 @@ def dequantize_linear(node: OnnxNode) -> Value:
 
 
 def dynamic_quantize_linear(node: OnnxNode) -> list[Value]:
-    x = _cast(node, node.floats(), "float32")
-    pair = node.apply(byte_range, x)
-    scale, zero = (node.apply(ops.take, pair, axis=0, position=at) for at in (0, 1))
-    zero = _cast(node, zero, "uint8")
-    return [node.apply(quantise, node.apply(ops.div, x, scale), zero), scale, zero]
+    return dynamically_quantised(node.graph, _cast(node, node.floats(), "float32"))
+
+
+def dynamically_quantised(graph: Graph, x: Value) -> list[Value]:
+    """The bytes, their scale and their zero point."""
+    pair = graph.apply(byte_range, x)
+    scale, zero = (graph.apply(ops.take, pair, axis=0, position=at) for at in (0, 1))
+    zero = graph.apply(ops.cast, zero, dtype="uint8")
+    return [graph.apply(quantise, graph.apply(ops.div, x, scale), zero), scale, zero]
 
 
 def matmul_integer(node: OnnxNode) -> Value:

@@ -7,10 +7,11 @@ import numpy as np
 
 from tilewright import ops
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontend.converters import quantisation, windows
+from tilewright.frontend.converters import quantisation, recurrent, windows
+from tilewright.frontend.converters.fused_extensions import biased
 from tilewright.frontend.converters.quantisation import along, byte_zero, centred, requantised, single
 from tilewright.frontend.node import Converter, OnnxNode, scalar
-from tilewright.graph.graph import Operator, Value
+from tilewright.graph.graph import Graph, Operator, Value
 from tilewright.ops.quantisation import dequantise, quantise
 
 
@@ -72,7 +73,7 @@ def matmul_integer_to_float(node: OnnxNode) -> Value:
     a, b = centred(node, 0, 4, -2), centred(node, 1, 5, -1)
     scale = node.apply(ops.mul, along(node, node.floats(2), a, -2), along(node, node.floats(3), b, -1))
     sums = node.apply(ops.matmul, a, b)
-    return _biased(node, node.apply(dequantise, sums, scale, scalar(0, sums)), 6)
+    return biased(node, node.apply(dequantise, sums, scale, scalar(0, sums)), 6)
 
 
 def dynamic_quantize_matmul(node: OnnxNode) -> Value:
@@ -100,11 +101,25 @@ def matmul_n_bits(node: OnnxNode) -> Value:
     zeros = unpacked(3)[:, : scales.shape[1], None] if node.optional(3) else 2 ** (bits - 1)
     weights = (unpacked(1).reshape(outputs, -1, block).astype(x.dtype) - zeros) * scales
     columns = Value.of(weights.reshape(outputs, -1)[:, :depth].T.astype(x.dtype), node.input(1).name)
-    return _biased(node, node.apply(ops.matmul, x, columns), 5)
+    return biased(node, node.apply(ops.matmul, x, columns), 5)
 
 
-def _biased(node: OnnxNode, y: Value, position: int) -> Value:
-    return node.apply(ops.add, y, bias) if (bias := node.optional(position)) else y
+def dynamic_quantize_lstm(node: OnnxNode) -> list[Value]:
+    """In floats, on the numbers that the bytes stand for. The weights are (directions, inputs, gates)."""
+
+    def weights(position: int, scales: int) -> Value:
+        q = node.input(position)
+        scale, zero = (
+            node.apply(ops.reshape, node.input(at), shape=(*q.shape[:1], 1, -1))
+            for at in (scales, scales + 1)
+        )
+        return node.apply(ops.transpose, node.apply(dequantise, q, scale, zero), perm=(0, 2, 1))
+
+    def rounded(graph: Graph, x: Value) -> Value:
+        return graph.apply(dequantise, *quantisation.dynamically_quantised(graph, x))
+
+    rest = map(node.optional, range(3, 8))
+    return recurrent.lstm(node.with_inputs(node.input(), weights(1, 8), weights(2, 10), *rest), rounded)
 
 
 def _real(node: OnnxNode, position: int) -> Value:
@@ -119,6 +134,7 @@ def _quantised(node: OnnxNode, x: Value, position: int) -> Value:
 
 _NAMED: dict[str, Converter] = {
     "DequantizeLinear": quantisation.dequantize_linear,
+    "DynamicQuantizeLSTM": dynamic_quantize_lstm,
     "DynamicQuantizeMatMul": dynamic_quantize_matmul,
     "MatMulIntegerToFloat": matmul_integer_to_float,
     "MatMulNBits": matmul_n_bits,

@@ -50,7 +50,7 @@ def rnn(node: OnnxNode) -> list[Value]:
     def cell(g: Graph, own: _Pass, x: Value, states: list[Value]) -> list[Value]:
         return [own.gate(g, 0, g.apply(ops.add, _product(g, states[0], own.weights, own.bias), x))]
 
-    return _layer(node, cell, gates=1, functions=["Tanh"])
+    return _layer(node, node.floats(), cell, gates=1, functions=["Tanh"])
 
 
 def gru(node: OnnxNode) -> list[Value]:
@@ -74,15 +74,16 @@ def gru(node: OnnxNode) -> list[Value]:
         new = own.gate(g, 1, g.apply(ops.add, remembered, _part(g, x, 3, 2)))
         return [g.apply(ops.add, g.apply(ops.mul, _complement(g, update), new), g.apply(ops.mul, update, h))]
 
-    return _layer(node, cell, gates=3, functions=["Sigmoid", "Tanh"])
+    return _layer(node, node.floats(), cell, gates=3, functions=["Sigmoid", "Tanh"])
 
 
-def lstm(node: OnnxNode) -> list[Value]:
+def lstm(node: OnnxNode, rounded: Callable[[Graph, Value], Value] = lambda _, x: x) -> list[Value]:
+    """What the weights multiply is first `rounded`."""
     coupled = node.flag("input_forget")
 
     def cell(g: Graph, own: _Pass, x: Value, states: list[Value]) -> list[Value]:
         h, c = states
-        sums = g.apply(ops.add, _product(g, h, own.weights, own.bias), x)
+        sums = g.apply(ops.add, _product(g, rounded(g, h), own.weights, own.bias), x)
 
         def gate(number: int, seen: Value) -> Value:
             total = _part(g, sums, 4, number)
@@ -96,11 +97,14 @@ def lstm(node: OnnxNode) -> list[Value]:
         # As in ONNX Runtime, `clip` bounds what goes into the gates but not the cell itself.
         return [g.apply(ops.mul, gate(1, c), own.activate(g, 2, c)), c]
 
-    return _layer(node, cell, gates=4, functions=["Sigmoid", "Tanh", "Tanh"], states=2)
+    x = rounded(node.graph, node.floats())
+    return _layer(node, x, cell, gates=4, functions=["Sigmoid", "Tanh", "Tanh"], states=2)
 
 
-def _layer(node: OnnxNode, cell: Cell, gates: int, functions: list[str], states: int = 1) -> list[Value]:
-    g, x, clip = node.graph, node.floats(), node.number("clip", np.inf)
+def _layer(
+    node: OnnxNode, x: Value, cell: Cell, gates: int, functions: list[str], states: int = 1
+) -> list[Value]:
+    g, clip = node.graph, node.number("clip", np.inf)
     direction = node.choice("direction", "forward", "reverse", "bidirectional")
     backwards = (False, True) if direction == "bidirectional" else (direction == "reverse",)
     batch_first, count = node.opset >= 14 and node.flag("layout"), len(backwards)
