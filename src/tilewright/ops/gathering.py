@@ -1,6 +1,6 @@
 """Operators that read at indices held in a tensor. A negative index counts from the end.
 
-The language clamps such an index, so a bad one is harmless. `any_out_of_range` is how to notice it.
+The language clamps such an index, so a bad one is harmless. `any_outside` is how to notice it.
 """
 
 from tilewright import te
@@ -39,13 +39,13 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return te.compute(indices.shape, element, "gather_elements")
 
 
-def any_out_of_range(indices: Tensor, *, size: Size) -> Tensor:
-    """A scalar: whether some index is outside [-size, size)."""
+def any_outside(indices: Tensor, *, low: Size, high: Size) -> Tensor:
+    """A scalar: whether some index is below `low` or above `high`."""
     axes = [te.reduce_axis(n, f"r{d}") for d, n in enumerate(indices.shape)]
     i = _widened(indices[tuple(axes)])
-    bad = (i < -size) | (i >= size)
+    bad = (i < low) | (i > high)
     found = te.reduce(lambda a, b: [a[0] | b[0]], [False], [bad], axes)[0] if axes else bad
-    return te.compute((), lambda: found, "any_out_of_range")
+    return te.compute((), lambda: found, "any_outside")
 
 
 def _widened(i: Term) -> Term:

@@ -6,6 +6,7 @@ from tilewright.ir.index import Size
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
 from tilewright.ops.axes import replaced, without
+from tilewright.ops.gathering import wrapped
 
 
 def gather_nd(x: Tensor, indices: Tensor, *, batch: int) -> Tensor:
@@ -17,8 +18,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch: int) -> Tensor:
 
     def element(*at: Term) -> Term:
         outer, inner = at[: indices.rank - 1], at[indices.rank - 1 :]
-        point = [indices[(*outer, d)].astype("int64") for d in range(depth)]
-        point = [te.select(i < 0, i + n, i) for i, n in zip(point, x.shape[batch:])]
+        point = [wrapped(indices[(*outer, d)], x.shape[batch + d]) for d in range(depth)]
         return x[(*at[:batch], *point, *inner)]
 
     return te.compute((*indices.shape[:-1], *x.shape[batch + depth :]), element, "gather_nd")
@@ -54,12 +54,3 @@ def overwrite(x: Tensor, update: Tensor, starts: Tensor, *, axis: int, circular:
         return te.select((i >= 0) & (i < update.shape[axis]), update[replaced(at, axis, i)], x[at])
 
     return te.compute(x.shape, element, "overwrite")
-
-
-def any_outside(values: Tensor, *, low: Size, high: Size) -> Tensor:
-    """A scalar: whether some integer is below `low` or above `high`."""
-    axes = [te.reduce_axis(n, f"r{d}") for d, n in enumerate(values.shape)]
-    v = values[tuple(axes)].astype("int64")
-    bad = (v < low) | (v > high)
-    found = te.reduce(lambda a, b: [a[0] | b[0]], [False], [bad], axes)[0] if axes else bad
-    return te.compute((), lambda: found, "any_outside")

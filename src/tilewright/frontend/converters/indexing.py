@@ -150,7 +150,7 @@ def _sliced(node: OnnxNode, x: Value, picks: Mapping[int, _Pick]) -> Value:
 def _checked_indices(node: OnnxNode, extent: Size) -> Value:
     indices = node.input(1)
     node.graph.check(
-        node.apply(gathering.any_out_of_range, indices, size=extent),
+        node.apply(gathering.any_outside, indices, low=-extent, high=extent - 1),
         f"{node.proto.input[1]!r} holds an index out of range. The valid range is {-extent} to {extent - 1}.",
     )
     return indices

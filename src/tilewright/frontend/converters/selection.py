@@ -10,7 +10,7 @@ from tilewright.graph.graph import Value
 from tilewright.graph.sizes import term
 from tilewright.ir.expr import INTEGERS
 from tilewright.ir.index import Size, product
-from tilewright.ops import selection
+from tilewright.ops import gathering, selection
 from tilewright.ops.axes import checked_axis, replaced
 
 
@@ -88,7 +88,7 @@ def tensor_scatter(node: OnnxNode) -> Value:
 def require_within(node: OnnxNode, values: Value, low: Size, high: Size, what: str) -> None:
     if values.dtype not in INTEGERS:
         raise ModelError(f"{what} must be an integer, not {values.dtype}.")
-    failed = node.apply(selection.any_outside, values, low=low, high=high)
+    failed = node.apply(gathering.any_outside, values, low=low, high=high)
     message = f"{what} is out of range. The valid range is {low} to {high}."
     node.graph.check(failed, message)
 
