@@ -80,3 +80,12 @@ def test_an_input_with_no_rank_is_compiled_for_each_shape(tmp_path):
         file.unlink()
     for x in (X, X[0]):
         np.testing.assert_array_equal(result(model, x0=x), x * 2)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [([1], "maps names to arrays"), ({"axes": [[0], [1, 2]]}, "not an array"), ({"axis": [1]}, "no input")],
+)
+def test_values_that_are_not_the_inputs_arrays_are_named(values, message):
+    with pytest.raises(tw.InputError, match=message):
+        tw.compile(summing(), input_values=values)

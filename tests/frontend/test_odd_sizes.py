@@ -51,3 +51,10 @@ def test_sizes_whose_product_wraps_do_not_make_a_reshape():
     with pytest.raises(tw.InputError, match="cannot reshape"):
         compiled.run({"x0": randn(0), "x1": [2**32, 2**32, 1]})
     assert compiled.run({"x0": randn(6), "x1": [2, -1, 1]})["n1:0"].tolist() == [2, 3, 1]
+
+
+@pytest.mark.parametrize("target", ["cpu", "opencl"])
+def test_a_sum_over_an_open_axis_and_an_empty_one_is_zero(target):
+    b = Builder()
+    model = b.model(b.node("ReduceSum", b.input(np.float32(0), dims=[4, 3, "n", 0]), [1, 2, 3], keepdims=0))
+    assert poisoned(model, target=target).run({"x0": randn(4, 3, 5, 0)})["n0:0"].tolist() == [0] * 4

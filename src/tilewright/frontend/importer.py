@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
-from tilewright.errors import ExpressionError, ModelError, OpenInputsError, UnsupportedError
+from tilewright.errors import ExpressionError, InputError, ModelError, OpenInputsError, UnsupportedError
 from tilewright.frontend.converters import CONVERTERS, OPSETS
 from tilewright.frontend.description import ModelDescription, describe_model
 from tilewright.frontend.functions import Functions
@@ -36,7 +36,7 @@ def import_model(
     values: Mapping[str, ArrayLike] | None = None,
 ) -> Graph:
     """The inputs in `values` become constants, and are not inputs of the graph."""
-    description, values = describe_model(model), values or {}
+    description, values = describe_model(model), {} if values is None else values
     opset = _checked_opset(description)
     dtypes = {
         port.name: supported_type(port.dtype, f"the input {port.name!r}") for port in description.inputs
@@ -45,16 +45,18 @@ def import_model(
         raise ModelError("two of the model's inputs have the same name.")
     if not description.outputs:
         raise ModelError("the model has no outputs.")
+    if not isinstance(values, Mapping):
+        raise InputError(f"input_values maps names to arrays, as in {{'axes': [1]}}, but it is {values!r}.")
+    known = {name: typed_array(x, name, dtypes[name]).copy() for name, x in values.items() if name in dtypes}
     given = {} if input_shapes is None else input_shapes
-    if values:
-        given = {**given, **{name: np.shape(array) for name, array in values.items()}}
+    if values and isinstance(given, Mapping):  # what is wrong with the names or the shapes is found next
+        given = {**given, **{name: known[name].shape if name in known else () for name in values}}
     shapes = resolve_shapes(description.inputs, given)
     graph = Graph([Value(name, shapes[name], dtype) for name, dtype in dtypes.items() if name not in values])
     # An empty input holds nothing that is unknown, so no kernel needs to read it.
-    known = {
+    known |= {
         x.name: np.zeros(x.sizes, x.dtype) for x in graph.inputs if 0 in x.shape and not symbols(*x.shape)
     }
-    known |= {name: typed_array(array, name, dtypes[name]).copy() for name, array in values.items()}
     arguments = {x.name: x for x in graph.inputs} | {
         name: Value.of(array, name) for name, array in known.items()
     }

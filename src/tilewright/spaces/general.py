@@ -243,5 +243,6 @@ def _few(extent: Index) -> float:
 
 
 def most_steps(axis: Var) -> int:
+    """At least 1, so that an empty axis does not hide the others in a product."""
     most = index(axis.size).range[1]
-    return _LONG if math.isinf(most) else int(most)
+    return _LONG if math.isinf(most) else max(int(most), 1)
