@@ -25,8 +25,11 @@ def oclgrind(
     with tempfile.TemporaryDirectory(prefix="tilewright-oclgrind-") as folder:
         exchange = Path(folder, "jobs")
         exchange.write_bytes(pickle.dumps(list(jobs)))
-        command = [*_OCLGRIND, sys.executable, "-P", __file__, exchange]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        for options in ([], ["--build-options", "-cl-opt-disable"]):
+            command = [*_OCLGRIND, *options, sys.executable, "-P", __file__, exchange]
+            done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            if "Undefined external function: llvm." not in done.stderr:  # one that its own optimiser made
+                break
         assert done.returncode == 0, done.stderr[-4000:]
         outputs = pickle.loads(exchange.read_bytes())
     logs = [log.strip() for log in done.stderr.split(_NEXT_JOB)[1:]]

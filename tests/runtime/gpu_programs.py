@@ -37,7 +37,7 @@ def source(kind):
         name="scale_it", parameters=", ".join(parameters), threads=THREADS, x=THREADS, y=1, z=1
     )
     block, thread = (text.format(axis="x", number=0) for text in (dialect.block, dialect.thread))
-    body = _BODY.format(long=dialect.long, block=block, thread=thread, threads=THREADS)
+    body = _BODY.format(long=dialect.integers["int64"], block=block, thread=thread, threads=THREADS)
     return dialect.preamble + head + body
 
 

@@ -55,7 +55,7 @@ def _as_float32(x: Term) -> Term:
     if x.dtype == "float32" or itemsize(x.dtype) < 4:
         return nearest
     back = nearest.astype(x.dtype)
-    overshot = te.select(nearest < 0.0, back < x, back > x)
+    overshot = te.select(x < 0, back < x, back > x)
     return reinterpreted(
         (reinterpreted(nearest, "int32") - overshot.astype("int32")) | (back != x).astype("int32"), "float32"
     )
