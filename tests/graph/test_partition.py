@@ -61,10 +61,8 @@ def test_dividing_by_a_convolution_is_not_a_scale(b):
 
 def test_shared_weights_are_not_changed_by_folding(b):
     x, weights = b.input(randn(1, 20, 5, 7)), b.constant(randn(20, 20, 1, 1))
-    assert kernels(b, batch_norm(b, b.node("Conv", x, weights)), b.node("Conv", x, weights)) == [
-        "conv add",
-        "conv",
-    ]
+    first, second = (b.node("Conv", x, weights, strides=[n, n]) for n in (1, 2))
+    assert kernels(b, batch_norm(b, first), second) == ["conv add", "conv"]
 
 
 def test_a_convolution_that_is_also_an_output_keeps_its_values(b):
