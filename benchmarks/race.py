@@ -12,6 +12,7 @@ from importlib import metadata
 from pathlib import Path
 
 import numpy as np
+import onnx
 import peers
 
 import tilewright as tw
@@ -39,13 +40,13 @@ def compile_variants(path, feeds, records, args):
     return variants
 
 
-def error(model, feeds, expected):
+def error(outputs, expected):
     """The worst difference from the expected outputs, over each one's largest value."""
-    outputs, worst = model.run(feeds), 0.0
-    if len(model.outputs) != len(expected):
+    worst = 0.0
+    if len(outputs) != len(expected):
         return math.inf
-    for spec, want in zip(model.outputs, expected):
-        got, want = outputs[spec.name].astype(np.float64), want.astype(np.float64)
+    for got, want in zip(outputs, expected):
+        got, want = got.astype(np.float64), want.astype(np.float64)
         if got.shape != want.shape or not np.isfinite(got).all():
             return math.inf
         worst = max(worst, np.abs(got - want).max(initial=0) / (np.abs(want).max(initial=0) or 1))
@@ -64,13 +65,16 @@ def race_model(path, records, args):
     runs["again"] = peers.onnxruntime(path, feeds, args.threads)
     runs |= {name: lambda model=model: model.run(feeds) for name, model in variants.items()}
     expected = runs["onnxruntime"]()
-    errors = {name: error(model, feeds, expected) for name, model in variants.items()}
+    errors = {name: error(list(model.run(feeds).values()), expected) for name, model in variants.items()}
+    # A rounding that falls the other way moves a quantised result by a whole step, in the peers too.
+    quantised = any("Quantize" in node.op_type for node in onnx.load(path).graph.node)
+    allowed = error(list(runs["openvino"]().values()), expected) if quantised else TOLERANCE
     times = peers.race(runs, args.rounds)
     # Chosen once, not per round: the best of two noisy times would flatter the peers.
     faster = min(peers.PEERS, key=lambda name: times[name]["ratio"])
     speedups = {name: paired(times[faster], times[name]) for name in variants}
     speedups["again"] = paired(times["onnxruntime"], times["again"])
-    return {"times": times, "faster_peer": faster, "speedups": speedups, "errors": errors}
+    return {"times": times, "faster_peer": faster, "speedups": speedups, "errors": errors, "allowed": allowed}
 
 
 def describe_machine(threads):
@@ -158,8 +162,10 @@ def main():
             if args.json:  # after each model, so that an interrupted run keeps what it measured
                 args.json.write_text(json.dumps({**machine, "models": results}, indent=1))
     print(table(results, machine))
-    if wrong := [name for name, result in results.items() if max(result["errors"].values()) > TOLERANCE]:
-        sys.exit(f"error over {TOLERANCE:g} against ONNX Runtime: {', '.join(wrong)}")
+    if wrong := [
+        name for name, result in results.items() if max(result["errors"].values()) > result["allowed"]
+    ]:
+        sys.exit(f"too large an error against ONNX Runtime: {', '.join(wrong)}")
 
 
 if __name__ == "__main__":

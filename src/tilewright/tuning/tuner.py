@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from tilewright.errors import ScheduleError, TargetError, TuningError, UnsupportedError
 from tilewright.ir.choose import Choices
+from tilewright.target import Gpu
 from tilewright.tuning.builder import Builder, Built, depth
 from tilewright.tuning.measure import Measurer, TrialFailure, failure_of
 from tilewright.tuning.records import Record, append_records
@@ -21,6 +22,7 @@ _FIRST_LOOK, _SECOND_LOOK = 0.02, 0.08  # seconds of racing
 _CLEAR_WIN = 0.985  # a challenger must be this fast in both looks, or noise would pick the winners
 _NEW_POINTS = (8, 200)  # sampled after each trial, and before a space is taken to be exhausted
 _LIKELY_TASKS = 4  # whose next candidates are built ahead
+_GPU_UNCERTAINTY = 0.3  # one estimate serves every vendor's devices
 _MOST_FAILURES = 5  # before a task with no good trial is left with its default
 
 
@@ -45,7 +47,8 @@ class Progress:
 
     @staticmethod
     def resume(task: Task, records: Sequence[Record]) -> Progress:
-        progress = Progress(task, Search(task.candidates, task.uncertainty), task.best(records))
+        uncertainty = max(task.uncertainty, _GPU_UNCERTAINTY * isinstance(task.target, Gpu))
+        progress = Progress(task, Search(task.candidates, uncertainty), task.best(records))
         for record in task.own(records):
             progress.note(record)
         progress.look_ahead()
