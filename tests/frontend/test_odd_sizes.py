@@ -6,6 +6,9 @@ from onnx_builder import Builder, one_node, poisoned, randn
 from open_sizes import check_at_sizes, check_open_node
 
 import tilewright as tw
+from tilewright.driver import lower_source
+from tilewright.ir.index import index, resolve, symbols
+from tilewright.target import parse_target
 
 LEAST, MOST = -(2**63), 2**63 - 1
 
@@ -58,3 +61,14 @@ def test_a_sum_over_an_open_axis_and_an_empty_one_is_zero(target):
     b = Builder()
     model = b.model(b.node("ReduceSum", b.input(np.float32(0), dims=[4, 3, "n", 0]), [1, 2, 3], keepdims=0))
     assert poisoned(model, target=target).run({"x0": randn(4, 3, 5, 0)})["n0:0"].tolist() == [0] * 4
+
+
+@pytest.mark.parametrize("shape", [(7, 7), (3000, 2), (2, 3000)])
+def test_a_kernel_of_several_stages_takes_memory_in_proportion_to_its_sizes(shape):
+    b = Builder()
+    model = b.model(b.node("Softmax", b.input(np.float32(0), dims=["a", "b"]), axis=0))
+    (step,) = lower_source(model, parse_target("cpu", 2), None, None, True)[1]
+    nbytes = index(step.kernel.code.code.workspace_bytes)
+    sizes = {var: shape["ab".index(var.name)] for var in symbols(nbytes)}
+    assert resolve(nbytes, sizes) <= 16 * shape[0] * (shape[1] + 16)
+    check_at_sizes(model, [{"x0": randn(*shape)}])

@@ -25,6 +25,7 @@ _MOST_TAPS = 25  # of a window that is unrolled whole
 _ROW_SUMS = 4  # vectors of partial sums along a row, to hide the latency of adding
 _PART = 4096  # terms of one running float32 sum, once a sum is long enough to be done in parts
 _LONG = 2**16  # stands for a symbolic extent in estimates
+_LONGEST_RUN = 512  # steps of a symbolic loop in one item, each tested even if it is past the end
 _RUN = 1024  # elements of a long contiguous axis that make one item of parallel work
 
 
@@ -140,7 +141,9 @@ class GeneralSpace:
             stage, names[axis], LANES, tail="peel" if len(layout.steps(axis)) == 1 else "mask"
         )
         order = list(dict.fromkeys(steps if a == axis else names[a] for a, _ in layout.digits))
-        if order[-1] == steps and most_steps(nest.stage.axes[axis]) > 4 * _RUN and not shared:
+        along = nest.stage.axes[axis]
+        long = most_steps(along) > 4 * _RUN and (isinstance(along.size, int) or not self._reads_stage(stage))
+        if order[-1] == steps and long and not shared:
             order[-1:] = s.split(stage, steps, _RUN // LANES)
         unrolled = []
         extents = s.plan.nests[stage].extents()
@@ -221,13 +224,16 @@ class GeneralSpace:
         if sum(map(self._steps, stages)) < _WORTH_SHARING:
             return loop
         shared, extent = loop, self.s.plan.nests[stage].extents()[loop]
-        if (
-            extent.terms
-            and (run := _WORTH_SHARING // 2 * estimate(extent) // self._typical_steps(stages)) > 1
-        ):
+        run = min(_WORTH_SHARING // 2 * estimate(extent) // self._typical_steps(stages), _LONGEST_RUN)
+        if extent.terms and run > 1 and (len(stages) > 1 or not self._reads_stage(stage)):
             shared, loop = self.s.split(stage, loop, run)  # so that little work is one item, for one thread
         self.s.parallel(stage, shared)
         return loop
+
+    def _reads_stage(self, stage: str) -> bool:
+        """A stage that it reads has room even for the steps that a split skips, which may be most of them."""
+        plan = self.s.plan
+        return any(read.array not in plan.kernel.inputs for read in plan.nests[stage].stage.loads)
 
     def _typical_steps(self, stages: Iterable[str]) -> int:
         nests = [self.s.plan.nests[name] for name in stages]
