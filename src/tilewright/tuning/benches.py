@@ -81,7 +81,7 @@ class GpuBench:
         return found
 
     def run(self, program: GpuProgram, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-        outputs = [np.empty(spec.shape, spec.dtype) for spec in program.outputs]
+        outputs = [np.empty(spec.shape_with(), spec.dtype) for spec in program.outputs]
         GpuExecutable(program, poison=True).run(inputs, outputs)
         return outputs
 
@@ -91,8 +91,8 @@ def _gpu_timer(program: GpuProgram) -> Timer:
     noise = np.random.default_rng(0).random(_NOISE, np.float32)
     executable = GpuExecutable(program)
     executable.run(
-        [np.resize(noise.astype(spec.dtype), spec.shape) for spec in program.inputs],
-        [np.empty(spec.shape, spec.dtype) for spec in program.outputs],
+        [np.resize(noise.astype(spec.dtype), spec.shape_with()) for spec in program.inputs],
+        [np.empty(spec.shape_with(), spec.dtype) for spec in program.outputs],
     )
     once = max(executable.time(1), 1e-9)
     repeats = min(1 + int(_LONG_ENOUGH / once), _MOST_REPEATS)
@@ -100,7 +100,7 @@ def _gpu_timer(program: GpuProgram) -> Timer:
 
 
 def _nbytes(spec: TensorSpec) -> int:
-    return -(-spec.shape[0] * np.dtype(spec.dtype).itemsize // 64) * 64
+    return -(-spec.shape_with()[0] * np.dtype(spec.dtype).itemsize // 64) * 64
 
 
 def _filled(nbytes: int) -> NDArray[np.uint8]:

@@ -117,7 +117,7 @@ class LoadedFunction:
             executable = GpuExecutable(program)
             executable.run(
                 [np.ascontiguousarray(np.from_dlpack(arrays[spec.name])) for spec in program.inputs],
-                [np.empty(spec.shape, spec.dtype) for spec in program.outputs],
+                [np.empty(spec.shape_with(), spec.dtype) for spec in program.outputs],
             )
             return [executable.time(number) for _ in range(repeat)]
         results = []
