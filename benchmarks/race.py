@@ -68,7 +68,7 @@ def race_model(path, records, args):
     errors = {name: error(list(model.run(feeds).values()), expected) for name, model in variants.items()}
     # A rounding that falls the other way moves a quantised result by a whole step, in the peers too.
     quantised = any("Quantize" in node.op_type for node in onnx.load(path).graph.node)
-    allowed = error(list(runs["openvino"]().values()), expected) if quantised else TOLERANCE
+    allowed = error(runs["openvino"](), expected) if quantised else TOLERANCE
     times = peers.race(runs, args.rounds)
     # Chosen once, not per round: the best of two noisy times would flatter the peers.
     faster = min(peers.PEERS, key=lambda name: times[name]["ratio"])
