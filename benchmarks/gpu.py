@@ -127,9 +127,8 @@ def main():
     args = parser.parse_args()
     torch.backends.cudnn.benchmark = True
     torch.manual_seed(0)
-    print(
-        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}\n"
-    )
+    card = torch.cuda.get_device_name()
+    print(f"{card}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}\n")
     print(
         "| Workload | Precision | Schedules | PyTorch µs | Ours µs | Speed | PyTorch / itself | Our error |"
     )

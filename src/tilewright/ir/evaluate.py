@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from tilewright.ir.expr import FLOATS, INTEGERS, Array, Const, Load, Op
 from tilewright.ir.index import Clamped, Compound, Index, Var, resolve
-from tilewright.ir.loops import Access, Allocate, Block, For, If, Let, Store, While
 from tilewright.ir.layout import strided
+from tilewright.ir.loops import Access, Allocate, Block, For, If, Let, Store, While
 from tilewright.ir.node import Expr, substitute
 from tilewright.ir.stage import Procedure, Reducer, Reduction, Stage, Tensor, stages_behind
 
