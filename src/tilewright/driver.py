@@ -4,7 +4,7 @@ import os
 import time
 import warnings
 from collections.abc import Mapping
-from typing import TypeAlias, get_args
+from typing import TypeAlias
 
 from numpy.typing import ArrayLike
 
@@ -21,13 +21,13 @@ from tilewright.ir.choose import Chooser
 from tilewright.ir.stage import Tensor
 from tilewright.kernels import SearchSpace, kernel_task
 from tilewright.runtime import Model, Program
-from tilewright.runtime.gpu.program import GpuKind, GpuProgram
+from tilewright.runtime.gpu.program import GpuProgram
 from tilewright.schedule import Schedule
 from tilewright.spaces import pick
 from tilewright.specialising import SpecialisingModel
 from tilewright.target import Cpu, Device, Target, parse_target
 from tilewright.tuning.model_tasks import find_tasks
-from tilewright.tuning.records import read_records
+from tilewright.tuning.records import identity, read_records
 from tilewright.tuning.session import check_measurable, run_tuning
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -51,7 +51,7 @@ def compile(
     `records` is a file that `tune` wrote; kernels with no record get the cost model's favourite.
     `input_shapes` gives the sizes that the model leaves open. `winograd=False` keeps every convolution
     direct, which is slower but smaller, and keeps a NaN from spreading beyond its windows.
-    On a GPU, `precision="float16"` stores what convolutions and matmuls read and write in half precision.
+    On a GPU, `precision="float16"` stores what convolutions and matmuls read in half precision.
     `input_values` makes inputs constants. A model that needs more of either is compiled at first use.
     """
     device = parse_target(target, threads)
@@ -191,8 +191,8 @@ def _choices(parts: Partition, device: Device, path: Path | None, winograd: bool
         )
         task.report_missed(chooser)
     if path is not None and tasks and not any(task.own(records) or task.recorded(records) for task in tasks):
-        here = _described(device.device, device.threads)
-        held = sorted({_described(record.device, record.threads) for record in records})
+        here = identity(device.device, device.threads)
+        held = sorted({identity(record.device, record.threads) for record in records})
         reason = (
             "this model at these shapes"
             if here in held or not held
@@ -203,7 +203,3 @@ def _choices(parts: Partition, device: Device, path: Path | None, winograd: bool
             stacklevel=6,
         )
     return found
-
-
-def _described(device: str, threads: int) -> str:
-    return device if device.partition("/")[0] in get_args(GpuKind) else f"{device} at {threads} threads"

@@ -75,13 +75,13 @@ def anchored_steps(model, target):
 
 def test_a_cpu_multiplies_halves_with_the_kernels_of_float32():
     half, single = (anchored_steps(two_layers(dtype), "cpu")[0] for dtype in ("float16", "float32"))
-    assert half.kernel.source("llvm") == single.kernel.source("llvm")
+    assert half.kernel.code.source("llvm") == single.kernel.code.source("llvm")
 
 
 @pytest.mark.parametrize(("widen", "expected"), [(False, [True, True]), (True, [True, False])])
 def test_tensor_cores_take_only_what_the_model_has_as_float16(widen, expected):
     steps = anchored_steps(two_layers("float16", widen), "cuda -arch=sm_80")
-    assert ["mma.sync" in step.kernel.source("ptx") for step in steps] == expected
+    assert ["mma.sync" in step.kernel.code.source("ptx") for step in steps] == expected
 
 
 @pytest.mark.parametrize(

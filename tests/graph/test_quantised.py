@@ -80,7 +80,9 @@ def test_one_quantised_layer_serves_any_batch_and_image():
 def test_a_convolution_uses_the_best_instruction_that_is_exact(chip, most_weight, instruction):
     n = Network(np.uint8, most_weight)
     y = n.conv(n.start(1, 3, 3, 3), (16, 3, 3, 3), pad=1)
-    (text,) = [step.kernel.source("asm") for step in steps_of(n.model(y.name), chip) if step.group.anchor]
+    (text,) = [
+        step.kernel.code.source("asm") for step in steps_of(n.model(y.name), chip) if step.group.anchor
+    ]
     assert re.search(instruction, text)
     assert ("vpmaddubsw" in text) == ("vpmaddubsw" in instruction)
 

@@ -47,9 +47,6 @@ class Lowered:
         plan = self.schedule.plan
         return [plan.layout(tensor) for tensor in (*plan.kernel.inputs, *plan.kernel.outputs)]
 
-    def source(self, form: str) -> str:
-        return self.code.source(form)
-
 
 @dataclass(frozen=True, eq=False)
 class Step:

@@ -112,4 +112,4 @@ def _text(kernel: Lowered, form: str) -> str:
     forms = {"kernels": kernel.schedule.plan.kernel, "schedules": kernel.schedule}
     if form not in (known := (*forms, *kernel.code.forms)):
         raise InputError(f"this target has no form {form!r}. Choose from: graph, {', '.join(known)}.")
-    return str(forms[form]) if form in forms else kernel.source(form)
+    return str(forms[form]) if form in forms else kernel.code.source(form)

@@ -204,11 +204,6 @@ class Graph(Sizes):
         axes = tuple(d for d, (n, m) in enumerate(zip(x.shape, sizes)) if not self.are_equal(n, m))
         return self.apply(conform, x, shape=sizes, stretched=axes)
 
-    def broadcast(self, *values: Value) -> list[Value]:
-        """The values under sizes that are equal or 1."""
-        shape = self.broadcast_shape(*(value.shape for value in values))
-        return [self.stretch(value, shape) for value in values]
-
     def _agreeing(
         self, clash: BroadcastError | MayDifferError, inputs: Sequence[Value], tensors: Sequence[Tensor]
     ) -> tuple[Value, ...]:

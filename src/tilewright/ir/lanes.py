@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.ir.expr import Op, itemsize, op
-from tilewright.ir.index import Index, Var, index
+from tilewright.ir.index import Index, Var, index, known
 from tilewright.ir.node import Expr
 
 
@@ -45,6 +45,12 @@ def lanes_of(dtype: str) -> tuple[str, int]:
 def bytes_of(dtype: str) -> int:
     element, count = lanes_of(dtype)
     return itemsize(element) * count
+
+
+def is_aligned_run(offset: Index, var: Var) -> bool:
+    """Whether the steps of `var` are at adjacent offsets, from a multiple of their number."""
+    first, width = offset - var, known(var.size)
+    return var not in first.free and not any(n % width for n in (first.offset, *first.terms.values()))
 
 
 def whole_vector(expr: Expr, var: Var) -> Expr:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tilewright.ir.expr import cast, const, op
 from tilewright.ir.index import Index, Size, Var, index, known
+from tilewright.ir.lanes import is_aligned_run
 from tilewright.ir.loops import (
     Access,
     Allocate,
@@ -87,8 +88,7 @@ class _Operand:
         run, step = Var("run", known(var.size) // 8), Var("step", 8)
         moved = substitute(self.element.indices[0], {var: run * 8 + step})
         assert isinstance(moved, Index)
-        first = moved - step
-        return step not in first.free and not any(n % 8 for n in (first.offset, *first.terms.values()))
+        return is_aligned_run(moved, step)
 
 
 def _sums(product: MatrixProduct, start: Size, count: int) -> tuple[Expr, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tilewright.ir.expr import Op, all_of, cast, conjuncts, const, itemsize
 from tilewright.ir.index import Var, index, known
-from tilewright.ir.lanes import lane, pack, whole_vector
+from tilewright.ir.lanes import is_aligned_run, lane, pack, whole_vector
 from tilewright.ir.loops import (
     Access,
     Block,
@@ -82,9 +82,9 @@ def _worth_jamming(var: Var, store: Store) -> bool:
 def _all_lanes(var: Var, store: Statement) -> Store:
     assert isinstance(store, Store)
     runs = {x: found for x in accesses((store,)) if var in x.free and (found := _runs(x, var))}
+    widths = {x: known(var.size) // len(found) for x, found in runs.items()}
     lanes = []
     for step in range(known(var.size)):
-        widths = {x: known(var.size) // len(found) for x, found in runs.items()}
         given: dict[Expr, Expr] = {x: lane(runs[x][step // n], step % n) for x, n in widths.items()}
         lanes.append(_at(var, step, given))
     pairs: list[tuple[Expr, Expr]] = []
@@ -119,6 +119,6 @@ def _run(element: Access, var: Var, start: int, width: int) -> Access | None:
     first, predicate = moved.indices[0] - step, moved.predicate
     if step in predicate.free:
         predicate = rewriter(lambda expr: whole_vector(expr, step))(predicate)
-    if step in first.free | predicate.free or any(n % width for n in (first.offset, *first.terms.values())):
+    if step in predicate.free or not is_aligned_run(moved.indices[0], step):
         return None
     return Access.intern(f"{element.dtype}x{width}", (predicate, first), array=element.array)

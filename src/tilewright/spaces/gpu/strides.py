@@ -6,7 +6,7 @@ from functools import partial
 
 from tilewright.ir.expr import TRUE, Load
 from tilewright.ir.index import Index, Var, index, typical
-from tilewright.ir.lanes import whole_vector
+from tilewright.ir.lanes import is_aligned_run, whole_vector
 from tilewright.ir.layout import Layout
 from tilewright.ir.node import rewriter, substitute
 from tilewright.ir.stage import Tensor, is_inside
@@ -47,11 +47,8 @@ def run_along(plan: Plan, read: Load, axis: Var) -> int:
                 substitute(x, dict(values.items())) for x in (_offset(plan, read), is_inside(read))
             )
             assert isinstance(offset, Index)
-            first = offset - lane
             test = TRUE if lane not in inside.free else rewriter(partial(whole_vector, var=lane))(inside)
-            if lane not in first.free | test.free and not any(
-                n % width for n in (first.offset, *first.terms.values())
-            ):
+            if lane not in test.free and is_aligned_run(offset, lane):
                 return width
     return 1
 
