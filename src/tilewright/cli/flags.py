@@ -1,0 +1,95 @@
+"""The flags that several verbs share, and how their values are read."""
+
+import argparse
+import json
+import math
+import re
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+Verb: TypeAlias = Callable[[str, str, str], argparse.ArgumentParser]  # from a name, a summary and an example
+
+_ENTRY = re.compile(r"[\s,]*(.+?):\s*(\[[^\[\]]*\]|[^\s,:\[\]]+(?![^\s,]))[\s,]*")
+
+
+def model_flags(parser: argparse.ArgumentParser, what: str, records: bool = True) -> None:
+    parser.add_argument("model", metavar="MODEL", help=what)
+    target_flags(parser)
+    parser.add_argument(
+        "--precision",
+        choices=("float32", "float16"),
+        default="float32",
+        help="float16 stores a float32 model in half precision on a GPU, and still sums in float32",
+    )
+    for flag, (example, _) in _BY_NAME.items():
+        kind = flag.removeprefix("--input-").upper()
+        parser.add_argument(flag, nargs=1, action=_AddByName, metavar=kind, help=f'as in "{example}"')
+    parser.add_argument(
+        "--no-winograd", dest="winograd", action="store_false", help="keep convolutions direct"
+    )
+    if records:
+        parser.add_argument("--tuning-records", metavar="FILE", help="records that `tune` wrote")
+
+
+def target_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--target",
+        default="cpu",
+        help='cpu (the default), cuda, metal, rocm, opencl, or say "llvm -mcpu=znver3"',
+    )
+    parser.add_argument("--threads", type=count, metavar="N", help="threads to use (default: all available)")
+
+
+class _AddByName(argparse.Action):
+    """The flag may be repeated."""
+
+    def __call__(
+        self, parser: object, args: argparse.Namespace, values: Any, flag: str | None = None
+    ) -> None:
+        (text,), found, position = values, dict(getattr(args, self.dest) or {}), 0
+        example, read = _BY_NAME[self.option_strings[0]]
+        while position < len(text) or not position:
+            try:
+                if not (match := _ENTRY.match(text, position)) or match[1] in found:
+                    raise ValueError
+                found[match[1]], position = read(match[2]), match.end()
+            except ValueError:
+                message = f'cannot read {text[position:]!r}. Name each input once, as in "{example}"'
+                raise argparse.ArgumentError(self, message) from None
+        setattr(args, self.dest, found)
+
+
+def _shape(text: str) -> tuple[int | None, ...]:
+    sizes = text[1:-1].replace(",", " ").split()
+    if text[0] != "[" or not all(n == "?" or (n.isascii() and n.isdigit()) for n in sizes):
+        raise ValueError
+    return tuple(None if n == "?" else int(n) for n in sizes)
+
+
+_BY_NAME: dict[str, tuple[str, Callable[[str], object]]] = {
+    "--input-shapes": ("a:[1,3,224,224] b:[1,?]", _shape),
+    "--input-values": ("axes:[0,2] k:5", json.loads),
+}
+
+
+def count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def device(text: str) -> tuple[str | None, int | None]:
+    """A kind, an ordinal or both. `cl` is tvmc's name for OpenCL."""
+    match = re.fullmatch(r"(?:(cpu|cuda|rocm|metal|opencl|cl)(?::|$))?([0-9]+)?", text)
+    if not (match and text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a device, such as 1, cuda or cuda:1")
+    return "opencl" if match[1] == "cl" else match[1], int(match[2]) if match[2] else None
+
+
+def seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
