@@ -42,6 +42,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     run.add_argument("--device", type=device, help="which GPU to run on, as in 1, cuda or cuda:1")
     run.add_argument("--print-time", action="store_true", help="print how long a run takes")
+    run.add_argument("--profile", action="store_true", help="print each kernel's time against the roofline")
     run.add_argument("--print-top", type=count, metavar="N", help="print the first output's largest values")
     run.add_argument("--repeat", type=count, metavar="N", help="the runs to time (default: 10)")
 
