@@ -22,7 +22,7 @@ from torch.fx.experimental.optimization import fuse
 
 import tilewright as tw
 from tilewright.codegen import GpuCode
-from tilewright.driver import compile_program
+from tilewright.driver import Options, compile_program
 from tilewright.runtime.gpu import GpuExecutable
 from tilewright.target import parse_target
 
@@ -109,9 +109,8 @@ def race_model(name, batch, precisions, seconds, folder):
                 tw.tune(
                     path, target="cuda", records=records, seconds=seconds, precision=precision, quiet=True
                 )
-            program = compile_program(
-                path, parse_target("cuda"), records if tuned else None, None, True, precision
-            )
+            options = Options(records=records if tuned else None, precision=precision)
+            program = compile_program(path, parse_target("cuda"), options)
             title = f"{name}, batch {batch} | {precision} | {'tuned' if tuned else 'untuned'}"
             race(title, program, [image.numpy()], want, peers)
 

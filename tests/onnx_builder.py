@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from tilewright.driver import compile_program
+from tilewright.driver import Options, compile_program
 from tilewright.frontend import import_model, read_model
 from tilewright.runtime import Executable, Model, Program
 from tilewright.target import parse_target
@@ -55,7 +55,8 @@ def one_node(op_type, *inputs, opset=21, outputs=1, **attrs):
 def poisoned(model, shapes=None, **options):
     """The model as one program. On a CPU, each run starts with its memory poisoned."""
     device = parse_target(options.get("target", "cpu"), options.get("threads", 2))
-    program = compile_program(model, device, options.get("records"), shapes, options.get("winograd", True))
+    records, winograd = options.get("records"), options.get("winograd", True)
+    program = compile_program(model, device, Options(records=records, input_shapes=shapes, winograd=winograd))
     compiled = Model(program)
     if isinstance(program, Program):
         compiled._engine._executable = Executable(program, device.threads, poison=True)

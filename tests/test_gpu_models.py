@@ -12,7 +12,7 @@ from spaces.gpu.gpu_workloads import residual
 import tilewright as tw
 from tilewright import ops, te
 from tilewright.codegen.gpu import toolchain
-from tilewright.driver import compile_program, lower_source
+from tilewright.driver import Options, compile_program, lower_source
 from tilewright.target import parse_target
 
 
@@ -62,7 +62,7 @@ def test_rows_that_fall_as_a_size_grows_still_get_tiles():
 
 
 def test_float16_convolutions_use_tensor_cores_with_no_spills():
-    _, steps = lower_source(residual(64, 28), parse_target("nvidia/nvidia-t4"), None, None, True, "float16")
+    _, steps = lower_source(residual(64, 28), parse_target("nvidia/nvidia-t4"), Options(precision="float16"))
     wide = [step.kernel.code for step in steps if step.group.anchor][:2]
     assert all("mma.sync" in code.source("ptx") and not code.spilled_bytes for code in wide)
 
@@ -78,7 +78,7 @@ def test_a_precision_that_cannot_be_had_is_refused(options, reason):
 
 @pytest.mark.parametrize("arch", ["gfx803", "gfx906", "gfx90a", "gfx942", "gfx1100"])
 def test_a_model_builds_to_code_objects(arch):
-    program = compile_program(classifier()[0], parse_target(f"rocm -mcpu={arch}"), None, None, True)
+    program = compile_program(classifier()[0], parse_target(f"rocm -mcpu={arch}"))
     assert all(kernel.image[:4] == b"\x7fELF" and arch.encode() in kernel.image for kernel in program.kernels)
 
 

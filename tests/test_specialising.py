@@ -18,7 +18,7 @@ def compiles(monkeypatch):
 
     def counted(*arguments):
         program = real(*arguments)
-        seen.append({name: np.asarray(x).tolist() for name, x in (arguments[-1] or {}).items()})
+        seen.append({name: np.asarray(x).tolist() for name, x in (arguments[-1].input_values or {}).items()})
         return program
 
     monkeypatch.setattr(driver, "compile_program", counted)

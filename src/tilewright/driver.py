@@ -4,6 +4,7 @@ import os
 import time
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from numpy.typing import ArrayLike
@@ -35,6 +36,20 @@ Values: TypeAlias = Mapping[str, ArrayLike]
 Shapes: TypeAlias = Mapping[str, Dims]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """How a model is compiled, whatever the device. `compile` says what each means."""
+
+    records: Path | None = None
+    input_shapes: Shapes | None = None
+    winograd: bool = True
+    precision: str = "float32"
+    input_values: Values | None = None
+
+
+_DEFAULTS = Options()
+
+
 def compile(
     model: Source,
     *,
@@ -55,11 +70,11 @@ def compile(
     `input_values` makes inputs constants. A model that needs more of either is compiled at first use.
     """
     device = parse_target(target, threads)
+    options = Options(records=records, winograd=winograd, precision=precision)
 
     def version(source: Source, shapes: Shapes | None, values: Values | None) -> Model:
-        return Model(
-            compile_program(source, device, records, shapes, winograd, precision, values), device.threads
-        )
+        settled = replace(options, input_shapes=shapes, input_values=values)
+        return Model(compile_program(source, device, settled), device.threads)
 
     try:
         return version(model, input_shapes, input_values)
@@ -114,8 +129,11 @@ def tune(
         raise InputError("a Schedule leaves nothing to choose. Pass the tensors, as in tune([a, b, c], ...).")
     if space is not None:
         raise InputError("a space tunes a list of tensors, as in tune([a, b, c], space=f, records=...).")
+    options = Options(
+        input_shapes=input_shapes, winograd=winograd, precision=precision, input_values=input_values
+    )
     try:
-        parts = _partition(model, device, input_shapes, winograd, precision, input_values)
+        parts = _partition(model, device, options)
     except OpenInputsError as needed:
         raise needed.advising("tune") from None
     tasks = find_tasks(parts, device, winograd)
@@ -126,32 +144,16 @@ def tune(
         warnings.warn("nothing to tune: the model has no convolution, matmul or pooling", stacklevel=2)
 
 
-def compile_program(
-    model: Source,
-    device: Device,
-    records: Path | None,
-    input_shapes: Shapes | None,
-    winograd: bool,
-    precision: str = "float32",
-    input_values: Values | None = None,
-) -> Program | GpuProgram:
+def compile_program(model: Source, device: Device, options: Options = _DEFAULTS) -> Program | GpuProgram:
     """As `compile`, but for any device, since nothing is loaded."""
-    parts, steps = lower_source(model, device, records, input_shapes, winograd, precision, input_values)
+    parts, steps = lower_source(model, device, options)
     return link(parts.graph, steps, device)
 
 
-def lower_source(
-    model: Source,
-    device: Device,
-    records: Path | None,
-    input_shapes: Shapes | None,
-    winograd: bool,
-    precision: str = "float32",
-    input_values: Values | None = None,
-) -> tuple[Partition, list[Step]]:
-    parts = _partition(model, device, input_shapes, winograd, precision, input_values)
+def lower_source(model: Source, device: Device, options: Options = _DEFAULTS) -> tuple[Partition, list[Step]]:
+    parts = _partition(model, device, options)
     try:
-        return parts, lower_model(parts, _choices(parts, device, records, winograd), device)
+        return parts, lower_model(parts, _choices(parts, device, options.records, options.winograd), device)
     except ScheduleError as error:
         if not (unknown := [var for group in parts.groups for var in group.sizes]):
             raise
@@ -160,22 +162,17 @@ def lower_source(
         ) from None
 
 
-def _partition(
-    model: Source,
-    device: Device,
-    shapes: Shapes | None,
-    winograd: bool,
-    precision: str,
-    values: Values | None,
-) -> Partition:
-    gpu = None if isinstance(device, Cpu) else device
+def _partition(model: Source, device: Device, options: Options) -> Partition:
+    gpu, precision = None if isinstance(device, Cpu) else device, options.precision
     if precision not in ("float32", "float16"):
         raise InputError(f"the precision is 'float32' or 'float16', not {precision!r}.")
     if precision == "float16" and not gpu:
         raise UnsupportedError("precision='float16' is for GPUs. Leave it out, or choose a GPU target.")
     return partition(
-        on_integer_kernels(import_model(read_model(model), shapes, values), device),
-        winograd,
+        on_integer_kernels(
+            import_model(read_model(model), options.input_shapes, options.input_values), device
+        ),
+        options.winograd,
         gpu,
         half=precision == "float16",
     )

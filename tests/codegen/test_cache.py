@@ -42,7 +42,7 @@ def test_a_kernel_is_compiled_once(folder, misses):
 
 def test_another_target_or_shape_is_another_entry(folder):
     compile_and_check()
-    compile_program(MODEL, parse_target(FOREIGN), None, None, True)
+    compile_program(MODEL, parse_target(FOREIGN))
     tw.compile(one_node("Relu", randn(38))[0])
     assert len(entries(folder)) == 3
 

@@ -69,7 +69,7 @@ def two_layers(dtype, widen=False):
 
 
 def anchored_steps(model, target):
-    _, steps = lower_source(model, parse_target(target), None, None, True)
+    _, steps = lower_source(model, parse_target(target))
     return [step for step in steps if step.group.anchor]
 
 

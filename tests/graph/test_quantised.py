@@ -30,7 +30,7 @@ def assert_layers_are_right(n, found):
 
 
 def steps_of(model, chip):
-    return lower_source(model, parse_target(f"llvm -mcpu={chip}", threads=2), None, None, True)[1]
+    return lower_source(model, parse_target(f"llvm -mcpu={chip}", threads=2))[1]
 
 
 @pytest.mark.parametrize(

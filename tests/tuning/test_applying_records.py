@@ -7,7 +7,7 @@ from onnx_builder import run_model, run_onnxruntime
 from small_models import assert_close, convolution
 
 import tilewright as tw
-from tilewright.driver import lower_source
+from tilewright.driver import Options, lower_source
 from tilewright.target import parse_target
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -39,7 +39,8 @@ def algorithm(path, winograd=True):
     """The convolution's, once the model has been found right."""
     ours = run_model(MODEL, FEEDS, records=path, winograd=winograd)
     assert_close(ours, run_onnxruntime(MODEL, FEEDS))
-    (anchor,) = (s.group.anchor for s in lower_source(MODEL, CPU, path, None, winograd)[1] if s.group.anchor)
+    _, steps = lower_source(MODEL, CPU, Options(records=path, winograd=winograd))
+    (anchor,) = (s.group.anchor for s in steps if s.group.anchor)
     return f"winograd{anchor.attrs['tile']}" if "tile" in anchor.attrs else "direct"
 
 

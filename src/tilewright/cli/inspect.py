@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from tilewright.assemble import Lowered
 from tilewright.cli.files import is_compiled
+from tilewright.cli.options import options_of
 from tilewright.driver import lower_source
 from tilewright.errors import InputError, OpenInputsError, UnsupportedError
 from tilewright.frontend import ModelDescription, describe_model, import_model, read_model
@@ -86,15 +87,7 @@ def _compiled(path: str) -> Iterator[str]:
 
 def _form(args: argparse.Namespace) -> Iterator[str]:
     device = parse_target(args.target, args.threads)
-    parts, steps = lower_source(
-        args.model,
-        device,
-        args.tuning_records,
-        args.input_shapes,
-        args.winograd,
-        args.precision,
-        args.input_values,
-    )
+    parts, steps = lower_source(args.model, device, options_of(args))
     if args.show == "graph":
         yield str(parts.graph)
         return

@@ -51,11 +51,16 @@ def execute(args: argparse.Namespace) -> None:
         print(f"Time of {len(times)} runs on {gpu or f'{model.threads} threads'}:")
         print("".join(f"{name + ' (ms)':>13}" for name in figures))
         print("".join(f"{value:13.4f}" for value in figures.values()))
+    if args.profile:
+        from tilewright.cli.profile import profile_lines  # its roofline needs the compiler
+
+        print(*profile_lines(model, feeds, args.repeat or _DEFAULT_REPEATS), sep="\n")
 
 
 def _compile(args: argparse.Namespace, feeds: dict[str, NDArray[Any]]) -> Program | GpuProgram:
     """Those of `feeds` that must be constants are taken out of it."""
     # Imported only now, so that running a .tw file never waits for the compiler or for ONNX.
+    from tilewright.cli.options import options_of
     from tilewright.driver import compile_program
     from tilewright.target import parse_target
 
@@ -63,9 +68,8 @@ def _compile(args: argparse.Namespace, feeds: dict[str, NDArray[Any]]) -> Progra
     shapes, values = _shapes(feeds) | (args.input_shapes or {}), {**(args.input_values or {})}
     while True:
         try:
-            return compile_program(
-                args.model, device, args.tuning_records, shapes, args.winograd, args.precision, values
-            )
+            options = replace(options_of(args), input_shapes=shapes, input_values=values)
+            return compile_program(args.model, device, options)
         except OpenInputsError as needed:
             if not needed.values or not feeds.keys() >= {*needed.values}:
                 raise
