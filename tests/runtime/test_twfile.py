@@ -57,9 +57,9 @@ def test_trailing_bytes_are_noticed(path):
 
 def test_a_newer_file_asks_for_an_upgrade(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(twfile, "VERSION", 3)
+        patch.setattr(twfile, "VERSION", 99)
         write_program(foreign_program(), path)
-    with pytest.raises(ModelError, match=r"version 3.*Upgrade"):
+    with pytest.raises(ModelError, match=r"version 99.*Upgrade"):
         read_program(path)
 
 

@@ -1,6 +1,6 @@
 """Files that an earlier release wrote must keep working. Never write these again: add new ones beside them.
 
-Version 1 was made from `classifier()` and version 2 from `running_sums()`: the models for
+Versions 1 and 3 were made from `classifier()` and version 2 from `running_sums()`: the models for
 "llvm -mcpu=x86-64" on Linux and for "opencl", and the records for TARGET.
 """
 
@@ -15,6 +15,7 @@ import tilewright as tw
 from tilewright.driver import Options, lower_source
 from tilewright.runtime import TensorSpec, read_program
 from tilewright.runtime.host import host_triple, platform
+from tilewright.runtime.profile import profile
 from tilewright.target import parse_target
 
 HERE = Path(__file__).parent
@@ -49,6 +50,17 @@ def test_a_version_2_model_runs_its_loop_at_any_size(name):
         model = tw.load(HERE / name)
         for rows in (IMAGE.reshape(-1, 3)[:steps] for steps in (4, 0, 50)):
             assert_close(model.run({"rows": rows}).values(), [rows.cumsum(0)])
+
+
+def test_a_version_3_model_describes_its_kernels_and_an_older_one_asks_to_be_compiled_again():
+    assert read_program(HERE / "version3.tw").kernels[-1].name == "logits:0"
+    assert_close(tw.load(HERE / "version3_opencl.tw").run({"image": IMAGE}).values(), [LOGITS])
+    if platform(host_triple()) == ("x86_64", "linux"):
+        model = tw.load(HERE / "version3.tw")
+        assert_close(model.run({"image": IMAGE}).values(), [LOGITS])
+        assert profile(model, {"image": IMAGE}, runs=1)[-1].spec.name == "logits:0"
+        with pytest.raises(tw.UnsupportedError, match="Compile the model again"):
+            profile(tw.load(HERE / "version1.tw"), {"image": IMAGE})
 
 
 @pytest.mark.filterwarnings("error")

@@ -8,8 +8,10 @@ from tilewright.assemble.cpu_host import CpuHost
 from tilewright.assemble.entry import Entry
 from tilewright.assemble.order import Order, passed_on
 from tilewright.assemble.steps import Step
+from tilewright.assemble.work import spec_of
 from tilewright.codegen import CpuCode, compile_object, emit_entry
 from tilewright.codegen.blocks import BLOCK_FUNCTIONS
+from tilewright.codegen.observing import OBSERVE_FUNCTION
 from tilewright.graph.graph import Graph
 from tilewright.ir.index import Size, symbols
 from tilewright.ir.loops import Function, access, byte_buffer
@@ -36,10 +38,14 @@ def link_for_cpu(graph: Graph, steps: Sequence[Step], cpu: Cpu) -> Program:
         list(order.touches(graph)),
         {operand: access(constants, [at]) for operand, at in packed.items()},
         roomy=cpu.l3 * 7 // 8 if cpu.threads > 1 else 0,
+        observed=steps,
     )
     entry = Entry(order, host)
     function = Function((constants, host.arena, *host.given.values()), (), entry.whole(graph))
-    texts = [emit_entry(function, host.views), *[BLOCK_FUNCTIONS] * bool(host.blocks or graph.regions)]
+    texts = [
+        emit_entry(function, host.views),
+        OBSERVE_FUNCTION + BLOCK_FUNCTIONS * bool(host.blocks or graph.regions),
+    ]
     scratch = [step.in_graph(code.code.scratch_bytes) for step, code in codes.items()]
     return Program(
         cpu.triple,
@@ -52,4 +58,5 @@ def link_for_cpu(graph: Graph, steps: Sequence[Step], cpu: Cpu) -> Program:
         failures=tuple(entry.failures),
         threads=cpu.threads,
         blocks=host.blocks,
+        kernels=tuple(map(spec_of, steps)),
     )

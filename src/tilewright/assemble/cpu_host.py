@@ -8,9 +8,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from functools import reduce
 
 from tilewright.assemble.steps import Step
+from tilewright.assemble.work import work_of
 from tilewright.codegen import CpuCode
 from tilewright.codegen.blocks import COPY, RESERVE
 from tilewright.codegen.function import CONTEXT, TENSORS, pointer_to
+from tilewright.codegen.observing import OBSERVE
 from tilewright.graph.graph import Check, Value
 from tilewright.graph.memory import plan_arena, plan_buffers
 from tilewright.graph.sizes import LARGEST
@@ -19,7 +21,7 @@ from tilewright.ir.index import Compound, Index, Size, Var, ceil_div, index, typ
 from tilewright.ir.layout import Layout
 from tilewright.ir.loops import Access, Block, Buffer, Call, Fail, If, Let, Store, access, byte_buffer
 from tilewright.ir.node import Expr, rewriter
-from tilewright.runtime.program import BLOCK_FIELDS, OUT_OF_MEMORY
+from tilewright.runtime.program import BLOCK_FIELDS, FINISHED, OUT_OF_MEMORY
 
 _SCRATCH, _STRIDE, _THREADS, _SIZES, _BLOCKS = 2, 3, 4, 7, 8  # fields of the context
 _PAGE = 4096
@@ -30,7 +32,10 @@ def words(name: str) -> Buffer:
 
 
 class CpuHost:
-    """`given` are the inputs and outputs, and `nbytes` has the size of all that the caller does not hold."""
+    """`given` are the inputs and outputs, and `nbytes` has the size of all that the caller does not hold.
+
+    The calls of the `observed` steps are announced to the context's `observe`, each by its position.
+    """
 
     def __init__(
         self,
@@ -39,7 +44,9 @@ class CpuHost:
         touches: list[list[Hashable]],
         packed: Mapping[tuple[Value, Layout], Access],
         roomy: int,
+        observed: Sequence[Step] = (),
     ) -> None:
+        self._observed = {step: number for number, step in enumerate(observed)}
         self.arena, self.given = byte_buffer("arena"), {value: byte_buffer(value.name) for value in given}
         self.nbytes, self.packed, self.views = nbytes, packed, dict[Buffer, Expr]()
         fixed = {item: n for item, n in nbytes.items() if isinstance(n, int)}
@@ -100,7 +107,7 @@ class CpuHost:
         return (
             *self.reserve(step),
             *self._reserve_scratch(step.in_graph(code.code.scratch_bytes)),
-            Call(code.object[0], (*operands, self.start(step), *sizes)),
+            *self._announced(step, Call(code.object[0], (*operands, self.start(step), *sizes))),
         )
 
     def hand_over(self, position: int, output: Value) -> Block:
@@ -112,6 +119,12 @@ class CpuHost:
 
     def defers(self, check: Check) -> bool:
         return False
+
+    def _announced(self, step: Step, call: Call) -> Block:
+        if step not in self._observed:
+            return (call,)
+        before, after = (self._observed[step], *work_of(step)), (FINISHED, 0, 0, 0)
+        return Call(OBSERVE, tuple(map(index, before))), call, Call(OBSERVE, tuple(map(index, after)))
 
     def _reserve_scratch(self, nbytes: Size) -> Block:
         """Give each thread at least that much. It takes the block after the planned ones."""

@@ -17,7 +17,7 @@ from tilewright.runtime.gpu import GpuExecutable, GpuProgram
 from tilewright.runtime.gpu.devices import check_not_forked
 from tilewright.runtime.gpu.scripted import ScriptedExecutable
 from tilewright.runtime.memory import new_array
-from tilewright.runtime.native import Executable
+from tilewright.runtime.native import Executable, Observer
 from tilewright.runtime.program import OUT_OF_MEMORY, RUN_NUMBER, Program, TensorSpec
 from tilewright.runtime.twfile import read_program, write_program
 from tilewright.runtime.workspace import Workspace
@@ -50,13 +50,16 @@ class Model:
 
     def run(self, feeds: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Compute the outputs, as new arrays by name, from the inputs by name."""
+        return self._run(feeds, None)
+
+    def _run(self, feeds: Mapping[str, ArrayLike], observer: Observer | None) -> dict[str, NDArray[Any]]:
         if type(feeds) is not dict or feeds.keys() != self._input_names:
             check_names(feeds, self.inputs)
         inputs = [as_input(feeds[spec.name], spec, dtype) for spec, dtype in self._inputs]
         sizes = open_sizes(inputs, self.inputs) if self._is_open else {}
         if self._runs:
             inputs.append(np.array(next(self._runs), np.int64))
-        if isinstance(outputs := self._engine.run(inputs, sizes), str):
+        if isinstance(outputs := self._engine.run(inputs, sizes, observer), str):
             shown = ", ".join(f"{name} is {n}" for name, n in sizes.items())
             raise InputError(f"{outputs} In this run {shown}." if sizes else outputs)
         return {spec.name: array for spec, array in zip(self._program.outputs, outputs)}
@@ -78,7 +81,9 @@ class _OnCpu:
         self._open = {k: spec for k, spec in enumerate(program.outputs) if spec.open_sizes}
         self._fixed = [((0,) if x.open_sizes else x.shape_with(), np.dtype(x.dtype)) for x in program.outputs]
 
-    def run(self, inputs: Sequence[NDArray[Any]], sizes: Mapping[str, int]) -> list[NDArray[Any]] | str:
+    def run(
+        self, inputs: Sequence[NDArray[Any]], sizes: Mapping[str, int], observer: Observer | None
+    ) -> list[NDArray[Any]] | str:
         """The outputs, or why the run failed."""
         outputs = [new_array(shape, dtype) for shape, dtype in self._fixed]
 
@@ -89,7 +94,7 @@ class _OnCpu:
                 workspace.copy_out(len(inputs) + k, outputs[k])
 
         pointers = [array.ctypes.data for array in (*inputs, *outputs)]
-        status = self._executable.call(pointers, [*sizes.values()], collect if self._open else None)
+        status = self._executable.call(pointers, [*sizes.values()], collect if self._open else None, observer)
         if status == OUT_OF_MEMORY:
             raise Error(
                 "out of memory while running the model. Use smaller inputs, and check any that give sizes."
@@ -117,7 +122,9 @@ class _OnGpu:
             self._executable = self._executable or kind(self._program)
             return self._executable
 
-    def run(self, inputs: Sequence[NDArray[Any]], sizes: Mapping[str, int]) -> list[NDArray[Any]] | str:
+    def run(
+        self, inputs: Sequence[NDArray[Any]], sizes: Mapping[str, int], observer: Observer | None
+    ) -> list[NDArray[Any]] | str:
         if isinstance(executable := self._executable or self.open(), ScriptedExecutable):
             return executable.run(inputs, [*sizes.values()])
         outputs = [new_array(spec.shape_with(), spec.dtype) for spec in self._program.outputs]

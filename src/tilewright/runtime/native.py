@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from tilewright.runtime.host import check_host
 from tilewright.runtime.link import Library
@@ -12,6 +13,9 @@ from tilewright.runtime.workspace import Workspace
 
 # A CFUNCTYPE releases the GIL for the length of the call.
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4)
+_Observe = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
+
+Observer: TypeAlias = Callable[[int, int, int, int], None]  # the context's `observe`
 
 
 class Executable:
@@ -36,6 +40,7 @@ class Executable:
         pointers: Sequence[int],
         sizes: Sequence[int] = (),
         then: Callable[[Workspace], None] | None = None,
+        observer: Observer | None = None,
     ) -> int:
         """Run once on the addresses of the inputs and then the outputs; return the status.
 
@@ -49,10 +54,15 @@ class Executable:
             workspace.point_at(pointers)
             if sizes:
                 workspace.sizes[: len(sizes)] = list(sizes)
+            if observer:
+                hook = _Observe(observer)  # which must outlive the run
+                workspace.context.observe = ctypes.cast(hook, ctypes.c_void_p)
             if not (status := self._run(workspace)) and then:
                 then(workspace)
             return status
         finally:
+            if observer:
+                workspace.context.observe = None
             self._idle.append(workspace)
 
     def bind(self, pointers: Sequence[int]) -> Callable[[], int]:

@@ -5,7 +5,8 @@ The objects define `i32 tw_main(ptr context, ptr constants, ptr arena, ptr tenso
 - `tensors` is an array of pointers, inputs then outputs: C-contiguous, aligned to an element only.
 - The result is 0, k > 0 for `failures[k - 1]`, or OUT_OF_MEMORY.
 - `context` is `{ptr parallel_for, ptr pool, ptr scratch, i64 scratch_stride, i64 threads, ptr allocate,
-  ptr release, ptr sizes, ptr blocks}`. Fields are only ever appended, so saved programs keep working.
+  ptr release, ptr sizes, ptr blocks, ptr observe}`. Fields are only ever appended, so saved programs
+  keep working.
 - `void parallel_for(ptr pool, ptr task, ptr closure, i64 count)` calls
   `void task(ptr closure, i64 begin, i64 end, i64 thread)` over disjoint ranges that cover
   [0, count). The caller is thread 0, and a task owns `scratch + thread * scratch_stride`.
@@ -16,6 +17,8 @@ The objects define `i32 tw_main(ptr context, ptr constants, ptr arena, ptr tenso
 - `blocks` is an array of `{ptr start, i64 bytes, ptr allocated}`, all 0 before the first call. The entry
   grows them with `allocate` and `release`, which are as C's malloc and free, and may move `scratch` into
   one. Whoever drops a context releases each block's `allocated`.
+- `observe` is null, or `void observe(i64 kernel, i64 operations, i64 weight_bytes, i64 other_bytes)`. The
+  entry calls it just before each of `kernels`, with the work of that call, and with FINISHED just after.
 """
 
 from collections.abc import Iterable
@@ -26,6 +29,7 @@ from numpy.typing import NDArray
 
 ENTRY = "tw_main"
 OUT_OF_MEMORY = -1
+FINISHED = -1
 BLOCK_FIELDS = 3
 RUN_NUMBER = ""  # names a last input, an int64 that counts the runs, if a program draws random numbers
 
@@ -51,6 +55,16 @@ class TensorSpec:
         return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
+@dataclass(frozen=True)
+class KernelSpec:
+    """What a kernel is, for a profile."""
+
+    name: str  # of the model's tensor that it computes
+    operators: tuple[str, ...]
+    shapes: str  # of its main operands and its result
+    arithmetic: str  # the dot-product instruction or the type in which it sums products, if it does
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """A compiled model, as plain data."""
@@ -66,3 +80,4 @@ class Program:
     failures: tuple[str, ...]
     threads: int  # the count it was scheduled for; any count gives the right answer
     blocks: int = 0
+    kernels: tuple[KernelSpec, ...] | None = field(default=None, repr=False)  # None if it never observes

@@ -25,10 +25,10 @@ from tilewright.errors import InputError, ModelError
 from tilewright.runtime.atomic import write_atomically
 from tilewright.runtime.gpu.program import GpuKernel, GpuKind, GpuProgram, Launch
 from tilewright.runtime.memory import allocate
-from tilewright.runtime.program import Program, TensorSpec
+from tilewright.runtime.program import KernelSpec, Program, TensorSpec
 
 MAGIC = b"\x89TWR\r\n\x1a\n"  # as in PNG, a transfer in text mode changes it
-VERSION = 2  # added open sizes
+VERSION = 3  # 2 added open sizes, and 3 a CPU's kernels and the context's `observe`
 
 _PREAMBLE = struct.Struct("<8sIIQ")
 _CHECKSUM = struct.Struct("<Q")
@@ -79,10 +79,12 @@ def _read(file: io.BufferedReader) -> Program | GpuProgram:
 
 def _cpu_parts(program: Program) -> tuple[Sequence[bytes], dict[str, Any]]:
     names = ("triple", "features", "arena_bytes", "scratch_bytes", "threads", "blocks")
-    return program.objects, {name: getattr(program, name) for name in names}
+    kernels = program.kernels and [vars(kernel) for kernel in program.kernels]
+    return program.objects, {name: getattr(program, name) for name in names} | {"kernels": kernels}
 
 
 def _cpu_program(header: Any, code: Sequence[bytes], constants: NDArray[np.uint8]) -> Program:
+    kernels = header.get("kernels")
     return Program(
         triple=header["triple"],
         features=tuple(header["features"]),
@@ -95,6 +97,7 @@ def _cpu_program(header: Any, code: Sequence[bytes], constants: NDArray[np.uint8
         failures=tuple(header["failures"]),
         threads=header["threads"],
         blocks=header.get("blocks", 0),
+        kernels=None if kernels is None else tuple(KernelSpec(**_with_tuples(x)) for x in kernels),
     )
 
 

@@ -31,6 +31,7 @@ class Context(ctypes.Structure):
         ("release", ctypes.c_void_p),
         ("sizes", ctypes.c_void_p),
         ("blocks", ctypes.c_void_p),
+        ("observe", ctypes.c_void_p),
     )
 
 
@@ -57,10 +58,10 @@ class Workspace:
         weakref.finalize(self, _release, self._blocks).atexit = False  # a daemon thread may still be running
         functions = (ctypes.cast(function, ctypes.c_void_p) for function in (_LIBC.malloc, _LIBC.free))
         tables = ctypes.addressof(self.sizes), ctypes.addressof(self._blocks)
-        self._context = Context(
+        self.context = Context(
             pool.parallel_for, pool.address, base + scratch, stride, pool.threads, *functions, *tables
         )
-        context, tensors = ctypes.addressof(self._context), ctypes.addressof(self._tensors)
+        context, tensors = ctypes.addressof(self.context), ctypes.addressof(self._tensors)
         addresses = context, program.constants.ctypes.data, base + arena, tensors
         self.arguments = tuple(map(ctypes.c_void_p, addresses))
 
