@@ -1,0 +1,49 @@
+"""The systems that a library can be built for."""
+
+from dataclasses import dataclass
+
+from tilewright.errors import TargetError
+from tilewright.runtime.host import platform
+
+
+@dataclass(frozen=True)
+class Platform:
+    system: str  # linux, macos or windows
+    architecture: str
+    triple: str  # LLVM's
+    zig: str  # the same for zig, with the oldest system that the library loads on
+    cpu: str  # to compile for when no CPU is named
+
+    def __str__(self) -> str:
+        return f"{self.system}-{self.architecture}"
+
+    def shared(self, name: str) -> str:
+        return {"linux": f"lib{name}.so", "macos": f"lib{name}.dylib", "windows": f"{name}.dll"}[self.system]
+
+
+PLATFORMS = {
+    str(found): found
+    for found in (
+        Platform("linux", "x86_64", "x86_64-unknown-linux-gnu", "x86_64-linux-gnu.2.28", "x86-64-v3"),
+        Platform("linux", "aarch64", "aarch64-unknown-linux-gnu", "aarch64-linux-gnu.2.28", "generic"),
+        Platform("macos", "x86_64", "x86_64-apple-macosx11.0", "x86_64-macos.11.0", "x86-64-v3"),
+        Platform("macos", "aarch64", "aarch64-apple-macosx11.0", "aarch64-macos.11.0", "apple-m1"),
+        Platform("windows", "x86_64", "x86_64-pc-windows-gnu", "x86_64-windows-gnu", "x86-64-v3"),
+    )
+}
+
+
+def named_platform(name: object) -> Platform:
+    if not isinstance(name, str) or (found := PLATFORMS.get(name.replace("arm64", "aarch64"))) is None:
+        raise TargetError(f"cannot export for the platform {name!r}. Choose from: {', '.join(PLATFORMS)}.")
+    return found
+
+
+def platform_of(triple: str) -> Platform:
+    architecture, system = platform(triple)
+    if "musl" in triple or "android" in triple or f"{system}-{architecture}" not in PLATFORMS:
+        raise TargetError(
+            f"cannot build a library for {triple}, only for {', '.join(PLATFORMS)}, with glibc on Linux. "
+            "The target `c` gives source for any other tool chain."
+        )
+    return PLATFORMS[f"{system}-{architecture}"]
