@@ -9,8 +9,9 @@ from tilewright.assemble.entry import Entry
 from tilewright.assemble.gpu_host import GpuHost
 from tilewright.assemble.order import Order, passed_on
 from tilewright.assemble.steps import Step
-from tilewright.codegen.gpu.code import GpuCall, GpuCode, link_calls
+from tilewright.codegen.gpu.code import GpuCode
 from tilewright.codegen.gpu.copying import copy_kernel
+from tilewright.codegen.gpu.linking import link_calls
 from tilewright.graph.graph import Graph
 from tilewright.graph.memory import plan_buffers
 from tilewright.ir.index import Size, known, symbols, typical
@@ -34,7 +35,7 @@ def link_for_gpu(graph: Graph, steps: Sequence[Step], gpu: Gpu) -> GpuProgram:
 
     numbers: dict[Hashable, int] = {item: number for number, item in enumerate((*given, *packed))}
     numbers |= {item: len(given) + len(packed) + home for item, home in homes.items()}
-    calls = [GpuCall(code, [numbers[item] for item in operands[step]]) for step, code in codes.items()]
+    calls = [code.call([numbers[item] for item in operands[step]]) for step, code in codes.items()]
     scripted = graph.effects or symbols(*(n for x in given for n in x.shape))
     inputs, outputs = specs_of(graph)
     program = replace(

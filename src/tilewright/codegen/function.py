@@ -59,7 +59,7 @@ def emit_kernel(function: Function, converts_halves: bool) -> Code:
     sizes = [Value(f"%size{i}", "int64") for i in range(len(function.sizes))]
     emitter.values.pointers.update(zip(function.buffers, pointers))
     emitter.values.variables.update(zip(function.sizes, sizes))
-    emitter.block(_flattened(function.body, converts_halves))
+    emitter.block(flattened(function.body, converts_halves))
     parameters = ", ".join(map(str, [_CONTEXT, *pointers, emitter.memory.base, *sizes]))
     emitter.b.finish(f"void @{SYMBOL}({parameters})", "ret void")
     module = emitter.b.module
@@ -90,12 +90,12 @@ def emit_entry(function: Function, views: Mapping[Buffer, Expr] = {}) -> str:
     emitter.values.pointers.update([*zip(function.buffers, pointers), (CONTEXT, _CONTEXT), (TENSORS, table)])
     for view, start in views.items():
         emitter.values.pointers[view] = emitter.argument(start)
-    emitter.block(_flattened(function.body))
+    emitter.block(flattened(function.body))
     emitter.b.finish(f"i32 @{ENTRY}({_CONTEXT}, ptr %constants, ptr %arena, ptr %tensors)", "ret i32 0")
     return str(emitter.b.module)
 
 
-def _flattened(block: Block, converts_halves: bool = False) -> Block:
+def flattened(block: Block, converts_halves: bool = False) -> Block:
     def rule(expr: Expr) -> Expr:
         if isinstance(expr, Access) and isinstance(expr.array, Buffer):
             return access(expr.array, [expr.array.offset(expr.indices)], expr.predicate)

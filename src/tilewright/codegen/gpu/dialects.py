@@ -6,14 +6,14 @@ A float16 is held as its 16 bits, and only ever converted, so no dialect needs h
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tilewright.codegen.c.language import Language
 from tilewright.runtime.gpu.program import GpuKind
 
 
 @dataclass(frozen=True)
-class Dialect:
+class Dialect(Language):
     """Each text is a format string."""
 
-    language: str
     preamble: str
     kernel: str  # of name, parameters, threads, x, y, z
     buffer: str  # a parameter, of type, restrict, name, slot
@@ -26,11 +26,7 @@ class Dialect:
     thread: str
     barrier: str
     shuffle: str  # the 32 bits of `value` in the lane whose number differs by the bits of `mask`
-    bitcast: str  # of type, value
-    function: str  # a mathematical one, of name, suffix
-    inline: str  # starts a helper function
     halves: Mapping[str, str]  # the bodies of tw_widen(h) and tw_narrow(x)
-    integers: Mapping[str, str]  # the types that have no one name
     implicit: tuple[str, ...] = ()  # parameters that the driver fills
     lacks: frozenset[str] = field(default_factory=frozenset)  # functions, which we write out
 

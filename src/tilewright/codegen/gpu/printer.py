@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterator
 
+from tilewright.codegen.c.statements import Printer
+from tilewright.codegen.c.values import bare, identifier
 from tilewright.codegen.elementary import expander
 from tilewright.codegen.gpu.dialects import Dialect
-from tilewright.codegen.gpu.values import Values, bare, identifier
+from tilewright.codegen.gpu.values import GpuValues
 from tilewright.codegen.halves import widener
 from tilewright.errors import UnsupportedError
-from tilewright.ir.expr import TRUE, Op
-from tilewright.ir.index import index, known
+from tilewright.ir.expr import Op
+from tilewright.ir.index import known
 from tilewright.ir.loops import (
     Access,
     Allocate,
@@ -18,21 +20,16 @@ from tilewright.ir.loops import (
     For,
     If,
     Instruction,
-    Let,
     Statement,
-    Store,
     Team,
-    While,
-    accesses,
     buffer_of,
     expressions,
     inside,
     map_expressions,
     map_statements,
     statements,
-    with_values,
 )
-from tilewright.ir.node import Expr, rewriter, walk
+from tilewright.ir.node import rewriter, walk
 from tilewright.lower.gpu import LaunchLoops
 
 _CONSTRAINTS = {"float32": "f", "uint32": "r", "int32": "r", "uint64": "l"}
@@ -42,7 +39,7 @@ def kernel_name(launch: LaunchLoops) -> str:
     return f"tw_{identifier(launch.stage)}_kernel"
 
 
-def print_launch(launch: LaunchLoops, dialect: Dialect) -> str:
+def print_launch(launch: LaunchLoops, dialect: Dialect, name: str = "") -> str:
     body = map_expressions(launch.function.body, rewriter(widener(native=True)))
     body = map_expressions(body, rewriter(expander(dialect.lacks)))
     for expr in walk(expressions(body)):
@@ -53,8 +50,9 @@ def print_launch(launch: LaunchLoops, dialect: Dialect) -> str:
             )
     if dialect.language.startswith("OpenCL"):
         body = map_statements(body, _closed_by_barriers)
-    printer = _Printer(Values(dialect, launch.shared))
-    signature, lines = _signature(launch, printer.values), list(printer.block(body))
+    printer = _Printer(GpuValues(dialect, launch.shared))
+    signature = _signature(launch, printer.values, name or kernel_name(launch))
+    lines = list(printer.block(body))
     lines[:0] = _shared(launch, printer.values)
     x, y, z = launch.threads
     return "\n".join(
@@ -83,7 +81,7 @@ def _closed_by_barriers(statement: Statement) -> Block:
     return (inside(statement, closed) if isinstance(statement, If) else statement,)
 
 
-def _signature(launch: LaunchLoops, values: Values) -> str:
+def _signature(launch: LaunchLoops, values: GpuValues, name: str) -> str:
     dialect, function = values.dialect, launch.function
     parameters = [
         dialect.buffer.format(
@@ -100,14 +98,14 @@ def _signature(launch: LaunchLoops, values: Values) -> str:
         for slot, var in enumerate(function.sizes, len(parameters))
     ]
     return dialect.kernel.format(
-        name=kernel_name(launch),
+        name=name,
         parameters=",".join(f"\n    {parameter}" for parameter in (*parameters, *dialect.implicit)),
         threads=math.prod(launch.threads),
         **dict(zip("xyz", launch.threads)),
     )
 
 
-def _shared(launch: LaunchLoops, values: Values) -> Iterator[str]:
+def _shared(launch: LaunchLoops, values: GpuValues) -> Iterator[str]:
     space = values.dialect.shared_space
     if launch.shared:
         yield values.dialect.pool.format(lines=launch.shared_bytes // 16)
@@ -119,92 +117,36 @@ def _shared(launch: LaunchLoops, values: Values) -> Iterator[str]:
             yield f"{pointer} const {values.name(buffer)} = ({pointer})(tw_shared + {start // 16});"
 
 
-class _Printer:
-    def __init__(self, values: Values) -> None:
-        self.values, self.dialect = values, values.dialect
+class _Printer(Printer):
+    values: GpuValues
 
-    def block(self, block: Block) -> Iterator[str]:
+    def _statement(self, statement: Statement, alone: bool) -> Iterator[str]:
         values = self.values
-        for statement in block:
-            match statement:
-                case For(var, body) if var.size == 1:
-                    yield from self._scoped(with_values(body, {var: index(0)}), len(block) == 1)
-                case For(var, body, "thread", axis):
-                    level, name = axis.split(".")
-                    number = getattr(self.dialect, level).format(axis=name, number="xyz".index(name))
-                    first = (
-                        f"const {values.type(var)} {values.name(var, axis)} = ({values.type(var)}){number};"
-                    )
-                    yield from self._scoped(body, len(block) == 1, first)
-                case For():
-                    yield from self._loop(statement)
-                case If(condition, body, otherwise):
-                    test = self._text(condition)
-                    yield from self._with_definitions()
-                    yield from self._braced(f"if ({test}) ", body)
-                    yield from self._braced("else ", otherwise) if otherwise else ()
-                case While(condition, body):
-                    test = self._text(condition)
-                    yield from self._braced(
-                        "while (true) ", body, *self._with_definitions(f"if (!({test})) break;")
-                    )
-                case Let(var, value):
-                    kind, text = values.type(var), self._text(value)
-                    yield from self._with_definitions(f"const {kind} {values.name(var)} = ({kind})({text});")
-                case Allocate(buffer, body):
-                    kind = values.c.stored_type(buffer.dtype)
-                    first = f"{kind} {values.name(buffer)}[{known(buffer.elements)}];"
-                    yield from self._scoped(body, len(block) == 1, first)
-                case Team(_, body):
-                    yield from self._scoped(body, len(block) == 1)
-                case Store():
-                    yield from self._store(statement)
-                case Barrier():
-                    yield self.dialect.barrier
-                case Instruction():
-                    yield from self._instruction(statement)
+        match statement:
+            case For(var, body, "thread", axis) if var.size != 1:
+                level, name = axis.split(".")
+                number = getattr(values.dialect, level).format(axis=name, number="xyz".index(name))
+                first = f"const {values.type(var)} {values.name(var, axis)} = ({values.type(var)}){number};"
+                yield from self._scoped(body, alone, first)
+            case Allocate(buffer, body):
+                first = (
+                    f"{values.c.stored_type(buffer.dtype)} {values.name(buffer)}[{known(buffer.elements)}];"
+                )
+                yield from self._scoped(body, alone, first)
+            case Team(_, body):
+                yield from self._scoped(body, alone)
+            case Barrier():
+                yield values.dialect.barrier
+            case Instruction():
+                yield from self._instruction(statement)
+            case _:
+                yield from super()._statement(statement, alone)
 
-    def _scoped(self, body: Block, alone: bool, *first: str) -> Iterator[str]:
-        yield from (*first, *self.block(body)) if alone else self._braced("", body, *first)
-
-    def _braced(self, head: str, body: Block, *first: str) -> Iterator[str]:
-        yield from (f"{head}{{", *(f"  {line}" for line in (*first, *self.block(body))), "}")
-
-    def _text(self, expr: Expr) -> str:
-        self.values.begin([expr])
-        return bare(self.values.text(expr))
-
-    def _with_definitions(self, *lines: str) -> list[str]:
-        found, self.values.lines = [*self.values.lines, *lines], []
-        return found
-
-    def _loop(self, loop: For) -> Iterator[str]:
-        extent = index(loop.var.size)
-        name, stop = self.values.name(loop.var), self._text(extent)
-        yield from self._with_definitions()
+    def _pragmas(self, loop: For) -> list[str]:
         if loop.kind == "unrolled":
             self.values.unrolled.add(loop.var)
-            yield "#pragma unroll"
-        elif any(isinstance(x, Barrier) for x in statements(loop.body)):
-            yield "#pragma unroll 1"
-        stop = stop if stop.isalnum() else f"({stop})"
-        yield from self._braced(
-            f"for ({self.values.type(extent)} {name} = 0; {name} < {stop}; ++{name}) ", loop.body
-        )
-
-    def _store(self, store: Store) -> list[str]:
-        values = self.values
-        targets = [target for target in store.targets if isinstance(target, Access)]
-        values.begin([*store.values, *(arg for target in targets for arg in target.args)])
-        results = [values.text(value) for value in store.values]
-        read = {x.array for x in accesses((Store((), store.values),))}
-        if len(targets) > 1 and any(t.array in read or buffer_of(t).scope == "global" for t in targets):
-            results = [values.define(values.type(value), text) for value, text in zip(store.values, results)]
-        lines = []
-        for target, result in zip(targets, results):
-            test = "" if target.predicate is TRUE else f"if ({bare(values.text(target.predicate))}) "
-            lines.append(f"{test}{bare(values.element(target))} = {bare(result)};")
-        return self._with_definitions(*lines)
+            return ["#pragma unroll"]
+        return ["#pragma unroll 1"] * any(isinstance(x, Barrier) for x in statements(loop.body))
 
     def _instruction(self, instruction: Instruction) -> list[str]:
         values, outputs, inputs = self.values, [], []

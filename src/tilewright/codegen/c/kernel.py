@@ -1,0 +1,201 @@
+"""Loops as C99 functions for one thread, which allocate nothing.
+
+C lets an object be used as only one type, so all memory is arrays of one type each, never raw bytes.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from tilewright.codegen.c.arithmetic import Arithmetic, held_as
+from tilewright.codegen.c.language import C99
+from tilewright.codegen.c.statements import Printer
+from tilewright.codegen.c.values import Values, bare
+from tilewright.codegen.function import SYMBOL, flattened
+from tilewright.errors import ScheduleError
+from tilewright.ir.expr import FALSE, TRUE, Op, cast, op
+from tilewright.ir.index import Index, Size, Var, index, known, maximum, size
+from tilewright.ir.lanes import whole_vector
+from tilewright.ir.loops import (
+    Access,
+    Allocate,
+    Block,
+    Buffer,
+    Call,
+    Fail,
+    For,
+    Function,
+    If,
+    Let,
+    MatrixProduct,
+    Prefetch,
+    Statement,
+    Store,
+    accesses,
+    buffer_of,
+    inside,
+    map_expressions,
+    statements,
+    with_values,
+)
+from tilewright.ir.node import Expr, rewriter
+
+_STACK_BYTES = 2048  # the largest buffer that goes on the stack, where a compiler can keep it in registers
+_FRAME_BYTES = 4096  # of all such buffers that are live at once
+
+PREAMBLE = """\
+#include <limits.h>
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__FAST_MATH__) || (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__)
+#error "The kernels rely on IEEE 754 arithmetic. Build this file without -ffast-math."
+#endif
+
+/* What C leaves to each compiler, and the kernels rely on. */
+typedef char tw_int_has_32_bits[INT_MAX == 2147483647 ? 1 : -1];
+typedef char tw_floats_have_32_and_64_bits[sizeof(float) == 4 && sizeof(double) == 8 ? 1 : -1];
+typedef char tw_right_shifts_copy_the_sign[-2 >> 1 == -1 ? 1 : -1];
+typedef char tw_conversions_wrap[(int8_t)255u == -1 && (int32_t)0xffffffffu == -1 ? 1 : -1];
+"""
+
+
+@dataclass(frozen=True)
+class CFunction:
+    """A function named SYMBOL. It takes its buffers, an array for each type in `workspace`, and its sizes."""
+
+    text: str
+    helpers: tuple[str, ...]  # the definitions that it needs after PREAMBLE
+    workspace: Mapping[str, Size]  # elements
+
+
+def print_kernel(function: Function) -> CFunction:
+    written = {buffer_of(t) for x in statements(function.body) if isinstance(x, Store) for t in x.targets}
+    printer = _Printer(Values(Arithmetic(C99)))
+    values, lines = printer.values, printer.body(function.body)
+    arrays = [
+        f"{'const ' * (b in function.buffers and b not in written)}{values.c.stored_type(b.dtype)} "
+        f"*restrict {values.name(b)}"
+        for b in (*function.buffers, *printer.workspaces.values())
+    ]
+    sizes = [f"int64_t {values.name(var)}" for var in function.sizes]
+    return printer.finish("void", [*arrays, *sizes], lines)
+
+
+def print_entry(body: Block, parameters: Sequence[str], arrays: Mapping[Buffer, str]) -> CFunction:
+    """Steps that call kernels, and give a status. `arrays` has the C for each buffer."""
+    printer = _Printer(Values(Arithmetic(C99)))
+    printer.values.named.update(arrays.items())
+    return printer.finish("int", parameters, [*printer.body(body), "return 0;"])
+
+
+def _expanded(block: Block) -> Block:
+    """With unrolled loops written out, and without what that shows never to run."""
+    return tuple(new for old in block for new in _expanded_statement(old))
+
+
+def _expanded_statement(statement: Statement) -> Block:
+    match statement:
+        case For(var, _, "thread" | "virtual", axis):
+            raise ScheduleError(f"{var} is bound to {axis or 'vthread'}, which the target 'c' lacks.")
+        case MatrixProduct(instruction):
+            raise ScheduleError(f"{instruction} is a GPU's instruction. Build for a CUDA target.")
+        case Prefetch():
+            return ()
+        case For(var) if index(var.size).range[1] <= 0:
+            return ()
+        case For(var, body, kind) if kind == "unrolled" or var.size == 1:
+            copies = [_expanded(with_values(body, {var: index(n)})) for n in range(known(var.size))]
+            if any(isinstance(x, Let) for copy in copies for x in copy):
+                return tuple(For(Var(var.name, 1), copy) for copy in copies)
+            return tuple(x for copy in copies for x in copy)
+        case For(var, body, "vector"):
+            statement = For(var, map_expressions(body, rewriter(lambda x: whole_vector(x, var))), "vector")
+        case If(condition, body, otherwise) if condition in (TRUE, FALSE):
+            taken = _expanded(body if condition is TRUE else otherwise)
+            return (For(Var("once", 1), taken),) if any(isinstance(x, Let) for x in taken) else taken
+        case Store(targets, values):
+            kept = [
+                (t, v) for t, v in zip(targets, values) if isinstance(t, Access) and t.predicate is not FALSE
+            ]
+            return (Store(tuple(t for t, _ in kept), tuple(v for _, v in kept)),) if kept else ()
+    return (inside(statement, _expanded),)
+
+
+def _without_dots(expr: Expr) -> Expr:
+    """A rewrite rule: a dot-product instruction as the sum that it equals."""
+    if not (isinstance(expr, Op) and expr.name.startswith("dot.")):
+        return expr
+    left, right, sums = expr.args
+    products = [op("mul", cast(a, "int32"), cast(b, "int32")) for a, b in zip(left.args, right.args)]
+    return reduce(lambda a, b: op("add", a, b), products, sums)
+
+
+class _Printer(Printer):
+    def __init__(self, values: Values) -> None:
+        super().__init__(values)
+        self.workspaces: dict[str, Buffer] = {}
+        self._used: dict[str, Index] = {}
+        self._peaks: dict[str, Index] = {}
+        self._stack_left = _FRAME_BYTES
+
+    def body(self, block: Block) -> list[str]:
+        return list(self.block(_expanded(flattened(map_expressions(block, rewriter(_without_dots))))))
+
+    def finish(self, result: str, parameters: Sequence[str], lines: Sequence[str]) -> CFunction:
+        names = set(re.findall(r"\w+", "\n".join(lines)))
+        unused = [f"(void){name};" for x in parameters if (name := re.split(r"\W", x)[-1]) not in names]
+        signature = ",".join(f"\n    {parameter}" for parameter in parameters)
+        body = "".join(f"  {line}\n" for line in (*unused, *lines))
+        return CFunction(
+            f"static {result} {SYMBOL}({signature}) {{\n{body}}}\n",
+            tuple(self.values.c.helpers.values()),
+            {dtype: size(peak) for dtype, peak in self._peaks.items()},
+        )
+
+    def _statement(self, statement: Statement, alone: bool) -> Iterator[str]:
+        match statement:
+            case Allocate():
+                yield from self._allocate(statement, alone)
+            case Call(symbol, arguments):
+                self.values.begin(arguments)
+                yield from self._with_definitions(f"{symbol}({', '.join(map(self._argument, arguments))});")
+            case Fail(status):
+                yield f"return {status};"
+            case Let(var):
+                yield from (*super()._statement(statement, alone), f"(void){self.values.name(var)};")
+            case _:
+                yield from super()._statement(statement, alone)
+
+    def _argument(self, expr: Expr) -> str:
+        """An element's address, or any other expression's value. An empty tensor may be a null pointer."""
+        if not isinstance(expr, Access):
+            return bare(self.values.text(expr))
+        name, (offset,) = self.values.name(expr.array), expr.indices
+        return name if offset.constant == 0 else f"{name} + {self.values.text(offset)}"
+
+    def _allocate(self, statement: Allocate, alone: bool) -> Iterator[str]:
+        buffer, body, values = statement.buffer, statement.body, self.values
+        kind, name, nbytes = values.c.stored_type(buffer.dtype), values.name(buffer), buffer.nbytes
+        stored = [x for x in statements(body) if isinstance(x, Store)]
+        read = any(x.array is buffer for x in accesses(tuple(Store((), x.values) for x in stored)))
+        silenced = [f"(void){name};"] * (not read)
+        if isinstance(nbytes, int) and nbytes <= min(_STACK_BYTES, self._stack_left):
+            self._stack_left -= nbytes
+            # Spare lanes are read and then ignored, which C allows only if they hold something.
+            first = f"{kind} {name}[{max(known(buffer.elements), 1)}] = {{0}};"
+            yield from self._scoped(body, alone, first, *silenced)
+            self._stack_left += nbytes
+            return
+        dtype = held_as(buffer.dtype)
+        workspace = self.workspaces.setdefault(dtype, Buffer("workspace", (0,), dtype, (1,), 0))
+        before = self._used.get(dtype, index(0))
+        self._used[dtype] = before + maximum(buffer.elements, 0)
+        self._peaks[dtype] = maximum(self._peaks.get(dtype, 0), self._used[dtype])
+        start = self._text(before)
+        first = f"{kind} *const restrict {name} = {values.name(workspace)} + ({start});"
+        yield from self._braced("", body, *self._with_definitions(first), *silenced)
+        self._used[dtype] = before
