@@ -35,7 +35,7 @@ def peak_operations(cpu: Cpu, arithmetic: str) -> float:
         "out",
     )
     s = Schedule(Kernel((a, b), (out,), small=frozenset({b})))
-    s.reorder(out, "t", "sweep", "k", "i", "v", "r", "j")
+    s.reorder(out, "t", "sweep", "k", *("ivrj" if dot else "rivj"))
     for loop in "iv":
         s.unroll(out, loop)
     s.vectorize(out, "j")
