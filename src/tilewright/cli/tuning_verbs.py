@@ -1,5 +1,7 @@
 """The flags of the verbs that tune."""
 
+import argparse
+
 from tilewright.cli.flags import Verb, count, model_flags, seconds
 
 
@@ -11,3 +13,20 @@ def add_tuning_verbs(verb: Verb) -> None:
     )
     tune.add_argument("--time", type=seconds, metavar="SECONDS", help="stop after this long (default: 60)")
     tune.add_argument("--trials", type=count, metavar="N", help="stop after this many measurements")
+    _add_records(verb)
+
+
+def _add_records(verb: Verb) -> None:
+    records = verb("records", "show, merge or prune tuning records", "records show model.jsonl")
+    actions = records.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    def action(name: str, summary: str) -> argparse.ArgumentParser:
+        return actions.add_parser(name, help=summary, description=summary)
+
+    show = action("show", "list each task's best record and its failures")
+    merge = action("merge", "add the records of several files to one, each once")
+    for parser in (show, merge):
+        parser.add_argument("files", nargs="+", metavar="FILE", help="records that `tune` wrote")
+    merge.add_argument("-o", "--output", required=True, metavar="FILE", help="the file to add to, or to make")
+    prune = action("prune", "drop all but the records that compiling can use")
+    prune.add_argument("file", metavar="FILE", help="the records to rewrite")

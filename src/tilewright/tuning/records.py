@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import errno
 import json
-import math
 import os
+import re
+import sys
 import warnings
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from codecs import BOM_UTF8
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import IO, Any, TypeAlias
 
 from tilewright.errors import InputError, TuningError
 from tilewright.ir.choose import Choices
 from tilewright.target.options import GPU_KINDS
+from tilewright.tuning.locked_file import append_lines, locked
 
 VERSION = 1
+LONGEST_LINE = 1 << 20  # bytes. A longer one is never parsed, so a wrong file cannot fill the memory.
+
+Path: TypeAlias = str | os.PathLike[str]
+
+_OPTIONAL: dict[str, object] = {"sizes": [], "kind": "trial", "time": 0, "features": {}}
+_OPENING = b'{"version"'  # of every line that we write, in this release and all later ones
+_STATED_VERSION = re.compile(rb'\{\s*"version"\s*:\s*(\d{1,9})')
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,17 @@ class Record:
     checked: bool = False
     failure: str | None = None
     sizes: tuple[int, ...] = ()  # that symbolic sizes were measured at
+    kind: str = "trial"  # or "rematch" or "model", for a finalist timed again alone or in the whole model
+    time: float = 0  # when it ended, in seconds of Unix time
+    features: Mapping[str, float] = field(default_factory=dict)  # what the learned cost model is trained on
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    text: bytes  # without its ending; only the start, if it is too long to be a record
+    record: Record | None
+    newer: bool = False  # a later release wrote it, so it is kept whole although we cannot read it
 
 
 def identity(device: str, threads: int) -> str:
@@ -40,62 +63,132 @@ def identity(device: str, threads: int) -> str:
     return device if device.partition("/")[0] in GPU_KINDS else f"{device} at {threads} threads"
 
 
-def read_records(path: str | os.PathLike[str]) -> list[Record]:
+def read_records(path: Path) -> list[Record]:
     """A line that is not a record, such as one torn by a crash, is skipped with a warning."""
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"records must be the path of a file, not {path!r}.")
-    try:
-        lines = Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines()
-    except OSError as error:
+    lines = read_lines(path)
+    records = [line.record for line in lines if line.record]
+    newer = [line for line in lines if line.newer]
+    if newer and not records:
         raise TuningError(
-            f"cannot read the tuning records {os.fspath(path)!r}: {error.strerror}. "
-            "Check the path, or make them with `tilewright tune`."
-        ) from error
-    parsed = {number: _parse(line) for number, line in enumerate(lines, 1) if line.strip()}
-    records = [record for record in parsed.values() if record]
-    if skipped := [number for number, record in parsed.items() if not record]:
-        if not records and not (len(skipped) == 1 and lines[skipped[0] - 1].startswith(b'{"version"')):
-            raise TuningError(
-                f"{os.fspath(path)!r} holds no tuning records of version {VERSION}. "
-                "Name a file that `tilewright tune` wrote, or upgrade Tilewright if a newer one wrote it."
-            )
-        shown = ", ".join(map(str, skipped[:5])) + ", ..." * (len(skipped) > 5)
-        warnings.warn(f"{os.fspath(path)!r}: skipped lines that are not records: {shown}", stacklevel=2)
+            f"a newer Tilewright wrote the records in {os.fspath(path)!r}, and this one reads up to version "
+            f"{VERSION}. Name another file, or upgrade Tilewright."
+        )
+    for skipped, what in (
+        ([line for line in lines if not (line.record or line.newer)], "are not records"),
+        (newer, "a newer Tilewright wrote, and that to this one are not records"),
+    ):
+        if skipped:
+            warnings.warn(f"{os.fspath(path)!r}: skipped lines that {what}: {numbers(skipped)}", stacklevel=2)
     return records
 
 
-def append_records(path: str | os.PathLike[str], records: Iterable[Record]) -> None:
+def read_lines(path: Path) -> list[Line]:
+    with reporting(path, "read"), locked(path, "rb") as file:
+        return lines_of(file, path)
+
+
+def append_records(path: Path, records: Iterable[Record]) -> None:
     """With no records, only makes sure that the file can be written."""
-    text = "".join(json.dumps({"version": VERSION, **asdict(record)}) + "\n" for record in records)
-    try:
-        with open(path, "a+b") as file:
-            if text and file.seek(0, os.SEEK_END):
-                file.seek(-1, os.SEEK_END)
-                text = text if file.read(1) == b"\n" else "\n" + text  # do not continue a torn line
-            file.write(text.encode())
-    except OSError as error:
+    lines = [json.dumps({"version": VERSION, **asdict(record)}).encode() for record in records]
+    if any(len(line) > LONGEST_LINE for line in lines):
         raise TuningError(
-            f"cannot write the tuning records {os.fspath(path)!r}: {error.strerror}. Name another file."
+            f"a record would be longer than {LONGEST_LINE:,} bytes. Give the options shorter names or reprs."
+        )
+    with reporting(path, "write"), locked(path, "a+b") as file:
+        append_lines(file, b"".join(line + b"\n" for line in lines))
+
+
+def lines_of(file: IO[bytes], path: Path) -> list[Line]:
+    """Those that are not blank. A file of another kind is refused, so that nothing is ever added to it."""
+    lines = [_line(number, text) for number, text in enumerate(_texts(file), 1) if text]
+    if not any(line.record or line.newer for line in lines) and not all(
+        _OPENING.startswith(line.text[: len(_OPENING)]) for line in lines
+    ):
+        raise TuningError(
+            f"{os.fspath(path)!r} holds no tuning records. Name a file that `tilewright tune` wrote."
+        )
+    return lines
+
+
+def numbers(lines: Sequence[Line]) -> str:
+    shown = ", ".join(str(line.number) for line in lines[:10])
+    return f"{shown} and {len(lines) - 10:,} more" if len(lines) > 10 else shown
+
+
+@contextmanager
+def reporting(path: Path, verb: str) -> Iterator[None]:
+    """Turns the system's errors about a file of records into ours."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"records must be the path of a file, not {path!r}.")
+    try:
+        yield
+    except OSError as error:
+        advice = "Check the path, or make them with `tilewright tune`."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            advice = "The earlier records are intact. Make room, and run the same command again."
+        elif verb == "write":
+            advice = "Name another file."
+        raise TuningError(
+            f"cannot {verb} the tuning records {os.fspath(path)!r}: {error.strerror or error}. {advice}"
         ) from error
 
 
-def _parse(line: bytes) -> Record | None:
+def _texts(file: IO[bytes]) -> Iterator[bytes]:
+    most = len(BOM_UTF8) + LONGEST_LINE + len(b"\r\n")
+    while part := file.readline(most):
+        parts = [part.removeprefix(BOM_UTF8)]  # on any line, since files may have been concatenated
+        wanted = _states_newer_version(parts[0])
+        while len(part) == most and not part.endswith(b"\n"):
+            part = file.readline(most)
+            parts += [part] * wanted
+        yield b"".join(parts).strip()
+
+
+def _states_newer_version(text: bytes) -> bool:
+    return (match := _STATED_VERSION.match(text)) is not None and int(match[1]) > VERSION
+
+
+def _line(number: int, text: bytes) -> Line:
+    if _states_newer_version(text):
+        return Line(number, text, None, newer=True)
+    if len(text) > LONGEST_LINE:
+        return Line(number, text[: len(_OPENING)], None)
     try:
-        fields = json.loads(line)
+        fields = json.loads(text.decode())
     except (ValueError, RecursionError):
-        return None
+        fields = None
     match fields:
+        case {"version": int(version)} if version > VERSION:  # some tool has sorted its keys
+            return Line(number, text, None, newer=True)
+    return Line(number, text, _record(fields))
+
+
+def _record(fields: object) -> Record | None:
+    match _OPTIONAL | fields if isinstance(fields, dict) else None:
         case {
             "version": 1,
             "task": str(task),
             "device": str(device),
             "threads": int(threads),
             "choices": dict(choices),
-            "seconds": None | float() as seconds,
+            "seconds": None | int() | float() as seconds,
             "checked": bool(checked),
             "failure": None | str() as failure,
-        } if all(isinstance(v, int | str) for v in choices.values()) and 0 < (seconds or 1) < math.inf:
-            sizes = fields.get("sizes", [])
-            if isinstance(sizes, list) and all(isinstance(n, int) for n in sizes):
-                return Record(task, device, threads, choices, seconds, checked, failure, tuple(sizes))
+            "sizes": list(sizes),
+            "kind": str(kind),
+            "time": int() | float() as time,
+            "features": dict(features),
+        } if (
+            all(isinstance(option, int | str) for option in choices.values())
+            and all(type(n) is int for n in (threads, *sizes))
+            and all(map(_is_finite, (time, *features.values())))
+            and (seconds is None or (_is_finite(seconds) and seconds > 0))
+        ):
+            return Record(
+                task, device, threads, choices, seconds, checked, failure, tuple(sizes), kind, time, features
+            )
     return None
+
+
+def _is_finite(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < sys.float_info.max

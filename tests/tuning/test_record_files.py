@@ -1,0 +1,246 @@
+"""Files of records survive their writers and each other. No kernel is measured here."""
+
+import fcntl
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import tracemalloc
+import warnings
+from dataclasses import replace
+
+import pytest
+
+import tilewright as tw
+from tilewright.cli import main
+from tilewright.tuning.record_files import merge_files, prune_file
+from tilewright.tuning.records import LONGEST_LINE, Record, append_records, read_records
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+ONE = Record("matmul()", "x86_64/haswell/avx2", 2, {"algorithm": "direct", "rows": 6}, 2e-3, checked=True)
+NEWER = b'{"version": 7, "shape of things": ["to", "come"]}'
+WRITER = """
+import itertools, os, sys
+from tilewright.tuning.records import Record, append_records
+for n in itertools.count():
+    append_records(sys.argv[1], [Record(f"{sys.argv[2]} {n}", "cpu", 1, {"pad": "x" * 5000}, 1.0, True)])
+    os.write(1, b"%d\\n" % n)
+    if n + 1 == int(sys.argv[3]):
+        break
+"""
+
+
+def line(**changes):
+    return json.dumps({"version": 1, **vars(ONE), **changes}).encode()
+
+
+def writer(path, name, count):
+    return subprocess.Popen([sys.executable, "-c", WRITER, path, name, str(count)], stdout=subprocess.PIPE)
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "records.jsonl"
+
+
+def test_every_field_is_read_as_it_was_written(path):
+    full = replace(ONE, task="naïve\n\u2028", sizes=(3, 4), kind="model", time=1.5e9, features={"a": -0.5})
+    append_records(
+        path, records := [ONE, full, replace(ONE, seconds=None, checked=False, failure="crash: 11")]
+    )
+    assert read_records(path) == records
+
+
+def test_marks_of_other_editors_and_tools_are_accepted(path):
+    bom, whole = b"\xef\xbb\xbf", line(seconds=1, colour="blue")
+    path.write_bytes(bom + line() + b"\r\n\r\n  \n" + bom + line() + b"\n" + whole)
+    assert read_records(path) == [ONE, ONE, replace(ONE, seconds=1)]
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        line()[:40],
+        b"\0" * 100,
+        b"\xff\xfe{}",
+        b"[" * 100_000,
+        b'{"input": ["llvm"], "version": 0.2}',
+        *(line(seconds=x) for x in (0, 0.0, True, "1", float("nan"), float("inf"), 10**400)),
+        *(
+            line(threads=True),
+            line(sizes=[1.5]),
+            line(features={"a": None}),
+            line(time="now"),
+            line(version=0),
+        ),
+        line(task="x" * LONGEST_LINE),
+    ],
+    ids=lambda bad: None if len(bad) < 20 else "line",
+)
+def test_a_bad_line_is_skipped_by_its_number_and_the_next_record_is_whole(path, bad):
+    path.write_bytes(line() + b"\n\n" + bad)
+    append_records(path, [ONE])
+    with pytest.warns(UserWarning, match="not records: 3$"):
+        assert read_records(path) == [ONE, ONE]
+
+
+def test_a_line_of_the_longest_length_is_a_record_and_a_longer_one_is_never_written(path):
+    longest = replace(ONE, task="x" * (LONGEST_LINE - len(line(task=""))))
+    append_records(path, [longest])
+    with pytest.raises(tw.TuningError, match="longer than 1,048,576 bytes"):
+        append_records(path, [replace(longest, task=longest.task + "x")])
+    assert read_records(path) == [longest]
+
+
+def test_an_endless_line_is_never_held_in_memory(path):
+    path.write_bytes(line() + b"\n")
+    os.truncate(path, 64 * LONGEST_LINE)
+    tracemalloc.start()
+    with pytest.warns(UserWarning, match="not records: 2$"):
+        assert read_records(path) == [ONE]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * LONGEST_LINE
+
+
+def test_a_file_that_holds_only_torn_first_lines_can_be_resumed(path):
+    path.write_bytes(b'{"ver\n' + line()[:30])
+    with pytest.warns(UserWarning, match="not records: 1, 2$"):
+        assert read_records(path) == []
+
+
+def test_a_full_disk_leaves_the_file_as_it_was(path):
+    append_records(path, [ONE])
+    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) + 50, limits[1]))  # room for part of a line
+    try:
+        with pytest.raises(tw.TuningError, match=r"earlier records are intact. Make room"):
+            append_records(path, [ONE])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_bytes() == before
+
+
+def test_a_full_disk_leaves_a_merge_undone(path):
+    append_records(path, [ONE])
+    append_records("more.jsonl", [replace(ONE, threads=3)])
+    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) + 50, limits[1]))
+    try:
+        with pytest.raises(tw.Error, match="has room"):
+            merge_files(["more.jsonl"], path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_bytes() == before
+    assert sorted(os.listdir()) == ["more.jsonl", "records.jsonl"]
+
+
+def test_a_killed_writer_loses_no_record_that_it_finished_and_holds_no_lock(path):
+    with writer(path, "a", -1) as process:
+        finished = [int(process.stdout.readline()) for _ in range(30)]
+        process.send_signal(signal.SIGKILL)
+        finished += map(int, process.stdout)
+    append_records(path, [ONE])
+    with warnings.catch_warnings(action="ignore"):  # the line in flight may be torn
+        tasks = [record.task for record in read_records(path)]
+    assert (tasks[: len(finished)], tasks[-1]) == ([f"a {n}" for n in finished], ONE.task)
+
+
+def test_two_writers_lose_nothing_while_the_file_is_read_pruned_and_merged_into(path):
+    append_records(path, [ONE])
+    append_records("more.jsonl", [replace(ONE, task="merged")])
+    with writer(path, "a", 60) as a, writer(path, "b", 60) as b:
+        a.stdout.readline()
+        while a.poll() is None or b.poll() is None:
+            prune_file(path)
+            merge_files(["more.jsonl"], path)
+            read_records(path)
+    merge_files(["more.jsonl"], path)
+    wanted = [ONE.task, "merged", *(f"{name} {n}" for name in "ab" for n in range(60))]
+    assert sorted(record.task for record in read_records(path)) == sorted(wanted)
+
+
+def test_a_writer_that_waited_for_a_rewrite_appends_to_the_new_file(path, monkeypatch):
+
+    append_records(path, [ONE, replace(ONE, seconds=9.0)])
+    flock, late = fcntl.flock, replace(ONE, task="late")
+
+    def prune_first(file, mode):
+        monkeypatch.setattr(fcntl, "flock", flock)
+        (other := threading.Thread(target=prune_file, args=[path])).start()
+        other.join()
+        flock(file, mode)
+
+    monkeypatch.setattr(fcntl, "flock", prune_first)
+    append_records(path, [late])
+    assert read_records(path) == [ONE, late]
+
+
+def test_pruning_keeps_the_best_of_each_algorithm_and_whatever_a_newer_release_wrote(path):
+    winograd, endless = {"algorithm": "winograd4"}, NEWER[:-1] + b" " * 3 * LONGEST_LINE + b"}"
+    kept = [NEWER, endless, b'{"a": 1, "version": 2}', line(seconds=1e-3, colour="blue")]
+    kept += [line(choices=winograd, seconds=5e-4), line(threads=1), line(device="cuda/sm_75/40 units")]
+    dropped = [line(), line(seconds=1e-9, checked=False), line(seconds=None, failure="hang", checked=False)]
+    path.write_bytes(b"\n".join([*dropped, b"torn", *kept]))
+    path.chmod(0o660)
+    with pytest.warns(UserWarning, match="left out lines that are not records: 4$"):
+        assert prune_file(path) == (11, 7)
+    assert path.read_bytes().splitlines() == kept
+    assert path.stat().st_mode & 0o777 == 0o660
+
+
+def test_pruning_keeps_last_the_sizes_that_were_tuned_last(path):
+    small, large = replace(ONE, sizes=(8,)), replace(ONE, sizes=(512,))
+    append_records(path, [small, large, replace(small, checked=False)])
+    prune_file(path)
+    assert read_records(path) == [large, small]
+
+
+def test_merging_adds_each_line_once_and_keeps_newer_ones(path, capsys):
+    slower, other = line(seconds=1.0), line(threads=1)
+    path.write_bytes(line())
+    path.with_name("a.jsonl").write_bytes(b"\r\n".join([line(), slower, NEWER]))
+    path.with_name("b.jsonl").write_bytes(b"\n".join([slower, other]))
+    for added in (3, 0):
+        assert main(["records", "merge", "a.jsonl", "b.jsonl", "records.jsonl", "-o", "records.jsonl"]) == 0
+        assert f"Added {added} records to records.jsonl, which now has 4." in capsys.readouterr().out
+        assert path.read_bytes().splitlines() == [line(), slower, NEWER, other]
+
+
+def test_show_gives_each_tasks_best_and_its_failures_by_device(path, capsys):
+    failed = replace(ONE, seconds=None, checked=False, failure="crash: status -11")
+    gpu = replace(failed, device="cuda/sm_75/40 units", task="odd\x1b[2J\ud800", sizes=(4, 5))
+    append_records(
+        path, [replace(ONE, seconds=1.0), gpu, ONE, replace(ONE, seconds=1e-9, checked=False), failed]
+    )
+    assert main(["records", "show", "records.jsonl"]) == 0
+    assert [" ".join(row.split()) for row in capsys.readouterr().out.splitlines()] == [
+        *("cuda/sm_75/40 units", "records best (us) task", r"1 - 'odd\x1b[2J\ud800' at sizes 4, 5"),
+        *("failed: 1 crash", "x86_64/haswell/avx2 at 2 threads", "records best (us) task"),
+        *("4 2000.000 matmul()", "algorithm=direct rows=6", "failed: 1 crash"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("command", "reason"),
+    [
+        ("prune notes.txt", "holds no tuning records"),
+        ("merge records.jsonl -o notes.txt", "holds no tuning records"),
+        ("merge records.jsonl notes.txt -o new.jsonl", "holds no tuning records"),
+        ("merge records.jsonl gone.jsonl -o new.jsonl", "cannot read the tuning records 'gone.jsonl'"),
+        ("prune gone.jsonl", "is not a file"),
+        ("show .", "Is a directory"),
+    ],
+)
+def test_a_wrong_file_is_refused_and_nothing_changes(path, capsys, command, reason):
+    append_records(path, [ONE])
+    path.with_name("notes.txt").write_text("precious")
+    assert main(["records", *command.split()]) == 1
+    assert reason in capsys.readouterr().err
+    assert sorted(os.listdir()) == ["notes.txt", "records.jsonl"]
+    assert path.with_name("notes.txt").read_text() == "precious"
