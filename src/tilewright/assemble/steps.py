@@ -101,4 +101,6 @@ def _registers_follow(choices: Choices) -> Hashable:
 
 
 def _variant(group: Group, choices: Choices) -> Group:
-    return algorithms(group, winograd=True)[str(choices["algorithm"])] if "algorithm" in choices else group
+    """What applies depends on the weights' values, so a group may lack what was chosen for its task."""
+    wanted = choices.get("algorithm")
+    return algorithms(group, winograd=True).get(str(wanted), group) if wanted else group

@@ -3,6 +3,8 @@
 from tilewright import ops
 from tilewright.graph.graph import Node, Value
 from tilewright.graph.group import Group
+from tilewright.ops.integer_winograd import exact_tiles, integer_winograd_conv, integer_winograd_weights
+from tilewright.ops.quantisation import integer_conv
 from tilewright.ops.winograd import TILES, winograd_conv, winograd_weights
 
 DIRECT = "direct"
@@ -15,13 +17,16 @@ def algorithms(group: Group, winograd: bool) -> dict[str, Group]:
     if not (winograd and conv and not group.half and _suits_winograd(conv)):
         return found
     x, weights = conv.inputs
-    for tile in TILES:
-        shape = (tile + 2, tile + 2, *weights.shape[:2])
+    assert weights.data is not None
+    whole = conv.op is integer_conv
+    attrs = {"pads": conv.attrs["pads"]} | ({"fill": conv.attrs.get("fill", 0)} if whole else {})
+    for tile in exact_tiles(x.dtype, weights.data) if whole else TILES:
+        wider = Value(weights.name, (tile + 2, tile + 2, *weights.shape[:2]), "int16" if whole else "float32")
         transform = Node(
-            winograd_weights, (weights,), {"tile": tile}, Value(weights.name, shape, weights.dtype)
+            integer_winograd_weights if whole else winograd_weights, (weights,), {"tile": tile}, wider
         )
         fast = Node(
-            winograd_conv, (x, transform.output), {"pads": conv.attrs["pads"], "tile": tile}, conv.output
+            integer_winograd_conv if whole else winograd_conv, (x, wider), attrs | {"tile": tile}, conv.output
         )
         nodes = tuple(fast if node is conv else node for node in group.nodes)
         found[f"winograd{tile}"] = Group(nodes, fast, {transform.output: transform})
@@ -29,12 +34,12 @@ def algorithms(group: Group, winograd: bool) -> dict[str, Group]:
 
 
 def _suits_winograd(node: Node) -> bool:
-    if node.op is not ops.conv:
+    if node.op not in (ops.conv, integer_conv):
         return False
     weights, attrs = node.inputs[1], node.attrs
     return (
         weights.data is not None
-        and weights.dtype == "float32"
+        and (weights.dtype == "float32" or node.op is integer_conv)
         and weights.shape[2:] == (3, 3)
         and min(weights.data.shape[:2]) >= _FEWEST_CHANNELS
         and {*attrs["strides"], *attrs["dilations"], attrs.get("groups", 1)} == {1}

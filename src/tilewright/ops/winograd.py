@@ -6,7 +6,7 @@ The rounding error is a few times larger, and a NaN or an infinity spreads over 
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import TypeAlias
 
@@ -24,25 +24,42 @@ TILES = tuple(_POINTS)
 
 def winograd_weights(weights: Tensor, *, tile: int) -> Tensor:
     """(outputs, channels, 3, 3) to (tile + 2, tile + 2, outputs, channels), rounded only once."""
-    g, side = _matrices(tile)[1], tile + 2
+    return transformed_weights(weights, interpolation(_POINTS[tile])[1], "float64", weights.dtype)
+
+
+def winograd_conv(x: Tensor, weights: Tensor, *, pads: Sequence[tuple[int, int]], tile: int) -> Tensor:
+    """`weights` come from `winograd_weights`."""
+    b_t, _, a_t = interpolation(_POINTS[tile])
+    return transformed_conv(x, weights, pads, b_t, a_t, 0, x.dtype, lambda sums: sums)
+
+
+def transformed_weights(weights: Tensor, g: Matrix, working: str, dtype: str) -> Tensor:
+    side = len(g)
     half = te.compute(
         (side, 3, *weights.shape[:2]),
-        lambda a, j, k, c: te.mux(
-            a, _transform(g, [weights[k, c, i, j].astype("float64") for i in range(3)])
-        ),
+        lambda a, j, k, c: te.mux(a, _transform(g, [weights[k, c, i, j].astype(working) for i in range(3)])),
     )
     return te.compute(
         (side, side, *weights.shape[:2]),
         lambda a, b, k, c: te.mux(
-            b, [x.astype(weights.dtype) for x in _transform(g, [half[a, j, k, c] for j in range(3)])]
+            b, [x.astype(dtype) for x in _transform(g, [half[a, j, k, c] for j in range(3)])]
         ),
         "weights",
     )
 
 
-def winograd_conv(x: Tensor, weights: Tensor, *, pads: Sequence[tuple[int, int]], tile: int) -> Tensor:
-    """`weights` come from `winograd_weights`. Each transform is two stages, one for each spatial axis."""
-    b_t, _, a_t = _matrices(tile)
+def transformed_conv(
+    x: Tensor,
+    weights: Tensor,
+    pads: Sequence[tuple[int, int]],
+    b_t: Matrix,
+    a_t: Matrix,
+    fill: int,
+    sums: str,
+    finish: Callable[[Term], Term],
+) -> Tensor:
+    """Each transform is two stages, one for each spatial axis. `sums` is the type of the products."""
+    tile = len(a_t)
     (batch, channels, *sizes), side, outputs = x.shape, tile + 2, weights.shape[2]
     height, width = (n + sum(pad) - 2 for n, pad in zip(sizes, pads))
     down, across = ceil_div(height, tile), ceil_div(width, tile)
@@ -50,8 +67,8 @@ def winograd_conv(x: Tensor, weights: Tensor, *, pads: Sequence[tuple[int, int]]
 
     def column(a: Term, j: Term, t: Term, c: Term) -> Term:
         top, left = t // across % down * tile - pads[0][0], t % across * tile - pads[1][0]
-        pixels = [x.padded([t // (down * across), c, top + i, left + j], 0) for i in range(side)]
-        return te.mux(a, _transform(b_t, pixels))
+        pixels = [x.padded([t // (down * across), c, top + i, left + j], fill) for i in range(side)]
+        return te.mux(a, _transform(b_t, [pixel.astype(weights.dtype) for pixel in pixels]))
 
     columns = te.compute((side, side, tiles, channels), column, "columns")
     spectrum = te.compute(
@@ -62,7 +79,9 @@ def winograd_conv(x: Tensor, weights: Tensor, *, pads: Sequence[tuple[int, int]]
     c = te.reduce_axis(channels, "c")
     products = te.compute(
         (side, side, tiles, outputs),
-        lambda a, b, t, k: te.sum(spectrum[a, b, t, c] * weights[a, b, k, c], over=c),
+        lambda a, b, t, k: te.sum(
+            spectrum[a, b, t, c].astype(sums) * weights[a, b, k, c].astype(sums), over=c
+        ),
         "products",
     )
     rows = te.compute(
@@ -73,15 +92,16 @@ def winograd_conv(x: Tensor, weights: Tensor, *, pads: Sequence[tuple[int, int]]
 
     def pixel(n: Term, k: Term, y: Term, x: Term) -> Term:
         t = (n * down + y // tile) * across + x // tile
-        return te.mux(x % tile, _transform(a_t, [rows[y % tile, b, t, k] for b in range(side)]))
+        return finish(te.mux(x % tile, _transform(a_t, [rows[y % tile, b, t, k] for b in range(side)])))
 
     return te.compute((batch, outputs, height, width), pixel, "conv")
 
 
 @functools.cache
-def _matrices(tile: int) -> tuple[Matrix, Matrix, Matrix]:
+def interpolation(positive: tuple[float, ...]) -> tuple[Matrix, Matrix, Matrix]:
     """The input, weight and output transforms, from Lagrange interpolation."""
-    points = [Fraction(0), *(sign * Fraction(p) for p in _POINTS[tile] for sign in (1, -1))]
+    points = [Fraction(0), *(sign * Fraction(p) for p in positive for sign in (1, -1))]
+    tile = len(points) - 1
 
     def with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
         coefficients = [Fraction(1)] + [Fraction(0)] * len(points)
@@ -121,7 +141,8 @@ def _transform(matrix: Matrix, inputs: Sequence[Term]) -> list[Term]:
 def _combine(terms: Sequence[tuple[Fraction, Term]]) -> Term:
     """Starting from a term whose weight is 1 makes each of the others a single multiply-add."""
     (weight, x), *rest = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
-    result = x * float(weight)
+    number = float if "float" in x.dtype else int
+    result = x * number(weight)
     for weight, x in rest:
-        result = result + x * float(weight) if weight > 0 else result - x * float(-weight)
+        result = result + x * number(weight) if weight > 0 else result - x * number(-weight)
     return result

@@ -9,10 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from tilewright.ir.choose import Choices
-from tilewright.ir.expr import Op
+from tilewright.ir.expr import Op, itemsize
 from tilewright.ir.index import Index
 from tilewright.ir.layout import Layout
 from tilewright.ir.stage import Stage, contraction_operands
@@ -22,7 +23,9 @@ from tilewright.spaces.general import is_empty
 from tilewright.spaces.machine import LANES, Tile, estimate
 from tilewright.spaces.space import Candidate
 from tilewright.target import Cpu
+from tilewright.target.instructions import INSTRUCTIONS, suits, usable_instructions
 
+_REQUANTISING = 10  # operations on each result
 _BY_POINT = Layout(((0, 1), (1, 1), (3, LANES), (2, 1), (3, 1)), skew=(1, LANES))
 
 
@@ -72,7 +75,7 @@ class WinogradSpace:
         _, _, tiles, outputs = self._shape(self.chain.products)
         symbolic = isinstance(self.s.plan.nests[self.chain.products].stage.axes[2].size, Index)
         counts = machine.row_counts(tiles, symbolic)
-        for tile in machine.tiles(self.cpu, max(counts), math.ceil(outputs / LANES), 4 * LANES):
+        for tile in machine.tiles(self.cpu, max(counts), math.ceil(outputs / LANES), 4 * LANES, self._issues):
             count = math.ceil(tiles / tile.rows)
             for block in sorted({*machine.block_sizes(count, self.cpu.threads), *range(1, min(count, 7))}):
                 for shared in (0, 1):
@@ -119,15 +122,22 @@ class WinogradSpace:
         weights = s.plan.names[s.plan.nests[stage].stage.reads[1]]
         tiles, row = s.split(stage, t, height, tail="peel")
         panels, panel = s.split(stage, k, width, tail="peel")
-        vector, lane = s.split(stage, panel, LANES, tail="mask")
+        dot, terms = self._instruction, list[str]()
+        vector, lane = s.split(stage, panel, INSTRUCTIONS[dot].lanes if dot else LANES, tail="mask")
         blocks, channel = s.split(stage, c, LANES, tail="peel")
-        steps, step = s.split(stage, channel, 4, tail="peel")
-        s.reorder(stage, panels, a, b, tiles, blocks, steps, step, row, vector, lane)
+        if dot:
+            channel, *terms = s.split(stage, channel, self._terms, tail="peel")
+        # LLVM would regroup integer additions that are instructions of their own, and spill the sums.
+        steps, step = s.split(stage, channel, 4 if self._issues == 1 else 1, tail="peel")
+        s.reorder(stage, panels, a, b, tiles, blocks, steps, step, row, vector, *terms, lane)
         for loop in (step, row, vector):
             s.unroll(stage, loop)
         s.vectorize(stage, lane)
         s.set_layout(stage, _BY_POINT)
-        s.set_layout(weights, Layout(((2, width), (0, 1), (1, 1), (3, 1), (2, 1))))
+        digits = ((2, width), (0, 1), (1, 1), (3, self._terms), (2, 1), *[(3, 1)] * len(terms))
+        s.set_layout(weights, Layout(digits))
+        if dot:
+            s.tensorize(stage, terms[0], dot)
         s.prefetch(stage, weights, at=steps, span=b)
 
     def _schedule_spectrum(self, shared: int) -> str:
@@ -151,9 +161,12 @@ class WinogradSpace:
         blocks, panels = math.ceil(tiles / per_block), math.ceil(vectors / tile.vectors)
         per_vector = tile.width / cpu.fma_per_cycle * points * (3.0 + 0.35 * side)
         forward, back = tiles * math.ceil(channels / LANES) * per_vector, tiles * vectors * per_vector * 0.75
-        compute = points * tile.cycles(tiles, vectors, channels, 1 / cpu.fma_per_cycle) + back
+        compute = points * tile.cycles(tiles, vectors, channels / self._terms, 1 / cpu.fma_per_cycle) + back
+        size = itemsize(self.s.plan.nests[self.chain.spectrum].stage.outputs[0].dtype)
+        if size < 4:  # integers, whose requantisation is no small part
+            compute += tiles * vectors * (side - 2) ** 2 * tile.width * _REQUANTISING / cpu.fma_per_cycle
 
-        weights, spectrum = (4 * points * channels * n for n in (vectors * LANES, per_block))
+        weights, spectrum = (size * points * channels * n for n in (vectors * LANES, per_block))
         products = 4 * points * per_block * tile.vectors * LANES
         # Weights stream through the cache, and push out the block's spectrum and products.
         overflow = machine.spilled(spectrum + products + weights / panels, cpu.l2)
@@ -175,6 +188,22 @@ class WinogradSpace:
             forward = machine.shared_time(forward, tiles * math.ceil(channels / LANES), cpu.threads)
             return forward + machine.shared_time(main, blocks * panels, cpu.threads)
         return machine.shared_time((main + forward) * blocks * per_block / tiles, blocks, cpu.threads)
+
+    @cached_property
+    def _instruction(self) -> str | None:
+        """The dot product that sums integer products."""
+        plan, usable = self.s.plan, usable_instructions(self.cpu)
+        stage = plan.nests[self.chain.products].stage
+        fitting = [name for name, dot in usable.items() if suits(dot, stage, plan.kernel)]
+        return next((x for x in fitting if self._shape(self.chain.products)[3] >= usable[x].lanes), None)
+
+    @property
+    def _terms(self) -> int:
+        return INSTRUCTIONS[self._instruction].depth if self._instruction else 1
+
+    @property
+    def _issues(self) -> int:
+        return INSTRUCTIONS[self._instruction].issues if self._instruction else 1
 
     def _shape(self, stage: str) -> list[int]:
         return [estimate(n) for n in self.s.plan.nests[stage].stage.outputs[0].shape]
