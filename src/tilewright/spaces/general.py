@@ -70,7 +70,7 @@ class GeneralSpace:
             self.schedule_alone(last, int(choices["tile"]), bool(choices["bands"]))
             return
         for name in (*inner, last):
-            self._arrange(name, shared, 1)
+            self.arrange(name, shared, 1)
         rows = s.fuse(last, *s.plan.nests[last].order[:shared])
         rows = self._share(last, rows, list(s.plan.nests))
         for name in reversed(inner):
@@ -80,7 +80,7 @@ class GeneralSpace:
         """Schedule one stage at the root."""
         s, band = self.s, self._image_rows(stage) if bands else None
         self._reduce_in_parts(stage)
-        outer = self._arrange(stage, 0, tile)
+        outer = self.arrange(stage, 0, tile)
         if band in outer[:-1] and band is not None:
             # The convolutions on either side share by pixels, so this keeps each row with its core.
             rows = math.ceil(most_steps(s.plan.nests[stage].axes[band]) / self.cpu.threads)
@@ -121,7 +121,7 @@ class GeneralSpace:
         if wanted:
             self.schedule_alone(s.rfactor(stage, s.split(stage, name, step)[0]))
 
-    def _arrange(self, stage: str, shared: int, tile: int) -> list[str]:
+    def arrange(self, stage: str, shared: int, tile: int) -> list[str]:
         """Order and vectorise the loops after the first `shared`. Returns the serial spatial ones."""
         s, nest = self.s, self.s.plan.nests[stage]
         output = nest.stage.outputs[0]
