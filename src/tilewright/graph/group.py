@@ -33,6 +33,7 @@ class Group:
     anchor: Node | None = None
     derived: Mapping[Value, Node] = field(default_factory=dict)
     half: bool = False  # whether the anchor's inputs are rounded to float16
+    chained: tuple[Node, ...] = ()  # further main computations, which follow the anchor
 
     @property
     def output(self) -> Value:
