@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from tilewright.graph.attention import fuse_attention
 from tilewright.graph.fusion import fuse
 from tilewright.graph.graph import Graph, Region, Value
 from tilewright.graph.group import Group
@@ -43,7 +44,8 @@ def partition(graph: Graph, spread_nan: bool = True, gpu: Gpu | None = None, hal
     if gpu:  # a launch also takes its result, and perhaps partial ones
         graph = narrow_concatenations(graph, most_inputs := gpu.max_arguments - 2)
     graph = convert_inputs(graph, fewest_channels=BLOCK // 2 if gpu else 0)
-    graph, groups = convert_outputs(graph, fuse(graph, most_inputs))
+    groups = fuse(graph, most_inputs)
+    graph, groups = convert_outputs(graph, groups if gpu else fuse_attention(graph, groups))
     layouts = block_channels(graph, groups, channels_last=bool(gpu))
     if gpu:
         groups, layouts = in_half_precision(groups, layouts, everywhere=half)

@@ -9,6 +9,7 @@ from tilewright.ir.node import walk
 from tilewright.ir.stage import Kernel, Stage, is_aligned
 from tilewright.schedule import Schedule
 from tilewright.spaces import gpu
+from tilewright.spaces.attention import Attention, AttentionSpace, copy_keys_and_values
 from tilewright.spaces.contraction import ContractionSpace
 from tilewright.spaces.general import GeneralSpace
 from tilewright.spaces.space import Candidate, Space, pick
@@ -54,9 +55,10 @@ def _ranked(space: Space) -> list[Candidate]:
 
 
 def _match(s: Schedule, device: Device) -> Space:
+    packing = copy_keys_and_values(s) if isinstance(device, Cpu) else []
     # A stage that several read, as x in x * sigmoid(x), may have only one reader after the first pass.
     for reductions in (False, False, True):
-        for name in list(s.plan.nests):
+        for name in [name for name in s.plan.nests if name not in packing]:
             if bool(s.plan.nests[name].stage.reduction) == reductions and _worth_inlining(s, name, device):
                 s.compute_inline(name)
     heaviest = max(reversed(list(s.plan.nests)), key=lambda name: _steps(s.plan.nests[name].stage))
@@ -67,6 +69,8 @@ def _match(s: Schedule, device: Device) -> Space:
         return gpu.ContractionSpace.match(s, device, heaviest) or gpu.GeneralSpace(s, device)
     if chain:
         return WinogradSpace(s, device, chain)
+    if packing and (attention := Attention.find(s)):
+        return AttentionSpace(s, device, attention)
     contraction = ContractionSpace.match(s, device, heaviest)
     return contraction.with_better_columns() if contraction else GeneralSpace(s, device)
 
