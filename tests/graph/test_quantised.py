@@ -95,6 +95,17 @@ def test_a_residual_block_stores_only_bytes():
     assert [group.output.dtype for group in groups] == ["uint8"] * 6  # two are the copies at the ends
 
 
+def test_an_epilogue_neither_divides_nor_makes_bytes_that_it_does_not_store():
+    n = Network(np.uint8)
+    x = n.conv(n.start(1, 16, 2, 2), (16, 16, 1, 1))
+    y = n.add(n.conv(x, (16, 16, 1, 1)), x)
+    operators = [
+        node.op.__name__ for step in steps_of(n.model(y.name), "cascadelake") for node in step.group.nodes
+    ]
+    assert "div" not in operators
+    assert (operators.count("quantise"), operators.count("whole_steps")) == (2, 1)
+
+
 def test_the_byte_multiply_is_refused_for_weights_that_might_saturate():
     a, b, k = te.placeholder((4,), "uint8"), te.placeholder((4, 8), "int8"), te.reduce_axis(4, "k")
     c = te.compute((8,), lambda j: te.sum(a[k].astype("int32") * b[k, j].astype("int32"), k), "c")

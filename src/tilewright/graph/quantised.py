@@ -13,11 +13,20 @@ from numpy.typing import NDArray
 from tilewright import ops
 from tilewright.graph.graph import Graph, Node, Operator, Value
 from tilewright.graph.integers import BYTES, Multiplier, Products
+from tilewright.graph.simplify import without_dead_nodes
 from tilewright.graph.traits import traits_of
-from tilewright.ops.quantisation import dequantise, integer_conv, integer_matmul, quantise, recentre
+from tilewright.ops.quantisation import (
+    dequantise,
+    integer_conv,
+    integer_matmul,
+    quantise,
+    recentre,
+    whole_steps,
+)
 from tilewright.target import Device
 
 _MOST_EXCESS = 2**30  # of a sum and of its bias, so that the two together fit an int32
+_MOST_DEPTH = 3  # of the sums that a scale is folded through: a bias, a residual and an activation
 
 
 def on_integer_kernels(graph: Graph, device: Device) -> Graph:
@@ -27,7 +36,7 @@ def on_integer_kernels(graph: Graph, device: Device) -> Graph:
             rewriter = _Rewriter(replace(body, nodes=[]), Multiplier.of(device))
             for node in body.nodes:
                 rewriter.add(node)
-            body.nodes = _dequantise_late(rewriter.graph).nodes
+            body.nodes = _stay_real(_dequantise_late(rewriter.graph), rewriter.inexact).nodes
     return graph
 
 
@@ -47,10 +56,10 @@ class _Rewriter:
             ops.add: self._bias,
             quantise: self._requantisation,
         }
-        if node.op in rules and (found := rules[node.op](node)):
-            node = Node(found[0], found[1:], {}, node.output)
         if self.inexact.intersection(node.inputs):
             self.inexact.add(node.output)
+        if node.op in rules and (found := rules[node.op](node)):
+            node = Node(found[0], found[1:], {}, node.output)
         self.graph.nodes.append(node)
         self.makers[node.output] = node
 
@@ -157,9 +166,27 @@ class _Rewriter:
             return ops.identity, found[0]
         if x not in self.inexact:
             return None
-        if (found := self._made_by(dequantise, x)) and found[0].dtype == "int32":
-            return quantise, apply(dequantise, found[0], apply(ops.div, found[1], scale), found[2]), zero
-        return quantise, apply(ops.mul, x, Value.of(np.asarray(1 / step, step.dtype))), zero
+        if (found := self._made_by(ops.relu, x)) and _is_least(zero):  # saturating does the same
+            (x,) = found
+        inverse = Value.of(np.asarray(1 / step, step.dtype))
+        return quantise, self._divided(x, scale) or apply(ops.mul, x, inverse), zero
+
+    def _divided(self, x: Value, scale: Value, depth: int = _MOST_DEPTH) -> Value | None:
+        """x over a positive scale, if that can be folded into the constants behind it."""
+        apply, node = self.graph.apply, self.makers.get(x)
+        if x.data is not None:
+            return apply(ops.div, x, scale)
+        if node and node.op is dequantise:
+            q, own, zero = node.inputs
+            return apply(dequantise, q, apply(ops.div, own, scale), zero)
+        if node and node.op in (ops.add, ops.relu) and depth and not scale.shape:
+            parts = [part for y in node.inputs if (part := self._divided(y, scale, depth - 1))]
+            return apply(node.op, *parts) if len(parts) == len(node.inputs) else None
+        return None
+
+
+def _is_least(zero: Value) -> bool:
+    return zero.data is not None and bool((zero.data == np.iinfo(zero.dtype).min).all())
 
 
 def _same(a: Value, b: Value) -> bool:
@@ -192,3 +219,36 @@ def _dequantise_late(graph: Graph) -> Graph:
         if node.op is recentre and not node.inputs[1].shape:
             stored.setdefault(node.inputs[0], node)
     return late
+
+
+def _stay_real(graph: Graph, inexact: set[Value]) -> Graph:
+    """Bytes that an epilogue makes only to dequantise them, as before a residual sum, are rounded in place.
+
+    Of two such branches the earlier one is stored, and so stays bytes.
+    """
+    graph = without_dead_nodes(graph)
+    makers, readers, results = {x.output: x for x in graph.nodes}, graph.readers(), set(graph.results)
+    real = replace(graph, nodes=[])
+    position = {node.output: number for number, node in enumerate(graph.nodes)}
+
+    def finished(value: Value) -> int:
+        maker = makers.get(value)
+        return position.get(maker.inputs[0] if maker and maker.op is dequantise else value, -1)
+
+    for node in graph.nodes:
+        q = node.inputs[0] if node.op is dequantise else None
+        if q in inexact and q not in results and (maker := makers[q]).op is quantise:
+            users = [*readers[q], *readers.get(node.output, [])]
+            if (
+                len(users) == 2
+                and _same(maker.inputs[1], node.inputs[2])
+                and len(users[1].inputs) == 2
+                and node.output.dtype == "float32"
+                and node.output in traits_of(users[1]).aligned
+                and max(map(finished, users[1].inputs)) == position[q]
+            ):
+                node = Node(
+                    ops.mul, (real.apply(whole_steps, *maker.inputs), node.inputs[1]), {}, node.output
+                )
+        real.nodes.append(node)
+    return real

@@ -15,13 +15,18 @@ from tilewright.ops.broadcasting import pointwise
 from tilewright.ops.convolution import conv
 from tilewright.ops.matrices import matmul
 
-# The float32 numbers around this are the whole numbers, in the order of their bits.
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+# The float32 numbers around this are the whole numbers, and their low bits count from 0 here.
+_ROUNDER = 1.5 * 2**23
 
 
 def quantise(x: Tensor, zero: Tensor) -> Tensor:
     """float32 rounded with ties to even, plus `zero`, and saturated to its type. NaN gives the least."""
     return pointwise("quantise", _saturated, x, zero)
+
+
+def whole_steps(x: Tensor, zero: Tensor) -> Tensor:
+    """`quantise(x, zero) - zero`, without leaving float32."""
+    return pointwise("steps", lambda x, zero: _rounded(x, zero) - _ROUNDER, x, zero)
 
 
 def dequantise(q: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
@@ -69,11 +74,15 @@ def integer_conv(x: Tensor, weights: Tensor, *, fill: int = 0, **geometry: Any) 
 
 
 def _saturated(x: Term, zero: Term) -> Term:
+    return (reinterpreted(_rounded(x, zero), "int32") + zero.astype("int32")).astype(zero.dtype)
+
+
+def _rounded(x: Term, zero: Term) -> Term:
+    """_ROUNDER plus the nearest whole number that, with `zero` added, its type holds."""
     assert itemsize(zero.dtype) <= 2
     low, high = (end - zero.astype("float32") for end in te.limits(zero.dtype))
     x = te.select(low < x, x, low)
-    x = te.select(x < high, x, high)
-    return (reinterpreted(x + _ROUNDER, "int32") + (zero.astype("int32") - _ROUNDER_BITS)).astype(zero.dtype)
+    return te.select(x < high, x, high) + _ROUNDER
 
 
 def _extremes(lows: Tensor, highs: Tensor, kept: int) -> tuple[Tensor, Tensor]:
