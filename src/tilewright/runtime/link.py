@@ -1,9 +1,13 @@
 """Link object files into this process with LLVM's ORC JIT: no linker and no files."""
 
+import ctypes
 import functools
+import mmap
 import os
+import re
 import weakref
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -52,6 +56,27 @@ def compile_for_host(source: str) -> bytes:
     module.verify()
     with module:  # closed here, since it must not outlive its context
         return bytes(machine.emit_object(module))
+
+
+def unmap_llvm() -> None:
+    """Give back the 60 MB of LLVM's own file that linking has mapped. Any later use maps them again."""
+    for start, stop in _unchanged_mappings():
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
+
+
+@functools.cache
+def _unchanged_mappings() -> list[tuple[int, int]]:
+    """Those that cannot be written and were not relocated. Only Linux tells."""
+    try:
+        table = Path("/proc/self/smaps").read_bytes()
+    except OSError:
+        return []
+    mapping = rb"^(\w+)-(\w+) r-.p .*/libllvmlite\.so\n((?:[A-Z].*\n)*)"
+    return [
+        (int(start, 16), int(stop, 16))
+        for start, stop, counts in re.findall(mapping, table, re.MULTILINE)
+        if len(re.findall(rb"\n(?:Anonymous|Swap): +0 kB", counts)) == 2
+    ]
 
 
 @functools.cache

@@ -16,10 +16,11 @@ from tilewright.runtime.feeds import as_input, check_names, open_sizes
 from tilewright.runtime.gpu import GpuExecutable, GpuProgram
 from tilewright.runtime.gpu.devices import check_not_forked
 from tilewright.runtime.gpu.scripted import ScriptedExecutable
+from tilewright.runtime.link import unmap_llvm
 from tilewright.runtime.memory import new_array
 from tilewright.runtime.native import Executable, Observer
 from tilewright.runtime.program import OUT_OF_MEMORY, RUN_NUMBER, Program, TensorSpec
-from tilewright.runtime.twfile import read_program, write_program
+from tilewright.runtime.twfile import read_prepared, write_program
 from tilewright.runtime.workspace import Workspace
 
 
@@ -139,14 +140,20 @@ def load(path: str | os.PathLike[str], threads: int | None = None, *, device: in
 
     A model for a GPU goes to the first device of its kind, or to the one whose ordinal is `device`.
     """
-    program = read_program(path)
-    if device is not None:
-        if not isinstance(program, GpuProgram):
-            raise InputError(f"'{path}' was compiled for a CPU, so it takes no device. Leave that out.")
-        if isinstance(device, bool) or not isinstance(device, int | np.integer):
-            raise InputError(f"device must be a GPU's ordinal, such as 0, not {device!r}.")
-        program = dataclasses.replace(program, device=int(device))
-    model = Model(program, threads)
+
+    def linked(program: Program | GpuProgram) -> Model:
+        if device is not None:
+            if not isinstance(program, GpuProgram):
+                raise InputError(f"'{path}' was compiled for a CPU, so it takes no device. Leave that out.")
+            if isinstance(device, bool) or not isinstance(device, int | np.integer):
+                raise InputError(f"device must be a GPU's ordinal, such as 0, not {device!r}.")
+            program = dataclasses.replace(program, device=int(device))
+        unmap_llvm()  # what importing it touched
+        model = Model(program, threads)
+        unmap_llvm()  # before the weights arrive, so that the two are never in memory together
+        return model
+
+    model = read_prepared(path, linked)
     if isinstance(model._engine, _OnGpu):
         model._engine.open()
     return model

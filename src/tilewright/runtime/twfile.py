@@ -8,14 +8,15 @@ Numbers are little-endian and checksums are 64-bit XXH3. The preamble is the sam
 so that a newer file is told apart from a damaged one. Checksums catch accidents, not forgeries.
 """
 
+import contextlib
 import dataclasses
 import importlib
 import io
 import json
 import os
 import struct
-from collections.abc import Sequence
-from typing import Any, get_args
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 import xxhash
@@ -33,6 +34,7 @@ VERSION = 3  # 2 added open sizes, and 3 a CPU's kernels and the context's `obse
 _PREAMBLE = struct.Struct("<8sIIQ")
 _CHECKSUM = struct.Struct("<Q")
 _CHUNK = 256 << 10  # hashed while the read has left it in the cache
+T = TypeVar("T")
 
 
 def write_program(program: Program | GpuProgram, path: str | os.PathLike[str]) -> None:
@@ -54,27 +56,46 @@ def write_program(program: Program | GpuProgram, path: str | os.PathLike[str]) -
 
 def read_program(path: str | os.PathLike[str]) -> Program | GpuProgram:
     """Read and verify a file, whichever machine it was built for."""
+    return read_prepared(path, lambda program: program)
+
+
+def read_prepared(path: str | os.PathLike[str], prepare: Callable[[Program | GpuProgram], T]) -> T:
+    """`prepare` gets the program while its constants are still blank, and so take up no memory."""
     _check_path(path)
+    with _reading(path):
+        file = open(path, "rb")  # noqa: SIM115
+    with file:
+        with _reading(path):
+            program, checksum = _read_all_but_constants(file)
+        prepared = prepare(program)
+        with _reading(path):
+            _fill_constants(file, program.constants, checksum)
+    return prepared
+
+
+@contextlib.contextmanager
+def _reading(path: object) -> Iterator[None]:
     try:
-        with open(path, "rb") as file:
-            return _read(file)
+        yield
     except OSError as error:
         raise ModelError(f"cannot read '{path}': {error.strerror or error}. Check the path.") from error
     except (KeyError, TypeError, ValueError) as error:
         raise _spoilt(path, f"damaged: its header is not valid ({error!r})") from error
 
 
-def _read(file: io.BufferedReader) -> Program | GpuProgram:
+def _read_all_but_constants(file: io.BufferedReader) -> tuple[Program | GpuProgram, int]:
+    """The program, and the checksum that its constants must have."""
     header = _read_header(file)
     size = os.fstat(file.fileno()).st_size
     expected = file.tell() + sum(length for length, _ in header["sections"])
     if size != expected:
         state = "truncated" if size < expected else "damaged"
         raise _spoilt(file.name, f"{state}: it has {size:,} bytes and should have {expected:,}")
-    *sections, constants = header["sections"]
+    *sections, (constant_bytes, constants_checksum) = header["sections"]
     code = [_read_bytes(file, length, checksum, "code") for length, checksum in sections]
     assemble = _gpu_program if "gpu" in header else _cpu_program
-    return assemble(header, code, _read_constants(file, *constants))
+    # Copied and not mapped: weights want huge pages, and must outlive changes to the file.
+    return assemble(header, code, allocate(constant_bytes)), constants_checksum
 
 
 def _cpu_parts(program: Program) -> tuple[Sequence[bytes], dict[str, Any]]:
@@ -166,17 +187,14 @@ def _read_bytes(file: io.BufferedReader, length: int, checksum: int, part: str) 
     return data
 
 
-def _read_constants(file: io.BufferedReader, length: int, checksum: int) -> NDArray[np.uint8]:
-    # Copied and not mapped: weights want huge pages, and must outlive changes to the file.
-    constants = allocate(length)
+def _fill_constants(file: io.BufferedReader, constants: NDArray[np.uint8], checksum: int) -> None:
     view, digest = constants.data, xxhash.xxh3_64()
-    for start in range(0, length, _CHUNK):
+    for start in range(0, constants.size, _CHUNK):
         chunk = view[start : start + _CHUNK]
         file.readinto(chunk)
         digest.update(chunk)
     if digest.intdigest() != checksum:
         raise _spoilt(file.name, "damaged: the checksum of its constants is wrong")
-    return constants
 
 
 def _tensor_spec(fields: dict[str, Any]) -> TensorSpec:
