@@ -9,6 +9,7 @@ As a module:
 
 import argparse
 import json
+import math
 import os
 import statistics
 import sys
@@ -116,11 +117,12 @@ def burst(run, seconds):
     return times
 
 
-def race(runs, rounds=24, seconds=0.04):
+def race(runs, rounds=24, seconds=0.04, budget=math.inf):
     """Time a dict of callables in turns, the first place rotating from round to round.
 
     Thread pools spin after a call, which slows whoever runs next. So a turn waits for the process to go
     idle, warms up untimed (waking its own threads, refilling the caches), and only then is timed.
+    Calls that all take over 0.15 s are not warmed. It ends after `budget` seconds, if all have led.
     A round in which other processes took over 0.15 of a core is dropped for all contestants.
 
     Compare by `ratio`: the median over rounds of a contestant's time over the first contestant's. Many
@@ -130,14 +132,17 @@ def race(runs, rounds=24, seconds=0.04):
     any contestant (its threads never went to sleep). `cores` is CPU time over wall time.
     """
     names = list(runs)
-    for name in names:
-        burst(runs[name], 0.25)
+    brief = {name: min(burst(runs[name], 0.25)) < 0.15 for name in names}
+    deadline = time.perf_counter() + budget
     settle()
     played, clean, settled = [], [], dict.fromkeys(names, True)
     for r in range(rounds):
+        if r >= len(names) and time.perf_counter() > deadline:
+            break
         turns, start, taken = {}, time.perf_counter(), foreign_cpu()
         for name in names[r % len(names) :] + names[: r % len(names)]:
-            burst(runs[name], seconds / 4)
+            if any(brief.values()):
+                burst(runs[name], seconds / 4)
             used = time.process_time()
             turns[name] = burst(runs[name], seconds), time.process_time() - used
             settled[name] &= settle()

@@ -18,7 +18,11 @@ import peers
 import tilewright as tw
 from tilewright.target import parse_target
 
-MODELS = ("resnet18", "resnet50", "mobilenetv2", "vgg16", "retinaface-resnet50", "minilm")
+MODELS = (
+    *("resnet18", "resnet50", "resnet50-int8", "mobilenetv2", "vgg16", "retinaface-resnet50"),
+    *("minilm", "minilm-int8", "distilbert", "distilgpt2", "vit-base", "whisper-tiny-encoder"),
+)
+OTHER_SIZES = ("resnet50@8x3x224x224", "resnet50@1x3x160x160", "minilm@1x16", "minilm@1x384")
 TOLERANCE = 2e-4
 TITLES = {
     "onnxruntime": "ONNX Runtime",
@@ -29,11 +33,29 @@ TITLES = {
 }
 
 
-def compile_variants(path, feeds, records, args):
+def model_and_feeds(folder, name, temporary):
+    """NAME@SHAPE is a copy of the model in which every input has that shape, filled by repetition."""
+    base, _, size = name.partition("@")
+    path = folder / f"{base}.onnx"
+    feeds = peers.inputs(path)
+    if not size:
+        return path, feeds
+    shape, model = [int(n) for n in size.split("x")], onnx.load(path)
+    for port in model.graph.input:
+        for dimension, n in zip(port.type.tensor_type.shape.dim, shape, strict=True):
+            dimension.dim_value = n
+    for port in model.graph.output:
+        port.type.tensor_type.ClearField("shape")
+    model.graph.ClearField("value_info")
+    onnx.save(model, path := temporary / f"{name}.onnx")
+    return path, {key: np.resize(array, shape) for key, array in feeds.items()}
+
+
+def compile_variants(path, feeds, records, threads, seconds):
     """Tilewright's models by name: untuned, and tuned if there are records."""
-    options = {"threads": args.threads, "input_shapes": {name: x.shape for name, x in feeds.items()}}
-    if args.tune > 0:
-        tw.tune(path, records=records, seconds=args.tune, **options)
+    options = {"threads": threads, "input_shapes": {name: x.shape for name, x in feeds.items()}}
+    if seconds > 0:
+        tw.tune(path, records=records, seconds=seconds, **options)
     variants = {"untuned": tw.compile(path, records=None, **options)}
     if records.exists():
         variants["tuned"] = tw.compile(path, records=records, **options)
@@ -58,9 +80,8 @@ def paired(times, over):
     return statistics.median(a / b for a, b in zip(times["rounds_ms"], over["rounds_ms"]))
 
 
-def race_model(path, records, args):
-    feeds = peers.inputs(path)
-    variants = compile_variants(path, feeds, records, args)
+def race_model(path, feeds, records, args):
+    variants = compile_variants(path, feeds, records, args.threads, 0 if "@" in path.name else args.tune)
     runs = peers.peers(path, feeds, args.threads)
     runs["again"] = peers.onnxruntime(path, feeds, args.threads)
     runs |= {name: lambda model=model: model.run(feeds) for name, model in variants.items()}
@@ -69,7 +90,7 @@ def race_model(path, records, args):
     # A rounding that falls the other way moves a quantised result by a whole step, in the peers too.
     quantised = any("Quantize" in node.op_type for node in onnx.load(path).graph.node)
     allowed = error(runs["openvino"](), expected) if quantised else TOLERANCE
-    times = peers.race(runs, args.rounds)
+    times = peers.race(runs, args.rounds, budget=args.seconds)
     # Chosen once, not per round: the best of two noisy times would flatter the peers.
     faster = min(peers.PEERS, key=lambda name: times[name]["ratio"])
     speedups = {name: paired(times[faster], times[name]) for name in variants}
@@ -88,6 +109,13 @@ def describe_machine(threads):
     }
 
 
+def means(results):
+    """Over the models at their own sizes. A mean over only some of them would not compare with the others."""
+    speedups = [result["speedups"] for name, result in results.items() if "@" not in name]
+    shared = [name for name in TITLES if speedups and all(name in found for found in speedups)]
+    return {name: statistics.geometric_mean(found[name] for found in speedups) for name in shared}
+
+
 def table(results, machine):
     ours = [name for name in ("untuned", "tuned") if any(name in r["errors"] for r in results.values())]
     timed, compared = [*peers.PEERS, *ours], [*ours, "again"]
@@ -98,7 +126,7 @@ def table(results, machine):
         *(f"{TITLES[name]} error" for name in ours),
     ]
     rows, doubts = [header, ["---", *["--:"] * (len(header) - 1)]], []
-    for model, result in results.items():
+    for model, result in sorted(results.items(), key=lambda item: "@" in item[0]):
         milliseconds = {name: times["median_ms"] for name, times in result["times"].items()}
         rows.append(
             [
@@ -110,13 +138,8 @@ def table(results, machine):
         )
         if not all(times["clean_rounds"] and times["settled"] for times in result["times"].values()):
             doubts.append(f"Distrust {model}: the machine was busy, or some threads never went to sleep.")
-    # A mean over only some of the models would not compare with its neighbours.
-    means = {
-        name: statistics.geometric_mean(result["speedups"][name] for result in results.values())
-        for name in compared
-        if all(name in result["speedups"] for result in results.values())
-    }
-    rows.append(["Geometric mean", *[""] * len(timed), *cells(means, compared, ".2f"), *[""] * len(ours)])
+    mean = ["Geometric mean", *[""] * len(timed), *cells(means(results), compared, ".2f"), *[""] * len(ours)]
+    rows.insert(2 + sum("@" not in name for name in results), mean)
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     notes = [
         f"{machine['cpu']}, {machine['threads']} threads; {versions}.",
@@ -132,16 +155,27 @@ def cells(values, names, style):
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models_dir", type=Path, help="the folder that make_models.py filled")
-    parser.add_argument("names", nargs="*", default=MODELS, help=f"default: {' '.join(MODELS)}")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        default=(*MODELS, *OTHER_SIZES),
+        help=f"NAME or NAME@SHAPE; default: {' '.join((*MODELS, *OTHER_SIZES))}",
+    )
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--tune", type=float, default=0, metavar="SECONDS", help="for each model")
-    parser.add_argument("--rounds", type=int, default=24)
+    parser.add_argument(
+        "--tune", type=float, default=0, metavar="SECONDS", help="for each model at its own size"
+    )
+    parser.add_argument("--rounds", type=int, default=24, help="at most, for each model")
+    parser.add_argument("--seconds", type=float, default=25, help="after which a model gets no more rounds")
     parser.add_argument("--records-dir", type=Path, help="keep NAME.jsonl here, and use any that exist")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every round's times")
+    parser.add_argument(
+        "--json", type=Path, metavar="FILE", help="write every round's times, keeping its other models"
+    )
     args = parser.parse_intermixed_args()
     if min(args.rounds, args.threads) < 1:
         parser.error("--rounds and --threads must be 1 or more")
-    files = [args.models_dir / f"{name}.{kind}" for name in args.names for kind in ("onnx", "npz")]
+    bases = dict.fromkeys(name.partition("@")[0] for name in args.names)
+    files = [args.models_dir / f"{base}.{kind}" for base in bases for kind in ("onnx", "npz")]
     if missing := [str(file) for file in files if not file.exists()]:
         parser.error(f"missing {', '.join(missing)}: run make_models.py first")
     return args
@@ -150,11 +184,17 @@ def parse_arguments():
 def main():
     args = parse_arguments()
     machine, results = describe_machine(args.threads), {}
+    if args.json and args.json.exists():
+        earlier = json.loads(args.json.read_text())
+        results = earlier.pop("models")
+        if earlier != machine:
+            sys.exit(f"{args.json} is for {earlier}, and this run is {machine}. Name another file.")
     with tempfile.TemporaryDirectory() as temporary:
         folder = args.records_dir or Path(temporary)
         folder.mkdir(parents=True, exist_ok=True)
         for name in args.names:
-            results[name] = race_model(args.models_dir / f"{name}.onnx", folder / f"{name}.jsonl", args)
+            path, feeds = model_and_feeds(args.models_dir, name, Path(temporary))
+            results[name] = race_model(path, feeds, folder / f"{name}.jsonl", args)
             ratios = (
                 f"{TITLES[key].lower()} {value:.2f}" for key, value in results[name]["speedups"].items()
             )
