@@ -106,7 +106,7 @@ class CpuHost:
         sizes = [index(step.in_graph(var)) for var in code.function.sizes]
         return (
             *self.reserve(step),
-            *self._reserve_scratch(step.in_graph(code.code.scratch_bytes)),
+            *self.reserve_scratch(step.in_graph(code.code.scratch_bytes)),
             *self._announced(step, Call(code.object[0], (*operands, self.start(step), *sizes))),
         )
 
@@ -126,7 +126,7 @@ class CpuHost:
         before, after = (self._observed[step], *work_of(step)), (FINISHED, 0, 0, 0)
         return Call(OBSERVE, tuple(map(index, before))), call, Call(OBSERVE, tuple(map(index, after)))
 
-    def _reserve_scratch(self, nbytes: Size) -> Block:
+    def reserve_scratch(self, nbytes: Size) -> Block:
         """Give each thread at least that much. It takes the block after the planned ones."""
         if isinstance(nbytes, int):
             return ()

@@ -14,17 +14,12 @@ from numpy.typing import NDArray
 
 from tilewright.errors import InputError
 from tilewright.runtime import write_atomically
-from tilewright.runtime.twfile import MAGIC
+from tilewright.runtime.twfile import is_tw_file
 
 
 def is_compiled(args: argparse.Namespace) -> bool:
     """Whether the model is a `.tw` file, in which case flags for the compiler are refused."""
-    try:
-        with open(args.model, "rb") as file:
-            compiled = file.read(len(MAGIC)) == MAGIC
-    except OSError:
-        compiled = False  # the reader says what is wrong
-    if not (compiled or args.model.endswith(".tw")):
+    if not is_tw_file(args.model):
         return False
     flags = {
         "--target": args.target != "cpu",

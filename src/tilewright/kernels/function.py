@@ -65,7 +65,7 @@ class Function:
     """
 
     def __init__(self, schedule: Schedule, target: Device) -> None:
-        self._schedule, self._kernel = copy.copy(schedule), schedule.plan.kernel
+        self._schedule, self._kernel, self._target = copy.copy(schedule), schedule.plan.kernel, target
         self._native, self._on_gpu = standalone(schedule.plan, target, cache=True), isinstance(target, Gpu)
         _ = self._native.binaries if isinstance(self._native, GpuCode) else self._native.object  # compile now
         # Not a method's cache, which would hold `self` in a cycle, and its threads with it.

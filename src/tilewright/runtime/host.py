@@ -11,7 +11,7 @@ from tilewright.errors import TargetError
 
 # LLVM reports few Arm features on Linux and none on macOS, so we ask the system.
 # LLVM's name: (the flag in Linux's /proc/cpuinfo, the name under macOS's hw.optional.arm)
-_ARM_FEATURES = {
+ARM_FEATURES = {
     "lse": ("atomics", "FEAT_LSE"),
     "rdm": ("asimdrdm", "FEAT_RDM"),
     "rcpc": ("lrcpc", "FEAT_LRCPC"),
@@ -50,11 +50,11 @@ def host_features() -> frozenset[str]:
     if architecture(host_triple()) != "aarch64":
         return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     if sys.platform == "darwin":
-        found = {name for name, (_, key) in _ARM_FEATURES.items() if sysctl(f"hw.optional.arm.{key}")}
+        found = {name for name, (_, key) in ARM_FEATURES.items() if sysctl(f"hw.optional.arm.{key}")}
     else:
         cpuinfo = Path("/proc/cpuinfo")
         flags = cpuinfo.read_text().split() if cpuinfo.exists() else []
-        found = {name for name, (flag, _) in _ARM_FEATURES.items() if flag in flags}
+        found = {name for name, (flag, _) in ARM_FEATURES.items() if flag in flags}
     return frozenset({"fp-armv8", "neon", *found})
 
 

@@ -9,6 +9,7 @@ so that a newer file is told apart from a damaged one. Checksums catch accidents
 """
 
 import contextlib
+import contextlib
 import dataclasses
 import importlib
 import io
@@ -35,6 +36,16 @@ _PREAMBLE = struct.Struct("<8sIIQ")
 _CHECKSUM = struct.Struct("<Q")
 _CHUNK = 256 << 10  # hashed while the read has left it in the cache
 T = TypeVar("T")
+
+
+def is_tw_file(path: object) -> bool:
+    """Whether something is the path of one, by its first bytes or by its name."""
+    if not isinstance(path, str | os.PathLike):
+        return False
+    with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:  # the reader says what is wrong
+        if file.read(len(MAGIC)) == MAGIC:
+            return True
+    return os.fsdecode(path).endswith(".tw")
 
 
 def write_program(program: Program | GpuProgram, path: str | os.PathLike[str]) -> None:
