@@ -9,7 +9,6 @@ so that a newer file is told apart from a damaged one. Checksums catch accidents
 """
 
 import contextlib
-import contextlib
 import dataclasses
 import importlib
 import io
