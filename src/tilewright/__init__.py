@@ -17,6 +17,7 @@ from tilewright.errors import (
 if TYPE_CHECKING:
     from tilewright import ops, te
     from tilewright.compat.onnxruntime import InferenceSession
+    from tilewright.deploy.job import export
     from tilewright.driver import compile, tune
     from tilewright.ir.layout import Layout
     from tilewright.kernels import Function, build
@@ -28,6 +29,7 @@ else:
         **dict.fromkeys(("compile", "tune"), "driver"),
         **dict.fromkeys(("Function", "build"), "kernels"),
         **dict.fromkeys(("Model", "TensorSpec", "load"), "runtime"),
+        "export": "deploy.job",
         "InferenceSession": "compat.onnxruntime",
         "Layout": "ir.layout",
         "Schedule": "schedule",
@@ -62,6 +64,7 @@ __all__ = [
     "UnsupportedError",
     "build",
     "compile",
+    "export",
     "load",
     "ops",
     "te",

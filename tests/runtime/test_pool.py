@@ -144,13 +144,14 @@ def test_a_bad_thread_count_is_refused(threads):
         ("x86_64", "x86_64-apple-darwin"),
         ("aarch64", "arm64-apple-darwin"),
         ("aarch64", "aarch64-unknown-linux"),
+        ("x86_64", "x86_64-pc-windows-gnu"),
     ],
 )
 def test_the_pool_compiles_for_other_platforms(architecture, triple):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(triple).create_target_machine(reloc="pic", codemodel="small")
-    assert machine.emit_object(llvm.parse_assembly(pool.pool_source(architecture)))
+    assert machine.emit_object(llvm.parse_assembly(pool.pool_source(architecture, pool.platform(triple)[1])))
 
 
 def test_windows_is_refused_by_name(monkeypatch):

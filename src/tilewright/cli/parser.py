@@ -17,9 +17,13 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"tilewright {__version__}")
     verbs = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def verb(name: str, summary: str, example: str) -> argparse.ArgumentParser:
+    def verb(name: str, summary: str, example: str, conflicts: str = "error") -> argparse.ArgumentParser:
         return verbs.add_parser(
-            name, help=summary, description=summary, epilog=f"example: tilewright {example}"
+            name,
+            help=summary,
+            description=summary,
+            epilog=f"example: tilewright {example}",
+            conflict_handler=conflicts,
         )
 
     add_tuning_verbs(verb)
@@ -45,6 +49,22 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("--profile", action="store_true", help="print each kernel's time against the roofline")
     run.add_argument("--print-top", type=count, metavar="N", help="print the first output's largest values")
     run.add_argument("--repeat", type=count, metavar="N", help="the runs to time (default: 10)")
+
+    summary = "build a library for C, C++ and Swift, which needs no Python"
+    export = verb("export", summary, "export model.onnx --name model --output dist", conflicts="resolve")
+    model_flags(export, "an ONNX or .tw file")
+    export.add_argument(
+        "--target",
+        action="append",
+        help='cpu (the default), a GPU, c for portable source, or say "llvm -mcpu=x86-64-v3". '
+        "Repeat it to carry code for several CPUs",
+    )
+    export.add_argument("--name", default="model", help="starts each symbol and file (default: model)")
+    export.add_argument("-o", "--output", metavar="FOLDER", help="where to write (default: NAME, here)")
+    export.add_argument(
+        "--platform", help="linux-x86_64, linux-aarch64, macos-x86_64, macos-aarch64 or windows-x86_64"
+    )
+    export.add_argument("--frozen", action="store_true", help="write a GPU's bare kernels, and no library")
 
     inspect = verb("inspect", "show what is in a model", "inspect model.onnx --show loops")
     model_flags(inspect, "an ONNX or .tw file")

@@ -5,7 +5,7 @@
 ; then reads `inside`. So either the worker sees a closed region or the caller waits for it, and a
 ; worker that is asleep or descheduled delays nobody: its share is stolen.
 ;
-; pool.py appends @relax, the architecture's hint for a spin loop.
+; pool.py appends @relax, the architecture's hint for a spin loop, and the system's @os_ functions.
 
 ; Fields that different threads write lie 128 bytes apart: a line on Apple's CPUs, a pair on x86.
 %Pool = type {
@@ -14,47 +14,29 @@
   [16 x i64],   ; 2 %Region, on which idle workers spin
   [16 x i64],   ; 3 inside: the workers in the region
   [16 x i64],   ; 4 asleep: some worker may be waiting on the condition
-  [16 x i64],   ; 5 pthread_mutex_t
-  [16 x i64],   ; 6 pthread_cond_t
+  [16 x i64],   ; 5 a mutex
+  [16 x i64],   ; 6 a condition
   [0 x %Share]  ; 7 one for each thread
 }
-%Setup = type { i64, i32, i32, i64 }             ; threads, clock, owner's pid (0 until started), workers
+%Setup = type { i64, i32, i64 }                  ; threads, owner's pid (0 until started), workers
 %Region = type { i64, ptr, ptr, i64 }            ; epoch (-2 to stop), task, closure, chunk
-%Share = type { i64, i64, ptr, i64, ptr, [11 x i64] }  ; next, end, pool, thread, pthread_t
+%Share = type { i64, i64, ptr, i64, ptr, [11 x i64] }  ; next, end, pool, thread, its handle
 
-declare ptr @aligned_alloc(i64, i64)
-declare void @free(ptr)
-declare i32 @getpid()
-declare i32 @sched_yield()
-declare i32 @clock_gettime(i32, ptr)
-declare i32 @pthread_attr_init(ptr)
-declare i32 @pthread_attr_setstacksize(ptr, i64)
-declare i32 @pthread_attr_destroy(ptr)
-declare i32 @pthread_create(ptr, ptr, ptr, ptr)
-declare i32 @pthread_join(ptr, ptr)
-declare i32 @pthread_mutex_init(ptr, ptr)
-declare i32 @pthread_mutex_lock(ptr)
-declare i32 @pthread_mutex_unlock(ptr)
-declare i32 @pthread_cond_init(ptr, ptr)
-declare i32 @pthread_cond_wait(ptr, ptr)
-declare i32 @pthread_cond_broadcast(ptr)
 declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
 declare i64 @llvm.smin.i64(i64, i64)
 declare i64 @llvm.smax.i64(i64, i64)
 
 ; ---- Life cycle
 
-; Null if there is no memory. `clock` is the system's number for CLOCK_MONOTONIC.
-define ptr @tw_pool_create(i64 %threads, i32 %clock) nounwind {
+; Null if there is no memory.
+define ptr @tw_pool_create(i64 %threads) nounwind {
   %size.p = getelementptr %Pool, ptr null, i64 0, i32 7, i64 %threads
   %size = ptrtoint ptr %size.p to i64
-  %pool = call ptr @aligned_alloc(i64 128, i64 %size)
+  %pool = call ptr @os_allocate(i64 128, i64 %size)
   %failed = icmp eq ptr %pool, null
   br i1 %failed, label %done, label %fill
 fill:
   store i64 %threads, ptr %pool
-  %clock.p = getelementptr %Setup, ptr %pool, i64 0, i32 1
-  store i32 %clock, ptr %clock.p
   call void @tw_pool_reset(ptr %pool)
   br label %done
 done:
@@ -64,30 +46,29 @@ done:
 ; Become an idle pool with no workers yet. A forked child does this in place, whatever state the
 ; parent's threads left behind, so every context that points here stays good.
 define void @tw_pool_reset(ptr %pool) nounwind {
-  %owner.p = getelementptr %Setup, ptr %pool, i64 0, i32 2
+  %owner.p = getelementptr %Setup, ptr %pool, i64 0, i32 1
   store i32 0, ptr %owner.p
   %state = getelementptr %Pool, ptr %pool, i64 0, i32 1
   call void @llvm.memset.p0.i64(ptr %state, i8 0, i64 768, i1 false)  ; fields 1 to 6
   %mutex = getelementptr %Pool, ptr %pool, i64 0, i32 5
   %condition = getelementptr %Pool, ptr %pool, i64 0, i32 6
-  call i32 @pthread_mutex_init(ptr %mutex, ptr null)
-  call i32 @pthread_cond_init(ptr %condition, ptr null)
+  call void @os_prepare(ptr %mutex, ptr %condition)
   ret void
 }
 
 ; Join the workers, if this process started any, and free the pool.
 define void @tw_pool_destroy(ptr %pool) nounwind {
 entry:
-  %owner.p = getelementptr %Setup, ptr %pool, i64 0, i32 2
+  %owner.p = getelementptr %Setup, ptr %pool, i64 0, i32 1
   %owner = load i32, ptr %owner.p
-  %pid = call i32 @getpid()
+  %pid = call i32 @os_process()
   %ours = icmp eq i32 %owner, %pid
   br i1 %ours, label %stop, label %done
 stop:
   %region = getelementptr %Pool, ptr %pool, i64 0, i32 2
   store atomic i64 -2, ptr %region seq_cst, align 8
   call void @wake(ptr %pool)
-  %workers.p = getelementptr %Setup, ptr %pool, i64 0, i32 3
+  %workers.p = getelementptr %Setup, ptr %pool, i64 0, i32 2
   %workers = load i64, ptr %workers.p
   br label %next
 next:
@@ -97,21 +78,17 @@ next:
 join:
   %handle.p = getelementptr %Pool, ptr %pool, i64 0, i32 7, i64 %thread, i32 4
   %handle = load ptr, ptr %handle.p
-  call i32 @pthread_join(ptr %handle, ptr null)
+  call void @os_join(ptr %handle)
   %before = sub i64 %thread, 1
   br label %next
 done:
-  call void @free(ptr %pool)
+  call void @os_free(ptr %pool)
   ret void
 }
 
 ; Start the workers. If the system refuses some, the others steal their shares.
 define internal void @start(ptr %pool, i64 %threads) nounwind {
 entry:
-  %attributes = alloca [16 x i64]
-  call i32 @pthread_attr_init(ptr %attributes)
-  ; As much stack as the caller has: macOS and musl give a thread far less.
-  call i32 @pthread_attr_setstacksize(ptr %attributes, i64 8388608)
   br label %next
 next:
   %workers = phi i64 [0, %entry], [%thread, %create]
@@ -125,15 +102,14 @@ create:
   %handle.p = getelementptr %Share, ptr %share, i64 0, i32 4
   store ptr %pool, ptr %pool.p
   store i64 %thread, ptr %thread.p
-  %status = call i32 @pthread_create(ptr %handle.p, ptr %attributes, ptr @worker, ptr %share)
-  %created = icmp eq i32 %status, 0
+  ; As much stack as the caller has: macOS and musl give a thread far less.
+  %created = call i1 @os_start(ptr %handle.p, i64 8388608, ptr @worker, ptr %share)
   br i1 %created, label %next, label %done
 done:
-  call i32 @pthread_attr_destroy(ptr %attributes)
-  %workers.p = getelementptr %Setup, ptr %pool, i64 0, i32 3
+  %workers.p = getelementptr %Setup, ptr %pool, i64 0, i32 2
   store i64 %workers, ptr %workers.p
-  %pid = call i32 @getpid()
-  %owner.p = getelementptr %Setup, ptr %pool, i64 0, i32 2
+  %pid = call i32 @os_process()
+  %owner.p = getelementptr %Setup, ptr %pool, i64 0, i32 1
   store i32 %pid, ptr %owner.p
   ret void
 }
@@ -158,7 +134,7 @@ alone:
   call void %task(ptr %closure, i64 0, i64 %count, i64 0)
   br label %done
 claimed:
-  %owner.p = getelementptr %Setup, ptr %pool, i64 0, i32 2
+  %owner.p = getelementptr %Setup, ptr %pool, i64 0, i32 1
   %owner = load i32, ptr %owner.p
   %started = icmp ne i32 %owner, 0
   br i1 %started, label %run, label %first
@@ -226,7 +202,7 @@ pause:
   %patient = icmp ult i32 %spun, 1024
   br i1 %patient, label %wait, label %yield
 yield:  ; The worker that we wait for may need this very core.
-  call i32 @sched_yield()
+  call void @os_yield()
   br label %wait
 done:
   ret void
@@ -236,10 +212,10 @@ define internal void @wake(ptr %pool) nounwind {
   %asleep.p = getelementptr %Pool, ptr %pool, i64 0, i32 4
   %mutex = getelementptr %Pool, ptr %pool, i64 0, i32 5
   %condition = getelementptr %Pool, ptr %pool, i64 0, i32 6
-  call i32 @pthread_mutex_lock(ptr %mutex)
+  call void @os_lock(ptr %mutex)
   store atomic i64 0, ptr %asleep.p seq_cst, align 8
-  call i32 @pthread_mutex_unlock(ptr %mutex)
-  call i32 @pthread_cond_broadcast(ptr %condition)
+  call void @os_unlock(ptr %mutex)
+  call void @os_wake_all(ptr %condition)
   ret void
 }
 
@@ -345,8 +321,8 @@ pause:
   %patient = icmp ult i32 %spun, 512
   br i1 %patient, label %watch, label %yield
 yield:  ; The caller may be waiting for this very core.
-  call i32 @sched_yield()
-  %now = call i64 @nanoseconds(ptr %pool)
+  call void @os_yield()
+  %now = call i64 @os_nanoseconds()
   %fresh = icmp eq i64 %since, 0
   %began = select i1 %fresh, i64 %now, i64 %since
   %waited = sub i64 %now, %began
@@ -365,28 +341,15 @@ define internal void @doze(ptr %pool, i64 %seen) nounwind {
   %asleep.p = getelementptr %Pool, ptr %pool, i64 0, i32 4
   %mutex = getelementptr %Pool, ptr %pool, i64 0, i32 5
   %condition = getelementptr %Pool, ptr %pool, i64 0, i32 6
-  call i32 @pthread_mutex_lock(ptr %mutex)
+  call void @os_lock(ptr %mutex)
   store atomic i64 1, ptr %asleep.p seq_cst, align 8
   %epoch = load atomic i64, ptr %region seq_cst, align 8
   %same = icmp eq i64 %epoch, %seen
   br i1 %same, label %wait, label %done
 wait:
-  call i32 @pthread_cond_wait(ptr %condition, ptr %mutex)
+  call void @os_wait(ptr %condition, ptr %mutex)
   br label %done
 done:
-  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call void @os_unlock(ptr %mutex)
   ret void
-}
-
-define internal i64 @nanoseconds(ptr %pool) nounwind {
-  %time = alloca { i64, i64 }
-  %clock.p = getelementptr %Setup, ptr %pool, i64 0, i32 1
-  %clock = load i32, ptr %clock.p
-  call i32 @clock_gettime(i32 %clock, ptr %time)
-  %fraction.p = getelementptr { i64, i64 }, ptr %time, i64 0, i32 1
-  %seconds = load i64, ptr %time
-  %fraction = load i64, ptr %fraction.p
-  %whole = mul i64 %seconds, 1000000000
-  %total = add i64 %whole, %fraction
-  ret i64 %total
 }

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import os
 import threading
-import time
 import weakref
 from importlib import resources
 
@@ -18,6 +17,9 @@ _SPIN_HINTS = {
     "x86_64": ("@llvm.x86.sse2.pause()", "@llvm.x86.sse2.pause()"),
     "aarch64": ("@llvm.aarch64.isb(i32)", "@llvm.aarch64.isb(i32 15)"),
 }
+_MONOTONIC_CLOCKS = {"linux": "1", "macos": "6"}
+
+POOL_FUNCTIONS = ("tw_parallel_for", "tw_pool_create", "tw_pool_reset", "tw_pool_destroy")
 
 
 class Pool:
@@ -27,7 +29,7 @@ class Pool:
         code = _code()
         self.threads = threads
         self.parallel_for = code.parallel_for
-        self.address: int = code.create(threads, time.CLOCK_MONOTONIC)
+        self.address: int = code.create(threads)
         if not self.address:
             raise Error(f"out of memory: cannot make a pool of {threads} threads. Free some memory.")
         # Not at exit, when a daemon thread may still be running a model.
@@ -44,12 +46,14 @@ def shared_pool(threads: int) -> Pool:
         return pool
 
 
-def pool_source(architecture: str) -> str:
+def pool_source(architecture: str, system: str) -> str:
     """The whole pool as LLVM IR."""
     declaration, call = _SPIN_HINTS[architecture]
     relax = f"define internal void @relax() nounwind {{\n  call void {call}\n  ret void\n}}\n"
-    portable = resources.files("tilewright.runtime").joinpath("pool.ll").read_text()
-    return f"{portable}\ndeclare void {declaration}\n{relax}"
+    names = "pool.ll", "pool_windows.ll" if system == "windows" else "pool_posix.ll"
+    portable, calls = (resources.files("tilewright.runtime").joinpath(name).read_text() for name in names)
+    calls = calls.replace("CLOCK_MONOTONIC", _MONOTONIC_CLOCKS.get(system, ""))
+    return f"{portable}{calls}\ndeclare void {declaration}\n{relax}"
 
 
 class _Code:
@@ -59,13 +63,12 @@ class _Code:
         architecture, system = platform(host_triple())
         if architecture not in _SPIN_HINTS or system not in ("linux", "macos"):
             raise UnsupportedError(
-                f"cannot run models on {host_triple()} yet: the thread pool needs Linux or macOS, "
-                "on x86-64 or AArch64. On Windows, use WSL."
+                f"cannot run models on {host_triple()} yet: Python runs them on Linux or macOS, "
+                "on x86-64 or AArch64. On Windows, use WSL, or export a library."
             )
-        names = ("tw_parallel_for", "tw_pool_create", "tw_pool_reset", "tw_pool_destroy")
-        self._library = Library([compile_for_host(pool_source(architecture))], names)
-        self.parallel_for, create, reset, destroy = map(self._library.address, names)
-        self.create = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64, ctypes.c_int32)(create)
+        self._library = Library([compile_for_host(pool_source(architecture, system))], POOL_FUNCTIONS)
+        self.parallel_for, create, reset, destroy = map(self._library.address, POOL_FUNCTIONS)
+        self.create = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)(create)
         self.reset = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(reset)
         self.destroy = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(destroy)
 

@@ -39,6 +39,11 @@ def parse_target(text: Target = "cpu", threads: int | None = None) -> Device:
         return dataclasses.replace(text, threads=threads or text.threads)
     if not isinstance(text, str | Mapping):
         raise TargetError(f"a target is a string such as 'cpu', or a dict, not {type(text).__name__}.")
+    if isinstance(text, str) and text.lower().split()[:1] == ["c"]:
+        raise TargetError(
+            "the target 'c' is source for another compiler, so it can only be exported: `tilewright export "
+            "MODEL --target c --output DIR`. To compile, tune or run here, use the target 'cpu'."
+        )
     options = read_options(text)
     return parse_gpu(options.gpu, options) if options.gpu else _parse_cpu(options, threads)
 

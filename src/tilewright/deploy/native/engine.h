@@ -1,7 +1,7 @@
 /* Between the common runtime and an engine, which runs the program on one kind of device.
  *
- * A library is one C99 translation unit: the public header, the model's tables, this file, system.c,
- * weights.c, tensors.c, runtime.c and then the engine. All but the interface is static.
+ * A library is one C99 translation unit: the public header, the model's tables, this file, ports.c,
+ * checksum.c, system.c, weights.c, runtime.c and then the engine. All but the interface is static.
  *
  * The tables are TW_INPUTS and TW_OUTPUTS, the counts of `tw_inputs` and `tw_outputs`, which are ports;
  * TW_COUNTS_RUNS, which is 1 if the program has a hidden last input; and TW_INPUT_SIZES and TW_SIZES,

@@ -26,7 +26,8 @@ enum {
     TW_NO_DEVICE = 3,     /* no such GPU, no driver, or a CPU that lacks an instruction set */
     TW_OUT_OF_MEMORY = 4,
     TW_BAD_INPUT = 5,     /* the model refused a value or a size, such as a token out of range */
-    TW_DEVICE_FAILED = 6  /* a GPU's driver reported an error */
+    TW_DEVICE_FAILED = 6, /* a GPU's driver reported an error */
+    TW_BUSY = 7           /* only for the target c, whose static memory allows one instance and one run */
 };
 
 typedef struct tw_error {

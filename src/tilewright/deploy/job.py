@@ -1,0 +1,135 @@
+"""The whole job: from whatever the user holds to a folder."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from tilewright.deploy.cpu import cpu_engine
+from tilewright.deploy.folder import Files, checked_folder, write_folder
+from tilewright.deploy.frozen import frozen_files
+from tilewright.deploy.gpu import gpu_engine
+from tilewright.deploy.kernel import kernel_program
+from tilewright.deploy.library import library_files
+from tilewright.deploy.naming import checked_name
+from tilewright.deploy.platforms import Platform, named_platform
+from tilewright.deploy.targets import common_platform, devices_for
+from tilewright.deploy.toolchain import find_toolchain
+from tilewright.driver import Options, Path, Shapes, Values, compile_program
+from tilewright.errors import InputError, OpenInputsError
+from tilewright.frontend.reading import Source
+from tilewright.ir.stage import Tensor
+from tilewright.kernels import Function, build
+from tilewright.runtime import Model, Program, read_program
+from tilewright.runtime.cores import checked_threads
+from tilewright.runtime.gpu import GpuProgram
+from tilewright.runtime.twfile import is_tw_file
+from tilewright.schedule import Schedule
+from tilewright.specialising import SpecialisingModel
+from tilewright.target import Cpu, Device, Target
+
+Exportable: TypeAlias = Source | Model | Function | Schedule | list[Tensor] | tuple[Tensor, ...]
+
+
+def export(
+    model: Exportable,
+    output: Path,
+    *,
+    name: str = "model",
+    target: Target | Sequence[Target] = "cpu",
+    platform: str | None = None,
+    frozen: bool = False,
+    records: Path | None = None,
+    threads: int | None = None,
+    input_shapes: Shapes | None = None,
+    winograd: bool = True,
+    precision: str = "float32",
+    input_values: Values | None = None,
+) -> None:
+    """Write a model or a kernel to the folder `output`, as a library for C, C++ and Swift.
+
+    `model` is what `compile` or `build` takes or returns, or a `.tw` file. `name` starts every symbol.
+    With several CPUs as `target`, the library runs the best code that its machine can.
+    `platform`, such as "macos-aarch64", is the system to build for.
+    The target "c" gives portable source instead, and `frozen` a GPU's bare kernels.
+    """
+    folder, name = checked_folder(output), checked_name(name)
+    system = None if platform is None else named_platform(platform)
+    targets = list(target) if isinstance(target, list | tuple) else [target]
+    options = Options(
+        records=records,
+        input_shapes=input_shapes,
+        winograd=winograd,
+        precision=precision,
+        input_values=input_values,
+    )
+    if isinstance(model, Function | Schedule | list | tuple):
+        unused = {"winograd": not winograd, "precision": precision != "float32", "input_values": input_values}
+        _refuse("this is a kernel", unused)
+    try:
+        write_folder(folder, name, _files(model, name, targets, system, frozen, threads, options))
+    except OpenInputsError as needed:
+        raise needed if "\n  To " in str(needed) else needed.advising("export") from None
+
+
+def _files(
+    model: Exportable,
+    name: str,
+    targets: list[Any],
+    platform: Platform | None,
+    frozen: bool,
+    threads: int | None,
+    options: Options,
+) -> Files:
+    if isinstance(model, Model) or is_tw_file(model):
+        given = {key: value != getattr(Options(), key) for key, value in vars(options).items()}
+        _refuse("the model is already compiled", {"target": targets != ["cpu"], "frozen": frozen, **given})
+        return _library([_compiled(model, threads)], name, platform)
+    if isinstance(model, Function):
+        _refuse("the kernel is already built", {"records": options.records})
+        # Its schedule suits its own target, which is therefore the default.
+        if targets == ["cpu"] and not (platform and isinstance(model._target, Cpu)):
+            targets = [model._target]
+        model = model.schedule
+    devices = devices_for(targets, platform, threads)
+    if frozen:
+        _refuse("frozen kernels are for any host", {"platform": platform})
+        return frozen_files(model, name, devices[0], options)
+    platform = common_platform([device.triple for device in devices if isinstance(device, Cpu)], platform)
+    find_toolchain(platform)  # so that a missing one shows before the compiling
+    return _library([_program(model, device, options) for device in devices], name, platform)
+
+
+def _refuse(reason: str, options: dict[str, Any]) -> None:
+    if given := [option for option, is_given in options.items() if is_given]:
+        raise InputError(f"{reason}, so leave out {' and '.join(given)}.")
+
+
+def _compiled(model: Any, threads: int | None) -> Program | GpuProgram:
+    if isinstance(model, SpecialisingModel):
+        raise InputError(
+            "the model is compiled at first use, which a library cannot do. "
+            "Export its ONNX file instead, with the input_shapes or input_values that it asks for."
+        )
+    program = model._program if isinstance(model, Model) else read_program(model)
+    if threads is not None and isinstance(program, Program):
+        return replace(program, threads=checked_threads(threads))
+    return program
+
+
+def _program(
+    model: Source | Schedule | list[Tensor] | tuple[Tensor, ...], device: Device, options: Options
+) -> Program | GpuProgram:
+    if isinstance(model, Schedule | list | tuple):
+        plan = build(model, target=device, records=options.records).schedule.plan
+        return kernel_program(plan, device, options.input_shapes)
+    return compile_program(model, device, options)
+
+
+def _library(programs: Sequence[Program | GpuProgram], name: str, wanted: Platform | None) -> Files:
+    for_cpus = [program for program in programs if isinstance(program, Program)]
+    platform = common_platform([program.triple for program in for_cpus], wanted)
+    if isinstance(programs[0], GpuProgram):
+        engine = gpu_engine(programs[0], platform)
+    else:
+        engine = cpu_engine(for_cpus, name, platform)
+    return library_files(engine, name, find_toolchain(platform))

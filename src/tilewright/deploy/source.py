@@ -1,0 +1,88 @@
+"""A library's C source: the common runtime, the model's tables and an engine, as one translation unit."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+from tilewright.deploy.engine import DEVICE_TYPES, Engine, c_array, c_string, shipped
+from tilewright.deploy.weights import Weights
+from tilewright.errors import UnsupportedError
+from tilewright.ir.expr import DTYPES, TINY, itemsize
+from tilewright.runtime import TensorSpec
+from tilewright.runtime.program import RUN_NUMBER
+
+FUNCTIONS = tuple(re.findall(r"^tw_status tw_(\w+)\(", shipped("package/model.h"), re.MULTILINE))
+
+_STRUCTS = re.findall(r"^typedef struct tw_(\w+)", shipped("package/model.h"), re.MULTILINE)
+_HEADERS = ("errno", "stdarg", "stdio", "stdlib", "string")
+_PARTS = ("engine.h", "ports.c", "checksum.c", "system.c", "weights.c", "runtime.c")
+# DLPack's codes, by the start of a type's name.
+_CODES = {
+    **{
+        "float8_e4m3fnuz": 11,
+        "float8_e4m3fn": 10,
+        "float8_e5m2fnuz": 13,
+        "float8_e5m2": 12,
+        "float8_e8m0": 14,
+    },
+    **{"float4": 17, "int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6},
+}
+
+
+def library_source(name: str, engine: Engine, weights: Weights) -> str:
+    return "".join(
+        [
+            "#define _GNU_SOURCE\n#define _DARWIN_C_SOURCE\n",
+            *(f"#include <{header}.h>\n" for header in _HEADERS),
+            *(f"#define tw_{word} {name}_{word}\n" for word in (*FUNCTIONS, *_STRUCTS)),
+            "#pragma GCC visibility push(default)\n",
+            shipped("package/model.h"),
+            "#pragma GCC visibility pop\n",
+            *model_tables(name, engine),
+            weights.table,
+            *(f'#line 1 "{part}"\n{shipped(f"native/{part}")}' for part in _PARTS),
+            f'#line 1 "engine"\n{engine.source}',
+        ]
+    )
+
+
+def model_tables(name: str, engine: Engine) -> Iterator[str]:
+    inputs = [spec for spec in engine.inputs if spec.name != RUN_NUMBER]
+    sizes = list(dict.fromkeys(size for spec in inputs for size in spec.open_sizes))
+    numbers = {
+        "NAME": c_string(name),
+        "UPPER_NAME": c_string(name.upper()),
+        "DEVICE_NAME": c_string(engine.device),
+        "DEVICE_TYPE": DEVICE_TYPES[engine.device],
+        "INPUTS": len(inputs),
+        "OUTPUTS": len(engine.outputs),
+        "COUNTS_RUNS": len(engine.inputs) - len(inputs),
+        "INPUT_SIZES": len(sizes),
+        "SIZES": len(sizes) + sum(len(spec.open_sizes) for spec in engine.outputs),
+        "MOST_DIMENSIONS": max((len(spec.shape) for spec in engine.outputs), default=0),
+    }
+    yield from (f"#define TW_{key} {value}\n" for key, value in numbers.items())
+    yield c_array("const char *", "tw_size_names", map(c_string, sizes))
+    yield from _ports("input", inputs, (sizes.index(size) for spec in inputs for size in spec.open_sizes))
+    yield from _ports("output", engine.outputs, itertools.count(len(sizes)))
+
+
+def _ports(side: str, specs: Sequence[TensorSpec], positions: Iterator[int]) -> Iterator[str]:
+    """`positions` says where each open size in turn lies among a call's sizes."""
+    ports = []
+    for k, spec in enumerate(specs):
+        shape, names, places = (f"tw_{side}{k}_{part}" for part in ("shape", "names", "sizes"))
+        yield c_array("int64_t", shape, (-1 if isinstance(n, str) else n for n in spec.shape))
+        yield c_array("const char *", names, (c_string(n) if isinstance(n, str) else 0 for n in spec.shape))
+        yield c_array("int", places, (next(positions) if isinstance(n, str) else 0 for n in spec.shape))
+        described = f"{c_string(spec.name)}, {c_string(spec.dtype)}, {_dlpack_type(spec)}"
+        ports.append(f"{{{described}, {len(spec.shape)}, {shape}, {names}, {itemsize(spec.dtype)}}}")
+    yield c_array("tw_port", f"tw_{side}s", ports)
+    yield c_array("const int *", f"tw_{side}_sizes", (f"tw_{side}{k}_sizes" for k in range(len(specs))))
+
+
+def _dlpack_type(spec: TensorSpec) -> str:
+    if spec.dtype not in (*DTYPES, *TINY):
+        raise UnsupportedError(f"cannot export {spec.name!r}: DLPack has no type for {spec.dtype}.")
+    code = next(code for start, code in _CODES.items() if spec.dtype.startswith(start))
+    return f"{{{code}, {TINY.get(spec.dtype) or 8 * itemsize(spec.dtype)}, 1}}"
