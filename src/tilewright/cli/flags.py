@@ -5,7 +5,9 @@ import json
 import math
 import re
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
+
+from tilewright.errors import InputError
 
 Verb: TypeAlias = Callable[[str, str, str], argparse.ArgumentParser]  # from a name, a summary and an example
 
@@ -38,6 +40,23 @@ def target_flags(parser: argparse.ArgumentParser) -> None:
         help='cpu (the default), cuda, metal, rocm, opencl, or say "llvm -mcpu=znver3"',
     )
     parser.add_argument("--threads", type=count, metavar="N", help="threads to use (default: all available)")
+
+
+def scheduler_flags(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--scheduler", metavar="ADDRESS", help=f"{purpose}, as in tcp://127.0.0.1:8786")
+    certificates_flag(parser)
+
+
+def is_remote(args: argparse.Namespace) -> bool:
+    if args.scheduler is None and args.certificates is not None:
+        raise InputError("certificates are for a scheduler: give its address too, with --scheduler.")
+    return args.scheduler is not None
+
+
+def certificates_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--certificates", metavar="FOLDER", help="for mutual TLS: what `tilewright certificates` wrote"
+    )
 
 
 class _AddByName(argparse.Action):
@@ -84,6 +103,19 @@ def device(text: str) -> tuple[str | None, int | None]:
     if not (match and text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a device, such as 1, cuda or cuda:1")
     return "opencl" if match[1] == "cl" else match[1], int(match[2]) if match[2] else None
+
+
+def tasks(text: str) -> list[int] | Literal["list"]:
+    """As tvmc's: numbers and inclusive ranges, or the word "list"."""
+    if text.strip() == "list":
+        return "list"
+    found: set[int] = set()
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,5})\s*(?:-\s*([0-9]{1,5})\s*)?", part)
+        if not (match and (span := range(int(match[1]), int(match[2] or match[1]) + 1))):
+            raise argparse.ArgumentTypeError(f"cannot read {part!r}. Give numbers as in 0,2-4, or say list")
+        found.update(span)
+    return sorted(found)
 
 
 def seconds(text: str) -> float:

@@ -3,7 +3,8 @@
 import argparse
 
 from tilewright import __version__
-from tilewright.cli.flags import count, device, model_flags, seconds, target_flags
+from tilewright.cli.cluster_verbs import add_cluster_verbs
+from tilewright.cli.flags import count, device, model_flags, scheduler_flags, seconds, target_flags
 from tilewright.cli.tuning_verbs import add_tuning_verbs
 
 FORMS = ("graph", "kernels", "schedules", "loops", "source", "ptx", "llvm", "asm")
@@ -33,6 +34,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     model_flags(build, "an ONNX file")
     build.add_argument("-o", "--output", metavar="FILE", help="the file to write (default: MODEL.tw, here)")
+    scheduler_flags(build, "compile for the device of this scheduler's workers")
 
     run = verb("run", "run a model", "run model.tw -i in.npz -o out.npz --print-time")
     model_flags(run, "an ONNX or .tw file")
@@ -49,6 +51,7 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("--profile", action="store_true", help="print each kernel's time against the roofline")
     run.add_argument("--print-top", type=count, metavar="N", help="print the first output's largest values")
     run.add_argument("--repeat", type=count, metavar="N", help="the runs to time (default: 10)")
+    scheduler_flags(run, "run on a worker of this scheduler")
 
     summary = "build a library for C, C++ and Swift, which needs no Python"
     export = verb("export", summary, "export model.onnx --name model --output dist", conflicts="resolve")
@@ -75,4 +78,5 @@ def build_parser() -> argparse.ArgumentParser:
     target_flags(demo)
 
     verb("devices", "list what this machine can run on, and what to install for the rest", "devices")
+    add_cluster_verbs(verb)
     return parser
