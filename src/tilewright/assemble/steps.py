@@ -63,22 +63,38 @@ class Step:
         return found
 
 
-def lower_model(model: Partition, decisions: Mapping[Group, Decision], device: Device) -> list[Step]:
-    """A group with no decision gets its direct form and the analytic model's favourite schedule."""
+def lower_model(
+    model: Partition,
+    decisions: Mapping[Group, Decision],
+    device: Device,
+    kept: dict[Hashable, Future[Lowered]] | None = None,
+) -> list[Step]:
+    """A group with no decision gets its direct form and the analytic model's favourite schedule.
+
+    Calls for one model and device share their kernels if they are given the same `kept`.
+    """
     chosen = [
         (_variant(group, d.choices), d) for group in model.groups for d in [decisions.get(group, Decision())]
     ]
-    layouts = model.layouts_for([group for group, _ in chosen])
-    kernels: dict[Hashable, Future[Lowered]] = {}
-    keys = [(group.signature(layouts), tuple(decision.choices.items())) for group, decision in chosen]
+    layouts = dict(model.layouts_for([group for group, _ in chosen]))
+    kernels = {} if kept is None else kept
+    keys: dict[Group, Hashable] = {}
     with ThreadPoolExecutor(available_threads()) as compilers:  # a vendor's compiler works without the GIL
-        for (group, decision), key in zip(chosen, keys):
+        for group, decision in sorted(chosen, key=lambda pair: not _tied(pair[0], layouts)):
+            keys[group] = key = group.signature(layouts), tuple(decision.choices.items())
             if key not in kernels:
                 lowered = Lowered.of(group.kernel(layouts), device, decision.choices)
                 kernels[key] = compilers.submit(
                     without_spills, lowered, 0 if decision.measured else _MOST_RETRIES
                 )
-    return [Step(group, kernels[key].result()) for (group, _), key in zip(chosen, keys)]
+            for value in _tied(group, layouts):
+                layouts[value] = kernels[key].result().layouts[group.inputs.index(value)]
+    return [Step(group, kernels[keys[group]].result()) for group, _ in chosen]
+
+
+def _tied(group: Group, layouts: Mapping[Value, Layout]) -> list[Value]:
+    """The weights of its main computation that other kernels read too, as this one packs them."""
+    return [x for x in (group.anchor.inputs if group.anchor else ()) if x.data is not None and x in layouts]
 
 
 def without_spills(first: Lowered, retries: int = _MOST_RETRIES) -> Lowered:

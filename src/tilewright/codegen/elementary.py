@@ -24,6 +24,9 @@ _INVERSE_PI_PIECES = (
     _INVERSE_PI % 2**56 * 2.0**-196,
 )
 
+# A minimax fit of exp within ln(2) / 2 of 0, with a relative error of 3e-9.
+_EXP = (1.0, 1.0, 0.499999934, 0.166665204, 0.0416683908, 0.00836874521, 0.00138145401)
+
 # A minimax fit of erf(x) / x in x², with a relative error of 2e-8 up to where erf rounds to 1.
 _ERF_LIMIT = 3.92
 _ERF_ABOVE = (1.12837915, 0.190404698, 0.052748493, 0.00376554125, 0.000284881044, 2.05010166e-06)
@@ -43,15 +46,13 @@ def expander(names: Container[str]) -> Callable[[Expr], Expr]:
 
 def _exp(x: Term) -> Term:
     """Results under 2e-38 are 0: subnormal arithmetic is very slow on some CPUs, and masks make many."""
-    bounded = te.minimum(te.maximum(x, -86.9), 89.0)
-    biased = bounded * math.log2(math.e) + _ROUNDER
-    n = biased - _ROUNDER
+    bounded = te.minimum(x, 89.0)
+    # 2^(n - 1) times twice the series, because 2^128 itself has no encoding. 126 is that exponent's bias.
+    biased = bounded * math.log2(math.e) + (_ROUNDER + 126)
+    n = biased - (_ROUNDER + 126)
     rest = bounded - n * _LN2_HIGH - n * _LN2_LOW
-    # 2^(n - 1) times twice the series, because 2^128 itself has no encoding.
-    half_scale = reinterpreted(shifted("shl", reinterpreted(biased, "int32") + 126, 23), "float32")
-    return te.select(
-        x < -86.9, 0.0, _polynomial(rest, [2 / math.factorial(k) for k in range(8)]) * half_scale
-    )
+    half_scale = reinterpreted(shifted("shl", reinterpreted(biased, "int32"), 23), "float32")
+    return te.select(x < -86.9, 0.0, _polynomial(rest, [2 * c for c in _EXP]) * half_scale)
 
 
 def _decompose(x: Term) -> tuple[Term, Term]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -262,6 +262,10 @@ class Graph(Sizes):
         for region in self.regions:
             for body in region.bodies:
                 yield from body.nested()
+
+    def replacing(self, changes: Mapping[Node, Sequence[Node]]) -> Graph:
+        """The graph with other nodes, or none, in place of some."""
+        return replace(self, nodes=[new for node in self.nodes for new in changes.get(node, [node])])
 
     def readers(self) -> dict[Value, list[Node]]:
         found: dict[Value, list[Node]] = {}

@@ -12,6 +12,7 @@ from tilewright.graph.layouts import BLOCK, add_borders, block_channels, convert
 from tilewright.graph.phases import split_phases
 from tilewright.graph.precision import in_half_precision
 from tilewright.graph.simplify import narrow_concatenations, simplify
+from tilewright.graph.tied import tie_weights
 from tilewright.ir.layout import Layout
 from tilewright.target import Gpu
 
@@ -43,10 +44,11 @@ def partition(graph: Graph, spread_nan: bool = True, gpu: Gpu | None = None, hal
     graph, most_inputs = simplify(split_phases(graph, spread_nan)), math.inf
     if gpu:  # a launch also takes its result, and perhaps partial ones
         graph = narrow_concatenations(graph, most_inputs := gpu.max_arguments - 2)
+    graph, tied = (graph, {}) if gpu else tie_weights(graph)
     graph = convert_inputs(graph, fewest_channels=BLOCK // 2 if gpu else 0)
     groups = fuse(graph, most_inputs)
     graph, groups = convert_outputs(graph, groups if gpu else fuse_attention(graph, groups))
-    layouts = block_channels(graph, groups, channels_last=bool(gpu))
+    layouts = block_channels(graph, groups, channels_last=bool(gpu)) | tied
     if gpu:
         groups, layouts = in_half_precision(groups, layouts, everywhere=half)
     for part in inner.values():

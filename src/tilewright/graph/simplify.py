@@ -6,11 +6,20 @@ import numpy as np
 
 from tilewright import ops
 from tilewright.graph.graph import Graph, Node, Value
+from tilewright.graph.views import merge_layers, reshape_before_layers
 
 
 def simplify(graph: Graph) -> Graph:
-    """The graph with only live nodes, scales folded into convolutions, and a node for every result."""
-    return _own_outputs(without_dead_nodes(_fold_scales(without_dead_nodes(graph))))
+    """The graph with only live nodes, cheaper forms of some, and a node for every result."""
+    for rewrite in (
+        _fold_scales,
+        _multiply_by_reciprocals,
+        reshape_before_layers,
+        merge_layers,
+        _own_outputs,
+    ):
+        graph = rewrite(without_dead_nodes(graph))
+    return graph
 
 
 def without_dead_nodes(graph: Graph) -> Graph:
@@ -79,7 +88,32 @@ def _fold_scales(graph: Graph) -> Graph:
                 replace(conv, inputs=(conv.inputs[0], scaled)),
                 Node(ops.add, (conv.output, bias), {}, value),
             ]
-    return replace(graph, nodes=[new for node in graph.nodes for new in replaced.get(node, [node])])
+    return graph.replacing(replaced)
+
+
+def _multiply_by_reciprocals(graph: Graph) -> Graph:
+    """Division is slow, and the last bit of a quotient does not matter to erf or to a softmax."""
+    readers, results = graph.readers(), set(graph.results)
+
+    def is_smoothed(value: Value, steps: int) -> bool:
+        return value not in results and all(
+            node.op in (ops.erf, ops.softmax)
+            or (steps and node.op in (ops.add, ops.where) and is_smoothed(node.output, steps - 1))
+            for node in readers[value]
+        )
+
+    replaced = {}
+    for node in graph.nodes:
+        if node.op is ops.div and node.output.dtype == "float32" and is_smoothed(node.output, 2):
+            x, divisor = node.inputs
+            if (
+                divisor.data is not None
+                and divisor.data.size == 1
+                and 2**-20 < abs(divisor.data.item()) < 2**20
+            ):
+                inverse = Value.of(np.array(1 / divisor.data), divisor.name)
+                replaced[node] = [Node(ops.mul, (x, inverse), {}, node.output)]
+    return graph.replacing(replaced)
 
 
 def _affine(node: Node, value: Value) -> tuple[np.ndarray, np.ndarray] | None:

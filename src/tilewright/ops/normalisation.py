@@ -17,10 +17,15 @@ from tilewright.ops.transcendental import log1p
 def softmax(x: Tensor, *, axes: Axes = -1) -> Tensor:
     check_floats("softmax", x)
     row = checked_axes(axes, x.rank)
-    peak = reduce_max(x, axes=row)
+    peak = reduced("max", x, row, False, lambda at, r: _largest_number(x[at], r))
     exp = te.compute(x.shape, lambda *at: te.exp(x[at] - peak[without(at, row)]), "exp")
     scale = reduced("sum", exp, row, False, lambda at, r: 1 / te.sum(exp[at], r))
     return te.compute(x.shape, lambda *at: exp[at] * scale[without(at, row)], "softmax")
+
+
+def _largest_number(v: Term, over: Point) -> Term:
+    """Passing over a NaN takes fewer instructions than keeping it, and it still reaches the row's sum."""
+    return te.reduce(lambda a, b: [te.select(a[0] < b[0], b[0], a[0])], [-math.inf], [v], over, "peak")[0]
 
 
 @of_tensors

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from tilewright.errors import Error
 
 HUGE_PAGE = 2 << 20
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _WORTH_ALIGNING = 4096  # bytes; below this, aligning costs more than the split stores that it saves
 
 
@@ -37,10 +37,10 @@ def new_array(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     try:
         if nbytes < _WORTH_ALIGNING:
             return np.empty(shape, dtype)
-        raw = np.empty(nbytes + _CACHE_LINE, np.uint8)
+        raw = np.empty(nbytes + CACHE_LINE, np.uint8)
     except (MemoryError, ValueError) as error:
         raise Error(f"out of memory for an output of shape {shape}. Use smaller input shapes.") from error
-    return np.ndarray(shape, dtype, raw.data, -raw.ctypes.data % _CACHE_LINE)
+    return np.ndarray(shape, dtype, raw.data, -raw.ctypes.data % CACHE_LINE)
 
 
 def round_up(size: int, unit: int) -> int:

@@ -19,6 +19,7 @@ from tilewright.runtime.gpu.scripted import ScriptedExecutable
 from tilewright.runtime.link import unmap_llvm
 from tilewright.runtime.memory import new_array
 from tilewright.runtime.native import Executable, Observer
+from tilewright.runtime.outputs import Output
 from tilewright.runtime.program import OUT_OF_MEMORY, RUN_NUMBER, Program, TensorSpec
 from tilewright.runtime.twfile import read_prepared, write_program
 from tilewright.runtime.workspace import Workspace
@@ -80,19 +81,18 @@ class _OnCpu:
         self._failures = program.failures
         self._executable = Executable(program, self.threads)
         self._open = {k: spec for k, spec in enumerate(program.outputs) if spec.open_sizes}
-        self._fixed = [((0,) if x.open_sizes else x.shape_with(), np.dtype(x.dtype)) for x in program.outputs]
+        self._outputs = [(Output(x.dtype), (0,) if x.open_sizes else x.shape_with()) for x in program.outputs]
 
     def run(
         self, inputs: Sequence[NDArray[Any]], sizes: Mapping[str, int], observer: Observer | None
     ) -> list[NDArray[Any]] | str:
         """The outputs, or why the run failed."""
-        outputs = [new_array(shape, dtype) for shape, dtype in self._fixed]
+        outputs = [output.fresh(shape) for output, shape in self._outputs]
 
         def collect(workspace: Workspace) -> None:
             found = iter(workspace.sizes[len(sizes) :])
             for k, spec in self._open.items():
-                outputs[k] = new_array(spec.shape_with(found), outputs[k].dtype)
-                workspace.copy_out(len(inputs) + k, outputs[k])
+                outputs[k] = workspace.collect(len(inputs) + k, self._outputs[k][0], spec.shape_with(found))
 
         pointers = [array.ctypes.data for array in (*inputs, *outputs)]
         status = self._executable.call(pointers, [*sizes.values()], collect if self._open else None, observer)

@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.errors import Error, InputError
-from tilewright.runtime.memory import allocate, round_up
+from tilewright.runtime.memory import allocate, new_array, round_up
+from tilewright.runtime.outputs import LIBC, WORTH_KEEPING, Block, Output
 from tilewright.runtime.pool import Pool
 from tilewright.runtime.program import BLOCK_FIELDS, Program
 
-_LIBC = ctypes.CDLL(None)
 _PAGE = 4096
+_MOST_SLACK = 4  # an output keeps a block of at most so many times its size
 _GUARD = np.tile(np.array([0xA5, 0xFF], np.uint8), _PAGE // 2)  # unlike the poison, yet also NaN
 
 
@@ -56,7 +57,7 @@ class Workspace:
         self.sizes = (ctypes.c_int64 * sum(len(spec.open_sizes) for spec in specs))()
         self._blocks = (ctypes.c_int64 * BLOCK_FIELDS * program.blocks)()
         weakref.finalize(self, _release, self._blocks).atexit = False  # a daemon thread may still be running
-        functions = (ctypes.cast(function, ctypes.c_void_p) for function in (_LIBC.malloc, _LIBC.free))
+        functions = (ctypes.cast(function, ctypes.c_void_p) for function in (LIBC.malloc, LIBC.free))
         tables = ctypes.addressof(self.sizes), ctypes.addressof(self._blocks)
         self.context = Context(
             pool.parallel_for, pool.address, base + scratch, stride, pool.threads, *functions, *tables
@@ -72,10 +73,18 @@ class Workspace:
             )
         self._tensors[:] = list(pointers)
 
-    def copy_out(self, position: int, array: NDArray[Any]) -> None:
-        """Fill an array from the tensor that the entry left at a position of the table."""
-        if source := self._tensors[position]:
-            ctypes.memmove(array.ctypes.data, source, array.nbytes)
+    def collect(self, position: int, output: Output, shape: tuple[int, ...]) -> NDArray[Any]:
+        """The tensor that the entry left at a position of the table. A large one leaves with its block."""
+        source, nbytes = self._tensors[position], output.nbytes(shape)
+        if nbytes >= WORTH_KEEPING:
+            for fields in self._blocks:
+                if fields[0] == source and fields[1] <= _MOST_SLACK * nbytes:
+                    block, fields[:] = Block(*fields), [*output.spare()]
+                    return output.holding(block, shape)
+        array = new_array(shape, output.dtype)
+        if source:
+            ctypes.memmove(array.ctypes.data, source, nbytes)
+        return array
 
     def poison(self) -> None:
         """Make a read of unwritten memory show as NaN, and lay the guard zones."""
@@ -99,4 +108,4 @@ class Workspace:
 
 def _release(blocks: Iterable[Sequence[int]]) -> None:
     for *_, allocated in blocks:
-        _LIBC.free(ctypes.c_void_p(allocated))
+        LIBC.free(allocated)

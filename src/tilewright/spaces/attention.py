@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ from tilewright.spaces.machine import LANES, Tile, estimate
 from tilewright.spaces.space import Candidate
 from tilewright.target import Cpu
 
-_QUERIES = (6, 8, 12, 14, 18, 24, 28, 36, 42, 48, 72, 96)  # in a block
+_QUERIES = (1, 4, 6, 8, 12, 18, 20, 24, 30, 36, 48, 60, 72, 96)  # in a block
 _UNROLL = 4  # steps of a reduction
 _ROW_ELEMENTS = 2048  # that are normalised together, so that short rows hide each other's latency
 _ROW_CYCLES = 14.0  # for each vector of scores, at one FMA a cycle
@@ -49,9 +49,10 @@ class Product(NamedTuple):
                 left.array is not right.array
                 and right.dtype == "float32"
                 and set(right.indices[-2:]) == {k, column}
-                and all({row, column, k}.isdisjoint(at.free) for at in right.indices[:-2])
-                and row in left.free
-                and column not in left.free
+                and left.indices[-2:] == (row, k)
+                and all(
+                    {row, column, k}.isdisjoint(at.free) for at in (*left.indices[:-2], *right.indices[:-2])
+                )
             ):
                 return Product(name, left, right)
         return None
@@ -81,21 +82,26 @@ class Attention(NamedTuple):
         if (
             [x for x in plan.nests[second.stage].stage.loads if x.array in made] != [second.left]
             or second.left.array not in stages[-1].outputs
-            or stages[-1].reduction and len(stages) > 1
+            or (stages[-1].reduction
+            and len(stages) > 1)
             or any(stage.procedure or rows not in [a.size for a in stage.axes[-2:]] for stage in stages)
             or any(len(stage.axes) < 2 for stage in (stages[0], stages[-1]))
-            or any(plan.is_output(x) or not {*names, second.stage}.issuperset(plan.consumers(x)) for x in names)
+            or any(
+                plan.is_output(x) or not {*names, second.stage}.issuperset(plan.consumers(x)) for x in names
+            )
             or plan.layout(out := plan.nests[second.stage].stage.outputs[0]) != Layout.plain(out.rank)
         ):
             return None
         return Attention(first, names[1:], second)
 
 
-def copy_keys_and_values(s: Schedule) -> list[str]:
+def copy_operands(s: Schedule) -> list[str]:
     """Give an attention the stages that pack its operands, while those still have the matmuls' own axes."""
-    found = Attention.find(s)
-    products = (found.first, found.second) if found else ()
-    return [s.cache_read(product.stage, _name(s.plan, product.right)) for product in products]
+    if not (found := Attention.find(s)):
+        return []
+    first, _, second = found
+    operands = (first.stage, first.left), (first.stage, first.right), (second.stage, second.right)
+    return [s.cache_read(stage, _name(s.plan, read)) for stage, read in operands]
 
 
 @dataclass(frozen=True)
@@ -108,8 +114,7 @@ class AttentionSpace:
         """With `shared`, all heads are packed first, so that threads can share one head by its queries."""
         rows = self._axes(self.found.second)[-2]
         counts = machine.row_counts(estimate(rows), isinstance(rows, Index))
-        most = max(counts)
-        for block in sorted({min(n, most) for n in _QUERIES}):
+        for block in (n for n in _QUERIES if n < 2 * max(counts)):
             for shared in (0, 1) if self.cpu.threads > 1 else (0,):
                 cycles = sum(self._cycles(n, block, shared) * weight for n, weight in counts.items())
                 yield Candidate({"queries": block, "shared": shared}, cycles)
@@ -117,34 +122,32 @@ class AttentionSpace:
     def apply(self, choices: Choices) -> None:
         s, (first, between, second) = self.s, self.found
         out, block, shared = second.stage, int(choices["queries"]), int(choices["shared"])
-        *heads, rows, _, _ = s.plan.nests[out].order
-        blocks, rows = s.split(out, rows, block)
-        self._multiply(second, rows, block)
-        self._multiply(first, s.plan.nests[first.stage].order[-3], block)
+        # A plain copy hosts the rest, so that their last tile can run whole into spare rows.
+        second = second._replace(stage=s.cache_write(out, "global"))
+        queries, (*heads, rows, _) = _name(s.plan, first.left), s.plan.nests[out].order
+        for name in (queries, *between, out):
+            GeneralSpace(s, self.cpu).arrange(name, 0, 1)
+        blocks, _ = s.split(out, rows, block)
+        head = None
         if shared or not heads:
-            blocks = s.fuse(out, *heads, blocks) if heads else blocks
-            s.parallel(out, blocks)
-            head = None
+            s.parallel(out, blocks := s.fuse(out, *heads, blocks))
         else:
-            s.parallel(out, head := s.fuse(out, *heads) if len(heads) > 1 else heads[0])
-        self._normalise(blocks)
-        s.compute_at(first.stage, out, blocks)
-        for name in (first.stage, *between):
-            if len(axes := s.plan.nests[name].stage.axes) > 1 and axes[-1].size == self._axes(first)[-1]:
-                digits = Layout.plain(len(axes)).digits  # whole vectors in a row keep all rows aligned
-                s.set_layout(name, Layout((*digits[:-1], (len(axes) - 1, LANES), digits[-1])))
+            s.parallel(out, head := s.fuse(out, *heads))
+        for product in (first, second):
+            self._multiply(product, block)
+            self._skew(_name(s.plan, product.left))
+        s.compute_at(second.stage, out, blocks)
+        if between:
+            self._normalise(block, blocks)
+        for name in (first.stage, queries):
+            s.compute_at(name, out, blocks)
         for product in (first, second):
             self._pack(product, block, head)
-        queries = _name(s.plan, first.left)
-        if queries in s.plan.nests and s.plan.consumers(queries) == [first.stage]:
-            GeneralSpace(s, self.cpu).arrange(queries, 0, 1)
-            if not (s.plan.is_output(queries) or s.plan.nests[queries].stage.procedure):
-                s.compute_at(queries, out, blocks)
 
-    def _multiply(self, product: Product, rows: str, block: int) -> None:
+    def _multiply(self, product: Product, block: int) -> None:
         s, stage, tile = self.s, product.stage, self._tile(product, block)
-        columns, k = s.plan.nests[stage].order[-2:]
-        tiles, row = s.split(stage, rows, tile.rows, tail="peel")
+        rows, columns, k = s.plan.nests[stage].order[-3:]
+        tiles, row = s.split(stage, rows, tile.rows, tail="pad")
         panels, panel = s.split(stage, columns, tile.vectors * LANES, tail="peel")
         vector, lane = s.split(stage, panel, LANES, tail="mask")
         steps, step = s.split(stage, k, _UNROLL, tail="peel")
@@ -153,18 +156,22 @@ class AttentionSpace:
             s.unroll(stage, loop)
         s.vectorize(stage, lane)
 
-    def _normalise(self, blocks: str) -> None:
-        s, (first, between, second) = self.s, self.found
-        if not between:
-            return
-        *inner, last = between
-        rows = s.plan.nests[last].order[-2]
-        for name in between:
-            GeneralSpace(s, self.cpu).arrange(name, 0, 1)
-        runs, _ = s.split(last, rows, max(_ROW_ELEMENTS // estimate(self._axes(first)[-1]), 1))
+    def _skew(self, stage: str) -> None:
+        """An odd number of whole lines in a row keeps rows aligned, and out of each other's cache sets."""
+        *leading, length = self.s.plan.tensors[stage].shape
+        if isinstance(length, int):
+            skew = len(leading) - 1, (math.ceil(length / LANES) | 1) * LANES - length
+            self.s.set_layout(stage, Layout(Layout.plain(len(leading) + 1).digits, skew=skew))
+
+    def _normalise(self, block: int, blocks: str) -> None:
+        s, (first, (*inner, last), second) = self.s, self.found
+        most = max(_ROW_ELEMENTS // estimate(self._axes(first)[-1]), 1)
+        run = max(n for n in range(1, most + 1) if block % n == 0)
+        runs, _ = s.split(last, s.plan.nests[last].order[len(s.plan.nests[last].stage.axes) - 2], run)
         s.compute_at(last, second.stage, blocks)
         for name in reversed(inner):
             s.compute_at(name, last, runs)
+        self._skew(first.stage)
 
     def _pack(self, product: Product, block: int, head: str | None) -> None:
         """Store the right operand in panels of columns, for one head at a time if there is such a loop."""
@@ -199,8 +206,8 @@ class AttentionSpace:
         blocks, packed = math.ceil(queries / block), 4 * keys * (depth + width)
 
         def one(rows: int) -> float:
-            products = self._tile(first, block).cycles(rows, math.ceil(keys / LANES), depth, 2)
-            products += self._tile(second, block).cycles(rows, math.ceil(width / LANES), keys, 1)
+            products = _cycles(self._tile(first, block), rows, keys, depth)
+            products += _cycles(self._tile(second, block), rows, width, keys)
             vectors = rows * math.ceil(keys / LANES) * math.ceil(4 * LANES / cpu.vector_bytes)
             scores = 8 * rows * keys
             from_l2 = packed + 2 * scores * machine.spilled(scores, cpu.l1)
@@ -219,8 +226,14 @@ class AttentionSpace:
 
 @cache
 def _best_tile(cpu: Cpu, rows: int, columns: int, depth: int) -> Tile:
-    vectors = math.ceil(columns / LANES)
-    return min(machine.tiles(cpu, rows, vectors, 4 * LANES), key=lambda x: x.cycles(rows, vectors, depth, 1))
+    """Its height divides the rows, so only the last block has a ragged tile."""
+    tallest = machine.tiles(cpu, rows, math.ceil(columns / LANES), 4 * LANES)
+    fitting = [replace(x, rows=max(n for n in range(1, x.rows + 1) if rows % n == 0)) for x in tallest]
+    return min(fitting, key=lambda tile: _cycles(tile, rows, columns, depth))
+
+
+def _cycles(tile: Tile, rows: int, columns: int, depth: int) -> float:
+    return tile.cycles(math.ceil(rows / tile.rows) * tile.rows, math.ceil(columns / LANES), depth, 2)
 
 
 def _name(plan: Plan, read: Load) -> str:

@@ -6,10 +6,10 @@ from tilewright.ir.choose import Choose
 from tilewright.ir.expr import Op
 from tilewright.ir.index import index
 from tilewright.ir.node import walk
-from tilewright.ir.stage import Kernel, Stage, is_aligned
+from tilewright.ir.stage import Kernel, Stage, contraction_operands, is_aligned
 from tilewright.schedule import Schedule
 from tilewright.spaces import gpu
-from tilewright.spaces.attention import Attention, AttentionSpace, copy_keys_and_values
+from tilewright.spaces.attention import Attention, AttentionSpace, copy_operands
 from tilewright.spaces.contraction import ContractionSpace
 from tilewright.spaces.general import GeneralSpace
 from tilewright.spaces.space import Candidate, Space, pick
@@ -55,7 +55,7 @@ def _ranked(space: Space) -> list[Candidate]:
 
 
 def _match(s: Schedule, device: Device) -> Space:
-    packing = copy_keys_and_values(s) if isinstance(device, Cpu) else []
+    packing = copy_operands(s) if isinstance(device, Cpu) else []
     # A stage that several read, as x in x * sigmoid(x), may have only one reader after the first pass.
     for reductions in (False, False, True):
         for name in [name for name in s.plan.nests if name not in packing]:
@@ -93,6 +93,8 @@ def _worth_inlining(s: Schedule, name: str, device: Device) -> bool:
     operations = [x.name for x in walk(stage.values) if isinstance(x, Op)]
     if in_place or not operations or not stage.loads:
         return True
+    if len(users) > 1 and _is_epilogue(s, name):
+        return False
     # A concatenation is larger than its parts, but evaluates all of them for each of its elements.
     repeats = sum(_steps(user) for user, _ in reads) / max(_steps(stage), 1)
     cheap = len(operations) <= _MOST_REPEATED and _CHEAP.issuperset(operations)
@@ -101,6 +103,17 @@ def _worth_inlining(s: Schedule, name: str, device: Device) -> bool:
         loads = len(reads) * len(stage.loads)
         return loads <= _MOST_LOADS and (copies or repeats <= 4 or not any(user.reduction for user in users))
     return repeats <= (3 if cheap else 1)
+
+
+def _is_epilogue(s: Schedule, name: str) -> bool:
+    """Whether the stage could finish a contraction's sums while they are still in registers."""
+    stage = s.plan.nests[name].stage
+    return any(
+        contraction_operands(nest.stage)
+        and s.plan.consumers(other) == [name]
+        and all(is_aligned(x, stage.axes) for x in stage.loads if x.array in nest.stage.outputs)
+        for other, nest in s.plan.nests.items()
+    )
 
 
 def _steps(stage: Stage) -> float:
