@@ -1,7 +1,6 @@
 """A program loaded on a device, called with host arrays."""
 
 import contextlib
-import math
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -34,16 +33,13 @@ class GpuExecutable:
         self._lock = threading.Lock()
         self._runner: Runner | None = None
         self._timers: dict[tuple[tuple[Call, ...], int], Timer] = {}
-        tensors = [
-            math.prod(s.shape_with()) * np.dtype(s.dtype).itemsize for s in program.inputs + program.outputs
-        ]
-        self._nbytes = [*tensors, *(nbytes for _, nbytes in program.constant_spans), *program.temporaries]
+        self._nbytes = program.least_bytes
         self._driver = driver_for(program.kind)(program.device)
         # Not at exit, when a daemon thread may still be running a model.
         close = weakref.finalize(self, close_driver, self._driver, program.kind)
         close.atexit = False
         try:
-            self._load(len(tensors))
+            self._load(len(program.inputs) + len(program.outputs))
         except BaseException:
             close()  # now, since a traceback would keep the memory from whoever handles the error
             raise

@@ -4,6 +4,7 @@ Each buffer is an allocation of its own, aligned to 16 bytes or more, and is pas
 its buffers and then its sizes as 64-bit integers. In Metal, each of those has the next buffer index.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -60,3 +61,12 @@ class GpuProgram:
     device: int = 0  # the ordinal to run on, among the devices of its kind
     script: Script | None = None
     refusals: tuple[str, ...] = ()  # why the script fails
+
+    @property
+    def least_bytes(self) -> list[int]:
+        """Of each buffer. A script reserves more for those whose sizes are open."""
+        tensors = [
+            0 if spec.open_sizes else math.prod(spec.shape_with()) * np.dtype(spec.dtype).itemsize
+            for spec in (*self.inputs, *self.outputs)
+        ]
+        return [*tensors, *(nbytes for _, nbytes in self.constant_spans), *self.temporaries]

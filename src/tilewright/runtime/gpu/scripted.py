@@ -5,7 +5,6 @@ reads a result or ends. A driver turns each batch into a runner (on CUDA, a grap
 kept. A script that read nothing is not even run again for the same sizes.
 """
 
-import math
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
@@ -44,17 +43,13 @@ class ScriptedExecutable:
         self._runners: dict[Hashable, tuple[Driver, Runner]] = {}
         self._finished: dict[Hashable, _Run] = {}
         self._memory: Driver | None = None  # the owner of all the buffers but the constants
-        specs = (*program.inputs, *program.outputs)
-        tensors = [
-            0 if s.open_sizes else math.prod(s.shape_with()) * np.dtype(s.dtype).itemsize for s in specs
-        ]
-        self.least = [*tensors, *[0] * len(program.constant_spans), *program.temporaries]
+        spans = dict(enumerate(program.constant_spans, len(program.inputs) + len(program.outputs)))
+        self.least = [0 if k in spans else n for k, n in enumerate(program.least_bytes)]
         self._room, self._buffers = [0] * len(self.least), dict[int, Any]()
         try:
             self._driver = driver = self._new_driver()
             with driver.current():
                 self._functions = [driver.load(kernel) for kernel in program.kernels]
-                spans = dict(enumerate(program.constant_spans, len(specs)))
                 self._constants = {k: driver.allocate(_padded(n)) for k, (_, n) in spans.items()}
                 driver.write(
                     [(self._constants[k], program.constants[a : a + n]) for k, (a, n) in spans.items() if n]
