@@ -10,6 +10,9 @@ from tilewright.graph.partition import partition
 from tilewright.ir.choose import Chooser
 from tilewright.schedule import Schedule
 from tilewright.spaces import automatic
+from tilewright.target import parse_target
+
+ZEN = parse_target("llvm -mcpu=znver4", threads=2)  # which is offered every algorithm
 
 
 def conv(image, weights, constant=True, **attrs):
@@ -47,7 +50,7 @@ def kernel_of(model, algorithm="direct", anchor=0):
     """The kernel of one of the model's main computations, or else its last, laid out as in the model."""
     parts = partition(import_model(model))
     group = ([group for group in parts.groups if group.anchor] or parts.groups[-1:])[anchor]
-    group = algorithms(group, winograd=True)[algorithm]
+    group = algorithms(group, True, ZEN)[algorithm]
     return group.kernel(
         add_borders(parts.layouts, [group, *(g for g in parts.groups if g.output is not group.output)])
     )

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from tilewright.codegen import GpuCode, KernelCode, standalone
-from tilewright.graph.algorithms import algorithms
+from tilewright.graph.algorithms import DIRECT, algorithms
 from tilewright.graph.graph import Value
 from tilewright.graph.group import Group
 from tilewright.graph.partition import Partition
@@ -73,9 +73,7 @@ def lower_model(
 
     Calls for one model and device share their kernels if they are given the same `kept`.
     """
-    chosen = [
-        (_variant(group, d.choices), d) for group in model.groups for d in [decisions.get(group, Decision())]
-    ]
+    chosen = [_variant(group, decisions.get(group, Decision()), device) for group in model.groups]
     layouts = dict(model.layouts_for([group for group, _ in chosen]))
     kernels = {} if kept is None else kept
     keys: dict[Group, Hashable] = {}
@@ -116,7 +114,9 @@ def _registers_follow(choices: Choices) -> Hashable:
     return tuple(option for name, option in choices.items() if name not in ("parts", "copies", "staged"))
 
 
-def _variant(group: Group, choices: Choices) -> Group:
+def _variant(group: Group, decision: Decision, device: Device) -> tuple[Group, Decision]:
     """What applies depends on the weights' values, so a group may lack what was chosen for its task."""
-    wanted = choices.get("algorithm")
-    return algorithms(group, winograd=True).get(str(wanted), group) if wanted else group
+    if (wanted := decision.choices.get("algorithm", DIRECT)) == DIRECT:
+        return group, decision
+    found = algorithms(group, True, device).get(str(wanted))
+    return (found, decision) if found else (group, Decision())

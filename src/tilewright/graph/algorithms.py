@@ -1,20 +1,29 @@
 """Other definitions of a group's main computation, to be chosen among by cost or by measurement."""
 
+from collections.abc import Sequence
+
 from tilewright import ops
 from tilewright.graph.graph import Node, Value
 from tilewright.graph.group import Group
+from tilewright.graph.pairing import in_pairs
 from tilewright.ops.integer_winograd import exact_tiles, integer_winograd_conv, integer_winograd_weights
 from tilewright.ops.quantisation import integer_conv
 from tilewright.ops.winograd import TILES, winograd_conv, winograd_weights
+from tilewright.target import Cpu, Device
 
 DIRECT = "direct"
 _FEWEST_CHANNELS = 8  # with fewer, the transforms cost more than the products that they save
 
 
-def algorithms(group: Group, winograd: bool) -> dict[str, Group]:
-    """The group under each algorithm that applies to it, by name."""
+def algorithms(group: Group, winograd: bool, device: Device | None = None) -> dict[str, Group]:
+    """The group under each algorithm that applies to it, by name. Some apply only on certain devices."""
     found, conv = {DIRECT: group}, group.anchor
-    if not (winograd and conv and not group.half and _suits_winograd(conv)):
+    if not winograd or not conv or group.half or group.chained:
+        return found
+    pairs = isinstance(device, Cpu) and device.has_spare_adders
+    if pairs and (paired := in_pairs(conv)):
+        found["paired"] = _with_anchor(group, *paired)
+    if not _suits_winograd(conv):
         return found
     x, weights = conv.inputs
     assert weights.data is not None
@@ -28,9 +37,13 @@ def algorithms(group: Group, winograd: bool) -> dict[str, Group]:
         fast = Node(
             integer_winograd_conv if whole else winograd_conv, (x, wider), attrs | {"tile": tile}, conv.output
         )
-        nodes = tuple(fast if node is conv else node for node in group.nodes)
-        found[f"winograd{tile}"] = Group(nodes, fast, {transform.output: transform})
+        found[f"winograd{tile}"] = _with_anchor(group, fast, [transform])
     return found
+
+
+def _with_anchor(group: Group, anchor: Node, derived: Sequence[Node]) -> Group:
+    nodes = tuple(anchor if node is group.anchor else node for node in group.nodes)
+    return Group(nodes, anchor, {**group.derived, **{node.output: node for node in derived}})
 
 
 def _suits_winograd(node: Node) -> bool:

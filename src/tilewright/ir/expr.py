@@ -179,6 +179,8 @@ def _fold(name: str, args: tuple[Expr, ...]) -> Expr | None:
             return FALSE if first is TRUE else TRUE
     if len(args) == 2 and isinstance(first, Index) and isinstance(last, Index):
         return _fold_indices(name, first, last)
+    if name == "add" and first.dtype in FLOATS and last is const(-0.0, last.dtype):
+        return first
     if name in ("mul", "div") and value_of(last) == 1:
         return first
     return last if name == "mul" and value_of(first) == 1 else None

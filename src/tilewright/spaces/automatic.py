@@ -12,6 +12,7 @@ from tilewright.spaces import gpu
 from tilewright.spaces.attention import Attention, AttentionSpace, copy_operands
 from tilewright.spaces.contraction import ContractionSpace
 from tilewright.spaces.general import GeneralSpace
+from tilewright.spaces.paired import PairedSpace
 from tilewright.spaces.space import Candidate, Space, pick
 from tilewright.spaces.winograd import Chain, WinogradSpace, is_transform
 from tilewright.target import Cpu, Device
@@ -71,6 +72,8 @@ def _match(s: Schedule, device: Device) -> Space:
         return WinogradSpace(s, device, chain)
     if packing and (attention := Attention.find(s)):
         return AttentionSpace(s, device, attention)
+    if paired := PairedSpace.match(s, device, heaviest):
+        return paired
     contraction = ContractionSpace.match(s, device, heaviest)
     return contraction.with_better_columns() if contraction else GeneralSpace(s, device)
 

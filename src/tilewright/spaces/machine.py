@@ -77,11 +77,11 @@ def block_sizes(count: int, threads: int) -> list[int]:
     return sorted({math.ceil(count / n) for n in ways})
 
 
-def shared_time(cycles: float, items: int, threads: int) -> float:
+def shared_time(cycles: float, items: int, threads: int, lateness: float = 0.1) -> float:
     """How long work in equal items takes. With few of them, a late thread cannot be made up for."""
     if threads == 1:
         return cycles
-    return cycles / items * (math.ceil(items / threads) + 0.1) + REGION_CYCLES
+    return cycles / items * (math.ceil(items / threads) + lateness) + REGION_CYCLES
 
 
 def overlapped(compute: float, memory: float) -> float:

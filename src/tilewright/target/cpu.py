@@ -31,6 +31,11 @@ class Cpu:
         return architecture(self.triple) == "aarch64" or "f16c" in self.required_features
 
     @property
+    def has_spare_adders(self) -> bool:
+        """Whether a vector addition can start beside each multiply-add, and both broadcast as they load."""
+        return self.name == "znver4" and self.vector_bytes == 64
+
+    @property
     def device(self) -> str:
         """The identity that tuning records are kept under, such as "x86_64/znver4/avx512"."""
         return f"{architecture(self.triple)}/{self.name}/{vector_unit(self.required_features).name}"
