@@ -1,35 +1,42 @@
 """Whole jobs: compile a model, and tune one."""
 
+import logging
 import os
-import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from functools import partial
+from typing import TYPE_CHECKING, TypeAlias
 
 from numpy.typing import ArrayLike
 
-from tilewright.assemble import Decision, Step, link, lower_model
+from tilewright.assemble import Step, link, lower_model
+from tilewright.assemble.lineups import decide, model_race
 from tilewright.errors import InputError, OpenInputsError, ScheduleError, UnsupportedError
 from tilewright.frontend import describe_model, import_model, read_model
 from tilewright.frontend.input_shapes import Dims
 from tilewright.frontend.origins import refusal
 from tilewright.frontend.reading import Source, self_contained
-from tilewright.graph.group import Group
 from tilewright.graph.partition import Partition, partition
 from tilewright.graph.quantised import on_integer_kernels
-from tilewright.ir.choose import Chooser
 from tilewright.ir.stage import Tensor
 from tilewright.kernels import SearchSpace, kernel_task
 from tilewright.runtime import Model, Program
 from tilewright.runtime.gpu.program import GpuProgram
 from tilewright.schedule import Schedule
-from tilewright.spaces import pick
 from tilewright.specialising import SpecialisingModel
 from tilewright.target import Cpu, Device, Target, parse_target
-from tilewright.tuning.model_tasks import find_tasks
-from tilewright.tuning.records import identity, read_records
-from tilewright.tuning.session import check_measurable, run_tuning
+from tilewright.tuning.applying import coverage
+from tilewright.tuning.finals import Rematch
+from tilewright.tuning.model_tasks import ModelTask, find_tasks
+from tilewright.tuning.records import identity
+from tilewright.tuning.rig import LocalRig, Rig
+from tilewright.tuning.session import Budget, run_tuning
+from tilewright.tuning.task import ByTask, read_by_task
+
+if TYPE_CHECKING:
+    from tilewright.cluster.remote_rig import RemoteRig
 
 Path: TypeAlias = str | os.PathLike[str]
 Values: TypeAlias = Mapping[str, ArrayLike]
@@ -60,6 +67,8 @@ def compile(
     winograd: bool = True,
     precision: str = "float32",
     input_values: Values | None = None,
+    scheduler: str | None = None,
+    certificates: Path | None = None,
 ) -> Model:
     """Compile an ONNX model to native code.
 
@@ -68,13 +77,19 @@ def compile(
     direct, which is slower but smaller, and keeps a NaN from spreading beyond its windows.
     On a GPU, `precision="float16"` stores what convolutions and matmuls read in half precision.
     `input_values` makes inputs constants. A model that needs more of either is compiled at first use.
+    With the address of a `scheduler`, the model is compiled for its workers and runs on them.
     """
-    device = parse_target(target, threads)
+    rig = _connect(scheduler, certificates, target, threads)
+    device = rig.device if rig else parse_target(target, threads)
     options = Options(records=records, winograd=winograd, precision=precision)
 
     def version(source: Source, shapes: Shapes | None, values: Values | None) -> Model:
-        settled = replace(options, input_shapes=shapes, input_values=values)
-        return Model(compile_program(source, device, settled), device.threads)
+        program = compile_program(source, device, replace(options, input_shapes=shapes, input_values=values))
+        if rig:
+            from tilewright.cluster.remote_model import RemoteModel
+
+            return RemoteModel(program, rig)
+        return Model(program, device.threads)
 
     try:
         return version(model, input_shapes, input_values)
@@ -107,59 +122,103 @@ def tune(
     quiet: bool = False,
     precision: str = "float32",
     input_values: Values | None = None,
+    tasks: Iterable[int] | None = None,
+    scheduler: str | None = None,
+    certificates: Path | None = None,
 ) -> None:
-    """Measure schedules on this machine, appending to the file `records`.
+    """Measure schedules on this machine, or on a `scheduler`'s workers, appending to the file `records`.
 
     `model` is an ONNX model, or a kernel's list of tensors as for `build`. A kernel's schedules come from
-    `space`, a function f(schedule, target, choose), or else from its structure.
+    `space`, a function f(schedule, target, choose), or else from its structure. `tasks` picks some of a
+    model's tasks, by their numbers in the table.
 
     It stops after `seconds` or `trials`, whichever is first, and after a minute if neither is given.
+    Without `trials`, it also stops when little is left to gain.
     It carries on from what the file already holds. Progress goes to standard error unless `quiet`.
     """
-    start, device = time.monotonic(), parse_target(target, threads)
-    check_measurable(device)
-    if isinstance(model, list | tuple):
-        if precision != "float32":
-            raise InputError("a kernel's types are those of its tensors. Make float16 placeholders instead.")
-        run_tuning(
-            [kernel_task(model, device, space, input_shapes)], records, seconds, trials, quiet, start=start
-        )
-        return
+    budget, is_kernel = Budget(seconds, trials), isinstance(model, list | tuple)
     if isinstance(model, Schedule):
         raise InputError("a Schedule leaves nothing to choose. Pass the tensors, as in tune([a, b, c], ...).")
-    if space is not None:
+    if is_kernel and precision != "float32":
+        raise InputError("a kernel's types are those of its tensors. Make float16 placeholders instead.")
+    if not is_kernel and space is not None:
         raise InputError("a space tunes a list of tensors, as in tune([a, b, c], space=f, records=...).")
-    options = Options(
-        input_shapes=input_shapes, winograd=winograd, precision=precision, input_values=input_values
-    )
-    try:
-        parts = _partition(model, device, options)
-    except OpenInputsError as needed:
-        raise needed.advising("tune") from None
-    tasks = find_tasks(parts, device, winograd)
-    weights = {v: v.data.nbytes for group in parts.groups for v in group.inputs if v.data is not None}
-    cold = min(sum(weights.values()), 4 * device.l3) if isinstance(device, Cpu) else 0
-    run_tuning(tasks, records, seconds, trials, quiet, weight_bytes=cold, start=start)
-    if not tasks:
+    rig: Rig = _connect(scheduler, certificates, target, threads) or LocalRig(parse_target(target, threads))
+    with closing(rig):
+        device, run = rig.device, partial(run_tuning, rig=rig, chosen=tasks, quiet=quiet)
+        if isinstance(model, list | tuple):
+            run([kernel_task(model, device, space, input_shapes)], records, budget, finals=Rematch())
+            return
+        options = Options(
+            input_shapes=input_shapes, winograd=winograd, precision=precision, input_values=input_values
+        )
+        parts, found = _tasks(model, device, options)
+        race = model_race(parts, found, device)
+        cold = min(race.weight_bytes, 4 * device.l3) if isinstance(device, Cpu) else 0
+        run(found, records, budget, finals=race, cold_bytes=cold)
+    if not found:
         warnings.warn("nothing to tune: the model has no convolution, matmul or pooling", stacklevel=2)
 
 
-def compile_program(model: Source, device: Device, options: Options = _DEFAULTS) -> Program | GpuProgram:
-    """As `compile`, but for any device, since nothing is loaded."""
-    parts, steps = lower_source(model, device, options)
+def list_tasks(model: Source, device: Device, options: Options = _DEFAULTS) -> list[str]:
+    """A line for each task, after the number that `tune` selects it by."""
+    _, tasks = _tasks(model, device, options)
+    total = sum(task.candidates[0].cycles * task.uses for task in tasks) or 1
+    rows = (
+        f"{number:3} {task.uses:5} {task.candidates[0].cycles * task.uses / total:15.0%} "
+        f"{len(task.candidates):11}  {task.title}"
+        for number, task in enumerate(tasks)
+    )
+    return ["  #  uses  estimated time  candidates  task", *rows] if tasks else ["The model has no tasks."]
+
+
+def compile_program(
+    model: Source, device: Device, options: Options = _DEFAULTS, report: Callable[[str], object] | None = None
+) -> Program | GpuProgram:
+    """As `compile`, but for any device, since nothing is loaded. `report` hears how the records applied."""
+    parts, steps = lower_source(model, device, options, report)
     return link(parts.graph, steps, device)
 
 
-def lower_source(model: Source, device: Device, options: Options = _DEFAULTS) -> tuple[Partition, list[Step]]:
+def lower_source(
+    model: Source, device: Device, options: Options = _DEFAULTS, report: Callable[[str], object] | None = None
+) -> tuple[Partition, list[Step]]:
     parts = _partition(model, device, options)
+    records = {} if options.records is None else read_by_task(options.records)
     try:
-        return parts, lower_model(parts, _choices(parts, device, options.records, options.winograd), device)
+        tasks = find_tasks(parts, device, options.winograd)
+        if options.records is not None:
+            summary = coverage(tasks, records, len(parts.groups))
+            if tasks and not any(task.own(records) or task.recorded(records) for task in tasks):
+                _warn_untuned(options.records, records, device)
+            (report or logging.getLogger("tilewright").info)(summary)
+        return parts, lower_model(parts, decide(tasks, {x: x.recorded(records) for x in tasks}), device)
     except ScheduleError as error:
         if not (unknown := [var for group in parts.groups for var in group.sizes]):
             raise
         raise refusal(
             parts.graph, unknown, f"a kernel needs fixed sizes on {device.device}: {error}"
         ) from None
+
+
+def _connect(
+    scheduler: str | None, certificates: Path | None, target: Target, threads: int | None
+) -> "RemoteRig | None":
+    if scheduler is None:
+        if certificates is not None:
+            raise InputError("certificates are for a scheduler: give its address too.")
+        return None
+    from tilewright.cluster import connect
+
+    return connect(scheduler, target, threads, certificates)
+
+
+def _tasks(model: Source, device: Device, options: Options) -> tuple[Partition, list[ModelTask]]:
+    try:
+        parts = _partition(model, device, options)
+    except OpenInputsError as needed:
+        raise needed.advising("tune") from None
+    return parts, find_tasks(parts, device, options.winograd)
 
 
 def _partition(model: Source, device: Device, options: Options) -> Partition:
@@ -178,25 +237,10 @@ def _partition(model: Source, device: Device, options: Options) -> Partition:
     )
 
 
-def _choices(parts: Partition, device: Device, path: Path | None, winograd: bool) -> dict[Group, Decision]:
-    records, tasks = read_records(path) if path is not None else [], find_tasks(parts, device, winograd)
-    found: dict[Group, Decision] = {}
-    for task in tasks:
-        chooser = Chooser(task.recorded(records) or {})
-        found |= dict.fromkeys(
-            task.groups, Decision(pick(task.candidates, chooser), measured=bool(chooser.wanted))
-        )
-        task.report_missed(chooser)
-    if path is not None and tasks and not any(task.own(records) or task.recorded(records) for task in tasks):
-        here = identity(device.device, device.threads)
-        held = sorted({identity(record.device, record.threads) for record in records})
-        reason = (
-            "this model at these shapes"
-            if here in held or not held
-            else f"{here}, only for {', '.join(held)}"
-        )
-        warnings.warn(
-            f"no record in {os.fspath(path)!r} is for {reason}, so the model is untuned.",
-            stacklevel=6,
-        )
-    return found
+def _warn_untuned(path: Path, records: ByTask, device: Device) -> None:
+    here = identity(device.device, device.threads)
+    held = sorted({identity(x.device, x.threads) for listed in records.values() for x in listed})
+    reason = (
+        "this model at these shapes" if here in held or not held else f"{here}, only for {', '.join(held)}"
+    )
+    warnings.warn(f"no record in {os.fspath(path)!r} is for {reason}, so the model is untuned.", stacklevel=6)

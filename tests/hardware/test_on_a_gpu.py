@@ -114,6 +114,6 @@ def test_a_faulting_kernel_costs_one_trial(gpu, tmp_path, monkeypatch):
         return found
 
     monkeypatch.setattr(GpuCode, "program", program)
-    monkeypatch.setattr("tilewright.tuning.builder._MOST_AHEAD", 1)
     tw.tune([x, ops.softmax(x)], target=gpu, records=(records := tmp_path / "r.jsonl"), trials=4, quiet=True)
-    assert [record.failure is None for record in read_records(records)] == [False, True, True, True]
+    trials = [record for record in read_records(records) if record.kind == "trial"]
+    assert [record.failure is None for record in trials] == [False, True, True, True]

@@ -1,25 +1,18 @@
 """`tw.tune`, seen through the records that it writes and the models that they give."""
 
-import dataclasses
 import json
-from multiprocessing.connection import Connection
 
+import numpy as np
 import pytest
 from host_targets import FOREIGN
 from onnx_builder import Builder, one_node, randn
 from small_models import assert_right, classifier, convolution, embedding
 
 import tilewright as tw
-from tilewright.codegen import CpuCode, compile_object
-from tilewright.runtime import ENTRY
+from tilewright.driver import Options, list_tasks, lower_source
 from tilewright.target import parse_target
 
 MODEL, FEEDS = convolution(16, 6)
-SABOTAGE = {
-    "crash": "call void @llvm.trap()\nunreachable",
-    "hang": "br label %again\nagain:\nbr label %again",
-    "wrong answer": "ret i32 0",
-}
 
 
 @pytest.fixture
@@ -28,22 +21,10 @@ def path(tmp_path):
 
 
 def tune(path, trials, model=MODEL, **options):
-    """All the file's records afterwards."""
+    """All the file's trials afterwards."""
     tw.tune(model, records=path, trials=trials, threads=1, quiet=True, **options)
-    return [json.loads(line) for line in path.read_text().splitlines() if line.endswith("}")]
-
-
-def sabotage(monkeypatch, kind, count):
-    """Give the first `count` candidates an entry function that misbehaves."""
-    real, left = CpuCode.program, iter(range(count))
-    text = f"declare void @llvm.trap()\ndefine i32 @{ENTRY}() {{\n{SABOTAGE[kind]}\n}}"
-
-    def program(*arguments):
-        good = real(*arguments)
-        spoilt = dataclasses.replace(good, objects=(compile_object(text, parse_target()),))
-        return good if next(left, None) is None else spoilt
-
-    monkeypatch.setattr(CpuCode, "program", program)
+    records = [json.loads(line) for line in path.read_text().splitlines() if line.endswith("}")]
+    return [record for record in records if record["kind"] == "trial"]
 
 
 def test_a_tuned_model_stays_right_and_every_task_is_measured(path, recwarn):
@@ -86,22 +67,24 @@ def test_the_shortest_budget_still_gives_a_record_and_the_table(path, capsys):
     assert not printed.out and "GFLOP/s" in printed.err and "conv 1x16x6x6" in printed.err
 
 
-@pytest.mark.parametrize("kind", SABOTAGE)
-def test_a_bad_candidate_costs_one_trial(path, monkeypatch, kind):
-    sabotage(monkeypatch, kind, 1)
-    if kind == "hang":  # only the first wait is cut short, so a slow machine fails no good candidate
-        poll, waits = Connection.poll, iter([1.0])
-        monkeypatch.setattr(Connection, "poll", lambda self, seconds: poll(self, next(waits, seconds)))
-    bad, good = tune(path, 2)
-    assert bad["failure"].startswith(kind) and not bad["checked"]
-    assert good["checked"] and good["choices"] != bad["choices"]
-    assert_right(tw.compile(MODEL, records=path, threads=1), MODEL, FEEDS)
+def test_only_the_tasks_that_are_named_are_tuned_and_compiling_says_so(path):
+    model, device, said = classifier()[0], parse_target("cpu", 1), []
+    listed = list_tasks(model, device)[1:]
+    assert [line.split()[0] for line in listed] == [str(n) for n in range(len(listed))]
+    pools = [n for n, line in enumerate(listed) if "pool" in line]
+    records = tune(path, 2, model, tasks=pools)
+    assert {record["task"].partition("(")[0] for record in records} == {"max_pool", "global_average_pool"}
+    lower_source(model, device, Options(records=path), said.append)
+    assert said[0].startswith("2 of ") and "never tuned at these shapes: tasks 0 (conv" in said[0]
 
 
-def test_it_is_an_error_if_every_trial_fails(path, monkeypatch):
-    sabotage(monkeypatch, "wrong answer", 2)
-    with pytest.raises(tw.TuningError, match=r"every trial failed \(wrong answer\)"):
-        tune(path, 2)
+def test_a_quantised_model_passes_its_checks(path):
+    b, scale, zero = Builder(), np.float32(0.05), np.uint8(100)
+    x = b.input(np.random.default_rng(0).integers(0, 256, (1, 32, 9, 9)).astype("uint8"))
+    weights = (randn(32, 32, 3, 3) * 30).clip(-127, 127).astype("int8")
+    y = b.node("QLinearConv", x, scale, zero, weights, scale / 9, np.int8(0), scale * 3, zero, pads=[1] * 4)
+    records = tune(path, 3, b.model(y))
+    assert records[0]["checked"] and not any(record["failure"] for record in records)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "int32"])
@@ -125,6 +108,11 @@ def test_a_model_with_nothing_to_tune_says_so_and_leaves_a_usable_file(path):
         ({"trials": "3"}, tw.InputError, "trials"),
         ({"target": FOREIGN}, tw.TargetError, "but this is"),
         ({"records": "no such folder/records.jsonl"}, tw.TuningError, "cannot write"),
+        ({"tasks": [1]}, tw.InputError, "no task 1. The tasks are 0 to 0"),
+        ({"tasks": "0"}, tw.InputError, "list of numbers"),
+        ({"tasks": 0}, tw.InputError, "list of numbers"),
+        ({"tasks": []}, tw.InputError, "empty"),
+        ({"certificates": "folder"}, tw.InputError, "for a scheduler"),
         ({"records": None}, tw.InputError, "records"),
     ],
 )

@@ -3,7 +3,6 @@
 import json
 import re
 import threading
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -12,12 +11,15 @@ from small_models import assert_right, convolution
 
 import tilewright as tw
 from tilewright import ops, te
+from tilewright.codegen import GpuCode
 from tilewright.ir.stage import Kernel
 from tilewright.kernels import kernel_task
 from tilewright.target import parse_target
-from tilewright.tuning import builder
+from tilewright.tuning.jobs import RunKernel
+from tilewright.tuning.racing import Timing
 from tilewright.tuning.reference import Reference, random_inputs
-from tilewright.tuning.tuner import Progress, tune_tasks
+from tilewright.tuning.session import Budget, run_tuning
+from tilewright.tuning.task import read_by_task
 
 
 def doubled():
@@ -33,7 +35,8 @@ def by_blocks(s, target, choose):
 
 def tune(path, model, trials, target="opencl", **options):
     tw.tune(model, records=path, trials=trials, target=target, quiet=True, **options)
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    records = [json.loads(line) for line in path.read_text().splitlines()]
+    return [record for record in records if record["kind"] == "trial"]
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -57,17 +60,17 @@ def test_points_over_a_limit_cost_no_trial_and_are_not_the_default(tmp_path):
     [("not C", "refused: .*cannot compile"), ("__builtin_trap();", "crash"), ("", "wrong answer")],
 )
 def test_a_bad_kernel_costs_one_trial(tmp_path, monkeypatch, body, failure):
-    real, bodies = builder._compile, [body]
+    real, bodies = GpuCode.program, [body]
 
-    def spoilt(task, plan):
-        built = real(task, plan)
+    def spoilt(code, sizes):
+        program = real(code, sizes)
         if not bodies:
-            return built
-        (kernel,) = built.program.kernels
+            return program
+        (kernel,) = program.kernels
         text = f"kernel void {kernel.name}(global float* x, global float* y) {{ {bodies.pop()} }}"
-        return replace(built, program=replace(built.program, kernels=(replace(kernel, image=text.encode()),)))
+        return replace(program, kernels=(replace(kernel, image=text.encode()),))
 
-    monkeypatch.setattr(builder, "_compile", spoilt)
+    monkeypatch.setattr(GpuCode, "program", spoilt)
     bad, good = tune(tmp_path / "r", doubled(), 2, space=by_blocks)
     assert re.match(failure, bad["failure"]) and good["checked"]
 
@@ -77,26 +80,25 @@ def test_an_absent_device_is_reported_before_the_model_is_read(tmp_path):
         tw.tune("missing.onnx", records=tmp_path / "r", target=replace(parse_target("opencl"), index=99))
 
 
-def test_cuda_candidates_are_built_ahead_and_each_only_once(tmp_path, monkeypatch):
-    real, built_by = builder._compile, []
-    monkeypatch.setattr(builder, "available_threads", lambda: 4)
+def test_cuda_candidates_are_built_on_other_threads_and_each_only_once(tmp_path, monkeypatch):
+    real, built_by = GpuCode.program, []
     monkeypatch.setattr(
-        builder, "_compile", lambda *a: built_by.append(threading.current_thread()) or real(*a)
+        GpuCode, "program", lambda *a: built_by.append(threading.current_thread()) or real(*a)
     )
 
     class ByBlockSize:
-        def race(self, candidate, rival, seconds):
-            ours, theirs = (built.program.kernels[0].threads[0] for built in (candidate, rival or candidate))
-            return ours * 1e-6, ours / theirs
+        device, slots, remote = parse_target("nvidia/nvidia-t4"), 1, False
 
-        def check(self, built):
-            pass
+        def measure(self, job):
+            if isinstance(job, RunKernel):
+                return [job.inputs[0] * 2]
+            threads = [program.kernels[0].threads[0] for program in job.programs]
+            return [Timing(n * 1e-6, n / threads[0]) for n in threads]
 
-    progress = Progress.resume(kernel_task(doubled(), parse_target("nvidia/nvidia-t4"), by_blocks, None), [])
-    with closing(builder.Builder()) as pool:
-        tune_tasks([progress], pool, ByBlockSize(), tmp_path / "r", lambda count: True, lambda p: None)
-    assert progress.best.choices == {"threads": 16} and progress.trials == len(built_by) == 4
-    assert set(built_by) - {threading.current_thread()}
+    task = kernel_task(doubled(), ByBlockSize.device, by_blocks, None)
+    run_tuning([task], tmp_path / "r", Budget(trials=9), rig=ByBlockSize(), quiet=True)
+    assert task.recorded(read_by_task(tmp_path / "r")) == {"threads": 16}
+    assert len(built_by) == 4 and threading.current_thread() not in built_by
 
 
 def test_half_precision_may_round_either_way_but_not_be_wrong():

@@ -15,7 +15,7 @@ from tilewright.frontend import import_model
 from tilewright.target import parse_target
 from tilewright.tuning.records import identity
 from tilewright.tuning.reference import TOLERANCE
-from tilewright.tuning.session import check_measurable
+from tilewright.tuning.rig import check_measurable
 
 _ROUNDS = 40
 

@@ -18,7 +18,7 @@ from tilewright.kernels.function import Function
 from tilewright.schedule import Schedule
 from tilewright.spaces import automatic, candidates
 from tilewright.target import Device, Gpu, Target, parse_target
-from tilewright.tuning.records import read_records
+from tilewright.tuning.task import read_by_task
 from tilewright.tuning.templates import RankedTask, TemplateTask
 
 SearchSpace: TypeAlias = Callable[[Schedule, Device, Choose], object]
@@ -58,7 +58,7 @@ def build(
             )
         return Function(kernel, device)
     task = _task(Kernel.of(kernel), device, space)
-    choices = None if records is None else task.recorded(read_records(records))
+    choices = None if records is None else task.recorded(read_by_task(records))
     if records is not None and choices is None:
         # Level 2 would be the decorator's frame.
         warnings.warn(f"{task.no_record_in(records)} Was it tuned in another `space`?", stacklevel=3)

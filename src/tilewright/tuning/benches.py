@@ -1,4 +1,4 @@
-"""How the worker loads and times candidates, on a CPU and on a GPU."""
+"""How the measuring process loads and times candidates, on a CPU and on a GPU."""
 
 import functools
 import time
@@ -13,7 +13,7 @@ from tilewright.runtime.gpu import GpuExecutable, GpuProgram
 
 Timer: TypeAlias = Callable[[], float]  # runs a candidate, and gives the seconds that one run took
 
-_KEPT_LOADED = 4
+_KEPT_LOADED = 6
 _LONG_ENOUGH = 5e-4  # seconds between two device events, for their own cost to vanish
 _MOST_REPEATS = 128
 _NOISE = 65537  # random values, which repeat through a larger input
@@ -22,24 +22,24 @@ _NOISE = 65537  # random values, which repeat through a larger input
 class CpuBench:
     """Times kernels as they run in a model: activations warm, and weights as cold as the model's are."""
 
-    def __init__(self, weight_bytes: int) -> None:
-        self._weight_bytes = weight_bytes
+    def __init__(self) -> None:
         self._weights = self._activations = allocate(0)
         self._next_weight = 0
         self._loaded: list[Executable] = []
 
-    def timers(self, programs: Sequence[Program], constant: Sequence[bool]) -> list[Timer]:
+    def timers(self, programs: Sequence[Program], constant: Sequence[bool], cold_bytes: int) -> list[Timer]:
         specs = [(*program.inputs, *program.outputs) for program in programs]
         room = [max(_nbytes(spec) for spec in column) for column in zip(*specs)]
         cold = [*constant, *[False] * (len(room) - len(constant))]
-        self._reserve(*(sum(n for n, c in zip(room, cold) if c == wanted) for wanted in (True, False)))
+        weights, activations = (sum(n for n, c in zip(room, cold) if c == wanted) for wanted in (True, False))
+        self._reserve(span := max(weights, cold_bytes), activations)
         warm = self._activations.ctypes.data + np.cumsum([0] + [n * (not c) for n, c in zip(room, cold)])
         # Held until the next race has its own, so that the pool's threads live on and keep their cores.
         executables = self._loaded = [Executable(program, program.threads) for program in programs]
 
         def timed(number: int) -> float:
             pointers = [
-                self._cold_weights(_nbytes(spec)) if c else int(at)
+                self._cold_weights(_nbytes(spec), span) if c else int(at)
                 for spec, c, at in zip(specs[number], cold, warm)
             ]
             start = time.perf_counter()
@@ -55,12 +55,12 @@ class CpuBench:
 
     def _reserve(self, weights: int, activations: int) -> None:
         if self._weights.size < weights:
-            self._weights = _filled(max(weights, self._weight_bytes))
+            self._weights = _filled(weights)
         if self._activations.size < activations:
             self._activations = _filled(activations)
 
-    def _cold_weights(self, nbytes: int) -> int:
-        start = self._next_weight if self._next_weight + nbytes <= self._weights.size else 0
+    def _cold_weights(self, nbytes: int, span: int) -> int:
+        start = self._next_weight if self._next_weight + nbytes <= span else 0
         self._next_weight = start + nbytes
         return int(self._weights.ctypes.data) + start
 
@@ -71,7 +71,7 @@ class GpuBench:
     def __init__(self) -> None:
         self._loaded: dict[Hashable, Timer] = {}
 
-    def timers(self, programs: Sequence[GpuProgram], constant: Sequence[bool]) -> list[Timer]:
+    def timers(self, programs: Sequence[GpuProgram]) -> list[Timer]:
         found = []
         for program in programs:
             key = program.kernels, program.launches, program.inputs, program.outputs

@@ -1,58 +1,78 @@
-"""Turn a task's choices into a program, ahead of its trial where compiling is slow."""
+"""Turn a task's choices into programs. LLVM works in other processes, since it ends one that it dislikes."""
 
-from collections.abc import Mapping
+import functools
+import queue
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from tilewright.codegen import standalone
+from tilewright.codegen import CpuCode, compile_object, standalone
+from tilewright.codegen.function import SYMBOL
+from tilewright.errors import ScheduleError, TargetError, UnsupportedError
 from tilewright.ir.choose import Choices
-from tilewright.ir.index import Var
-from tilewright.runtime import Program, available_threads
-from tilewright.runtime.gpu import GpuProgram
+from tilewright.runtime import available_threads
 from tilewright.schedule import Plan
-from tilewright.target import Device, Gpu
+from tilewright.target import Cpu, Device
+from tilewright.tuning.child import Child, TrialFailure, failure_of
+from tilewright.tuning.jobs import PATIENCE, AnyProgram
 from tilewright.tuning.task import Task
 
-_MOST_THREADS = 8
-_MOST_AHEAD = (
-    4  # of a task's candidates. They are picked before the trials ahead of them have taught anything.
-)
+_REFUSALS = (ScheduleError, TargetError, UnsupportedError)  # what only lowering or a compiler knows
+_MOST_THREADS = 4
+_MOST_CHILDREN = 2  # lowering takes about as long as LLVM, so it could not feed more
 
 
 @dataclass(frozen=True)
 class Built:
+    choices: Choices
     plan: Plan
-    program: Program | GpuProgram
-    sizes: Mapping[Var, int]
-
-
-def depth(target: Device) -> int:
-    """How many of a task's next candidates are worth having in hand.
-
-    A CPU must be left idle while it is timed, and Metal's and OpenCL's drivers compile in the worker.
-    """
-    return min(available_threads(), _MOST_AHEAD) if isinstance(target, Gpu) and target.arch else 1
+    program: AnyProgram
 
 
 class Builder:
-    def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(min(available_threads(), _MOST_THREADS))
-        self._started: dict[tuple[Task, str], Future[Built]] = {}
+    def __init__(self, device: Device) -> None:
+        count = min(max(available_threads() - 1, 1), _MOST_CHILDREN) if isinstance(device, Cpu) else 0
+        self._children = [Child(compile_object.__module__) for _ in range(count)]
+        self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
+        for child in self._children:
+            self._idle.put(child)
+        self._pool = ThreadPoolExecutor(count or min(available_threads(), _MOST_THREADS))
 
-    def start(self, task: Task, choices: Choices) -> None:
-        if (key := (task, repr(choices))) not in self._started:
-            # Scheduled on this thread, since a user's space need not be safe on another.
-            self._started[key] = self._pool.submit(_compile, task, task.schedule(choices).plan)
-
-    def build(self, task: Task, choices: Choices) -> Built:
-        started = self._started.pop((task, repr(choices)), None)
-        if started and not started.cancel():
-            return started.result()
-        return _compile(task, task.schedule(choices).plan)
+    def build(self, task: Task, wanted: Sequence[Choices]) -> list[Built | TrialFailure]:
+        """Each is lowered while the one before it is compiled. All is quiet again when this returns."""
+        started = [self._start(task, choices) for choices in wanted]
+        found = [x if isinstance(x, TrialFailure) else x.result() for x in started]
+        for child in self._children:
+            child.wait_until_ready()
+        return found
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
+        for child in self._children:
+            child.close()
 
+    def _start(self, task: Task, choices: Choices) -> Future[Built | TrialFailure] | TrialFailure:
+        try:  # on this thread, since a user's space need not be safe on another
+            plan = task.schedule(choices).plan
+            code = standalone(plan, task.target)
+        except _REFUSALS as error:
+            return failure_of(error)
 
-def _compile(task: Task, plan: Plan) -> Built:
-    return Built(plan, standalone(plan, task.target).program(task.sizes), task.sizes)
+        def finish() -> Built | TrialFailure:
+            try:
+                if isinstance(code, CpuCode) and isinstance(task.target, Cpu):
+                    code.object = SYMBOL, self._compile(code.code.text, task.target)
+                return Built(choices, plan, code.program(task.sizes))
+            except _REFUSALS as error:
+                return failure_of(error)
+            except TrialFailure as failure:
+                return TrialFailure(f"{failure}, while compiling")
+
+        return self._pool.submit(finish)
+
+    def _compile(self, text: str, cpu: Cpu) -> bytes:
+        child = self._idle.get()
+        try:
+            return child.ask(functools.partial(compile_object, text, cpu), PATIENCE)
+        finally:
+            self._idle.put(child)

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
+
+from numpy.typing import NDArray
 
 from tilewright.graph.algorithms import DIRECT, algorithms
 from tilewright.graph.graph import Node, Value
 from tilewright.graph.group import Group
 from tilewright.graph.partition import Partition
 from tilewright.ir.choose import Choices, Chooser
-from tilewright.ir.index import Index
-from tilewright.ir.stage import stages_behind
+from tilewright.ir.expr import INTEGERS
+from tilewright.ir.index import Index, Var
+from tilewright.ir.stage import Stage, Tensor, stages_behind
 from tilewright.schedule import Schedule
 from tilewright.spaces import Candidate, automatic, candidates
 from tilewright.target import Device
-from tilewright.tuning.records import Record
-from tilewright.tuning.task import Task, count_flops
+from tilewright.tuning.task import ByTask, Task
 
 
 class ModelTask(Task):
@@ -36,25 +39,26 @@ class ModelTask(Task):
         assert groups[0].anchor
         self.groups, self.readers, self.model, self.target = groups, readers, model, target
         self.anchor, self.uses = groups[0].anchor, len(groups)
-        self.algorithms = self.variants = algorithms(groups[0], winograd)
-        self.key, self.title = task_key(groups[0]), _title(self.anchor)
+        self._main = (self.anchor, *groups[0].chained)
+        self._is_open = any(node.symbols for node in self._main)
+        self.algorithms = self.variants = algorithms(groups[0], winograd, target)
+        self.key, self.title = task_key(groups[0]), " then ".join(map(_title, self._main))
         self.sizes = {own: own.typical for own in groups[0].sizes.values()}
 
-    def recorded(self, records: Iterable[Record]) -> Choices | None:
+    def recorded(self, records: ByTask) -> Choices | None:
         """With open sizes and no record of its own, it follows the latest tuning at fixed ones."""
-        records = list(records)
-        if (found := super().recorded(records)) is not None or not self.anchor.symbols:
+        if (found := super().recorded(records)) is not None or not self._is_open:
             return found
         pattern = re.escape(task_key(self.groups[0], "\0")).replace("\0", r"\d+")
-        fixed, keys = copy.copy(self), dict.fromkeys(record.task for record in reversed(records))
+        fixed = copy.copy(self)
         fixed.sizes = {}
-        for fixed.key in filter(re.compile(pattern).fullmatch, keys):
+        for fixed.key in filter(re.compile(pattern).fullmatch, reversed(list(records))):
             if best := fixed.best(records):
                 return best.choices
         return None
 
     def report_missed(self, chooser: Chooser) -> None:
-        if not self.anchor.symbols:  # what suited fixed sizes is not always on offer for open ones
+        if not self._is_open:  # what suited fixed sizes is not always on offer for open ones
             super().report_missed(chooser)
 
     @cached_property
@@ -68,18 +72,27 @@ class ModelTask(Task):
         return sorted(found, key=lambda candidate: candidate.cycles)
 
     @cached_property
-    def flops(self) -> int:
+    def work(self) -> tuple[Sequence[Stage], Mapping[Var, int]]:
         """Of the direct form, so that the rates of different algorithms compare."""
-        return count_flops(
-            stages_behind([self.anchor.define()[1]]), {var: var.typical for var in self.anchor.symbols}
-        )
+        stages = stages_behind([node.define()[1] for node in self._main])
+        return stages, {var: var.typical for node in self._main for var in node.symbols}
+
+    def constants(self, choices: Choices) -> Mapping[Tensor, NDArray[Any]]:
+        """With random weights and scales, nearly every quantised result would saturate."""
+        group = self._variant(choices)
+        if self.anchor.inputs[0].dtype not in INTEGERS:
+            return {}
+        return {group.tensors[value]: group.data(value) for value in group.inputs if group.is_constant(value)}
 
     def schedule(self, choices: Choices) -> Schedule:
         """The first group's kernel, laid out as in the whole model and scheduled by these choices."""
-        group = self.variants[str(choices.get("algorithm", DIRECT))]
+        group = self._variant(choices)
         s = Schedule(group.kernel(self.model.layouts_for([group, *self.readers])))
         automatic(s, self.target, Chooser(choices))
         return s
+
+    def _variant(self, choices: Choices) -> Group:
+        return self.variants[str(choices.get("algorithm", DIRECT))]
 
 
 def find_tasks(model: Partition, target: Device, winograd: bool) -> list[ModelTask]:
@@ -102,13 +115,17 @@ def task_key(group: Group, open_size: str = "") -> str:
 
     An open size is spelt as `open_size`, or else as its formula.
     """
-    node = group.anchor
-    assert node
+    assert group.anchor
+    calls = (_call(node, open_size) for node in (group.anchor, *group.chained))
+    return " then ".join(calls) + " in float16" * group.half
+
+
+def _call(node: Node, open_size: str) -> str:
     inputs = [
         f"{'const ' if v.data is not None else ''}{v.dtype}{_spelt(v.shape, open_size)}" for v in node.inputs
     ]
     attrs = [f"{name}={_spelt(value, open_size)}" for name, value in sorted(node.attrs.items())]
-    return f"{node.op.__name__}({', '.join(inputs + attrs)})" + " in float16" * group.half
+    return f"{node.op.__name__}({', '.join(inputs + attrs)})"
 
 
 def _title(node: Node) -> str:

@@ -1,14 +1,17 @@
 """Compare a candidate's numbers with the reference interpreter's, on random inputs."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from tilewright.ir.evaluate import evaluate
-from tilewright.ir.expr import FLOATS
+from tilewright.ir.expr import FLOATS, Const, Op
 from tilewright.ir.index import Var, resolve
+from tilewright.ir.node import Expr, walk
 from tilewright.ir.printer import describe_kernel
 from tilewright.ir.stage import Kernel, Tensor
 
@@ -19,33 +22,43 @@ TOLERANCE, _HALF_TOLERANCES = 2e-4, {"float16": 4e-3, "bfloat16": 3.2e-2}
 _KEPT_BYTES = 1 << 29
 
 
-def random_inputs(kernel: Kernel, sizes: Mapping[Var, int]) -> Arrays:
-    """The same ones each time."""
-    rng = np.random.default_rng(0)
-    return {t: _random(rng, [resolve(n, sizes) for n in t.shape], t.dtype) for t in kernel.inputs}
+def random_inputs(kernel: Kernel, sizes: Mapping[Var, int], constants: Arrays | None = None) -> Arrays:
+    """The same ones each time. Beside real `constants`, bytes are quantised values and span their range."""
+    rng, found = np.random.default_rng(0), {}
+    for t in kernel.inputs:
+        shape = [resolve(n, sizes) for n in t.shape]
+        if constants and t in constants:
+            found[t] = constants[t]
+        elif constants and t.dtype in ("uint8", "int8"):
+            found[t] = rng.integers(0, 256, shape).astype(t.dtype)
+        else:
+            found[t] = _random(rng, shape, t.dtype)
+    return found
 
 
 class Reference:
     """Keeps its latest answers, since the interpreter can take a thousand times as long as a GPU."""
 
     def __init__(self) -> None:
-        self._kept: dict[tuple[str, tuple[int, ...]], list[NDArray[Any]]] = {}
+        self._kept: dict[tuple[object, ...], list[NDArray[Any]]] = {}
+        self._lock = threading.Lock()
 
     def accepts(
         self, kernel: Kernel, sizes: Mapping[Var, int], inputs: Arrays, got: Sequence[NDArray[Any]]
     ) -> bool:
-        """`inputs` are those of `random_inputs`."""
-        key = describe_kernel(kernel), tuple(sizes[var] for var in kernel.sizes)
-        expected = self._kept.pop(key, None) or evaluate(kernel.outputs, inputs, sizes)
-        while sum(array.nbytes for arrays in self._kept.values() for array in arrays) > _KEPT_BYTES:
-            del self._kept[next(iter(self._kept))]
-        self._kept[key] = expected
+        digests = (xxhash.xxh3_64_intdigest(array.tobytes()) for array in inputs.values())
+        key = describe_kernel(kernel), *(sizes[var] for var in kernel.sizes), *digests
+        with self._lock:
+            expected = self._kept.pop(key, None) or evaluate(kernel.outputs, inputs, sizes)
+            while sum(array.nbytes for arrays in self._kept.values() for array in arrays) > _KEPT_BYTES:
+                del self._kept[next(iter(self._kept))]
+            self._kept[key] = expected
         stored = (tensor.dtype for stage in kernel.stages for tensor in stage.outputs)
         tolerance = max(_HALF_TOLERANCES.get(dtype, TOLERANCE) for dtype in stored)
         if all(_agrees(a, b, tolerance) for a, b in zip(got, expected)):
             return True
-        rounds = any(tensor.dtype == "float32" for stage in kernel.stages for tensor in stage.outputs)
-        if rounds and all(map(_rounded_alike, got, expected)):
+        roundings = sum(_rounds(x) for stage in kernel.stages for x in walk(stage.exprs))
+        if roundings and all(_rounded_alike(a, b, roundings) for a, b in zip(got, expected)):
             return True
         # A result that cancels is mostly rounding error. Inputs moved by an ulp or so show how much.
         rng = np.random.default_rng(1)
@@ -71,12 +84,27 @@ def _agrees(
     return bool(np.array_equal(got[doubtful], want[doubtful], equal_nan=True))
 
 
-def _rounded_alike(got: NDArray[Any], want: NDArray[Any]) -> bool:
-    """Requantised sums that are all but a tie may round either way, and a residual sum may scale that."""
-    if want.dtype.name not in ("uint8", "int8", "int16"):
+def _rounds(expr: Expr) -> bool:
+    """Whether it takes a float to a whole number. Adding one whose last bit is worth 1 does that."""
+    if not (isinstance(expr, Op) and expr.args[-1].dtype in FLOATS):
+        return False
+    if expr.name == "add":
+        return any(isinstance(x, Const) and 2**23 <= x.value < 2**24 for x in expr.args)
+    return expr.name in ("round", "floor", "ceil") or (expr.name == "cast" and expr.dtype not in FLOATS)
+
+
+def _rounded_alike(got: NDArray[Any], want: NDArray[Any], roundings: int) -> bool:
+    """A fused multiply-add may tip a rare value that is all but a tie, by one step.
+
+    Only where the result is rounded again, as after a residual sum, can that step be scaled up.
+    """
+    if want.dtype.name not in ("uint8", "int8", "uint16", "int16"):
         return False
     gaps = np.abs(got.astype(np.int32) - want)
-    return bool(gaps.max(initial=0) <= 4 and np.count_nonzero(gaps) <= 1 + gaps.size // 2000)
+    # A float32 is out by a few parts in 2**24 of the largest value, which is this share of a step.
+    near_a_tie = 4 * 2**-24 * 256**want.itemsize * roundings
+    most = 2 + 2 * near_a_tie * gaps.size
+    return bool(gaps.max(initial=0) <= (1 if roundings == 1 else 4) and np.count_nonzero(gaps) <= most)
 
 
 def _largest(values: NDArray[Any]) -> float:

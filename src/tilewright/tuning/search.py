@@ -1,12 +1,14 @@
-"""Which candidate to measure next.
+"""Which candidates to measure next.
 
-The analytic estimate is the prior. Its error is modelled as a Gaussian process in which candidates
-that share choices err alike, and the next trial is the one with the greatest expected gain.
+The prior is the analytic estimate, times the learned model's correction. Its error is modelled as a Gaussian
+process in which candidates with like choices err alike. Trials go in turn to the candidate with the
+greatest expected gain, and to the like among those that differ from the best in one choice.
 """
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,69 +16,119 @@ from numpy.typing import NDArray
 from tilewright.ir.choose import Choices
 from tilewright.spaces import Candidate
 
-_CONSIDERED = 400  # candidates of each algorithm, at the start
+Floats: TypeAlias = NDArray[np.float64]
+Correction: TypeAlias = Callable[[Sequence[Candidate]], Floats]  # to add to the logs of their estimates
+
+CONSIDERED = 400  # candidates of each algorithm, at the start
 _HOPELESS = 2.0  # times the best estimate
-_REMEMBERED = 200  # of a task's quickest trials, which bounds the cost of a proposal
+_REMEMBERED = 128  # of a task's quickest trials, which bounds the cost of a proposal
 _ALGORITHM_ERROR, _NOISE = 0.15, 0.025  # standard deviations of a log time
+_DESCENT = 3  # one trial in so many is a step of coordinate descent
 
 
 class Search:
-    def __init__(self, ranked: Iterable[Candidate], uncertainty: float) -> None:
-        self._uncertainty = uncertainty
+    def __init__(self, ranked: Sequence[Candidate], uncertainty: float) -> None:
+        self._uncertainty, self._limit = uncertainty, _HOPELESS * ranked[0].cycles
         self._candidates: dict[str, Candidate] = {}
-        self._times: dict[str, float | None] = {}  # logs, or None for a trial that failed
+        self._times: dict[str, float | None] = {}  # logs, or None for a trial that failed or is under way
+        self._seeds: list[str] = []
+        self._correction: Correction | None = None
+        self._prior = np.zeros(0)
+        self._options = np.zeros((0, 0), int)  # a code for each candidate's option of each choice
+        self._likeness = np.zeros((0, 0))  # of two options, by their codes
         counts: Counter[object] = Counter()
-        ranked = list(ranked)
         for candidate in ranked:
             counts[algorithm := candidate.choices.get("algorithm")] += 1
-            if counts[algorithm] <= _CONSIDERED and candidate.cycles <= _HOPELESS * ranked[0].cycles:
+            if counts[algorithm] <= CONSIDERED:
                 self.add([candidate])
 
     def add(self, candidates: Iterable[Candidate]) -> None:
-        self._candidates |= {_key(candidate.choices): candidate for candidate in candidates}
+        self._candidates |= {key_of(c.choices): c for c in candidates if c.cycles <= self._limit}
+
+    def seed(self, candidates: Sequence[Candidate]) -> None:
+        """These come next, once there is a time to compare them with."""
+        self.add(candidates)
+        self._seeds = [key for c in candidates if (key := key_of(c.choices)) in self._candidates]
+
+    def correct(self, correction: Correction) -> None:
+        self._correction, self._prior = correction, np.zeros(0)
 
     def tell(self, choices: Choices, seconds: float | None) -> None:
-        """A trial's result, or None if it failed."""
-        self._times[_key(choices)] = math.log(seconds) if seconds else None
+        """A trial's result, or None if it failed or has only begun."""
+        self._times[key_of(choices)] = math.log(seconds) if seconds else None
+
+    def leaders(self, count: int) -> list[Choices]:
+        """The quickest so far."""
+        return [self._candidates[key].choices for _, key in self._timed()[:count]]
 
     def propose(self, count: int) -> tuple[list[Choices], float]:
-        """The next choices, best first, and the share of the task's time that the first should save."""
-        candidates = list(self._candidates.values())
-        untried = np.array([key not in self._times for key in self._candidates])
+        """The next choices, and the share of the task's time that the likeliest trial should save."""
+        candidates, places = (
+            list(self._candidates.values()),
+            {key: n for n, key in enumerate(self._candidates)},
+        )
+        untried = np.array([key not in self._times for key in places])
         if not untried.any():
             return [], 0.0
-        timed = sorted(
-            (t, n) for n, key in enumerate(self._candidates) if (t := self._times.get(key)) is not None
-        )
-        if not timed:
+        if not (timed := self._timed()[:_REMEMBERED]):
             return [candidates[n].choices for n in np.flatnonzero(untried)[:count]], 1.0
-        times, known = map(np.array, zip(*timed[:_REMEMBERED]))
-        prior, alike = np.log([max(c.cycles, 1) for c in candidates]), self._covariance(candidates, known)
-        errors = times - prior[known]
-        # Not BLAS for the large product: its threads would spin on through the next measurement.
+        self._catch_up(candidates)
+        known = np.array([places[key] for _, key in timed])
+        errors, alike = np.array([t for t, _ in timed]) - self._prior[known], self._covariance(known)
+        # Not BLAS for the large products: its threads would spin on through the next measurement.
         weights = np.einsum("ck,kl->cl", alike, np.linalg.inv(alike[known] + _NOISE**2 * np.eye(len(known))))
-        mean = prior + errors.mean() + (weights * (errors - errors.mean())).sum(1)
+        mean = self._prior + errors.mean() + (weights * (errors - errors.mean())).sum(1)
         variance = _ALGORITHM_ERROR**2 + self._uncertainty**2 - (weights * alike).sum(1)
-        spread = np.sqrt(variance.clip(1e-9))
-        z = (mean[known].min() - mean) / spread
-        # The expected improvement. The logistic curve is within 0.01 of the normal distribution's.
-        gain = spread * (
-            z / (1 + np.exp(-1.702 * z.clip(-30, 30))) + np.exp(-z * z / 2) / math.sqrt(math.tau)
-        )
-        best = [n for n in np.argsort(-gain, kind="stable") if untried[n]][:count]
-        return [candidates[n].choices for n in best], max(float(gain[best[0]]), 1e-9)
+        beside = (self._options != self._options[known[0]]).sum(1) == 1
+        goal, gains = mean[known].min(), [1e-9]
+        picked: list[int] = []
+        explained: list[Floats] = []
+        while len(picked) < count and untried.any():
+            gain = np.where(untried, _expected_gain(goal - mean, variance), -1)
+            gains.append(gain.max())
+            descends = (len(self._times) + len(picked)) % _DESCENT == _DESCENT - 1
+            seeds = [places[key] for key in self._seeds if untried[places[key]]]
+            n = seeds[0] if seeds else int(np.argmax(gain + 1e3 * (beside & untried & descends)))
+            picked.append(n)
+            untried[n] = False
+            # What this trial will teach is taken as known, or the rest of the heat would be its twins.
+            shared = self._covariance(np.array([n]))[:, 0] - (weights * alike[n]).sum(1)
+            shared -= sum(x * x[n] for x in explained)
+            explained.append(shared / math.sqrt(max(shared[n], 0) + _NOISE**2))
+            variance = variance - explained[-1] ** 2
+        return [candidates[n].choices for n in picked], float(max(gains))
 
-    def _covariance(self, candidates: list[Candidate], known: NDArray[np.intp]) -> NDArray[np.float64]:
-        names = dict.fromkeys(["algorithm", *(name for c in candidates for name in c.choices)])
-        codes: dict[object, int] = {}
-        options = np.array(
-            [[codes.setdefault(c.choices.get(n), len(codes)) for n in names] for c in candidates]
-        )
-        differs = options[:, None] != options[known]
-        return np.asarray(
-            ~differs[..., 0] * _ALGORITHM_ERROR**2 + 0.65 ** differs.sum(-1) * self._uncertainty**2
-        )
+    def _timed(self) -> list[tuple[float, str]]:
+        return sorted((t, key) for key, t in self._times.items() if t is not None and key in self._candidates)
+
+    def _catch_up(self, candidates: list[Candidate]) -> None:
+        if new := candidates[len(self._prior) :]:
+            logs = np.log([max(c.cycles, 1) for c in new])
+            self._prior = np.append(self._prior, logs + (self._correction(new) if self._correction else 0))
+        if len(self._options) < len(candidates):
+            names = dict.fromkeys(["algorithm", *(name for c in candidates for name in c.choices)])
+            codes: dict[object, int] = {}
+            self._options = np.array(
+                [[codes.setdefault(c.choices.get(n), len(codes)) for n in names] for c in candidates]
+            )
+            logs = np.array([math.log(x) if isinstance(x, int) and x > 0 else math.nan for x in codes])
+            self._likeness = 0.55 + 0.3 * np.nan_to_num(np.exp(-np.abs(logs[:, None] - logs)))
+            np.fill_diagonal(self._likeness, 1)
+
+    def _covariance(self, others: NDArray[np.intp]) -> Floats:
+        alike = np.full((len(self._options), len(others)), self._uncertainty**2)
+        for column in self._options.T:
+            alike *= self._likeness[:, column[others]][column]
+        return np.asarray(alike + (self._options[:, :1] == self._options[others, 0]) * _ALGORITHM_ERROR**2)
 
 
-def _key(choices: Choices) -> str:
+def key_of(choices: Choices) -> str:
     return repr(sorted(choices.items()))
+
+
+def _expected_gain(lead: Floats, variance: Floats) -> Floats:
+    spread = np.sqrt(variance.clip(1e-9))
+    z = lead / spread
+    # The logistic curve is within 0.01 of the normal distribution's.
+    below = 1 / (1 + np.exp(-1.702 * z.clip(-30, 30)))
+    return np.asarray(spread * (z * below + np.exp(-z * z / 2) / math.sqrt(math.tau))).clip(-0.5)

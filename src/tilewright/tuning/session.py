@@ -1,72 +1,130 @@
-"""One run of the tuner: its budget, its records file, its worker and its table."""
+"""One run of the tuner: its budget, its records file, its processes and its table."""
 
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 
-from tilewright.errors import InputError
-from tilewright.runtime.host import check_host
-from tilewright.target import Device, Gpu
-from tilewright.target.parse_gpu import check_present
+import numpy as np
+
+from tilewright.errors import InputError, TuningError
 from tilewright.tuning.builder import Builder
-from tilewright.tuning.measure import Measurer
-from tilewright.tuning.records import Record, append_records, read_records
+from tilewright.tuning.finals import Finals
+from tilewright.tuning.heats import Referee
+from tilewright.tuning.learned import Experience
+from tilewright.tuning.progress import Progress
+from tilewright.tuning.records import Path, Record, append_records, read_records
+from tilewright.tuning.rig import LocalRig, Rig
 from tilewright.tuning.table import progress_table
-from tilewright.tuning.task import Task
-from tilewright.tuning.tuner import Progress, tune_tasks
+from tilewright.tuning.task import Task, by_task
+from tilewright.tuning.tuner import Tuner
 
 DEFAULT_SECONDS = 60.0
+_FINALS_SHARE = 0.4  # of the time, at most
 
 
-def check_measurable(target: Device) -> None:
-    """Raise unless this machine can run what is built for the target."""
-    if isinstance(target, Gpu):
-        check_present(target)
-    else:
-        check_host(target.triple, target.required_features)
+@dataclass(frozen=True)
+class Budget:
+    seconds: float | None = None
+    trials: int | None = None
+    start: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        for name, amount in (("seconds", self.seconds), ("trials", self.trials)):
+            if amount is not None and not (isinstance(amount, int | float) and amount > 0):
+                raise InputError(f"{name} must be a number above 0, not {amount!r}.")
+
+    @property
+    def length(self) -> float:
+        return self.seconds or (math.inf if self.trials else DEFAULT_SECONDS)
 
 
 def run_tuning(
     tasks: Sequence[Task],
-    path: str | os.PathLike[str],
-    seconds: float | None = None,
-    trials: int | None = None,
+    path: Path,
+    budget: Budget,
+    *,
+    rig: Rig | None = None,
+    chosen: Iterable[int] | None = None,
+    finals: Finals | None = None,
+    cold_bytes: int = 0,
     quiet: bool = False,
     on_trial: Callable[[Record], object] | None = None,
-    weight_bytes: int = 0,
-    start: float | None = None,
 ) -> None:
-    """`weight_bytes` of other weights pass through the cache between a kernel's runs.
+    """Tune the tasks with the `chosen` numbers, or all, on `rig` or else on this machine.
 
-    `seconds` count from `start`, on the monotonic clock, or else from now.
+    `cold_bytes` of other weights pass through the cache between a kernel's runs.
     """
-    for name, budget in (("seconds", seconds), ("trials", trials)):
-        if budget is not None and not (isinstance(budget, int | float) and budget > 0):
-            raise InputError(f"{name} must be a number above 0, not {budget!r}.")
-    deadline = (start or time.monotonic()) + (seconds or (math.inf if trials else DEFAULT_SECONDS))
-    for target in {task.target for task in tasks}:
-        check_measurable(target)
-    is_new = isinstance(path, str | os.PathLike) and not os.path.exists(path)
-    earlier = [] if is_new else read_records(path)
-    append_records(path, [])
-    if not tasks:
-        return
-    progress = [Progress.resume(task, earlier) for task in tasks]
+    numbers = _numbers(chosen, len(tasks))
+    with ExitStack() as stack:
+        if tasks:
+            rig = rig or stack.enter_context(closing(LocalRig(tasks[0].target)))
+        is_new = isinstance(path, str | os.PathLike) and not os.path.exists(path)
+        records = [] if is_new else read_records(path)
+        append_records(path, [])
+        if not (rig and tasks):
+            return
+        builder, earlier = stack.enter_context(closing(Builder(rig.device))), by_task(records)
+        progress = [Progress(tasks[number], earlier, number) for number in numbers]
+        table = stack.enter_context(progress_table(progress, quiet))
 
-    def more(count: int) -> bool:
-        return count == 0 or (count < (trials or math.inf) and time.monotonic() < deadline)
+        def report(current: Progress, record: Record) -> None:
+            table.draw(current)
+            if on_trial and record.kind == "trial":
+                on_trial(record)
 
-    with (
-        closing(Builder()) as builder,
-        closing(Measurer(weight_bytes)) as measurer,
-        progress_table(progress, quiet) as draw,
-    ):
+        def deadline() -> float:
+            kept = min(finals.seconds(progress), _FINALS_SHARE * budget.length) if finals else 0
+            return budget.start + budget.length - kept
 
-        def report(current: Progress) -> None:
-            draw(current)
-            if on_trial and current.latest:
-                on_trial(current.latest)
+        here = rig.device.device, rig.device.threads
+        experience = Experience(record for record in records if (record.device, record.threads) == here)
+        tuner = Tuner(progress, builder, Referee(rig, cold_bytes), experience, path, report)
+        tuner.search(budget.trials or math.inf, deadline)
+        _report_failures(progress)
+        elapsed = time.monotonic() - budget.start
+        if not any(p.queue for p in progress):
+            table.notes.append("Every promising candidate has been tried.")
+        elif not budget.trials and time.monotonic() < deadline():
+            table.notes.append("Stopped early: no task is likely to save much more.")
+        elif all(len(p.trials) < 2 for p in progress):
+            table.notes.append("No alternative has been tried yet. Tune again, for longer, to carry on.")
+        if finals:
+            table.notes.append(finals.hold(tuner, elapsed, budget.length - elapsed))
 
-        tune_tasks(progress, builder, measurer, path, more, report)
+
+def _numbers(chosen: Iterable[int] | None, count: int) -> list[int]:
+    if chosen is None:
+        return list(range(count))
+    found = set[int]()
+    for number in chosen if isinstance(chosen, Iterable) else [None]:
+        if isinstance(number, bool) or not isinstance(number, int | np.integer):
+            raise InputError(f"tasks must be a list of numbers, such as [0, 2, 3], not {chosen!r}.")
+        if not 0 <= int(number) < count:
+            known = f"The tasks are 0 to {count - 1}" if count else "The model has none"
+            raise InputError(
+                f"there is no task {number}. {known}: `tilewright tune --tasks list` shows them."
+            )
+        found.add(int(number))
+    if not found:
+        raise InputError("tasks is empty. Name some by number, or leave it out to tune them all.")
+    return sorted(found)
+
+
+def _report_failures(progress: Sequence[Progress]) -> None:
+    reasons = {
+        p: "; ".join(sorted({record.failure for record in p.trials if record.failure})[:3])
+        for p in progress
+        if not p.best and p.trials
+    }
+    if reasons and not any(p.best for p in progress):
+        shown = "; ".join(sorted(set(reasons.values()))[:3])
+        raise TuningError(f"every trial failed ({shown}). It still compiles untuned.")
+    for p, why in reasons.items():
+        warnings.warn(
+            f"every trial of task {p.number}, {p.task.title}, failed ({why}). It keeps its default schedule.",
+            stacklevel=4,
+        )

@@ -1,8 +1,10 @@
 """Show tuning as it goes: a live table on a terminal, and plain lines anywhere else."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 from rich.console import Console, Group
@@ -10,25 +12,32 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from tilewright.tuning.progress import Progress
 from tilewright.tuning.records import Record
-from tilewright.tuning.tuner import Progress
 
 _PLAIN_INTERVAL = 5.0  # seconds between lines
 
 
+@dataclass
+class Display:
+    draw: Callable[[Progress], None]  # it draws only when this is called, so never during a measurement
+    notes: list[str]  # lines to end with
+
+
 @contextmanager
-def progress_table(tasks: Sequence[Progress], quiet: bool) -> Iterator[Callable[[Progress], None]]:
-    """Yields the function to call after each trial. It draws only then, so never during a measurement."""
+def progress_table(tasks: Sequence[Progress], quiet: bool) -> Iterator[Display]:
     console, start = Console(stderr=True, quiet=quiet, highlight=False), time.monotonic()
     if not console.is_terminal:
         console.width = max(console.width, 120)
-    last_line = start
+    last_line, notes = start, list[str]()
 
     def summary() -> str:
         timed = [(p.task.uses, p.first.seconds, p.best.seconds) for p in tasks if p.first and p.best]
         before, after = (sum(row[0] * (row[column] or 0) for row in timed) * 1e3 for column in (1, 2))
+        kinds = sum((p.failures for p in tasks), Counter[str]()).most_common()
+        failed = f" (failed: {', '.join(f'{count} {kind}' for kind, count in kinds)})" * bool(kinds)
         return (
-            f"{time.monotonic() - start:.0f} s, {sum(p.trials for p in tasks)} trials. "
+            f"{time.monotonic() - start:.0f} s, {sum(len(p.trials) for p in tasks)} trials{failed}. "
             f"{len(timed)} of {len(tasks)} tasks timed: {before:.4g} ms untuned, {after:.4g} ms now"
         )
 
@@ -44,15 +53,13 @@ def progress_table(tasks: Sequence[Progress], quiet: bool) -> Iterator[Callable[
     try:
         if console.is_terminal:
             with Live(console=console, auto_refresh=False, transient=True) as live:
-                yield partial(draw, live)
+                yield Display(partial(draw, live), notes)
         else:
-            yield plain
+            yield Display(plain, notes)
     finally:
         console.print(_table(tasks, None, len(tasks)), Text(summary()))
-        if not any(p.queue for p in tasks):
-            console.print("Every promising candidate has been tried.")
-        elif all(p.trials < 2 for p in tasks):
-            console.print("No alternative has been tried yet. Tune again, for longer, to carry on.")
+        for note in filter(None, notes):
+            console.print(Text(note))
 
 
 def _table(tasks: Sequence[Progress], current: Progress | None, height: int) -> Table:
@@ -62,8 +69,9 @@ def _table(tasks: Sequence[Progress], current: Progress | None, height: int) -> 
     for heading in ("uses", "trials", "GFLOP/s", "best", "algorithm"):
         table.add_column(heading, justify="right", no_wrap=True)
     first = max(0, tasks.index(current) + 1 - max(height, 1)) if current else 0
-    for number, p in list(enumerate(tasks))[first : first + max(height, 1)]:
-        cells = [number, p.task.title, p.task.uses, p.trials, _rate(p, p.latest), _rate(p, p.best)]
+    for p in tasks[first : first + max(height, 1)]:
+        latest = p.trials[-1] if p.trials else None
+        cells = [p.number, p.task.title, p.task.uses, len(p.trials), _rate(p, latest), _rate(p, p.best)]
         cells.append(p.best.choices.get("algorithm", "") if p.best else "")
         table.add_row(*(Text(str(cell)) for cell in cells), style="bold" if p is current else None)
     if len(tasks) > height:

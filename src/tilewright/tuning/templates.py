@@ -1,5 +1,6 @@
 """Tasks whose space is a function that schedules a kernel, calling `choose` where it would guess."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,11 +9,13 @@ from random import Random
 from tilewright.errors import ScheduleError, TuningError
 from tilewright.ir.choose import Choices, Choose, Chooser
 from tilewright.ir.index import Var
+from tilewright.ir.stage import Stage
 from tilewright.lower import lower_for_gpu
 from tilewright.schedule import Schedule
 from tilewright.spaces import Candidate
 from tilewright.target import Device, Gpu
-from tilewright.tuning.task import Task, count_flops
+from tilewright.tuning.search import key_of
+from tilewright.tuning.task import Task
 
 _FIRST_SAMPLES = 40
 _MOST_SAMPLES = 2000  # in search of one point that is valid
@@ -30,23 +33,34 @@ class TemplateTask(Task):
 
     def __post_init__(self) -> None:
         self.title, self.uncertainty = self.title or self.key, 0.6
-        self._random, self._refusal = Random(0), ""
-        self._seen: set[str] = set()
+        self._refusal = ""
 
     @cached_property
     def candidates(self) -> Sequence[Candidate]:
-        found = [*self._visit(Chooser()), *self.more_candidates({}, _FIRST_SAMPLES)]
-        for _ in range(_MOST_SAMPLES // _FIRST_SAMPLES):
-            found = found or list(self.more_candidates({}, _FIRST_SAMPLES))
+        random, found = Random(0), {}
+        for attempt in range(_MOST_SAMPLES):
+            if point := self._visit(Chooser(random=random if attempt else None)):
+                found[key_of(point.choices)] = point
+            if found and attempt >= _FIRST_SAMPLES:
+                break
         if not found:
             raise TuningError(
                 f"no point in the space of {self.title} is valid. One refusal was: {self._refusal}"
             )
-        return found
+        return list(found.values())
 
     @cached_property
-    def flops(self) -> int:
-        return count_flops(self.schedule(self.candidates[0].choices).plan.kernel.stages, self.sizes)
+    def work(self) -> tuple[Sequence[Stage], Mapping[Var, int]]:
+        return self.schedule(self.candidates[0].choices).plan.kernel.stages, self.sizes
+
+    @property
+    def is_large(self) -> bool:
+        return True
+
+    def point(self, chooser: Chooser) -> Candidate | None:
+        if found := self._visit(chooser):
+            self._by_choices[key_of(found.choices)] = found
+        return found
 
     def schedule(self, choices: Choices, report: bool = False) -> Schedule:
         """With no choices: the first options or, if they are refused, the first point found that is not."""
@@ -61,16 +75,6 @@ class TemplateTask(Task):
             self.report_missed(chooser)
         return s
 
-    def more_candidates(self, best: Choices, attempts: int) -> Sequence[Candidate]:
-        found = []
-        for attempt in range(attempts):
-            changed = (
-                self._random.sample(list(best), min(len(best), 1 + attempt % 2)) if attempt % 4 else best
-            )
-            kept = {name: option for name, option in best.items() if name not in changed}
-            found += self._visit(Chooser(kept, random=self._random))
-        return found
-
     def _within_limits(self, chooser: Chooser) -> Schedule:
         """Only lowering knows how much of a GPU a schedule takes."""
         s = self.make(chooser)
@@ -78,16 +82,14 @@ class TemplateTask(Task):
             lower_for_gpu(s.plan, self.target)
         return s
 
-    def _visit(self, chooser: Chooser) -> list[Candidate]:
+    def _visit(self, chooser: Chooser) -> Candidate | None:
+        """All that is known of a point's cost is that options come best first."""
         try:
             self._within_limits(chooser)
         except ScheduleError as error:
             self._refusal = self._refusal or str(error)
-            return []
-        if (point := repr(chooser.taken)) in self._seen:
-            return []
-        self._seen.add(point)
-        return [Candidate(chooser.taken, 1 + 0.05 * chooser.depth)]
+            return None
+        return Candidate(chooser.taken, 1000 * (2 - math.exp(-0.05 * chooser.depth)))
 
 
 @dataclass(eq=False)
@@ -103,8 +105,7 @@ class RankedTask(TemplateTask):
     def candidates(self) -> Sequence[Candidate]:
         return self.rank()
 
-    def more_candidates(self, best: Choices, attempts: int) -> Sequence[Candidate]:
-        return ()
+    is_large, point = Task.is_large, Task.point
 
     def _within_limits(self, chooser: Chooser) -> Schedule:
         """Our own spaces keep to them by construction."""

@@ -1,141 +1,124 @@
-"""The tuning loop: give each trial to the task that can still save the most for its cost."""
+"""The tuning loop: give each heat to the task that can still save the most for its cost."""
 
 from __future__ import annotations
 
 import math
-import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
 
-from tilewright.errors import ScheduleError, TargetError, TuningError, UnsupportedError
-from tilewright.ir.choose import Choices
+from tilewright.errors import TuningError
 from tilewright.target import Gpu
-from tilewright.tuning.builder import Builder, Built, depth
-from tilewright.tuning.measure import Measurer, TrialFailure, failure_of
-from tilewright.tuning.records import Record, append_records
-from tilewright.tuning.search import Search
-from tilewright.tuning.task import Task
+from tilewright.tuning.builder import Builder, Built
+from tilewright.tuning.heats import Best, Referee
+from tilewright.tuning.learned import Experience
+from tilewright.tuning.progress import HEAT, Progress
+from tilewright.tuning.records import Path, Record, append_records
 
-_FIRST_LOOK, _SECOND_LOOK = 0.02, 0.08  # seconds of racing
-_CLEAR_WIN = 0.985  # a challenger must be this fast in both looks, or noise would pick the winners
-_NEW_POINTS = (8, 200)  # sampled after each trial, and before a space is taken to be exhausted
-_LIKELY_TASKS = 4  # whose next candidates are built ahead
-_GPU_UNCERTAINTY = 0.3  # one estimate serves every vendor's devices
-_MOST_FAILURES = 5  # before a task with no good trial is left with its default
+_WORTH_A_TRIAL = 1e-4  # of the whole time: what a trial must be expected to save
 
 
-@dataclass(eq=False)
-class Progress:
-    """How far one task has come."""
+@dataclass(frozen=True)
+class _Heat:
+    progress: Progress
+    entrants: list[Built]
+    start: float
 
-    task: Task
-    search: Search
-    best: Record | None = None
-    latest: Record | None = None
-    first: Record | None = None  # the earliest that was checked, which is the default's unless that failed
-    trials: int = 0  # earlier runs' included
-    failures: int = 0
-    losses: int = 0  # trials since the last win
-    trial_seconds: float = 0.3
-    built: Built | None = None  # the best record's kernel
-    queue: list[Choices] = field(
-        default_factory=list
-    )  # its next trials, kept once picked, as they may be built
-    gain: float = 0  # the share of its time that a trial is expected to save
 
-    @staticmethod
-    def resume(task: Task, records: Sequence[Record]) -> Progress:
-        uncertainty = max(task.uncertainty, _GPU_UNCERTAINTY * isinstance(task.target, Gpu))
-        progress = Progress(task, Search(task.candidates, uncertainty), task.best(records))
-        for record in task.own(records):
-            progress.note(record)
+@dataclass(frozen=True)
+class Tuner:
+    tasks: Sequence[Progress]
+    builder: Builder
+    referee: Referee
+    experience: Experience
+    path: Path
+    report: Callable[[Progress, Record], None]
+
+    def search(self, trials: float, deadline: Callable[[], float]) -> None:
+        """Until there have been so many trials, or the deadline. With no limit on trials, it stops early."""
+        rig, device = self.referee.rig, self.referee.rig.device
+        # A CPU must be left idle while it is timed, and OpenCL's device may be this one.
+        room = rig.slots + (rig.remote or (isinstance(device, Gpu) and bool(device.arch)))
+        flying: dict[Future[list[Record]], _Heat] = {}
+        pool, begun = ThreadPoolExecutor(room), 0
+        for progress in self.tasks:
+            progress.look_ahead()
+        try:
+            while True:
+                is_open = begun < trials and (not begun or time.monotonic() < deadline())
+                if is_open and len(flying) < room and (current := self._neediest(trials == math.inf)):
+                    most = min(HEAT, trials - begun, (deadline() - time.monotonic()) / current.trial_seconds)
+                    count, heat = self._prepare(current, max(int(most), 1))
+                    begun += count
+                    if heat.entrants:
+                        best = self.best_of(current)
+                        flying[pool.submit(self.referee.heat, current.task, best, heat.entrants)] = heat
+                    if not heat.entrants or (room > 1 and current.best):
+                        current.look_ahead()
+                    ended = [future for future in flying if future.done()]
+                elif flying:
+                    ended = list(wait(flying, return_when=FIRST_COMPLETED).done)
+                else:
+                    return
+                for future in ended:
+                    self._conclude(flying.pop(future), future.result())
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            for future in flying:  # that ended while another failed, or Ctrl-C came
+                if future.done() and not future.cancelled() and not future.exception():
+                    append_records(self.path, future.result())
+
+    def keep(self, progress: Progress, records: Sequence[Record], entrants: Sequence[Built] = ()) -> None:
+        append_records(self.path, records)
+        self.experience.add(records)
+        for record in records:
+            progress.note(record, next((x for x in entrants if x.choices == record.choices), None))
+        for record in records:
+            self.report(progress, record)
+
+    def best_of(self, progress: Progress) -> Best | None:
+        if not progress.best:
+            return None
+        built = progress.built or self.builder.build(progress.task, [progress.best.choices])[0]
+        if not isinstance(built, Built):
+            raise TuningError(
+                f"the best record of {progress.task.title} no longer builds ({built}). "
+                "If its space has changed, tune into a new file."
+            )
+        progress.built = built
+        return Best(built, progress.seconds)
+
+    def _neediest(self, may_stop: bool) -> Progress | None:
+        """Tasks that have no time yet come first, the largest first."""
+        if untimed := [p for p in self.tasks if p.saving == math.inf]:
+            return max(untimed, key=lambda p: p.task.candidates[0].cycles * p.task.uses)
+        least = may_stop * _WORTH_A_TRIAL * sum(p.seconds * p.task.uses for p in self.tasks)
+        worthy = [p for p in self.tasks if p.saving > least]
+        return max(worthy, key=lambda p: p.saving / p.trial_seconds, default=None)
+
+    def _prepare(self, progress: Progress, most: int) -> tuple[int, _Heat]:
+        """Build a task's next candidates. Gives their number, with those that could not be built."""
+        if progress.best and self.experience.refit():
+            for other in self.tasks:
+                other.search.correct(self.experience.correction(other.task))
+                if other.queue:
+                    other.look_ahead()
+        if len(progress.trials) == 1 and (seeds := self.experience.seeds(progress.task)):
+            progress.search.seed(seeds)
+            progress.look_ahead()
+        start, wanted = time.monotonic(), progress.take(most)
+        found = self.builder.build(progress.task, wanted)
+        progress.build_seconds = (time.monotonic() - start) / len(wanted)
+        for choices, failure in zip(wanted, found):
+            if not isinstance(failure, Built):
+                self.keep(progress, [replace(progress.task.record(choices), failure=str(failure))])
+        return len(wanted), _Heat(progress, [x for x in found if isinstance(x, Built)], start)
+
+    def _conclude(self, heat: _Heat, records: Sequence[Record]) -> None:
+        progress = heat.progress
+        self.keep(progress, records, heat.entrants)
         progress.look_ahead()
-        return progress
-
-    def note(self, record: Record) -> None:
-        self.search.tell(record.choices, record.seconds)
-        self.first = self.first or (record if record.checked else None)
-        self.trials += 1
-
-    def look_ahead(self) -> None:
-        count = depth(self.task.target)
-        for attempts in _NEW_POINTS:
-            self.search.add(self.task.more_candidates(self.best.choices if self.best else {}, attempts))
-            proposed, self.gain = self.search.propose(count)
-            self.queue = [*self.queue, *(c for c in proposed if c not in self.queue)][:count]
-            if self.queue:
-                return
-
-    @property
-    def promise(self) -> tuple[float, float]:
-        """Seconds of each inference that a second of tuning should save. Unmeasured tasks come first."""
-        if not self.queue or (not self.best and self.failures >= _MOST_FAILURES):
-            return 0, 0
-        if not self.best or not self.best.seconds:
-            return math.inf, self.task.candidates[0].cycles * self.task.uses
-        saving = self.gain * self.best.seconds * self.task.uses
-        return saving / self.trial_seconds / (1 + self.losses / 2), 0
-
-
-def tune_tasks(
-    tasks: Sequence[Progress],
-    builder: Builder,
-    measurer: Measurer,
-    path: str | os.PathLike[str],
-    more: Callable[[int], bool],
-    report: Callable[[Progress], None],
-) -> None:
-    """Run trials while `more(trials so far)`, appending each one's record."""
-    count = 0
-    while more(count) and (current := max(tasks, key=lambda p: p.promise)).promise[0]:
-        start = time.perf_counter()
-        if depth(current.task.target) > 1:
-            _build_ahead(tasks, builder)
-        current.latest = record = _trial(current, current.queue.pop(0), builder, measurer)
-        append_records(path, [record])
-        current.note(record)
-        current.look_ahead()
-        current.trial_seconds += (time.perf_counter() - start - current.trial_seconds) / 2
-        current.failures += record.failure is not None
-        current.losses = 0 if record.checked else current.losses + 1
-        count += 1
-        report(current)
-    if count and not any(progress.best for progress in tasks):
-        reasons = sorted({p.latest.failure for p in tasks if p.latest and p.latest.failure})
-        raise TuningError(f"every trial failed ({'; '.join(reasons)}). It still compiles untuned.")
-
-
-def _build_ahead(tasks: Sequence[Progress], builder: Builder) -> None:
-    likely = sorted((p for p in tasks if p.promise[0]), key=lambda p: p.promise, reverse=True)[:_LIKELY_TASKS]
-    upcoming = [(turn, p.task, choices) for p in likely for turn, choices in enumerate(p.queue)]
-    for turn, task, choices in sorted(upcoming, key=lambda entry: entry[0]):
-        # Until every task has its first trial, no second one is near.
-        if not turn or all(p.best for p in likely):
-            with suppress(ScheduleError):  # its trial reports that
-                builder.start(task, choices)
-
-
-def _trial(progress: Progress, choices: Choices, builder: Builder, measurer: Measurer) -> Record:
-    task, best = progress.task, progress.best
-    record = Record(task.key, task.target.device, task.target.threads, choices, sizes=task.measured_at)
-    try:
-        built = builder.build(task, choices)
-    except (ScheduleError, TargetError, UnsupportedError) as error:  # what only lowering or a compiler knows
-        return replace(record, failure=failure_of(error))
-    if best and not progress.built:
-        progress.built = builder.build(task, best.choices)
-    try:
-        seconds, ratio = measurer.race(built, progress.built, _FIRST_LOOK)
-        if best and best.seconds:
-            if ratio < _CLEAR_WIN:
-                ratio = measurer.race(built, progress.built, _SECOND_LOOK)[1]
-            seconds = best.seconds * ratio
-            if ratio >= _CLEAR_WIN:
-                return replace(record, seconds=seconds)
-        measurer.check(built)
-    except TrialFailure as failure:
-        return replace(record, failure=str(failure))
-    progress.best, progress.built = replace(record, seconds=seconds, checked=True), built
-    return progress.best
+        progress.trial_seconds += (
+            (time.monotonic() - heat.start) / len(records) - progress.trial_seconds
+        ) / 2

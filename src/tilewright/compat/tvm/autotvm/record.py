@@ -9,6 +9,7 @@ from tilewright.compat.tvm.autotvm.task import DispatchContext, Task
 from tilewright.compat.tvm.gaps import lacking
 from tilewright.ir.choose import Choices
 from tilewright.tuning.records import append_records, read_records
+from tilewright.tuning.task import by_task
 
 Path: TypeAlias = str | os.PathLike[str]
 
@@ -16,7 +17,7 @@ Path: TypeAlias = str | os.PathLike[str]
 class ApplyHistoryBest(DispatchContext):
     def __init__(self, records: Path | Iterable[Path] | None) -> None:
         paths = [records] if isinstance(records, str | os.PathLike) else records or []
-        self._records = [record for path in paths for record in read_records(path)]
+        self._records = by_task(record for path in paths for record in read_records(path))
 
     def choices(self, task: Task) -> Choices | None:
         return task.native.recorded(self._records)

@@ -12,8 +12,9 @@ from tilewright.compat.tvm.autotvm.measure import MeasureInput, MeasureResult
 from tilewright.compat.tvm.autotvm.space import ConfigSpace
 from tilewright.compat.tvm.autotvm.task import Task
 from tilewright.compat.tvm.gaps import warn_unused
-from tilewright.tuning.records import Record, read_records
-from tilewright.tuning.session import run_tuning
+from tilewright.tuning.records import Record
+from tilewright.tuning.session import Budget, run_tuning
+from tilewright.tuning.task import read_by_task
 
 _RUNTIME_ERROR = 4  # TVM's number for a candidate that failed as it ran
 
@@ -56,9 +57,9 @@ class Tuner:
 
         with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_NoProgress):
             path = log.path if log else os.path.join(folder, "records.jsonl")
-            if os.path.exists(path) and (earlier := self.task.native.best(read_records(path))):
+            if os.path.exists(path) and (earlier := self.task.native.best(read_by_task(path))):
                 self._take(earlier)
-            run_tuning([self.task.native], path, trials=n_trial, quiet=True, on_trial=on_trial)
+            run_tuning([self.task.native], path, Budget(trials=n_trial), quiet=True, on_trial=on_trial)
 
     def _take(self, best: Record) -> None:
         self.best_config = self.task.config(best.choices)

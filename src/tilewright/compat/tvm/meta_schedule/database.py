@@ -12,6 +12,7 @@ from tilewright.compat.tvm.target import Spelling, Target
 from tilewright.errors import TuningError
 from tilewright.kernels import kernel_task
 from tilewright.tuning.records import read_records
+from tilewright.tuning.task import read_by_task
 
 
 class JSONDatabase:
@@ -29,13 +30,13 @@ class JSONDatabase:
         )
 
     def __len__(self) -> int:
-        return len(read_records(self.path))
+        return sum(record.kind == "trial" for record in read_records(self.path))
 
     def query_schedule(
         self, mod: PrimFunc | IRModule, target: Spelling, workload_name: str = "main"
     ) -> tir.Schedule:
         """Where TVM gives None for want of a record, this warns and gives the automatic schedule."""
-        device, records, functions = Target(target).native, read_records(self.path), {}
+        device, records, functions = Target(target).native, read_by_task(self.path), {}
         for name, function in as_module(mod).functions.items():
             task = kernel_task(function.tensors, device, None, None)
             if (choices := task.recorded(records)) is None:

@@ -11,7 +11,8 @@ from tilewright.compat.tvm.meta_schedule.database import JSONDatabase
 from tilewright.compat.tvm.target import Spelling, Target
 from tilewright.errors import InputError
 from tilewright.kernels import kernel_task
-from tilewright.tuning.session import run_tuning
+from tilewright.tuning.finals import Rematch
+from tilewright.tuning.session import Budget, run_tuning
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def tune_tir(
 ) -> JSONDatabase | tir.Schedule:
     """Returns the database or, given a `config` as in TVM 0.9, the best schedule.
 
-    The search learns from each trial before it picks the next, so no batch of `num_trials_per_iter` forms.
+    The search picks a few trials at a time, so no batch of `num_trials_per_iter` forms.
     """
     if config:
         max_trials_global, max_trials_per_task = config.max_trials_global, config.max_trials_per_task
@@ -54,7 +55,8 @@ def tune_tir(
         if function.draft and not function.draft.is_blank:
             warn(f"tune_tir starts from the formulas of {name!r}, and does not keep its directives.")
         trials = min(math.ceil(max_trials_global / len(functions)), max_trials_per_task or max_trials_global)
-        run_tuning([kernel_task(function.tensors, device, None, None)], store.path, trials=trials, quiet=True)
+        task = kernel_task(function.tensors, device, None, None)
+        run_tuning([task], store.path, Budget(trials=trials), finals=Rematch(), quiet=True)
     return store.query_schedule(mod, target) if config else store
 
 

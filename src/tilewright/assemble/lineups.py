@@ -1,0 +1,54 @@
+"""A model's choices as decisions, and as the whole programs that tuning's last races need."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from concurrent.futures import Future
+
+import numpy as np
+
+from tilewright.assemble import link
+from tilewright.assemble.steps import Decision, Lowered, lower_model
+from tilewright.graph.group import Group
+from tilewright.graph.partition import Partition
+from tilewright.ir.choose import Choices, Chooser
+from tilewright.ir.expr import FLOATS
+from tilewright.ir.index import typical
+from tilewright.runtime.program import RUN_NUMBER
+from tilewright.spaces import pick
+from tilewright.target import Device
+from tilewright.tuning.finals import Entry, Lineup, ModelRace
+from tilewright.tuning.model_tasks import ModelTask
+from tilewright.tuning.task import Task
+
+
+def decide(tasks: Sequence[ModelTask], wanted: Mapping[Task, Choices | None]) -> dict[Group, Decision]:
+    found: dict[Group, Decision] = {}
+    for task in tasks:
+        choices = pick(task.candidates, chooser := Chooser(wanted.get(task) or {}))
+        # A record of the default gives just what no record does.
+        found |= dict.fromkeys(task.groups, Decision(choices, measured=choices != task.candidates[0].choices))
+        task.report_missed(chooser)
+    return found
+
+
+def model_race(model: Partition, tasks: Sequence[ModelTask], device: Device) -> ModelRace:
+    numbers = {group: number for number, group in enumerate(model.groups)}
+    copies = {group.output: number for group, number in numbers.items() if not group.anchor}
+    kernels: dict[Task, list[int]] = {task: [numbers[group] for group in task.groups] for task in tasks}
+    conversions: dict[Task, list[int]] = {
+        task: [copies[x] for group in task.groups for x in group.inputs if x in copies] for task in tasks
+    }
+    kept: dict[Hashable, Future[Lowered]] = {}
+
+    def build(lineup: Lineup) -> Entry:
+        steps = lower_model(model, decide(tasks, lineup), device, kept)
+        return Entry(link(model.graph, steps, device), kernels, conversions)
+
+    # Integers are 1, which is valid as an index, a mask or a count.
+    rng, shapes = np.random.default_rng(0), {x: [*map(typical, x.shape)] for x in model.graph.inputs}
+    feeds = {
+        x.name: np.asarray(rng.random(shape, np.float32) if x.dtype in FLOATS else np.ones(shape), x.dtype)
+        for x, shape in shapes.items()
+        if x.name != RUN_NUMBER
+    }
+    weights = {x: x.data.nbytes for group in model.groups for x in group.inputs if x.data is not None}
+    return ModelRace(build, feeds, sum(weights.values()))

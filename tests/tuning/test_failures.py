@@ -1,0 +1,184 @@
+"""Kernels that crash, hang or lie, and processes that are killed: no finished trial is lost."""
+
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing
+
+import pytest
+from small_models import assert_right, classifier, convolution
+
+import tilewright as tw
+from tilewright.codegen import CpuCode, compile_object
+from tilewright.driver import Options, lower_source
+from tilewright.runtime import ENTRY
+from tilewright.target import parse_target
+from tilewright.tuning import builder, heats
+from tilewright.tuning.child import Child
+from tilewright.tuning.jobs import Race
+from tilewright.tuning.records import read_records
+from tilewright.tuning.rig import LocalRig
+
+MODEL, FEEDS = convolution(16, 6)
+SABOTAGE = {
+    "crash": "call void @llvm.trap()\nunreachable",
+    "hang": "br label %again\nagain:\nbr label %again",
+    "wrong answer": "ret i32 0",  # which is also quicker than any right kernel
+}
+# Hundreds of points, which are all the same kernel. A shell may have had us ignore SIGINT.
+ENDLESS = """
+import signal, sys, tilewright as tw
+signal.signal(signal.SIGINT, signal.default_int_handler)
+x = tw.te.placeholder((64,), name="x")
+def space(s, target, choose):
+    choose("n", range(1, 500))
+y = tw.te.compute((64,), lambda i: x[i] + 1, "y")
+tw.tune([x, y], space=space, records=sys.argv[1], trials=int(sys.argv[2]), threads=1, quiet=True)
+"""
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "records.jsonl"
+
+
+def trials_in(path):
+    return [record for record in read_records(path) if record.kind == "trial"]
+
+
+def tune(path, trials, model=MODEL, quiet=True):
+    tw.tune(model, records=path, trials=trials, threads=1, quiet=quiet, winograd=False)
+    return trials_in(path)
+
+
+def spoilt(program, kind):
+    text = f"declare void @llvm.trap()\ndefine i32 @{ENTRY}() {{\n{SABOTAGE[kind]}\n}}"
+    return dataclasses.replace(program, objects=(compile_object(text, parse_target()),))
+
+
+def sabotage(monkeypatch, kind, numbers):
+    """Give the candidates that are built in these turns an entry function that misbehaves."""
+    real, turns = CpuCode.program, iter(range(10**6))
+    monkeypatch.setattr(
+        CpuCode, "program", lambda *a: spoilt(real(*a), kind) if next(turns) in numbers else real(*a)
+    )
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def children_of(pid):
+    listed = subprocess.run(["ps", "-A", "-o", "pid=,ppid="], capture_output=True, text=True).stdout
+    return [int(line.split()[0]) for line in listed.splitlines() if int(line.split()[1]) == pid]
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
+    return state.strip()[:1] not in ("", "Z")
+
+
+@pytest.mark.parametrize("kind", SABOTAGE)
+def test_a_bad_challenger_costs_one_trial_and_never_wins(path, monkeypatch, capsys, kind):
+    sabotage(monkeypatch, kind, [2])
+    monkeypatch.setattr(heats, "_LEAST_PATIENCE", 2.0 if kind == "hang" else 60.0)
+    trials = tune(path, 4, quiet=False)
+    (bad,) = (record for record in trials if record.failure)
+    assert len(trials) == 4 and bad.failure.startswith(kind) and not bad.checked and not bad.seconds
+    assert all(record.choices != bad.choices for record in read_records(path) if record.checked)
+    assert f"4 trials (failed: 1 {kind})" in capsys.readouterr().err
+    assert_right(tw.compile(MODEL, records=path, threads=1), MODEL, FEEDS)
+
+
+def test_a_default_that_fails_gives_way_to_the_next(path, monkeypatch):
+    sabotage(monkeypatch, "wrong answer", [0])
+    bad, good = tune(path, 2)
+    assert bad.failure == "wrong answer" and good.checked
+    assert [record.choices for record in read_records(path) if record.checked] == [good.choices]
+
+
+def test_llvm_ending_its_process_costs_one_trial(path, monkeypatch):
+    real, turns = Child.ask, iter([True])
+
+    def ask(child, request, patience):
+        aborts = getattr(request, "func", None) is builder.compile_object and next(turns, False)
+        return real(child, os.abort if aborts else request, patience)
+
+    monkeypatch.setattr(Child, "ask", ask)
+    bad, good = tune(path, 2)
+    assert bad.failure.startswith("crash") and bad.failure.endswith("while compiling") and good.checked
+
+
+def test_a_task_with_no_good_trial_keeps_its_default_and_the_others_go_on(path, monkeypatch):
+    sabotage(monkeypatch, "wrong answer", range(5))
+    (model, feeds), said = classifier(), []
+    with pytest.warns(
+        UserWarning, match=r"every trial of task \d, conv.*\(wrong answer\). It keeps its default"
+    ):
+        trials = tune(path, 7, model)
+    assert [record.checked for record in trials] == [False] * 5 + [True] * 2
+    lower_source(model, parse_target("cpu", 1), Options(records=path), said.append)
+    assert "1 with no good trial (wrong answer)" in said[0]
+    assert_right(tw.compile(model, records=path, threads=1), model, feeds)
+
+
+def test_it_is_an_error_if_every_trial_fails(path, monkeypatch):
+    sabotage(monkeypatch, "wrong answer", [0, 1])
+    with pytest.raises(tw.TuningError, match=r"every trial failed \(wrong answer\)"):
+        tune(path, 2)
+
+
+def test_killing_the_measuring_process_in_a_race_loses_no_trial(path, monkeypatch):
+    real, races, killed = LocalRig.measure, iter(range(10**6)), []
+
+    def measure(rig, job):
+        if isinstance(job, Race) and next(races) == 1:
+            killed.append(rig._child._process)
+            threading.Timer(0.2, killed[0].kill).start()
+            job = dataclasses.replace(job, programs=job.programs[:1], seconds=60)
+        return real(rig, job)
+
+    monkeypatch.setattr(LocalRig, "measure", measure)
+    trials = tune(path, 3)
+    assert killed[0].returncode == -signal.SIGKILL
+    assert len(trials) == 3 and all(record.seconds for record in trials)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_a_killed_tuner_leaves_its_trials_and_no_process_and_resumes(path, how):
+    command = [sys.executable, "-c", ENDLESS, str(path)]
+    with subprocess.Popen([*command, "1000000"], stderr=subprocess.DEVNULL) as tuner:
+        try:
+            wait_for(lambda: path.exists() and path.read_text().count("\n") >= 5)
+            children, seen = children_of(tuner.pid), path.read_text()
+            tuner.send_signal(how)
+            assert tuner.wait(60) == -how
+        finally:
+            tuner.kill()
+    assert len(children) >= 2
+    wait_for(lambda: not any(map(is_running, children)))
+    before = trials_in(path)
+    subprocess.run([*command, "3"], check=True)
+    after = trials_in(path)
+    assert path.read_text().startswith(seen) and after[: len(before)] == before
+    assert len({json.dumps(record.choices) for record in after}) == len(after) == len(before) + 3
+
+
+def test_closing_a_rig_ends_a_hung_kernel_at_once():
+    x = tw.te.placeholder((4,))
+    program = tw.build([x, tw.ops.relu(x)], threads=1)._native.program({})
+    with closing(LocalRig(parse_target("cpu", 1))) as rig:
+        rig.measure(Race([program], [False], 0, 0))
+        threading.Timer(0.2, rig.close).start()
+        with pytest.raises(heats.TrialFailure, match="crash"):
+            rig.measure(Race([spoilt(program, "hang")], [False], 0, 0))
+        with pytest.raises(tw.TuningError, match="stopped"):
+            rig.measure(Race([program], [False], 0, 0))
