@@ -14,7 +14,7 @@ from tilewright.errors import Error
 from tilewright.runtime import write_atomically
 from tilewright.target import Cpu
 
-_RECIPE = 1  # changes whenever `objects.py` would make different code from the same text
+_RECIPE = 2  # changes whenever `objects.py` would make different code from the same text
 _DIGEST_BYTES = 32
 
 

@@ -1,7 +1,7 @@
 """Dot-product instructions as calls of LLVM's intrinsics."""
 
-from tilewright.codegen.arithmetic import binary
-from tilewright.codegen.builder import Builder, Value, literal, type_name
+from tilewright.codegen.arithmetic import binary, reinterpret
+from tilewright.codegen.builder import Builder, Value, literal, type_name, type_suffix
 from tilewright.ir.expr import Op, itemsize, op
 from tilewright.ir.index import Var
 from tilewright.ir.loops import Access, access
@@ -26,10 +26,10 @@ def dot(b: Builder, name: str, x: Value, y: Value, sums: Value) -> Value:
     b.module.instructions.add(name)
     intrinsic, lanes = f"llvm.{wanted.intrinsic}", sums.lanes * 4 // itemsize(wanted.spelt_as)
     vector = type_name(wanted.spelt_as, lanes)
-    operands = [
-        b.pure(f"bitcast {v} to {vector}", wanted.spelt_as, lanes, v)
-        for v in (b.splat(v, sums.lanes) for v in (x, y))
-    ]
+    words = [b.splat(v, sums.lanes) for v in (x, y)]
+    if wanted.by_lane and x.lanes != y.lanes:
+        words = [x, _from_a_lane(b, y, sums.lanes)] if x.lanes else [y, _from_a_lane(b, x, sums.lanes)]
+    operands = [b.pure(f"bitcast {v} to {vector}", wanted.spelt_as, lanes, v) for v in words]
     if wanted.accumulates:
         return b.call(intrinsic, "int32", sums.lanes, sums, *operands)
     if wanted.widened_by:
@@ -37,3 +37,14 @@ def dot(b: Builder, name: str, x: Value, y: Value, sums: Value) -> Value:
         operands = [pairs, b.splat(literal(1, "int16"), pairs.lanes)]
         intrinsic = f"llvm.{INSTRUCTIONS[wanted.widened_by].intrinsic}"
     return binary(b, "add", sums, b.call(intrinsic, "int32", sums.lanes, *operands))
+
+
+def _from_a_lane(b: Builder, word: Value, lanes: int) -> Value:
+    """The word in every lane. Unfenced, LLVM would broadcast it as it loads, which takes a vector pipe."""
+    real, vector = reinterpret(b, "bitcast", word, "float32"), type_name("float32", lanes)
+    first = b.pure(f"insertelement {vector} poison, {real}, i64 0", "float32", lanes, real)
+    opaque = b.call(f"llvm.arithmetic.fence.{type_suffix('float32', lanes)}", "float32", lanes, first)
+    held = reinterpret(b, "bitcast", opaque, "int32")
+    return b.pure(
+        f"shufflevector {held}, {held.type} poison, <{lanes} x i32> zeroinitializer", "int32", lanes, held
+    )

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from tilewright.runtime.host import architecture
 from tilewright.target import Cpu
 
 
@@ -31,7 +32,22 @@ def _optimised(text: str, cpu: Cpu) -> Iterator[tuple[Any, Any]]:
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
-        yield machine, module
+        with _in_source_order() if architecture(cpu.triple) == "aarch64" else nullcontext():
+            yield machine, module
+
+
+@contextmanager
+def _in_source_order() -> Iterator[None]:
+    """On Arm, LLVM's scheduler hoists the loads of later steps until it must spill a tile's sums.
+
+    The switch is the whole process's, so it is only ever off under LLVM's lock.
+    """
+    with llvm.ffi.lib._lock:
+        llvm.set_option("tilewright", "-enable-misched=false")
+        try:
+            yield
+        finally:
+            llvm.set_option("tilewright", "-enable-misched=true")
 
 
 @functools.cache

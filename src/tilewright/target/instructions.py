@@ -21,6 +21,7 @@ class DotInstruction:
     # The intrinsic may give sums of pairs in 16 bits, which this instruction then adds up. Those would
     # saturate, so b must be among the kernel's `small` constants.
     widened_by: str = ""
+    by_lane: bool = False  # a and b commute, and the second may be one lane of a register
 
     @property
     def issues(self) -> int:
@@ -42,7 +43,9 @@ INSTRUCTIONS = {  # fastest first
     "vpmaddubsw": DotInstruction("avx2", 8, 4, _BYTES, "x86.avx2.pmadd.ub.sw", "int8", widened_by="vpmaddwd"),
     "vpmaddwd": DotInstruction("avx2", 8, 2, _WORDS, "x86.avx2.pmadd.wd", "int16"),
     "pmaddwd": DotInstruction("sse2", 4, 2, _WORDS, "x86.sse2.pmadd.wd", "int16"),
-    "sdot": DotInstruction("dotprod", 4, 4, _SIGNED, "aarch64.neon.sdot.v4i32.v16i8", "int8", True),
+    "sdot": DotInstruction(
+        "dotprod", 4, 4, _SIGNED, "aarch64.neon.sdot.v4i32.v16i8", "int8", True, by_lane=True
+    ),
 }
 
 
