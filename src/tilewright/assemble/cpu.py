@@ -7,28 +7,32 @@ from tilewright.assemble.constants import pack_constants, plain_bytes, specs_of,
 from tilewright.assemble.cpu_host import CpuHost
 from tilewright.assemble.entry import Entry
 from tilewright.assemble.order import Order, passed_on
+from tilewright.assemble.shortcuts import find_shortcuts
 from tilewright.assemble.steps import Step
 from tilewright.assemble.work import spec_of
 from tilewright.codegen import CpuCode, compile_object, emit_entry
 from tilewright.codegen.blocks import BLOCK_FUNCTIONS
 from tilewright.codegen.observing import OBSERVE_FUNCTION
 from tilewright.graph.graph import Graph
-from tilewright.ir.index import Size, symbols
+from tilewright.ir.index import Size, maximum, size, symbols
 from tilewright.ir.loops import Function, access, byte_buffer
 from tilewright.runtime import Program
 from tilewright.target import Cpu
 
 
 def link_for_cpu(graph: Graph, steps: Sequence[Step], cpu: Cpu) -> Program:
+    shortcuts = find_shortcuts(steps, cpu)
     with ThreadPoolExecutor(1) as packer:  # LLVM and NumPy both work without the GIL
         packing = packer.submit(pack_constants, steps)
-        codes = {step: step.kernel.code for step in steps if isinstance(step.kernel.code, CpuCode)}
+        every = (*steps, *shortcuts.values())
+        codes = {step: step.kernel.code for step in every if isinstance(step.kernel.code, CpuCode)}
         objects = list(dict(code.object for code in codes.values()).values())
     weights, packed = packing.result()
     tensors = [*graph.inputs, *(value for _, value in graph.outputs)]
     given = {*graph.inputs, *(value for value in tensors if not symbols(*value.shape))}
 
     nbytes: dict[Hashable, Size] = {s: s.in_graph(code.code.workspace_bytes) for s, code in codes.items()}
+    nbytes |= {step: size(maximum(nbytes[step], nbytes.pop(other))) for step, other in shortcuts.items()}
     nbytes |= {s.group.output: stored_bytes(*s.operands[-1]) for s in steps if s.group.output not in given}
     nbytes |= {value: plain_bytes(value) for value in passed_on(graph)}
     order, constants = Order(steps), byte_buffer("constants")
@@ -39,6 +43,7 @@ def link_for_cpu(graph: Graph, steps: Sequence[Step], cpu: Cpu) -> Program:
         {operand: access(constants, [at]) for operand, at in packed.items()},
         roomy=cpu.l3 * 7 // 8 if cpu.threads > 1 else 0,
         observed=steps,
+        shortcuts=shortcuts,
     )
     entry = Entry(order, host)
     function = Function((constants, host.arena, *host.given.values()), (), entry.whole(graph))

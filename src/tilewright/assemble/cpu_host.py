@@ -16,7 +16,7 @@ from tilewright.codegen.observing import OBSERVE
 from tilewright.graph.graph import Check, Value
 from tilewright.graph.memory import plan_arena, plan_buffers
 from tilewright.graph.sizes import LARGEST
-from tilewright.ir.expr import Load, cast, const, op
+from tilewright.ir.expr import Load, all_of, cast, const, op
 from tilewright.ir.index import Compound, Index, Size, Var, ceil_div, index, typical
 from tilewright.ir.layout import Layout
 from tilewright.ir.loops import Access, Block, Buffer, Call, Fail, If, Let, Store, access, byte_buffer
@@ -35,6 +35,7 @@ class CpuHost:
     """`given` are the inputs and outputs, and `nbytes` has the size of all that the caller does not hold.
 
     The calls of the `observed` steps are announced to the context's `observe`, each by its position.
+    A step's shortcut runs in its place, and in its workspace, when the shortcut's sizes are 1.
     """
 
     def __init__(
@@ -45,7 +46,9 @@ class CpuHost:
         packed: Mapping[tuple[Value, Layout], Access],
         roomy: int,
         observed: Sequence[Step] = (),
+        shortcuts: Mapping[Step, Step] = {},
     ) -> None:
+        self._shortcuts = shortcuts
         self._observed = {step: number for number, step in enumerate(observed)}
         self.arena, self.given = byte_buffer("arena"), {value: byte_buffer(value.name) for value in given}
         self.nbytes, self.packed, self.views = nbytes, packed, dict[Buffer, Expr]()
@@ -100,13 +103,19 @@ class CpuHost:
         return (*room, Call(COPY, (self.start(target, offset), self.start(source), index(nbytes))))
 
     def call(self, step: Step) -> Block:
-        code = step.kernel.code
+        usual = self._run(step, step)
+        if not (shortcut := self._shortcuts.get(step)):
+            return (*self.reserve(step), *usual)
+        applies = all_of([op("eq", var, index(1)) for var in shortcut.group.ones])
+        return (*self.reserve(step), If(applies, self._run(step, shortcut), usual))
+
+    def _run(self, step: Step, version: Step) -> Block:
+        code = version.kernel.code
         assert isinstance(code, CpuCode)
         operands = [self.packed[x] if x in self.packed else self.start(x[0]) for x in step.operands]
-        sizes = [index(step.in_graph(var)) for var in code.function.sizes]
+        sizes = [index(version.in_graph(var)) for var in code.function.sizes]
         return (
-            *self.reserve(step),
-            *self.reserve_scratch(step.in_graph(code.code.scratch_bytes)),
+            *self.reserve_scratch(version.in_graph(code.code.scratch_bytes)),
             *self._announced(step, Call(code.object[0], (*operands, self.start(step), *sizes))),
         )
 

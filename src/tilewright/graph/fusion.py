@@ -13,6 +13,7 @@ from tilewright.graph.graph import Graph, Node, Value
 from tilewright.graph.group import Group
 from tilewright.graph.traits import Traits, traits_of
 from tilewright.ir.index import product, typical
+from tilewright.ops.matrices import widening_matmul
 from tilewright.ops.quantisation import dequantise
 
 _MOST_NODES = 24  # in a group: bounds the depth of an expression and the time to compile it
@@ -87,7 +88,9 @@ def _joins(node: Node, users: list[tuple[Node, _Draft]], traits: dict[Node, Trai
     fed = [draft.anchor for reader, draft in users if reader in draft.prologue and draft.anchor]
     if traits[node].moves:
         # A window reads each element many times, and wants it stored with a border.
-        return len(drafts) <= _MOST_COPIES and all(anchor.op is ops.matmul for anchor in fed)
+        return len(drafts) <= _MOST_COPIES and all(
+            anchor.op in (ops.matmul, widening_matmul) for anchor in fed
+        )
     if fed or len(drafts) > 1:
         return False
     (draft,) = drafts

@@ -34,6 +34,7 @@ class Group:
     derived: Mapping[Value, Node] = field(default_factory=dict)
     half: bool = False  # whether the anchor's inputs are rounded to float16
     chained: tuple[Node, ...] = ()  # further main computations, which follow the anchor
+    ones: tuple[Var, ...] = ()  # symbols that this kernel takes to be 1
 
     @property
     def output(self) -> Value:
@@ -45,7 +46,7 @@ class Group:
 
         A kernel runs only if its output has elements, so it can count on sizes of at least some number.
         """
-        found = dict.fromkeys(var for node in self.nodes for var in node.symbols)
+        found = dict.fromkeys(var for node in self.nodes for var in node.symbols if var not in self.ones)
         return {var: _at_least(var, _least_for(var, self.output.shape)) for var in found}
 
     @cached_property
@@ -53,6 +54,7 @@ class Group:
         """The tensor expression of every value. Scalar constants are written into the formulas."""
         found: dict[Value, Tensor] = {}
         own: dict[Expr, Expr] = {var: twin for var, twin in self.sizes.items() if var is not twin}
+        own |= dict.fromkeys(self.ones, index(1))
         for node in self.nodes:
             for value in node.inputs:
                 if value not in found:

@@ -9,6 +9,7 @@ from tilewright.graph.fusion import fuse
 from tilewright.graph.graph import Graph, Region, Value
 from tilewright.graph.group import Group
 from tilewright.graph.layouts import BLOCK, add_borders, block_channels, convert_inputs, convert_outputs
+from tilewright.graph.narrowing import narrow_weights
 from tilewright.graph.phases import split_phases
 from tilewright.graph.precision import in_half_precision
 from tilewright.graph.simplify import narrow_concatenations, simplify
@@ -44,7 +45,7 @@ def partition(graph: Graph, spread_nan: bool = True, gpu: Gpu | None = None, hal
     graph, most_inputs = simplify(split_phases(graph, spread_nan)), math.inf
     if gpu:  # a launch also takes its result, and perhaps partial ones
         graph = narrow_concatenations(graph, most_inputs := gpu.max_arguments - 2)
-    graph, tied = (graph, {}) if gpu else tie_weights(graph)
+    graph, tied = (graph, {}) if gpu else tie_weights(narrow_weights(graph))
     graph = convert_inputs(graph, fewest_channels=BLOCK // 2 if gpu else 0)
     groups = fuse(graph, most_inputs)
     graph, groups = convert_outputs(graph, groups if gpu else fuse_attention(graph, groups))

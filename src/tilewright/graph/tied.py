@@ -1,12 +1,12 @@
 """An embedding table that is also the last layer's weights, transposed, is stored once."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from tilewright import ops
 from tilewright.graph.graph import Graph, Node, Value
 from tilewright.ir.layout import Layout
+from tilewright.ops.gathering import gather_columns
+from tilewright.ops.matrices import widening_matmul
 
 _FEWEST_ELEMENTS = 2**16  # with fewer, the memory is not worth a lookup that strides
 _ROWS_COMPARED = 256  # at a time, so that the transposed side stays in cache
@@ -16,15 +16,15 @@ def tie_weights(graph: Graph) -> tuple[Graph, dict[Value, Layout]]:
     """Lookups read the matmul's weights. Each gets a layout, which holds unless the matmul packs it."""
     by_shape: dict[object, list[Value]] = {}
     for node in graph.nodes:
-        if node.op is ops.matmul and (weights := node.inputs[1]).data is not None:
-            by_shape.setdefault((weights.shape[::-1], weights.dtype), []).append(weights)
+        if node.op in (ops.matmul, widening_matmul) and (weights := node.inputs[1]).data is not None:
+            by_shape.setdefault(weights.shape[::-1], []).append(weights)
     replaced, layouts = {}, {}
     for node in graph.nodes:
         if node.op is ops.gather and len((table := node.inputs[0]).shape) == 2 and not node.attrs.get("axis"):
-            twins = (x for x in by_shape.get((table.shape, table.dtype), []) if _is_transpose(table, x))
+            twins = (x for x in by_shape.get(table.shape, []) if _is_transpose(table, x))
             if twin := next(twins, None):
-                view = Node(ops.transpose, (twin,), {}, Value(table.name, table.shape, table.dtype))
-                replaced[node] = [view, replace(node, inputs=(view.output, node.inputs[1]))]
+                lookup = Node(gather_columns, (twin, node.inputs[1]), {"dtype": table.dtype}, node.output)
+                replaced[node] = [lookup]
                 layouts[twin] = Layout(((1, 1), (0, 1)))
     return graph.replacing(replaced), layouts
 

@@ -10,7 +10,20 @@ from typing import Any, NoReturn
 from numpy.typing import NDArray
 
 from tilewright.errors import ExpressionError
-from tilewright.ir.expr import INTEGERS, Array, Const, Hole, Load, Op, all_of, cast, in_range, load, op
+from tilewright.ir.expr import (
+    HALVES,
+    INTEGERS,
+    Array,
+    Const,
+    Hole,
+    Load,
+    Op,
+    all_of,
+    cast,
+    in_range,
+    load,
+    op,
+)
 from tilewright.ir.index import Clamped, Index, Size, Var, clamped, index
 from tilewright.ir.layout import Layout
 from tilewright.ir.loops import Block, expressions, map_expressions
@@ -219,6 +232,8 @@ def contraction_operands(stage: Stage) -> tuple[Load, Load] | None:
     """The two loads, if the stage sums their product."""
     match factors(stage):
         case (Load() as a, Load() as b) if a is not b:
+            return a, b
+        case (Load(dtype="float32") as a, Op(name="cast", args=(Load() as b,))) if b.dtype in HALVES:
             return a, b
         case (Op(name="cast", dtype="int32", args=(Load() as a,)), Op(name="cast", args=(Load() as b,))):
             return (a, b) if a is not b and {a.dtype, b.dtype} <= set(INTEGERS) else None

@@ -25,6 +25,15 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return te.compute(replaced(x.shape, axis, *indices.shape), element, "gather")
 
 
+def gather_columns(x: Tensor, indices: Tensor, *, dtype: str) -> Tensor:
+    """Rows of the transpose of a matrix, in another type."""
+
+    def element(*at: Term) -> Term:
+        return x[at[-1], wrapped(indices[at[:-1]], x.shape[1])].astype(dtype)
+
+    return te.compute((*indices.shape, x.shape[0]), element, "gather")
+
+
 @of_tensors
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     """For each element of `indices`, the element of `x` at the same point but for one axis."""

@@ -40,6 +40,11 @@ def dense(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     return _product("dense", x, weights, transpose_b=True, bias=bias)
 
 
+def widening_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """As `matmul`, where `b` is kept in a narrower type."""
+    return _product("matmul", a, b, widening=True)
+
+
 def diagonal(x: Tensor, *, sources: Sequence[int]) -> Tensor:
     """Axis d of `x` runs along axis `sources[d]` of the result, so that some run together."""
     shape = [x.shape[sources.index(axis)] for axis in range(max(sources) + 1)]
@@ -53,6 +58,7 @@ def _product(
     transpose_a: bool = False,
     transpose_b: bool = False,
     bias: Tensor | None = None,
+    widening: bool = False,
 ) -> Tensor:
     order_a, order_b = -1 if transpose_a else 1, -1 if transpose_b else 1
     left, right = a.shape[-2:][::order_a], b.shape[-2:][::order_b]
@@ -63,7 +69,7 @@ def _product(
             f"cannot multiply matrices of shapes {a.shape}{' transposed' * transpose_a} and "
             f"{b.shape}{' transposed' * transpose_b}. The first needs a column for each row of the second."
         )
-    if a.dtype != b.dtype:
+    if a.dtype != b.dtype and not widening:
         raise ExpressionError(
             f"mixed types: {name} of {a.dtype} and {b.dtype}. Convert one side with ops.cast."
         )
@@ -75,7 +81,7 @@ def _product(
         outer, i, j = at[: len(batch)], at[len(batch) : split], at[split:]
         u = a[(*broadcast_point(a.shape[:-2], outer), *(*i, k)[::order_a])]
         v = b[(*broadcast_point(b.shape[:-2], outer), *(k, *j)[::order_b])]
-        total = te.sum(u * v, over=k)
+        total = te.sum(u * v.astype(a.dtype), over=k)
         return total if bias is None else total + bias[j]
 
     names = [f"b{d}" for d in range(len(batch))] + ["i"] * len(rows) + ["j"] * len(columns)

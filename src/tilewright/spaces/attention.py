@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
+from tilewright.graph.attention import FEWEST_QUERIES
 from tilewright.ir.choose import Choices
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Index
@@ -81,9 +82,9 @@ class Attention(NamedTuple):
         rows = plan.nests[second.stage].stage.axes[-2].size
         if (
             [x for x in plan.nests[second.stage].stage.loads if x.array in made] != [second.left]
+            or (isinstance(rows, int) and rows < FEWEST_QUERIES)
             or second.left.array not in stages[-1].outputs
-            or (stages[-1].reduction
-            and len(stages) > 1)
+            or (stages[-1].reduction and len(stages) > 1)
             or any(stage.procedure or rows not in [a.size for a in stage.axes[-2:]] for stage in stages)
             or any(len(stage.axes) < 2 for stage in (stages[0], stages[-1]))
             or any(

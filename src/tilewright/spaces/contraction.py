@@ -13,11 +13,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tilewright.ir.choose import Choices
-from tilewright.ir.expr import INTEGERS, Load, Op, itemsize
+from tilewright.ir.expr import Load, Op, itemsize
 from tilewright.ir.index import Compound, Index, Var, known
 from tilewright.ir.layout import Layout
 from tilewright.ir.node import Expr, walk
-from tilewright.ir.stage import Tensor, contraction_operands, loads_in
+from tilewright.ir.stage import Tensor, contraction_operands, factors, loads_in
 from tilewright.schedule import Schedule
 from tilewright.spaces import machine
 from tilewright.spaces.contraction_cost import Problem
@@ -103,8 +103,8 @@ class ContractionSpace:
         packs = [0] if self._is_constant else [1, 0] if self._is_contiguous else [1]
         counts = machine.row_counts(p.rows, self._is_symbolic(self.rows))
         problems = {replace(p, rows=rows): weight for rows, weight in counts.items()}
-        sums = self.s.plan.nests[self.stage].stage.exprs[0].dtype
-        vector_bytes = self.lanes * itemsize(sums if sums in INTEGERS else self.wide.dtype)
+        stage = self.s.plan.nests[self.stage].stage
+        vector_bytes = self.lanes * itemsize(factors(stage)[0].dtype)
         for tile in machine.tiles(self.cpu, max(counts), vectors, vector_bytes, self._issues):
             if self.group < p.columns and vectors % tile.vectors:
                 continue
