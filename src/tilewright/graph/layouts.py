@@ -58,7 +58,8 @@ def block_channels(graph: Graph, groups: Sequence[Group], channels_last: bool) -
     convs = [(group, group.anchor) for group in groups if group.anchor and group.anchor.op in _CONVOLUTIONS]
     wanted = {group.output for group, _ in convs}
     wanted |= {conv.inputs[0] for _, conv in convs if typical(conv.inputs[0].shape[1]) >= BLOCK // 2}
-    wanted |= {conv.inputs[0] for _, conv in convs if conv.op is integer_conv}  # it reads words of channels
+    in_words = [conv for _, conv in convs if conv.op is integer_conv and "by_rows" not in conv.attrs]
+    wanted |= {conv.inputs[0] for conv in in_words}
     results, blocked = set(graph.results), set[Value]()
     layouts = {}
     for group in groups:
