@@ -9,10 +9,11 @@ from cuda.bindings import driver as real
 from fake_drivers.machine import Refusal
 
 Status = real.CUresult
-_REFUSALS = {
+REFUSALS = {
     "memory": Status.CUDA_ERROR_OUT_OF_MEMORY,
     "image": Status.CUDA_ERROR_NO_BINARY_FOR_GPU,
     "fault": Status.CUDA_ERROR_ILLEGAL_ADDRESS,
+    "injected": Status.CUDA_ERROR_UNKNOWN,
 }
 _CONTEXT = 0x7D0000000000  # plus the ordinal
 
@@ -31,7 +32,7 @@ def entry(method):
         try:
             result = method(self, *arguments)
         except Refusal as refusal:
-            return _REFUSALS[refusal.args[0]], None
+            return REFUSALS[refusal.args[0]], None
         return (Status.CUDA_SUCCESS,) if result is None else (Status.CUDA_SUCCESS, result)
 
     return call
@@ -47,6 +48,7 @@ class Driver:
         self.machine, self.thread = machine, _Thread()
         self.version, self.started, self.retained = real.CUDA_VERSION, False, []
         self.graphs = []  # for each one captured, whether each of its kernels may start early
+        self.swept = []  # what was left for the end of its context to free
         self.during_capture = lambda: None
 
     def __getattr__(self, name):
@@ -117,6 +119,14 @@ class Driver:
     def cuDevicePrimaryCtxRetain(self, device):
         self.retained.append(int(device))
         return real.CUcontext(_CONTEXT + int(device))
+
+    @entry
+    def cuDevicePrimaryCtxRelease(self, device):
+        self.retained.remove(int(device))
+        if int(device) not in self.retained:  # the context ends, and all that was made in it
+            for thing in self.machine.held():
+                if thing.device == int(device):
+                    self.swept.append(self.machine.live.pop(thing.handle).sort)
 
     @entry
     def cuCtxPushCurrent(self, context):

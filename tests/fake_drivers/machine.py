@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import itertools
 import json
 import math
 import re
@@ -37,10 +38,11 @@ DEVICES = {
 LAUNCH_SECONDS = 2e-6  # on the device's clock, of any launch
 UNWRITTEN = 0xCD
 _FIRST_HANDLE = 0x7E0000000000  # too large for a C int, as real ones are
+_serial_numbers = itertools.count(1)
 
 
 class Refusal(Exception):
-    """An error that a real driver returns to a correct caller: "memory", "image" or "fault"."""
+    """An error that a real driver returns to a correct caller: "memory", "image", "fault" or "injected"."""
 
 
 @dataclass
@@ -55,7 +57,8 @@ class Machine:
     live: dict = field(default_factory=dict)  # by handle
     misuses: list[str] = field(default_factory=list)
     api: object = None  # the vendor's side of the fake
-    _handles: int = 0
+    calls: list[str] = field(default_factory=list)  # that came through a library, and can fail
+    failing_call: int | None = None  # a position in `calls`
 
     def check(self, condition, complaint):
         """Complaints are kept too, since one raised in a finalizer or under ctypes would be lost."""
@@ -63,9 +66,17 @@ class Machine:
             self.misuses.append(complaint)
             raise AssertionError(complaint)
 
+    def attempt(self, name, call):
+        """Make a call, unless it is to fail. One that waits or tidies up has its effect even so."""
+        self.calls.append(name)
+        if len(self.calls) - 1 != self.failing_call:
+            return call()
+        if re.search("Synchronize|Free|Destroy|Unload|Release|Pop|End", name):
+            call()
+        raise Refusal("injected")
+
     def create(self, sort, device, **fields):
-        self._handles += 1
-        handle = _FIRST_HANDLE + (self._handles << 32)
+        handle = _FIRST_HANDLE + (next(_serial_numbers) << 32)
         self.live[handle] = SimpleNamespace(sort=sort, device=device, handle=handle, **fields)
         return handle
 
@@ -139,11 +150,12 @@ class Machine:
 
         return step
 
-    def copy(self, buffer, address, nbytes, device, to_host):
-        self.check(0 < nbytes <= self.get("buffer", buffer, device).data.size, "a copy overruns its buffer")
+    def copy(self, buffer, address, nbytes, device, to_host, offset=0):
+        room = self.get("buffer", buffer, device).data.size - offset
+        self.check(0 < nbytes <= room, "a copy overruns its buffer")
 
         def step(visibly):
-            here = self.get("buffer", buffer, device).data.ctypes.data
+            here = self.get("buffer", buffer, device).data.ctypes.data + offset
             ctypes.memmove(*((address, here) if to_host else (here, address)), nbytes)
 
         step.is_copy = True

@@ -42,6 +42,7 @@ class Metal:
     def __init__(self, machine):
         self.machine, self.thread = machine, _Thread()
         self.MTLCompileOptions, self.MTLLanguageVersion2_3 = Options, 0x20003
+        self.low_power = ()  # ordinals
         self.pipeline_threads = 1024  # fewer on a real device, for a kernel with many registers
 
     def MTLCopyAllDevices(self):
@@ -84,7 +85,7 @@ class Device:
         return self.limits.name
 
     def isLowPower(self):
-        return False
+        return self.ordinal in self.machine.api.low_power
 
     def maxThreadsPerThreadgroup(self):
         return Size(*self.limits.max_block)
@@ -197,10 +198,11 @@ class Encoder:
 
 class BlitEncoder(Encoder):
     def copyFromBuffer_sourceOffset_toBuffer_destinationOffset_size_(self, source, at, target, to, nbytes):
-        self.machine.check(at == to == nbytes % 4 == 0, "macOS copies only multiples of 4 bytes")
-        self.machine.check(nbytes <= source.length(), "a copy overruns its source")
-        address = self.machine.get("buffer", source.handle, self.commands.device).data.ctypes.data
-        self.add(self.machine.copy(target.handle, address, nbytes, self.commands.device, to_host=False))
+        self.machine.check(at % 4 == to % 4 == nbytes % 4 == 0, "macOS copies only multiples of 4 bytes")
+        self.machine.check(at + nbytes <= source.length(), "a copy overruns its source")
+        device = self.commands.device
+        address = self.machine.get("buffer", source.handle, device).data.ctypes.data + at
+        self.add(self.machine.copy(target.handle, address, nbytes, device, to_host=False, offset=to))
 
 
 class ComputeEncoder(Encoder):

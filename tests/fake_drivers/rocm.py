@@ -8,14 +8,15 @@ from types import SimpleNamespace
 
 from fake_drivers.machine import Refusal
 
-_ERRORS = {
+ERRORS = {
+    0: b"hipSuccess",
     1: b"hipErrorInvalidValue",
     2: b"hipErrorOutOfMemory",
     100: b"hipErrorNoDevice",
     209: b"hipErrorNoBinaryForGpu",
     700: b"hipErrorIllegalAddress",
 }
-_REFUSALS = {"memory": 2, "image": 209, "fault": 700}
+REFUSALS = {"memory": 2, "image": 209, "fault": 700, "injected": 1}
 _PROCESSOR_AT = 396  # gcnArchName, in the hipDeviceProp_t of ROCm 5
 _OUT = POINTER(c_void_p)
 
@@ -23,7 +24,7 @@ _OUT = POINTER(c_void_p)
 def install(machine, module):
     module.__spec__.loader.exec_module(module)
     machine.api = Runtime(machine)
-    library = SimpleNamespace(hipGetErrorName=_ERRORS.get)
+    library = SimpleNamespace(hipGetErrorName=ERRORS.get)
     for name, method in vars(Runtime).items():
         if hasattr(method, "types"):
             setattr(library, name, _foreign(machine, method))
@@ -35,7 +36,7 @@ def _foreign(machine, method):
         try:
             return method(machine.api, *arguments) or 0
         except Refusal as refusal:
-            return _REFUSALS[refusal.args[0]]
+            return REFUSALS[refusal.args[0]]
         except Exception as error:
             machine.misuses.append(f"{method.__name__}: {error!r}")
             return 1
