@@ -12,6 +12,7 @@ from tilewright.deploy.kernel import kernel_program
 from tilewright.deploy.library import library_files
 from tilewright.deploy.naming import checked_name
 from tilewright.deploy.platforms import Platform, named_platform
+from tilewright.deploy.portable import is_portable, portable_files
 from tilewright.deploy.targets import common_platform, devices_for
 from tilewright.deploy.toolchain import find_toolchain
 from tilewright.driver import Options, Path, Shapes, Values, compile_program
@@ -90,6 +91,13 @@ def _files(
         if targets == ["cpu"] and not (platform and isinstance(model._target, Cpu)):
             targets = [model._target]
         model = model.schedule
+    if any(map(is_portable, targets)):
+        unused = {"the other targets": len(targets) > 1, "platform": platform, "frozen": frozen}
+        _refuse(
+            "the target 'c' is source for one thread of any system",
+            unused | {"threads": threads not in (None, 1)},
+        )
+        return portable_files(model, name, targets[0], options)
     devices = devices_for(targets, platform, threads)
     if frozen:
         _refuse("frozen kernels are for any host", {"platform": platform})

@@ -89,6 +89,10 @@ class Arithmetic:
         )
         return f"{function}({', '.join(args)})"
 
+    def compare(self, name: str, dtype: str, args: Sequence[str]) -> str:
+        """As `operate`, but through a helper function."""
+        return self._call(name, dtype, f"return a {_INFIX[name]} b;", "bool", args)
+
     def convert(self, value: str, source: str, dtype: str) -> str:
         if dtype == "bool":
             return f"({value} != 0)"

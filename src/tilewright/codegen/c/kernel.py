@@ -14,7 +14,7 @@ from tilewright.codegen.c.statements import Printer
 from tilewright.codegen.c.values import Values, bare
 from tilewright.codegen.function import SYMBOL, flattened
 from tilewright.errors import ScheduleError
-from tilewright.ir.expr import FALSE, TRUE, Op, cast, op
+from tilewright.ir.expr import COMPARISONS, FALSE, FLOATS, TRUE, Op, cast, op
 from tilewright.ir.index import Index, Size, Var, index, known, maximum, size
 from tilewright.ir.lanes import whole_vector
 from tilewright.ir.loops import (
@@ -65,16 +65,19 @@ typedef char tw_conversions_wrap[(int8_t)255u == -1 && (int32_t)0xffffffffu == -
 
 @dataclass(frozen=True)
 class CFunction:
-    """A function named SYMBOL. It takes its buffers, an array for each type in `workspace`, and its sizes."""
+    """A kernel takes its buffers, an array for each type in `workspace`, and its sizes."""
 
     text: str
     helpers: tuple[str, ...]  # the definitions that it needs after PREAMBLE
     workspace: Mapping[str, Size]  # elements
 
+    def named(self, name: str) -> str:
+        return self.text.replace(SYMBOL, name, 1)
+
 
 def print_kernel(function: Function) -> CFunction:
     written = {buffer_of(t) for x in statements(function.body) if isinstance(x, Store) for t in x.targets}
-    printer = _Printer(Values(Arithmetic(C99)))
+    printer = _Printer()
     values, lines = printer.values, printer.body(function.body)
     arrays = [
         f"{'const ' * (b in function.buffers and b not in written)}{values.c.stored_type(b.dtype)} "
@@ -87,7 +90,7 @@ def print_kernel(function: Function) -> CFunction:
 
 def print_entry(body: Block, parameters: Sequence[str], arrays: Mapping[Buffer, str]) -> CFunction:
     """Steps that call kernels, and give a status. `arrays` has the C for each buffer."""
-    printer = _Printer(Values(Arithmetic(C99)))
+    printer = _Printer()
     printer.values.named.update(arrays.items())
     return printer.finish("int", parameters, [*printer.body(body), "return 0;"])
 
@@ -134,9 +137,19 @@ def _without_dots(expr: Expr) -> Expr:
     return reduce(lambda a, b: op("add", a, b), products, sums)
 
 
+class _Values(Values):
+    def _compute(self, expr: Expr) -> str:
+        """A model may ask what has only one answer, as in `x < 0` of an unsigned x. Compilers warn of that."""
+        if isinstance(expr, Op) and expr.name in COMPARISONS:
+            dtype = expr.args[0].dtype
+            if dtype not in FLOATS and not all(isinstance(arg, Index) for arg in expr.args):
+                return self.c.compare(expr.name, dtype, [self.text(arg) for arg in expr.args])
+        return super()._compute(expr)
+
+
 class _Printer(Printer):
-    def __init__(self, values: Values) -> None:
-        super().__init__(values)
+    def __init__(self) -> None:
+        super().__init__(_Values(Arithmetic(C99)))
         self.workspaces: dict[str, Buffer] = {}
         self._used: dict[str, Index] = {}
         self._peaks: dict[str, Index] = {}

@@ -1,0 +1,176 @@
+"""Kernels as a GPU's own source and binaries, with a description of how to launch them.
+
+`docs/frozen.md` defines the description.
+"""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tilewright.assemble import link
+from tilewright.codegen import GpuCode
+from tilewright.codegen.gpu import toolchain
+from tilewright.codegen.gpu.dialects import DIALECTS
+from tilewright.codegen.gpu.printer import kernel_name, print_launch
+from tilewright.codegen.gpu.reserved import is_reserved
+from tilewright.deploy.fixed_sizes import fixed_sizes
+from tilewright.driver import Options, lower_source
+from tilewright.errors import InputError, TargetError, UnsupportedError
+from tilewright.frontend.origins import refusal
+from tilewright.frontend.reading import Source
+from tilewright.ir.expr import itemsize
+from tilewright.ir.index import symbols
+from tilewright.ir.stage import Tensor
+from tilewright.kernels import build
+from tilewright.kernels.arguments import shape_of
+from tilewright.lower.gpu import LaunchLoops
+from tilewright.runtime import TensorSpec
+from tilewright.runtime.gpu import GpuProgram
+from tilewright.runtime.program import RUN_NUMBER
+from tilewright.schedule import Schedule
+from tilewright.target import Device, Gpu
+
+VERSION = 1
+
+_SOURCES = {"cuda": "cu", "rocm": "hip", "metal": "metal", "opencl": "cl"}
+_BINARIES = {"cuda": "cubin", "rocm": "hsaco"}
+_FIXED = "frozen kernels have fixed launch sizes"
+
+
+def frozen_files(
+    what: Source | Schedule | list[Tensor] | tuple[Tensor, ...], name: str, device: Device, options: Options
+) -> dict[str, bytes]:
+    if not isinstance(device, Gpu):
+        raise TargetError(
+            "only a GPU's kernels can be frozen. Choose the target 'cuda', 'rocm', 'metal' or 'opencl', "
+            "or for a CPU's kernel as plain source, the target 'c' without freezing."
+        )
+    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or is_reserved(name, device.kind):
+        language = DIALECTS[device.kind].language
+        raise InputError(f"{name!r} cannot name a kernel in {language}. Choose another, such as 'my_kernel'.")
+    if isinstance(what, Schedule | list | tuple):
+        program, codes = _of_kernel(what, device, options)
+    else:
+        program, codes = _of_model(what, device, options)
+
+    loops = {
+        (kernel_name(launch), binary.image): launch
+        for code in codes
+        for launch, binary in zip(code.function.launches, code.binaries)
+    }
+    files: dict[str, bytes] = {}
+    kernels = []
+    for number, kernel in enumerate(program.kernels):
+        symbol = name if len(program.kernels) == 1 else f"{name}_{number}"
+        forms = dict(_forms(loops[kernel.name, kernel.image], symbol, device))
+        files |= {path: contents for path, contents in forms.values()}
+        kernels.append({"symbol": symbol} | {form: path for form, (path, _) in forms.items()})
+    if program.constant_spans:
+        files[f"{name}.bin"] = program.constants.tobytes()
+    return files | {f"{name}.json": _formatted(_description(program, name, kernels)).encode()}
+
+
+def _of_kernel(
+    what: Schedule | list[Tensor] | tuple[Tensor, ...], gpu: Gpu, options: Options
+) -> tuple[GpuProgram, list[GpuCode]]:
+    plan = build(what, target=gpu, records=options.records).schedule.plan
+    code, sizes = GpuCode(plan, gpu, cache=True), fixed_sizes(plan.kernel, options.input_shapes, _FIXED)
+    inputs, outputs = (
+        tuple(TensorSpec(plan.names[t], shape_of(t, sizes), t.dtype) for t in tensors)
+        for tensors in (plan.kernel.inputs, plan.kernel.outputs)
+    )
+    return replace(code.program(sizes), inputs=inputs, outputs=outputs), [code]
+
+
+def _of_model(model: Source, gpu: Gpu, options: Options) -> tuple[GpuProgram, list[GpuCode]]:
+    parts, steps = lower_source(model, gpu, options)
+    graph = parts.graph
+    if graph.regions:
+        raise UnsupportedError(
+            f"{_FIXED} and a fixed order, but {graph.regions[0].label} branches or repeats. "
+            "Export the model as a library instead."
+        )
+    unknown = symbols(*(n for value in graph.inputs for n in value.shape))
+    if unknown := unknown or [var for step in steps for var in step.group.sizes]:
+        names = ", ".join(dict.fromkeys(repr(var.name) for var in unknown))
+        raise refusal(graph, unknown, f"{_FIXED}, but only a run knows {names}.")
+    program = link(graph, steps, gpu)
+    assert isinstance(program, GpuProgram)
+    if program.script is not None:
+        raise UnsupportedError(
+            "frozen kernels run with no help from the host, but this model has it look at values between "
+            "launches. Export the model as a library instead."
+        )
+    return program, [step.kernel.code for step in steps if isinstance(step.kernel.code, GpuCode)]
+
+
+def _forms(launch: LaunchLoops, symbol: str, gpu: Gpu) -> Iterator[tuple[str, tuple[str, bytes]]]:
+    """Each form's key in the description, with its file's name and contents."""
+    text = print_launch(launch, DIALECTS[gpu.kind], symbol)
+    yield "source", (f"{symbol}.{_SOURCES[gpu.kind]}", text.encode())
+    if gpu.kind in _BINARIES:
+        yield "binary", (f"{symbol}.{_BINARIES[gpu.kind]}", toolchain.compile_source(text, gpu, True).image)
+    if gpu.kind == "cuda":
+        yield "ptx", (f"{symbol}.ptx", toolchain.translate(text, gpu, "ptx").encode())
+
+
+def _description(program: GpuProgram, name: str, kernels: Sequence[Mapping[str, str]]) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        "name": name,
+        "target": program.kind,
+        "arch": program.arch,
+        "needs_float64": program.needs_float64,
+        "buffers": [
+            *(_tensor("run_number" if x.name == RUN_NUMBER else "input", x) for x in program.inputs),
+            *(_tensor("output", x) for x in program.outputs),
+            *(
+                {"role": "weights", "bytes": nbytes, "file": f"{name}.bin", "offset": offset}
+                for offset, nbytes in program.constant_spans
+            ),
+            *({"role": "workspace", "bytes": nbytes} for nbytes in program.temporaries),
+        ],
+        "launches": [
+            {
+                **kernels[launch.kernel],
+                "grid": launch.grid,
+                "block": kernel.threads,
+                "dynamic_shared_bytes": kernel.shared_bytes if program.kind == "cuda" else 0,
+                "warp": kernel.warp,
+                "buffers": launch.buffers,
+                "sizes": launch.sizes,
+            }
+            for launch in program.launches
+            for kernel in [program.kernels[launch.kernel]]
+        ],
+        "checks": [{"buffer": buffer, "message": message} for buffer, message in program.failures],
+    }
+
+
+def _tensor(role: str, spec: TensorSpec) -> dict[str, Any]:
+    shape = spec.shape_with()
+    nbytes = math.prod(shape) * itemsize(spec.dtype)
+    return {
+        "role": role,
+        "bytes": nbytes,
+        "name": spec.name,
+        "type": spec.dtype,
+        "shape": shape,
+        "layout": "row-major",
+    }
+
+
+def _formatted(description: Mapping[str, Any]) -> str:
+    """JSON with a line for each buffer and launch."""
+
+    def rows(items: Iterable[object]) -> str:
+        return "[" + ",".join(f"\n    {json.dumps(item)}" for item in items) + "\n  ]"
+
+    fields = (
+        f"\n  {json.dumps(key)}: {rows(value) if isinstance(value, list) and value else json.dumps(value)}"
+        for key, value in description.items()
+    )
+    return "{" + ",".join(fields) + "\n}\n"
