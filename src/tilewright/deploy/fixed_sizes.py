@@ -1,10 +1,17 @@
-"""The values of a kernel's symbolic sizes, for an export that cannot leave them open."""
+"""A kernel at one value of each symbolic size, for an export that cannot leave them open."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tilewright.codegen import KernelCode
 from tilewright.driver import Shapes
 from tilewright.errors import InputError, OpenInputsError
 from tilewright.ir.index import Var, symbols
 from tilewright.ir.stage import Kernel
-from tilewright.kernels.arguments import check_not_negative, find_sizes
+from tilewright.kernels.arguments import check_not_negative, find_sizes, shape_of
+from tilewright.runtime import Program, TensorSpec
+from tilewright.runtime.gpu import GpuProgram
+from tilewright.schedule import Plan
 
 
 def fixed_sizes(kernel: Kernel, shapes: Shapes | None, reason: str) -> dict[Var, int]:
@@ -24,3 +31,12 @@ def fixed_sizes(kernel: Kernel, shapes: Shapes | None, reason: str) -> dict[Var,
     sizes = find_sizes(kernel, given)
     check_not_negative(kernel, sizes)
     return sizes
+
+
+def program_at(sizes: Mapping[Var, int], plan: Plan, code: KernelCode) -> Program | GpuProgram:
+    """With the tensors' own names and shapes."""
+    inputs, outputs = (
+        tuple(TensorSpec(plan.names[t], shape_of(t, sizes), t.dtype) for t in tensors)
+        for tensors in (plan.kernel.inputs, plan.kernel.outputs)
+    )
+    return replace(code.program(sizes), inputs=inputs, outputs=outputs)

@@ -7,7 +7,6 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from tilewright.assemble import link
@@ -16,7 +15,7 @@ from tilewright.codegen.gpu import toolchain
 from tilewright.codegen.gpu.dialects import DIALECTS
 from tilewright.codegen.gpu.printer import kernel_name, print_launch
 from tilewright.codegen.gpu.reserved import is_reserved
-from tilewright.deploy.fixed_sizes import fixed_sizes
+from tilewright.deploy.fixed_sizes import fixed_sizes, program_at
 from tilewright.driver import Options, lower_source
 from tilewright.errors import InputError, TargetError, UnsupportedError
 from tilewright.frontend.origins import refusal
@@ -25,7 +24,6 @@ from tilewright.ir.expr import itemsize
 from tilewright.ir.index import symbols
 from tilewright.ir.stage import Tensor
 from tilewright.kernels import build
-from tilewright.kernels.arguments import shape_of
 from tilewright.lower.gpu import LaunchLoops
 from tilewright.runtime import TensorSpec
 from tilewright.runtime.gpu import GpuProgram
@@ -66,7 +64,7 @@ def frozen_files(
     for number, kernel in enumerate(program.kernels):
         symbol = name if len(program.kernels) == 1 else f"{name}_{number}"
         forms = dict(_forms(loops[kernel.name, kernel.image], symbol, device))
-        files |= {path: contents for path, contents in forms.values()}
+        files |= dict(forms.values())
         kernels.append({"symbol": symbol} | {form: path for form, (path, _) in forms.items()})
     if program.constant_spans:
         files[f"{name}.bin"] = program.constants.tobytes()
@@ -78,11 +76,9 @@ def _of_kernel(
 ) -> tuple[GpuProgram, list[GpuCode]]:
     plan = build(what, target=gpu, records=options.records).schedule.plan
     code, sizes = GpuCode(plan, gpu, cache=True), fixed_sizes(plan.kernel, options.input_shapes, _FIXED)
-    inputs, outputs = (
-        tuple(TensorSpec(plan.names[t], shape_of(t, sizes), t.dtype) for t in tensors)
-        for tensors in (plan.kernel.inputs, plan.kernel.outputs)
-    )
-    return replace(code.program(sizes), inputs=inputs, outputs=outputs), [code]
+    program = program_at(sizes, plan, code)
+    assert isinstance(program, GpuProgram)
+    return program, [code]
 
 
 def _of_model(model: Source, gpu: Gpu, options: Options) -> tuple[GpuProgram, list[GpuCode]]:

@@ -1,13 +1,12 @@
 """A single kernel as a program with its tensors' names and shapes. On a CPU its sizes may stay open."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import replace
 
 from tilewright.assemble.constants import plain_bytes
 from tilewright.assemble.cpu_host import CpuHost
 from tilewright.codegen import CpuCode, compile_object, emit_entry, standalone
 from tilewright.codegen.blocks import BLOCK_FUNCTIONS
-from tilewright.deploy.fixed_sizes import fixed_sizes
+from tilewright.deploy.fixed_sizes import fixed_sizes, program_at
 from tilewright.driver import Shapes
 from tilewright.errors import OpenInputsError
 from tilewright.graph.graph import Value
@@ -16,7 +15,6 @@ from tilewright.ir.index import Index, Size, Var, index, name_of, symbols
 from tilewright.ir.loops import Block, Call, Fail, Function, Let, Statement, Store, byte_buffer, when
 from tilewright.ir.node import Expr
 from tilewright.ir.stage import Kernel, Tensor
-from tilewright.kernels.arguments import shape_of
 from tilewright.runtime import Program, TensorSpec, allocate
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.schedule import Plan
@@ -28,11 +26,7 @@ def kernel_program(plan: Plan, device: Device, shapes: Shapes | None) -> Program
     if kernel.sizes and isinstance(device, Cpu) and not shapes:
         return _with_open_sizes(plan, device)
     sizes = fixed_sizes(kernel, shapes, "a GPU's kernel, or one given input_shapes, must have fixed sizes")
-    inputs, outputs = (
-        tuple(TensorSpec(plan.names[t], shape_of(t, sizes), t.dtype) for t in tensors)
-        for tensors in (kernel.inputs, kernel.outputs)
-    )
-    return replace(standalone(plan, device, cache=True).program(sizes), inputs=inputs, outputs=outputs)
+    return program_at(sizes, plan, standalone(plan, device, cache=True))
 
 
 def _with_open_sizes(plan: Plan, cpu: Cpu) -> Program:
