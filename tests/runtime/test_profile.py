@@ -5,6 +5,8 @@ import re
 import numpy as np
 import onnx
 import pytest
+from fake_drivers import fake_driver
+from fake_drivers.machine import LAUNCH_SECONDS
 from onnx_builder import Builder, randn
 from small_models import classifier, convolution, embedding, running_sums
 
@@ -13,10 +15,11 @@ from tilewright.cli import main
 from tilewright.runtime.profile import profile
 
 
-def test_work_follows_the_sizes_of_the_run():
+@pytest.mark.parametrize("target", ["cpu", "opencl"])
+def test_work_follows_the_sizes_of_the_run(target):
     b = Builder()
     x = b.input(randn(2, 24), "x", ["rows", 24])
-    model = tw.compile(b.model(b.node("Relu", b.node("MatMul", x, randn(24, 40)), name="y")))
+    model = tw.compile(b.model(b.node("Relu", b.node("MatMul", x, randn(24, 40)), name="y")), target=target)
     for rows in (3, 50):
         (kernel,) = profile(model, {"x": randn(rows, 24)}, runs=2)
         assert (kernel.spec.name, kernel.spec.shapes) == ("y:0", "rowsx24, 24x40 -> rowsx40")
@@ -41,16 +44,25 @@ def test_winograd_counts_the_products_that_it_makes():
     assert direct / 6 < fast < direct / 2
 
 
-def test_a_kernel_in_a_loop_is_called_on_every_trip_and_later_runs_are_not_observed():
-    model, rows = tw.compile(running_sums()), randn(7, 3)
+@pytest.mark.parametrize("target", ["cpu", "opencl"])
+def test_a_kernel_in_a_loop_is_called_on_every_trip_and_later_runs_are_not_observed(target):
+    model, rows = tw.compile(running_sums(), target=target), randn(7, 3)
     assert max(kernel.calls for kernel in profile(model, {"rows": rows}, runs=1)) == 7
     np.testing.assert_allclose(model.run({"rows": rows})["sums:1"], rows.cumsum(0), atol=1e-5)
 
 
-def test_a_model_for_a_gpu_is_refused():
-    model, feeds = embedding()
-    with pytest.raises(tw.UnsupportedError, match="only models for a CPU"):
-        profile(tw.compile(model, target="opencl"), feeds)
+@pytest.mark.parametrize("kind", ["cuda", "rocm", "metal"])
+@pytest.mark.parametrize("shapes", [None, {"x": (5, 24)}])
+def test_a_gpu_is_timed_by_its_own_clock(kind, shapes, tmp_path, capsys):
+    b = Builder()
+    model = b.model(b.node("Relu", b.input(randn(2, 24), "x", ["rows", 24]), name="y"))
+    with fake_driver(kind):
+        tw.compile(model, target=kind, input_shapes=shapes).save(tmp_path / "net.tw")
+        (kernel,) = profile(tw.load(tmp_path / "net.tw"), {"x": randn(5, 24)}, runs=2)
+        assert main(["run", str(tmp_path / "net.tw"), "--profile"]) == 0
+    assert (kernel.calls, kernel.other_bytes) == (1, 2 * 4 * 5 * 24)
+    assert kernel.seconds == pytest.approx(LAUNCH_SECONDS)
+    assert re.search(r"0\.002 100\.0% .*'y:0'\nIn all 0\.002 ms", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("name", ["net.onnx", "net.tw"])

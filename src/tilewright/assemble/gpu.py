@@ -2,20 +2,22 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from tilewright.assemble.constants import pack_constants, plain_bytes, specs_of, stored_bytes
 from tilewright.assemble.entry import Entry
 from tilewright.assemble.gpu_host import GpuHost
 from tilewright.assemble.order import Order, passed_on
 from tilewright.assemble.steps import Step
+from tilewright.assemble.work import spec_of, work_of
 from tilewright.codegen.gpu.code import GpuCode
 from tilewright.codegen.gpu.copying import copy_kernel
 from tilewright.codegen.gpu.linking import link_calls
 from tilewright.graph.graph import Graph
 from tilewright.graph.memory import plan_buffers
-from tilewright.ir.index import Size, known, symbols, typical
+from tilewright.ir.index import Size, index, known, symbols, typical
 from tilewright.runtime.gpu import GpuProgram, Launch
+from tilewright.runtime.gpu.program import GpuStep
 from tilewright.target import Gpu
 
 
@@ -47,11 +49,22 @@ def link_for_gpu(graph: Graph, steps: Sequence[Step], gpu: Gpu) -> GpuProgram:
         temporaries=tuple(temporaries),
         failures=tuple((numbers[check.failed], check.message) for check in graph.checks),
     )
+    # A fixed launch of no blocks is left out.
+    counts = (
+        sum(bool(scripted) or 0 not in map(known, x.grid) for x in c.function.launches)
+        for c in codes.values()
+    )
+    spans = dict(zip(codes, pairwise(accumulate(counts, initial=0))))
+    host = GpuHost(numbers, nbytes, {step: first for step, (first, _) in spans.items()}, graph.checks)
+    entry = Entry(order, host)
+    script = host.script(entry.whole(graph)) if scripted else None
+    described = (
+        GpuStep(spec_of(step), tuple(range(*span)), tuple(host.formula(index(n)) for n in work_of(step)))
+        for step, span in spans.items()
+    )
+    program = replace(program, steps=tuple(described))
     if not scripted:
         return program
-    firsts = accumulate((len(code.function.launches) for code in codes.values()), initial=0)
-    entry = Entry(order, host := GpuHost(numbers, nbytes, dict(zip(codes, firsts)), graph.checks))
-    script = host.script(entry.whole(graph))
     copies = [Launch(len(program.kernels), (1, 1, 1), pair, (0, 0)) for pair in reversed(host.copies)]
     fixed = [0] * len(temporaries)
     for item, home in homes.items():

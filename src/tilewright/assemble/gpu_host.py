@@ -70,20 +70,20 @@ class GpuHost:
         for statement in block:
             match statement:
                 case Let(var, value):
-                    found.append(["let", self._formula(var), self._formula(value)])
+                    found.append(["let", self.formula(var), self.formula(value)])
                 case Store(cells, values):
-                    found += [["let", *map(self._formula, pair)] for pair in zip(cells, values)]
+                    found += [["let", *map(self.formula, pair)] for pair in zip(cells, values)]
                 case If(condition, body, otherwise):
-                    found.append(["if", self._formula(condition), self.script(body), self.script(otherwise)])
+                    found.append(["if", self.formula(condition), self.script(body), self.script(otherwise)])
                 case While(condition, body):
-                    found.append(["while", self._formula(condition), self.script(body)])
+                    found.append(["while", self.formula(condition), self.script(body)])
                 case Fail(status):
                     found.append(["fail", status])
                 case Call(action, arguments):
-                    found.append([action, *map(self._formula, arguments)])
+                    found.append([action, *map(self.formula, arguments)])
         return found
 
-    def _formula(self, expr: Expr) -> Any:
+    def formula(self, expr: Expr) -> Any:
         match expr:
             case Var() | Access():
                 return self.names.setdefault(expr, f"v{len(self.names)}")
@@ -92,13 +92,13 @@ class GpuHost:
             case Load(array=Value() as value):
                 strides = (product(value.shape[d + 1 :]) for d in range(len(value.shape)))
                 at = sum((i * stride for i, stride in zip(expr.indices, strides)), index(0))
-                return ["read", value.dtype, self.numbers[value], self._formula(at)]
+                return ["read", value.dtype, self.numbers[value], self.formula(at)]
             case Op(name=name) if name in OPERATIONS:
-                return [name, expr.dtype, *map(self._formula, expr.args)]
+                return [name, expr.dtype, *map(self.formula, expr.args)]
             case Compound(kind=kind):
-                return [kind, "size", *map(self._formula, expr.args)]
+                return [kind, "size", *map(self.formula, expr.args)]
             case Index() if not isinstance(expr, Clamped):
-                pairs = ((scale, self._formula(atom)) for atom, scale in expr.terms.items())
+                pairs = ((scale, self.formula(atom)) for atom, scale in expr.terms.items())
                 return ["sum", expr.offset, *itertools.chain(*pairs)] if expr.terms else expr.offset
         raise UnsupportedError(f"on a GPU, a size or a condition cannot be `{expr}`. Give input_shapes.")
 

@@ -10,7 +10,7 @@ from tilewright.runtime.program import KernelSpec
 
 def spec_of(step: Step) -> KernelSpec:
     group, code = step.group, step.kernel.code
-    assert isinstance(code, CpuCode)
+    instructions = code.code.instructions if isinstance(code, CpuCode) else ()
     sums = [factors(stage)[0].dtype for stage in step.kernel.schedule.plan.kernel.stages if factors(stage)]
     main = group.anchor or group.nodes[0]
     shapes = ["x".join(map(str, value.shape)) or "1" for value in (*main.inputs[:2], group.output)]
@@ -18,7 +18,7 @@ def spec_of(step: Step) -> KernelSpec:
         name=group.output.name,
         operators=tuple(node.op.__name__ for node in group.nodes),
         shapes=f"{', '.join(shapes[:-1])} -> {shapes[-1]}",
-        arithmetic=min(code.code.instructions, default=sums[0] if sums else ""),
+        arithmetic=min(instructions, default=sums[0] if sums else ""),
     )
 
 

@@ -1,11 +1,11 @@
 """`tilewright run --profile`: where a model's time goes, and how far each kernel is from the roofline."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from numpy.typing import ArrayLike
 
 from tilewright.cli.roofline import peak_bytes, peak_operations
-from tilewright.runtime import Model, available_threads
+from tilewright.runtime import Model, Program, available_threads
 from tilewright.runtime.profile import KernelProfile, profile
 from tilewright.target import Cpu, parse_target
 
@@ -14,26 +14,36 @@ _SMALLEST, _BEYOND_CACHE = 16 << 10, 8  # working sets that are measured: in byt
 
 def profile_lines(model: Model, feeds: Mapping[str, ArrayLike], runs: int = 10) -> Iterator[str]:
     kernels = profile(model, feeds, runs)
+    if not isinstance(model._program, Program):
+        yield f"Kernels, each alone by the device's clock, and by the median of {runs} runs:"
+        yield from _table(kernels, "", [""] * len(kernels))
+        yield f"In all {sum(k.seconds for k in kernels) * 1e3:.3f} ms."
+        return
     cpu = parse_target("cpu", min(model.threads, available_threads()))
     assert isinstance(cpu, Cpu)
     whole, weights = sum(k.seconds for k in kernels), sum(k.weight_bytes // k.calls for k in kernels)
     bounds = [_roofline(k, cpu, weights) for k in kernels]
     yield f"Kernels, by the median of {runs} runs on {cpu.threads} threads:"
-    yield f"{'#':>4}{'ms':>10}{'share':>7}{'GFLOP/s':>9}{'GB/s':>7}{'of roofline':>17}  kernel"
-    for k, (least, limit) in zip(kernels, bounds):
-        flops, moved = (n / k.seconds / 1e9 for n in (k.operations, k.weight_bytes + k.other_bytes))
-        calls = f", {k.calls} calls" if k.calls > 1 else ""
-        yield (
-            f"{k.number:4}{k.seconds * 1e3:10.3f}{k.seconds / whole:7.1%}"
-            f"{flops:9.1f}{moved:7.1f}{least / k.seconds:9.0%} {limit:7}  "
-            f"{' + '.join(k.spec.operators)} [{k.spec.shapes}] {k.spec.name!r}{calls}"
-        )
+    reached = [f"{least / k.seconds:9.0%} {limit:7}" for k, (least, limit) in zip(kernels, bounds)]
+    yield from _table(kernels, f"{'of roofline':>17}", reached)
     least = sum(seconds for seconds, _ in bounds)
     yield f"In all {whole * 1e3:.3f} ms, and {least * 1e3:.3f} ms at the roofline."
     kinds = sorted({k.spec.arithmetic for k in kernels if k.operations})
     peaks = [f"{peak_operations(cpu, kind) / 1e9:.0f} GFLOP/s in {kind}" for kind in kinds]
     rate = f"{_rate(cpu, weights) / 1e9:.0f} GB/s over {weights / 1e6:.1f} MB of weights"
     yield f"This machine's roofline: {', '.join([*peaks, rate])}."
+
+
+def _table(kernels: Sequence[KernelProfile], heading: str, column: Sequence[str]) -> Iterator[str]:
+    whole = sum(k.seconds for k in kernels)
+    yield f"{'#':>4}{'ms':>10}{'share':>7}{'GFLOP/s':>9}{'GB/s':>7}{heading}  kernel"
+    for k, cell in zip(kernels, column):
+        flops, moved = (n / k.seconds / 1e9 for n in (k.operations, k.weight_bytes + k.other_bytes))
+        calls = f", {k.calls} calls" if k.calls > 1 else ""
+        yield (
+            f"{k.number:4}{k.seconds * 1e3:10.3f}{k.seconds / whole:7.1%}{flops:9.1f}{moved:7.1f}{cell}  "
+            f"{' + '.join(k.spec.operators)} [{k.spec.shapes}] {k.spec.name!r}{calls}"
+        )
 
 
 def _roofline(k: KernelProfile, cpu: Cpu, all_weights: int) -> tuple[float, str]:

@@ -127,9 +127,12 @@ class _OnGpu:
         self, inputs: Sequence[NDArray[Any]], sizes: Mapping[str, int], observer: Observer | None
     ) -> list[NDArray[Any]] | str:
         if isinstance(executable := self._executable or self.open(), ScriptedExecutable):
-            return executable.run(inputs, [*sizes.values()])
+            return executable.run(inputs, [*sizes.values()], observer)
         outputs = [new_array(spec.shape_with(), spec.dtype) for spec in self._program.outputs]
-        return executable.run(inputs, outputs) or outputs
+        failure = executable.run(inputs, outputs)
+        if observer and not failure:
+            executable.observe(observer)
+        return failure or outputs
 
     def __str__(self) -> str:
         return f"on {self._program.kind} device {self._program.device}"

@@ -29,15 +29,14 @@ class KernelProfile:
 def profile(model: Model, feeds: Mapping[str, ArrayLike], runs: int = 10) -> list[KernelProfile]:
     """Each kernel that runs, in the program's order. One more run comes first, to warm the caches."""
     program = model._program
-    if not isinstance(program, Program):
-        raise UnsupportedError("only models for a CPU can be profiled. On a GPU, use its vendor's profiler.")
-    if program.kernels is None:
+    specs = program.kernels if isinstance(program, Program) else program.step_specs
+    if specs is None:
         raise UnsupportedError("this file is too old to describe its kernels. Compile the model again.")
     history = [_one_run(model, feeds) for _ in range(runs + 1)][1:]
     return [
         KernelProfile(
             number,
-            program.kernels[number],
+            specs[number],
             calls,
             statistics.median(run[number][1] for run in history if number in run) / 1e9,
             *work,
@@ -51,8 +50,9 @@ def _one_run(model: Model, feeds: Mapping[str, ArrayLike]) -> dict[int, list[int
     events: list[tuple[tuple[int, ...], int]] = []
     model._run(feeds, lambda *told: events.append((told, time.perf_counter_ns())))
     totals: dict[int, list[int]] = {}
-    for ((number, *work), start), (_, end) in itertools.pairwise(events):
+    on_cpu = isinstance(model._program, Program)
+    for ((number, *work), start), (after, end) in itertools.pairwise(events):
         if number != FINISHED:
             before = totals.get(number, [0] * 5)
-            totals[number] = [a + b for a, b in zip(before, (1, end - start, *work))]
+            totals[number] = [a + b for a, b in zip(before, (1, end - start if on_cpu else after[1], *work))]
     return totals

@@ -24,12 +24,12 @@ from numpy.typing import NDArray
 
 from tilewright.errors import InputError, ModelError
 from tilewright.runtime.atomic import write_atomically
-from tilewright.runtime.gpu.program import GpuKernel, GpuKind, GpuProgram, Launch
+from tilewright.runtime.gpu.program import GpuKernel, GpuKind, GpuProgram, GpuStep, Launch
 from tilewright.runtime.memory import allocate
 from tilewright.runtime.program import KernelSpec, Program, TensorSpec
 
 MAGIC = b"\x89TWR\r\n\x1a\n"  # as in PNG, a transfer in text mode changes it
-VERSION = 3  # 2 added open sizes, and 3 a CPU's kernels and the context's `observe`
+VERSION = 3  # 2 added open sizes, and 3 what each kernel is and the context's `observe`
 
 _PREAMBLE = struct.Struct("<8sIIQ")
 _CHECKSUM = struct.Struct("<Q")
@@ -144,6 +144,7 @@ def _gpu_parts(program: GpuProgram) -> tuple[Sequence[bytes], dict[str, Any]]:
         "needs_float64": program.needs_float64,
         "script": program.script,
         "refusals": program.refusals,
+        "steps": program.steps and [dataclasses.asdict(step) for step in program.steps],
     }
 
 
@@ -165,7 +166,12 @@ def _gpu_program(header: Any, code: Sequence[bytes], constants: NDArray[np.uint8
         needs_float64=header["needs_float64"],
         script=header.get("script"),
         refusals=tuple(header.get("refusals", ())),
+        steps=None if (steps := header.get("steps")) is None else tuple(map(_gpu_step, steps)),
     )
+
+
+def _gpu_step(fields: dict[str, Any]) -> GpuStep:
+    return GpuStep(**_with_tuples(fields | {"spec": KernelSpec(**_with_tuples(fields["spec"]))}))
 
 
 def _read_header(file: io.BufferedReader) -> Any:

@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 from tilewright.errors import InputError
 from tilewright.runtime.gpu.devices import check_device, check_not_forked, driver_for, is_forked
 from tilewright.runtime.gpu.driver import Call, Copy, Driver, Runner, Timer
+from tilewright.runtime.gpu.observing import report_launch
 from tilewright.runtime.gpu.program import GpuKind, GpuProgram
 from tilewright.runtime.memory import round_up
+from tilewright.runtime.native import Observer
 
 _inherited: list[Driver] = []  # a forked child must not free what is its parent's
 
@@ -69,6 +71,11 @@ class GpuExecutable:
     def time_launches(self, repeats: int) -> list[float]:
         """As `time`, for each launch on its own."""
         return [self._time((call,), repeats) for call in self._calls]
+
+    def observe(self, observer: Observer) -> None:
+        """Make the last run's launches again, and report each one."""
+        for launch, seconds in enumerate(self.time_launches(1)):
+            report_launch(self._program, launch, seconds, int, observer)
 
     def _load(self, first_constant: int) -> None:
         program, driver = self._program, self._driver

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.runtime.program import TensorSpec
+from tilewright.runtime.program import KernelSpec, TensorSpec
 
 GpuKind: TypeAlias = Literal["cuda", "rocm", "metal", "opencl"]
 Triple: TypeAlias = tuple[int, int, int]  # x, y, z
@@ -34,6 +34,15 @@ class Launch:
     grid: Triple  # in blocks, each at least 1
     buffers: tuple[int, ...]  # one may appear twice, but then it is only read
     sizes: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class GpuStep:
+    """One of a model's kernels, for a profile."""
+
+    spec: KernelSpec
+    launches: tuple[int, ...]
+    work: tuple[Any, ...]  # its operations, bytes of weights and other bytes, as a script's formulas
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +70,7 @@ class GpuProgram:
     device: int = 0  # the ordinal to run on, among the devices of its kind
     script: Script | None = None
     refusals: tuple[str, ...] = ()  # why the script fails
+    steps: tuple[GpuStep, ...] | None = field(default=None, repr=False)
 
     @property
     def least_bytes(self) -> list[int]:
@@ -70,3 +80,7 @@ class GpuProgram:
             for spec in (*self.inputs, *self.outputs)
         ]
         return [*tensors, *(nbytes for _, nbytes in self.constant_spans), *self.temporaries]
+
+    @property
+    def step_specs(self) -> tuple[KernelSpec, ...] | None:
+        return None if self.steps is None else tuple(step.spec for step in self.steps)

@@ -55,29 +55,29 @@ class Interpreter:
             status = 0
             match action:
                 case "let":
-                    self.names[parts[0]] = int(self._value(parts[1]))
+                    self.names[parts[0]] = int(self.value(parts[1]))
                 case "if":
-                    status = self.run(parts[1] if self._value(parts[0]) else parts[2])
+                    status = self.run(parts[1] if self.value(parts[0]) else parts[2])
                 case "while":
-                    while not status and self._value(parts[0]):
+                    while not status and self.value(parts[0]):
                         status = self.run(parts[1])
                 case "fail":
                     status = parts[0]
                 case "reserve":
-                    self.device.reserve(*map(self._value, parts))
+                    self.device.reserve(*map(self.value, parts))
                 case "launch":
-                    self.device.launch(*map(self._value, parts))
+                    self.device.launch(*map(self.value, parts))
             if status:
                 return status
         return 0
 
-    def _value(self, formula: Any) -> Any:
+    def value(self, formula: Any) -> Any:
         if not isinstance(formula, list):
             return self.names[formula] if isinstance(formula, str) else formula
         name, kind, *parts = formula
         if name == "sum":
-            return kind + sum(scale * self._value(part) for scale, part in zip(parts[::2], parts[1::2]))
-        values = map(self._value, parts)
+            return kind + sum(scale * self.value(part) for scale, part in zip(parts[::2], parts[1::2]))
+        values = map(self.value, parts)
         if kind == "size":
             return functools.reduce(_ON_SIZES[name], values)
         if name == "read":

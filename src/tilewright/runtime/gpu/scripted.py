@@ -7,7 +7,7 @@ kept. A script that read nothing is not even run again for the same sizes.
 
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -18,9 +18,11 @@ from tilewright.errors import InputError
 from tilewright.runtime.gpu.devices import check_device, check_not_forked, driver_for, find_devices
 from tilewright.runtime.gpu.driver import Call, Driver, Runner, out_of_memory
 from tilewright.runtime.gpu.executable import close_driver
+from tilewright.runtime.gpu.observing import report_launch
 from tilewright.runtime.gpu.program import GpuProgram, Triple
 from tilewright.runtime.gpu.script import Interpreter, exchanged
 from tilewright.runtime.memory import new_array, round_up
+from tilewright.runtime.native import Observer
 
 T = TypeVar("T")
 _Launch = tuple[int, Triple, tuple[int, ...]]  # the template, the grid and the sizes
@@ -58,23 +60,27 @@ class ScriptedExecutable:
             close()
             raise
 
-    def run(self, inputs: Sequence[NDArray[Any]], sizes: Sequence[int]) -> list[NDArray[Any]] | str:
-        """The outputs, or why the run failed."""
+    def run(
+        self, inputs: Sequence[NDArray[Any]], sizes: Sequence[int], observer: Observer | None = None
+    ) -> list[NDArray[Any]] | str:
+        """The outputs, or why the run failed. With an observer, each launch is made and timed alone."""
         program, key = self.program, tuple(sizes)
         check_not_forked(program.kind)  # first, since a fork may have left the lock held
         with self._lock, self._driver.current():
-            if (run := self._finished.get(key)) is None:
+            if (run := self._finished.get(key)) is None or observer:
                 run = _Run(
                     weakref.proxy(self), inputs, [*(x.nbytes for x in inputs), *self.least[len(inputs) :]]
                 )
                 script = Interpreter(run, list(sizes))
+                if observer:
+                    run.report = lambda k, time: report_launch(program, k, time, script.value, observer)
                 if status := script.run(program.script or []):
                     return program.refusals[status - 1]
                 found = (script.names[exchanged(k)] for k in range(len(sizes), len(script.names)))
                 run.shapes = [spec.shape_with(found) for spec in program.outputs]
             outputs = [new_array(shape, spec.dtype) for shape, spec in zip(run.shapes, program.outputs)]
             flags = [(number, np.zeros(1, np.uint8)) for number, _ in program.failures]
-            run.inputs, repeats = inputs, not (run.has_read or run.has_sent)
+            run.inputs, repeats = inputs, not (run.has_read or run.has_sent or observer)
             self.send(run, [*_as_bytes(outputs, len(inputs)), *flags], key if repeats else None)
             if repeats:
                 run.inputs = ()
@@ -103,6 +109,14 @@ class ScriptedExecutable:
         if oldest := _keep(self._runners, key, self._runners[key]):
             self._drop(oldest[0])
         runner(*([(self._buffers[number], data) for number, data in copies] for copies in (writes, reads)))
+
+    def time(self, launch: _Launch) -> float:
+        """Make one launch, and return its seconds by the device's clock."""
+        driver = self._new_driver()
+        try:
+            return driver.timer([self._call(*launch)])()
+        finally:
+            self._drop(driver)
 
     def _call(self, template: int, grid: Triple, sizes: tuple[int, ...]) -> Call:
         launch = self.program.launches[template]
@@ -148,6 +162,7 @@ class _Run:
     shapes: list[tuple[int, ...]] = field(default_factory=list)  # of the outputs
     has_read: bool = False
     has_sent: bool = False
+    report: Callable[[int, float], None] | None = None  # takes a template, and the seconds of its launch
 
     def reserve(self, buffer: int, nbytes: int) -> None:
         if nbytes > _MOST_BYTES:
@@ -165,9 +180,12 @@ class _Run:
                     f"at these sizes kernel '{kernel.name}' needs {blocks:,} blocks along {axis}, and "
                     f"{limits.name} allows {most:,}. Use smaller inputs, or compile with input_shapes."
                 )
-        if len(self.pending) == _LONGEST_BATCH:
+        if self.report or len(self.pending) == _LONGEST_BATCH:
             self._flush([])
-        self.pending.append((template, (x, y, z), sizes))
+        if self.report:
+            self.report(template, self.executable.time((template, (x, y, z), sizes)))
+        else:
+            self.pending.append((template, (x, y, z), sizes))
         self.fetched.clear()
 
     def read(self, dtype: str, buffer: int, position: int) -> Any:
