@@ -139,7 +139,7 @@ def _without_dots(expr: Expr) -> Expr:
 
 class _Values(Values):
     def _compute(self, expr: Expr) -> str:
-        """A model may ask what has only one answer, as in `x < 0` of an unsigned x. Compilers warn of that."""
+        """A model may ask what has one answer, such as `x < 0` of an unsigned x, and compilers warn."""
         if isinstance(expr, Op) and expr.name in COMPARISONS:
             dtype = expr.args[0].dtype
             if dtype not in FLOATS and not all(isinstance(arg, Index) for arg in expr.args):

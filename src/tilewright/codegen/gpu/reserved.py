@@ -21,8 +21,8 @@ using virtual wchar_t xor xor_eq
 """
 _RUNTIMES = r"dim3 (block|thread)Idx (block|grid)Dim warpSize clock malloc free memcpy memset normf? assert"
 _SHADERS = r"""
-kernel constant all any clamp clz ctz cross degrees distance dot fract length mad mix normalize popcount powr
-radians rotate select sign smoothstep step (add|sub|mad)_sat r?hadd (mul|mad)(24|_?hi) atomic\w*
+kernel constant all any clamp clz ctz cross degrees distance dot fract length mad mix normalize popcount
+powr radians rotate select sign smoothstep step (add|sub|mad)_sat r?hadd (mul|mad)(24|_?hi) atomic\w*
 """
 _OPENCL = r"""
 global local private generic pipe uniform vec_step read_only write_only read_write complex imaginary quad

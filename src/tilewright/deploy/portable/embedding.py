@@ -20,12 +20,13 @@ def embedded_weights(program: StaticProgram) -> str:
         for dtype, start, end in zip(program.constant_types.values(), starts, starts[1:])
         if end > start
     ] or [np.zeros(64, "uint8")]
+    nbytes = sum(array.nbytes for array in arrays)
     members = "".join(f"  {c_type(x.dtype.name)} part{n}[{x.size}];\n" for n, x in enumerate(arrays))
     values = "".join(f"{{\n{''.join(_lines(array))}}},\n" for array in arrays)
     return (
         "/* Included by the model's source, and by nothing else. */\n"
         f"static const struct {{\n{members}}} tw_embedded = {{\n{values}}};\n"
-        f"typedef char tw_weights_have_no_gaps[sizeof tw_embedded == {sum(x.nbytes for x in arrays)} ? 1 : -1];\n"
+        f"typedef char tw_weights_have_no_gaps[sizeof tw_embedded == {nbytes} ? 1 : -1];\n"
     )
 
 

@@ -51,7 +51,8 @@ def _source(program: StaticProgram, name: str, weights_table: str) -> str:
                 f"#define {ours}_{rest} {name if ours == 'tw' else name.upper()}_{rest}\n"
                 for ours, rest in public
             ),
-            f'#ifndef {name.upper()}_EXTERNAL_WEIGHTS\n#define TW_EMBEDS\n#include "{name}_weights.h"\n#endif\n',
+            f"#ifndef {name.upper()}_EXTERNAL_WEIGHTS\n",
+            f'#define TW_EMBEDS\n#include "{name}_weights.h"\n#endif\n',
             "#define TW_PAGE 4096\n",
             *model_tables(name, engine),
             weights_table,
