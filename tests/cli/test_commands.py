@@ -64,7 +64,8 @@ def saved(path):
 def test_tune_prints_the_command_that_compiles_and_the_result_is_right(cli, recwarn):
     advice = cli(f"tune net.onnx --trials 3 --time 600 --threads 1 --no-winograd --target llvm {SHAPES}")
     records = [json.loads(line) for line in Path("net.jsonl").read_text().splitlines()]
-    assert [(r["threads"], r["choices"]["algorithm"]) for r in records] == [(1, "direct")] * 3
+    trials = [record for record in records if record["kind"] == "trial"]
+    assert [(r["threads"], r["choices"]["algorithm"]) for r in trials] == [(1, "direct")] * 3
     assert "untuned" not in cli(advice.splitlines()[-1].strip().removeprefix("tilewright "))
     cli("run net.tw --inputs in.npz --outputs out.npz")
     assert_close(saved("out.npz"), run_onnxruntime(MODEL, FEEDS))

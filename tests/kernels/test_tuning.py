@@ -31,8 +31,8 @@ def tiled(s, target, choose):
         s.parallel("c", s.loops("c")[2])
 
 
-def lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
+def lines(path, kinds=("trial",)):
+    return [line for line in map(json.loads, path.read_text().splitlines()) if line["kind"] in kinds]
 
 
 def assert_right(kernel):
@@ -64,7 +64,8 @@ def test_a_users_space_is_searched_whole_and_its_refused_points_cost_no_trial(tm
     records = lines(tmp_path / "r")
     assert len({str(line["choices"]) for line in records}) == len(records) == 6
     assert all(line["failure"] is None and line["choices"]["nonsense"] == 0 for line in records)
-    best = min((line for line in records if line["checked"]), key=lambda line: line["seconds"])
+    checked = [line for line in lines(tmp_path / "r", ("trial", "rematch")) if line["checked"]]
+    best = min(checked, key=lambda line: line["seconds"])
     kernel = tw.build(matmul(), space=tiled, records=tmp_path / "r")
     assert best["choices"]["tile"].strip("()") in str(kernel.schedule)
     assert_right(kernel)

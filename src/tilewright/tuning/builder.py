@@ -41,10 +41,11 @@ class Builder:
     def build(self, task: Task, wanted: Sequence[Choices]) -> list[Built | TrialFailure]:
         """Each is lowered while the one before it is compiled. All is quiet again when this returns."""
         started = [self._start(task, choices) for choices in wanted]
-        found = [x if isinstance(x, TrialFailure) else x.result() for x in started]
+        return [x if isinstance(x, TrialFailure) else x.result() for x in started]
+
+    def wait_until_ready(self) -> None:
         for child in self._children:
             child.wait_until_ready()
-        return found
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)

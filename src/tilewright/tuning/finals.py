@@ -27,16 +27,12 @@ _CLOSE = 1.15  # times the best's time: what is slower alone is no finalist
 _REMATCH = 0.04  # seconds for each finalist
 _LINEUPS = 3  # of finalists, beside the untuned one
 _WIN = 0.99  # of the default's time in the model, which a finalist must be under
-_ROUNDS, _RACE = (
-    7,
-    0.05,
-)  # at least, and the share of the run's time that a race of models may take beyond that
-_LONGEST_RACE = 3.0
+_ROUNDS = 7  # at least, in a race of models
 
 
 class Finals(Protocol):
-    def seconds(self, tasks: Sequence[Progress]) -> float:
-        """About how long they would take now."""
+    def seconds(self, tasks: Sequence[Progress], length: float) -> float:
+        """About how long they would take now, at the end of a run of `length` seconds."""
 
     def hold(self, tuner: Tuner, elapsed: float, left: float) -> str:
         """Append any verdicts, and say what was found."""
@@ -45,7 +41,7 @@ class Finals(Protocol):
 class Rematch:
     """For a kernel alone. Among many trials the best is partly the luckiest, so the leaders race again."""
 
-    def seconds(self, tasks: Sequence[Progress]) -> float:
+    def seconds(self, tasks: Sequence[Progress], length: float) -> float:
         return sum((_LINEUPS + 1) * (p.build_seconds + 2 * _REMATCH) for p in tasks)
 
     def hold(self, tuner: Tuner, elapsed: float, left: float) -> str:
@@ -77,9 +73,9 @@ class ModelRace:
     feeds: Feeds
     weight_bytes: int
 
-    def seconds(self, tasks: Sequence[Progress]) -> float:
+    def seconds(self, tasks: Sequence[Progress], length: float) -> float:
         lowering = sum(p.build_seconds for p in tasks)
-        return (_LINEUPS + 1) * lowering + (_LINEUPS + 3) * self._handling(tasks) + 2 * _LONGEST_RACE
+        return (_LINEUPS + 1) * lowering + (_LINEUPS + 3) * self._handling(tasks) + 2 * _race_seconds(length)
 
     def hold(self, tuner: Tuner, elapsed: float, left: float) -> str:
         tasks = [p for p in tuner.tasks if p.best]
@@ -87,7 +83,7 @@ class ModelRace:
         tuned = {p.task: p.best.choices for p in tasks if p.best}
         if tuned == untuned and all(len(_finalists(p)) < 2 for p in tasks):
             return ""
-        seconds = min(_RACE * elapsed, _LONGEST_RACE)
+        seconds = _race_seconds(elapsed)
         try:
             baseline = self.build(untuned)
             if isinstance(tuner.referee.rig.device, Cpu):
@@ -121,12 +117,15 @@ class ModelRace:
             entries.append(self.build(lineups[-1]))
         rounds, winners = self._race(tuner, entries, True, seconds), dict(lineups[0])
 
+        alone = {p.task: p.best.choices for p in tasks if p.best}
+
         def ratio(task: Task, n: int) -> float:
             converts = lineups[n][task].get("algorithm") != lineups[0][task].get("algorithm")
             kernels = [*baseline.kernels[task], *(baseline.conversions[task] if converts else ())]
             pairs = [[sum(times[m].get(k, 0) for k in kernels) for m in (n, 0)] for times in rounds]
-            # A branch that these inputs do not take has only its times alone to go by.
-            return statistics.median(a / b if b else _WIN / 2 + n / 100 for a, b in pairs)
+            if found := [a / b for a, b in pairs if b]:
+                return statistics.median(found)
+            return float(lineups[n][task] != alone[task])  # in a branch that these inputs do not take
 
         for p in tasks:
             ranked = sorted((ratio(p.task, n), n) for n in range(1, len(lineups))[: len(rivals[p.task])])
@@ -146,6 +145,10 @@ class ModelRace:
     def _handling(self, tasks: Sequence[Progress]) -> float:
         """The seconds to pack, send and race one model."""
         return self.weight_bytes / 2e8 + 2 * _ROUNDS * sum(p.seconds * p.task.uses for p in tasks)
+
+
+def _race_seconds(length: float) -> float:
+    return min(0.03 * length, 10.0)
 
 
 def _default(p: Progress) -> Choices:

@@ -9,7 +9,7 @@ from tilewright.tuning.builder import Built
 from tilewright.tuning.jobs import PATIENCE, Race, RunKernel
 from tilewright.tuning.racing import Timing
 from tilewright.tuning.records import Record
-from tilewright.tuning.reference import Reference, random_inputs
+from tilewright.tuning.reference import Reference
 from tilewright.tuning.rig import Rig, TrialFailure
 from tilewright.tuning.task import Task
 
@@ -64,20 +64,18 @@ class Referee:
     def check(self, task: Task, built: Built) -> TrialFailure | None:
         """Compare with the reference interpreter, on random inputs."""
         plan, kernel = built.plan, built.plan.kernel
-        inputs = random_inputs(kernel, task.sizes, task.constants(built.choices))
+        case = task.case(kernel, built.choices)
+        job = RunKernel(built.program, [plan.layout(t).pack(case.given[t]) for t in kernel.inputs])
         try:
-            flats = self.rig.measure(
-                RunKernel(built.program, [plan.layout(t).pack(a) for t, a in inputs.items()])
-            )
+            flats = self.rig.measure(job)
         except TrialFailure as failure:
             return failure
         got = [
             plan.layout(t).unpack(flat, [resolve(n, task.sizes) for n in t.shape])
             for t, flat in zip(kernel.outputs, flats)
         ]
-        return (
-            None if self.reference.accepts(kernel, task.sizes, inputs, got) else TrialFailure("wrong answer")
-        )
+        is_right = self.reference.accepts(case.kernel, task.sizes, case.inputs, got)
+        return None if is_right else TrialFailure("wrong answer")
 
     def _first(self, task: Task, built: Built) -> Record:
         (found,) = self._race(task, None, [built], FIRST_LOOK)

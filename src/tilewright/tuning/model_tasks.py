@@ -6,9 +6,6 @@ import copy
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
-
-from numpy.typing import NDArray
 
 from tilewright.graph.algorithms import DIRECT, algorithms
 from tilewright.graph.graph import Node, Value
@@ -17,10 +14,11 @@ from tilewright.graph.partition import Partition
 from tilewright.ir.choose import Choices, Chooser
 from tilewright.ir.expr import INTEGERS
 from tilewright.ir.index import Index, Var
-from tilewright.ir.stage import Stage, Tensor, stages_behind
+from tilewright.ir.stage import Kernel, Stage, stages_behind
 from tilewright.schedule import Schedule
 from tilewright.spaces import Candidate, automatic, candidates
 from tilewright.target import Device
+from tilewright.tuning.reference import Case, random_inputs
 from tilewright.tuning.task import ByTask, Task
 
 
@@ -77,12 +75,19 @@ class ModelTask(Task):
         stages = stages_behind([node.define()[1] for node in self._main])
         return stages, {var: var.typical for node in self._main for var in node.symbols}
 
-    def constants(self, choices: Choices) -> Mapping[Tensor, NDArray[Any]]:
-        """With random weights and scales, nearly every quantised result would saturate."""
-        group = self._variant(choices)
-        if self.anchor.inputs[0].dtype not in INTEGERS:
-            return {}
-        return {group.tensors[value]: group.data(value) for value in group.inputs if group.is_constant(value)}
+    def case(self, kernel: Kernel, choices: Choices) -> Case:
+        """Every algorithm must match the direct form, which is also the quickest to interpret."""
+        direct, group = self.groups[0], self._variant(choices)
+        # With random weights and scales, nearly every quantised result would saturate.
+        is_quantised = self.anchor.inputs[0].dtype in INTEGERS
+        real = {
+            direct.tensors[x]: direct.data(x)
+            for x in direct.inputs
+            if direct.is_constant(x) and (is_quantised or x not in group.inputs)  # or it is transformed
+        }
+        inputs = random_inputs(plain := direct.kernel({}), self.sizes, real)
+        given = {x: inputs[direct.tensors[x]] if x in direct.inputs else group.data(x) for x in group.inputs}
+        return Case({group.tensors[x]: array for x, array in given.items()}, plain, inputs)
 
     def schedule(self, choices: Choices) -> Schedule:
         """The first group's kernel, laid out as in the whole model and scheduled by these choices."""

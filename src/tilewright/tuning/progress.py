@@ -79,6 +79,12 @@ class Progress:
         return next((record for record in self.trials if record.checked), None)
 
     @property
+    def winning_trial(self) -> Record | None:
+        """A final's verdict has no time of its own, so this is what people are shown."""
+        best = self.best
+        return next((r for r in self.trials if best and r.choices == best.choices and r.seconds), best)
+
+    @property
     def saving(self) -> float:
         """Seconds of each inference that one more trial should save. It is infinite before any is timed."""
         if not self.queue or (not self.best and self.failures.total() >= _MOST_FAILURES):

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import xxhash
@@ -20,6 +20,14 @@ Arrays: TypeAlias = Mapping[Tensor, NDArray[Any]]
 # Of the output's largest value. A sum that differs in its last bit can round to the next half.
 TOLERANCE, _HALF_TOLERANCES = 2e-4, {"float16": 4e-3, "bfloat16": 3.2e-2}
 _KEPT_BYTES = 1 << 29
+
+
+class Case(NamedTuple):
+    """A candidate that is `given` these inputs must compute what `kernel` does from `inputs`."""
+
+    given: Arrays
+    kernel: Kernel
+    inputs: Arrays
 
 
 def random_inputs(kernel: Kernel, sizes: Mapping[Var, int], constants: Arrays | None = None) -> Arrays:

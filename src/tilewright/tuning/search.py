@@ -20,7 +20,7 @@ Floats: TypeAlias = NDArray[np.float64]
 Correction: TypeAlias = Callable[[Sequence[Candidate]], Floats]  # to add to the logs of their estimates
 
 CONSIDERED = 400  # candidates of each algorithm, at the start
-_HOPELESS = 2.0  # times the best estimate
+HOPELESS = 2.0  # times the best estimate
 _REMEMBERED = 128  # of a task's quickest trials, which bounds the cost of a proposal
 _ALGORITHM_ERROR, _NOISE = 0.15, 0.025  # standard deviations of a log time
 _DESCENT = 3  # one trial in so many is a step of coordinate descent
@@ -28,7 +28,7 @@ _DESCENT = 3  # one trial in so many is a step of coordinate descent
 
 class Search:
     def __init__(self, ranked: Sequence[Candidate], uncertainty: float) -> None:
-        self._uncertainty, self._limit = uncertainty, _HOPELESS * ranked[0].cycles
+        self._uncertainty, self._limit = uncertainty, HOPELESS * ranked[0].cycles
         self._candidates: dict[str, Candidate] = {}
         self._times: dict[str, float | None] = {}  # logs, or None for a trial that failed or is under way
         self._seeds: list[str] = []

@@ -77,7 +77,9 @@ def run_tuning(
                 on_trial(record)
 
         def deadline() -> float:
-            kept = min(finals.seconds(progress), _FINALS_SHARE * budget.length) if finals else 0
+            kept = (
+                min(finals.seconds(progress, budget.length), _FINALS_SHARE * budget.length) if finals else 0
+            )
             return budget.start + budget.length - kept
 
         here = rig.device.device, rig.device.threads

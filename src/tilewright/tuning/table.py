@@ -32,7 +32,9 @@ def progress_table(tasks: Sequence[Progress], quiet: bool) -> Iterator[Display]:
     last_line, notes = start, list[str]()
 
     def summary() -> str:
-        timed = [(p.task.uses, p.first.seconds, p.best.seconds) for p in tasks if p.first and p.best]
+        timed = [
+            (p.task.uses, p.first.seconds, x.seconds) for p in tasks if p.first and (x := p.winning_trial)
+        ]
         before, after = (sum(row[0] * (row[column] or 0) for row in timed) * 1e3 for column in (1, 2))
         kinds = sum((p.failures for p in tasks), Counter[str]()).most_common()
         failed = f" (failed: {', '.join(f'{count} {kind}' for kind, count in kinds)})" * bool(kinds)
@@ -71,7 +73,14 @@ def _table(tasks: Sequence[Progress], current: Progress | None, height: int) -> 
     first = max(0, tasks.index(current) + 1 - max(height, 1)) if current else 0
     for p in tasks[first : first + max(height, 1)]:
         latest = p.trials[-1] if p.trials else None
-        cells = [p.number, p.task.title, p.task.uses, len(p.trials), _rate(p, latest), _rate(p, p.best)]
+        cells = [
+            p.number,
+            p.task.title,
+            p.task.uses,
+            len(p.trials),
+            _rate(p, latest),
+            _rate(p, p.winning_trial),
+        ]
         cells.append(p.best.choices.get("algorithm", "") if p.best else "")
         table.add_row(*(Text(str(cell)) for cell in cells), style="bold" if p is current else None)
     if len(tasks) > height:

@@ -7,18 +7,17 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
-
-from numpy.typing import NDArray
+from typing import TypeAlias
 
 from tilewright.ir.choose import Choices, Chooser
 from tilewright.ir.expr import itemsize
 from tilewright.ir.index import Size, Var, resolve
-from tilewright.ir.stage import Stage, Tensor, contraction_operands
+from tilewright.ir.stage import Kernel, Stage, contraction_operands
 from tilewright.schedule import Schedule
 from tilewright.spaces import Candidate, pick
 from tilewright.target import Device
 from tilewright.tuning.records import Record, identity, read_records
+from tilewright.tuning.reference import Case, random_inputs
 from tilewright.tuning.search import CONSIDERED, key_of
 
 ByTask: TypeAlias = Mapping[str, Sequence[Record]]  # the task that was tuned last comes last
@@ -59,9 +58,10 @@ class Task(ABC):
     def schedule(self, choices: Choices) -> Schedule:
         """The kernel as these choices schedule it."""
 
-    def constants(self, choices: Choices) -> Mapping[Tensor, NDArray[Any]]:
-        """The inputs that must have their real values for a check to mean anything."""
-        return {}
+    def case(self, kernel: Kernel, choices: Choices) -> Case:
+        """How to check the kernel that these choices gave."""
+        inputs = random_inputs(kernel, self.sizes)
+        return Case(inputs, kernel, inputs)
 
     @property
     def is_large(self) -> bool:

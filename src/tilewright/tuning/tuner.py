@@ -107,6 +107,7 @@ class Tuner:
         if len(progress.trials) == 1 and (seeds := self.experience.seeds(progress.task)):
             progress.search.seed(seeds)
             progress.look_ahead()
+        self.builder.wait_until_ready()  # which is no cost of this task's
         start, wanted = time.monotonic(), progress.take(most)
         found = self.builder.build(progress.task, wanted)
         progress.build_seconds = (time.monotonic() - start) / len(wanted)
