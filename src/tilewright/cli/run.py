@@ -2,17 +2,25 @@
 
 import argparse
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.cli.files import is_compiled, output_path, read_arrays, write_arrays
+from tilewright.cli.flags import is_remote
 from tilewright.errors import InputError, OpenInputsError
 from tilewright.runtime import Model, Program, TensorSpec, read_program
 from tilewright.runtime.gpu import GpuProgram
+
+if TYPE_CHECKING:
+    from tilewright.target import Target
+
+Feeds: TypeAlias = dict[str, NDArray[Any]]
+Timer: TypeAlias = Callable[[int], list[float]]  # the milliseconds of so many runs
 
 _DEFAULT_REPEATS = 10
 
@@ -20,10 +28,45 @@ _DEFAULT_REPEATS = 10
 def execute(args: argparse.Namespace) -> None:
     path = args.outputs and output_path(args.outputs, ".npz", args.model, args.inputs, args.tuning_records)
     feeds = read_arrays(args.inputs) if args.inputs else {}
+    with (_on_a_worker if is_remote(args) else _here)(args, feeds) as (model, timer, where):
+        _run(model, timer, where, args, feeds, path)
+
+
+@contextmanager
+def _here(args: argparse.Namespace, feeds: Feeds) -> Iterator[tuple[Model, Timer, str]]:
     program = _on_device(
-        read_program(args.model) if is_compiled(args) else _compile(args, feeds), args.device
+        read_program(args.model) if is_compiled(args) else _compile(args, args.target, feeds), args.device
     )
     model = Model(program, args.threads)
+    gpu = isinstance(program, GpuProgram) and f"{program.kind} device {program.device}, with the copies"
+    where = gpu or f"{model.threads} threads"
+    yield model, lambda runs: [run_milliseconds(model, feeds) for _ in range(runs)], where
+
+
+@contextmanager
+def _on_a_worker(args: argparse.Namespace, feeds: Feeds) -> Iterator[tuple[Model, Timer, str]]:
+    from tilewright.cluster import connect
+    from tilewright.cluster.matching import described
+    from tilewright.cluster.remote_model import RemoteModel, rig_for
+
+    if args.profile:
+        raise InputError("--profile measures this machine. Leave it out, or run the command on the worker.")
+    if args.device and args.device[1] is not None:
+        raise InputError("each worker has its own device. Choose among them with --target, not --device.")
+    if saved := is_compiled(args) and read_program(args.model):
+        rig = rig_for(saved, args.scheduler, args.threads, args.certificates)
+    else:
+        rig = connect(args.scheduler, args.target, args.threads, args.certificates)
+    with closing(rig):
+        model = RemoteModel(_on_device(saved or _compile(args, rig.device, feeds), args.device), rig)
+        where = f"a worker with {described(rig.device)}"
+        yield model, lambda runs: [seconds * 1e3 for seconds in model.seconds(feeds, runs)], where
+
+
+def _run(
+    model: Model, timer: Timer, where: str, args: argparse.Namespace, feeds: Feeds, path: str | None
+) -> None:
+    """The inputs that it makes up are added to `feeds`, which the timer holds too."""
     rng = np.random.default_rng(0)
     for spec in model.inputs:  # an .npz file keeps only the width of a type such as bfloat16
         if spec.name in feeds and feeds[spec.name].dtype == f"V{np.dtype(spec.dtype).itemsize}":
@@ -44,11 +87,10 @@ def execute(args: argparse.Namespace) -> None:
     if args.print_top:
         _print_top(outputs[0].ravel(), args.print_top)
     if args.print_time or args.repeat:
-        times = [run_milliseconds(model, feeds) for _ in range(args.repeat or _DEFAULT_REPEATS)]
+        times = timer(args.repeat or _DEFAULT_REPEATS)
         figures = {"mean": np.mean(times), "median": np.median(times), "max": max(times), "min": min(times)}
         figures["std"] = np.std(times)
-        gpu = isinstance(program, GpuProgram) and f"{program.kind} device {program.device}, with the copies"
-        print(f"Time of {len(times)} runs on {gpu or f'{model.threads} threads'}:")
+        print(f"Time of {len(times)} runs on {where}:")
         print("".join(f"{name + ' (ms)':>13}" for name in figures))
         print("".join(f"{value:13.4f}" for value in figures.values()))
     if args.profile:
@@ -57,14 +99,14 @@ def execute(args: argparse.Namespace) -> None:
         print(*profile_lines(model, feeds, args.repeat or _DEFAULT_REPEATS), sep="\n")
 
 
-def _compile(args: argparse.Namespace, feeds: dict[str, NDArray[Any]]) -> Program | GpuProgram:
+def _compile(args: argparse.Namespace, target: "Target", feeds: Feeds) -> Program | GpuProgram:
     """Those of `feeds` that must be constants are taken out of it."""
     # Imported only now, so that running a .tw file never waits for the compiler or for ONNX.
     from tilewright.cli.options import options_of
     from tilewright.driver import compile_program
     from tilewright.target import parse_target
 
-    device = parse_target(args.target, args.threads)
+    device = parse_target(target, args.threads)
     shapes, values = _shapes(feeds) | (args.input_shapes or {}), {**(args.input_values or {})}
     while True:
         try:

@@ -5,10 +5,15 @@ import json
 import shlex
 
 from tilewright import driver
+from tilewright.cli.compile import device_of
 from tilewright.cli.files import output_path
+from tilewright.cli.options import options_of
 
 
 def execute(args: argparse.Namespace) -> None:
+    if args.tasks == "list":
+        print(*driver.list_tasks(args.model, device_of(args), options_of(args)), sep="\n")
+        return
     records = output_path(args.output, ".jsonl", args.model)
     try:
         driver.tune(
@@ -22,6 +27,9 @@ def execute(args: argparse.Namespace) -> None:
             winograd=args.winograd,
             precision=args.precision,
             input_values=args.input_values,
+            tasks=args.tasks,
+            scheduler=args.scheduler,
+            certificates=args.certificates,
         )
     except KeyboardInterrupt:
         print(f"Every finished trial is in {records}. The same command carries on from there.")
@@ -31,8 +39,9 @@ def execute(args: argparse.Namespace) -> None:
         command += ["--target", args.target]
     if args.precision != "float32":
         command += ["--precision", args.precision]
-    if args.threads:
-        command += ["--threads", str(args.threads)]
+    for name in ("threads", "scheduler", "certificates"):
+        if value := getattr(args, name):
+            command += [f"--{name}", str(value)]
     for flag, given in (("--input-shapes", args.input_shapes), ("--input-values", args.input_values)):
         if given:
             entries = (f"{name}:{json.dumps(value).replace('null', '?')}" for name, value in given.items())

@@ -2,7 +2,7 @@
 
 import argparse
 
-from tilewright.cli.flags import Verb, count, model_flags, seconds
+from tilewright.cli.flags import Verb, count, model_flags, scheduler_flags, seconds, tasks
 
 
 def add_tuning_verbs(verb: Verb) -> None:
@@ -13,6 +13,10 @@ def add_tuning_verbs(verb: Verb) -> None:
     )
     tune.add_argument("--time", type=seconds, metavar="SECONDS", help="stop after this long (default: 60)")
     tune.add_argument("--trials", type=count, metavar="N", help="stop after this many measurements")
+    tune.add_argument(
+        "--tasks", type=tasks, metavar="TASKS", help='"list" to number them, or those to tune, as in 0,2-4'
+    )
+    scheduler_flags(tune, "measure on the workers of this scheduler")
     _add_records(verb)
 
 

@@ -1,0 +1,167 @@
+"""The tuner's side: hand each job to an idle worker, and to another if that one is lost."""
+
+import asyncio
+import pickle
+import uuid
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from concurrent.futures import CancelledError
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+from tilewright import __version__
+from tilewright.cluster import station
+from tilewright.cluster.certificates import Folder
+from tilewright.cluster.link import Link, Lost
+from tilewright.cluster.matching import Demand, Offer, for_target, likeness, the_one_group
+from tilewright.errors import Error, TargetError, TuningError
+from tilewright.runtime.cores import checked_threads
+from tilewright.target import Device, Target
+from tilewright.tuning.jobs import Job
+
+_PIECE = (
+    32 << 20
+)  # bytes of a job in one message. A scheduler holds several copies of each that it passes on.
+_REPLY = 10.0  # seconds for a worker to say what it offers
+_MOST_LOSSES = 3  # of one address, which a worker with a fixed port keeps when it is started again
+
+
+class RemoteRig:
+    """`choose` takes the workers to use, from those that can meet the demand."""
+
+    remote = True
+
+    def __init__(
+        self,
+        scheduler: str,
+        certificates: Folder | None,
+        demand: Demand,
+        wanted: str,
+        choose: Callable[[Mapping[str, Offer]], list[str]],
+    ) -> None:
+        self._link, self._demand = Link(scheduler, certificates), demand
+        weakref.finalize(self, self._link.close)
+        try:
+            announced = self._link.wait(self._announcements())
+            answers = self._link.wait(self._survey(announced))
+            if not (offers := {worker: x for worker, x in answers.items() if isinstance(x, Offer)}):
+                raise TargetError(_none_serves(self._link.address, wanted, announced, answers))
+            self._idle = choose(offers)
+            _warn_of_versions(announced, self._idle)
+        except BaseException:
+            self.close()
+            raise
+        self._model = offers[self._idle[0]]
+        self.device: Device = self._model.device
+        self.slots, self._busy = len(self._idle), 0
+        self._lost: list[str] = []
+        self._change = asyncio.Condition()
+
+    def measure(self, job: Job, stay: bool = False) -> Any:
+        """Workers take turns, unless the next job should `stay` with this one's."""
+        try:
+            worker, pickled = self._link.wait(self._dispatch(pickle.dumps(job, 5), stay))
+        except CancelledError:
+            raise TuningError(f"the connection to {self._link.address} was closed.") from None
+        if isinstance(answer := pickle.loads(pickled), Error):
+            raise type(answer)(f"on the worker {worker}: {answer}")
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        self._link.close()
+
+    async def _dispatch(self, job: bytes, stay: bool) -> tuple[str, bytes]:
+        while True:
+            worker, is_lost = await self._take(), False
+            try:
+                return worker, await self._send(worker, job)
+            except Lost:
+                is_lost = True
+            finally:
+                if is_lost:
+                    self._lost.append(worker)
+                else:
+                    self._idle.insert(0 if stay else len(self._idle), worker)
+                self._busy -= 1
+                async with self._change:
+                    self._change.notify_all()
+            warnings.warn(f"lost the worker {worker}. Its work moves to another.", stacklevel=1)
+
+    async def _take(self) -> str:
+        async with self._change:
+            await self._change.wait_for(lambda: self._idle or not self._busy)
+            if not self._idle:  # all are lost, but some may have been started again
+                known = await self._announcements()
+                found = {worker: x for worker, x in known.items() if self._lost.count(worker) < _MOST_LOSSES}
+                self._idle += [
+                    worker
+                    for worker, offer in (await self._survey(found)).items()
+                    if isinstance(offer, Offer) and likeness(offer) == likeness(self._model)
+                ]
+            if not self._idle:
+                raise TuningError(
+                    f"every worker with {self.device.device} has left {self._link.address}. "
+                    "Start one with `tilewright worker`, and run the same command again."
+                )
+            self._busy += 1
+            return self._idle.pop(0)
+
+    async def _send(self, worker: str, job: bytes) -> bytes:
+        name, (*starts, last) = uuid.uuid4().hex, range(0, len(job), _PIECE)
+        for start in starts:
+            await self._link.call(worker, station.receive, name, job[start : start + _PIECE])
+        if (answer := await self._link.call(worker, station.measure, name, job[last:])) is None:
+            raise Lost
+        return bytes(answer)
+
+    async def _announcements(self) -> dict[str, Any]:
+        return {worker: known.get(station.NAME) for worker, known in (await self._link.workers()).items()}
+
+    async def _survey(self, announced: Mapping[str, Any]) -> dict[str, Offer | str]:
+        """Each worker's offer, or why it has none."""
+
+        async def ask(worker: str) -> Offer | str:
+            if not announced[worker]:
+                return "`tilewright worker` did not start it."
+            if (theirs := announced[worker]["version"]) != __version__:
+                return f"it has Tilewright {theirs}, and this is {__version__}. Install the same on both."
+            try:
+                answer = await asyncio.wait_for(self._link.call(worker, station.offer, self._demand), _REPLY)
+            except (Lost, TimeoutError):
+                return "the scheduler cannot connect to it. Check the worker's --host and --port."
+            found: Offer | str = pickle.loads(answer)
+            return found
+
+        return dict(zip(announced, await asyncio.gather(*map(ask, announced))))
+
+
+def connect(
+    scheduler: str, target: Target = "cpu", threads: int | None = None, certificates: Folder | None = None
+) -> RemoteRig:
+    """A rig of the like workers that serve the target. Its `device` is what to compile for."""
+    demand = partial(for_target, target, None if threads is None else checked_threads(threads))
+    wanted = f"the target {getattr(target, 'device', target)!r}"
+    return RemoteRig(scheduler, certificates, demand, wanted, the_one_group)
+
+
+def _none_serves(address: str, wanted: str, announced: Mapping[str, Any], whys: Mapping[str, object]) -> str:
+    advice = f"Start one with `tilewright worker --scheduler {address} --target ...`"
+    if not announced:
+        return f"the scheduler at {address} has no workers. {advice}."
+    lines = (f"  {w} ({x['device'] if x else 'no device'}): {whys[w]}" for w, x in sorted(announced.items()))
+    return "\n".join([f"no worker at {address} serves {wanted}. {advice}, or choose from:", *lines])
+
+
+def _warn_of_versions(announced: Mapping[str, Any], used: list[str]) -> None:
+    for worker, theirs in announced.items():
+        if theirs and theirs["version"] != __version__:
+            text = f"left out {worker}: it has Tilewright {theirs['version']}, and this is {__version__}."
+        elif worker in used and theirs["distributed"] != (ours := version("distributed")):
+            text = f"{worker} has Dask's distributed {theirs['distributed']}, and this machine has {ours}."
+        else:
+            continue
+        warnings.warn(f"{text} Install the same on both.", stacklevel=2)

@@ -1,0 +1,52 @@
+"""The job that runs a whole model. The measuring process keeps the latest loaded, so it travels once."""
+
+import itertools
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+from tilewright.errors import InputError
+from tilewright.runtime import Model
+from tilewright.tuning.jobs import AnyProgram, placed
+
+Outputs: TypeAlias = dict[str, NDArray[Any]]
+
+_MOST_KEPT = 2  # enough for an encoder and its decoder; each holds its weights
+_ONE_TURN = 5.0  # seconds of timing, after which others may have the device
+
+_loaded: dict[str, Model] = {}  # the latest to be used is the last
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    program: AnyProgram | None
+    threads: int
+    feeds: Mapping[str, NDArray[Any]]
+    number: int  # of this run, which random numbers depend on
+    timed: int  # the most further runs to time
+    patience: float = 3600.0
+
+    def perform(self, ordinal: int) -> tuple[Outputs, list[float]] | str | None:
+        """The outputs and the times, or what is wrong with the inputs, or None to be sent the program."""
+        if not (model := _loaded.pop(self.name, None)):
+            if not self.program:
+                return None
+            while len(_loaded) >= _MOST_KEPT:
+                del _loaded[next(iter(_loaded))]
+            model = Model(placed(self.program, ordinal), self.threads)
+        _loaded[self.name] = model
+        model._runs = model._runs and itertools.count(self.number)  # another worker may have had the last
+        try:
+            outputs = model.run(self.feeds)
+        except InputError as error:
+            return str(error)
+        times: list[float] = []
+        end = time.perf_counter() + _ONE_TURN
+        while len(times) < self.timed and (start := time.perf_counter()) < end:
+            model.run(self.feeds)
+            times.append(time.perf_counter() - start)
+        return outputs, times
