@@ -62,6 +62,10 @@ class Network(Builder):
     def add(self, x, y):
         return self._layer(self.node("Add", self.real(x), self.real(y)), np.add, x, y)
 
+    def concat(self, *parts):
+        y = self.node("Concat", *map(self.real, parts), axis=1)
+        return self._layer(y, lambda *reals: np.concatenate(reals, 1), *parts)
+
     def max_pool(self, x):
         y = self.node("MaxPool", self.real(x), kernel_shape=[2, 2])
         return self._layer(y, lambda a: sliding_window_view(a, (2, 2), (2, 3)).max((4, 5)), x, like=x)

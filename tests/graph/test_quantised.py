@@ -95,6 +95,26 @@ def test_a_residual_block_stores_only_bytes():
     assert [group.output.dtype for group in groups] == ["uint8"] * 6  # two are the copies at the ends
 
 
+def test_branches_are_joined_as_bytes():
+    n = Network(np.uint8)
+    x = n.start(1, 16, 3, 2)
+    y = n.concat(n.conv(x, (16, 16, 1, 1)), x, n.conv(x, (5, 16, 1, 1)))
+    assert {step.group.output.dtype for step in steps_of(n.model(y.name), "cascadelake")} == {"uint8"}
+    found = run(n, list(n.answers), "cpu")
+    assert_layers_are_right(n, found | n.feeds)
+    np.testing.assert_array_equal(run(n, [y], "cpu")[y.name], found[y.name])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("channels", "window", "pad"), [(3, 7, 3), (1, 5, 0)])
+def test_a_first_layer_sums_along_its_rows_with_no_interleaved_copy(target, channels, window, pad):
+    n = Network(np.uint8)
+    y = n.conv(n.start(2, channels, 9, 11), (20, channels, window, window), stride=2, pad=pad)
+    (conv,) = [step.group.anchor for step in steps_of(n.model(y.name), "cascadelake") if step.group.anchor]
+    assert (conv.inputs[0].shape[1], conv.inputs[1].shape[-1]) == (channels, 8)
+    assert_layers_are_right(n, run(n, [y], target) | n.feeds)
+
+
 def test_an_epilogue_neither_divides_nor_makes_bytes_that_it_does_not_store():
     n = Network(np.uint8)
     x = n.conv(n.start(1, 16, 2, 2), (16, 16, 1, 1))

@@ -84,8 +84,15 @@ class Products:
             q, zero = self._recentred(q, zero, "int16"), _whole(0)
         sums = data.reshape(len(data), -1).sum(axis=1).reshape(-1, *[1] * (data.ndim - 2))
         if groups == 1 < len(data) and (missing := -data.shape[1] % self.multiplier.depth):
-            pads = ((0, 0), (0, missing), *[(0, 0)] * (data.ndim - 2))
-            q, data = apply(ops.pad, q, pads=pads), np.pad(data, pads)
+            channels, taps, spare = data.shape[1], data.shape[-1], -data.shape[-1] % self.multiplier.depth
+            if channels < 4 and attrs["dilations"][-1] == 1 and channels * spare <= missing * taps:
+                # Neighbouring pixels already lie side by side, so an image's planes need no interleaving.
+                *others, (before, after) = attrs["pads"]
+                attrs = {**attrs, "pads": (*others, (before, after + spare)), "by_rows": True}
+                data = np.pad(data, [*[(0, 0)] * (data.ndim - 1), (0, spare)])
+            else:
+                pads = ((0, 0), (0, missing), *[(0, 0)] * (data.ndim - 2))
+                q, data = apply(ops.pad, q, pads=pads), np.pad(data, pads)
         fill = 0 if zero.data is None else int(zero.data.item())
         result = apply(integer_conv, q, Value.of(data, weights.name), **attrs, fill=fill)
         return result, apply(ops.mul, zero, _whole(sums))

@@ -23,6 +23,7 @@ from tilewright.ops.quantisation import (
     recentre,
     whole_steps,
 )
+from tilewright.ops.slicing import strided_slice
 from tilewright.target import Device
 
 _MOST_EXCESS = 2**30  # of a sum and of its bias, so that the two together fit an int32
@@ -52,7 +53,7 @@ class _Rewriter:
         node = replace(node, inputs=tuple(map(self._original, node.inputs)))
         rules = {
             **dict.fromkeys((ops.conv, ops.matmul), self._product),
-            **dict.fromkeys((ops.max_pool, ops.reshape, ops.transpose), self._movement),
+            **dict.fromkeys((ops.max_pool, ops.reshape, ops.transpose, strided_slice), self._movement),
             ops.add: self._bias,
             quantise: self._requantisation,
         }
@@ -62,6 +63,13 @@ class _Rewriter:
             node = Node(found[0], found[1:], {}, node.output)
         self.graph.nodes.append(node)
         self.makers[node.output] = node
+
+    def _added(self, op: Operator, *inputs: Value, **attrs: Any) -> Value:
+        """As `Graph.apply`, with the rules applied in turn."""
+        result = (fresh := replace(self.graph, nodes=[])).apply(op, *inputs, **attrs)
+        for node in fresh.nodes:
+            self.add(node)
+        return result
 
     def _original(self, value: Value) -> Value:
         return copied[0] if value.dtype in BYTES and (copied := self._made_by(ops.identity, value)) else value
@@ -157,6 +165,8 @@ class _Rewriter:
 
     def _requantisation(self, node: Node) -> tuple[Any, ...] | None:
         apply, (ratio, zero) = self.graph.apply, node.inputs
+        if (found := self._made_by(dequantise, ratio)) and found[0].dtype == "int32":
+            self.inexact.add(node.output)  # the operator form of a fused group
         if not (divided := self._made_by(ops.div, ratio)) or (step := divided[1].data) is None:
             return None
         x, scale = divided
@@ -164,6 +174,10 @@ class _Rewriter:
             return None
         if (found := self._steps(x)) and _same(found[1], scale) and _same(found[2], zero):
             return ops.identity, found[0]
+        if (joined := self.makers.get(x)) and joined.op is ops.concat and not (scale.shape or zero.shape):
+            # Each part then leaves its own kernel as bytes.
+            parts = [self._added(quantise, self._added(ops.div, part, scale), zero) for part in joined.inputs]
+            return ops.identity, self._added(ops.concat, *parts, **joined.attrs)
         if x not in self.inexact:
             return None
         if (found := self._made_by(ops.relu, x)) and _is_least(zero):  # saturating does the same

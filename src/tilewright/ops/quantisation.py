@@ -1,6 +1,7 @@
 """Between real numbers and the integers that stand for them, and exact products of those integers."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tilewright import te
@@ -68,9 +69,17 @@ def integer_matmul(a: Tensor, b: Tensor) -> Tensor:
     return _in_int32(matmul, a, b)
 
 
-def integer_conv(x: Tensor, weights: Tensor, *, fill: int = 0, **geometry: Any) -> Tensor:
-    """Narrow integers, summed in int32. The padding holds `fill`."""
-    return _in_int32(conv, x, weights, fill, **geometry)
+def integer_conv(
+    x: Tensor, weights: Tensor, *, fill: int = 0, by_rows: bool = False, **geometry: Any
+) -> Tensor:
+    """Narrow integers, summed in int32. The padding holds `fill`.
+
+    A dot product takes its terms along the first axis of a sum: the channels, or `by_rows` a window's row.
+    """
+    result = _in_int32(conv, x, weights, fill, **geometry)
+    if by_rows and result.stage and (sums := result.stage.reduction):
+        result.stage = replace(result.stage, reduction=replace(sums, axes=(sums.axes[-1], *sums.axes[:-1])))
+    return result
 
 
 def _saturated(x: Term, zero: Term) -> Term:
