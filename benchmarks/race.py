@@ -1,11 +1,14 @@
 """Race Tilewright against ONNX Runtime and OpenVINO, and check its answers. Prints a Markdown table."""
 
 import argparse
+import contextlib
 import json
 import math
+import os
 import platform
 import re
 import statistics
+import subprocess
 import sys
 import tempfile
 from importlib import metadata
@@ -80,6 +83,16 @@ def paired(times, over):
     return statistics.median(a / b for a, b in zip(times["rounds_ms"], over["rounds_ms"]))
 
 
+@contextlib.contextmanager
+def busy_cores(count):
+    """Other processes that spin for as long as this one lives, at most."""
+    spin = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(100000))"
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", spin])).kill)
+        yield
+
+
 def race_model(path, feeds, records, args):
     variants = compile_variants(path, feeds, records, args.threads, 0 if "@" in path.name else args.tune)
     runs = peers.peers(path, feeds, args.threads)
@@ -90,7 +103,8 @@ def race_model(path, feeds, records, args):
     # A rounding that falls the other way moves a quantised result by a whole step, in the peers too.
     quantised = any("Quantize" in node.op_type for node in onnx.load(path).graph.node)
     allowed = error(runs["openvino"](), expected) if quantised else TOLERANCE
-    times = peers.race(runs, args.rounds, budget=args.seconds)
+    with busy_cores(args.busy):
+        times = peers.race(runs, args.rounds, budget=args.seconds)
     # Chosen once, not per round: the best of two noisy times would flatter the peers.
     faster = min(peers.PEERS, key=lambda name: times[name]["ratio"])
     speedups = {name: paired(times[faster], times[name]) for name in variants}
@@ -167,6 +181,7 @@ def parse_arguments():
     )
     parser.add_argument("--rounds", type=int, default=24, help="at most, for each model")
     parser.add_argument("--seconds", type=float, default=25, help="after which a model gets no more rounds")
+    parser.add_argument("--busy", type=int, default=0, metavar="N", help="race beside N spinning processes")
     parser.add_argument("--records-dir", type=Path, help="keep NAME.jsonl here, and use any that exist")
     parser.add_argument(
         "--json", type=Path, metavar="FILE", help="write every round's times, keeping its other models"
