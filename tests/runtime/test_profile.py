@@ -11,8 +11,11 @@ from onnx_builder import Builder, randn
 from small_models import classifier, convolution, embedding, running_sums
 
 import tilewright as tw
+from tilewright.assemble.work import spec_of, work_of
 from tilewright.cli import main
+from tilewright.driver import lower_source
 from tilewright.runtime.profile import profile
+from tilewright.target import parse_target
 
 
 @pytest.mark.parametrize("target", ["cpu", "opencl"])
@@ -74,3 +77,10 @@ def test_the_command_prints_shares_that_add_up(tmp_path, capsys, name):
     assert sum(map(float, re.findall(r"(\d+\.\d)%", printed))) == pytest.approx(100, abs=0.5)
     assert re.search(r"% (compute|memory) .*'logits:0'\n", printed)
     assert re.search(r"roofline: \d+ GFLOP/s in float32, \d+ GB/s", printed)
+
+
+def test_paired_products_count_the_multiplications_that_are_made():
+    b, cpu = Builder(), parse_target("llvm -mcpu=znver4", 1)
+    (step,) = lower_source(b.model(b.node("MatMul", b.input(randn(128, 512)), randn(512, 512))), cpu)[1]
+    assert (spec_of(step).operators, spec_of(step).arithmetic) == (("paired_matmul",), "float32")
+    assert work_of(step)[0] == pytest.approx(2 * 128 * 512 * 512 * 11 / 16, rel=0.01)

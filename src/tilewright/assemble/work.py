@@ -1,19 +1,24 @@
 """What each step is and how much it must compute and move, for a profile."""
 
+from collections.abc import Iterator
+
 from tilewright.assemble.steps import Step
 from tilewright.codegen import CpuCode
-from tilewright.ir.expr import itemsize
-from tilewright.ir.index import Size, Var, index, minimum, product, size
-from tilewright.ir.stage import Kernel, Stage, Tensor, factors
+from tilewright.graph.graph import Value
+from tilewright.graph.group import Group
+from tilewright.ir.expr import Op, itemsize
+from tilewright.ir.index import Index, Size, Var, index, minimum, product, size
+from tilewright.ir.node import Expr
+from tilewright.ir.stage import Kernel, Stage, Tensor
 from tilewright.runtime.program import KernelSpec
 
 
 def spec_of(step: Step) -> KernelSpec:
     group, code = step.group, step.kernel.code
     instructions = code.code.instructions if isinstance(code, CpuCode) else ()
-    sums = [factors(stage)[0].dtype for stage in step.kernel.schedule.plan.kernel.stages if factors(stage)]
-    main = group.anchor or group.nodes[0]
-    shapes = ["x".join(map(str, value.shape)) or "1" for value in (*main.inputs[:2], group.output)]
+    sums = [term.dtype for term, _ in _sums_of_products(step.kernel.schedule.plan.kernel)]
+    operands = [_original(group, value) for value in (group.anchor or group.nodes[0]).inputs[:2]]
+    shapes = ["x".join(map(str, value.shape)) or "1" for value in (*operands, group.output)]
     return KernelSpec(
         name=group.output.name,
         operators=tuple(node.op.__name__ for node in group.nodes),
@@ -25,12 +30,39 @@ def spec_of(step: Step) -> KernelSpec:
 def work_of(step: Step) -> tuple[Size, Size, Size]:
     """The multiplications and additions in its sums of products, the bytes of weights, and other bytes."""
     kernel = step.kernel.schedule.plan.kernel
-    products = [product(axis.size for axis in _axes(stage)) for stage in kernel.stages if factors(stage)]
+    products = [count for _, count in _sums_of_products(kernel)]
     weights = [_bytes_read(kernel, x) for x in kernel.inputs if x in kernel.constants]
     others = [_bytes_read(kernel, x) for x in kernel.inputs if x not in kernel.constants]
     others += [product([*y.shape, itemsize(y.dtype)]) for y in kernel.outputs]
     operations, *nbytes = (size(sum(map(index, parts), index(0))) for parts in (products, weights, others))
     return step.in_graph(operations * 2), step.in_graph(nbytes[0]), step.in_graph(nbytes[1])
+
+
+def _original(group: Group, value: Value) -> Value:
+    """Weights as the model has them, before any algorithm transformed them."""
+    while value in group.derived:
+        value = group.derived[value].inputs[0]
+    return value
+
+
+def _sums_of_products(kernel: Kernel) -> Iterator[tuple[Expr, Size]]:
+    """The term of each, and how many products it makes in all."""
+    for stage in kernel.stages:
+        if stage.reduction and stage.reduction.reducer.is_sum:
+            (term,) = stage.reduction.terms
+            if (count := _products(term, {axis: axis.size for axis in _axes(stage)})) != 0:
+                yield term, count
+
+
+def _products(term: Expr, steps: dict[Var, Size]) -> Size:
+    match term:
+        case Op(name="mul"):
+            return product(steps.values())
+        case Op(name="add", args=(a, b)):
+            return size(index(_products(a, steps)) + _products(b, steps))
+        case Op(name="select", args=(Op(name="lt", args=(Var() as axis, Index() as n)), a, _)) if not n.terms:
+            return _products(a, steps | {axis: minimum(n, axis.size)})
+    return 0
 
 
 def _bytes_read(kernel: Kernel, tensor: Tensor) -> Size:
