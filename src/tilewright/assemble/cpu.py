@@ -1,11 +1,12 @@
 """Steps to a CPU's program: one arena, and one native function that calls each kernel."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from tilewright.assemble.constants import pack_constants, plain_bytes, specs_of, stored_bytes
 from tilewright.assemble.cpu_host import CpuHost
 from tilewright.assemble.entry import Entry
+from tilewright.assemble.memory_plan import MemoryPlan
 from tilewright.assemble.order import Order, passed_on
 from tilewright.assemble.shortcuts import find_shortcuts
 from tilewright.assemble.steps import Step
@@ -20,7 +21,9 @@ from tilewright.runtime import Program
 from tilewright.target import Cpu
 
 
-def link_for_cpu(graph: Graph, steps: Sequence[Step], cpu: Cpu) -> Program:
+def link_for_cpu(
+    graph: Graph, steps: Sequence[Step], cpu: Cpu, planned: Callable[[MemoryPlan], object] | None = None
+) -> Program:
     shortcuts = find_shortcuts(steps, cpu)
     with ThreadPoolExecutor(1) as packer:  # LLVM and NumPy both work without the GIL
         packing = packer.submit(pack_constants, steps)
@@ -39,12 +42,14 @@ def link_for_cpu(graph: Graph, steps: Sequence[Step], cpu: Cpu) -> Program:
     host = CpuHost(
         tensors,
         nbytes,
-        list(order.touches(graph)),
+        touches := list(order.touches(graph)),
         {operand: access(constants, [at]) for operand, at in packed.items()},
         roomy=cpu.l3 * 7 // 8 if cpu.threads > 1 else 0,
         observed=steps,
         shortcuts=shortcuts,
     )
+    if planned:
+        planned(MemoryPlan(touches, nbytes, host.offsets, host.numbers))
     entry = Entry(order, host)
     function = Function((constants, host.arena, *host.given.values()), (), entry.whole(graph))
     texts = [

@@ -1,12 +1,13 @@
 """Steps to a GPU's program: numbered buffers, which intermediates take turns in, and launches."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from tilewright.assemble.constants import pack_constants, plain_bytes, specs_of, stored_bytes
 from tilewright.assemble.entry import Entry
 from tilewright.assemble.gpu_host import GpuHost
+from tilewright.assemble.memory_plan import MemoryPlan
 from tilewright.assemble.order import Order, passed_on
 from tilewright.assemble.steps import Step
 from tilewright.assemble.work import spec_of, work_of
@@ -21,7 +22,9 @@ from tilewright.runtime.gpu.program import GpuStep
 from tilewright.target import Gpu
 
 
-def link_for_gpu(graph: Graph, steps: Sequence[Step], gpu: Gpu) -> GpuProgram:
+def link_for_gpu(
+    graph: Graph, steps: Sequence[Step], gpu: Gpu, planned: Callable[[MemoryPlan], object] | None = None
+) -> GpuProgram:
     weights, packed = pack_constants(steps)
     codes = {step: step.kernel.code for step in steps if isinstance(step.kernel.code, GpuCode)}
     given, order = (*graph.inputs, *(value for _, value in graph.outputs)), Order(steps)
@@ -34,6 +37,9 @@ def link_for_gpu(graph: Graph, steps: Sequence[Step], gpu: Gpu) -> GpuProgram:
     touches = [operands.get(items[-1], items) for items in order.touches(graph) if items]
     guesses = {item: typical(n) for item, n in nbytes.items() if item not in given}
     homes, temporaries = plan_buffers([*touches, [check.failed for check in graph.checks]], guesses)
+    if planned:
+        moments = [[*operands.get(items[-1], ()), *items] for items in order.touches(graph) if items]
+        planned(MemoryPlan(moments, nbytes, {}, homes))
 
     numbers: dict[Hashable, int] = {item: number for number, item in enumerate((*given, *packed))}
     numbers |= {item: len(given) + len(packed) + home for item, home in homes.items()}

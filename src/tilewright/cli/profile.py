@@ -4,12 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from numpy.typing import ArrayLike
 
-from tilewright.cli.roofline import peak_bytes, peak_operations
+from tilewright.report.roofline import least_time, peak_operations, reading_rate
 from tilewright.runtime import Model, Program, available_threads
 from tilewright.runtime.profile import KernelProfile, profile
 from tilewright.target import Cpu, parse_target
-
-_SMALLEST, _BEYOND_CACHE = 16 << 10, 8  # working sets that are measured: in bytes, and in last-level caches
 
 
 def profile_lines(model: Model, feeds: Mapping[str, ArrayLike], runs: int = 10) -> Iterator[str]:
@@ -22,7 +20,7 @@ def profile_lines(model: Model, feeds: Mapping[str, ArrayLike], runs: int = 10) 
     cpu = parse_target("cpu", min(model.threads, available_threads()))
     assert isinstance(cpu, Cpu)
     whole, weights = sum(k.seconds for k in kernels), sum(k.weight_bytes // k.calls for k in kernels)
-    bounds = [_roofline(k, cpu, weights) for k in kernels]
+    bounds = [least_time(k, cpu, weights) for k in kernels]
     yield f"Kernels, by the median of {runs} runs on {cpu.threads} threads:"
     reached = [f"{least / k.seconds:9.0%} {limit:7}" for k, (least, limit) in zip(kernels, bounds)]
     yield from _table(kernels, f"{'of roofline':>17}", reached)
@@ -30,7 +28,7 @@ def profile_lines(model: Model, feeds: Mapping[str, ArrayLike], runs: int = 10) 
     yield f"In all {whole * 1e3:.3f} ms, and {least * 1e3:.3f} ms at the roofline."
     kinds = sorted({k.spec.arithmetic for k in kernels if k.operations})
     peaks = [f"{peak_operations(cpu, kind) / 1e9:.0f} GFLOP/s in {kind}" for kind in kinds]
-    rate = f"{_rate(cpu, weights) / 1e9:.0f} GB/s over {weights / 1e6:.1f} MB of weights"
+    rate = f"{reading_rate(cpu, weights) / 1e9:.0f} GB/s over {weights / 1e6:.1f} MB of weights"
     yield f"This machine's roofline: {', '.join([*peaks, rate])}."
 
 
@@ -44,17 +42,3 @@ def _table(kernels: Sequence[KernelProfile], heading: str, column: Sequence[str]
             f"{k.number:4}{k.seconds * 1e3:10.3f}{k.seconds / whole:7.1%}{flops:9.1f}{moved:7.1f}{cell}  "
             f"{' + '.join(k.spec.operators)} [{k.spec.shapes}] {k.spec.name!r}{calls}"
         )
-
-
-def _roofline(k: KernelProfile, cpu: Cpu, all_weights: int) -> tuple[float, str]:
-    """The least time, and what sets it. All the model's weights pass through the caches between two uses."""
-    compute = k.operations and k.operations / peak_operations(cpu, k.spec.arithmetic)
-    memory = k.weight_bytes / _rate(cpu, all_weights) + k.other_bytes / _rate(cpu, k.other_bytes // k.calls)
-    return max((compute, "compute"), (memory, "memory"))
-
-
-def _rate(cpu: Cpu, nbytes: int) -> float:
-    """At the nearest power of two, so that few are measured."""
-    return peak_bytes(
-        cpu, 1 << (min(max(nbytes * 7 // 5, _SMALLEST), _BEYOND_CACHE * cpu.l3).bit_length() - 1)
-    )

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from tilewright import ops
 from tilewright.graph.graph import Graph, Node, Value
 from tilewright.graph.group import Group
+from tilewright.graph.refusals import Refusal
 from tilewright.graph.traits import Traits, traits_of
 from tilewright.ir.index import product, typical
 from tilewright.ops.matrices import widening_matmul
@@ -23,12 +24,15 @@ _MOST_COPIES = 4  # of a node that only moves data
 @dataclass(eq=False)
 class _Draft:
     nodes: list[Node]
+    refusal: Refusal  # why it ends where it does
     anchor: Node | None = None
     prologue: set[Node] = field(default_factory=set)  # the anchor, and the nodes that feed it
 
 
-def fuse(graph: Graph, most_inputs: float = math.inf) -> list[Group]:
-    """The groups, in an order that runs."""
+def fuse(
+    graph: Graph, most_inputs: float = math.inf, refusals: dict[Value, Refusal] | None = None
+) -> list[Group]:
+    """The groups, in an order that runs. `refusals` is told why each one's result is stored."""
     position = {node: i for i, node in enumerate(graph.nodes)}
     traits = {node: traits_of(node) for node in graph.nodes}
     readers, results = graph.readers(), set(graph.results)
@@ -37,35 +41,49 @@ def fuse(graph: Graph, most_inputs: float = math.inf) -> list[Group]:
     # Later anchors go first, so that a residual sum joins the branch that finishes last.
     for anchor in reversed(graph.nodes):
         if traits[anchor].anchors:
-            nodes, best = [anchor], 1
+            nodes, best, refusal = [anchor], 1, Refusal.NODES
             while len(nodes) < _MOST_NODES:
                 made = {node.output for node in nodes}
                 outside = [r for value in made for r in readers.get(value, []) if r not in nodes]
                 if all(set(nodes).issuperset(readers[n.output]) for n in nodes[:-1]):
                     best = len(nodes)
                 after = min(outside, key=position.__getitem__, default=None)
-                if after is None or after in homes or nodes[-1].output in results:
-                    break
-                if (
-                    not made.intersection(after.inputs) <= traits[after].aligned
-                    or _inputs([*nodes, after]) > most_inputs
-                ):
-                    break
-                nodes.append(after)
+                if after is None or nodes[-1].output in results:
+                    refusal = Refusal.RESULT
+                elif after in homes:
+                    refusal = Refusal.MAIN_READER if traits[after].anchors else Refusal.TAKEN
+                elif not made.intersection(after.inputs) <= traits[after].aligned:
+                    refusal = Refusal.UNALIGNED
+                elif _inputs([*nodes, after]) > most_inputs:
+                    refusal = Refusal.INPUTS
+                else:
+                    nodes.append(after)
+                    continue
+                break
             last = nodes[best - 1]
-            if last.op is dequantise and last.inputs[0].dtype != "int32" and last.output not in results:
-                # Bytes are cheaper to store, where another kernel's epilogue can dequantise them.
-                best -= all(r in homes and not traits[r].anchors for r in readers[last.output])
-            draft = _Draft(nodes[:best], anchor, {anchor})
+            if best < len(nodes) and refusal is not Refusal.NODES:
+                refusal = Refusal.SHARED  # its readers never came together again
+            # Bytes are cheaper to store, where another kernel's epilogue can dequantise them.
+            if (
+                last.op is dequantise
+                and last.inputs[0].dtype != "int32"
+                and last.output not in results
+                and all(r in homes and not traits[r].anchors for r in readers[last.output])
+            ):
+                best, refusal = best - 1, Refusal.BYTES
+            draft = _Draft(nodes[:best], refusal, anchor, {anchor})
             homes |= {node: [draft] for node in draft.nodes}
 
     for node in reversed(graph.nodes):
         if node in homes:
             continue
         users = [(reader, draft) for reader in readers.get(node.output, []) for draft in homes[reader]]
-        crowded = any(_inputs([node, *draft.nodes]) > most_inputs for _, draft in users)
-        if node.output in results or crowded or not _joins(node, users, traits):
-            homes[node] = [_Draft([node])]
+        if (
+            refused := Refusal.RESULT
+            if node.output in results
+            else _refusal(node, users, traits, most_inputs)
+        ):
+            homes[node] = [_Draft([node], refused)]
             continue
         homes[node] = list(dict.fromkeys(draft for _, draft in users))
         for draft in homes[node]:
@@ -76,23 +94,32 @@ def fuse(graph: Graph, most_inputs: float = math.inf) -> list[Group]:
 
     drafts = dict.fromkeys(draft for found in homes.values() for draft in found)
     groups = [Group(tuple(sorted(d.nodes, key=position.__getitem__)), d.anchor) for d in drafts]
+    if refusals is not None:
+        refusals.update((group.output, draft.refusal) for group, draft in zip(groups, drafts))
     return sorted(groups, key=lambda group: position[group.nodes[-1]])
 
 
-def _joins(node: Node, users: list[tuple[Node, _Draft]], traits: dict[Node, Traits]) -> bool:
+def _refusal(
+    node: Node, users: list[tuple[Node, _Draft]], traits: dict[Node, Traits], most_inputs: float
+) -> Refusal | None:
+    """Why the node does not join its readers, or None if it does."""
     drafts = {draft for _, draft in users}
-    if node.op is ops.identity or any(len(draft.nodes) >= _MOST_NODES for draft in drafts):
-        return False  # a copy is there to change the layout
+    if node.op is ops.identity:
+        return Refusal.LAYOUT
+    if any(len(draft.nodes) >= _MOST_NODES for draft in drafts):
+        return Refusal.NODES
+    if any(_inputs([node, *draft.nodes]) > most_inputs for draft in drafts):
+        return Refusal.INPUTS
     if traits[node].opaque or any(traits[reader].opaque for reader, _ in users):
-        return False
+        return Refusal.PROCEDURE
     fed = [draft.anchor for reader, draft in users if reader in draft.prologue and draft.anchor]
     if traits[node].moves:
         # A window reads each element many times, and wants it stored with a border.
-        return len(drafts) <= _MOST_COPIES and all(
-            anchor.op in (ops.matmul, widening_matmul) for anchor in fed
-        )
+        if any(anchor.op not in (ops.matmul, widening_matmul) for anchor in fed):
+            return Refusal.MAIN_READER
+        return Refusal.SHARED if len(drafts) > _MOST_COPIES else None
     if fed or len(drafts) > 1:
-        return False
+        return Refusal.MAIN_READER if fed else Refusal.SHARED
     (draft,) = drafts
     rows = {
         other.output.shape[:-1]
@@ -104,10 +131,11 @@ def _joins(node: Node, users: list[tuple[Node, _Draft]], traits: dict[Node, Trai
         and len(rows) == 1
         and all(node.output in traits[r].row_aligned for r, _ in users)
     ):
-        return True  # whatever cannot be inlined is computed a row at a time
+        return None  # whatever cannot be inlined is computed a row at a time
     if any(traits[other].reduces for other in (node, *draft.nodes) if other is not draft.anchor):
-        return False
-    return all(_elements(node.output) >= _elements(reader.output) for reader, _ in users)
+        return Refusal.REDUCTION
+    grows = any(_elements(node.output) < _elements(reader.output) for reader, _ in users)
+    return Refusal.BROADCAST if grows else None
 
 
 def _inputs(nodes: list[Node]) -> int:

@@ -12,6 +12,7 @@ from tilewright.graph.layouts import BLOCK, add_borders, block_channels, convert
 from tilewright.graph.narrowing import narrow_weights
 from tilewright.graph.phases import split_phases
 from tilewright.graph.precision import in_half_precision
+from tilewright.graph.refusals import Refusal
 from tilewright.graph.simplify import narrow_concatenations, simplify
 from tilewright.graph.tied import tie_weights
 from tilewright.ir.layout import Layout
@@ -26,6 +27,7 @@ class Partition:
     groups: list[Group]
     layouts: dict[Value, Layout]
     bordered: bool = True
+    refusals: tuple[Refusal, ...] = ()  # why each group's result is stored
 
     def layouts_for(self, groups: Iterable[Group]) -> Mapping[Value, Layout]:
         """The final layouts of what these groups touch."""
@@ -47,11 +49,13 @@ def partition(graph: Graph, spread_nan: bool = True, gpu: Gpu | None = None, hal
         graph = narrow_concatenations(graph, most_inputs := gpu.max_arguments - 2)
     graph, tied = (graph, {}) if gpu else tie_weights(narrow_weights(graph))
     graph = convert_inputs(graph, fewest_channels=BLOCK // 2 if gpu else 0)
-    groups = fuse(graph, most_inputs)
+    groups = fuse(graph, most_inputs, reasons := dict[Value, Refusal]())
     graph, groups = convert_outputs(graph, groups if gpu else fuse_attention(graph, groups))
+    refusals = [reasons.get(group.output, Refusal.LAYOUT) for group in groups]
     layouts = block_channels(graph, groups, channels_last=bool(gpu)) | tied
     if gpu:
         groups, layouts = in_half_precision(groups, layouts, everywhere=half)
     for part in inner.values():
         groups, layouts = [*groups, *part.groups], layouts | part.layouts
-    return Partition(graph, groups, layouts, bordered=not gpu)
+        refusals += part.refusals
+    return Partition(graph, groups, layouts, bordered=not gpu, refusals=tuple(refusals))

@@ -9,6 +9,7 @@ from tilewright import te
 from tilewright.codegen import CpuCode
 from tilewright.ir.stage import Kernel
 from tilewright.runtime import Executable, allocate
+from tilewright.runtime.profile import KernelProfile
 from tilewright.schedule import Schedule
 from tilewright.target import Cpu
 from tilewright.target.instructions import INSTRUCTIONS
@@ -16,6 +17,23 @@ from tilewright.target.instructions import INSTRUCTIONS
 _STEPS, _SWEEPS = 32, 4000  # of the sums, over operands that stay in the first cache
 _STREAMS = 4  # that one thread reads at once, since a single one leaves the memory idle
 _LEAST_READ = 32 << 20  # bytes, in one timed call
+_SMALLEST, _BEYOND_CACHE = 16 << 10, 8  # working sets that are measured: in bytes, and in last-level caches
+
+
+def least_time(k: KernelProfile, cpu: Cpu, all_weights: int) -> tuple[float, str]:
+    """The least time, and what sets it. All the model's weights pass through the caches between two uses."""
+    compute = k.operations and k.operations / peak_operations(cpu, k.spec.arithmetic)
+    memory = k.weight_bytes / reading_rate(cpu, all_weights) + k.other_bytes / reading_rate(
+        cpu, k.other_bytes // k.calls
+    )
+    return max((compute, "compute"), (memory, "memory"))
+
+
+def reading_rate(cpu: Cpu, nbytes: int) -> float:
+    """At the nearest power of two, so that few are measured."""
+    return peak_bytes(
+        cpu, 1 << (min(max(nbytes * 7 // 5, _SMALLEST), _BEYOND_CACHE * cpu.l3).bit_length() - 1)
+    )
 
 
 @functools.cache

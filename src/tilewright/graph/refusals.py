@@ -1,0 +1,18 @@
+"""Why a kernel's result is stored, and is not computed inside the kernels that read it."""
+
+from enum import Enum
+
+
+class Refusal(Enum):
+    RESULT = "It is an output, or the host reads it between kernels."
+    MAIN_READER = "A convolution, matmul or pool reads each element many times, and would recompute it."
+    TAKEN = "Its reader has joined another kernel, which finishes later."
+    UNALIGNED = "Its reader needs other elements than the one just computed, as a norm or a transpose does."
+    SHARED = "Several kernels read it, and each would compute it again."
+    REDUCTION = "It or its reader has a reduction, and they do not work on the same rows."
+    BROADCAST = "Its reader is larger, and would compute each element many times."
+    PROCEDURE = "It or its reader sorts, scans or scatters, which takes a kernel of its own."
+    LAYOUT = "It is a copy that changes the layout."
+    BYTES = "It is stored as bytes, which its readers dequantise."
+    NODES = "The kernel would have too many operators."
+    INPUTS = "The kernel would have more inputs than the device allows."
