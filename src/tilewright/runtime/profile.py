@@ -32,7 +32,7 @@ def profile(model: Model, feeds: Mapping[str, ArrayLike], runs: int = 10) -> lis
     specs = program.kernels if isinstance(program, Program) else program.step_specs
     if specs is None:
         raise UnsupportedError("this file is too old to describe its kernels. Compile the model again.")
-    history = [_one_run(model, feeds) for _ in range(runs + 1)][1:]
+    history = [one_run(model, feeds) for _ in range(runs + 1)][1:]
     return [
         KernelProfile(
             number,
@@ -45,7 +45,7 @@ def profile(model: Model, feeds: Mapping[str, ArrayLike], runs: int = 10) -> lis
     ]
 
 
-def _one_run(model: Model, feeds: Mapping[str, ArrayLike]) -> dict[int, list[int]]:
+def one_run(model: Model, feeds: Mapping[str, ArrayLike]) -> dict[int, list[int]]:
     """For each kernel's number: its calls, nanoseconds, operations and bytes."""
     events: list[tuple[tuple[int, ...], int]] = []
     model._run(feeds, lambda *told: events.append((told, time.perf_counter_ns())))
