@@ -1,4 +1,4 @@
-"""Files of records survive their writers and each other. No kernel is measured here."""
+"""Files of records survive their writers and each other."""
 
 import fcntl
 import json
@@ -12,7 +12,9 @@ import tracemalloc
 import warnings
 from dataclasses import replace
 
+import onnx
 import pytest
+from small_models import assert_right, convolution
 
 import tilewright as tw
 from tilewright.cli import main
@@ -244,3 +246,13 @@ def test_a_wrong_file_is_refused_and_nothing_changes(path, capsys, command, reas
     assert reason in capsys.readouterr().err
     assert sorted(os.listdir()) == ["notes.txt", "records.jsonl"]
     assert path.with_name("notes.txt").read_text() == "precious"
+
+
+def test_two_tuners_share_a_file(path):
+    model, feeds = convolution()
+    onnx.save(model, "model.onnx")
+    command = [sys.executable, "-m", "tilewright", "tune", "model.onnx", "-o", path, "--threads", "1"]
+    tuners = [subprocess.Popen([*command, "--trials", "3"]) for _ in range(2)]
+    assert [tuner.wait() for tuner in tuners] == [0, 0]
+    assert [record.failure for record in read_records(path) if record.kind == "trial"] == [None] * 6
+    assert_right(tw.compile(model, records=path, threads=1), model, feeds)
