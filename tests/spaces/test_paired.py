@@ -1,20 +1,13 @@
 """Paired products add inputs to weights, so they must stay accurate whatever the scale of either."""
 
-from dataclasses import replace
 from random import Random
 
 import numpy as np
 import pytest
 from kernel_runner import assert_matches_interpreter
 from onnx_builder import Builder, randn, run_onnxruntime
-from spaces.workloads import ZEN, conv, kernel_of, matmul, scheduled
+from spaces.workloads import compiled, conv, kernel_of, matmul, offered, scheduled
 
-from tilewright.assemble import link, lower_model
-from tilewright.frontend import import_model
-from tilewright.graph.algorithms import algorithms
-from tilewright.graph.partition import partition
-from tilewright.runtime import Model
-from tilewright.runtime.native import Executable
 from tilewright.spaces import candidates
 from tilewright.target import parse_target
 
@@ -27,27 +20,12 @@ MODELS = {
 }
 
 
-def compiled(model, algorithm="paired"):
-    parts = partition(import_model(model))
-    groups = [algorithms(group, True, ZEN).get(algorithm, group) for group in parts.groups]
-    assert groups != parts.groups
-    steps = lower_model(replace(parts, groups=groups), {}, HOST)
-    result = Model(program := link(parts.graph, steps, HOST))
-    result._engine._executable = Executable(program, HOST.threads, poison=True)
-    return lambda x: next(iter(result.run({result.inputs[0].name: x}).values()))
-
-
 def product(x, weights, open_rows=False):
     b = Builder()
     model = b.model(b.node("MatMul", b.input(x), weights))
     if open_rows:
         model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
     return model
-
-
-def offered(model, device=ZEN, winograd=True):
-    (group,) = (group for group in partition(import_model(model)).groups if group.anchor)
-    return set(algorithms(group, winograd, device))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -63,7 +41,9 @@ def test_pairing_gives_the_direct_result(name):
     (port,) = MODELS[name].graph.input
     x = randn(*(n.dim_value for n in port.type.tensor_type.shape.dim))
     (expected,) = run_onnxruntime(MODELS[name], {port.name: x})
-    np.testing.assert_allclose(compiled(MODELS[name])(x), expected, atol=3e-6 * np.abs(expected).max())
+    np.testing.assert_allclose(
+        compiled(MODELS[name], "paired")(x), expected, atol=3e-6 * np.abs(expected).max()
+    )
 
 
 def test_each_result_is_accurate_whatever_the_scales_of_rows_columns_and_terms():
@@ -74,7 +54,7 @@ def test_each_result_is_accurate_whatever_the_scales_of_rows_columns_and_terms()
         (x * rows * terms).astype("f"),
         (weights / terms[:, None] * columns).astype("f"),
     )
-    got = compiled(product(x_scaled, weights_scaled))(x_scaled) / rows / columns
+    got = compiled(product(x_scaled, weights_scaled), "paired")(x_scaled) / rows / columns
     expected = x_scaled.astype("d") @ weights_scaled.astype("d") / rows / columns
     np.testing.assert_allclose(got, expected, atol=1e-5 * expected.std())
 
@@ -82,12 +62,12 @@ def test_each_result_is_accurate_whatever_the_scales_of_rows_columns_and_terms()
 def test_zeros_and_small_whole_numbers_stay_exact_and_a_nan_stays_in_its_row():
     x, weights = np.round(randn(16, 48) * 9), np.round(randn(48, 32) * 9)
     x[3], x[5, 7], x[:, 9], weights[:, 4], weights[9] = 0, np.nan, 1e30, 0, 0
-    np.testing.assert_array_equal(compiled(product(x, weights))(x), x.astype("d") @ weights)
+    np.testing.assert_array_equal(compiled(product(x, weights), "paired")(x), x.astype("d") @ weights)
 
 
 def test_one_build_serves_any_number_of_rows():
     weights = randn(40, 33)
-    run = compiled(product(randn(2, 9, 40), weights, open_rows=True))
+    run = compiled(product(randn(2, 9, 40), weights, open_rows=True), "paired")
     for rows in (0, 1, 2, 31):
         np.testing.assert_allclose(run(randn(rows, 9, 40)), randn(rows, 9, 40) @ weights, atol=1e-4)
 

@@ -1,13 +1,18 @@
 """Small models with one main computation each, at sizes that leave a tail everywhere."""
 
+from dataclasses import replace
+
 import numpy as np
 from onnx_builder import Builder, randn
 
+from tilewright.assemble import link, lower_model
 from tilewright.frontend import import_model
 from tilewright.graph.algorithms import algorithms
 from tilewright.graph.layouts import add_borders
 from tilewright.graph.partition import partition
 from tilewright.ir.choose import Chooser
+from tilewright.runtime import Model
+from tilewright.runtime.native import Executable
 from tilewright.schedule import Schedule
 from tilewright.spaces import automatic
 from tilewright.target import parse_target
@@ -61,3 +66,19 @@ def scheduled(kernel, cpu, choices):
     automatic(s, cpu, chooser)
     assert not chooser.missed
     return s
+
+
+def offered(model, device=ZEN, winograd=True):
+    """The algorithms of a model's one main computation."""
+    (group,) = (group for group in partition(import_model(model)).groups if group.anchor)
+    return set(algorithms(group, winograd, device))
+
+
+def compiled(model, algorithm):
+    """A function from the model's one input to its output, by that algorithm, with poisoned memory."""
+    parts, host = partition(import_model(model)), parse_target("cpu", threads=2)
+    groups = [algorithms(group, True, ZEN).get(algorithm, group) for group in parts.groups]
+    assert groups != parts.groups
+    result = Model(program := link(parts.graph, lower_model(replace(parts, groups=groups), {}, host), host))
+    result._engine._executable = Executable(program, host.threads, poison=True)
+    return lambda x: next(iter(result.run({result.inputs[0].name: x}).values()))

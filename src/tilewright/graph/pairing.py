@@ -10,7 +10,7 @@ from tilewright.graph.graph import Node, Value
 from tilewright.ir.index import product, typical
 from tilewright.ops.paired import PAIRS, RUN, crossed_weights, paired_conv, paired_matmul, scaled_weights
 
-_FEWEST = 32  # terms and columns: with fewer, scaling the rows costs more than pairing saves
+FEWEST_TERMS = 32  # and columns: with fewer, scaling the rows costs more than pairing saves
 _FEWEST_ROWS = 8  # with fewer, the time goes in reading the weights
 _DENSE, _NEGLIGIBLE = 0.6, 2.0**-16  # the least share of the scaled weights that exceed the second
 _WIDEST_RANGE = 2.0**40  # of the weights' units, so that undoing them overflows only if the result does
@@ -26,40 +26,34 @@ def in_pairs(node: Node) -> tuple[Node, list[Node]] | None:
     kernels = weights if node.op is ops.conv else weights.T
     # A tile costs the same however few of its rows count, and an open sequence may have just one.
     rows = [n for n in x.shape[:-1] if isinstance(n, int)] if node.op is ops.matmul else node.output.shape[2:]
-    if min(kernels.shape[:2]) < _FEWEST or typical(product(rows)) < _FEWEST_ROWS:
+    if min(kernels.shape[:2]) < FEWEST_TERMS or typical(product(rows)) < _FEWEST_ROWS:
         return None
-    matrix = _by_runs(kernels)
-    if not (units := _units(matrix)):
+    padded = whole_runs(kernels)
+    by_runs = np.moveaxis(padded.reshape(len(padded), -1, RUN, *padded.shape[2:]), 2, -1)
+    if not (found := units_of(np.abs(by_runs))):
         return None
-    inputs, derived = balanced(Value.of(matrix, node.inputs[1].name), *units)
+    name, units = node.inputs[1].name, [Value.of(x, "units") for x in found]
+    scale = Node(scaled_weights, (Value.of(by_runs), *units), {}, Value(name, by_runs.shape, x.dtype))
+    cross = Node(crossed_weights, (scale.output,), {}, Value("crossed", units[0].shape, x.dtype))
+    inputs, derived = (scale.output, *units, cross.output), [scale, cross]
     if node.op is ops.matmul:
         return Node(paired_matmul, (x, *inputs), {}, node.output), derived
     attrs = {name: node.attrs[name] for name in ("strides", "pads", "dilations")}
     return Node(paired_conv, (x, *inputs), attrs, node.output), derived
 
 
-def balanced(
-    weights: Value, column_units: NDArray[Any], term_units: NDArray[Any]
-) -> tuple[list[Value], list[Node]]:
-    """The parts of `Balanced`, and the nodes that derive some of them."""
-    units = Value.of(column_units, "units"), Value.of(term_units, "units")
-    scale = Node(scaled_weights, (weights, *units), {}, Value(weights.name, weights.shape, weights.dtype))
-    crossed = Value("crossed", column_units.shape, weights.dtype)
-    cross = Node(crossed_weights, (scale.output,), {"rank": column_units.ndim}, crossed)
-    return [scale.output, *units, cross.output], [scale, cross]
+def whole_runs(kernels: NDArray[Any]) -> NDArray[Any]:
+    """(outputs, channels, ...) with enough channels of zeros to fill the last run."""
+    spare = -kernels.shape[1] % RUN
+    return np.pad(kernels, [(0, 0), (0, spare), *[(0, 0)] * (kernels.ndim - 2)]) if spare else kernels
 
 
-def _by_runs(kernels: NDArray[Any]) -> NDArray[Any]:
-    """(outputs, channels, taps...) as (outputs, blocks of channels, taps..., channel)."""
-    outputs, channels, *taps = kernels.shape
-    if spare := -channels % RUN:
-        kernels = np.pad(kernels, [(0, 0), (0, spare), *[(0, 0)] * len(taps)])
-    return np.moveaxis(kernels.reshape(outputs, (channels + spare) // RUN, RUN, *taps), 2, -1)
+def units_of(sizes: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]] | None:
+    """Powers of two for the columns and the terms, if weights of these sizes suit pairing.
 
-
-def _units(matrix: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]] | None:
-    """Powers of two for the columns and the terms. A term with small weights may well have large inputs."""
-    sizes, terms = np.abs(matrix), tuple(range(1, matrix.ndim))
+    A term with small weights may well have large inputs. This overwrites `sizes`.
+    """
+    terms = tuple(range(1, sizes.ndim))
     columns = sizes.max(axis=terms)
     if not (columns < _WIDEST_RANGE).all():
         return None
@@ -67,9 +61,8 @@ def _units(matrix: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]] | None:
     sizes /= np.expand_dims(np.where(columns > 0, columns, 1), terms)
     units = _power_below(sizes.max(axis=0))
     # A filter bank's zeros must keep a large input's rounding error away from its small results.
-    if np.count_nonzero(sizes > units * _NEGLIGIBLE) <= _DENSE * np.count_nonzero(columns) * np.count_nonzero(
-        units
-    ):
+    live = np.count_nonzero(columns) * np.count_nonzero(units)
+    if np.count_nonzero(sizes > units * _NEGLIGIBLE) <= _DENSE * live:
         return None
     # With alternating signs, the products of inputs that are all positive cancel and do not pile up.
     runs = units.reshape(-1, RUN).copy()

@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term, shifted
-from tilewright.ops.winograd import Matrix, interpolation, transformed_conv, transformed_weights
+from tilewright.ops.filtering import Filtering, interpolation
+from tilewright.ops.winograd import Tiling, transformed_conv, transformed_weights
 
-_POINTS = {2: (1.0,), 4: (1.0, 2.0)}
+_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
 _RANGES = {"uint8": (0, 255), "int8": (-128, 127), "int16": (-255, 255)}  # the last is a difference of bytes
 
 
@@ -28,38 +29,38 @@ def exact_tiles(dtype: str, weights: NDArray[Any]) -> list[int]:
     largest_sum = max((high * ups + low * downs).max(), -(low * ups + high * downs).min())
 
     def fits(tile: int) -> bool:
-        (_, g, _), scale = _whole_matrices(tile)
-        growth = max(sum(map(abs, row)) for row in g) ** 2
+        whole, scale = _whole_matrices(tile)
+        growth = max(sum(map(abs, row)) for row in whole.g) ** 2
         return bool(growth * int(np.abs(flat).max()) < 2**15 and largest_sum < 2 ** (31 - _twos(scale**2)))
 
     return list(filter(fits, _POINTS))
 
 
 def integer_winograd_weights(weights: Tensor, *, tile: int) -> Tensor:
-    return transformed_weights(weights, _whole_matrices(tile)[0][1], "int16", "int16")
+    return transformed_weights(weights, [_whole_matrices(tile)[0]] * 2, "int16", "int16")
 
 
 def integer_winograd_conv(
     x: Tensor, weights: Tensor, *, pads: Sequence[tuple[int, int]], tile: int, fill: int
 ) -> Tensor:
     """As `integer_conv`, on weights from `integer_winograd_weights`, at one of `exact_tiles`."""
-    (b_t, _, a_t), scale = _whole_matrices(tile)
+    whole, scale = _whole_matrices(tile)
     twos = _twos(scale**2)
     inverse = int(np.int64(pow(scale**2 >> twos, -1, 2**32)).astype(np.int32))
 
     def divided(sums: Term) -> Term:
         return shifted("shr", sums * inverse, twos)
 
-    return transformed_conv(x, weights, pads, b_t, a_t, fill, "int32", divided)
+    return transformed_conv(Tiling(x, pads, whole, whole, fill), weights, "int32", divided)
 
 
-def _whole_matrices(tile: int) -> tuple[tuple[Matrix, Matrix, Matrix], int]:
+def _whole_matrices(tile: int) -> tuple[Filtering, int]:
     """The three transforms, and how many times too large they make the result along each axis."""
-    b_t, g, a_t = interpolation(_POINTS[tile])
+    b_t, g, a_t, _ = interpolation(_POINTS[tile], 3)
     scale = math.lcm(*(x.denominator for row in g for x in row))
     # The point at infinity needs no scale to be whole, so its share is left to the wider sums.
     g = [*([x * scale for x in row] for row in g[:-1]), g[-1]]
-    return (b_t, g, [[*row[:-1], row[-1] * Fraction(scale)] for row in a_t]), scale
+    return Filtering(b_t, g, [[*row[:-1], row[-1] * Fraction(scale)] for row in a_t]), scale
 
 
 def _twos(n: int) -> int:

@@ -23,9 +23,9 @@ _EXPONENT, _TWO_TO_126, _TWO_TO_127 = 0x7F800000, 0x7E800000, 0x7F000000  # as a
 
 
 class Balanced(NamedTuple):
-    """Weights (..., column, run..., term) that are `scaled` * `column_units` * `term_units`.
+    """Weights (..., column, term...) that are `scaled` * `column_units` * `term_units`.
 
-    `crossed` is each column's sum of b0 b1.
+    The last axis is whole runs. `crossed` is each column's sum of b0 b1.
     """
 
     scaled: Tensor
@@ -35,29 +35,26 @@ class Balanced(NamedTuple):
 
 
 def scaled_weights(weights: Tensor, column_units: Tensor, term_units: Tensor) -> Tensor:
-    rank = column_units.rank
-
-    def element(*at: Term) -> Term:
-        units = column_units[at[:rank]], term_units[at[rank:]]
-        return weights[at] / te.select(units[0] > 0, units[0], 1) / te.select(units[1] != 0, units[1], 1)
+    def element(j: Term, *at: Term) -> Term:
+        column, term = (te.select(unit == 0, 1, unit) for unit in (column_units[j], term_units[at]))
+        return weights[(j, *at)] / column / term
 
     return te.compute(weights.shape, element, "weights")
 
 
-def crossed_weights(scaled: Tensor, *, rank: int) -> Tensor:
-    run, t = _runs(scaled.shape[rank:]), te.reduce_axis(PAIRS, "t")
+def crossed_weights(scaled: Tensor) -> Tensor:
+    def element(j: Term) -> Term:
+        over, (b0, b1, _) = _steps(scaled.shape[1:], PAIRS)
+        product = scaled[(j, *b0)].astype("float64") * scaled[(j, *b1)].astype("float64")
+        return te.sum(product, over).astype(scaled.dtype)
 
-    def element(*at: Term) -> Term:
-        b0, b1 = (scaled[(*at, *run, t + skip)].astype("float64") for skip in (0, PAIRS))
-        return te.sum(b0 * b1, (*run, t)).astype(scaled.dtype)
-
-    return te.compute(scaled.shape[:rank], element, "crossed")
+    return te.compute(scaled.shape[:1], element, "crossed")
 
 
 def paired_matmul(a: Tensor, *weights: Tensor) -> Tensor:
     """`a` times a matrix, whose transpose is `Balanced`."""
     rows, b = a.shape[:-1], Balanced(*weights)
-    total = paired_sums(product(rows), lambda m, run, t: a.padded([*_digits(m, rows), run * RUN + t], 0), b)
+    total = _scaled_total(product(rows), lambda m, run, t: a.padded([*_digits(m, rows), run * RUN + t], 0), b)
     return te.compute(
         (*rows, b.scaled.shape[0]), lambda *at: total(row_major(at[:-1], rows), at[-1]), "matmul"
     )
@@ -73,52 +70,66 @@ def paired_conv(x: Tensor, *weights: Tensor, strides: PerAxis, pads: Pads, dilat
         n, *place = _digits(m, rows)
         return x.padded([n, block * RUN + at[-1], *window.source(place, at[:-1])], 0)
 
-    total = paired_sums(product(rows), source, b)
+    total = _scaled_total(product(rows), source, b)
     shape = (rows[0], b.scaled.shape[0], *rows[1:])
     return compute_image(shape, "NCHW", lambda n, k, *at: total(row_major([n, *at], rows), k), "conv", "k")
 
 
-def paired_sums(rows: Size, source: Callable[..., Term], b: Balanced) -> Callable[..., Term]:
-    """The formula at (..., row, column) of the product of source(..., row, run..., term) with the weights."""
-    terms, rank = b.term_units.shape, b.column_units.rank
-    shape = (*b.column_units.shape[:-1], rows)
+def paired_total(
+    scaled: Tensor, exponent: Callable[[Sequence[Term]], Term], b: Balanced
+) -> Callable[..., Term]:
+    """The formula at (..., row, column) of the product of `scaled`, (..., row, term...), with the weights.
 
-    def term(*at: Term) -> Term:
-        return source(*at) * b.term_units[at[rank:]]
-
-    def exponent(*row: Term) -> Term:
-        over = (*_runs(terms), te.reduce_axis(RUN, "t"))
-        return te.minimum(te.max(reinterpreted(term(*row, *over), "int32") & _EXPONENT, over), _TWO_TO_126)
-
-    def scale(*at: Term) -> Term:
-        return term(*at) * reinterpreted(_TWO_TO_127 - exponents[at[:rank]], "float32")
+    Each row has been multiplied by the term units, and by the inverse of its `exponent`.
+    """
+    terms = b.term_units.shape
 
     def cross(*row: Term) -> Term:
-        run, t = _runs(terms), te.reduce_axis(RUN // 2, "t")
-        a0, a1 = (scaled[(*row, *run, t + skip)] for skip in (0, PAIRS))
-        return te.sum(a0 * te.select(t < PAIRS, a1, 0), (*run, t))
+        over, (a0, a1, _) = _steps(terms, RUN // 2)
+        return te.sum(scaled[(*row, *a0)] * te.select(over[-1] < PAIRS, scaled[(*row, *a1)], 0), over)
 
-    exponents = te.compute(shape, exponent, "exponents")
-    scaled = te.compute((*shape, *terms), scale, "scaled")
-    crossed = te.compute(shape, cross, "crossed")
+    crossed = te.compute(scaled.shape[: -len(terms)], cross, "crossed")
 
     def total(*at: Term) -> Term:
-        row, column = at[:-1], (*at[:-2], at[-1])
-        run, t = _runs(terms), te.reduce_axis(RUN - 2 * PAIRS, "t")
-        (a0, a1, a2), (b0, b1, b2) = (
-            [x[(*where, *run, t + part * PAIRS)] for part in range(3)]
-            for x, where in ((scaled, row), (b.scaled, column))
-        )
+        row, column, (over, parts) = at[:-1], (*at[:-2], at[-1]), _steps(terms, RUN - 2 * PAIRS)
+        a0, a1, a2 = (scaled[(*row, *part)] for part in parts)
+        b0, b1, b2 = (b.scaled[(*column, *part)] for part in parts)
         # Adding -0.0 changes nothing, so it is left out of the code, where adding 0.0 would not be.
-        sums = te.sum(te.select(t < PAIRS, (a0 + b1) * (a1 + b0), -0.0) + a2 * b2, (*run, t))
-        row_unit = reinterpreted(exponents[row], "float32")
+        sums = te.sum(te.select(over[-1] < PAIRS, (a0 + b1) * (a1 + b0), -0.0) + a2 * b2, over)
+        row_unit = reinterpreted(exponent(row), "float32")
         return (sums - b.crossed[column] - crossed[row]) * row_unit * b.column_units[column]
 
     return total
 
 
-def _runs(terms: Sequence[Size]) -> list[Term]:
-    return [te.reduce_axis(n, "run") for n in terms[:-1]]
+def exponent_of(term: Term, over: Sequence[Term]) -> Term:
+    """The bits of the greatest power of two that some term reaches, which has an inverse."""
+    return te.minimum(te.max(reinterpreted(term, "int32") & _EXPONENT, over), _TWO_TO_126)
+
+
+def inverse_of(exponent: Term) -> Term:
+    return reinterpreted(_TWO_TO_127 - exponent, "float32")
+
+
+def _scaled_total(rows: Size, source: Callable[..., Term], b: Balanced) -> Callable[..., Term]:
+    """As `paired_total`, of source(row, term...)."""
+
+    def term(m: Term, *at: Term) -> Term:
+        return source(m, *at) * b.term_units[at]
+
+    over = [te.reduce_axis(n, "t") for n in b.term_units.shape]
+    exponents = te.compute((rows,), lambda m: exponent_of(term(m, *over), over), "exponents")
+    scaled = te.compute(
+        (rows, *b.term_units.shape), lambda *at: term(*at) * inverse_of(exponents[at[0]]), "scaled"
+    )
+    return paired_total(scaled, lambda row: exponents[row[0]], b)
+
+
+def _steps(terms: Sequence[Size], count: int) -> tuple[list[Term], list[list[Term]]]:
+    """Axes over `count` steps in each run, and the three terms that a step takes."""
+    *outer, run = (te.reduce_axis(n, "run") for n in (*terms[:-1], terms[-1] // RUN))
+    t = te.reduce_axis(count, "t")
+    return [*outer, run, t], [[*outer, run * RUN + t + part * PAIRS] for part in range(3)]
 
 
 def _digits(number: Term, sizes: Sequence[Size]) -> list[Term]:

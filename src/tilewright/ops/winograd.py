@@ -1,148 +1,171 @@
-"""3x3 convolution at stride 1 by Winograd's minimal filtering, F(m x m, 3 x 3).
+"""Convolution of images by Winograd's minimal filtering.
 
-A tile of m x m outputs takes (m + 2)² products for each channel, where the direct form takes 9m².
-The rounding error is a few times larger, and a NaN or an infinity spreads over its whole tile.
+For a 3x3 window, a tile of m x m outputs takes (m + 2)² products for each channel, where the direct form
+takes 9m². The rounding error is a few times larger, and a NaN or an infinity spreads over its whole tile.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
-from fractions import Fraction
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilewright import te
-from tilewright.ir.index import ceil_div
+from tilewright.ir.index import Size, ceil_div, known
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
+from tilewright.ops.filtering import Filtering, filtering, transform
+from tilewright.ops.paired import RUN, Balanced, exponent_of, inverse_of, paired_total
 
-Matrix: TypeAlias = list[list[Fraction]]
-
-# Each tile size interpolates at 0, at plus and minus these, and at infinity.
-_POINTS = {2: (1.0,), 4: (0.625, 1.5), 6: (1.0, 2.0, 0.5)}
-TILES = tuple(_POINTS)
+Pair: TypeAlias = tuple[int, int]
 
 
-def winograd_weights(weights: Tensor, *, tile: int) -> Tensor:
-    """(outputs, channels, 3, 3) to (tile + 2, tile + 2, outputs, channels), rounded only once."""
-    return transformed_weights(weights, interpolation(_POINTS[tile])[1], "float64", weights.dtype)
+def winograd_weights(weights: Tensor, *, tile: int, strides: Pair = (1, 1), even: bool = False) -> Tensor:
+    """(outputs, channels, taps, taps) to (side, side, outputs, channels), rounded only once.
+
+    With `even`, all the points come out about as large as the taps: see `evened`.
+    """
+    axes = filterings(tile, (known(weights.shape[2]), known(weights.shape[3])), strides)
+    return transformed_weights(weights, [evened(f)[0] if even else f for f in axes], "float64", weights.dtype)
 
 
-def winograd_conv(x: Tensor, weights: Tensor, *, pads: Sequence[tuple[int, int]], tile: int) -> Tensor:
-    """`weights` come from `winograd_weights`."""
-    b_t, _, a_t = interpolation(_POINTS[tile])
-    return transformed_conv(x, weights, pads, b_t, a_t, 0, x.dtype, lambda sums: sums)
-
-
-def transformed_weights(weights: Tensor, g: Matrix, working: str, dtype: str) -> Tensor:
-    side = len(g)
-    half = te.compute(
-        (side, 3, *weights.shape[:2]),
-        lambda a, j, k, c: te.mux(a, _transform(g, [weights[k, c, i, j].astype(working) for i in range(3)])),
-    )
-    return te.compute(
-        (side, side, *weights.shape[:2]),
-        lambda a, b, k, c: te.mux(
-            b, [x.astype(dtype) for x in _transform(g, [half[a, j, k, c] for j in range(3)])]
-        ),
-        "weights",
-    )
-
-
-def transformed_conv(
+def winograd_conv(
     x: Tensor,
     weights: Tensor,
-    pads: Sequence[tuple[int, int]],
-    b_t: Matrix,
-    a_t: Matrix,
-    fill: int,
-    sums: str,
-    finish: Callable[[Term], Term],
+    *,
+    pads: Sequence[Pair],
+    tile: int,
+    taps: Pair = (3, 3),
+    strides: Pair = (1, 1),
 ) -> Tensor:
-    """Each transform is two stages, one for each spatial axis. `sums` is the type of the products."""
-    tile = len(a_t)
-    (batch, channels, *sizes), side, outputs = x.shape, tile + 2, weights.shape[2]
-    height, width = (n + sum(pad) - 2 for n, pad in zip(sizes, pads))
-    down, across = ceil_div(height, tile), ceil_div(width, tile)
-    tiles = batch * down * across
+    """`weights` come from `winograd_weights`."""
+    return transformed_conv(Tiling(x, pads, *filterings(tile, taps, strides)), weights, x.dtype, lambda x: x)
 
-    def column(a: Term, j: Term, t: Term, c: Term) -> Term:
-        top, left = t // across % down * tile - pads[0][0], t % across * tile - pads[1][0]
-        pixels = [x.padded([t // (down * across), c, top + i, left + j], fill) for i in range(side)]
-        return te.mux(a, _transform(b_t, [pixel.astype(weights.dtype) for pixel in pixels]))
 
-    columns = te.compute((side, side, tiles, channels), column, "columns")
-    spectrum = te.compute(
-        columns.shape,
-        lambda a, b, t, c: te.mux(b, _transform(b_t, [columns[a, j, t, c] for j in range(side)])),
-        "spectrum",
-    )
-    c = te.reduce_axis(channels, "c")
+def paired_winograd_conv(
+    x: Tensor, *weights: Tensor, pads: Sequence[Pair], tile: int, taps: Pair, strides: Pair
+) -> Tensor:
+    """With the products summed in pairs. All of a tile's points are scaled alike, as its largest input is."""
+    tiling, b = Tiling(x, pads, *filterings(tile, taps, strides)), Balanced(*weights)
+    down, across, channels = tiling.down, tiling.across, known(b.term_units.shape[0])
+    gain = math.prod(math.hypot(*map(float, f.b_t[1])) for f in (down, across))
+    gain = 2.0 ** math.floor(math.log2(gain))
+
+    def exponent(t: Term) -> Term:
+        sizes = {"run": channels // RUN, "i": down.side, "j": across.side, "c": RUN}
+        run, i, j, c = over = [te.reduce_axis(n, name) for name, n in sizes.items()]
+        return exponent_of(tiling.pixel(t, run * RUN + c, i, j) * (b.term_units[run * RUN + c] * gain), over)
+
+    exponents = te.compute((tiling.count,), exponent, "exponents")
+    spectrum = tiling.spectrum(channels, lambda x, t, c: x * (b.term_units[c] * inverse_of(exponents[t])))
+    total = paired_total(spectrum, lambda row: exponents[row[-1]], b)
+    products = te.compute((*spectrum.shape[:3], b.scaled.shape[2]), total, "products", "abtk")
+    return tiling.image(products, lambda x: x)
+
+
+def space_to_phases(x: Tensor, *, stride: int) -> Tensor:
+    """A smaller image whose channels run over the phases down, the phases across, and the channels of `x`."""
+    batch, channels, *sizes = x.shape
+
+    def element(n: Term, c: Term, i: Term, j: Term) -> Term:
+        phase = c // channels
+        return x.padded([n, c % channels, i * stride + phase // stride, j * stride + phase % stride], 0)
+
+    return te.compute((batch, channels * stride**2, *(ceil_div(n, stride) for n in sizes)), element, "phases")
+
+
+def filterings(tile: int, taps: Pair, strides: Pair) -> tuple[Filtering, Filtering]:
+    return filtering(tile, taps[0], strides[0]), filtering(tile, taps[1], strides[1])
+
+
+def evened(f: Filtering) -> tuple[Filtering, list[float]]:
+    """With each row of g divided by a power of two near its length, and those powers."""
+    units = [2.0 ** round(math.log2(math.hypot(*map(float, row)))) for row in f.g]
+    return f._replace(g=[[x / type(x)(unit) for x in row] for row, unit in zip(f.g, units)]), units
+
+
+def transformed_weights(weights: Tensor, axes: Sequence[Filtering], working: str, dtype: str) -> Tensor:
+    down, across = axes
+
+    def column(a: Term, j: Term, k: Term, c: Term) -> Term:
+        return te.mux(a, transform(down.g, [weights[k, c, i, j].astype(working) for i in range(down.taps)]))
+
+    def point(a: Term, b: Term, k: Term, c: Term) -> Term:
+        points = transform(across.g, [half[a, j, k, c] for j in range(across.taps)])
+        return te.mux(b, [x.astype(dtype) for x in points])
+
+    half = te.compute((down.side, across.taps, *weights.shape[:2]), column)
+    return te.compute((down.side, across.side, *weights.shape[:2]), point, "weights")
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A convolution's output cut into tiles. Each transform is two stages, one for each spatial axis."""
+
+    x: Tensor
+    pads: Sequence[Pair]
+    down: Filtering
+    across: Filtering
+    fill: int = 0
+
+    @property
+    def sizes(self) -> list[Size]:
+        axes = zip(self.x.shape[2:], self.pads, (self.down, self.across))
+        return [(n + sum(pad) - f.taps) // f.stride + 1 for n, pad, f in axes]
+
+    @property
+    def grid(self) -> list[Size]:
+        return [ceil_div(n, self.down.tile) for n in self.sizes]
+
+    @property
+    def count(self) -> Size:
+        return self.x.shape[0] * self.grid[0] * self.grid[1]
+
+    def pixel(self, t: Term, c: Term, i: Term | int, j: Term) -> Term:
+        """One of a tile's inputs."""
+        (rows, columns), tile = self.grid, self.down.tile
+        top = t // columns % rows * (tile * self.down.stride) - self.pads[0][0]
+        left = t % columns * (tile * self.across.stride) - self.pads[1][0]
+        return self.x.padded([t // (rows * columns), c, top + i, left + j], self.fill)
+
+    def spectrum(self, channels: Size, prepare: Callable[[Term, Term, Term], Term]) -> Tensor:
+        """(point down, point across, tile, channel), of prepare(pixel, tile, channel)."""
+
+        def column(a: Term, j: Term, t: Term, c: Term) -> Term:
+            pixels = [prepare(self.pixel(t, c, i, j), t, c) for i in range(self.down.side)]
+            return te.mux(a, transform(self.down.b_t, pixels))
+
+        def point(a: Term, b: Term, t: Term, c: Term) -> Term:
+            return te.mux(
+                b, transform(self.across.b_t, [columns[a, j, t, c] for j in range(self.across.side)])
+            )
+
+        columns = te.compute((self.down.side, self.across.side, self.count, channels), column, "columns")
+        return te.compute(columns.shape, point, "spectrum")
+
+    def image(self, products: Tensor, finish: Callable[[Term], Term]) -> Tensor:
+        tile, grid = self.down.tile, self.grid
+
+        def row(i: Term, b: Term, t: Term, k: Term) -> Term:
+            return te.mux(i, transform(self.down.a_t, [products[a, b, t, k] for a in range(self.down.side)]))
+
+        def pixel(n: Term, k: Term, y: Term, x: Term) -> Term:
+            t = (n * grid[0] + y // tile) * grid[1] + x // tile
+            points = [rows[y % tile, b, t, k] for b in range(self.across.side)]
+            return finish(te.mux(x % tile, transform(self.across.a_t, points)))
+
+        rows = te.compute((tile, *products.shape[1:]), row, "rows")
+        return te.compute((self.x.shape[0], products.shape[3], *self.sizes), pixel, "conv")
+
+
+def transformed_conv(tiling: Tiling, weights: Tensor, sums: str, finish: Callable[[Term], Term]) -> Tensor:
+    """`sums` is the type of the products."""
+    c = te.reduce_axis(channels := tiling.x.shape[1], "c")
+    spectrum = tiling.spectrum(channels, lambda pixel, t, c: pixel.astype(weights.dtype))
     products = te.compute(
-        (side, side, tiles, outputs),
+        (*spectrum.shape[:3], weights.shape[2]),
         lambda a, b, t, k: te.sum(
             spectrum[a, b, t, c].astype(sums) * weights[a, b, k, c].astype(sums), over=c
         ),
         "products",
     )
-    rows = te.compute(
-        (tile, side, tiles, outputs),
-        lambda i, b, t, k: te.mux(i, _transform(a_t, [products[a, b, t, k] for a in range(side)])),
-        "rows",
-    )
-
-    def pixel(n: Term, k: Term, y: Term, x: Term) -> Term:
-        t = (n * down + y // tile) * across + x // tile
-        return finish(te.mux(x % tile, _transform(a_t, [rows[y % tile, b, t, k] for b in range(side)])))
-
-    return te.compute((batch, outputs, height, width), pixel, "conv")
-
-
-@functools.cache
-def interpolation(positive: tuple[float, ...]) -> tuple[Matrix, Matrix, Matrix]:
-    """The input, weight and output transforms, from Lagrange interpolation."""
-    points = [Fraction(0), *(sign * Fraction(p) for p in positive for sign in (1, -1))]
-    tile = len(points) - 1
-
-    def with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
-        coefficients = [Fraction(1)] + [Fraction(0)] * len(points)
-        for root in roots:
-            coefficients = [
-                low - root * high for low, high in zip([Fraction(0), *coefficients], coefficients)
-            ]
-        return coefficients
-
-    others = [[q for q in points if q != p] for p in points]
-    b_t = [*map(with_roots, others), with_roots(points)]
-    g = [[p**k / math.prod(p - q for q in rest) for k in range(3)] for p, rest in zip(points, others)]
-    a_t = [[*(p**i for p in points), Fraction(i == tile - 1)] for i in range(tile)]
-    return b_t, [*g, [Fraction(0), Fraction(0), Fraction(1)]], a_t
-
-
-def _transform(matrix: Matrix, inputs: Sequence[Term]) -> list[Term]:
-    """matrix x inputs with no zeros, written so that the points p and -p share their work."""
-    if len(matrix) < len(inputs):  # the points are columns: share the sum and the difference of each pair
-        pairs = range(1, len(inputs) - 1, 2)
-        return [
-            _combine(
-                [(row[0], inputs[0]), (row[-1], inputs[-1])]
-                + [(row[p], inputs[p] - inputs[p + 1] if i % 2 else inputs[p] + inputs[p + 1]) for p in pairs]
-            )
-            for i, row in enumerate(matrix)
-        ]
-    results = [_combine(list(zip(matrix[0], inputs)))]
-    for plus, minus in zip(matrix[1:-1:2], matrix[2:-1:2]):  # the points are rows: share even and odd parts
-        even, odd = (
-            _combine([((p + s * q) / 2, x) for p, q, x in zip(plus, minus, inputs)]) for s in (1, -1)
-        )
-        results += [even + odd, even - odd]
-    return [*results, _combine(list(zip(matrix[-1], inputs)))]
-
-
-def _combine(terms: Sequence[tuple[Fraction, Term]]) -> Term:
-    """Starting from a term whose weight is 1 makes each of the others a single multiply-add."""
-    (weight, x), *rest = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
-    number = float if "float" in x.dtype else int
-    result = x * number(weight)
-    for weight, x in rest:
-        result = result + x * number(weight) if weight > 0 else result - x * number(-weight)
-    return result
+    return tiling.image(products, finish)

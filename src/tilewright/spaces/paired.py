@@ -25,14 +25,14 @@ from tilewright.spaces.machine import LANES, estimate
 from tilewright.spaces.space import Candidate
 from tilewright.target import Cpu
 
-_HEIGHTS = range(7, 26)  # of a tile: enough rows to hide two multiply-adds' latency, up to the registers
-SCALING_CYCLES, ROW_CYCLES = 8.0, 40.0  # to scale a run of terms, and for each row besides
+_HEIGHTS = range(7, 18)  # of a tile: enough rows to hide the latency of two multiply-adds, in little code
+_SCALING_CYCLES, _ROW_CYCLES = 8.0, 40.0  # to scale a run of terms, and for each row besides
 _MOST_TAPS = 9  # that are unrolled, so that tests against the edges are made once for a row
 _RUN_CYCLES = 12.0  # for one row of a tile: 11 multiply-adds, with a share of the stalls
 
 
 class Pairs(NamedTuple):
-    """The stages. `scaled` has the axes (..., row, run..., term), and the two beside it (..., row)."""
+    """The stages. `scaled` has the axes (..., row, term...), and `crossed` (..., row)."""
 
     exponents: str
     scaled: str
@@ -53,24 +53,25 @@ class Pairs(NamedTuple):
         if weights not in plan.kernel.constants or (scaled := plan.names[rows]) not in plan.nests:
             return None
         beside = {plan.names[t] for t in stage.reads if t is not rows}.intersection(plan.nests)
-        exponents = [x for x in beside if scaled in plan.consumers(x)]
         crossed = [x for x in beside if x in plan.consumers(scaled)]
+        exponents = [
+            x
+            for x in beside
+            if x not in crossed and len(plan.consumers(x)) > 1 and plan.tensors[x].dtype == "int32"
+        ]
         return Pairs(exponents[0], scaled, crossed[0], name, weights) if exponents and crossed else None
 
-    def scale_rows(self, s: Schedule, height: int, host: str, loop: str) -> None:
-        """Schedule the stages that come before the sums, under a loop."""
-        row, digits = self._batch(s), Layout.plain(self.weights.rank).digits
-        s.set_layout(
-            self.scaled,
-            Layout((*digits[:row], (row, height), *digits[row + 1 : -1], digits[row], digits[-1])),
-        )
-        for name in (self.crossed, self.scaled, self.exponents):
-            _, *taps, term = s.loops(name)[row + 1 :]
-            if math.prod(self.weights.shape[row + 2 : -1]) <= _MOST_TAPS:
-                for tap in taps:
-                    s.unroll(name, tap)
-            s.vectorize(name, term)
-            s.compute_at(name, host, loop)
+    def place(self, s: Schedule, stage: str, host: str, loop: str) -> None:
+        """Schedule one of the stages that come before the sums, under a loop."""
+        _, *taps, term = s.loops(stage)[
+            s.plan.tensors[self.crossed if stage == self.crossed else self.exponents].rank :
+        ]
+        extents = s.plan.nests[stage].extents()
+        for position, tap in enumerate(taps):
+            if math.prod(extents[x].range[1] for x in taps[position:]) <= _MOST_TAPS:
+                s.unroll(stage, tap)
+        s.vectorize(stage, term)
+        s.compute_at(stage, host, loop)
 
     def sweep(self, s: Schedule, outer: list[str], row: str, lane: str) -> str:
         """Put the reduction between the `outer` loops and the register tile. Returns the last of the runs."""
@@ -79,14 +80,15 @@ class Pairs(NamedTuple):
         for loop in (step, row):
             s.unroll(self.sums, loop)
         s.vectorize(self.sums, lane)
-        column, digits = self._batch(s), Layout.plain(self.weights.rank).digits
-        s.set_layout(
-            self.weights, Layout(((column, LANES), *digits[:column], *digits[column + 1 :], digits[column]))
-        )
         return runs[-1]
 
-    def _batch(self, s: Schedule) -> int:
-        return s.plan.tensors[self.exponents].rank - 1
+
+@dataclass(frozen=True)
+class PairedTile(machine.Tile):
+    """Its vectors take turns, and a last tile of fewer rows costs as much as any."""
+
+    def cycles(self, rows: int, vectors: int, depth: float, ending: float) -> float:
+        return vectors * tile_cycles(rows, self.rows, depth / LANES, ending + 3)
 
 
 def heights(rows: int) -> list[int]:
@@ -94,7 +96,7 @@ def heights(rows: int) -> list[int]:
     return sorted({min(n, rows) for n in _HEIGHTS}, key=lambda n: tile_cycles(rows, n, 8, 0))[:4]
 
 
-def tile_cycles(rows: int, height: int, runs: int, ending: float) -> float:
+def tile_cycles(rows: int, height: int, runs: float, ending: float) -> float:
     """For one vector of columns."""
     run = max(height, 5.5) * _RUN_CYCLES * (1 + 0.003 * abs(height - 14)) + 2
     return math.ceil(rows / height) * (runs * run + height * ending + 25)
@@ -150,7 +152,11 @@ class PairedSpace:
         part, panel = s.split(stage, panels, parts=parts)
         run = self.pairs.sweep(s, [part, blocks, panel, tile], row, lane)
         s.parallel(stage, work := s.fuse(stage, part, blocks))
-        self.pairs.scale_rows(s, height, stage, work)
+        first, *terms, last = Layout.plain(self.pairs.weights.rank).digits
+        s.set_layout(self.pairs.weights, Layout(((0, LANES), *terms, last, first)))
+        s.set_layout(self.pairs.scaled, Layout(((0, height), *terms, first, last)))
+        for name in (self.pairs.crossed, self.pairs.scaled, self.pairs.exponents):
+            self.pairs.place(s, name, stage, work)
         s.prefetch(stage, self.pairs.weights, at=run, span=panel)
         nest = s.plan.nests[stage].stage
         for read in loads_in(nest.values):  # a residual, which comes from far away if it is large
@@ -166,7 +172,7 @@ class PairedSpace:
         weights, scaled = 4 * terms * share * LANES, 4 * terms * per_block  # the bytes that one item reads
         compute = share * (tile_cycles(per_block, height, runs, ending) + 40)
         overflow = machine.spilled(1.3 * scaled, cpu.l2)
-        scaling = per_block * (runs * SCALING_CYCLES * (1 + overflow) + ROW_CYCLES)
+        scaling = per_block * (runs * _SCALING_CYCLES * (1 + overflow) + _ROW_CYCLES)
         # Threads that share rows read them from other cores, and no prefetch covers the first panel.
         waiting = scaled * (parts > 1) / machine.L3_RATE + weights / share / machine.L3_RATE
         # A thread's first item gets its weights from memory, however many later ones find them in a cache.

@@ -7,7 +7,7 @@ summed in the ordinary register tile and transformed back, with the epilogue app
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -21,11 +21,13 @@ from tilewright.schedule import Schedule
 from tilewright.spaces import machine
 from tilewright.spaces.general import is_empty
 from tilewright.spaces.machine import LANES, Tile, estimate
+from tilewright.spaces.paired import PairedTile, Pairs, heights
 from tilewright.spaces.space import Candidate
 from tilewright.target import Cpu
 from tilewright.target.instructions import INSTRUCTIONS, suits, usable_instructions
 
 _REQUANTISING = 10  # operations on each result
+_SCALING_CYCLES, _CROSSING_CYCLES = 4.5, 10.0  # to make a vector ready for pairing, and for each row besides
 _BY_POINT = Layout(((0, 1), (1, 1), (3, LANES), (2, 1), (3, 1)), skew=(1, LANES))
 
 
@@ -48,15 +50,23 @@ class Chain(NamedTuple):
         plan = s.plan
         for first in plan.nests:
             chain = [first]
-            while len(chain) < 5 and len(users := plan.consumers(chain[-1])) == 1:
+            while len(chain) < 5:
+                users = [x for x in plan.consumers(chain[-1]) if len(plan.nests[x].stage.axes) > 3]
+                if len(users) != 1:
+                    break
                 chain += users
             stages = [plan.nests[name].stage for name in chain]
             if (
                 len(chain) == 5
                 and all(len(stage.axes) == 4 for stage in stages)
                 and all(is_transform(stages[i]) for i in (0, 1, 3))
-                and (operands := contraction_operands(stages[2]))
-                and operands[1].array in plan.kernel.constants
+                and (
+                    (
+                        (operands := contraction_operands(stages[2]))
+                        and operands[1].array in plan.kernel.constants
+                    )
+                    or Pairs.find(plan, chain[2])
+                )
                 and [name for name in plan.nests if plan.is_output(name)] == chain[-1:]
                 and not stages[4].reduction
                 and not is_empty(s)
@@ -75,18 +85,28 @@ class WinogradSpace:
         _, _, tiles, outputs = self._shape(self.chain.products)
         symbolic = isinstance(self.s.plan.nests[self.chain.products].stage.axes[2].size, Index)
         counts = machine.row_counts(tiles, symbolic)
-        for tile in machine.tiles(self.cpu, max(counts), math.ceil(outputs / LANES), 4 * LANES, self._issues):
-            count = math.ceil(tiles / tile.rows)
-            for block in sorted({*machine.block_sizes(count, self.cpu.threads), *range(1, min(count, 7))}):
-                for shared in (0, 1):
+        vectors, threads = math.ceil(outputs / LANES), self.cpu.threads
+        kinds: Iterable[Tile] = machine.tiles(self.cpu, max(counts), vectors, 4 * LANES, self._issues)
+        if self._pairs:
+            kinds = [
+                PairedTile(self.cpu, n, v, 1) for n in heights(max(counts)) for v in (1, 2, 4) if v <= vectors
+            ]
+        for tile in kinds:
+            count, panels = math.ceil(tiles / tile.rows), math.ceil(vectors / tile.vectors)
+            parts = math.ceil(panels / math.ceil(panels / threads))
+            ways = sorted({(0, 1), (0, parts), (0, min(parts, 2)), *[(1, 1)] * (not self._pairs)})
+            for block in sorted({*machine.block_sizes(count, threads), *range(1, min(count, 7))}):
+                for shared, parts in ways:
                     choices = {"vectors": tile.vectors, "rows": tile.rows, "block": block, "shared": shared}
-                    cycles = sum(self._cycles(n, tile, block, shared) * share for n, share in counts.items())
-                    yield Candidate(choices, cycles)
+                    cycles = sum(
+                        self._cycles(n, tile, block, shared, parts) * share for n, share in counts.items()
+                    )
+                    yield Candidate(choices | {"parts": parts}, cycles)
 
     def apply(self, choices: Choices) -> None:
         s, out = self.s, self.chain.output
-        vectors, height, block, shared = (
-            int(choices[name]) for name in ("vectors", "rows", "block", "shared")
+        vectors, height, block, shared, parts = (
+            int(choices[name]) for name in ("vectors", "rows", "block", "shared", "parts")
         )
         side, width = self._shape(self.chain.rows)[0], vectors * LANES
         n, k, y, x = s.plan.nests[out].order
@@ -98,14 +118,24 @@ class WinogradSpace:
         s.reorder(out, panels, vector, tile)
         if shared:  # the whole input is transformed first, so that threads can share a block by panels
             blocks = panels = s.fuse(out, blocks, panels)
+        elif parts > 1:  # or else each part of the panels transforms its block again
+            part, panels = s.split(out, panels, parts=parts)
+            s.reorder(out, part, blocks)
+            blocks = s.fuse(out, part, blocks)
         s.parallel(out, blocks)
         s.unroll(out, j)
         s.vectorize(out, lane)
 
-        self._schedule_products(width, height)
+        pairs = self._pairs
+        if pairs:
+            self._schedule_pairs(pairs, width, height)
+        else:
+            self._schedule_products(width, height)
         s.compute_at(self.chain.rows, out, tile)
         s.compute_at(self.chain.products, out, panels)
         place = self._schedule_spectrum(shared)
+        if pairs:
+            pairs.place(s, pairs.crossed, out, blocks)
         if not shared:
             s.compute_at(self.chain.spectrum, out, blocks)
         s.compute_at(self.chain.columns, self.chain.spectrum, place)
@@ -115,6 +145,37 @@ class WinogradSpace:
             s.reorder(name, t, outer, other, point, lane)
             s.unroll(name, point)
             s.vectorize(name, lane)
+        if pairs:
+            pairs.place(s, pairs.exponents, out, blocks)
+        for tensor in s.plan.nests[self.chain.columns].stage.reads:
+            if (
+                tensor.rank == 4
+                and (name := s.plan.names[tensor]) in s.plan.nests
+                and tensor.shape[1] in range(2 * LANES)
+            ):
+                self._schedule_phases(name)
+
+    def _schedule_phases(self, stage: str) -> None:
+        """An image of few channels, each of which is copied from a place of its own."""
+        s = self.s
+        n, c, y, x = s.loops(stage)
+        s.set_layout(stage, Layout(((0, 1), (1, LANES), (2, 1), (3, 1), (1, 1))))
+        s.reorder(stage, n, y, x, c)
+        s.unroll(stage, c)
+        s.parallel(stage, s.fuse(stage, n, y))
+
+    def _schedule_pairs(self, pairs: Pairs, width: int, height: int) -> None:
+        s, stage = self.s, self.chain.products
+        a, b, t, k, *_ = s.plan.nests[stage].order
+        tiles, row = s.split(stage, t, height, tail="pad")
+        vector, lane = s.split(stage, k, LANES, tail="pad")
+        run = pairs.sweep(s, [a, b, vector, tiles], row, lane)
+        s.set_layout(stage, _BY_POINT)
+        s.set_layout(
+            pairs.weights,
+            Layout(((2, width), (0, 1), (1, 1), *[(2, LANES)] * (width > LANES), (3, 1), (2, 1))),
+        )
+        s.prefetch(stage, pairs.weights, at=run, span=b)
 
     def _schedule_products(self, width: int, height: int) -> None:
         s, stage = self.s, self.chain.products
@@ -153,26 +214,25 @@ class WinogradSpace:
         s.set_layout(stage, _BY_POINT)
         return t
 
-    def _cycles(self, tiles: int, tile: Tile, block: int, shared: int) -> float:
-        cpu = self.cpu
-        side, _, _, channels = self._shape(self.chain.spectrum)
-        points, vectors = side * side, math.ceil(self._shape(self.chain.products)[3] / LANES)
+    def _cycles(self, tiles: int, tile: Tile, block: int, shared: int, parts: int) -> float:
+        cpu, (points, side, channels, vectors, outputs) = self.cpu, self._measures
         per_block = min(block * tile.rows, tiles)
         blocks, panels = math.ceil(tiles / per_block), math.ceil(vectors / tile.vectors)
         per_vector = tile.width / cpu.fma_per_cycle * points * (3.0 + 0.35 * side)
         forward, back = tiles * math.ceil(channels / LANES) * per_vector, tiles * vectors * per_vector * 0.75
         compute = points * tile.cycles(tiles, vectors, channels / self._terms, 1 / cpu.fma_per_cycle) + back
+        if self._pairs:
+            forward += tiles * points * (math.ceil(channels / LANES) * _SCALING_CYCLES + _CROSSING_CYCLES)
         size = itemsize(self.s.plan.nests[self.chain.spectrum].stage.outputs[0].dtype)
         if size < 4:  # integers, whose requantisation is no small part
-            compute += tiles * vectors * (side - 2) ** 2 * tile.width * _REQUANTISING / cpu.fma_per_cycle
+            compute += tiles * vectors * outputs * tile.width * _REQUANTISING / cpu.fma_per_cycle
 
         weights, spectrum = (size * points * channels * n for n in (vectors * LANES, per_block))
         products = 4 * points * per_block * tile.vectors * LANES
         # Weights stream through the cache, and push out the block's spectrum and products.
         overflow = machine.spilled(spectrum + products + weights / panels, cpu.l2)
-        again = (
-            max(machine.spilled(weights + spectrum + products, cpu.l2) * blocks, min(blocks, cpu.threads)) - 1
-        )
+        swept = machine.spilled(weights / parts + spectrum + products, cpu.l2) * blocks
+        again = max(swept, min(blocks, cpu.threads / parts), 1) - 1
         from_l3 = again * weights + blocks * panels * (spectrum * max(overflow, shared / panels))
         from_l3 += 2 * blocks * panels * products * machine.spilled(2 * products, cpu.l2)
         cold = weights * (1 + again * machine.spilled(2 * weights, cpu.l3))
@@ -184,10 +244,28 @@ class WinogradSpace:
             / machine.L3_RATE
         )
         main = machine.overlapped(compute, memory)
-        if shared:
+        if shared:  # much of the spectrum crosses between cores
+            forward += blocks * spectrum * (1 - 1 / cpu.threads) / machine.MEMORY_RATE
             forward = machine.shared_time(forward, tiles * math.ceil(channels / LANES), cpu.threads)
             return forward + machine.shared_time(main, blocks * panels, cpu.threads)
-        return machine.shared_time((main + forward) * blocks * per_block / tiles, blocks, cpu.threads)
+        uneven = blocks * per_block / tiles * math.ceil(panels / parts) * parts / panels
+        return machine.shared_time(
+            (main + forward * parts) * uneven, blocks * parts, cpu.threads, lateness=0.05
+        )
+
+    @cached_property
+    def _measures(self) -> tuple[int, float, int, int, int]:
+        """A tile's points and their mean side, the channels in, the vectors out, and a tile's outputs."""
+        down, across, _, channels = self._shape(self.chain.spectrum)
+        vectors, tile = (
+            math.ceil(self._shape(self.chain.products)[3] / LANES),
+            self._shape(self.chain.rows)[0],
+        )
+        return down * across, min((down + across) / 2, tile + 3), channels, vectors, tile * tile
+
+    @cached_property
+    def _pairs(self) -> Pairs | None:
+        return Pairs.find(self.s.plan, self.chain.products)
 
     @cached_property
     def _instruction(self) -> str | None:
