@@ -23,7 +23,8 @@ def test_the_optional_fields_are_read():
 
 def test_they_all_apply_and_compile_to_the_same_code_once_pruned(tmp_path):
     (model, _), target, reports = classifier(), parse_target("llvm -mcpu=haswell", threads=2), []
-    assert prune_file(pruned := shutil.copy(STORED, tmp_path)) == (8, 4)
+    pruned = shutil.copy(STORED, tmp_path)
+    assert prune_file(pruned) == (8, 4)
     whole, small = (
         compile_program(model, target, Options(records=x), reports.append) for x in (STORED, pruned)
     )
