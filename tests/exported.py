@@ -3,14 +3,17 @@
 import ctypes
 import os
 import subprocess
-from dataclasses import replace
+import sys
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from onnx import TensorProto
+from onnx_builder import Builder, randn
 
 import tilewright as tw
 from tilewright.deploy import job
+from tilewright.deploy.platforms import PLATFORMS
 from tilewright.deploy.toolchain import Toolchain
 
 PROGRAMS = Path(__file__).parent / "deploy" / "programs"
@@ -22,8 +25,7 @@ def export_with(model, folder, sanitize=False, **options):
     """For this machine by the system's compiler, which is quicker than zig, and with warnings as errors."""
 
     def toolchain(platform):
-        plain = Toolchain(platform, ("cc", "-Wall", "-Werror"), ("ar",))
-        return replace(plain, compiler=(*SANITIZED, "-Wall", "-Werror"), stripping=()) if sanitize else plain
+        return Toolchain(platform, (*(SANITIZED if sanitize else ["cc"]), "-Wall", "-Werror"), ("ar",))
 
     with mock.patch.object(job, "find_toolchain", toolchain):
         tw.export(model, folder, **options)
@@ -42,6 +44,11 @@ def execute(*command, status=0, env=None, **options):
     )
     assert done.returncode == status, f"{command}: {done.returncode}\n{done.stdout}{done.stderr}"
     return done.stdout + done.stderr
+
+
+def assert_same(ours, theirs):
+    for got, want in zip(ours, theirs, strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
 
 
 def write_raw(folder, stem, arrays):
@@ -68,6 +75,13 @@ def run_example(folder, feeds, like, name="model", sizes=(), sanitize=False, env
         *compiler, "-std=c99", *STRICT, "example.c", "-L.", f"-l{name}", f"-Wl,-rpath,{folder}", cwd=folder
     )
     return run_on_files([folder / "a.out", *sizes], folder, feeds, like, cwd="/", env=env)
+
+
+def link_example(folder, platform, library, output="example"):
+    """example.c, for any platform."""
+    zig = (sys.executable, "-m", "ziglang", "cc", "-target", PLATFORMS[platform].zig)
+    execute(*zig, "-O2", "-s", "example.c", library, "-o", output, cwd=folder)
+    return folder / output
 
 
 def run_like_a_test_runner(
@@ -180,3 +194,23 @@ class Loaded:
             tensor.shape = (ctypes.c_int64 * x.ndim)(*x.shape)
             tensor.strides = (ctypes.c_int64 * x.ndim)(*(n // x.itemsize for n in x.strides))
         return tensors
+
+
+def lookup():
+    """A model that gives rows of [[0, 1], [2, 3], [4, 5]], for any number of `ids`."""
+    b = Builder()
+    table = np.arange(6, dtype=np.float32).reshape(3, 2)
+    return b.model(b.node("Gather", table, b.input(np.int64([0]), "ids", ["count"])))
+
+
+DECODER_FEEDS = {"ids": np.int64([[3, 1, 4, 1, 5], [9, 2, 6, 5, 3]]), "cache": randn(2, 7, 8)}
+
+
+def mixture():
+    """(model, feeds) with an open size, parallel loops, large frames, halves and calls of the C library."""
+    b = Builder()
+    x = b.input(randn(2, 16, 12, 12), "image", ["batch", 16, 12, 12])
+    y = b.node("Relu", b.node("Conv", x, randn(16, 16, 3, 3) / 12, pads=[1] * 4))
+    wide = b.node("Cast", x, to=TensorProto.DOUBLE)
+    angles = b.node("Sin", b.node("Mod", b.node("Exp", wide), np.float64(1.5), fmod=1))
+    return b.model(b.node("Softmax", y), angles, b.node("Cast", x, to=TensorProto.FLOAT16)), b.feeds

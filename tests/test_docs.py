@@ -5,8 +5,10 @@ import re
 from pathlib import Path
 
 import pytest
+from exported import STRICT, execute, export_with, lookup
 
 import tilewright as tw
+from tilewright.deploy.engine import shipped
 
 DOCS = Path(__file__).parent.parent / "docs"
 API = (DOCS / "api.md").read_text()
@@ -22,6 +24,20 @@ def test_the_kernel_tutorial_runs(tmp_path, monkeypatch):
 def test_the_gpu_examples_run():
     exec("\n".join(re.findall(r"```python\n(.*?)```", (DOCS / "gpu.md").read_text(), re.DOTALL)), names := {})
     assert "mma.sync" in str(names["s"])
+
+
+@pytest.mark.parametrize(("language", "compiler"), [("c", "cc -std=c99"), ("cpp", "g++ -std=c++17")])
+def test_the_deployment_examples_run(tmp_path, language, compiler):
+    (code,) = re.findall(rf"```{language}\n(.*?)```", (DOCS / "deployment.md").read_text(), re.DOTALL)
+    (export_with(lookup(), tmp_path) / f"main.{language}").write_text(code)
+    execute(*compiler.split(), *STRICT, "-pedantic", f"main.{language}", "libmodel.a", cwd=tmp_path)
+    assert execute(tmp_path / "a.out") == "4\n"
+
+
+def test_the_deployment_page_lists_every_function_and_status_of_the_header():
+    names = re.findall(r"^tw_status tw(_\w+)\(|^    TW(_\w+) = ", shipped("package/model.h"), re.MULTILINE)
+    page = (DOCS / "deployment.md").read_text().lower()
+    assert len(names) > 15 and [n for n in map("".join, names) if f"`model{n.lower()}" not in page] == []
 
 
 def test_the_package_exports_what_the_page_lists():

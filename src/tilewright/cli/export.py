@@ -1,11 +1,12 @@
 """`tilewright export`."""
 
 import argparse
-import os
 import shlex
+import sys
 
 from tilewright.cli.files import is_compiled
 from tilewright.cli.options import options_of
+from tilewright.deploy.folder import checked_folder, exported_files
 from tilewright.deploy.job import export
 
 
@@ -14,6 +15,10 @@ def execute(args: argparse.Namespace) -> None:
     args.target = " ".join(targets)
     is_compiled(args)  # which refuses the flags that come too late, by their names
     folder = args.output or args.name
+    if "windows" in f"{args.platform} {args.target}":
+        print(
+            "The first export for Windows takes minutes, as zig builds a C library for it.", file=sys.stderr
+        )
     export(
         args.model,
         folder,
@@ -24,9 +29,8 @@ def execute(args: argparse.Namespace) -> None:
         threads=args.threads,
         **vars(options_of(args)),
     )
-    print(
-        f"Wrote {os.path.join(folder, '')}: {', '.join(sorted(p for p in os.listdir(folder) if p[0] != '.'))}"
-    )
-    if any(os.path.exists(os.path.join(folder, f"lib{args.name}.{suffix}")) for suffix in ("so", "dylib")):
+    written = exported_files(checked_folder(folder), args.name)
+    print(f"Wrote to {folder}: {', '.join(dict.fromkeys(path.split('/')[0] for path in written))}")
+    if f"lib{args.name}.a" in written and targets == ["cpu"] and not args.platform:
         build = f'cc example.c -L. -l{args.name} -Wl,-rpath,"$PWD"'
         print(f"To try it: cd {shlex.quote(folder)} && {build} && ./a.out")

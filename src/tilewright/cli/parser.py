@@ -4,6 +4,7 @@ import argparse
 
 from tilewright import __version__
 from tilewright.cli.cluster_verbs import add_cluster_verbs
+from tilewright.cli.evidence_verbs import add_evidence_verbs
 from tilewright.cli.flags import count, device, model_flags, scheduler_flags, seconds, target_flags
 from tilewright.cli.tuning_verbs import add_tuning_verbs
 
@@ -72,6 +73,8 @@ def build_parser() -> argparse.ArgumentParser:
     inspect = verb("inspect", "show what is in a model", "inspect model.onnx --show loops")
     model_flags(inspect, "an ONNX or .tw file")
     inspect.add_argument("--show", choices=FORMS, help="print one of the compiler's forms of an ONNX model")
+
+    add_evidence_verbs(verb)
 
     demo = verb("demo", "tune and run a built-in ResNet-18", "demo --time 30")
     demo.add_argument("--time", type=seconds, default=20.0, metavar="SECONDS", help="to tune (default: 20)")

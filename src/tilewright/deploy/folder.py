@@ -67,6 +67,10 @@ def write_folder(folder: Path, name: str, files: Files) -> None:
         shutil.rmtree(stage, ignore_errors=True)
 
 
+def exported_files(folder: Path, name: str) -> list[str]:
+    return [path for path, entry in _read_manifest(folder).items() if entry["model"] == name]
+
+
 def _nearest(path: Path) -> Path:
     return next(found for found in (path, *path.parents) if os.path.lexists(found))
 
@@ -95,7 +99,8 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 
 def _write(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with open(path, "xb") as file:
+    mode = 0o777 if path.suffix in (".so", ".dylib", ".dll") else 0o666
+    with open(path, "xb", opener=lambda where, flags: os.open(where, flags, mode)) as file:
         file.writelines(chunks)
         file.flush()
         os.fsync(file.fileno())

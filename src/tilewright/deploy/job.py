@@ -100,7 +100,7 @@ def _files(
         return portable_files(model, name, targets[0], options)
     devices = devices_for(targets, platform, threads)
     if frozen:
-        _refuse("frozen kernels are for any host", {"platform": platform})
+        _refuse("frozen kernels are for any host", {"platform": platform, "the other targets": devices[1:]})
         return frozen_files(model, name, devices[0], options)
     platform = common_platform([device.triple for device in devices if isinstance(device, Cpu)], platform)
     find_toolchain(platform)  # so that a missing one shows before the compiling

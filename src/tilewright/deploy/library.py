@@ -34,7 +34,9 @@ def library_files(engine: Engine, name: str, toolchain: Toolchain) -> Files:
             f"swift/{module}/{module}.swift": "Model.swift",
         }
     libraries = toolchain.system_libraries(engine)
+    others = [*built, *(path for path in templates if not path.endswith(".swift"))]
     fields = {
+        "others": ", ".join(f'"{path}"' for path in others),
         "shared": platform.shared(name),
         "soname": f"@rpath/{platform.shared(name)}" if platform.system == "macos" else platform.shared(name),
         "libraries": ";".join(libraries),

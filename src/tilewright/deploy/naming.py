@@ -12,10 +12,11 @@ friend goto if inline int long mutable namespace new noexcept not not_eq nullptr
 protected public register reinterpret_cast requires restrict return short signed sizeof static static_assert
 static_cast struct switch template this thread_local throw true try typedef typeid typename union unsigned
 using virtual void volatile wchar_t while xor xor_eq"""
-# With the folder on a compiler's paths, these would hide a library, header or module of the system.
-_OF_THE_SYSTEM = """c m dl rt gcc gcc_s pthread system thrd timer epoll memfd assert complex ctype endian
-errno features fenv inttypes limits linux locale malloc math memory sched signal std stdarg stddef stdint
-stdio stdlib string strings time unistd unix wchar windows swift foundation darwin glibc"""
+# These would hide a library, header, function or module of the system.
+_OF_THE_SYSTEM = """c m dl rt gcc gcc_s system thrd timer epoll memfd assert complex ctype endian errno
+features fenv inttypes limits linux locale malloc math memory sched signal std stdarg stddef stdint stdio
+stdlib string strings time unistd unix wchar windows swift foundation darwin glibc package cuda opencl
+amdhip64 sem cnd mtx tss svc clnt dispatch objc os"""
 
 
 def checked_name(name: object) -> str:
@@ -24,7 +25,11 @@ def checked_name(name: object) -> str:
             f"the name {name!r} cannot start a C function's. Use up to 64 letters and digits, with single "
             "underscores between them and a letter first, as in my_model."
         )
-    if name in _KEYWORDS.split() or name.lower() in _OF_THE_SYSTEM.split() or re.match("(?i)tw(_|$)", name):
+    if (
+        name in _KEYWORDS.split()
+        or name.lower() in _OF_THE_SYSTEM.split()
+        or re.match("(?i)(tw|pthread)(_|$)", name)
+    ):
         raise InputError(f"the name {name!r} is taken in C, C++ or Swift. Use another, such as 'my_{name}'.")
     return name
 

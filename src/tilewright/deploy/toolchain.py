@@ -24,7 +24,7 @@ class Toolchain:
     platform: Platform
     compiler: tuple[str, ...]  # which also links
     archiver: tuple[str, ...]
-    stripping: tuple[str, ...] = ("-s",)
+    finishing: tuple[str, ...] = ()  # flags for the shared library alone
 
     def system_libraries(self, engine: Engine) -> tuple[str, ...]:
         return (*engine.libraries, *_SYSTEM_LIBRARIES[self.platform.system])
@@ -48,7 +48,7 @@ class Toolchain:
         }[self.platform.system]
         libraries = [f"-l{library}" for library in self.system_libraries(engine)]
         _run(
-            [*self.compiler, "-O2", *self.stripping, "-shared", *parts, *flags, *libraries, "-o", shared],
+            [*self.compiler, "-O2", *self.finishing, "-shared", *parts, *flags, *libraries, "-o", shared],
             folder,
         )
         _run([*self.archiver, "rcs", static, *parts], folder)
@@ -57,16 +57,19 @@ class Toolchain:
 
 def find_toolchain(wanted: Platform) -> Toolchain:
     """zig comes first, since what it builds also loads on systems that are older than this one."""
+    finishing = {"linux": ("-s", "-Wl,-z,defs"), "macos": ("-Wl,-x",), "windows": ("-s",)}[wanted.system]
     if importlib.util.find_spec("ziglang"):
         zig = (sys.executable, "-m", "ziglang")
         archive = "darwin" if wanted.system == "macos" else "gnu"
-        return Toolchain(wanted, (*zig, "cc", "-target", wanted.zig), (*zig, "ar", f"--format={archive}"))
+        return Toolchain(
+            wanted, (*zig, "cc", "-target", wanted.zig), (*zig, "ar", f"--format={archive}"), finishing
+        )
     if platform(wanted.triple) != platform(host_triple()) or wanted.system == "windows":
         raise TargetError(f"exporting for {wanted} needs zig. Install it with: {_INSTALL}")
     compiler = next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)
     if not (compiler and (archiver := shutil.which("ar"))):
         raise TargetError(f"exporting needs zig, or else `cc` and `ar`. Install zig with: {_INSTALL}")
-    return Toolchain(wanted, (compiler,), (archiver,), ("-s",) * (wanted.system == "linux"))
+    return Toolchain(wanted, (compiler,), (archiver,), finishing)
 
 
 def _run(command: Sequence[str], folder: Path) -> None:

@@ -1,7 +1,8 @@
 /* Does to a library what a test runner does: test_runner FOLDER ROUNDS COUNTS_THREADS
  *
- * A secondary thread loads it by a relative path, and the process then leaves that directory. Threads with small
- * stacks create, run and destroy instances, and share one more. Then it is unloaded, and all is done again.
+ * A secondary thread loads it by a relative path, and the process then leaves that directory. Threads with
+ * small stacks create, run and destroy instances, and share one more. Then it is unloaded, and all is done
+ * again.
  */
 #define _GNU_SOURCE
 #include <dirent.h>
@@ -17,7 +18,8 @@
 
 #define THREADS 4
 #define MOST 16
-#define REQUIRE(x) ((x) ? (void)0 : (fprintf(stderr, "line %d: %s: %s\n", __LINE__, #x, error.message), exit(1)))
+#define REQUIRE(x) \
+    ((x) ? (void)0 : (fprintf(stderr, "line %d: %s: %s\n", __LINE__, #x, error.message), exit(1)))
 #define FIND(f) ((__typeof__(&model_##f))dlsym(library, "model_" #f))
 
 static __thread model_error error;
@@ -27,7 +29,10 @@ static int rounds, counts_threads, started, finished;
 static const model_description *about;
 static model_instance *shared;
 static model_tensor inputs[MOST];
-static struct file { void *data; size_t bytes; } files[3][MOST];
+static struct file {
+    void *data;
+    size_t bytes;
+} files[3][MOST];
 
 static struct file *read_file(int kind, size_t k) {
     static const char *const stems[] = {"in", "shape", "expected"};
@@ -52,8 +57,10 @@ static int count_entries(const char *path) {
 
 static void run(model_instance *instance) {
     model_tensor outputs[MOST];
-    REQUIRE(!FIND(run_allocating)(instance, inputs, about->input_count, outputs, about->output_count, &error));
-    for (size_t k = 0; k < about->output_count; k++) REQUIRE(!memcmp(outputs[k].data, files[2][k].data, files[2][k].bytes));
+    REQUIRE(
+        !FIND(run_allocating)(instance, inputs, about->input_count, outputs, about->output_count, &error));
+    for (size_t k = 0; k < about->output_count; k++)
+        REQUIRE(!memcmp(outputs[k].data, files[2][k].data, files[2][k].bytes));
     REQUIRE(!FIND(release)(outputs, about->output_count));
 }
 

@@ -4,8 +4,8 @@
 #define TW_HEADER_BYTES (sizeof tw_weights_header - 1)
 #define TW_COPY_AGAIN " Use the " TW_WEIGHTS_NAME " that was exported with this code."
 
-static const uint64_t tw_primes[] = {0x9E3779B185EBCA87u, 0xC2B2AE3D27D4EB4Fu, 0x165667B19E3779F9u,
-    0x85EBCA77C2B2AE63u};
+static const uint64_t tw_primes[] = {
+    0x9E3779B185EBCA87u, 0xC2B2AE3D27D4EB4Fu, 0x165667B19E3779F9u, 0x85EBCA77C2B2AE63u};
 
 static uint64_t tw_rotate(uint64_t x, int bits) { return x << bits | x >> (64 - bits); }
 
@@ -18,7 +18,9 @@ typedef struct tw_hash {
     uint64_t sums[4];
 } tw_hash;
 
-static tw_hash tw_hash_start(void) { return (tw_hash){{tw_primes[0] + tw_primes[1], tw_primes[1], 0, 0 - tw_primes[0]}}; }
+static tw_hash tw_hash_start(void) {
+    return (tw_hash){{tw_primes[0] + tw_primes[1], tw_primes[1], 0, 0 - tw_primes[0]}};
+}
 
 static void tw_hash_stripes(tw_hash *hash, const char *data, size_t bytes) {
     uint64_t *sums = hash->sums, a = sums[0], b = sums[1], c = sums[2], d = sums[3], words[4];
@@ -30,7 +32,8 @@ static void tw_hash_stripes(tw_hash *hash, const char *data, size_t bytes) {
 }
 
 static uint64_t tw_hash_end(const uint64_t *sums, uint64_t bytes) {
-    uint64_t hash = tw_rotate(sums[0], 1) + tw_rotate(sums[1], 7) + tw_rotate(sums[2], 12) + tw_rotate(sums[3], 18);
+    uint64_t hash =
+        tw_rotate(sums[0], 1) + tw_rotate(sums[1], 7) + tw_rotate(sums[2], 12) + tw_rotate(sums[3], 18);
     for (int i = 0; i < 4; i++) hash = (hash ^ tw_mix(0, sums[i])) * tw_primes[0] + tw_primes[3];
     hash += bytes;
     hash = (hash ^ hash >> 33) * tw_primes[1];
@@ -44,10 +47,11 @@ static tw_status tw_check_header(const char *name, const char *header, uint64_t 
     if (memcmp(header, tw_weights_header, present < TW_MAGIC_BYTES ? present : TW_MAGIC_BYTES))
         return tw_fail(error, TW_BAD_WEIGHTS, "'%s' does not hold Tilewright weights." TW_COPY_AGAIN, name);
     if (memcmp(header, tw_weights_header, present))
-        return tw_fail(error, TW_BAD_WEIGHTS, "'%s' holds the weights of another model, or of another export."
-            TW_COPY_AGAIN, name);
+        return tw_fail(error, TW_BAD_WEIGHTS,
+            "'%s' holds the weights of another model, or of another export." TW_COPY_AGAIN, name);
     if (bytes != TW_WEIGHTS_BYTES)
-        return tw_fail(error, TW_BAD_WEIGHTS, "'%s' is %s: it has %llu bytes and should have %llu." TW_COPY_AGAIN, name,
+        return tw_fail(error, TW_BAD_WEIGHTS,
+            "'%s' is %s: it has %llu bytes and should have %llu." TW_COPY_AGAIN, name,
             bytes < TW_WEIGHTS_BYTES ? "truncated" : "damaged", (unsigned long long)bytes,
             (unsigned long long)TW_WEIGHTS_BYTES);
     return TW_OK;

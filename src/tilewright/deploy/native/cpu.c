@@ -1,4 +1,5 @@
-/* The engine for CPUs. It calls a program's entry as runtime/program.py says, on the pool of runtime/pool.ll. */
+/* The engine for CPUs. It calls a program's entry as runtime/program.py says, on the pool of runtime/pool.ll.
+ */
 
 void *tw_pool_create(int64_t threads);
 void tw_pool_reset(void *pool);
@@ -50,9 +51,11 @@ static void tw_make_idle(tw_engine *engine, tw_workspace *workspace) {
 static tw_workspace *tw_new_workspace(const tw_engine *engine) {
     const tw_variant *variant = engine->variant;
     /* Scratch on pages of its own, since a core's prefetcher reads ahead to the end of a page. */
-    size_t arena = tw_round_up(variant->arena_bytes, TW_PAGE), stride = tw_round_up(variant->scratch_bytes, TW_PAGE);
+    size_t arena = tw_round_up(variant->arena_bytes, TW_PAGE),
+           stride = tw_round_up(variant->scratch_bytes, TW_PAGE);
     tw_pages memory = tw_pages_create(arena + (size_t)engine->threads * stride);
-    tw_workspace *workspace = memory.start ? calloc(1, sizeof *workspace + variant->blocks * sizeof(tw_block)) : NULL;
+    tw_workspace *workspace =
+        memory.start ? calloc(1, sizeof *workspace + variant->blocks * sizeof(tw_block)) : NULL;
     if (!workspace) {
         tw_pages_destroy(memory);
         return NULL;
@@ -83,8 +86,10 @@ static tw_status tw_choose_variant(const tw_variant **chosen, tw_error *error) {
             if (!tw_has(feature)) strcat(strcat(missing.message, ", "), feature->name);
         if (!missing.message[0]) return TW_OK;
     }
-    return tw_fail(error, TW_NO_DEVICE, "the model needs instructions that this CPU lacks: %s. Export it again, "
-        "with one more target that describes this machine.", missing.message + 2);
+    return tw_fail(error, TW_NO_DEVICE,
+        "the model needs instructions that this CPU lacks: %s. Export it again, with one more target that "
+                                                                                  "describes this machine.",
+        missing.message + 2);
 }
 
 static void tw_engine_destroy(tw_engine *engine) {
@@ -102,20 +107,23 @@ static void tw_engine_destroy(tw_engine *engine) {
 static tw_status tw_engine_create(const tw_options *options, tw_engine **made, tw_error *error) {
     const tw_variant *variant;
     if (options->device_index)
-        return tw_fail(error, TW_NO_DEVICE, "options.device_index is %d, but the CPU is device 0.", options->device_index);
+        return tw_fail(error, TW_NO_DEVICE, "options.device_index is %d, but the CPU is device 0.",
+            options->device_index);
     tw_status status = tw_choose_variant(&variant, error);
     if (status) return status;
     tw_engine *engine = calloc(1, sizeof *engine);
     if (!engine) return tw_fail(error, TW_OUT_OF_MEMORY, "out of memory for an instance.");
-    int64_t wanted = options->threads ? options->threads : variant->threads, available = tw_available_threads();
+    int64_t wanted = options->threads ? options->threads : variant->threads,
+            available = tw_available_threads();
     engine->variant = variant;
     engine->threads = available < 1 ? 1 : wanted < available ? wanted : available;
     engine->process = tw_process();
     tw_lock_create(&engine->lock);
     status = tw_load_weights(options, (size_t)(variant - tw_variants), &engine->weights, error);
-    if (!status && !((engine->pool = tw_pool_create(engine->threads)) && (engine->idle = tw_new_workspace(engine))))
-        status = tw_fail(error, TW_OUT_OF_MEMORY, "out of memory for the model's %zu bytes of intermediate results.",
-            variant->arena_bytes);
+    if (!status &&
+        !((engine->pool = tw_pool_create(engine->threads)) && (engine->idle = tw_new_workspace(engine))))
+        status = tw_fail(error, TW_OUT_OF_MEMORY,
+            "out of memory for the model's %zu bytes of intermediate results.", variant->arena_bytes);
     if (status) tw_engine_destroy(engine);
     else *made = engine;
     return status;
@@ -123,15 +131,18 @@ static tw_status tw_engine_create(const tw_options *options, tw_engine **made, t
 
 static tw_status tw_engine_run(tw_engine *engine, tw_call *call, tw_error *error) {
     tw_workspace *workspace = tw_take_workspace(engine);
-    if (!workspace) return tw_fail(error, TW_OUT_OF_MEMORY, "out of memory for one more run at the same time.");
+    if (!workspace)
+        return tw_fail(error, TW_OUT_OF_MEMORY, "out of memory for one more run at the same time.");
     workspace->context.sizes = call->sizes;
-    int32_t result = engine->variant->entry(&workspace->context, engine->weights.start, workspace->memory.start,
-        call->tensors);
+    uint64_t mode = tw_swap_float_mode(TW_PLAIN_FLOATS); /* a host may trap on NaN, or flush small numbers */
+    int32_t result = engine->variant->entry(
+        &workspace->context, engine->weights.start, workspace->memory.start, call->tensors);
+    tw_swap_float_mode(mode);
     tw_status status = TW_OK;
     if (result > 0) status = tw_fail(error, TW_BAD_INPUT, "%s", engine->variant->failures[result - 1]);
     if (result < 0)
-        status = tw_fail(error, TW_OUT_OF_MEMORY, "out of memory while running the model. Use smaller inputs, and "
-            "check any that give sizes.");
+        status = tw_fail(error, TW_OUT_OF_MEMORY,
+            "out of memory while running the model. Use smaller inputs, and check any that give sizes.");
     for (size_t k = 0; k != TW_OUTPUTS && !status; k++) {
         void *data;
         size_t bytes = 0;

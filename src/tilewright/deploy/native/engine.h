@@ -18,7 +18,7 @@ typedef struct tw_call {
 
 typedef struct tw_engine tw_engine;
 
-/* ---- What an engine defines. After a failure it has freed what it took, and `error`, never null, says why. */
+/* ---- What an engine defines. A failure frees what it took, and says why in `error`, which is not null. */
 
 /* `options` is whole, and no number in it is negative. */
 static tw_status tw_engine_create(const tw_options *options, tw_engine **engine, tw_error *error);
@@ -47,7 +47,8 @@ static tw_pages tw_pages_create(size_t bytes);
 static void tw_pages_destroy(tw_pages pages);
 
 /* Finds, checks and copies one of the engine's arrays of weights. */
-static tw_status tw_load_weights(const tw_options *options, size_t section, tw_pages *weights, tw_error *error);
+static tw_status tw_load_weights(
+    const tw_options *options, size_t section, tw_pages *weights, tw_error *error);
 
 /* system.c also gives `tw_lock`, with tw_lock_create, _take, _give and _destroy, each on a pointer to one.
  * On Windows it includes windows.h. */

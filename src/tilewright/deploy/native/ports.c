@@ -47,7 +47,8 @@ static int tw_is_open(const tw_port *port) {
     return 0;
 }
 
-/* Whether such a tensor can exist. An empty one is held to the same limit, since strides are still computed. */
+/* Whether such a tensor can exist. An empty one is held to the same limit, since strides are still computed.
+ */
 static int tw_count_bytes(const tw_port *port, const int64_t *shape, size_t *bytes) {
     size_t product = port->element_bytes, filled = 1;
     for (int32_t i = 0; i < port->ndim; i++) {
@@ -59,21 +60,22 @@ static int tw_count_bytes(const tw_port *port, const int64_t *shape, size_t *byt
     return 1;
 }
 
-static tw_status tw_check_tensor(const char *side, const tw_port *port, const tw_tensor *tensor, size_t *bytes,
-    tw_error *error) {
+static tw_status tw_check_tensor(
+    const char *side, const tw_port *port, const tw_tensor *tensor, size_t *bytes, tw_error *error) {
     enum { CUDA_HOST = 3, ROCM_HOST = 11 }; /* pinned memory, which the CPU can read */
     tw_dtype got = tensor->dtype, wanted = port->dtype;
     int32_t device = tensor->device.device_type;
     if (device != TW_CPU && device != CUDA_HOST && device != ROCM_HOST)
-        return tw_fail(error, TW_BAD_ARGUMENT, "%s '%s' has the device type %d. Pass it in the CPU's memory, type 1.",
-            side, port->name, device);
+        return tw_fail(error, TW_BAD_ARGUMENT,
+            "%s '%s' has the device type %d. Pass it in the CPU's memory, type 1.", side, port->name,
+            (int)device);
     if (got.code != wanted.code || got.bits != wanted.bits || got.lanes != 1)
-        return tw_fail(error, TW_BAD_ARGUMENT, "%s '%s' has the type {code %d, bits %d, lanes %d}, but must be %s, "
-            "which is {%d, %d, 1}.", side, port->name, got.code, got.bits, got.lanes, port->type_name, wanted.code,
-            wanted.bits);
+        return tw_fail(error, TW_BAD_ARGUMENT,
+            "%s '%s' has the type {code %d, bits %d, lanes %d}, but must be %s, which is {%d, %d, 1}.",
+            side, port->name, got.code, got.bits, got.lanes, port->type_name, wanted.code, wanted.bits);
     if (tensor->ndim != port->ndim)
-        return tw_fail(error, TW_BAD_ARGUMENT, "%s '%s' has %d dimensions, but its shape must be %s.", side, port->name,
-            tensor->ndim, tw_show_shape(port->shape, port->size_names, port->ndim).chars);
+        return tw_fail(error, TW_BAD_ARGUMENT, "%s '%s' has %d dimensions, but its shape must be %s.", side,
+            port->name, (int)tensor->ndim, tw_show_shape(port->shape, port->size_names, port->ndim).chars);
     if (port->ndim && !tensor->shape)
         return tw_fail(error, TW_BAD_ARGUMENT, "the shape of %s '%s' is a null pointer.", side, port->name);
     int fits = 1;
@@ -84,8 +86,8 @@ static tw_status tw_check_tensor(const char *side, const tw_port *port, const tw
             tw_show_shape(tensor->shape, NULL, port->ndim).chars,
             tw_show_shape(port->shape, port->size_names, port->ndim).chars);
     if (!tw_count_bytes(port, tensor->shape, bytes))
-        return tw_fail(error, TW_BAD_ARGUMENT, "%s '%s' has the shape %s, which no memory can hold.", side, port->name,
-            tw_show_shape(tensor->shape, NULL, port->ndim).chars);
+        return tw_fail(error, TW_BAD_ARGUMENT, "%s '%s' has the shape %s, which no memory can hold.", side,
+            port->name, tw_show_shape(tensor->shape, NULL, port->ndim).chars);
     if (*bytes && !tensor->data)
         return tw_fail(error, TW_BAD_ARGUMENT, "the data of %s '%s' is a null pointer.", side, port->name);
     return TW_OK;
@@ -105,21 +107,25 @@ static int tw_is_dense(const tw_port *port, const tw_tensor *tensor) {
 static tw_status tw_read_options(const tw_options *given, tw_options *options, tw_error *error) {
     if (!given) return TW_OK;
     if (given->size < sizeof *options || given->size > 4096)
-        return tw_fail(error, TW_BAD_ARGUMENT, "options.size is %u, not the size of the options. Start from "
-            TW_UPPER_NAME "_DEFAULT_OPTIONS.", (unsigned)given->size);
+        return tw_fail(error, TW_BAD_ARGUMENT,
+            "options.size is %u, not the size of the options. Start from " TW_UPPER_NAME "_DEFAULT_OPTIONS.",
+            (unsigned)given->size);
     for (size_t at = sizeof *options; at < given->size; at++)
         if (((const char *)given)[at])
-            return tw_fail(error, TW_BAD_ARGUMENT, "the options use a field that is newer than this library. "
-                "Export the model again.");
+            return tw_fail(error, TW_BAD_ARGUMENT,
+                "the options use a field that is newer than this library. Export the model again.");
     *options = *given;
     if (options->threads < 0)
         return tw_fail(error, TW_BAD_ARGUMENT, "options.threads is %d. Give 1 or more, or 0 for the default.",
-            options->threads);
+            (int)options->threads);
     if (options->device_index < 0)
-        return tw_fail(error, TW_BAD_ARGUMENT, "options.device_index is %d. Devices count from 0.", options->device_index);
+        return tw_fail(error, TW_BAD_ARGUMENT, "options.device_index is %d. Devices count from 0.",
+            (int)options->device_index);
     if (options->device_type && options->device_type != TW_DEVICE_TYPE)
-        return tw_fail(error, TW_NO_DEVICE, "options.device_type is %d, but the model was compiled for " TW_DEVICE_NAME
-            ", type %d. Export it with another target.", options->device_type, TW_DEVICE_TYPE);
+        return tw_fail(error, TW_NO_DEVICE,
+            "options.device_type is %d, but the model was compiled for " TW_DEVICE_NAME
+            ", type %d. Export it with another target.",
+            (int)options->device_type, TW_DEVICE_TYPE);
     if (options->weights && options->weights_path)
         return tw_fail(error, TW_BAD_ARGUMENT, "the options give both weights and weights_path. Give one.");
     return !options->weights && options->weights_bytes ? tw_is_null("options.weights", error) : TW_OK;
@@ -129,8 +135,9 @@ static tw_status tw_check_call(const tw_instance *instance, const void *inputs, 
     const void *outputs, size_t output_count, tw_error *error) {
     if (!instance) return tw_is_null("instance", error);
     if (input_count != TW_INPUTS || output_count != TW_OUTPUTS)
-        return tw_fail(error, TW_BAD_ARGUMENT, "the counts of inputs and outputs are %zu and %zu, but must be %d and %d.",
-            input_count, output_count, TW_INPUTS, TW_OUTPUTS);
+        return tw_fail(error, TW_BAD_ARGUMENT,
+            "the counts of inputs and outputs are %zu and %zu, but must be %d and %d.", input_count,
+            output_count, TW_INPUTS, TW_OUTPUTS);
     if (input_count && !inputs) return tw_is_null("inputs", error);
     return output_count && !outputs ? tw_is_null("outputs", error) : TW_OK;
 }
@@ -144,12 +151,13 @@ tw_status tw_describe(const tw_description **description, tw_error *error) {
     return tw_succeed(error);
 }
 
-static tw_status tw_find_port(const char *side, const tw_port *ports, size_t count, size_t index, const tw_port **port,
-    tw_error *error) {
+static tw_status tw_find_port(const char *side, const tw_port *ports, size_t count, size_t index,
+    const tw_port **port, tw_error *error) {
     if (!port) return tw_is_null("port", error);
     *port = index < count ? &ports[index] : NULL;
     if (*port) return tw_succeed(error);
-    return tw_fail(error, TW_BAD_ARGUMENT, "there is no %s %zu: the model has %zu, counted from 0.", side, index, count);
+    return tw_fail(
+        error, TW_BAD_ARGUMENT, "there is no %s %zu: the model has %zu, counted from 0.", side, index, count);
 }
 
 tw_status tw_input(size_t index, const tw_port **port, tw_error *error) {
@@ -164,7 +172,8 @@ static tw_tensor tw_tensor_of(const tw_port *port, const void *data, const int64
     return (tw_tensor){(void *)data, {TW_CPU, 0}, port->ndim, port->dtype, (int64_t *)shape, NULL, 0};
 }
 
-tw_status tw_wrap(const tw_port *port, const void *data, const int64_t *shape, tw_tensor *tensor, tw_error *error) {
+tw_status tw_wrap(
+    const tw_port *port, const void *data, const int64_t *shape, tw_tensor *tensor, tw_error *error) {
     if (!port || !tensor) return tw_is_null(port ? "tensor" : "port", error);
     if (!shape && tw_is_open(port))
         return tw_fail(error, TW_BAD_ARGUMENT, "'%s' has open sizes, %s, so give its shape.", port->name,

@@ -1,4 +1,4 @@
-/* What this CPU can run, and how many threads this process can keep busy. */
+/* What this CPU can run, how it treats floats, and how many threads this process can keep busy. */
 
 #ifdef __APPLE__
 #include <sys/sysctl.h>
@@ -25,7 +25,9 @@ static int tw_sysctl(const char *name) {
 #ifdef __x86_64__
 static uint32_t tw_cpuid(uint32_t leaf, uint32_t subleaf, uint32_t word) {
     uint32_t words[4];
-    __asm__("cpuid" : "=a"(words[0]), "=b"(words[1]), "=c"(words[2]), "=d"(words[3]) : "a"(leaf), "c"(subleaf));
+    __asm__("cpuid"
+        : "=a"(words[0]), "=b"(words[1]), "=c"(words[2]), "=d"(words[3])
+        : "a"(leaf), "c"(subleaf));
     return words[word];
 }
 
@@ -46,10 +48,29 @@ static int tw_has(const tw_feature *feature) {
     return !feature->state || tw_saves(feature->state);
 }
 #elif defined __APPLE__
-static int tw_has(const tw_feature *feature) { return !feature->macos_name || tw_sysctl(feature->macos_name); }
+static int tw_has(const tw_feature *feature) {
+    return !feature->macos_name || tw_sysctl(feature->macos_name);
+}
 #else
 static int tw_has(const tw_feature *feature) {
     return getauxval(feature->word == 1 ? AT_HWCAP : AT_HWCAP2) >> feature->bit & 1;
+}
+#endif
+
+/* Sets how floats round, flush and trap, and returns how they did. Threads start with their maker's. */
+#ifdef __x86_64__
+#define TW_PLAIN_FLOATS 0x1F80
+static uint64_t tw_swap_float_mode(uint64_t mode) {
+    uint32_t before, after = (uint32_t)mode;
+    __asm__ volatile("stmxcsr %0; ldmxcsr %1" : "=m"(before) : "m"(after) : "memory");
+    return before;
+}
+#else
+#define TW_PLAIN_FLOATS 0
+static uint64_t tw_swap_float_mode(uint64_t mode) {
+    uint64_t before;
+    __asm__ volatile("mrs %0, fpcr\n\tmsr fpcr, %1" : "=&r"(before) : "r"(mode) : "memory");
+    return before;
 }
 #endif
 
@@ -95,7 +116,8 @@ static int64_t tw_within_quota(int64_t cores, int unified, char *group) {
 
 static int64_t tw_available_threads(void) {
     cpu_set_t allowed;
-    int64_t cores = sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN) : CPU_COUNT(&allowed);
+    int64_t cores =
+        sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN) : CPU_COUNT(&allowed);
     FILE *groups = tw_open("/proc/self/cgroup");
     if (!groups) return cores;
     for (char line[4096]; fgets(line, sizeof line, groups);) { /* number:controllers:group */

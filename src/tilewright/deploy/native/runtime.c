@@ -51,9 +51,10 @@ tw_status tw_destroy(tw_instance *instance) {
 
 /* ---- Running */
 
-/* Copies from `axis` inwards between a tensor's elements and dense ones. Returns the end of the dense ones. */
-static char *tw_copy_strided(const tw_port *port, const tw_tensor *tensor, int32_t axis, char *element, char *dense,
-    int into_tensor) {
+/* Copies from `axis` inwards between a tensor's elements and dense ones. Returns the end of the dense ones.
+ */
+static char *tw_copy_strided(
+    const tw_port *port, const tw_tensor *tensor, int32_t axis, char *element, char *dense, int into_tensor) {
     size_t bytes = port->element_bytes;
     if (tensor->strides && axis < port->ndim && (axis < port->ndim - 1 || tensor->strides[axis] != 1)) {
         for (int64_t i = 0; i < tensor->shape[axis]; i++) {
@@ -68,17 +69,19 @@ static char *tw_copy_strided(const tw_port *port, const tw_tensor *tensor, int32
 }
 
 /* One allocation, which starts at the tensor's shape. */
-static tw_status tw_new_tensor(const tw_port *port, const int64_t *shape, tw_tensor *tensor, size_t *bytes,
-    tw_error *error) {
+static tw_status tw_new_tensor(
+    const tw_port *port, const int64_t *shape, tw_tensor *tensor, size_t *bytes, tw_error *error) {
     size_t alignment = 256, numbers = 2 * (size_t)port->ndim; /* DLPack asks for that alignment */
-    int64_t *block = tw_count_bytes(port, shape, bytes) ? malloc(numbers * sizeof *block + alignment + *bytes) : NULL;
+    int64_t *block =
+        tw_count_bytes(port, shape, bytes) ? malloc(numbers * sizeof *block + alignment + *bytes) : NULL;
     if (!block)
-        return tw_fail(error, TW_OUT_OF_MEMORY, "out of memory for '%s', of shape %s. Use smaller inputs.", port->name,
-            tw_show_shape(shape, NULL, port->ndim).chars);
-    *tensor = (tw_tensor){
-        tw_align(block + numbers, alignment), {TW_CPU, 0}, port->ndim, port->dtype, block, block + port->ndim, 0};
+        return tw_fail(error, TW_OUT_OF_MEMORY, "out of memory for '%s', of shape %s. Use smaller inputs.",
+            port->name, tw_show_shape(shape, NULL, port->ndim).chars);
+    *tensor = (tw_tensor){tw_align(block + numbers, alignment), {TW_CPU, 0}, port->ndim, port->dtype, block,
+        block + port->ndim, 0};
     int64_t stride = 1;
-    for (int32_t i = port->ndim; i--; stride *= shape[i]) tensor->shape[i] = shape[i], tensor->strides[i] = stride;
+    for (int32_t i = port->ndim; i--; stride *= shape[i])
+        tensor->shape[i] = shape[i], tensor->strides[i] = stride;
     return TW_OK;
 }
 
@@ -93,8 +96,8 @@ static int tw_overlaps(const tw_request *request, size_t position, const char *s
 }
 
 /* Decides where a tensor of this shape lies during the run. */
-static tw_status tw_bind(tw_request *request, size_t position, const tw_port *port, const int64_t *shape, void **data,
-    tw_error *error) {
+static tw_status tw_bind(tw_request *request, size_t position, const tw_port *port, const int64_t *shape,
+    void **data, tw_error *error) {
     tw_binding *binding = &request->bindings[position];
     const tw_tensor *given = binding->given;
     int is_input = position + 1 <= TW_FIRST_OUTPUT;
@@ -104,7 +107,8 @@ static tw_status tw_bind(tw_request *request, size_t position, const tw_port *po
     }
     tw_status status = tw_new_tensor(port, shape, &binding->copy, &binding->bytes, error);
     *data = binding->copy.data;
-    if (!status && is_input && binding->bytes) tw_copy_strided(port, given, 0, tw_first_element(given), *data, 0);
+    if (!status && is_input && binding->bytes)
+        tw_copy_strided(port, given, 0, tw_first_element(given), *data, 0);
     return status;
 }
 
@@ -116,9 +120,11 @@ static tw_status tw_place_output(tw_call *call, size_t output, void **data, size
     for (int32_t i = 0; i < port->ndim; i++)
         shape[i] = port->size_names[i] ? call->sizes[tw_output_sizes[output][i]] : port->shape[i];
     if (binding->given && memcmp(shape, binding->given->shape, (size_t)port->ndim * sizeof *shape))
-        return tw_fail(error, TW_BAD_ARGUMENT, "output '%s' has the shape %s, but in this run it must be %s. "
-            TW_NAME "_run_allocating makes outputs of any shape.", port->name,
-            tw_show_shape(binding->given->shape, NULL, port->ndim).chars, tw_show_shape(shape, NULL, port->ndim).chars);
+        return tw_fail(error, TW_BAD_ARGUMENT,
+            "output '%s' has the shape %s, but in this run it must be %s. " TW_NAME
+            "_run_allocating makes outputs of any shape.",
+            port->name, tw_show_shape(binding->given->shape, NULL, port->ndim).chars,
+            tw_show_shape(shape, NULL, port->ndim).chars);
     tw_status status = tw_bind(request, TW_FIRST_OUTPUT + output, port, shape, data, error);
     *bytes = binding->bytes;
     return status;
@@ -132,21 +138,26 @@ static tw_status tw_find_sizes(const tw_tensor *inputs, int64_t *sizes, tw_error
             if (!port->size_names[i]) continue;
             int number = tw_input_sizes[k][i];
             if (sources[number] && sizes[number] != inputs[k].shape[i])
-                return tw_fail(error, TW_BAD_ARGUMENT, "the size '%s' is %lld in the input '%s' but %lld in '%s'. The "
-                    "model gives both one name, so they must be equal.", port->size_names[i], (long long)sizes[number],
-                    sources[number], (long long)inputs[k].shape[i], port->name);
+                return tw_fail(error, TW_BAD_ARGUMENT,
+                    "the size '%s' is %lld in the input '%s' but %lld in '%s'. The model gives both one "
+                                                                                     "name, so they must be "
+                                                                                     "equal.",
+                    port->size_names[i], (long long)sizes[number], sources[number],
+                    (long long)inputs[k].shape[i], port->name);
             sources[number] = port->name, sizes[number] = inputs[k].shape[i];
         }
     }
     return TW_OK;
 }
 
-static tw_status tw_bind_all(tw_request *request, const tw_tensor *inputs, const tw_tensor *outputs, tw_error *error) {
+static tw_status tw_bind_all(
+    tw_request *request, const tw_tensor *inputs, const tw_tensor *outputs, tw_error *error) {
     tw_status status = TW_OK;
     for (size_t k = 0; k != TW_INPUTS && !status; k++) {
         request->bindings[k].given = &inputs[k];
         status = tw_check_tensor("input", &tw_inputs[k], &inputs[k], &request->bindings[k].bytes, error);
-        if (!status) status = tw_bind(request, k, &tw_inputs[k], inputs[k].shape, &request->call.tensors[k], error);
+        if (!status)
+            status = tw_bind(request, k, &tw_inputs[k], inputs[k].shape, &request->call.tensors[k], error);
     }
     for (size_t k = 0, at = TW_FIRST_OUTPUT; k != TW_OUTPUTS && !status; k++, at++) {
         const tw_port *port = &tw_outputs[k];
@@ -154,7 +165,8 @@ static tw_status tw_bind_all(tw_request *request, const tw_tensor *inputs, const
             request->bindings[at].given = &outputs[k];
             status = tw_check_tensor("output", port, &outputs[k], &request->bindings[at].bytes, error);
         }
-        if (!status && !tw_is_open(port)) status = tw_bind(request, at, port, port->shape, &request->call.tensors[at], error);
+        if (!status && !tw_is_open(port))
+            status = tw_bind(request, at, port, port->shape, &request->call.tensors[at], error);
     }
     return status ? status : tw_find_sizes(inputs, request->call.sizes, error);
 }
@@ -189,7 +201,8 @@ static tw_status tw_execute(tw_instance *instance, const tw_tensor *inputs, cons
             allocated[k] = binding->copy;
             binding->copy.shape = NULL;
         } else if (binding->copy.data && binding->bytes) {
-            tw_copy_strided(&tw_outputs[k], &outputs[k], 0, tw_first_element(&outputs[k]), binding->copy.data, 1);
+            tw_copy_strided(
+                &tw_outputs[k], &outputs[k], 0, tw_first_element(&outputs[k]), binding->copy.data, 1);
         }
     }
     for (size_t k = 0; k != TW_TENSORS; k++) free(request.bindings[k].copy.shape);
@@ -204,22 +217,23 @@ tw_status tw_run(tw_instance *instance, const void *const *inputs, size_t input_
     for (size_t k = 0; k < input_count + output_count; k++) {
         const tw_port *port = k < input_count ? &tw_inputs[k] : &tw_outputs[k - input_count];
         if (tw_is_open(port))
-            return tw_fail(error, TW_BAD_ARGUMENT, "'%s' has open sizes, %s, which a pointer cannot give. Use "
-                TW_NAME "_wrap, and " TW_NAME "_run_tensors or " TW_NAME "_run_allocating.", port->name,
-                tw_show_shape(port->shape, port->size_names, port->ndim).chars);
+            return tw_fail(error, TW_BAD_ARGUMENT,
+                "'%s' has open sizes, %s, which a pointer cannot give. Use " TW_NAME "_wrap, and " TW_NAME
+                "_run_tensors or " TW_NAME "_run_allocating.",
+                port->name, tw_show_shape(port->shape, port->size_names, port->ndim).chars);
         tensors[k] = tw_tensor_of(port, k < input_count ? inputs[k] : outputs[k - input_count], port->shape);
     }
     return tw_execute(instance, tensors, tensors + TW_INPUTS, NULL, error);
 }
 
-tw_status tw_run_tensors(tw_instance *instance, const tw_tensor *inputs, size_t input_count, const tw_tensor *outputs,
-    size_t output_count, tw_error *error) {
+tw_status tw_run_tensors(tw_instance *instance, const tw_tensor *inputs, size_t input_count,
+    const tw_tensor *outputs, size_t output_count, tw_error *error) {
     tw_status status = tw_check_call(instance, inputs, input_count, outputs, output_count, error);
     return status ? status : tw_execute(instance, inputs, outputs, NULL, error);
 }
 
-tw_status tw_run_allocating(tw_instance *instance, const tw_tensor *inputs, size_t input_count, tw_tensor *outputs,
-    size_t output_count, tw_error *error) {
+tw_status tw_run_allocating(tw_instance *instance, const tw_tensor *inputs, size_t input_count,
+    tw_tensor *outputs, size_t output_count, tw_error *error) {
     if (outputs && output_count == TW_OUTPUTS) memset(outputs, 0, output_count * sizeof *outputs);
     tw_status status = tw_check_call(instance, inputs, input_count, outputs, output_count, error);
     return status ? status : tw_execute(instance, inputs, NULL, outputs, error);

@@ -69,7 +69,8 @@ static void tw_lock_destroy(tw_lock *lock) { (void)lock; }
 static FILE *tw_open(const char *path) {
     wchar_t *wide = malloc(TW_LONGEST_PATH * sizeof *wide);
     errno = wide ? EINVAL : ENOMEM;
-    int converted = wide && MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, path, -1, wide, TW_LONGEST_PATH);
+    int converted =
+        wide && MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, path, -1, wide, TW_LONGEST_PATH);
     FILE *file = converted ? _wfopen(wide, L"rbN") : NULL;
     free(wide);
     return file;

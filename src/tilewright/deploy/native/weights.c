@@ -10,19 +10,22 @@ typedef struct tw_source {
 } tw_source;
 
 static int tw_read(const tw_source *source, uint64_t offset, void *to, size_t bytes) {
-    if (source->file) return !tw_seek(source->file, offset, SEEK_SET) && fread(to, 1, bytes, source->file) == bytes;
+    if (source->file)
+        return !tw_seek(source->file, offset, SEEK_SET) && fread(to, 1, bytes, source->file) == bytes;
     memcpy(to, source->memory + offset, bytes);
     return 1;
 }
 
 static tw_status tw_unreadable(const char *name, tw_error *error) {
-    return tw_fail(error, TW_BAD_WEIGHTS, "cannot read the weights '%s': %s. Keep " TW_WEIGHTS_NAME
+    return tw_fail(error, TW_BAD_WEIGHTS,
+        "cannot read the weights '%s': %s. Keep " TW_WEIGHTS_NAME
         " beside the library, or beside the program if it is linked statically, or give weights_path.",
         name, errno ? strerror(errno) : "it changed while it was read");
 }
 
 /* Copied and not mapped: weights want huge pages, and must outlive changes to the file. */
-static tw_status tw_copy_section(const tw_source *source, size_t section, tw_pages *weights, tw_error *error) {
+static tw_status tw_copy_section(
+    const tw_source *source, size_t section, tw_pages *weights, tw_error *error) {
     const struct tw_section *part = &tw_sections[section];
     tw_hash hash = tw_hash_start();
     *weights = tw_pages_create(part->bytes);
@@ -31,7 +34,8 @@ static tw_status tw_copy_section(const tw_source *source, size_t section, tw_pag
     for (size_t at = 0; at < part->bytes; at += TW_CHUNK) {
         size_t bytes = part->bytes - at < TW_CHUNK ? part->bytes - at : TW_CHUNK;
         errno = 0;
-        if (!tw_read(source, part->offset + at, weights->start + at, bytes)) return tw_unreadable(source->name, error);
+        if (!tw_read(source, part->offset + at, weights->start + at, bytes))
+            return tw_unreadable(source->name, error);
         tw_hash_stripes(&hash, weights->start + at, bytes);
     }
     return tw_check_section(source->name, section, &hash, error);
@@ -52,12 +56,14 @@ static tw_status tw_load_file(const char *path, size_t section, tw_pages *weight
     setvbuf(source.file, NULL, _IONBF, 0);
     int64_t bytes = tw_seek(source.file, 0, SEEK_END) ? -1 : tw_tell(source.file);
     source.bytes = (uint64_t)bytes;
-    tw_status status = bytes < 0 ? tw_unreadable(path, error) : tw_load_from(&source, section, weights, error);
+    tw_status status =
+        bytes < 0 ? tw_unreadable(path, error) : tw_load_from(&source, section, weights, error);
     fclose(source.file);
     return status;
 }
 
-static tw_status tw_load_weights(const tw_options *options, size_t section, tw_pages *weights, tw_error *error) {
+static tw_status tw_load_weights(
+    const tw_options *options, size_t section, tw_pages *weights, tw_error *error) {
     tw_source memory = {"options.weights", NULL, options->weights, options->weights_bytes};
     tw_status status;
     *weights = (tw_pages){NULL, NULL, 0};
@@ -69,8 +75,9 @@ static tw_status tw_load_weights(const tw_options *options, size_t section, tw_p
         status = tw_copy_section(&memory, section, weights, error);
     } else {
         char *path = tw_beside_code(TW_WEIGHTS_NAME);
-        status = path ? tw_load_file(path, section, weights, error)
-                      : tw_fail(error, TW_BAD_WEIGHTS, "cannot tell what folder this code is in. Give weights_path.");
+        status = path
+            ? tw_load_file(path, section, weights, error)
+            : tw_fail(error, TW_BAD_WEIGHTS, "cannot tell what folder this code is in. Give weights_path.");
         free(path);
     }
     if (status) {

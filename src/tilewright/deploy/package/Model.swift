@@ -54,10 +54,11 @@ public struct Tensor: Sendable {
     }
 
     public func values<Element: Scalar>() throws -> [Element] {
-        if typeName != Element.typeName { throw refusal("the tensor is \(typeName), not \(Element.typeName).") }
+        if typeName != Element.typeName { throw refusal("the tensor is \(typeName).") }
         let count = bytes.count / MemoryLayout<Element>.stride
         return Array(unsafeUninitializedCapacity: count) { memory, made in
-            UnsafeMutableRawBufferPointer(memory).copyBytes(from: bytes.prefix(count * MemoryLayout<Element>.stride))
+            let whole = bytes.prefix(count * MemoryLayout<Element>.stride)
+            UnsafeMutableRawBufferPointer(memory).copyBytes(from: whole)
             made = count
         }
     }
@@ -78,7 +79,7 @@ public struct Port {
 }
 
 private func ports(
-    _ find: (Int, UnsafeMutablePointer<UnsafePointer<tw_port>?>?, UnsafeMutablePointer<tw_error>?) -> tw_status
+    _ find: (Int, UnsafeMutablePointer<UnsafePointer<tw_port>?>?, UnsafeMutablePointer<tw_error>?) -> Int32
 ) -> [Port] {
     var found: [Port] = []
     var port: UnsafePointer<tw_port>?
@@ -92,7 +93,7 @@ public final class Instance: @unchecked Sendable {
     public let outputs = ports(tw_output)
     private var handle: OpaquePointer?
 
-    /// With no `threads`, it uses as many as it was compiled for. `weights` defaults to the package's resource.
+    /// By default it has the threads that it was compiled for, and the weights in the package's resource.
     public init(threads: Int32 = 0, deviceIndex: Int32 = 0, weights: URL? = nil) throws {
         var options = tw_options()
         options.size = UInt32(MemoryLayout<tw_options>.size)
@@ -107,11 +108,11 @@ public final class Instance: @unchecked Sendable {
     deinit { tw_destroy(handle) }
 
     public func run(_ given: [Tensor]) throws -> [Tensor] {
-        if given.count != inputs.count { throw refusal("the model takes \(inputs.count) inputs, not \(given.count).") }
+        if given.count != inputs.count { throw refusal("the model takes \(inputs.count) inputs.") }
         var tensors: [tw_tensor] = []
         var held: [UnsafeMutableRawPointer] = []
         defer { held.forEach { $0.deallocate() } }
-        // Swift lends an array's memory only inside a closure, and nesting one for each input would fill the stack.
+        // Swift lends an array's memory only in a closure, and one for each input could fill the stack.
         func hold(_ bytes: UnsafeRawBufferPointer) -> UnsafeMutableRawPointer {
             let copy = UnsafeMutableRawPointer.allocate(byteCount: bytes.count + 1, alignment: 64)
             UnsafeMutableRawBufferPointer(start: copy, count: bytes.count).copyMemory(from: bytes)
@@ -123,11 +124,11 @@ public final class Instance: @unchecked Sendable {
                 throw refusal("'\(port.name)' must be \(port.typeName), with \(port.shape.count) dimensions.")
             }
             let data = tensor.bytes.withUnsafeBytes(hold)
-            let shape = tensor.shape.map { Int64($0) }.withUnsafeBytes(hold).assumingMemoryBound(to: Int64.self)
+            let shape = tensor.shape.map { Int64($0) }.withUnsafeBytes(hold)
             var made = tw_tensor()
-            try check { tw_wrap(port.raw, data, shape, &made, $0) }
+            try check { tw_wrap(port.raw, data, shape.assumingMemoryBound(to: Int64.self), &made, $0) }
             if port.bytes(at: tensor.shape) != tensor.bytes.count {
-                throw refusal("'\(port.name)' has \(tensor.bytes.count) bytes, which do not fit \(tensor.shape).")
+                throw refusal("'\(port.name)' has \(tensor.bytes.count) bytes, which do not fit its shape.")
             }
             tensors.append(made)
         }

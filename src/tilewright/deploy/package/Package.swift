@@ -1,5 +1,5 @@
 // swift-tools-version:5.7
-// Add this folder to an app as a local package. The code is linked statically, and the weights are a resource.
+// Add this folder to an app as a local package. It links the static library and bundles the weights.
 import PackageDescription
 
 let package = Package(
@@ -11,8 +11,10 @@ let package = Package(
         .target(
             name: "@Name@",
             dependencies: ["C@Name@"],
-            path: "swift/@Name@",
-            resources: [.copy("../../@name@.weights")],
+            path: ".",  // since a resource must lie inside its target
+            exclude: [@others@],
+            sources: ["swift/@Name@"],
+            resources: [.copy("@name@.weights")],
             linkerSettings: [.unsafeFlags(["-Xlinker", Context.packageDirectory + "/lib@name@.a"])]
         ),
     ]

@@ -56,7 +56,8 @@ static int set_size(input *inputs, const char *name, size_t length, int64_t valu
     for (; inputs->port; inputs++)
         for (int i = 0; i < inputs->port->ndim; i++) {
             const char *own = inputs->port->size_names[i];
-            if (own && strlen(own) == length && !strncmp(own, name, length)) inputs->shape[i] = value, found++;
+            if (own && strlen(own) == length && !strncmp(own, name, length))
+                inputs->shape[i] = value, found++;
         }
     return found;
 }
@@ -122,7 +123,8 @@ int main(int argc, char **argv) {
     for (char **word = argv + 1; word < paths; word++) {
         char *equals = strrchr(*word, '='), *end = NULL;
         int64_t value = equals && equals[1] ? strtoll(equals + 1, &end, 10) : -1;
-        if (value < 0 || *end || !set_size(inputs, *word, (size_t)(equals - *word), value)) usage(argv[0], about);
+        if (value < 0 || *end || !set_size(inputs, *word, (size_t)(equals - *word), value))
+            usage(argv[0], about);
     }
 
     tw_tensor *tensors = (tw_tensor *)allocate(input_count + output_count, sizeof *tensors);
@@ -131,7 +133,8 @@ int main(int argc, char **argv) {
         void *data = read_file(paths[k], &bytes);
         fit_shape(inputs, &inputs[k], bytes);
         show(stdout, "input", inputs[k].port, inputs[k].shape);
-        if (bytes_of(inputs[k].port, inputs[k].shape) != bytes) stop(paths[k], "its length does not fit the shape");
+        if (bytes_of(inputs[k].port, inputs[k].shape) != bytes)
+            stop(paths[k], "its length does not fit the shape");
         check(tw_wrap(inputs[k].port, data, inputs[k].shape, &tensors[k], &error));
     }
 

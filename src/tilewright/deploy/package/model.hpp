@@ -41,7 +41,10 @@ template <class Function, class... Arguments> void call(Function function, Argum
 // Where C++ has no such type, as for float16, unsigned integers of the same size hold the bits.
 template <class T> bool holds(tw_dtype dtype) {
     static_assert(std::is_arithmetic_v<T>, "elements are numbers");
-    constexpr int code = std::is_same_v<T, bool> ? 6 : std::is_floating_point_v<T> ? 2 : std::is_signed_v<T> ? 0 : 1;
+    constexpr int code = std::is_same_v<T, bool> ? 6
+        : std::is_floating_point_v<T>            ? 2
+        : std::is_signed_v<T>                    ? 0
+                                                 : 1;
     bool is_native = dtype.bits >= 8 && (dtype.code < 2 || (dtype.code == 2 && dtype.bits > 16));
     return (dtype.bits + 7u) / 8 == sizeof(T) && (dtype.code == code || (code == 1 && !is_native));
 }
@@ -98,24 +101,29 @@ public:
     View(const tw_tensor &tensor) : tensor_(tensor) {}
     View(const Tensor &tensor) : tensor_(tensor.dlpack()) {}
 
-    template <class T> View(T *data, std::size_t count)
+    template <class T>
+    View(T *data, std::size_t count)
         : count_(count), holds_(detail::holds<std::remove_cv_t<T>>), is_constant_(std::is_const_v<T>) {
         tensor_.data = const_cast<std::remove_cv_t<T> *>(data);
     }
-    template <class T> View(T *data, std::size_t count, Shape shape) : View(data, count) { shape_ = std::move(shape); }
+    template <class T> View(T *data, std::size_t count, Shape shape) : View(data, count) {
+        shape_ = std::move(shape);
+    }
 
     // Of a vector, an array, a span, or the like.
-    template <class Elements, class = decltype(std::declval<Elements &>().data())> View(Elements &&elements)
-        : View(elements.data(), elements.size()) {}
-    template <class Elements, class = decltype(std::declval<Elements &>().data())> View(Elements &&elements, Shape shape)
-        : View(elements.data(), elements.size(), std::move(shape)) {}
+    template <class Elements, class = decltype(std::declval<Elements &>().data())>
+    View(Elements &&elements) : View(elements.data(), elements.size()) {}
+    template <class Elements, class = decltype(std::declval<Elements &>().data())>
+    View(Elements &&elements, Shape shape) : View(elements.data(), elements.size(), std::move(shape)) {}
 
 private:
     friend class Instance;
 
     tw_tensor bound(const tw_port &port, bool is_written) const {
         if (!holds_) return tensor_;
-        auto refuse = [&](const std::string &why) { throw Error(TW_BAD_ARGUMENT, "'" + (port.name + ("' " + why))); };
+        auto refuse = [&](const std::string &why) {
+            throw Error(TW_BAD_ARGUMENT, "'" + (port.name + ("' " + why)));
+        };
         if (!holds_(port.dtype)) refuse(std::string("must be ") + port.type_name + ".");
         if (is_written && is_constant_) refuse("is an output, so its elements cannot be const.");
         if (shape_ && shape_->size() != static_cast<std::size_t>(port.ndim))
@@ -123,7 +131,8 @@ private:
         tw_tensor tensor;
         detail::call(tw_wrap, &port, tensor_.data, shape_ ? shape_->data() : nullptr, &tensor);
         if (std::size_t wanted = detail::elements(tensor); wanted != count_)
-            refuse("has " + std::to_string(count_) + " elements, but its shape has " + std::to_string(wanted) + ".");
+            refuse("has " + std::to_string(count_) + " elements, but its shape has " +
+                std::to_string(wanted) + ".");
         return tensor;
     }
 
@@ -152,14 +161,16 @@ public:
         auto given = bound(inputs, input, false);
         std::vector<Tensor> outputs(description().output_count);
         std::vector<tw_tensor> made(outputs.size());
-        detail::call(tw_run_allocating, instance_.get(), given.data(), given.size(), made.data(), made.size());
+        detail::call(
+            tw_run_allocating, instance_.get(), given.data(), given.size(), made.data(), made.size());
         for (std::size_t k = 0; k < made.size(); k++) outputs[k].tensor_ = made[k];
         return outputs;
     }
 
     void run(const std::vector<View> &inputs, const std::vector<View> &outputs) const {
         auto given = bound(inputs, input, false), wanted = bound(outputs, output, true);
-        detail::call(tw_run_tensors, instance_.get(), given.data(), given.size(), wanted.data(), wanted.size());
+        detail::call(
+            tw_run_tensors, instance_.get(), given.data(), given.size(), wanted.data(), wanted.size());
     }
 
 private:
@@ -167,7 +178,8 @@ private:
         void operator()(tw_instance *made) const noexcept { tw_destroy(made); }
     };
 
-    static std::vector<tw_tensor> bound(const std::vector<View> &views, const tw_port &(*port)(std::size_t), bool are_written) {
+    static std::vector<tw_tensor> bound(
+        const std::vector<View> &views, const tw_port &(*port)(std::size_t), bool are_written) {
         std::vector<tw_tensor> tensors;
         for (const View &view : views) tensors.push_back(view.bound(port(tensors.size()), are_written));
         return tensors;
