@@ -45,12 +45,12 @@ def build(models):
                 default, *others = considered(task)
                 pool = [default, *sorted(random.sample(others, POOL - 1), key=lambda c: c.cycles)]
                 built = builder.build(task, [candidate.choices for candidate in pool])
-                kernel = built[0].plan.kernel
+                kernels = [x.plan.kernel for x in built]
                 pools[task.key] = {
                     "title": task.title,
                     "traits": task.traits,
                     "candidates": pool,
-                    "constant": [t in kernel.constants for t in kernel.inputs],
+                    "constant": [[t in kernel.constants for t in kernel.inputs] for kernel in kernels],
                     "programs": [x.program for x in built],
                 }
     return list(pools.values())
@@ -64,10 +64,10 @@ def measure(pools):
     """Each candidate's time over the default's, twice."""
     with closing(LocalRig(DEVICE)) as rig:
         for pool in pools:
-            (default, *others), constant = pool.pop("programs"), pool.pop("constant")
+            default, *others = zip(pool.pop("programs"), pool.pop("constant"))
             for name, look in (("seen", FIRST_LOOK), ("true", 3 * FIRST_LOOK)):
                 heats = ([default, *others[n : n + 2 * HEAT]] for n in range(0, len(others), 2 * HEAT))
-                timings = (rig.measure(Race(heat, constant, 4 * DEVICE.l3, look)) for heat in heats)
+                timings = (rig.measure(Race(*zip(*heat), 4 * DEVICE.l3, look)) for heat in heats)
                 pool[name] = [1, *(timing.ratio for heat in timings for timing in heat[1:])]
     return pools
 

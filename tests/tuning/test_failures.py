@@ -172,13 +172,23 @@ def test_a_killed_tuner_leaves_its_trials_and_no_process_and_resumes(path, how):
     assert len({json.dumps(record.choices) for record in after}) == len(after) == len(before) + 3
 
 
+def test_kernels_with_unlike_operands_race_each_other():
+    x, w, more = (tw.te.placeholder((n,)) for n in (64, 64, 4096))
+    one = [x, w, tw.te.compute((64,), lambda i: x[i] * w[i])]
+    other = [x, more, w, tw.te.compute((64,), lambda i: x[i] * w[i] + more[64 * i])]
+    programs = [tw.build(tensors, threads=1)._native.program({}) for tensors in (one, other)]
+    with closing(LocalRig(parse_target("cpu", 1))) as rig:
+        first, second = rig.measure(Race(programs, [[False, True], [False, True, True]], 0, 0))
+    assert first.ratio == 1 and second.seconds > 0
+
+
 def test_closing_a_rig_ends_a_hung_kernel_at_once():
     x = tw.te.placeholder((4,))
     program = tw.build([x, tw.ops.relu(x)], threads=1)._native.program({})
     with closing(LocalRig(parse_target("cpu", 1))) as rig:
-        rig.measure(Race([program], [False], 0, 0))
+        rig.measure(Race([program], [[False]], 0, 0))
         threading.Timer(0.2, rig.close).start()
         with pytest.raises(heats.TrialFailure, match="crash"):
-            rig.measure(Race([spoilt(program, "hang")], [False], 0, 0))
+            rig.measure(Race([spoilt(program, "hang")], [[False]], 0, 0))
         with pytest.raises(tw.TuningError, match="stopped"):
-            rig.measure(Race([program], [False], 0, 0))
+            rig.measure(Race([program], [[False]], 0, 0))

@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Hashable, Sequence
+from itertools import zip_longest
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,20 +28,23 @@ class CpuBench:
         self._next_weight = 0
         self._loaded: list[Executable] = []
 
-    def timers(self, programs: Sequence[Program], constant: Sequence[bool], cold_bytes: int) -> list[Timer]:
-        specs = [(*program.inputs, *program.outputs) for program in programs]
-        room = [max(_nbytes(spec) for spec in column) for column in zip(*specs)]
-        cold = [*constant, *[False] * (len(room) - len(constant))]
-        weights, activations = (sum(n for n, c in zip(room, cold) if c == wanted) for wanted in (True, False))
-        self._reserve(span := max(weights, cold_bytes), activations)
-        warm = self._activations.ctypes.data + np.cumsum([0] + [n * (not c) for n, c in zip(room, cold)])
+    def timers(
+        self, programs: Sequence[Program], constant: Sequence[Sequence[bool]], cold_bytes: int
+    ) -> list[Timer]:
+        """Another algorithm may take other weights, so each program has its own list of which those are."""
+        sizes = [[_nbytes(spec) for spec in (*program.inputs, *program.outputs)] for program in programs]
+        operands = [list(zip_longest(*pair, fillvalue=False)) for pair in zip(sizes, constant)]
+        span = max(cold_bytes, *(sum(n for n, cold in own if cold) for own in operands))
+        warm = [np.cumsum([0] + [n * (not cold) for n, cold in own]) for own in operands]
+        self._reserve(span, max(int(offsets[-1]) for offsets in warm))
+        base = self._activations.ctypes.data
         # Held until the next race has its own, so that the pool's threads live on and keep their cores.
         executables = self._loaded = [Executable(program, program.threads) for program in programs]
 
         def timed(number: int) -> float:
             pointers = [
-                self._cold_weights(_nbytes(spec), span) if c else int(at)
-                for spec, c, at in zip(specs[number], cold, warm)
+                self._cold_weights(n, span) if cold else base + int(at)
+                for (n, cold), at in zip(operands[number], warm[number])
             ]
             start = time.perf_counter()
             executables[number].call(pointers)

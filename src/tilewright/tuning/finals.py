@@ -27,7 +27,8 @@ _CLOSE = 1.15  # times the best's time: what is slower alone is no finalist
 _REMATCH = 0.04  # seconds for each finalist
 _LINEUPS = 3  # of finalists, beside the untuned one
 _WIN = 0.99  # of the default's time in the model, which a finalist must be under
-_ROUNDS = 7  # at least, in a race of models
+_ROUNDS = 11  # at least, in a race of models
+_PACKING, _SENDING = 6e7, 1e8  # bytes of weights a second, roughly
 
 
 class Finals(Protocol):
@@ -74,24 +75,29 @@ class ModelRace:
     weight_bytes: int
 
     def seconds(self, tasks: Sequence[Progress], length: float) -> float:
-        lowering = sum(p.build_seconds for p in tasks)
-        return (_LINEUPS + 1) * lowering + (_LINEUPS + 3) * self._handling(tasks) + 2 * _race_seconds(length)
+        building = 1.5 * sum(p.build_seconds for p in tasks) + self.weight_bytes / _PACKING
+        return (_LINEUPS + 1.5) * building + (_LINEUPS + 3) * self._racing(tasks) + 2 * _race_seconds(length)
 
     def hold(self, tuner: Tuner, elapsed: float, left: float) -> str:
         tasks = [p for p in tuner.tasks if p.best]
         untuned = {p.task: _default(p) for p in tasks}
         tuned = {p.task: p.best.choices for p in tasks if p.best}
-        if tuned == untuned and all(len(_finalists(p)) < 2 for p in tasks):
+        has_time = left > self.seconds(tasks, elapsed) / 2
+        if tuned == untuned and not (has_time and any(len(_finalists(p)) > 1 for p in tasks)):
             return ""
-        seconds = _race_seconds(elapsed)
+        seconds, start = _race_seconds(elapsed), time.monotonic()
         try:
             baseline = self.build(untuned)
             if isinstance(tuner.referee.rig.device, Cpu):
-                deadline = time.monotonic() + left - 2 * seconds - 3 * self._handling(tasks)
-                tuned = self._by_kernel(tuner, tasks, baseline, deadline, seconds)
+                building, racing = time.monotonic() - start, self._racing(tasks)
+                spare = left - 1.5 * building - 3 * racing - 2 * seconds  # after what the last race needs
+                if (count := int(min(spare / (building + racing), _LINEUPS))) > 0:
+                    tuned = self._by_kernel(tuner, tasks, baseline, count, seconds)
             ratio = 1.0
             if tuned != untuned:
-                rounds = self._race(tuner, [baseline, self.build(tuned)], False, seconds)
+                entries = [baseline, self.build(tuned)]
+                spare = start + left - time.monotonic() - 2 * self._racing(tasks)
+                rounds = self._race(tuner, entries, False, min(max(spare, seconds), 4 * seconds))
                 ratio = statistics.median(ours[0] / theirs[0] for theirs, ours in rounds)
         except TrialFailure as failure:
             return f"The whole model could not be timed on made-up inputs ({failure}). The records stand."
@@ -103,14 +109,12 @@ class ModelRace:
         )
 
     def _by_kernel(
-        self, tuner: Tuner, tasks: Sequence[Progress], baseline: Entry, deadline: float, seconds: float
+        self, tuner: Tuner, tasks: Sequence[Progress], baseline: Entry, count: int, seconds: float
     ) -> dict[Task, Choices]:
         """Each task's quickest finalist, as timed inside the model. A lineup tries one of every task's."""
         lineups, entries = [{p.task: _default(p) for p in tasks}], [baseline]
         rivals = {p.task: [c for c in _finalists(p) if c != _default(p)] for p in tasks}
-        for rank in range(min(_LINEUPS, max(map(len, rivals.values())))):
-            if (deadline := deadline - self._handling(tasks)) < time.monotonic() and rank:
-                break
+        for rank in range(min(count, max(map(len, rivals.values())))):
             lineups.append(
                 lineups[-1] | {task: found[rank] for task, found in rivals.items() if found[rank:]}
             )
@@ -136,19 +140,19 @@ class ModelRace:
     def _race(
         self, tuner: Tuner, entries: Sequence[Entry], by_kernel: bool, seconds: float
     ) -> list[list[dict[int, float]]]:
-        patience = PATIENCE + 20 * len(entries) * self._handling(tuner.tasks)
-        job = RaceModels(
-            [entry.program for entry in entries], self.feeds, by_kernel, _ROUNDS, seconds, patience
-        )
+        device, programs = tuner.referee.rig.device, [entry.program for entry in entries]
+        fits = isinstance(device, Cpu) and self.weight_bytes < 2 * device.l3
+        patience = PATIENCE + seconds + 20 * len(entries) * self._racing(tuner.tasks)
+        job = RaceModels(programs, self.feeds, by_kernel, fits, _ROUNDS, seconds, patience)
         return list(tuner.referee.rig.measure(job))
 
-    def _handling(self, tasks: Sequence[Progress]) -> float:
-        """The seconds to pack, send and race one model."""
-        return self.weight_bytes / 2e8 + 2 * _ROUNDS * sum(p.seconds * p.task.uses for p in tasks)
+    def _racing(self, tasks: Sequence[Progress]) -> float:
+        """The seconds to send one model and run its rounds."""
+        return self.weight_bytes / _SENDING + _ROUNDS * sum(p.seconds * p.task.uses for p in tasks)
 
 
 def _race_seconds(length: float) -> float:
-    return min(0.03 * length, 10.0)
+    return min(0.04 * length, 15.0)
 
 
 def _default(p: Progress) -> Choices:

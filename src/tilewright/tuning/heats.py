@@ -89,12 +89,12 @@ class Referee:
         self, task: Task, best: Best | None, entrants: Sequence[Built], look: float, retry: bool = True
     ) -> list[Timing | TrialFailure]:
         """After a failure each entrant goes alone, so the blame falls only on one that fails by itself."""
-        kernel = entrants[0].plan.kernel
-        programs = [built.program for built in (*([best.built] if best else []), *entrants)]
+        everyone = [best.built, *entrants] if best else entrants
+        programs, kernels = [built.program for built in everyone], [built.plan.kernel for built in everyone]
         # A GPU's driver may compile a kernel as it loads it.
         known = best and not isinstance(task.target, Gpu)
         patience = _LEAST_PATIENCE + _SLOWEST * best.seconds if best and known else PATIENCE
-        constant = [t in kernel.constants for t in kernel.inputs]
+        constant = [[t in kernel.constants for t in kernel.inputs] for kernel in kernels]
         try:
             return list(
                 self.rig.measure(Race(programs, constant, self.cold_bytes, look, patience))[bool(best) :]

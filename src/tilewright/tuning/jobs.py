@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tilewright.runtime import Model, Program, allocate
 from tilewright.runtime.gpu import GpuProgram
-from tilewright.runtime.profile import profile
+from tilewright.runtime.profile import one_run
 from tilewright.tuning.benches import CpuBench, GpuBench
 from tilewright.tuning.racing import Timing, race
 
@@ -31,10 +31,10 @@ class Job(Protocol):
 
 @dataclass(frozen=True)
 class Race:
-    """Time kernels against the first. `constant` says which inputs are weights."""
+    """Time kernels against the first. `constant` says which of each one's inputs are weights."""
 
     programs: Sequence[AnyProgram]
-    constant: Sequence[bool]
+    constant: Sequence[Sequence[bool]]
     cold_bytes: int  # of other weights, which pass through the cache between two runs of a kernel
     seconds: float
     patience: float = PATIENCE
@@ -71,6 +71,7 @@ class RaceModels:
     programs: Sequence[AnyProgram]
     feeds: Feeds
     by_kernel: bool
+    warm_up: bool  # with a run that takes the caches back from the rivals, if they can hold the model
     rounds: int  # at least
     seconds: float
     patience: float = PATIENCE
@@ -79,17 +80,20 @@ class RaceModels:
         models = [Model(placed(program, ordinal)) for program in self.programs]
 
         def timed(model: Model) -> dict[int, float]:
-            """After a run that takes the caches back from the rivals."""
+            if self.warm_up:
+                model.run(self.feeds)
             if self.by_kernel:
-                return {kernel.number: kernel.seconds for kernel in profile(model, self.feeds, runs=1)}
-            model.run(self.feeds)
+                return {number: totals[1] / 1e9 for number, totals in one_run(model, self.feeds).items()}
             return {0: _seconds(model, self.feeds)}
 
+        for model in models:
+            model.run(self.feeds)
         found: list[list[dict[int, float]]] = []
         deadline = time.perf_counter() + self.seconds
         while len(found) < self.rounds or time.perf_counter() < deadline:
-            order = -1 if len(found) % 2 else 1
-            found.append([timed(model) for model in models[::order]][::order])
+            order = [(len(found) + n) % len(models) for n in range(len(models))]
+            times = {n: timed(models[n]) for n in order}
+            found.append([times[n] for n in sorted(times)])
         return found
 
 

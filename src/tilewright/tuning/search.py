@@ -23,6 +23,7 @@ CONSIDERED = 400  # candidates of each algorithm, at the start
 HOPELESS = 2.0  # times the best estimate
 _REMEMBERED = 128  # of a task's quickest trials, which bounds the cost of a proposal
 _ALGORITHM_ERROR, _NOISE = 0.15, 0.025  # standard deviations of a log time
+_TRUST = 4  # the trials that the stated uncertainty counts for
 _DESCENT = 3  # one trial in so many is a step of coordinate descent
 
 
@@ -75,16 +76,22 @@ class Search:
         self._catch_up(candidates)
         known = np.array([places[key] for _, key in timed])
         errors, alike = np.array([t for t, _ in timed]) - self._prior[known], self._covariance(known)
-        # Not BLAS for the large products: its threads would spin on through the next measurement.
-        weights = np.einsum("ck,kl->cl", alike, np.linalg.inv(alike[known] + _NOISE**2 * np.eye(len(known))))
-        mean = self._prior + errors.mean() + (weights * (errors - errors.mean())).sum(1)
+        inverse, surprises = (
+            np.linalg.inv(alike[known] + _NOISE**2 * np.eye(len(known))),
+            errors - errors.mean(),
+        )
+        # Not BLAS for the large product: its threads would spin on through the next measurement.
+        weights = np.einsum("ck,kl->cl", alike, inverse)
+        mean = self._prior + errors.mean() + (weights * surprises).sum(1)
+        # Where trials differ less than was feared there is less to gain, and the other way round.
+        scale = (_TRUST + surprises @ inverse @ surprises) / (_TRUST + len(known) - 1)
         variance = _ALGORITHM_ERROR**2 + self._uncertainty**2 - (weights * alike).sum(1)
         beside = (self._options != self._options[known[0]]).sum(1) == 1
         goal, gains = mean[known].min(), [1e-9]
         picked: list[int] = []
         explained: list[Floats] = []
         while len(picked) < count and untried.any():
-            gain = np.where(untried, _expected_gain(goal - mean, variance), -1)
+            gain = np.where(untried, _expected_gain(goal - mean, scale * variance), -1)
             gains.append(gain.max())
             descends = (len(self._times) + len(picked)) % _DESCENT == _DESCENT - 1
             seeds = [places[key] for key in self._seeds if untried[places[key]]]

@@ -23,7 +23,7 @@ from tilewright.tuning.task import Task, by_task
 from tilewright.tuning.tuner import Tuner
 
 DEFAULT_SECONDS = 60.0
-_FINALS_SHARE = 0.4  # of the time, at most
+_FINALS_SHARE = 0.45  # of the time, at most
 
 
 @dataclass(frozen=True)
