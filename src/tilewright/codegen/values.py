@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Mapping, Sequence
 from functools import reduce
 
+import numpy as np
+
 from tilewright.codegen.arithmetic import binary, convert, operate, reinterpret
 from tilewright.codegen.builder import Builder, Value, literal, type_name, type_suffix
 from tilewright.codegen.dots import dot
@@ -94,6 +96,10 @@ class Values:
                 return self.variables[expr]
             case Access():
                 return self._load(expr)
+            case Op(name="select", args=(test, Access() as element, Const() as fill)) if (
+                element.predicate is test and not self._lanes(test) and self._is_one_load(element)
+            ):  # LLVM would branch round each of these loads
+                return self._load(element, np.array(fill.value, fill.dtype).tobytes())
             case Op(name="cast"):
                 return convert(b, self._value(expr.args[0]), expr.dtype)
             case Op(name="bitcast"):
@@ -126,7 +132,8 @@ class Values:
         parts.sort(key=lambda part: (part.lanes, part.depth))
         return [*parts, literal(constant, "int64")] if constant else parts
 
-    def _load(self, element: Access) -> Value:
+    def _load(self, element: Access, fill: bytes = b"\0") -> Value:
+        """A single load whose predicate is false gives copies of `fill`."""
         b, dtype, align = self.b, stored_type(element.dtype), itemsize(element.dtype)
         lanes = self._lanes(element.indices[0])
         if lanes and not self._lanes(element.predicate) and self._is_strided(element):
@@ -141,9 +148,10 @@ class Values:
             text = f"call {zeros.type} @{name}({pointer}, i32 {align}, {mask}, {zeros})"
         else:
             if element.predicate is not TRUE:
-                harmless = f"@harmless = private constant [{_HARMLESS_BYTES} x i8] zeroinitializer, align 64"
-                b.module.declarations[harmless] = None
-                pointer = operate(b, "select", mask, pointer, Value("@harmless", "ptr"))
+                name, spelt = f"@harmless.{fill.hex()}", "".join(f"\\{byte:02X}" for byte in fill)
+                data = f'[{_HARMLESS_BYTES} x i8] c"{spelt * (_HARMLESS_BYTES // len(fill))}"'
+                b.module.declarations[f"{name} = private constant {data}, align 64"] = None
+                pointer = operate(b, "select", mask, pointer, Value(name, "ptr"))
             text = f"load {type_name(dtype, lanes)}, {pointer}, align {align}"
         value = b.read(text, dtype, lanes, self._written.get(element.array, 0))
         return convert(b, value, "bool") if element.dtype == "bool" else value
@@ -163,6 +171,9 @@ class Values:
 
     def _varying(self, offset: Index) -> dict[Atom, int]:
         return {atom: c for atom, c in offset.terms.items() if self.lane in atom.free}
+
+    def _is_one_load(self, element: Access) -> bool:
+        return self._varying(element.indices[0]) in ({}, {self.lane: 1})
 
     def _is_strided(self, element: Access) -> bool:
         varying = self._varying(element.indices[0])
