@@ -11,7 +11,7 @@ from tilewright.graph.group import Group
 from tilewright.graph.traits import traits_of
 from tilewright.graph.views import is_reshape
 
-FEWEST_QUERIES = 4  # with fewer, packing the keys costs more than their products
+_FEWEST_QUERIES = 4  # with fewer, packing the keys costs more than their products
 _MOST_BETWEEN = 24  # nodes between the two matmuls
 _MOST_NODES = 64  # in the group, past which it takes in no more of what feeds it
 
@@ -61,7 +61,7 @@ def _is_product(node: Node) -> bool:
     if any(len(value.shape) < 2 or value.data is not None for value in node.inputs):
         return False
     queries = node.output.shape[-2]
-    return not isinstance(queries, int) or queries >= FEWEST_QUERIES
+    return not isinstance(queries, int) or queries >= _FEWEST_QUERIES
 
 
 def _chain(second: Node, makers: Mapping[Value, Node], position: Mapping[Node, int]) -> list[Node]:

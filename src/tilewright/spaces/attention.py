@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
-from tilewright.graph.attention import FEWEST_QUERIES
 from tilewright.ir.choose import Choices
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Index
@@ -82,7 +81,7 @@ class Attention(NamedTuple):
         rows = plan.nests[second.stage].stage.axes[-2].size
         if (
             [x for x in plan.nests[second.stage].stage.loads if x.array in made] != [second.left]
-            or (isinstance(rows, int) and rows < FEWEST_QUERIES)
+            or (isinstance(rows, int) and rows == 1)
             or second.left.array not in stages[-1].outputs
             or (stages[-1].reduction and len(stages) > 1)
             or any(stage.procedure or rows not in [a.size for a in stage.axes[-2:]] for stage in stages)
