@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 import peers
-from race import paired
 
 import tilewright as tw
+from tilewright.bench.rounds import paired
 
 
 def main():

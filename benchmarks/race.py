@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import json
-import math
 import os
 import platform
 import re
@@ -19,6 +18,8 @@ import onnx
 import peers
 
 import tilewright as tw
+from tilewright.bench.agreement import TOLERANCE, error
+from tilewright.bench.rounds import paired
 from tilewright.target import parse_target
 
 MODELS = (
@@ -26,7 +27,6 @@ MODELS = (
     *("minilm", "minilm-int8", "distilbert", "distilgpt2", "vit-base", "whisper-tiny-encoder"),
 )
 OTHER_SIZES = ("resnet50@8x3x224x224", "resnet50@1x3x160x160", "minilm@1x16", "minilm@1x384")
-TOLERANCE = 2e-4
 TITLES = {
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
@@ -63,24 +63,6 @@ def compile_variants(path, feeds, records, threads, seconds):
     if records.exists():
         variants["tuned"] = tw.compile(path, records=records, **options)
     return variants
-
-
-def error(outputs, expected):
-    """The worst difference from the expected outputs, over each one's largest value."""
-    worst = 0.0
-    if len(outputs) != len(expected):
-        return math.inf
-    for got, want in zip(outputs, expected):
-        got, want = got.astype(np.float64), want.astype(np.float64)
-        if got.shape != want.shape or not np.isfinite(got).all():
-            return math.inf
-        worst = max(worst, np.abs(got - want).max(initial=0) / (np.abs(want).max(initial=0) or 1))
-    return float(worst)
-
-
-def paired(times, over):
-    """The median of the per-round ratios, in which the machine's drift cancels."""
-    return statistics.median(a / b for a, b in zip(times["rounds_ms"], over["rounds_ms"]))
 
 
 @contextlib.contextmanager

@@ -1,0 +1,118 @@
+"""The whole race: load the peers, compile, compare the answers, and time everyone."""
+
+import math
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright import driver
+from tilewright.bench.agreement import error, tolerance_for
+from tilewright.bench.peers import PEERS, TITLES, Run, installed
+from tilewright.bench.rounds import Times, paired, race
+from tilewright.errors import InputError, UnsupportedError
+from tilewright.frontend import describe_model, read_model
+from tilewright.frontend.hub import SCHEME, HubFile
+from tilewright.frontend.samples import sample_inputs
+from tilewright.runtime import available_threads
+from tilewright.target import Cpu, Device
+
+OURS, AGAIN = "tilewright", "again"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    inputs: dict[str, NDArray[Any]]
+    threads: int
+    versions: dict[str, str]
+    times: dict[str, Times]  # of the peers, of ours, and of the first peer again
+    speedups: dict[str, float]  # each peer's time over ours
+    noise: float  # the first peer's time over its own
+    errors: dict[str, float]  # of our answers against each peer's
+    tolerance: float
+    failures: dict[str, str]  # why a peer that is installed could not take part
+
+    @property
+    def agrees(self) -> bool:
+        """One peer is enough, since they may differ from each other."""
+        return min(self.errors.values()) <= self.tolerance
+
+    @property
+    def is_steady(self) -> bool:
+        return all(times["clean_rounds"] and times["settled"] for times in self.times.values())
+
+
+def bench(
+    path: str,
+    device: Device,
+    options: driver.Options,
+    given: Mapping[str, NDArray[Any]],
+    *,
+    threads: int | None,
+    rounds: int,
+    seconds: float,
+    tolerance: float | None,
+    say: Callable[[str], object],
+) -> Outcome:
+    """Sizes stay open for everyone, unless some are given: then the peers have all of theirs fixed."""
+    if not (names := installed()):
+        raise UnsupportedError(
+            "there is nothing to race: neither ONNX Runtime nor OpenVINO is installed. "
+            "Install both with pip install 'tilewright[peers]', or time Tilewright alone with "
+            "`tilewright run MODEL --print-time`."
+        )
+    threads = device.threads if isinstance(device, Cpu) else threads or available_threads()
+    proto = read_model(path)
+    described, constants = describe_model(proto), options.input_values or {}
+    values = {x.name: np.asarray(constants[x.name], x.dtype) for x in described.inputs if x.name in constants}
+    feeds = sample_inputs(proto, {**given, **values}, options.input_shapes)
+    shapes = {**{name: x.shape for name, x in given.items()}, **(options.input_shapes or {})}
+    say("Compiling...")
+    model = driver.compile(path, target=device, **{**vars(options), "input_shapes": shapes})
+    own = {name: x for name, x in feeds.items() if name not in constants}
+    by_name = model.run(own)
+    ours = [by_name[port.name] for port in described.outputs]
+
+    file = os.fspath(HubFile.at(path).download()) if path.startswith(SCHEME) else path
+    runs, answers, failures = dict[str, Run](), {}, {}
+    for name in names:
+        say(f"Loading {TITLES[name]}...")
+        try:
+            run = PEERS[name](file, feeds, threads, bool(shapes))
+            answers[name], runs[name] = [np.array(x) for x in run()], run
+        except Exception as failure:  # the peers' errors have no common base
+            failures[name] = " ".join(str(failure).split()) or type(failure).__name__
+    if not runs:
+        reasons = "".join(f"\n  {TITLES[name]}: {reason}" for name, reason in failures.items())
+        raise InputError(
+            f"no peer could run the model on these inputs. Give real ones with --inputs.{reasons}"
+        )
+
+    first, *_ = runs
+    if tolerance is None:
+        gap = max(error(answer, answers[first]) for answer in answers.values())
+        tolerance = tolerance_for(proto, options.precision)
+        if tolerance > 1e-3 and math.isfinite(gap):  # where rounding dominates, the peers show how much
+            tolerance = max(tolerance, gap)
+    say(f"Racing, for at most {rounds} rounds or about {seconds:g} s...")
+    again = PEERS[first](file, feeds, threads, bool(shapes))
+    times = race({**runs, OURS: lambda: model.run(own), AGAIN: again}, rounds, budget=seconds)
+    return Outcome(
+        inputs=feeds,
+        threads=threads,
+        versions={name: _version(name) for name in (OURS, *runs)},
+        times=times,
+        speedups={name: paired(times[name], times[OURS]) for name in runs},
+        noise=paired(times[first], times[AGAIN]),
+        errors={name: error(ours, answer) for name, answer in answers.items()},
+        tolerance=tolerance,
+        failures=failures,
+    )
+
+
+def _version(name: str) -> str:
+    return str(sys.modules[name].__version__).partition("-")[0]

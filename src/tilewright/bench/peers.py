@@ -1,0 +1,76 @@
+"""The other runtimes, each loaded as fast as it goes in float32, and with its telemetry off."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+Feeds: TypeAlias = Mapping[str, NDArray[Any]]
+Path: TypeAlias = str | os.PathLike[str]
+Run: TypeAlias = Callable[[], list[NDArray[Any]]]
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # it falls back to a silent stub
+
+
+def session_options(threads: int) -> Any:
+    """ONNX Runtime's options, with all graph optimisations."""
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+    options.log_severity_level = 3
+    return options
+
+
+def session(model: Path, options: Any) -> Any:
+    import onnxruntime as ort
+
+    return ort.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
+
+
+def onnxruntime(model: Path, feeds: Feeds, threads: int, static: bool = True) -> Run:
+    """With static, symbolic dimensions are fixed to those of the feeds."""
+    options = session_options(threads)
+    runner = session(model, options)
+    symbols = {
+        d: n for i in runner.get_inputs() for d, n in zip(i.shape, feeds[i.name].shape) if isinstance(d, str)
+    }
+    if static and symbols:
+        for symbol, size in symbols.items():
+            options.add_free_dimension_override_by_name(symbol, size)
+        del runner
+        runner = session(model, options)
+    return lambda: runner.run(None, feeds)
+
+
+def openvino(model: Path, feeds: Feeds, threads: int, static: bool = True) -> Run:
+    """Latency hint, and f32 forced: it would pick bf16 where it can. Each call overwrites the outputs."""
+    import openvino as ov
+
+    core = ov.Core()
+    graph = core.read_model(str(model))
+    if static and graph.is_dynamic():
+        graph.reshape({name: list(array.shape) for name, array in feeds.items()})
+    request = core.compile_model(
+        graph,
+        "CPU",
+        {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_NUM_THREADS": threads,
+        },
+    ).create_infer_request()
+    return lambda: list(request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple())
+
+
+PEERS = {"onnxruntime": onnxruntime, "openvino": openvino}
+TITLES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+
+
+def installed() -> list[str]:
+    return [name for name in PEERS if importlib.util.find_spec(name)]

@@ -1,0 +1,103 @@
+"""`tilewright bench`."""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Container, Iterator
+
+from tilewright.bench.job import OURS, Outcome, bench
+from tilewright.bench.peers import TITLES, installed
+from tilewright.cli.files import read_arrays
+from tilewright.cli.options import options_of
+from tilewright.errors import Error, InputError
+from tilewright.runtime.twfile import is_tw_file
+from tilewright.target import Cpu, Device, parse_target
+
+_JSON_VERSION = 1
+
+
+def execute(args: argparse.Namespace) -> None:
+    if is_tw_file(args.model):
+        raise InputError(
+            f"{args.model!r} is already compiled, and the peers cannot read it. Give the ONNX file."
+        )
+    device, given = parse_target(args.target, args.threads), read_arrays(args.inputs) if args.inputs else {}
+    outcome = bench(
+        args.model,
+        device,
+        options_of(args),
+        given,
+        threads=args.threads,
+        rounds=args.rounds,
+        seconds=args.time,
+        tolerance=args.tolerance,
+        say=lambda text: print(text, file=sys.stderr),
+    )
+    known = {*given, *(args.input_values or ())}
+    if args.json:
+        print(json.dumps(_as_json(outcome, device, known), indent=1, allow_nan=False))
+    else:
+        print(*_lines(outcome, device, known, tuned=bool(args.tuning_records)), sep="\n")
+    if not outcome.agrees:
+        raise Error(
+            f"the answers differ by more than {outcome.tolerance:.1e} of an output's largest value. Made-up "
+            "inputs or random operators can cause that: give real inputs with --inputs, or set --tolerance."
+        )
+
+
+def _lines(outcome: Outcome, device: Device, given: Container[str], tuned: bool) -> Iterator[str]:
+    for name, x in outcome.inputs.items():
+        yield f"Input {name!r}: {x.dtype}{list(x.shape)}" + ", made up" * (name not in given)
+    threads = f"{outcome.threads} thread{'s' * (outcome.threads > 1)}"
+    where = f"with {threads} each" if isinstance(device, Cpu) else f"and the peers on {threads} of the CPU"
+    rounds = len(outcome.times[OURS]["rounds_ms"])
+    yield f"On {device.device} {where}, by the median of {rounds} paired rounds:"
+    yield f"  {'':26}{'ms':>10}{'its time / ours':>17}{'difference':>12}"
+    ours = f"Tilewright {outcome.versions[OURS]}" + ", untuned" * (not tuned)
+    yield f"  {ours:26}{outcome.times[OURS]['median_ms']:10.3f}"
+    for name, speedup in outcome.speedups.items():
+        title, milliseconds = f"{TITLES[name]} {outcome.versions[name]}", outcome.times[name]["median_ms"]
+        yield f"  {title:26}{milliseconds:10.3f}{speedup:17.2f}{outcome.errors[name]:12.1e}"
+    first, *_ = outcome.speedups
+    yield f"Noise: {TITLES[first]} raced against itself gives {outcome.noise:.2f}, where 1.00 is true."
+    for name, reason in outcome.failures.items():
+        yield f"{TITLES[name]} could not run the model: {reason!r}"
+    for name in [name for name in TITLES if name not in installed()]:
+        yield f"{TITLES[name]} is not installed: pip install 'tilewright[peers]' adds it."
+    if not outcome.is_steady:
+        yield "Distrust these times: the machine was busy, or some threads never went to sleep."
+    if outcome.agrees:
+        peer = TITLES[min(outcome.errors, key=outcome.errors.__getitem__)]
+        yield f"The answers agree with {peer}'s, to {outcome.tolerance:.1e} of an output's largest value."
+
+
+def _as_json(outcome: Outcome, device: Device, given: Container[str]) -> dict[str, object]:
+    def timed(name: str) -> dict[str, object]:
+        times = outcome.times[name]
+        return {"median_ms": times["median_ms"], "min_ms": times["min_ms"], "rounds_ms": times["rounds_ms"]}
+
+    return {
+        "version": _JSON_VERSION,
+        "device": device.device,
+        "threads": outcome.threads,
+        "inputs": {
+            name: {"dtype": x.dtype.name, "shape": x.shape, "made_up": name not in given}
+            for name, x in outcome.inputs.items()
+        },
+        "tilewright": {"version": outcome.versions[OURS], **timed(OURS)},
+        "peers": {
+            name: {
+                "version": outcome.versions[name],
+                **timed(name),
+                "speedup": outcome.speedups[name],
+                "difference": error if math.isfinite(error) else None,
+            }
+            for name, error in outcome.errors.items()
+        },
+        "failures": outcome.failures,
+        "noise": outcome.noise,
+        "steady": outcome.is_steady,
+        "tolerance": outcome.tolerance,
+        "agrees": outcome.agrees,
+    }

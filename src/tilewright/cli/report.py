@@ -1,0 +1,32 @@
+"""`tilewright report`."""
+
+import argparse
+import os
+import sys
+
+from tilewright.cli.files import output_path, read_arrays
+from tilewright.cli.options import options_of
+from tilewright.errors import InputError
+from tilewright.report.findings import examine
+from tilewright.report.page import render
+from tilewright.runtime import write_atomically
+from tilewright.runtime.twfile import is_tw_file
+from tilewright.target import parse_target
+
+
+def execute(args: argparse.Namespace) -> None:
+    if is_tw_file(args.model):
+        raise InputError(
+            f"{args.model!r} is already compiled, and keeps no schedules. Give the ONNX file, "
+            "or time this file's kernels with `tilewright run --profile`."
+        )
+    path = output_path(args.output, ".html", args.model, args.inputs, args.tuning_records)
+    device, given = parse_target(args.target, args.threads), read_arrays(args.inputs) if args.inputs else {}
+    findings = examine(args.model, device, options_of(args), given, lambda text: print(text, file=sys.stderr))
+    if findings.not_run_because:
+        print(f"warning: the page has no times, because {findings.not_run_because}", file=sys.stderr)
+    # A page gets passed around, so it names files without their folders.
+    names = (name and os.path.basename(name) for name in (args.model, args.tuning_records))
+    page = render(findings, *names).encode(errors="replace")
+    write_atomically(path, [page])
+    print(f"Wrote {path!r} ({len(page) / 1e6:.1f} MB). Open it in a browser.")

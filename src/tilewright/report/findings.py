@@ -1,0 +1,179 @@
+"""Compile a model and, where this machine can run it, measure it: all that a report is drawn from."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.assemble import Step, link
+from tilewright.assemble.memory_plan import MemoryPlan
+from tilewright.assemble.work import spec_of, work_of
+from tilewright.driver import Options, lower_source
+from tilewright.errors import Error, OpenInputsError
+from tilewright.frontend import ModelDescription, describe_model, read_model
+from tilewright.frontend.reading import Source
+from tilewright.frontend.samples import sample_inputs
+from tilewright.graph.group import Group
+from tilewright.graph.partition import Partition
+from tilewright.graph.refusals import Refusal
+from tilewright.graph.traits import traits_of
+from tilewright.ir.index import Size, Var, resolve, symbols
+from tilewright.report.roofline import least_time, peak_operations, reading_rate
+from tilewright.runtime import Model, Program, available_threads
+from tilewright.runtime.gpu import GpuProgram
+from tilewright.runtime.profile import KernelProfile, profile
+from tilewright.runtime.program import KernelSpec
+from tilewright.target import Cpu, Device, parse_target
+from tilewright.tuning.model_tasks import ModelTask, find_tasks
+from tilewright.tuning.task import ByTask, read_by_task
+
+RUNS = 15
+_IN_CACHE = 64 << 10  # bytes for each thread
+
+
+@dataclass(frozen=True)
+class KernelFacts:
+    number: int
+    step: Step
+    spec: KernelSpec
+    kind: str
+    refusal: Refusal
+    operations: int
+    nbytes: int  # read and written
+    seconds: float = 0  # in one run of the model, or 0 if it was not measured
+    least: float = 0  # its seconds at the roofline, where that is known
+    limit: str = ""  # what sets those
+
+
+@dataclass(frozen=True)
+class Roofs:
+    operations: Mapping[str, float]  # a second, by the arithmetic
+    nbytes: Mapping[str, float]  # a second, by where they are read from
+
+
+@dataclass(frozen=True)
+class Findings:
+    described: ModelDescription
+    device: Device
+    program: Program | GpuProgram
+    kernels: Sequence[KernelFacts]
+    roofs: Roofs | None
+    plan: MemoryPlan
+    tasks: Sequence[ModelTask]
+    records: ByTask | None
+    feeds: Mapping[str, NDArray[Any]]
+    made_up: Sequence[str]
+    sizes: Mapping[Var, int]  # what the inputs' open sizes are in `feeds`
+    fixed_because: str  # why open sizes had to be fixed, if they did
+    not_run_because: str
+
+    def at(self, n: Size) -> int:
+        return _at(n, self.sizes)
+
+
+def examine(
+    model: Source,
+    device: Device,
+    options: Options,
+    given: Mapping[str, NDArray[Any]],
+    say: Callable[[str], object],
+) -> Findings:
+    """The inputs that are `given` fix their sizes, and the others are made up."""
+    proto, constants = read_model(model), options.input_values or {}
+    described = describe_model(proto)
+    values = {x.name: np.asarray(constants[x.name], x.dtype) for x in described.inputs if x.name in constants}
+    samples = sample_inputs(proto, {**given, **values}, options.input_shapes)
+    shapes = {**{name: x.shape for name, x in given.items()}, **(options.input_shapes or {})}
+    say("Compiling...")
+    parts, steps, fixed_because = _lowered(
+        model, device, replace(options, input_shapes=shapes), samples, given
+    )
+    plans: list[MemoryPlan] = []
+    program = link(parts.graph, steps, device, plans.append)
+    feeds = {spec.name: samples[spec.name] for spec in program.inputs if spec.name in samples}
+    sizes = {
+        var: n
+        for value in parts.graph.inputs
+        for var, n in zip(value.shape, np.shape(feeds.get(value.name)))
+        if isinstance(var, Var)
+    }
+    kernels = [
+        KernelFacts(number, step, spec_of(step), _kind(group), refusal, work[0], work[1] + work[2])
+        for number, (step, group, refusal) in enumerate(zip(steps, parts.groups, parts.refusals, strict=True))
+        for work in [[_at(n, sizes) for n in work_of(step)]]
+    ]
+    say("Measuring...")
+    try:
+        profiles, not_run_because = profile(Model(program), feeds, RUNS), ""
+    except Error as error:
+        profiles, not_run_because = [], str(error)
+    here = parse_target("cpu", min(device.threads, available_threads())) if isinstance(device, Cpu) else None
+    return Findings(
+        described,
+        device,
+        program,
+        *_measured(kernels, profiles, here if isinstance(here, Cpu) else None),
+        plan=plans[0],
+        tasks=find_tasks(parts, device, options.winograd),
+        records=None if options.records is None else read_by_task(options.records),
+        feeds=samples,
+        made_up=[name for name in feeds if name not in given],
+        sizes=sizes,
+        fixed_because=fixed_because,
+        not_run_because=not_run_because,
+    )
+
+
+def _lowered(
+    model: Source,
+    device: Device,
+    options: Options,
+    samples: Mapping[str, NDArray[Any]],
+    given: Mapping[str, NDArray[Any]],
+) -> tuple[Partition, list[Step], str]:
+    """What cannot stay open is fixed as at a first run, but a value is never made up for that."""
+    because = ""
+    while True:
+        try:
+            return *lower_source(model, device, options), because
+        except OpenInputsError as needed:
+            shapes = {**(options.input_shapes or {}), **{name: samples[name].shape for name in needed.shapes}}
+            values = {**(options.input_values or {}), **{x: given[x] for x in needed.values if x in given}}
+            if shapes == options.input_shapes and len(values) == len(options.input_values or {}):
+                raise
+            options, because = replace(options, input_shapes=shapes, input_values=values), str(needed)
+
+
+def _measured(
+    kernels: Sequence[KernelFacts], profiles: Sequence[KernelProfile], cpu: Cpu | None
+) -> tuple[list[KernelFacts], Roofs | None]:
+    found, weights = list(kernels), sum(k.weight_bytes // k.calls for k in profiles)
+    for k in profiles:
+        least, limit = least_time(k, cpu, weights) if cpu else (0, "")
+        work = k.weight_bytes + k.other_bytes
+        found[k.number] = replace(
+            found[k.number], operations=k.operations, nbytes=work, seconds=k.seconds, least=least, limit=limit
+        )
+    if not (cpu and profiles):
+        return found, None
+    kinds = sorted({k.spec.arithmetic for k in profiles if k.operations})
+    rates = {
+        "the caches": reading_rate(cpu, _IN_CACHE * cpu.threads),
+        "the weights": reading_rate(cpu, weights),
+    }
+    return found, Roofs({kind: peak_operations(cpu, kind) for kind in kinds}, rates)
+
+
+def _kind(group: Group) -> str:
+    if group.anchor:
+        return "attention" if group.chained else group.anchor.op.__name__
+    traits = [traits_of(node) for node in group.nodes]
+    if all(x.moves for x in traits):
+        return "copy"
+    return "row reduction" if any(x.reduces for x in traits) else "elementwise"
+
+
+def _at(n: Size, sizes: Mapping[Var, int]) -> int:
+    return resolve(n, {var: sizes.get(var, var.typical) for var in symbols(n)})

@@ -1,0 +1,88 @@
+"""Findings to HTML. The templates escape every value, and the page itself forbids scripts and fetches."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jinja2
+
+from tilewright import __version__
+from tilewright.assemble import Lowered
+from tilewright.graph.refusals import Refusal
+from tilewright.report import units
+from tilewright.report.curves import curves_of, overall, without_curves
+from tilewright.report.findings import RUNS, Findings, KernelFacts
+from tilewright.report.memory import memory_of
+from tilewright.report.speed import Costs, roofline, timeline
+from tilewright.runtime import Program
+from tilewright.tuning.records import identity
+
+LISTED_BYTES = 2_000_000  # of loops and source on one page
+
+
+@dataclass(frozen=True)
+class Listing:
+    form: str  # as `inspect --show` names it
+    text: str | None  # None if the page had no room for it
+
+
+def render(findings: Findings, title: str, records_name: str | None = None) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("tilewright.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {x.__name__: x for x in (units.figure, units.duration, units.volume, units.flop)}
+    templates.filters |= {"counted": units.counted, "percent": lambda share: f"{share:.{int(share < 0.1)}%}"}
+    kernels, program, records = findings.kernels, findings.program, findings.records or {}
+    costs, curves = Costs.of(kernels), curves_of(findings.tasks, records)
+    firsts = {k.step.kernel: k.number for k in reversed(kernels)}
+    chosen = {task: choices for task in findings.tasks if (choices := task.recorded(records)) is not None}
+    on_cpu = isinstance(program, Program)
+    code = program.objects if isinstance(program, Program) else [kernel.image for kernel in program.kernels]
+    return templates.get_template("page.html").render(
+        f=findings,
+        title=title,
+        records_name=records_name,
+        version=__version__,
+        where=identity(findings.device.device, findings.device.threads),
+        on_cpu=on_cpu,
+        runs=RUNS,
+        costs=costs,
+        timeline=costs.total and timeline(costs),
+        roofline=findings.roofs and roofline(costs, findings.roofs),
+        curves=curves,
+        overall=curves and overall(curves),
+        untuned=without_curves(findings.tasks, records),
+        tunable=sum(task.uses for task in findings.tasks),
+        recorded={group.output: choices for task, choices in chosen.items() for group in task.groups},
+        patterns=Counter(k.spec.operators for k in kernels if len(k.spec.operators) > 1).most_common(),
+        refusals=_by_refusal(kernels),
+        memory=memory_of(findings, costs.colours),
+        code_bytes=sum(map(len, code)),
+        firsts=firsts,
+        listings=_listings(costs.dearest_first),
+    )
+
+
+def _by_refusal(kernels: Sequence[KernelFacts]) -> list[tuple[Refusal, list[KernelFacts]]]:
+    found: dict[Refusal, list[KernelFacts]] = {}
+    for k in kernels:
+        found.setdefault(k.refusal, []).append(k)
+    return sorted(found.items(), key=lambda pair: -len(pair[1]))
+
+
+def _listings(kernels: Sequence[KernelFacts]) -> dict[Lowered, list[Listing]]:
+    """Every schedule. Then loops, and then source, for the first of `kernels` while there is room."""
+    found = {k.step.kernel: list[Listing]() for k in kernels}
+    for lowered, listed in found.items():
+        listed.append(Listing("schedules", str(lowered.schedule)))
+    room = LISTED_BYTES
+    for position in (0, 1):
+        for lowered, listed in found.items():
+            text = lowered.code.source(form := lowered.code.forms[position])
+            listed.append(Listing(form, text if len(text) <= room else None))
+            room -= len(listed[-1].text or "")
+    return found
