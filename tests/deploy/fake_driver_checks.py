@@ -175,6 +175,23 @@ def test_a_device_that_is_absent_or_too_small_is_refused(library):
             library.create(device_index=index)
 
 
+def test_a_forked_child_is_refused_and_leaves_the_device_to_its_parent(libraries):
+    library = libraries("rocm")
+    with library.on() as gpu, library.create() as instance:
+        if not (child := os.fork()):
+            gpu.calls.clear()
+            try:
+                for use in (library.create, lambda: check(instance)):
+                    with failing(NO_DEVICE, "forked after its parent had used it"):
+                        use()
+                instance.close()
+                os._exit(len(gpu.calls))
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        check(instance)
+
+
 def live_through_one_failure(library):
     """The failures in the life of an instance."""
     try:

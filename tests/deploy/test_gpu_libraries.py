@@ -1,6 +1,7 @@
 """Exported GPU models: OpenCL's on PoCL, and the others against fake drivers."""
 
 import platform
+import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -8,10 +9,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cuda.pathfinder import load_nvidia_dynamic_lib
-from exported import Failure, Loaded, execute, export_with, run_example, run_like_a_test_runner
+from exported import (
+    PROGRAMS,
+    STRICT,
+    Failure,
+    Loaded,
+    execute,
+    export_with,
+    run_example,
+    run_like_a_test_runner,
+)
 from onnx_builder import Builder, randn
 from runtime.gpu_programs import scale_twice
-from small_models import decoder, embedding
+from small_models import embedding
 
 import tilewright as tw
 from tilewright.runtime import Model
@@ -47,8 +57,20 @@ def test_a_test_runner_leaves_nothing_behind(tmp_path):
     run_like_a_test_runner(folder, feeds, expected, sanitize=True, counts_threads=False, env=env)
 
 
-def test_a_decoder_extends_its_cache_and_outlives_a_bad_token(tmp_path):
-    compiled, cache = tw.compile(decoder(), target="opencl"), randn(2, 0, 8)
+def test_several_libraries_start_opencl_at_the_same_moment(tmp_path):
+    folder = export_with(Model(scale_twice("opencl")), tmp_path / "out")
+    copies = [shutil.copytree(folder, tmp_path / name) / "libmodel.so" for name in "abc"]
+    source = PROGRAMS / "at_once.c"
+    execute("cc", *STRICT, f"-I{folder}", source, "-pthread", "-ldl", "-o", program := tmp_path / "at_once")
+    for _ in range(3):
+        assert execute(program, *copies) == "created\n" * 3
+
+
+def test_a_cache_grows_from_nothing_and_a_bad_token_fails_one_run(tmp_path):
+    b, cache = Builder(), randn(2, 0, 8)
+    rows = b.node("Gather", randn(10, 8), b.input(np.int64([[0]]), "ids", ["batch", "length"]))
+    longer = b.node("Concat", b.input(cache, "cache", ["batch", "past", 8]), rows, axis=1)
+    compiled = tw.compile(b.model(longer), target="opencl")
     with Loaded(export_with(compiled, tmp_path / "out")) as instance:
         with pytest.raises(Failure, match="In this run batch is 2, length is 1, past is 0") as caught:
             instance.run({"ids": np.int64([[3], [10]]), "cache": cache})
@@ -56,7 +78,7 @@ def test_a_decoder_extends_its_cache_and_outlives_a_bad_token(tmp_path):
         for length in (5, 1, 1):
             feeds = {"ids": np.arange(2 * length).reshape(2, length), "cache": cache}
             assert_same(instance, compiled, feeds)
-            cache = instance.run(feeds)[1]
+            (cache,) = instance.run(feeds)
 
 
 def test_sizes_come_from_data_and_may_be_too_large(tmp_path):

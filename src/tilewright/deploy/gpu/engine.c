@@ -74,7 +74,8 @@ static void tw_gpu_add_copy(tw_engine *e, tw_gpu_batch *batch, int buffer, void 
 static tw_gpu_batch tw_gpu_next_batch(tw_engine *e) {
     tw_gpu_batch batch = {e->copies, 0, 0, e->pending, e->pending_bytes};
     tw_gpu_grow(e);
-    for (int k = 0; k < TW_GPU_INPUTS && !e->has_sent; k++) tw_gpu_add_copy(e, &batch, k, e->call->tensors[k], e->needed[k]);
+    for (int k = 0; k < TW_GPU_INPUTS && !e->has_sent; k++)
+        tw_gpu_add_copy(e, &batch, k, e->call->tensors[k], e->needed[k]);
     batch.writes = batch.copy_count;
     TW_GPU_EACH_LAUNCH(launch, &batch)
         for (int k = 0; k < launch->buffers; k++) launch->arguments[k] = (intptr_t)e->buffers[launch->arguments[k]];
@@ -106,9 +107,9 @@ __attribute__((unused)) static void tw_gpu_queue(tw_engine *e, int number, const
         int64_t most = e->limits.grid[axis], by_threads = UINT32_MAX / kernel->threads[axis];
         if (TW_GPU_KIND != TW_CUDA && by_threads < most) most = by_threads;
         if (numbers[axis] > most)
-            TW_GPU_FAIL(&e->driver, TW_BAD_INPUT, "at these sizes kernel '%s' needs %" PRId64 " blocks along %c, and %s "
-                "allows %" PRId64 ". Use smaller inputs, or export with input_shapes.", kernel->name, numbers[axis],
-                "xyz"[axis], e->limits.name, most);
+            TW_GPU_FAIL(&e->driver, TW_BAD_INPUT, "at these sizes kernel '%s' needs %" PRId64 " blocks along %c, "
+                "and %s allows %" PRId64 ". Use smaller inputs, or export with input_shapes.", kernel->name,
+                numbers[axis], "xyz"[axis], e->limits.name, most);
     }
     if (e->pending_count == TW_GPU_LONGEST_BATCH) tw_gpu_send(e, tw_gpu_next_batch(e));
     int count = form->buffers + form->sizes;
@@ -117,8 +118,8 @@ __attribute__((unused)) static void tw_gpu_queue(tw_engine *e, int number, const
     tw_gpu_launch *launch = (void *)(e->pending + e->pending_bytes);
     *launch = (tw_gpu_launch){
         kernel, e->functions[form->kernel].entry, {numbers[0], numbers[1], numbers[2]}, form->buffers, count};
-    for (int k = 0; k < count; k++)
-        launch->arguments[k] = k < form->buffers ? tw_gpu_operands[form->first_operand + k] : numbers[3 + k - form->buffers];
+    for (int k = 0; k < form->buffers; k++) launch->arguments[k] = tw_gpu_operands[form->first_operand + k];
+    for (int k = 0; k < form->sizes; k++) launch->arguments[form->buffers + k] = numbers[3 + k];
     e->pending_bytes = end;
     e->pending_count++;
     e->fetched_bytes = 0;

@@ -31,10 +31,10 @@ typedef struct tw_metal_size {
     size_t width, height, depth;
 } tw_metal_size;
 
-/* Sends a selector and up to five arguments, each an object or a TW_METAL_NUMBER. A method ignores the
+/* Sends a selector and up to five arguments, each an object or a TW_METAL_INT. A method ignores the
  * arguments that it does not take. objc_msgSend is never called as variadic, which differs on Apple's chips. */
 #define TW_METAL_SEND(d, receiver, ...) tw_metal_send(d, receiver, (const void *[6]){__VA_ARGS__})
-#define TW_METAL_NUMBER(n) ((const void *)(uintptr_t)(n))
+#define TW_METAL_INT(n) ((const void *)(uintptr_t)(n))
 
 static void *tw_metal_send(tw_driver *d, void *receiver, const void *const *x) {
     typedef void *method(void *, void *, const void *, const void *, const void *, const void *, const void *);
@@ -67,7 +67,7 @@ static void tw_metal_choose(tw_driver *d, int ordinal) {
     void *devices = d->MTLCopyAllDevices();
     int count = (int)tw_metal_ask(d, devices, "count"), seen = 0;
     for (int k = 0; k < 2 * count; k++) {
-        void *device = TW_METAL_SEND(d, devices, "objectAtIndex:", TW_METAL_NUMBER(k % count));
+        void *device = TW_METAL_SEND(d, devices, "objectAtIndex:", TW_METAL_INT(k % count));
         bool is_low_power = tw_metal_ask(d, device, "isLowPower") & 0xFF; /* a BOOL sets one byte */
         if (is_low_power == (k >= count) && seen++ == ordinal) d->device = TW_METAL_SEND(d, device, "retain");
     }
@@ -124,8 +124,8 @@ static void *tw_metal_compile(tw_driver *d, const tw_gpu_kernel *kernel, void **
     void *source = tw_metal_string(d, kernel->image), *name = tw_metal_string(d, kernel->name);
     void *options = tw_metal_make(d, d->objc_getClass("MTLCompileOptions"), "new");
     void *library = NULL, *pipeline = NULL;
-    TW_METAL_SEND(d, options, "setFastMathEnabled:", TW_METAL_NUMBER(false));
-    TW_METAL_SEND(d, options, "setLanguageVersion:", TW_METAL_NUMBER(language_2_3));
+    TW_METAL_SEND(d, options, "setFastMathEnabled:", TW_METAL_INT(false));
+    TW_METAL_SEND(d, options, "setLanguageVersion:", TW_METAL_INT(language_2_3));
     if (source && name && options)
         library = TW_METAL_SEND(d, d->device, "newLibraryWithSource:options:error:", source, options, error);
     void *function = TW_METAL_SEND(d, library, "newFunctionWithName:", name);
@@ -160,7 +160,8 @@ static void tw_driver_unload(tw_driver *d, tw_gpu_function function) { TW_METAL_
 static void *tw_metal_buffer(tw_driver *d, size_t bytes, int storage) {
     void *buffer = NULL;
     if (!d->status && bytes <= (size_t)tw_metal_ask(d, d->device, "maxBufferLength"))
-        buffer = TW_METAL_SEND(d, d->device, "newBufferWithLength:options:", TW_METAL_NUMBER(bytes), TW_METAL_NUMBER(storage));
+        buffer = TW_METAL_SEND(d, d->device, "newBufferWithLength:options:", TW_METAL_INT(bytes),
+            TW_METAL_INT(storage));
     if (!buffer) TW_GPU_NO_MEMORY(d, "Metal has no buffer of %" PRIu64 " bytes", (uint64_t)bytes);
     return buffer;
 }
@@ -183,9 +184,10 @@ static void tw_metal_encode_copies(tw_driver *d, void *commands, const tw_gpu_ba
     if (writes ? !batch->writes : batch->writes == batch->copy_count) return;
     void *encoder = tw_metal_make(d, commands, "blitCommandEncoder");
     for (size_t k = 0, at = 0; k < batch->copy_count; at += tw_metal_staged(batch->copies[k++])) {
-        const void *buffer = batch->copies[k].buffer, *bytes = TW_METAL_NUMBER(tw_metal_staged(batch->copies[k]));
-        if (writes && k < batch->writes) TW_METAL_SEND(d, encoder, blit, d->stage, TW_METAL_NUMBER(at), buffer, 0, bytes);
-        if (!writes && k >= batch->writes) TW_METAL_SEND(d, encoder, blit, buffer, 0, d->stage, TW_METAL_NUMBER(at), bytes);
+        const void *buffer = batch->copies[k].buffer, *bytes = TW_METAL_INT(tw_metal_staged(batch->copies[k]));
+        if (writes && k < batch->writes) TW_METAL_SEND(d, encoder, blit, d->stage, TW_METAL_INT(at), buffer, 0, bytes);
+        if (!writes && k >= batch->writes)
+            TW_METAL_SEND(d, encoder, blit, buffer, 0, d->stage, TW_METAL_INT(at), bytes);
     }
     TW_METAL_SEND(d, encoder, "endEncoding");
 }
@@ -201,9 +203,9 @@ static void tw_metal_encode_launches(tw_driver *d, void *commands, const tw_gpu_
         TW_METAL_SEND(d, encoder, "setComputePipelineState:", launch->entry);
         for (int64_t slot = 0, *argument = launch->arguments; slot < launch->count; slot++, argument++) {
             if (slot < launch->buffers)
-                TW_METAL_SEND(d, encoder, "setBuffer:offset:atIndex:", TW_METAL_NUMBER(*argument), 0, TW_METAL_NUMBER(slot));
+                TW_METAL_SEND(d, encoder, "setBuffer:offset:atIndex:", TW_METAL_INT(*argument), 0, TW_METAL_INT(slot));
             else
-                TW_METAL_SEND(d, encoder, "setBytes:length:atIndex:", argument, TW_METAL_NUMBER(8), TW_METAL_NUMBER(slot));
+                TW_METAL_SEND(d, encoder, "setBytes:length:atIndex:", argument, TW_METAL_INT(8), TW_METAL_INT(slot));
         }
         ((dispatch *)d->objc_msgSend)(encoder, d->sel_registerName("dispatchThreadgroups:threadsPerThreadgroup:"),
             (tw_metal_size){(size_t)grid[0], (size_t)grid[1], (size_t)grid[2]},
@@ -237,7 +239,8 @@ static void tw_driver_run(tw_driver *d, const tw_gpu_batch *batch) {
     if (bytes > d->stage_bytes) tw_metal_restage(d, bytes);
     if (d->status) return;
     char *stage = TW_METAL_SEND(d, d->stage, "contents");
-    for (k = 0; k < batch->writes; at += tw_metal_staged(copies[k++])) memcpy(stage + at, copies[k].host, copies[k].bytes);
+    for (k = 0; k < batch->writes; at += tw_metal_staged(copies[k++]))
+        memcpy(stage + at, copies[k].host, copies[k].bytes);
     tw_metal_submit(d, batch);
     for (; k < batch->copy_count && !d->status; at += tw_metal_staged(copies[k++]))
         memcpy(copies[k].host, stage + at, copies[k].bytes);

@@ -1,5 +1,10 @@
 /* OpenCL 1.2. The driver compiles each kernel's source as it is loaded. */
 
+#ifdef __linux__
+#include <fcntl.h>
+#include <sys/file.h>
+#endif
+
 enum { /* cl_device_info */
     TW_CL_TYPE = 0x1000,
     TW_CL_THREADS = 0x1004,
@@ -55,9 +60,6 @@ struct tw_driver {
 #define TW_CL_MAKE(d, name, ...) \
     ((d)->status ? NULL : tw_cl_made(d, #name, (d)->name(__VA_ARGS__, &(d)->result)))
 
-/* While one thread starts a driver, the loader and PoCL tell any other that there is no device. */
-static tw_lock tw_cl_starting = TW_GPU_FREE_LOCK;
-
 static const char *const tw_cl_libraries[] = {
 #if defined _WIN32
     "OpenCL.dll",
@@ -79,7 +81,8 @@ static tw_status tw_driver_check(tw_driver *d, const char *call, int result) {
         return TW_GPU_NO_MEMORY(d, "%s gave error %d", call, result);
     if (result == no_resources || result == failed_event || result == bad_queue)
         return TW_GPU_FAULT(d, "%s gave error %d", call, result);
-    return TW_GPU_FAIL(d, TW_DEVICE_FAILED, "OpenCL failed: %s gave error %d. Check the device with clinfo.", call, result);
+    return TW_GPU_FAIL(d, TW_DEVICE_FAILED, "OpenCL failed: %s gave error %d. Check the device with clinfo.",
+        call, result);
 }
 
 static void *tw_cl_made(tw_driver *d, const char *call, void *thing) {
@@ -102,13 +105,31 @@ static int tw_cl_count(tw_driver *d, bool gpus, int count, int ordinal) {
         /* This fails for a driver whose hardware is absent. */
         if (d->clGetDeviceIDs(platforms[p], 0xFFFFFFFF, TW_CL_MOST, devices, &device_count)) continue;
         for (unsigned k = 0; k < device_count && k < TW_CL_MOST; k++) {
-            bool usable = tw_cl_ask(d, devices[k], TW_CL_AVAILABLE) && tw_cl_ask(d, devices[k], TW_CL_COMPILER_AVAILABLE);
+            bool usable = tw_cl_ask(d, devices[k], TW_CL_AVAILABLE)
+                && tw_cl_ask(d, devices[k], TW_CL_COMPILER_AVAILABLE);
             if (usable && ((tw_cl_ask(d, devices[k], TW_CL_TYPE) & gpu) != 0) == gpus && count++ == ordinal) {
                 d->platform = platforms[p];
                 d->device = devices[k];
             }
         }
     }
+    return count;
+}
+
+/* While one thread starts the drivers, Linux's loader and PoCL show any other no device, or crash it. That
+ * thread may be in another model's library, so we also lock a file that is this process's own. */
+static int tw_cl_choose(tw_driver *d, int ordinal) {
+    static tw_lock starting = TW_GPU_FREE_LOCK;
+    tw_lock_take(&starting);
+#ifdef __linux__
+    int file = open("/proc/self/fd", O_RDONLY | O_CLOEXEC);
+    while (file >= 0 && flock(file, LOCK_EX) && errno == EINTR) continue;
+#endif
+    int count = tw_cl_count(d, false, tw_cl_count(d, true, 0, ordinal), ordinal);
+#ifdef __linux__
+    if (file >= 0) flock(file, LOCK_UN), close(file); /* closing is not enough if a child has a copy */
+#endif
+    tw_lock_give(&starting);
     return count;
 }
 
@@ -140,9 +161,7 @@ static void tw_driver_open(tw_driver *d, int ordinal, tw_gpu_limits *limits) {
     }
     TW_CL_API(TW_GPU_FIND)
     if (d->status) return;
-    tw_lock_take(&tw_cl_starting);
-    int count = tw_cl_count(d, false, tw_cl_count(d, true, 0, ordinal), ordinal);
-    tw_lock_give(&tw_cl_starting);
+    int count = tw_cl_choose(d, ordinal);
     if (!count) TW_GPU_FAIL(d, TW_NO_DEVICE, "OpenCL finds no device. " TW_CL_INSTALL);
     if (!d->device) TW_GPU_NO_SUCH_DEVICE(d, "OpenCL", ordinal, count);
     if (d->status) return;
