@@ -82,3 +82,11 @@ def compiled(model, algorithm):
     result = Model(program := link(parts.graph, lower_model(replace(parts, groups=groups), {}, host), host))
     result._engine._executable = Executable(program, host.threads, poison=True)
     return lambda x: next(iter(result.run({result.inputs[0].name: x}).values()))
+
+
+def bottleneck(image, weights, window=(3, 3), activation="Relu", first=(), **attrs):
+    """A convolution with the attributes `first`, and then a depthwise one. Both have an activation."""
+    b, channels = Builder(), weights[0]
+    x = b.node("Conv", b.input(randn(*image)), randn(*weights), randn(channels), **dict(first))
+    y = b.node("Conv", b.node(activation, x), randn(channels, 1, *window), group=channels, **attrs)
+    return b.model(b.node(activation, y))

@@ -80,7 +80,7 @@ def add_borders(layouts: Mapping[Value, Layout], groups: Iterable[Group]) -> dic
     for group in groups:
         found |= {v: layouts[v] for v in (*group.inputs, group.output) if v in layouts and v not in found}
         conv = group.anchor
-        if conv and conv.op in _CONVOLUTIONS and not _is_depthwise(conv) and (x := conv.inputs[0]) in found:
+        if conv and conv.op in _CONVOLUTIONS and not is_depthwise(conv) and (x := conv.inputs[0]) in found:
             if not found[x].border:
                 found[x] = replace(found[x], fill=conv.attrs.get("fill", 0.0))
             found[x] = _widened(found[x], x, _reach(group, conv))
@@ -103,7 +103,7 @@ def _reach(group: Group, conv: Node) -> Sequence[tuple[float, float]]:
     return [(0, 0), (0, 0), *((typical(k) * d // 2,) * 2 if symbols(*pad) else pad for pad, k, d in spans)]
 
 
-def _is_depthwise(conv: Node) -> bool:
+def is_depthwise(conv: Node) -> bool:
     return conv.inputs[1].shape[:2] == (conv.attrs.get("groups", 1), 1)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from tilewright.graph.attention import fuse_attention
+from tilewright.graph.bands import fuse_depthwise
 from tilewright.graph.fusion import fuse
 from tilewright.graph.graph import Graph, Region, Value
 from tilewright.graph.group import Group
@@ -50,7 +51,9 @@ def partition(graph: Graph, spread_nan: bool = True, gpu: Gpu | None = None, hal
     graph, tied = (graph, {}) if gpu else tie_weights(narrow_weights(graph))
     graph = convert_inputs(graph, fewest_channels=BLOCK // 2 if gpu else 0)
     groups = fuse(graph, most_inputs, reasons := dict[Value, Refusal]())
-    graph, groups = convert_outputs(graph, groups if gpu else fuse_attention(graph, groups))
+    graph, groups = convert_outputs(
+        graph, groups if gpu else fuse_depthwise(graph, fuse_attention(graph, groups))
+    )
     refusals = [reasons.get(group.output, Refusal.LAYOUT) for group in groups]
     layouts = block_channels(graph, groups, channels_last=bool(gpu)) | tied
     if gpu:

@@ -3,13 +3,14 @@
 import math
 
 from tilewright.ir.choose import Choose
-from tilewright.ir.expr import Op
+from tilewright.ir.expr import TRUE, Op
 from tilewright.ir.index import index
 from tilewright.ir.node import walk
-from tilewright.ir.stage import Kernel, Stage, contraction_operands, is_aligned
+from tilewright.ir.stage import Kernel, Stage, contraction_operands, is_aligned, is_inside
 from tilewright.schedule import Schedule
 from tilewright.spaces import gpu
 from tilewright.spaces.attention import Attention, AttentionSpace, copy_operands
+from tilewright.spaces.bands import BandSpace
 from tilewright.spaces.contraction import ContractionSpace
 from tilewright.spaces.general import GeneralSpace
 from tilewright.spaces.paired import PairedSpace
@@ -72,6 +73,8 @@ def _match(s: Schedule, device: Device) -> Space:
         return WinogradSpace(s, device, chain)
     if packing and (attention := Attention.find(s)):
         return AttentionSpace(s, device, attention)
+    if banded := BandSpace.match(s, device):
+        return banded
     if paired := PairedSpace.match(s, device, heaviest):
         return paired
     contraction = ContractionSpace.match(s, device, heaviest)
@@ -105,6 +108,8 @@ def _worth_inlining(s: Schedule, name: str, device: Device) -> bool:
         copies = all(x in ("cast", "select", "and", "lt", "le") for x in operations)
         loads = len(reads) * len(stage.loads)
         return loads <= _MOST_LOADS and (copies or repeats <= 4 or not any(user.reduction for user in users))
+    if any(user.reduction and is_inside(read) is not TRUE for user, read in reads):
+        return False  # padding costs nothing in a load, but needs a branch round a formula
     return repeats <= (3 if cheap else 1)
 
 

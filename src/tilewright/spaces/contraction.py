@@ -148,6 +148,21 @@ class ContractionSpace:
         elif pack and layout:
             self._pack(source, (work, *passes)[-1])
 
+    def apply_by_lines(self, vectors: int, height: int) -> None:
+        """For a stage that will be placed under another: no threads, and tiles along the last of its rows."""
+        s, stage, (*lines, across) = self.s, self.stage, self.rows
+        layout, reduced = self._packed_layout(vectors * self.lanes), self._reduced
+        panels, panel = s.split(stage, self.column, vectors * self.lanes, tail="mask")
+        vector, lane = s.split(stage, panel, self.lanes, tail="mask")
+        tiles, row = s.split(stage, across, height, tail="peel")
+        _, sweep, _ = self._split_reduction(reduced, 0)
+        s.reorder(stage, *self.batch, panels, *lines, tiles, *sweep, row, vector, lane)
+        for loop in (sweep[-1], row, vector):
+            s.unroll(stage, loop)
+        s.vectorize(stage, lane)
+        if self._is_constant and layout:
+            s.set_layout(s.plan.names[self._tensor(self.wide)], layout)
+
     def _split_reduction(self, reduced: list[str], depth: int) -> tuple[list[str], list[str], list[str]]:
         """The loops of the passes, of one sweep, and of the instruction. The sweep's last is short."""
         s, stage, (first, *taps) = self.s, self.stage, reduced

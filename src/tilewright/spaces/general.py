@@ -47,19 +47,22 @@ class GeneralSpace:
     def candidates(self) -> Iterator[Candidate]:
         """`tile` results of a stencil are summed at once. With `bands`, threads share an image by rows."""
         last = list(self.s.plan.nests)[-1]
-        nest = self.s.plan.nests[last]
         cycles = self._typical_steps(self.s.plan.nests) / LANES * 2 / self.cpu.threads
-        tiles = [1]
-        if nest.stage.reduction and self._row_axis(last) is None:
-            across = next((n for n in map(most_steps, nest.stage.axes[::-1]) if n > 1), 1)
-            tallest = max(1, min(across, 8, self.cpu.vector_registers * self.cpu.vector_bytes // (8 * LANES)))
-            tiles = sorted(range(tallest, tallest // 3, -1), key=lambda n: math.ceil(across / n) * (n + 1))
         banded = self._image_rows(last) is not None and self.cpu.threads > 1
-        for rank, tile in enumerate(tiles):
+        for rank, tile in enumerate(self.tiles(last)):
             for bands in (1, 0) if banded else (0,):
                 yield Candidate(
                     {"tile": tile, "bands": bands}, cycles * (1 + 0.02 * rank + 0.03 * (1 - bands))
                 )
+
+    def tiles(self, stage: str) -> list[int]:
+        """How many results of a stencil may be summed at once, best first."""
+        nest = self.s.plan.nests[stage]
+        if not nest.stage.reduction or self._row_axis(stage) is not None:
+            return [1]
+        across = next((n for n in map(most_steps, nest.stage.axes[::-1]) if n > 1), 1)
+        tallest = max(1, min(across, 8, self.cpu.vector_registers * self.cpu.vector_bytes // (8 * LANES)))
+        return sorted(range(tallest, tallest // 3, -1), key=lambda n: math.ceil(across / n) * (n + 1))
 
     def apply(self, choices: Choices) -> None:
         s, (*inner, last) = self.s, self.s.plan.nests
