@@ -90,9 +90,16 @@ def test_the_library_finds_the_same_instruction_sets_as_llvm(tmp_path):
     )
 
 
-@pytest.mark.parametrize("platform", ["macos-aarch64", "macos-x86_64", "windows-x86_64"])
-def test_libraries_for_macos_and_windows_link(tmp_path, platform):
-    tw.export(mixture()[0], tmp_path, platform=platform)
+@pytest.mark.parametrize(
+    ("platform", "target"),
+    [
+        ("macos-aarch64", "apple/m2-cpu"),
+        ("macos-x86_64", "cpu"),
+        ("windows-x86_64", ["cpu", "llvm -mtriple=x86_64-pc-windows-msvc -mcpu=x86-64-v2"]),
+    ],
+)
+def test_libraries_for_macos_and_windows_link(tmp_path, platform, target):
+    tw.export(mixture()[0], tmp_path, platform=platform, target=target)
     shared, on_windows = PLATFORMS[platform].shared("model"), platform.startswith("windows")
     link_example(tmp_path, platform, "libmodel.a", "static.exe")
     program = link_example(

@@ -8,8 +8,9 @@ import struct
 from collections.abc import Callable
 
 _OURS = b"tw_"
-# Microsoft's name for the stack probe, and MinGW's.
-_ALIASES = {b"__chkstk": b"___chkstk_ms"}
+# Code for Microsoft's tools names the stack probe differently from MinGW. It also asks for a marker that
+# nothing reads, so any symbol will do for that.
+_ALIASES = {b"__chkstk": b"___chkstk_ms", b"_fltused": b"memcpy"}
 
 
 def renamed(image: bytes, prefix: str) -> bytes:
