@@ -7,7 +7,7 @@ class Refusal(Enum):
     RESULT = "It is an output, or the host reads it between kernels."
     MAIN_READER = "A convolution, matmul or pool reads each element many times, and would recompute it."
     TAKEN = "Its reader has joined another kernel, which finishes later."
-    UNALIGNED = "Its reader needs other elements than the one just computed, as a norm or a transpose does."
+    UNALIGNED = "Its reader does not go element by element: it may be a norm, a join or a transpose."
     SHARED = "Several kernels read it, and each would compute it again."
     REDUCTION = "It or its reader has a reduction, and they do not work on the same rows."
     BROADCAST = "Its reader is larger, and would compute each element many times."

@@ -1,5 +1,6 @@
 """Compile a model and, where this machine can run it, measure it: all that a report is drawn from."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from tilewright.assemble import Step, link
 from tilewright.assemble.memory_plan import MemoryPlan
 from tilewright.assemble.work import spec_of, work_of
+from tilewright.bench.rounds import foreign_cpu
 from tilewright.driver import Options, lower_source
 from tilewright.errors import Error, OpenInputsError
 from tilewright.frontend import ModelDescription, describe_model, read_model
@@ -31,6 +33,7 @@ from tilewright.tuning.task import ByTask, read_by_task
 
 RUNS = 15
 _IN_CACHE = 64 << 10  # bytes for each thread
+_CLOCK_SLACK = 0.03  # seconds: the system counts others' time in ticks
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class Findings:
     sizes: Mapping[Var, int]  # what the inputs' open sizes are in `feeds`
     fixed_because: str  # why open sizes had to be fixed, if they did
     not_run_because: str
+    was_busy: bool  # whether other programs took cores that the model needed
 
     def at(self, n: Size) -> int:
         return _at(n, self.sizes)
@@ -100,15 +104,17 @@ def examine(
         if isinstance(var, Var)
     }
     kernels = [
-        KernelFacts(number, step, spec_of(step), _kind(group), refusal, work[0], work[1] + work[2])
+        _facts(number, step, group, refusal, sizes)
         for number, (step, group, refusal) in enumerate(zip(steps, parts.groups, parts.refusals, strict=True))
-        for work in [[_at(n, sizes) for n in work_of(step)]]
     ]
     say("Measuring...")
+    start, taken = time.perf_counter(), foreign_cpu()
     try:
         profiles, not_run_because = profile(Model(program), feeds, RUNS), ""
     except Error as error:
         profiles, not_run_because = [], str(error)
+    others = foreign_cpu() - taken - _CLOCK_SLACK
+    was_busy = others > max(available_threads() - device.threads, 0.25) * (time.perf_counter() - start)
     here = parse_target("cpu", min(device.threads, available_threads())) if isinstance(device, Cpu) else None
     return Findings(
         described,
@@ -123,6 +129,7 @@ def examine(
         sizes=sizes,
         fixed_because=fixed_because,
         not_run_because=not_run_because,
+        was_busy=was_busy and bool(profiles),
     )
 
 
@@ -146,6 +153,17 @@ def _lowered(
             options, because = replace(options, input_shapes=shapes, input_values=values), str(needed)
 
 
+def _facts(number: int, step: Step, group: Group, refusal: Refusal, sizes: Mapping[Var, int]) -> KernelFacts:
+    """`group` is in its direct form, whose shapes are the model's own."""
+    operations, *nbytes = (_at(n, sizes) for n in work_of(step))
+    *operands, result = (
+        "\N{MULTIPLICATION SIGN}".join(str(_at(n, sizes)) for n in value.shape) or "1"
+        for value in (*(group.anchor or group.nodes[0]).inputs[:2], group.output)
+    )
+    spec = replace(spec_of(step), shapes=f"{', '.join(operands)} → {result}")
+    return KernelFacts(number, step, spec, _kind(group), refusal, operations, sum(nbytes))
+
+
 def _measured(
     kernels: Sequence[KernelFacts], profiles: Sequence[KernelProfile], cpu: Cpu | None
 ) -> tuple[list[KernelFacts], Roofs | None]:
@@ -167,12 +185,15 @@ def _measured(
 
 
 def _kind(group: Group) -> str:
+    if not group.output.shape and group.output.dtype == "bool":
+        return "check"
     if group.anchor:
         return "attention" if group.chained else group.anchor.op.__name__
-    traits = [traits_of(node) for node in group.nodes]
-    if all(x.moves for x in traits):
-        return "copy"
-    return "row reduction" if any(x.reduces for x in traits) else "elementwise"
+    working = {node: traits for node in group.nodes if not (traits := traits_of(node)).moves}
+    main = {node.op.__name__ for node, x in working.items() if x.reduces or x.opaque or not x.row_aligned}
+    if len(main) > 1 and any(x.reduces for x in working.values()):
+        return "row reductions"
+    return main.pop() if len(main) == 1 else "elementwise" if working else "copy"
 
 
 def _at(n: Size, sizes: Mapping[Var, int]) -> int:

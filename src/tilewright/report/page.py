@@ -15,7 +15,6 @@ from tilewright.report.findings import RUNS, Findings, KernelFacts
 from tilewright.report.memory import memory_of
 from tilewright.report.speed import Costs, roofline, timeline
 from tilewright.runtime import Program
-from tilewright.tuning.records import identity
 
 LISTED_BYTES = 2_000_000  # of loops and source on one page
 
@@ -35,7 +34,10 @@ def render(findings: Findings, title: str, records_name: str | None = None) -> s
         lstrip_blocks=True,
     )
     templates.filters |= {x.__name__: x for x in (units.figure, units.duration, units.volume, units.flop)}
-    templates.filters |= {"counted": units.counted, "percent": lambda share: f"{share:.{int(share < 0.1)}%}"}
+    templates.filters |= {
+        "counted": units.counted,
+        "percent": lambda share: f"{share:.{int(share < 0.0995)}%}",
+    }
     kernels, program, records = findings.kernels, findings.program, findings.records or {}
     costs, curves = Costs.of(kernels), curves_of(findings.tasks, records)
     firsts = {k.step.kernel: k.number for k in reversed(kernels)}
@@ -47,7 +49,6 @@ def render(findings: Findings, title: str, records_name: str | None = None) -> s
         title=title,
         records_name=records_name,
         version=__version__,
-        where=identity(findings.device.device, findings.device.threads),
         on_cpu=on_cpu,
         runs=RUNS,
         costs=costs,

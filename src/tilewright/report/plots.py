@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+_DIGITS = ((1, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,))  # that get a tick, by how many decades an axis spans
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -26,7 +28,8 @@ class Axis:
     def log(title: str, values: Sequence[float]) -> "Axis":
         low, high = min(values) / 1.3, max(values) * 1.3
         powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-        ticks = [n * 10.0**power for power in powers for n in ((1,) if high > 100 * low else (1, 2, 5))]
+        digits = _DIGITS[min(int(math.log10(high / low)), 3)]
+        ticks = [n * 10.0**power for power in powers for n in digits]
         return Axis(title, low, high, tuple(x for x in ticks if low <= x <= high), is_log=True)
 
     def place(self, value: float) -> float:

@@ -1,0 +1,117 @@
+"""`tilewright bench` races the peers that there are, and fails if the answers differ."""
+
+import json
+import math
+import statistics
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from onnx_builder import Builder, randn
+from small_models import classifier, decoder
+
+from tilewright.bench import peers, rounds
+from tilewright.bench.agreement import error, tolerance_for
+from tilewright.cli import main
+
+BENCH = ["bench", "net.onnx", "--threads", "1", "--rounds", "2"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(classifier("batch")[0], "net.onnx")
+
+
+@pytest.fixture
+def one_peer(monkeypatch):
+    monkeypatch.setitem(sys.modules, "openvino", None)
+
+
+def test_both_peers_agree_and_the_json_follows_from_its_rounds(capsys):
+    np.savez("in.npz", image=randn(3, 16, 12, 12))
+    assert main([*BENCH, "--json", "-i", "in.npz"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["inputs"] == {"image": {"dtype": "float32", "shape": [3, 16, 12, 12], "made_up": False}}
+    assert (result["agrees"], result["tolerance"], result["failures"]) == (True, 2e-4, {})
+    assert list(result["peers"]) == ["onnxruntime", "openvino"]
+    for peer in result["peers"].values():
+        ratios = np.divide(peer["rounds_ms"], result["tilewright"]["rounds_ms"])
+        assert peer["speedup"] == pytest.approx(statistics.median(ratios)) and peer["difference"] < 2e-5
+    assert sys.modules["openvino_telemetry"] is None
+
+
+def test_one_peer_is_enough_and_open_inputs_are_made_up(one_peer, capsys):
+    onnx.save(decoder(), "net.onnx")
+    assert main([*BENCH, "--input-shapes", "cache:[2,5,8]"]) == 0
+    printed = capsys.readouterr().out
+    assert "'ids': int64[2, 128], made up" in printed and "OpenVINO is not installed" in printed
+    assert "The answers agree with ONNX Runtime's" in printed
+
+
+def test_no_peer_is_an_error_that_says_what_to_install(one_peer, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert main(BENCH) == 1
+    assert "pip install 'tilewright[peers]'" in capsys.readouterr().err
+
+
+def test_a_different_answer_fails_and_a_peer_that_cannot_run_is_named(monkeypatch, capsys):
+    def slightly_off(*arguments):
+        run = peers.onnxruntime(*arguments)
+        return lambda: [x * 1.001 for x in run()]
+
+    def refusing(*_):
+        raise RuntimeError("no such\noperator")
+
+    monkeypatch.setitem(peers.PEERS, "onnxruntime", slightly_off)
+    monkeypatch.setitem(peers.PEERS, "openvino", refusing)
+    assert main(BENCH) == 1
+    printed = capsys.readouterr()
+    assert "the answers differ" in printed.err and "1.0e-03" in printed.out and "agree" not in printed.out
+    assert "OpenVINO could not run the model: 'no such operator'" in printed.out
+    assert main([*BENCH, "--tolerance", "2e-3"]) == 0
+    monkeypatch.setitem(peers.PEERS, "onnxruntime", refusing)
+    assert main(BENCH) == 1
+    assert "no peer could run the model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("got", "want", "expected"),
+    [
+        ([1.0, 4.5], [1.0, 4.0], 0.125),
+        ([-math.inf, math.nan, 3.0], [-math.inf, math.nan, 2.0], 0.5),
+        ([math.nan], [1.0], math.inf),
+        ([1.0], [math.nan], math.inf),
+        ([math.inf], [-math.inf], math.inf),
+        ([50_000, 7], [50_000, 8], math.inf),
+        ([1.0], [[1.0]], math.inf),
+        ([], [], 0),
+    ],
+)
+def test_the_difference_is_relative_and_misses_nothing(got, want, expected):
+    assert error([np.array(got)], [np.array(want)]) == expected
+
+
+def test_coarser_types_get_wider_tolerances():
+    b = Builder()
+    quantised = b.model(b.node("QuantizeLinear", b.input(randn(4)), np.float32(0.1)))
+    cases = [(classifier()[0], "float32"), (classifier()[0], "float16"), (quantised, "float32")]
+    assert [tolerance_for(*case) for case in cases] == [2e-4, 1e-2, 5e-2]
+
+
+def test_paired_rounds_cancel_a_drifting_machine(monkeypatch):
+    now = [0.0]
+
+    def taking(seconds):
+        def run():
+            now[0] += seconds * (1 + now[0])  # the machine slows as it goes
+
+        return run
+
+    monkeypatch.setattr(rounds.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(rounds, "settle", lambda: True)
+    monkeypatch.setattr(rounds, "foreign_cpu", lambda: 0)
+    times = rounds.race({"slow": taking(3e-3), "quick": taking(1e-3)})
+    assert times["slow"]["rounds_ms"][-1] > 2 * times["slow"]["rounds_ms"][0]
+    assert rounds.paired(times["slow"], times["quick"]) == pytest.approx(3, rel=0.02)
