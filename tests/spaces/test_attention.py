@@ -19,7 +19,7 @@ def attention(heads, queries, keys, depth, width):
 @pytest.mark.parametrize(
     "target", ["cpu", "llvm -mcpu=x86-64-v2"] if "x86" in parse_target().triple else ["cpu"]
 )
-@pytest.mark.parametrize("sizes", [((2, 3), 29, 71, 7, 37), ((), 53, 5, 33, 3), ((1,), 5, 2053, 4, 16)])
+@pytest.mark.parametrize("sizes", [((2, 3), 29, 71, 7, 37), ((), 53, 5, 33, 5), ((1,), 5, 2053, 4, 16)])
 def test_blocks_of_queries_are_right(sizes, target):
     kernel, cpu = attention(*sizes), parse_target(target, threads=2)
     ranked = candidates(kernel, cpu)
