@@ -9,6 +9,7 @@ from tilewright.assemble.entry import Entry
 from tilewright.assemble.memory_plan import MemoryPlan
 from tilewright.assemble.order import Order, passed_on
 from tilewright.assemble.shortcuts import find_shortcuts
+from tilewright.assemble.slices import find_slices
 from tilewright.assemble.steps import Step
 from tilewright.assemble.work import spec_of
 from tilewright.codegen import CpuCode, compile_object, emit_entry
@@ -24,6 +25,8 @@ from tilewright.target import Cpu
 def link_for_cpu(
     graph: Graph, steps: Sequence[Step], cpu: Cpu, planned: Callable[[MemoryPlan], object] | None = None
 ) -> Program:
+    described = steps
+    slices, steps = find_slices(graph, steps)
     shortcuts = find_shortcuts(steps, cpu)
     with ThreadPoolExecutor(1) as packer:  # LLVM and NumPy both work without the GIL
         packing = packer.submit(pack_constants, steps)
@@ -33,23 +36,30 @@ def link_for_cpu(
     weights, packed = packing.result()
     tensors = [*graph.inputs, *(value for _, value in graph.outputs)]
     given = {*graph.inputs, *(value for value in tensors if not symbols(*value.shape))}
+    elsewhere = {*given, *slices}
 
     nbytes: dict[Hashable, Size] = {s: s.in_graph(code.code.workspace_bytes) for s, code in codes.items()}
     nbytes |= {step: size(maximum(nbytes[step], nbytes.pop(other))) for step, other in shortcuts.items()}
-    nbytes |= {s.group.output: stored_bytes(*s.operands[-1]) for s in steps if s.group.output not in given}
+    nbytes |= {
+        s.group.output: stored_bytes(*s.operands[-1]) for s in described if s.group.output not in elsewhere
+    }
     nbytes |= {value: plain_bytes(value) for value in passed_on(graph)}
     order, constants = Order(steps), byte_buffer("constants")
+    wholes: dict[Hashable, Hashable] = {part: whole for part, (whole, _) in slices.items()}
     host = CpuHost(
         tensors,
         nbytes,
-        touches := list(order.touches(graph)),
+        touches := [[wholes.get(item, item) for item in items] for items in order.touches(graph)],
         {operand: access(constants, [at]) for operand, at in packed.items()},
         roomy=cpu.l3 * 7 // 8 if cpu.threads > 1 else 0,
-        observed=steps,
+        observed=described,
         shortcuts=shortcuts,
     )
     if planned:
         planned(MemoryPlan(touches, nbytes, host.offsets, host.numbers))
+    host.offsets = host.offsets | {
+        part: host.offsets[whole] + start for part, (whole, start) in slices.items()
+    }
     entry = Entry(order, host)
     function = Function((constants, host.arena, *host.given.values()), (), entry.whole(graph))
     texts = [
@@ -68,5 +78,5 @@ def link_for_cpu(
         failures=tuple(entry.failures),
         threads=cpu.threads,
         blocks=host.blocks,
-        kernels=tuple(map(spec_of, steps)),
+        kernels=tuple(map(spec_of, described)),
     )

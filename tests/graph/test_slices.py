@@ -1,0 +1,39 @@
+"""A concatenation runs no kernel where its parts can be written into it."""
+
+import numpy as np
+import pytest
+from onnx_builder import Builder, poisoned, randn, run_onnxruntime
+
+from tilewright.runtime.profile import profile
+
+
+def joined(widths, batch=1, nested=False, twice=False):
+    """The first part is also read after the concatenation."""
+    b = Builder()
+    x = b.input(randn(batch, 8, 5, 6))
+    parts = [b.node("Conv", x, randn(n, 8, 1, 1) + k) for k, n in enumerate(widths)]
+    inner = [b.node("Concat", *parts[1:], axis=1)] if nested else parts[1:]
+    reads = [b.node("Conv", inner[0], randn(8, sum(widths[1:]), 1, 1))] if nested else []
+    whole = b.node("Concat", parts[0], *inner, *parts[:1] * twice, axis=1)
+    y = b.node("Conv", whole, randn(widths[0], sum(widths) + widths[0] * twice, 1, 1))
+    return b.model(b.node("Add", y, parts[0]), *reads), b.feeds
+
+
+@pytest.mark.parametrize(
+    ("case", "copies"),
+    [
+        (joined([16, 32, 5]), False),
+        (joined([16, 32, 16], nested=True), None),
+        (joined([8, 16]), True),
+        (joined([16, 16], batch=2), True),
+        (joined([16, 16], twice=True), True),
+    ],
+    ids=["whole blocks", "nested", "part of a block", "batch", "repeated part"],
+)
+def test_a_concatenation_is_right_and_is_copied_only_where_it_must_be(case, copies):
+    model, feeds = case
+    compiled = poisoned(model)
+    for got, expected in zip(compiled.run(feeds).values(), run_onnxruntime(model, feeds), strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-5 * np.abs(expected).max())
+    if copies is not None:
+        assert any("concat" in row.spec.operators for row in profile(compiled, feeds, runs=1)) == copies
