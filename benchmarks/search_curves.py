@@ -1,12 +1,13 @@
 """How quickly each part of the search finds a good schedule, on kernels that it was not trained on.
 
-A pool is drawn from each kernel's space: the default and a random sample of the rest. It is compiled and
-timed once, and the searches are replayed over it. A search sees one short timing of each candidate, and
-its best so far is scored by another, longer one. The learned model is trained on replayed searches of all
+A pool is drawn from each kernel's space: the default and a random sample of the rest. It is compiled once
+and timed in nine passes, and the searches are replayed over it. A search sees the mean of two passes, and its
+best so far is scored by the median of the others. The learned model is trained on replayed searches of all
 the other kernels. Each stage is kept in the work folder, and skipped when it is already there.
 """
 
 import argparse
+import itertools
 import json
 import pickle
 from contextlib import closing
@@ -30,7 +31,7 @@ from tilewright.tuning.task import Task
 
 DEVICE = parse_target("cpu", threads=1)
 MODELS = {"resnet50": 8, "minilm": 3, "mobilenetv2": 3, "resnet18": 2}  # and how many kernels of each
-POOL, TRIALS, REPLAYS = 64, 25, 20
+POOL, PASSES, TRIALS, REPLAYS = 64, 9, 25, 10
 SHOWN = (1, 3, 5, 9, 13, 17, 25)
 COLOURS = ("#999999", "#d95f02", "#1b9e77", "#3a5fcd")
 
@@ -61,15 +62,19 @@ def considered(task):
 
 
 def measure(pools):
-    """Each candidate's time over the default's, twice."""
+    """Each candidate's time over the default's, from passes that are far apart and shuffled."""
+    random, ratios = Random(0), np.ones((len(pools), POOL, PASSES))
     with closing(LocalRig(DEVICE)) as rig:
-        for pool in pools:
-            default, *others = zip(pool.pop("programs"), pool.pop("constant"))
-            for name, look in (("seen", FIRST_LOOK), ("true", 3 * FIRST_LOOK)):
-                heats = ([default, *others[n : n + 2 * HEAT]] for n in range(0, len(others), 2 * HEAT))
-                timings = (rig.measure(Race(*zip(*heat), 4 * DEVICE.l3, look)) for heat in heats)
-                pool[name] = [1, *(timing.ratio for heat in timings for timing in heat[1:])]
-    return pools
+        for turn, (number, pool) in itertools.product(range(PASSES), enumerate(pools)):
+            for heat in np.array_split(random.sample(range(1, POOL), POOL - 1), POOL // (2 * HEAT)):
+                entrants = ([pool[part][n] for n in (0, *heat)] for part in ("programs", "constant"))
+                timings = rig.measure(Race(*entrants, 4 * DEVICE.l3, FIRST_LOOK))
+                ratios[number, heat, turn] = [timing.ratio for timing in timings[1:]]
+    return [
+        {name: pool[name] for name in ("title", "traits", "candidates")}
+        | {"seen": own[:, :2].mean(1).tolist(), "true": np.median(own[:, 2:], 1).tolist()}
+        for pool, own in zip(pools, ratios)
+    ]
 
 
 class Pool(Task):

@@ -11,6 +11,7 @@ from lower.random_kernels import KernelMaker
 import tilewright as tw
 from tilewright import te
 from tilewright.ir.choose import Chooser
+from tilewright.kernels import kernel_task
 from tilewright.spaces import automatic
 
 
@@ -56,6 +57,23 @@ def test_the_key_of_a_kernel_is_pinned(tmp_path):
     assert lines(tmp_path / "r")[0]["task"] == (
         "kernel(float32[24,40], float32[40,48]) -> x2: "
         "for i0 < 24, i1 < 48: total = sum(x0[i0, k0] * x1[k0, i1] for k0 < 40) x2[i0, i1] = total"
+    )
+
+
+def test_the_key_is_pinned_for_each_kind_of_expression():
+    n, k = te.symbol("n"), te.reduce_axis(3)
+    x, at = te.placeholder((n, 9)), te.placeholder((n,), "int32")
+    top = te.compute((n, 9), lambda i, j: te.max(x.padded([i, j + k - 1], -1.5), over=k))
+
+    def mixed(i, j):
+        e = te.exp(top[i, j // 2] / 3)
+        return te.select((at[i] < 2) & (e > 0.25), e * e, -x[i, (j + 4) % 9]).astype("float16")
+
+    assert kernel_task([x, at, te.compute((n, 9), mixed)], HOST, None, None).key == (
+        "kernel(float32[n0,9], int32[n0]) -> x3: for i0 < n0, i1 < 9: "
+        "total = reduce[max(a0, b0) from -inf](x0[i0, k0 + i1 - 1 or -1.5] for k0 < 3) x2[i0, i1] = total "
+        "for i0 < n0, i1 < 9: let t0 = exp(x2[i0, i1 // 2] / 3) "
+        "x3[i0, i1] = float16(select((x1[i0] < 2) & (0.25 < t0), t0 * t0, neg(x0[i0, (i1 + 4) % 9])))"
     )
 
 

@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 from itertools import product
 from random import Random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -120,6 +121,12 @@ def test_a_race_sees_through_drift_and_drops_a_clear_loser(monkeypatch):
     timings = racing.race([timer(n, x * 1e-3) for n, x in enumerate((1, 0.97, 1.02, 2))], 0.1)
     np.testing.assert_allclose([timing.ratio for timing in timings[:3]], [1, 0.97, 1.02], atol=0.01)
     assert calls[3] == 3 and timings[3].ratio > 1.8 and calls[1] > 50
+
+
+def test_a_rival_that_is_preempted_in_most_rounds_does_not_lose_by_it():
+    preempted = iter([1e-3, 0.02, 0.02, 1e-3, 0.02])
+    with mock.patch.object(racing, "_WARM_UP", 0):
+        assert racing.race([lambda: next(preempted), lambda: 1.1e-3], 0)[1].ratio == 1
 
 
 def test_compiling_never_imports_scikit_learn_or_dask():

@@ -14,8 +14,8 @@ _NOISE = 0.6  # the most that a ratio is taken to be out after one round; it fal
 
 
 class Timing(NamedTuple):
-    seconds: float
-    ratio: float  # to the first entrant's time: the median over the rounds that both ran
+    seconds: float  # the least
+    ratio: float  # to the first entrant's time, over the rounds that both ran
 
 
 def race(timers: Sequence[Timer], seconds: float) -> list[Timing]:
@@ -42,4 +42,10 @@ def race(timers: Sequence[Timer], seconds: float) -> list[Timing]:
             check_at = math.ceil(check_at * 1.5)
             if len(running) == 1 < len(timers):
                 break
-    return [Timing(statistics.median(times[n]), statistics.median(ratios(n))) for n in range(len(timers))]
+    return [Timing(min(own), _ratio(own, times[0][: len(own)])) for own in times]
+
+
+def _ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    """Paired rounds cancel drift, and least times ignore preemption. Only what both show is believed."""
+    paired = statistics.median(a / b for a, b in zip(ours, theirs))
+    return statistics.median((paired, min(ours) / min(theirs), 1.0))
