@@ -32,7 +32,6 @@ from tilewright.ir.loops import (
     Prefetch,
     Statement,
     Store,
-    accesses,
     buffer_of,
     inside,
     map_expressions,
@@ -193,14 +192,12 @@ class _Printer(Printer):
     def _allocate(self, statement: Allocate, alone: bool) -> Iterator[str]:
         buffer, body, values = statement.buffer, statement.body, self.values
         kind, name, nbytes = values.c.stored_type(buffer.dtype), values.name(buffer), buffer.nbytes
-        stored = [x for x in statements(body) if isinstance(x, Store)]
-        read = any(x.array is buffer for x in accesses(tuple(Store((), x.values) for x in stored)))
-        silenced = [f"(void){name};"] * (not read)
+        mention = f"(void){name};"  # all its reads may have folded away
         if isinstance(nbytes, int) and nbytes <= min(_STACK_BYTES, self._stack_left):
             self._stack_left -= nbytes
             # Spare lanes are read and then ignored, which C allows only if they hold something.
             first = f"{kind} {name}[{max(known(buffer.elements), 1)}] = {{0}};"
-            yield from self._scoped(body, alone, first, *silenced)
+            yield from self._scoped(body, alone, first, mention)
             self._stack_left += nbytes
             return
         dtype = held_as(buffer.dtype)
@@ -210,5 +207,5 @@ class _Printer(Printer):
         self._peaks[dtype] = maximum(self._peaks.get(dtype, 0), self._used[dtype])
         start = self._text(before)
         first = f"{kind} *const restrict {name} = {values.name(workspace)} + ({start});"
-        yield from self._braced("", body, *self._with_definitions(first), *silenced)
+        yield from self._braced("", body, *self._with_definitions(first), mention)
         self._used[dtype] = before

@@ -26,9 +26,9 @@ powr radians rotate select sign smoothstep step (add|sub|mad)_sat r?hadd (mul|ma
 """
 _OPENCL = r"""
 global local private generic pipe uniform vec_step read_only write_only read_write complex imaginary quad
-(get|as|convert|native|half|fast|async|work_group|sub_group|cl|CLK?)_\w+ v(load|store)\w* (read|write)_image\w+
-abs_diff barrier bitselect (read_|write_)?mem_fence (max|min)mag pown prefetch rootn shuffle2? upsample
-is(not)?equal is(greater|less)\w* is(un)?ordered (image\w+|sampler|event|queue)_t
+(get|as|convert|native|half|fast|async|work_group|sub_group|cl|CLK?)_\w+ v(load|store)\w*
+(read|write)_image\w+ abs_diff barrier bitselect (read_|write_)?mem_fence (max|min)mag pown prefetch rootn
+shuffle2? upsample is(not)?equal is(greater|less)\w* is(un)?ordered (image\w+|sampler|event|queue)_t
 """
 _METAL = r"""
 metal device thread threadgroup\w* vertex fragment simd\w* quad_\w+ packed_\w+ texture\w+ as_type fast precise
