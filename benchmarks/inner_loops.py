@@ -1,6 +1,6 @@
 """The inner loops that a model gets on CPUs that are not here: their spills, and llvm-mca's estimate.
 
-A kernel's main loop is taken to be the innermost one with the most multiplying instructions.
+A kernel's main loop is taken to be the innermost one in which multiplying instructions are most, and densest.
 """
 
 import argparse
@@ -56,7 +56,8 @@ def report(path, chip, args):
     for step in steps:
         work[first.setdefault(step.kernel, step)] += work_of(step)[0]
     for step, operations in work.most_common(args.kernels):
-        loop = max(innermost_loops(step.kernel.code.source("asm")), key=products, default=[""])
+        loops = innermost_loops(step.kernel.code.source("asm"))
+        loop = max(loops, key=lambda lines: products(lines) ** 2 / len(lines), default=[""])
         main = step.group.anchor or step.group.nodes[0]
         print(
             f"| {path.stem} | {chip} | {main.op.__name__} {spec_of(step).shapes} "
