@@ -9,6 +9,7 @@ from tilewright.compat import tvm
 from tilewright.compat.tvm import autotvm, te
 from tilewright.compat.tvm.autotvm.tuner import GridSearchTuner, XGBTuner
 from tilewright.tuning.records import read_records
+from tilewright.tuning.task import read_by_task
 
 
 def product(rows, depth, columns):
@@ -58,7 +59,7 @@ def test_a_matmul_is_tuned_logged_and_applied(tmp_path, run, nest, whole, shape)
     with autotvm.apply_history_best(log) as history, tvm.target.Target("llvm"):
         s, tensors = matmul(*shape)
     best = history.query(task.target, task.workload)
-    assert best.choices == tuner.best_config.choices == task.native.recorded(read_records(log))
+    assert best.choices == tuner.best_config.choices == task.native.recorded(read_by_task(log))
     mod = tvm.lower(s, tensors)
     assert str(mod) == str(tvm.lower(*task.instantiate(best)))
     if (step := best["tile_k"].size[-1]) > 1:
@@ -84,7 +85,7 @@ def test_refused_points_cost_no_trial_and_are_no_default(tmp_path, capsys):
     assert read_records(logs[0]) == read_records(logs[1])
     assert "trial 2 of 2" in capsys.readouterr().out
     autotvm.record.pick_best(logs[0], logs[2])
-    assert read_records(logs[2]) == [task.native.best(read_records(logs[0]))]
+    assert read_records(logs[2]) == [task.native.best(read_by_task(logs[0]))]
     with pytest.warns(UserWarning, match="no record"):
         assert any(f"y.inner < {factor}" in str(tvm.lower(*knobs())) for factor in (2, 4))
 

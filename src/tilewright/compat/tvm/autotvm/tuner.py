@@ -55,11 +55,16 @@ class Tuner:
             if self.trials - self.best_iter >= (early_stopping or math.inf):
                 raise _NoProgress
 
-        with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_NoProgress):
+        with tempfile.TemporaryDirectory() as folder:
             path = log.path if log else os.path.join(folder, "records.jsonl")
-            if os.path.exists(path) and (earlier := self.task.native.best(read_by_task(path))):
-                self._take(earlier)
-            run_tuning([self.task.native], path, Budget(trials=n_trial), quiet=True, on_trial=on_trial)
+            self._take_from(path)
+            with contextlib.suppress(_NoProgress):
+                run_tuning([self.task.native], path, Budget(trials=n_trial), quiet=True, on_trial=on_trial)
+            self._take_from(path)  # an early stop may have come before the last heat's winner was reported
+
+    def _take_from(self, path: str | os.PathLike[str]) -> None:
+        if os.path.exists(path) and (best := self.task.native.best(read_by_task(path))):
+            self._take(best)
 
     def _take(self, best: Record) -> None:
         self.best_config = self.task.config(best.choices)
