@@ -205,7 +205,7 @@ def test_a_convolutional_network_takes_any_batch_and_image():
 @pytest.mark.parametrize("target", ["cpu", "opencl"])
 def test_a_saved_decoder_fills_an_empty_cache_and_then_extends_it(target, tmp_path, monkeypatch):
     tw.compile(model := decoder(), target=target).save(tmp_path / "m.tw")
-    monkeypatch.setattr("tilewright.codegen.function._Emitter", None)
+    monkeypatch.setattr("tilewright.codegen.function.Emitter", None)
     loaded, cache = tw.load(tmp_path / "m.tw"), randn(2, 0, 8)
     assert [x.shape for x in loaded.outputs] == [("batch", "length", 8), ("batch", "length + past", 8)]
     for length in (5, 1, 1, 20, 1):

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 from tilewright.assemble.steps import Step
@@ -21,24 +22,31 @@ class Order:
         """Each effect comes as soon as it can, which is before every step that was added after it."""
         own = {node.output for node in graph.nodes}
         if graph.parent is None:  # a pass may have given a step's output another type
-            own = {s.group.output for s in self.steps} - {
+            own = self._positions.keys() - {
                 node.output for inner in graph.nested() if inner is not graph for node in inner.nodes
             }
-        steps = deque(step for step in self.steps if step.group.output in own)
+        steps = deque(self.steps[n] for n in sorted(self._positions[x] for x in own if x in self._positions))
         missing = own | {value for region in graph.regions for value in region.outputs}
         effects = deque((effect, needs(effect)) for effect in graph.effects)
-        checks = list(graph.checks)
+        waiting: dict[Value, list[Check]] = {}
+        for check in graph.checks:
+            waiting.setdefault(check.failed, []).append(check)
+        yield from (check for check in graph.checks if check.failed not in missing)
         while True:
-            yield from (check for check in checks if check.failed not in missing)
-            checks = [check for check in checks if check.failed in missing]
             if effects and missing.isdisjoint(effects[0][1]):
                 yield (effect := effects.popleft()[0])
-                missing.difference_update(effect.outputs if isinstance(effect, Region) else ())
+                made = effect.outputs if isinstance(effect, Region) else ()
             elif steps:
-                missing.discard(steps[0].group.output)
+                made = (steps[0].group.output,)
                 yield steps.popleft()
             else:
                 return
+            missing.difference_update(made)
+            yield from (check for value in made for check in waiting.get(value, ()))
+
+    @cached_property
+    def _positions(self) -> dict[Value, int]:
+        return {step.group.output: number for number, step in enumerate(self.steps)}
 
     def touches(self, graph: Graph) -> Iterator[list[Hashable]]:
         """What is in use at each moment. A step stands for its workspace."""

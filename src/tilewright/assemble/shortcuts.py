@@ -37,7 +37,7 @@ def _row_symbols(group: Group) -> tuple[Var, ...]:
     """The symbols that leave a matmul with one row if they are all 1."""
     if not group.anchor or len(shape := group.anchor.output.shape) < 2:
         return ()
-    node, stage = group.anchor, group.tensors[group.anchor.output].stage
+    node, stage = group.anchor, group.anchor.definition[1].stage
     weights = [x for x in node.inputs if group.is_constant(x)]
     if node.op is not ops.matmul and not (weights and stage and len(stage.reduce_axes) == 1):
         return ()

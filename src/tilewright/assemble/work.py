@@ -1,8 +1,9 @@
 """What each step is and how much it must compute and move, for a profile."""
 
 from collections.abc import Iterator
+from weakref import WeakKeyDictionary
 
-from tilewright.assemble.steps import Step
+from tilewright.assemble.steps import Lowered, Step
 from tilewright.codegen import CpuCode
 from tilewright.graph.graph import Value
 from tilewright.graph.group import Group
@@ -11,6 +12,8 @@ from tilewright.ir.index import Index, Size, Var, index, minimum, product, size
 from tilewright.ir.node import Expr
 from tilewright.ir.stage import Kernel, Stage, Tensor
 from tilewright.runtime.program import KernelSpec
+
+_work: WeakKeyDictionary[Lowered, tuple[Size, ...]] = WeakKeyDictionary()
 
 
 def spec_of(step: Step) -> KernelSpec:
@@ -29,13 +32,19 @@ def spec_of(step: Step) -> KernelSpec:
 
 def work_of(step: Step) -> tuple[Size, Size, Size]:
     """The multiplications and additions in its sums of products, the bytes of weights, and other bytes."""
-    kernel = step.kernel.schedule.plan.kernel
+    if step.kernel not in _work:
+        _work[step.kernel] = _work_in(step.kernel.schedule.plan.kernel)
+    operations, weights, others = map(step.in_graph, _work[step.kernel])
+    return operations, weights, others
+
+
+def _work_in(kernel: Kernel) -> tuple[Size, ...]:
     products = [count for _, count in _sums_of_products(kernel)]
     weights = [_bytes_read(kernel, x) for x in kernel.inputs if x in kernel.constants]
     others = [_bytes_read(kernel, x) for x in kernel.inputs if x not in kernel.constants]
     others += [product([*y.shape, itemsize(y.dtype)]) for y in kernel.outputs]
     operations, *nbytes = (size(sum(map(index, parts), index(0))) for parts in (products, weights, others))
-    return step.in_graph(operations * 2), step.in_graph(nbytes[0]), step.in_graph(nbytes[1])
+    return operations * 2, *nbytes
 
 
 def _original(group: Group, value: Value) -> Value:

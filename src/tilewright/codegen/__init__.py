@@ -7,7 +7,7 @@ a GPU, source in its dialect and what its driver loads.
 from typing import TypeAlias
 
 from tilewright.codegen.code import CpuCode
-from tilewright.codegen.function import emit_entry
+from tilewright.codegen.entry import emit_entry
 from tilewright.codegen.gpu.code import GpuCode
 from tilewright.codegen.objects import compile_object
 from tilewright.schedule import Plan

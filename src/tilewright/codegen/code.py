@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from tilewright.codegen.cache import cached_object
-from tilewright.codegen.function import SYMBOL, emit_entry, emit_kernel
+from tilewright.codegen.entry import emit_entry
+from tilewright.codegen.function import SYMBOL, emit_kernel
 from tilewright.codegen.objects import assembly, compile_object
 from tilewright.errors import TargetError
 from tilewright.ir.index import Var, index, resolve

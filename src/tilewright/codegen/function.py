@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -34,12 +34,11 @@ from tilewright.ir.loops import (
     map_expressions,
 )
 from tilewright.ir.node import Expr, rewriter
-from tilewright.runtime import ENTRY
 
 SYMBOL = "tw_kernel"  # stands for a kernel's name until its text is known
 _STACK_BYTES = 8192  # the largest buffer that goes on the stack, where LLVM can keep it in registers
 _FRAME_BYTES = 131072  # of all such buffers in one function
-_CONTEXT = Value("%context", "ptr")
+CONTEXT_ARGUMENT = Value("%context", "ptr")
 CONTEXT, TENSORS = (Buffer(name, (0,), "int64", (1,), 0) for name in ("context", "tensors"))
 
 
@@ -54,13 +53,13 @@ class Code:
 
 
 def emit_kernel(function: Function, converts_halves: bool) -> Code:
-    emitter = _Emitter(Module(), _Region(Value("%workspace", "ptr")), _Region(None))
+    emitter = Emitter(Module(), Region(Value("%workspace", "ptr")), Region(None))
     pointers = [Value(f"%buffer{i}", "ptr") for i in range(len(function.buffers))]
     sizes = [Value(f"%size{i}", "int64") for i in range(len(function.sizes))]
     emitter.values.pointers.update(zip(function.buffers, pointers))
     emitter.values.variables.update(zip(function.sizes, sizes))
     emitter.block(flattened(function.body, converts_halves))
-    parameters = ", ".join(map(str, [_CONTEXT, *pointers, emitter.memory.base, *sizes]))
+    parameters = ", ".join(map(str, [CONTEXT_ARGUMENT, *pointers, emitter.memory.base, *sizes]))
     emitter.b.finish(f"void @{SYMBOL}({parameters})", "ret void")
     module = emitter.b.module
     return Code(
@@ -79,22 +78,6 @@ def pointer_to(address: Expr) -> Expr:
     return Pointer.intern("ptr", (address,))
 
 
-def emit_entry(function: Function, views: Mapping[Buffer, Expr] = {}) -> str:
-    """A program's steps. Its buffers are the constants, the arena, and then the inputs and outputs.
-
-    It may also use CONTEXT, TENSORS and `views`, each of which starts at an element or a pointer.
-    """
-    emitter, table = _Emitter(Module(), _Region(None), _Region(None)), Value("%tensors", "ptr")
-    tensors = [emitter.field(table, i, "ptr") for i in range(len(function.buffers) - 2)]
-    pointers = [Value("%constants", "ptr"), Value("%arena", "ptr"), *tensors]
-    emitter.values.pointers.update([*zip(function.buffers, pointers), (CONTEXT, _CONTEXT), (TENSORS, table)])
-    for view, start in views.items():
-        emitter.values.pointers[view] = emitter.argument(start)
-    emitter.block(flattened(function.body))
-    emitter.b.finish(f"i32 @{ENTRY}({_CONTEXT}, ptr %constants, ptr %arena, ptr %tensors)", "ret i32 0")
-    return str(emitter.b.module)
-
-
 def flattened(block: Block, converts_halves: bool = False) -> Block:
     def rule(expr: Expr) -> Expr:
         if isinstance(expr, Access) and isinstance(expr.array, Buffer):
@@ -104,17 +87,17 @@ def flattened(block: Block, converts_halves: bool = False) -> Block:
     return map_expressions(map_expressions(block, rewriter(widener(converts_halves))), rewriter(rule))
 
 
-class _Region:
+class Region:
     """Memory that is handed out like a stack."""
 
     def __init__(self, base: Value | None) -> None:
         self.base, self.used, self.peak = base, index(0), index(0)
 
 
-class _Emitter:
+class Emitter:
     """Emits one function. Its buffers come from `memory`, and those of its parallel loops from `scratch`."""
 
-    def __init__(self, module: Module, memory: _Region, scratch: _Region) -> None:
+    def __init__(self, module: Module, memory: Region, scratch: Region) -> None:
         self.b = Builder(module)
         self.values = Values(self.b)
         self.memory, self.scratch = memory, scratch
@@ -132,12 +115,12 @@ class _Emitter:
                     self._loop(statement)
                 case If(condition, body, otherwise):
                     b.branch(
-                        self._scalar(condition), partial(self.block, body), partial(self.block, otherwise)
+                        self.scalar(condition), partial(self.block, body), partial(self.block, otherwise)
                     )
                 case While(condition, body):
-                    b.repeat(partial(self._scalar, condition), partial(self.block, body))
+                    b.repeat(partial(self.scalar, condition), partial(self.block, body))
                 case Let(var, value):
-                    self.values.variables[var] = self._scalar(value)
+                    self.values.variables[var] = self.scalar(value)
                 case Store(targets, values):
                     exprs = self._current([*targets, *values])
                     for target, result in zip(exprs, self.values.of(exprs[len(targets) :])):
@@ -153,7 +136,7 @@ class _Emitter:
                         f"call void @llvm.prefetch.p0({line}, i32 0, i32 2, i32 1)"
                     )  # data, to read, into L2
                 case Call(symbol, arguments):
-                    passed = [_CONTEXT, *map(self.argument, arguments)]
+                    passed = [CONTEXT_ARGUMENT, *map(self.argument, arguments)]
                     b.declare("void", symbol, *(value.type for value in passed))
                     b.do(f"call void @{symbol}({', '.join(map(str, passed))})")
                     self.values.forget_loads()
@@ -182,13 +165,13 @@ class _Emitter:
             self._rebuilt[key] = expr.rebuild(tuple(map(self._at_these_steps, expr.args)))
         return self._rebuilt[key]
 
-    def _scalar(self, expr: Expr) -> Value:
+    def scalar(self, expr: Expr) -> Value:
         return self.values.of(self._current([expr]))[0]
 
     def argument(self, expr: Expr) -> Value:
         """An element's address, or any other expression's value."""
         if isinstance(expr, Pointer):
-            address = self._scalar(expr.args[0])
+            address = self.scalar(expr.args[0])
             return self.b.pure(f"inttoptr {address} to ptr", "ptr", 0, address)
         (expr,) = self._current([expr])
         (value,) = self.values.of([index(0) if isinstance(expr, Access) else expr])
@@ -198,7 +181,7 @@ class _Emitter:
         var, variables = loop.var, self.values.variables
         match loop.kind:
             case "serial":
-                with self.b.loop(literal(0, "int64"), self._scalar(index(var.size))) as variables[var]:
+                with self.b.loop(literal(0, "int64"), self.scalar(index(var.size))) as variables[var]:
                     self.block(loop.body)
             case "unrolled":
                 for step in range(known(var.size)):
@@ -226,9 +209,9 @@ class _Emitter:
     def _parallel(self, loop: For) -> None:
         """The body becomes a task function, which finds all that is in scope in a closure."""
         b, name = self.b, f"{SYMBOL}.task{next(self.b.module.numbers)}"
-        task = _Emitter(b.module, self.scratch, self.scratch)
+        task = Emitter(b.module, self.scratch, self.scratch)
         task.unrolled = self.unrolled
-        captured = [_CONTEXT, *self.values.pointers.values(), *self.values.variables.values()]
+        captured = [CONTEXT_ARGUMENT, *self.values.pointers.values(), *self.values.variables.values()]
         closure = b.alloca("int64", len(captured))
         for slot, value in enumerate(captured):
             b.do(f"store {value}, {b.pure(f'getelementptr i64, {closure}, i64 {slot}', 'ptr', 0)}")
@@ -242,8 +225,8 @@ class _Emitter:
         with task.b.loop(Value("%begin", "int64"), Value("%end", "int64")) as task.values.variables[loop.var]:
             task.block(loop.body)
         task.b.finish(f"internal void @{name}(ptr %closure, i64 %begin, i64 %end, i64 %thread)", "ret void")
-        run, pool = self.field(_CONTEXT, 0, "ptr"), self.field(_CONTEXT, 1, "ptr")
-        b.do(f"call void {run.name}({pool}, ptr @{name}, {closure}, {self._scalar(index(loop.var.size))})")
+        run, pool = self.field(CONTEXT_ARGUMENT, 0, "ptr"), self.field(CONTEXT_ARGUMENT, 1, "ptr")
+        b.do(f"call void {run.name}({pool}, ptr @{name}, {closure}, {self.scalar(index(loop.var.size))})")
         self.values.forget_loads()
 
     def _allocate(self, statement: Allocate) -> None:
@@ -261,7 +244,7 @@ class _Emitter:
             pointers[buffer] = self._stack[buffer]
         else:
             assert memory.base is not None
-            text = f"getelementptr i8, {memory.base}, {(offset := self._scalar(before))}"
+            text = f"getelementptr i8, {memory.base}, {(offset := self.scalar(before))}"
             pointers[buffer] = self.b.pure(text, "ptr", 0, offset)
             memory.used += ceil_div(buffer.nbytes, 64) * 64
             memory.peak = maximum(memory.peak, memory.used)

@@ -29,7 +29,7 @@ class Values:
         self.variables: dict[Expr, Value] = {}
         self.pointers: dict[Array, Value] = {}
         self.lane: Var | None = None
-        self._clock = 0
+        self._clock = self._forgotten = 0
         self._written: dict[Array, int] = {}
         self._memo: dict[Expr, Value] = {}
         self._indices: dict[Hashable, Value] = {}
@@ -41,8 +41,8 @@ class Values:
 
     def forget_loads(self) -> None:
         """Any buffer may have changed."""
-        self._clock += 1
-        self._written = dict.fromkeys(self.pointers, self._clock)
+        self._clock = self._forgotten = self._clock + 1
+        self._written = {}
 
     def store(self, target: Access, value: Value) -> None:
         b, lanes = self.b, self._lanes(target)
@@ -153,7 +153,7 @@ class Values:
                 b.module.declarations[f"{name} = private constant {data}, align 64"] = None
                 pointer = operate(b, "select", mask, pointer, Value(name, "ptr"))
             text = f"load {type_name(dtype, lanes)}, {pointer}, align {align}"
-        value = b.read(text, dtype, lanes, self._written.get(element.array, 0))
+        value = b.read(text, dtype, lanes, self._written.get(element.array, self._forgotten))
         return convert(b, value, "bool") if element.dtype == "bool" else value
 
     def _word(self, parts: Sequence[Expr]) -> Value:
@@ -162,7 +162,7 @@ class Values:
         if isinstance(first, Access) and not others:
             lanes = self._lanes(first)
             text = f"load {type_name('int32', lanes)}, {self.address(first)}, align 1"
-            return b.read(text, "int32", lanes, self._written.get(first.array, 0))
+            return b.read(text, "int32", lanes, self._written.get(first.array, self._forgotten))
         word, bits = literal(0, "int32"), 32 // len(parts)
         for step, part in enumerate(parts):
             wide = reinterpret(b, "zext", self._value(part), "int32")

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.graph.definitions import Definition, placeholder_number, shared_definition
 from tilewright.graph.sizes import Requirement, Sizes, Symbol
 from tilewright.graph.symbolic import Elements, element, evaluate_symbolically, expressions_in
 from tilewright.ir.evaluate import evaluate, is_quick
@@ -76,12 +77,17 @@ class Node:
         return tensors, self.op(*tensors, **self.attrs)
 
     @property
+    def definition(self) -> Definition:
+        """As `define`, but shared with nodes that are alike."""
+        return shared_definition(self.op, self.inputs, self.attrs)
+
+    @property
     def symbols(self) -> list[Var]:
         shapes = [n for value in (*self.inputs, self.output) for n in value.shape]
         return symbols(*shapes, *expressions_in(list(self.attrs.values())))
 
     def evaluate(self, arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
-        tensors, result = self.define()
+        tensors, result = self.definition
         return evaluate([result], dict(zip(tensors, arrays)))[0]
 
     def __str__(self) -> str:
@@ -138,11 +144,10 @@ class Graph(Sizes):
 
     def apply(self, op: Operator, /, *inputs: Value, **attrs: Any) -> Value:
         """Add a node and return its result. If every input is known, it is computed now instead."""
-        tensors = [value.placeholder(f"in{i}") for i, value in enumerate(inputs)]
         try:
-            result = op(*tensors, **attrs)
+            tensors, result = shared_definition(op, inputs, attrs)
         except (BroadcastError, MayDifferError) as clash:
-            if (agreeing := self._agreeing(clash, inputs, tensors)) == inputs:
+            if (agreeing := self._agreeing(clash, inputs)) == inputs:
                 raise
             return self.apply(op, *agreeing, **attrs)
         if result in tensors:
@@ -204,13 +209,13 @@ class Graph(Sizes):
         axes = tuple(d for d, (n, m) in enumerate(zip(x.shape, sizes)) if not self.are_equal(n, m))
         return self.apply(conform, x, shape=sizes, stretched=axes)
 
-    def _agreeing(
-        self, clash: BroadcastError | MayDifferError, inputs: Sequence[Value], tensors: Sequence[Tensor]
-    ) -> tuple[Value, ...]:
+    def _agreeing(self, clash: BroadcastError | MayDifferError, inputs: Sequence[Value]) -> tuple[Value, ...]:
         if isinstance(clash, MayDifferError):
             return tuple(
-                self.conform(x, replaced(x.shape, clash.axis, clash.wanted)) if tensor is clash.tensor else x
-                for x, tensor in zip(inputs, tensors)
+                self.conform(x, replaced(x.shape, clash.axis, clash.wanted))
+                if position == placeholder_number(clash.tensor)
+                else x
+                for position, x in enumerate(inputs)
             )
         for rest in (0, 2):  # the axes that take no part: none, or those of a matrix
             leading = [x.shape[: max(len(x.shape) - rest, 0)] for x in inputs]

@@ -83,13 +83,13 @@ def add_borders(layouts: Mapping[Value, Layout], groups: Iterable[Group]) -> dic
         if conv and conv.op in _CONVOLUTIONS and not is_depthwise(conv) and (x := conv.inputs[0]) in found:
             if not found[x].border:
                 found[x] = replace(found[x], fill=conv.attrs.get("fill", 0.0))
-            found[x] = _widened(found[x], x, _reach(group, conv))
+            found[x] = _widened(found[x], x, _reach(conv))
     return {value: _skewed(layout, value) for value, layout in found.items()}
 
 
-def _reach(group: Group, conv: Node) -> Sequence[tuple[float, float]]:
+def _reach(conv: Node) -> Sequence[tuple[float, float]]:
     """How far a convolution reads beyond each end of each axis."""
-    (x, weights), stage = conv.inputs[:2], group.tensors[conv.output].stage
+    (x, weights), stage = conv.inputs[:2], conv.definition[1].stage
     assert stage
     if not symbols(*x.shape, *weights.shape):
         return [(-at.range[0], at.range[1] + 1 - n) for at, n in zip(stage.loads[0].indices, x.sizes)]
@@ -109,7 +109,8 @@ def is_depthwise(conv: Node) -> bool:
 
 def _keeps_channels(group: Group, blocked: set[Value]) -> bool:
     """Whether the group turns blocked images into an image, channel by channel."""
-    images = set(blocked.intersection(group.inputs))
+    if not (images := blocked.intersection(group.inputs)):
+        return False
     for node in group.nodes:
         tensors = [group.tensors[value] for value in node.inputs if value in images]
         stage = group.tensors[node.output].stage

@@ -59,6 +59,7 @@ def partition(graph: Graph, spread_nan: bool = True, gpu: Gpu | None = None, hal
     if gpu:
         groups, layouts = in_half_precision(groups, layouts, everywhere=half)
     for part in inner.values():
-        groups, layouts = [*groups, *part.groups], layouts | part.layouts
+        groups += part.groups
+        layouts |= part.layouts
         refusals += part.refusals
     return Partition(graph, groups, layouts, bordered=not gpu, refusals=tuple(refusals))

@@ -23,7 +23,7 @@ class Traits:
 
 
 def traits_of(node: Node) -> Traits:
-    tensors, result = node.define()
+    tensors, result = node.definition
     stages = stages_behind([result], tensors)
     if any(stage.procedure for stage in stages):
         return Traits(False, False, False, frozenset(), frozenset(), opaque=True)
