@@ -21,6 +21,9 @@ CASES = {
     "5x5": ("winograd4", (1, 9, 11, 7), (17, 5, 5), {"pads": [2] * 4}),
     "5x4 at one stride": ("winograd2", (1, 9, 13, 8), (8, 5, 4), {"strides": [2, 1], "pads": [3, 0, 0, 1]}),
     "1x7": ("winograd2", (1, 8, 5, 13), (16, 1, 7), {"pads": [0, 3, 0, 3]}),
+    "7x1": ("winograd2", (1, 8, 13, 5), (16, 7, 1), {"pads": [3, 0, 3, 0]}),
+    "1-D": ("winograd6", (2, 19, 53), (21, 3), {"pads": [2, 0]}),
+    "1-D at stride 2 in pairs": ("paired_winograd4", (1, 32, 61), (33, 3), {"strides": [2], "pads": [1, 1]}),
     "stem": ("winograd5", (2, 3, 23, 18), (19, 7, 7), HALVING | {"pads": [3] * 4}),
     "uneven stem": ("winograd3", (1, 5, 16, 21), (8, 7, 6), HALVING | {"pads": [0, 2, 5, 0]}),
 }

@@ -1,4 +1,4 @@
-"""Restate a float32 convolution of images as `ops.winograd` computes it, at each tile size that suits."""
+"""Restate a float32 convolution as `ops.winograd` computes it, at each tile size that suits."""
 
 import functools
 import math
@@ -43,13 +43,17 @@ def filtered(conv: Node, any_window: bool, pairs: bool) -> Iterator[Restated]:
         return
     if (
         weights.dtype != np.float32
-        or weights.ndim != 4
+        or weights.ndim not in (3, 4)
         or {*conv.attrs["dilations"], conv.attrs.get("groups", 1)} != {1}
     ):
         return
     before, strides = [], tuple(conv.attrs["strides"])
     if not any_window and (weights.shape[2:], strides) != ((3, 3), (1, 1)):
         return
+    if weights.ndim == 3:  # a sequence is an image of one row
+        weights, strides = weights[:, :, None], (1, *strides)
+        widened = conv.inputs[0], Value.of(weights, conv.inputs[1].name)
+        conv = replace(conv, inputs=widened, attrs={"pads": ((0, 0), *conv.attrs["pads"])})
     if weights.shape[1] < FEWEST_CHANNELS and strides == (2, 2) and min(weights.shape[2:]) > 4:
         if symbols(*conv.inputs[0].shape[2:]):
             return
@@ -82,7 +86,7 @@ def _tiles(shape: tuple[int, ...], strides: tuple[int, ...]) -> dict[int, int]:
         return {}
     found = {}
     for tile in [2, 4] if max(strides) > 1 else [points + 1 - longest for points in (4, 6, 8)]:
-        growth = math.prod(((tile - 1) * stride + taps) / taps for taps, stride in axes)
+        growth = math.prod(((tile - 1) * stride + taps) / taps for taps, stride in axes if taps > 1)
         if 2 <= tile <= MOST_POINTS + 1 - longest and (
             growth < _MOST_GROWTH or growth * math.prod(shape) < _SMALL
         ):

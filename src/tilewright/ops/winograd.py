@@ -1,4 +1,4 @@
-"""Convolution of images by Winograd's minimal filtering.
+"""Convolution of images and of sequences by Winograd's minimal filtering.
 
 For a 3x3 window, a tile of m x m outputs takes (m + 2)² products for each channel, where the direct form
 takes 9m². The rounding error is a few times larger, and a NaN or an infinity spreads over its whole tile.
@@ -47,7 +47,7 @@ def paired_winograd_conv(
     """With the products summed in pairs. All of a tile's points are scaled alike, as its largest input is."""
     tiling, b = Tiling(x, pads, *filterings(tile, taps, strides)), Balanced(*weights)
     down, across, channels = tiling.down, tiling.across, known(b.term_units.shape[0])
-    gain = math.prod(math.hypot(*map(float, f.b_t[1])) for f in (down, across))
+    gain = math.prod(math.hypot(*map(float, f.b_t[0])) for f in (down, across))
     gain = 2.0 ** math.floor(math.log2(gain))
 
     def exponent(t: Term) -> Term:
@@ -74,7 +74,9 @@ def space_to_phases(x: Tensor, *, stride: int) -> Tensor:
 
 
 def filterings(tile: int, taps: Pair, strides: Pair) -> tuple[Filtering, Filtering]:
-    return filtering(tile, taps[0], strides[0]), filtering(tile, taps[1], strides[1])
+    """Along an axis with one tap there is nothing to save, so a tile is one pixel."""
+    down, across = (filtering(tile if n > 1 else 1, n, stride) for n, stride in zip(taps, strides))
+    return down, across
 
 
 def evened(f: Filtering) -> tuple[Filtering, list[float]]:
@@ -99,7 +101,10 @@ def transformed_weights(weights: Tensor, axes: Sequence[Filtering], working: str
 
 @dataclass(frozen=True)
 class Tiling:
-    """A convolution's output cut into tiles. Each transform is two stages, one for each spatial axis."""
+    """A convolution's output cut into tiles. Each transform is two stages, one for each spatial axis.
+
+    An `x` with one spatial axis counts as an image of one row.
+    """
 
     x: Tensor
     pads: Sequence[Pair]
@@ -109,12 +114,12 @@ class Tiling:
 
     @property
     def sizes(self) -> list[Size]:
-        axes = zip(self.x.shape[2:], self.pads, (self.down, self.across))
+        axes = zip((1, *self.x.shape[2:])[-2:], self.pads, (self.down, self.across))
         return [(n + sum(pad) - f.taps) // f.stride + 1 for n, pad, f in axes]
 
     @property
     def grid(self) -> list[Size]:
-        return [ceil_div(n, self.down.tile) for n in self.sizes]
+        return [ceil_div(n, f.tile) for n, f in zip(self.sizes, (self.down, self.across))]
 
     @property
     def count(self) -> Size:
@@ -122,10 +127,10 @@ class Tiling:
 
     def pixel(self, t: Term, c: Term, i: Term | int, j: Term) -> Term:
         """One of a tile's inputs."""
-        (rows, columns), tile = self.grid, self.down.tile
-        top = t // columns % rows * (tile * self.down.stride) - self.pads[0][0]
-        left = t % columns * (tile * self.across.stride) - self.pads[1][0]
-        return self.x.padded([t // (rows * columns), c, top + i, left + j], self.fill)
+        rows, columns = self.grid
+        top = t // columns % rows * (self.down.tile * self.down.stride) - self.pads[0][0]
+        left = t % columns * (self.across.tile * self.across.stride) - self.pads[1][0]
+        return self.x.padded([t // (rows * columns), c, *(top + i, left + j)[4 - self.x.rank :]], self.fill)
 
     def spectrum(self, channels: Size, prepare: Callable[[Term, Term, Term], Term]) -> Tensor:
         """(point down, point across, tile, channel), of prepare(pixel, tile, channel)."""
@@ -143,18 +148,20 @@ class Tiling:
         return te.compute(columns.shape, point, "spectrum")
 
     def image(self, products: Tensor, finish: Callable[[Term], Term]) -> Tensor:
-        tile, grid = self.down.tile, self.grid
+        height, width, grid = self.down.tile, self.across.tile, self.grid
 
         def row(i: Term, b: Term, t: Term, k: Term) -> Term:
             return te.mux(i, transform(self.down.a_t, [products[a, b, t, k] for a in range(self.down.side)]))
 
-        def pixel(n: Term, k: Term, y: Term, x: Term) -> Term:
-            t = (n * grid[0] + y // tile) * grid[1] + x // tile
-            points = [rows[y % tile, b, t, k] for b in range(self.across.side)]
-            return finish(te.mux(x % tile, transform(self.across.a_t, points)))
+        def pixel(n: Term, k: Term, *at: Term) -> Term:
+            y, x = (te.const(0, "int64"), *at)[-2:]
+            t = (n * grid[0] + y // height) * grid[1] + x // width
+            points = [rows[y % height, b, t, k] for b in range(self.across.side)]
+            return finish(te.mux(x % width, transform(self.across.a_t, points)))
 
-        rows = te.compute((tile, *products.shape[1:]), row, "rows")
-        return te.compute((self.x.shape[0], products.shape[3], *self.sizes), pixel, "conv")
+        rows, skipped = te.compute((height, *products.shape[1:]), row, "rows"), 4 - self.x.rank
+        shape = (self.x.shape[0], products.shape[3], *self.sizes[skipped:])
+        return te.compute(shape, pixel, "conv", ["n", "k", *"yx"[skipped:]])
 
 
 def transformed_conv(tiling: Tiling, weights: Tensor, sums: str, finish: Callable[[Term], Term]) -> Tensor:

@@ -16,6 +16,7 @@ from tilewright.ir.choose import Choices
 from tilewright.ir.expr import Op, itemsize
 from tilewright.ir.index import Index
 from tilewright.ir.layout import Layout
+from tilewright.ir.node import walk
 from tilewright.ir.stage import Stage, contraction_operands
 from tilewright.schedule import Schedule
 from tilewright.spaces import machine
@@ -36,6 +37,11 @@ def is_transform(stage: Stage) -> bool:
     return isinstance(stage.values[0], Op) and stage.values[0].name == "mux"
 
 
+def _sums_rows(stage: Stage) -> bool:
+    """Whether it is the stage that paired products need beside the chain."""
+    return stage.reduction is not None and len(stage.axes) == 3
+
+
 class Chain(NamedTuple):
     """Winograd's stages. All but the last have the axes (point down, point across, tile, channel)."""
 
@@ -51,14 +57,14 @@ class Chain(NamedTuple):
         for first in plan.nests:
             chain = [first]
             while len(chain) < 5:
-                users = [x for x in plan.consumers(chain[-1]) if len(plan.nests[x].stage.axes) > 3]
+                users = [x for x in plan.consumers(chain[-1]) if not _sums_rows(plan.nests[x].stage)]
                 if len(users) != 1:
                     break
                 chain += users
             stages = [plan.nests[name].stage for name in chain]
             if (
                 len(chain) == 5
-                and all(len(stage.axes) == 4 for stage in stages)
+                and [len(stage.axes) for stage in stages] in ([4, 4, 4, 4, 4], [4, 4, 4, 4, 3])
                 and all(is_transform(stages[i]) for i in (0, 1, 3))
                 and (
                     (
@@ -108,13 +114,13 @@ class WinogradSpace:
         vectors, height, block, shared, parts = (
             int(choices[name]) for name in ("vectors", "rows", "block", "shared", "parts")
         )
-        side, width = self._shape(self.chain.rows)[0], vectors * LANES
-        n, k, y, x = s.plan.nests[out].order
-        (down, i), (across, j) = s.split(out, y, side), s.split(out, x, side, tail="mask")
+        width, (n, k, *pixels) = vectors * LANES, s.plan.nests[out].order
+        down, i = zip(s.split(out, pixels[0], self._tile[0])) if pixels[1:] else ((), ())
+        across, j = s.split(out, pixels[-1], self._tile[1], tail="mask")
         panels, panel = s.split(out, k, width)
         vector, lane = s.split(out, panel, LANES, tail="mask")
-        s.reorder(out, n, down, across, panels, vector, i, j, lane)
-        blocks, tile = s.split(out, s.fuse(out, n, down, across), block * height)
+        s.reorder(out, n, *down, across, panels, vector, *i, j, lane)
+        blocks, tile = s.split(out, s.fuse(out, n, *down, across), block * height)
         s.reorder(out, panels, vector, tile)
         if shared:  # the whole input is transformed first, so that threads can share a block by panels
             blocks = panels = s.fuse(out, blocks, panels)
@@ -257,11 +263,16 @@ class WinogradSpace:
     def _measures(self) -> tuple[int, float, int, int, int]:
         """A tile's points and their mean side, the channels in, the vectors out, and a tile's outputs."""
         down, across, _, channels = self._shape(self.chain.spectrum)
-        vectors, tile = (
-            math.ceil(self._shape(self.chain.products)[3] / LANES),
-            self._shape(self.chain.rows)[0],
-        )
-        return down * across, min((down + across) / 2, tile + 3), channels, vectors, tile * tile
+        vectors = math.ceil(self._shape(self.chain.products)[3] / LANES)
+        side = min((down + across) / 2, max(self._tile) + 3)
+        return down * across, side, channels, vectors, math.prod(self._tile)
+
+    @cached_property
+    def _tile(self) -> tuple[int, int]:
+        """Its outputs down and across."""
+        values = walk(self.s.plan.nests[self.chain.output].stage.values)
+        across = next((len(x.args) - 1 for x in values if isinstance(x, Op) and x.name == "mux"), 1)
+        return self._shape(self.chain.rows)[0], across
 
     @cached_property
     def _pairs(self) -> Pairs | None:
