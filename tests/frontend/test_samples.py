@@ -34,6 +34,12 @@ def test_what_is_given_sets_the_sizes_of_the_rest():
     assert feeds["ids"] is ids and feeds["kinds"].shape == (3, 5) and feeds["keys"].shape == (3, 7, 8)
 
 
+def test_values_take_the_inputs_types():
+    assert sample_inputs(language_model(), {}, values={"keys": [[[1] * 8]]})["keys"].dtype == np.float32
+    with pytest.raises(InputError, match="does not suit the input 'count'"):
+        sample_inputs(language_model(), {}, values={"count": "many"})
+
+
 def test_a_misspelt_input_gets_near_matches():
     with pytest.raises(InputError, match="Did you mean 'ids'"):
         sample_inputs(language_model(), {"idz": np.zeros((1, 1), np.int64)})

@@ -120,6 +120,16 @@ def test_open_sizes_are_stated_and_inputs_fix_them():
     assert "rows float32[5, 3]" in text and "made up" not in text and "open sizes" not in text
 
 
+def test_an_input_that_sets_a_rank_must_be_given(capsys):
+    b = Builder()
+    model = b.model(b.node("Squeeze", b.node("Relu", b.input(randn(1, 4, 1))), b.input([0], "axes")))
+    onnx.save(model, "net.onnx")
+    assert main(["report", "net.onnx"]) == 1 and '--input-values "axes:..."' in capsys.readouterr().err
+    assert "Time in kernels" in words(report(model, "--input-values", "axes:[2]"))
+    np.savez("in.npz", axes=[0])
+    assert "compiled for exactly the inputs below" in words(report(model, "-i", "in.npz"))
+
+
 def test_a_run_that_fails_gives_its_reason():
     np.savez("in.npz", ids=[0, 1, 99])
     assert re.search(r"The model was not run.{0,80}lookup", words(report(embedding()[0], "-i", "in.npz")))

@@ -68,8 +68,7 @@ def bench(
     threads = device.threads if isinstance(device, Cpu) else threads or available_threads()
     proto = read_model(path)
     described, constants = describe_model(proto), options.input_values or {}
-    values = {x.name: np.asarray(constants[x.name], x.dtype) for x in described.inputs if x.name in constants}
-    feeds = sample_inputs(proto, {**given, **values}, options.input_shapes)
+    feeds = sample_inputs(proto, given, options.input_shapes, options.input_values)
     shapes = {**{name: x.shape for name, x in given.items()}, **(options.input_shapes or {})}
     say("Compiling...")
     model = driver.compile(path, target=device, **{**vars(options), "input_shapes": shapes})

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from tilewright.errors import InputError
 from tilewright.frontend.description import Port, describe_model
 from tilewright.frontend.input_shapes import Dims, resolve_shapes
 from tilewright.frontend.tensors import supported_type
@@ -28,10 +29,14 @@ _EARLIER_TOKENS = re.compile(r"(past|cache)\w*", re.IGNORECASE)
 
 
 def sample_inputs(
-    model: onnx.ModelProto, given: Mapping[str, NDArray[Any]], shapes: Mapping[str, Dims] | None = None
+    model: onnx.ModelProto,
+    given: Mapping[str, NDArray[Any]],
+    shapes: Mapping[str, Dims] | None = None,
+    values: Mapping[str, ArrayLike] | None = None,
 ) -> dict[str, NDArray[Any]]:
-    """All of the model's inputs: those `given`, and the rest in `shapes` or at typical sizes."""
-    ports, rng = describe_model(model).inputs, np.random.default_rng(0)
+    """All of the model's inputs: the `values` in its types, those `given`, and the rest made up."""
+    ports, rng, values = describe_model(model).inputs, np.random.default_rng(0), values or {}
+    given = {**given, **{port.name: _typed(port, values[port.name]) for port in ports if port.name in values}}
     known = resolve_shapes(ports, {**{name: x.shape for name, x in given.items()}, **(shapes or {})})
     return {
         port.name: given[port.name]
@@ -39,6 +44,13 @@ def sample_inputs(
         else _filled(port, tuple(map(_size, known[port.name])), model.graph, rng)
         for port in ports
     }
+
+
+def _typed(port: Port, value: ArrayLike) -> NDArray[Any]:
+    try:
+        return np.asarray(value, port.dtype)
+    except (ValueError, TypeError, OverflowError):
+        raise InputError(f"the value {value!r} does not suit the input {port}.") from None
 
 
 def _size(n: Size) -> int:

@@ -85,10 +85,8 @@ def examine(
     say: Callable[[str], object],
 ) -> Findings:
     """The inputs that are `given` fix their sizes, and the others are made up."""
-    proto, constants = read_model(model), options.input_values or {}
-    described = describe_model(proto)
-    values = {x.name: np.asarray(constants[x.name], x.dtype) for x in described.inputs if x.name in constants}
-    samples = sample_inputs(proto, {**given, **values}, options.input_shapes)
+    proto = read_model(model)
+    samples = sample_inputs(proto, given, options.input_shapes, options.input_values)
     shapes = {**{name: x.shape for name, x in given.items()}, **(options.input_shapes or {})}
     say("Compiling...")
     parts, steps, fixed_because = _lowered(
@@ -117,7 +115,7 @@ def examine(
     was_busy = others > max(available_threads() - device.threads, 0.25) * (time.perf_counter() - start)
     here = parse_target("cpu", min(device.threads, available_threads())) if isinstance(device, Cpu) else None
     return Findings(
-        described,
+        describe_model(proto),
         device,
         program,
         *_measured(kernels, profiles, here if isinstance(here, Cpu) else None),
