@@ -135,6 +135,13 @@ def test_a_run_that_fails_gives_its_reason():
     assert re.search(r"The model was not run.{0,80}lookup", words(report(embedding()[0], "-i", "in.npz")))
 
 
+def test_a_join_that_needs_no_kernel_says_so():
+    b = Builder()
+    x = b.input(randn(1, 16, 8, 8))
+    joined = b.node("Concat", *(b.node("Conv", x, randn(16, 16, 1, 1)) for _ in range(2)), axis=1)
+    assert words(report(b.model(b.node("Conv", joined, randn(16, 32, 1, 1))))).count("never called") == 1
+
+
 def test_a_model_that_computes_nothing_has_a_page():
     b = Builder()
     text = words(report(b.model(b.node("Identity", b.input(np.zeros((0, 3), "float32"))))))

@@ -188,10 +188,10 @@ def _kind(group: Group) -> str:
     if group.anchor:
         return "attention" if group.chained else group.anchor.op.__name__
     working = {node: traits for node in group.nodes if not (traits := traits_of(node)).moves}
-    main = {node.op.__name__ for node, x in working.items() if x.reduces or x.opaque or not x.row_aligned}
+    main = [node.op.__name__ for node, x in working.items() if x.reduces or x.opaque or not x.row_aligned]
     if len(main) > 1 and any(x.reduces for x in working.values()):
         return "row reductions"
-    return main.pop() if len(main) == 1 else "elementwise" if working else "copy"
+    return main[0] if len(set(main)) == 1 else "elementwise" if working else "copy"
 
 
 def _at(n: Size, sizes: Mapping[Var, int]) -> int:

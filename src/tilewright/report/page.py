@@ -64,6 +64,7 @@ def render(findings: Findings, title: str, records_name: str | None = None) -> s
         memory=memory_of(findings, costs.colours),
         code_bytes=sum(map(len, code)),
         firsts=firsts,
+        called={item for items in findings.plan.touches for item in items},
         listings=_listings(costs.dearest_first),
     )
 
