@@ -10,6 +10,12 @@ def private_cache(tmp_path_factory):
     os.environ["TILEWRIGHT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def no_progress_lines(monkeypatch):
+    """What a command prints must not depend on how busy the machine is."""
+    monkeypatch.setattr("tilewright.cli.progress.PATIENCE", float("inf"))
+
+
 def pytest_configure(config):
     """OpenCL reads these as it loads, which may be while tests are collected."""
     folder = tempfile.TemporaryDirectory(prefix="tilewright-pocl-", ignore_cleanup_errors=True)

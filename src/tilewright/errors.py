@@ -46,3 +46,8 @@ class ScheduleError(Error):
 
 class TuningError(Error):
     """Tuning could not measure anything, or its records cannot be read or written."""
+
+
+def printable(text: object) -> str:
+    """A name from a file, fit for a message: it cannot start a line, or steer a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))

@@ -39,22 +39,6 @@ def folder(tmp_path, monkeypatch, compiled):
     compiled.save("built.tw")
 
 
-@pytest.fixture
-def cli(capsys):
-    """Runs a command, checks its status, and returns what it printed: the errors, if it must fail."""
-
-    def cli(command, status=0):
-        try:
-            got = main(shlex.split(command))
-        except SystemExit as stop:
-            got = stop.code
-        printed = capsys.readouterr()
-        assert got == status, printed.err
-        return printed.err if status else printed.out
-
-    return cli
-
-
 def saved(path):
     with np.load(path) as archive:
         assert archive.files == [f"output_{n}" for n in range(len(archive.files))]
@@ -230,7 +214,7 @@ def test_a_bad_model_file_is_one_message_and_leaves_nothing_behind(cli, verb, na
         ("run built.tw -i gone.npz", "gone.npz"),
         ("run built.tw -i net.onnx", "not an .npz"),
         ("run built.tw -i objects.npz", "plain arrays"),
-        ("run built.tw -i name.npz", "did you mean 'image'"),
+        ("run built.tw -i name.npz", "Did you mean 'image'"),
         ("run net.onnx -i name.npz", "Did you mean 'image'"),
         ("run built.tw -i shape.npz", r"shape \[3\]"),
         ("run built.tw -i type.npz", "type float64"),

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from host_targets import FOREIGN
@@ -78,3 +81,19 @@ def test_a_folder_that_cannot_be_written_only_costs_time(folder, misses):
     compile_and_check()
     compile_and_check()
     assert len(misses) == 2
+
+
+def test_processes_that_share_a_cache_while_it_is_damaged_each_get_what_they_asked_for(folder):
+    script = """
+import random, sys
+from tilewright.codegen.cache import _folder, cached
+rng = random.Random(sys.argv[1])
+for _ in range(300):
+    image = (name := rng.choice("abc")).encode() * 100_000
+    assert cached(name, lambda: image) == image
+    with open(_folder() / name, "r+b") as entry:
+        rng.choice([entry.truncate, entry.seek, lambda at: entry.write(b"z" * at)])(rng.randrange(1000))
+"""
+    sharers = [subprocess.Popen([sys.executable, "-c", script, seed]) for seed in "12"]
+    assert [sharer.wait() for sharer in sharers] == [0, 0]
+    assert sorted(path.name for path in entries(folder)) == ["a", "b", "c"]

@@ -18,8 +18,9 @@ from small_models import assert_right, convolution
 
 import tilewright as tw
 from tilewright.cli import main
+from tilewright.limits import RECORD_BYTES
 from tilewright.tuning.record_files import merge_files, prune_file
-from tilewright.tuning.records import LONGEST_LINE, Record, append_records, read_records
+from tilewright.tuning.records import Record, append_records, read_records
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -80,7 +81,7 @@ def test_marks_of_other_editors_and_tools_are_accepted(path):
             line(time="now"),
             line(version=0),
         ),
-        line(task="x" * LONGEST_LINE),
+        line(task="x" * RECORD_BYTES),
     ],
     ids=lambda bad: None if len(bad) < 20 else "line",
 )
@@ -92,7 +93,7 @@ def test_a_bad_line_is_skipped_by_its_number_and_the_next_record_is_whole(path, 
 
 
 def test_a_line_of_the_longest_length_is_a_record_and_a_longer_one_is_never_written(path):
-    longest = replace(ONE, task="x" * (LONGEST_LINE - len(line(task=""))))
+    longest = replace(ONE, task="x" * (RECORD_BYTES - len(line(task=""))))
     append_records(path, [longest])
     with pytest.raises(tw.TuningError, match="longer than 1,048,576 bytes"):
         append_records(path, [replace(longest, task=longest.task + "x")])
@@ -101,13 +102,13 @@ def test_a_line_of_the_longest_length_is_a_record_and_a_longer_one_is_never_writ
 
 def test_an_endless_line_is_never_held_in_memory(path):
     path.write_bytes(line() + b"\n")
-    os.truncate(path, 64 * LONGEST_LINE)
+    os.truncate(path, 64 * RECORD_BYTES)
     tracemalloc.start()
     with pytest.warns(UserWarning, match="not records: 2$"):
         assert read_records(path) == [ONE]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 8 * LONGEST_LINE
+    assert peak < 8 * RECORD_BYTES
 
 
 def test_a_file_that_holds_only_torn_first_lines_can_be_resumed(path):
@@ -184,7 +185,7 @@ def test_a_writer_that_waited_for_a_rewrite_appends_to_the_new_file(path, monkey
 
 
 def test_pruning_keeps_the_best_of_each_algorithm_and_whatever_a_newer_release_wrote(path):
-    winograd, endless = {"algorithm": "winograd4"}, NEWER[:-1] + b" " * 3 * LONGEST_LINE + b"}"
+    winograd, endless = {"algorithm": "winograd4"}, NEWER[:-1] + b" " * 3 * RECORD_BYTES + b"}"
     kept = [NEWER, endless, b'{"a": 1, "version": 2}', line(seconds=1e-3, colour="blue")]
     kept += [line(choices=winograd, seconds=5e-4), line(threads=1), line(device="cuda/sm_75/40 units")]
     dropped = [line(), line(seconds=1e-9, checked=False), line(seconds=None, failure="hang", checked=False)]
@@ -222,7 +223,7 @@ def test_show_gives_each_tasks_best_and_its_failures_by_device(path, capsys):
     )
     assert main(["records", "show", "records.jsonl"]) == 0
     assert [" ".join(row.split()) for row in capsys.readouterr().out.splitlines()] == [
-        *("cuda/sm_75/40 units", "records best (us) task", r"1 - 'odd\x1b[2J\ud800' at sizes 4, 5"),
+        *("cuda/sm_75/40 units", "records best (us) task", r"1 - odd\x1b[2J\ud800 at sizes 4, 5"),
         *("failed: 1 crash", "x86_64/haswell/avx2 at 2 threads", "records best (us) task"),
         *("4 2000.000 matmul()", "algorithm=direct rows=6", "failed: 1 crash"),
     ]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from tilewright.activity import announce, counted
 from tilewright.assemble.constants import pack_constants, plain_bytes, specs_of, stored_bytes
 from tilewright.assemble.cpu_host import CpuHost
 from tilewright.assemble.entry import Entry
@@ -32,8 +33,9 @@ def link_for_cpu(
         packing = packer.submit(pack_constants, steps)
         every = (*steps, *shortcuts.values())
         codes = {step: step.kernel.code for step in every if isinstance(step.kernel.code, CpuCode)}
-        objects = list(dict(code.object for code in codes.values()).values())
+        objects = list(dict(code.object for code in counted(codes.values(), "compiling kernels")).values())
     weights, packed = packing.result()
+    announce("linking")
     tensors = [*graph.inputs, *(value for _, value in graph.outputs)]
     given = {*graph.inputs, *(value for value in tensors if not symbols(*value.shape))}
     elsewhere = {*given, *slices}

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 
 import numpy as np
 
+from tilewright.activity import counted
 from tilewright.assemble import link
 from tilewright.assemble.steps import Decision, Lowered, lower_model
 from tilewright.graph.group import Group
@@ -22,7 +23,7 @@ from tilewright.tuning.task import Task
 
 def decide(tasks: Sequence[ModelTask], wanted: Mapping[Task, Choices | None]) -> dict[Group, Decision]:
     found: dict[Group, Decision] = {}
-    for task in tasks:
+    for task in counted(tasks, "choosing schedules"):
         choices = pick(task.candidates, chooser := Chooser(wanted.get(task) or {}))
         # A record of the default gives just what no record does.
         found |= dict.fromkeys(task.groups, Decision(choices, measured=choices != task.candidates[0].choices))

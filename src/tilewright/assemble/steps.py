@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from tilewright.activity import counted
 from tilewright.codegen import GpuCode, KernelCode, standalone
 from tilewright.graph.algorithms import DIRECT, algorithms
 from tilewright.graph.graph import Value
@@ -78,7 +79,8 @@ def lower_model(
     kernels = {} if kept is None else kept
     keys: dict[Group, Hashable] = {}
     with ThreadPoolExecutor(available_threads()) as compilers:  # a vendor's compiler works without the GIL
-        for group, decision in sorted(chosen, key=lambda pair: not _tied(pair[0], layouts)):
+        tied_first = sorted(chosen, key=lambda pair: not _tied(pair[0], layouts))
+        for group, decision in counted(tied_first, "generating kernels"):
             keys[group] = key = group.signature(layouts), tuple(decision.choices.items())
             if key not in kernels:
                 lowered = Lowered.of(group.kernel(layouts), device, decision.choices)

@@ -1,20 +1,17 @@
 """`tilewright bench`."""
 
 import argparse
-import json
-import math
 import sys
 from collections.abc import Container, Iterator
 
 from tilewright.bench.job import OURS, Outcome, bench
 from tilewright.bench.peers import TITLES, installed
-from tilewright.cli.files import read_arrays
+from tilewright.cli.arrays import given_inputs
 from tilewright.cli.options import options_of
+from tilewright.cli.printing import print_json
 from tilewright.errors import Error, InputError
 from tilewright.runtime.twfile import is_tw_file
 from tilewright.target import Cpu, Device, parse_target
-
-_JSON_VERSION = 1
 
 
 def execute(args: argparse.Namespace) -> None:
@@ -22,7 +19,7 @@ def execute(args: argparse.Namespace) -> None:
         raise InputError(
             f"{args.model!r} is already compiled, and the peers cannot read it. Give the ONNX file."
         )
-    device, given = parse_target(args.target, args.threads), read_arrays(args.inputs) if args.inputs else {}
+    device, given = parse_target(args.target, args.threads), given_inputs(args)
     outcome = bench(
         args.model,
         device,
@@ -36,7 +33,7 @@ def execute(args: argparse.Namespace) -> None:
     )
     known = {*given, *(args.input_values or ())}
     if args.json:
-        print(json.dumps(_as_json(outcome, device, known), indent=1, allow_nan=False))
+        print_json(_as_json(outcome, device, known))
     else:
         print(*_lines(outcome, device, known, tuned=bool(args.tuning_records)), sep="\n")
     if not outcome.agrees:
@@ -78,7 +75,6 @@ def _as_json(outcome: Outcome, device: Device, given: Container[str]) -> dict[st
         return {"median_ms": times["median_ms"], "min_ms": times["min_ms"], "rounds_ms": times["rounds_ms"]}
 
     return {
-        "version": _JSON_VERSION,
         "device": device.device,
         "threads": outcome.threads,
         "inputs": {
@@ -91,7 +87,7 @@ def _as_json(outcome: Outcome, device: Device, given: Container[str]) -> dict[st
                 "version": outcome.versions[name],
                 **timed(name),
                 "speedup": outcome.speedups[name],
-                "difference": error if math.isfinite(error) else None,
+                "difference": error,
             }
             for name, error in outcome.errors.items()
         },

@@ -7,6 +7,7 @@ from contextlib import closing
 from tilewright.cli.files import output_path
 from tilewright.cli.flags import is_remote
 from tilewright.cli.options import options_of
+from tilewright.cli.printing import print_json, tensors_json
 from tilewright.driver import compile_program
 from tilewright.runtime import write_program
 from tilewright.target import Device, parse_target
@@ -15,11 +16,23 @@ from tilewright.tuning.records import identity
 
 def execute(args: argparse.Namespace) -> None:
     path = output_path(args.output, ".tw", args.model, args.tuning_records)
-    device = device_of(args)
-    write_program(compile_program(args.model, device, options_of(args), report=print), path)
-    where = identity(device.device, device.threads)
-    state = "" if args.tuning_records else ", untuned"
-    print(f"Wrote {path} ({os.path.getsize(path) / 1e6:.1f} MB) for {where}{state}.")
+    device, coverage = device_of(args), list[str]()
+    write_program(program := compile_program(args.model, device, options_of(args), coverage.append), path)
+    if args.json:
+        print_json(
+            {
+                "output": path,
+                "bytes": os.path.getsize(path),
+                "device": device.device,
+                "threads": device.threads,
+                "inputs": tensors_json(program.inputs),
+                "outputs": tensors_json(program.outputs),
+                "coverage": "\n".join(coverage) or None,
+            }
+        )
+        return
+    where = identity(device.device, device.threads) + ("" if args.tuning_records else ", untuned")
+    print(*coverage, f"Wrote {path} ({os.path.getsize(path) / 1e6:.1f} MB) for {where}.", sep="\n")
 
 
 def device_of(args: argparse.Namespace) -> Device:

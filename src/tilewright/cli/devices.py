@@ -1,9 +1,12 @@
 """`tilewright devices`."""
 
 import argparse
+import itertools
 import textwrap
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
+from tilewright.cli.printing import print_json
 from tilewright.codegen.gpu.toolchain import compile_source
 from tilewright.errors import Error
 from tilewright.runtime.gpu import find_devices
@@ -13,35 +16,64 @@ from tilewright.target.known_gpus import ARCHITECTURES
 from tilewright.target.options import GPU_KINDS
 
 
+@dataclass
+class _BackEnd:
+    kind: str
+    devices: dict[str, Device] = field(default_factory=dict)  # by the target that names each
+    compiles_for: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    def add(self, target: str) -> "_BackEnd":
+        try:
+            self.devices[target] = parse_target(target)
+        except Error as error:
+            self.problems.append(f"Cannot use {target!r}: {error}")
+        return self
+
+
 def execute(args: argparse.Namespace) -> None:
-    print("cpu", *_indented(_described("cpu")), sep="\n")
-    for kind in GPU_KINDS:
-        print(kind, *_indented(_back_end(kind)), sep="\n", flush=True)
+    back_ends = itertools.chain([_BackEnd("cpu").add("cpu")], map(_back_end, GPU_KINDS))
+    if args.json:
+        print_json({"back_ends": [_as_json(found) for found in back_ends]})
+    else:
+        for found in back_ends:
+            print(found.kind, *_indented(_described(found)), sep="\n", flush=True)
 
 
-def _back_end(kind: GpuKind) -> Iterator[str]:
+def _back_end(kind: GpuKind) -> _BackEnd:
+    found = _BackEnd(kind)
     try:
         for index in range(len(find_devices(kind))):
-            yield from _described(f"{kind} -device-index={index}" if index else kind)
+            found.add(f"{kind} -device-index={index}" if index else kind)
     except Error as error:
-        yield f"Cannot run: {error}"
+        found.problems.append(f"Cannot run: {error}")
     if kind in ARCHITECTURES:
         try:
             compile_source("", next(iter(ARCHITECTURES[kind].values())))
-            yield f"Compiles for: {', '.join(ARCHITECTURES[kind])}"
+            found.compiles_for = list(ARCHITECTURES[kind])
         except Error as error:
-            yield f"Cannot compile: {error}"
+            found.problems.append(f"Cannot compile: {error}")
+    return found
 
 
-def _described(target: str) -> Iterator[str]:
-    try:
-        device = parse_target(target)
-    except Error as error:
-        yield f"Cannot use {target!r}: {error}"
-    else:
-        title = f"{device.name} {device.arch}".strip() if isinstance(device, Gpu) else device.device
-        yield f"--target {target!r}: {title}"
-        yield _limits(device)
+def _as_json(found: _BackEnd) -> dict[str, object]:
+    devices = [
+        {"target": target, "name": _title(x), "units": x.units if isinstance(x, Gpu) else x.threads}
+        for target, x in found.devices.items()
+    ]
+    return vars(found) | {"devices": devices}
+
+
+def _described(found: _BackEnd) -> Iterator[str]:
+    for target, device in found.devices.items():
+        yield from (f"--target {target!r}: {_title(device)}", _limits(device))
+    yield from found.problems
+    if found.compiles_for:
+        yield f"Compiles for: {', '.join(found.compiles_for)}"
+
+
+def _title(device: Device) -> str:
+    return f"{device.name} {device.arch}".strip() if isinstance(device, Gpu) else device.device
 
 
 def _limits(device: Device) -> str:

@@ -3,7 +3,7 @@
 import argparse
 import math
 
-from tilewright.cli.flags import Verb, count, model_flags, seconds
+from tilewright.cli.flags import Verb, count, inputs_flag, json_flag, model_flags, seconds
 
 
 def add_evidence_verbs(verb: Verb) -> None:
@@ -37,14 +37,12 @@ def add_evidence_verbs(verb: Verb) -> None:
         metavar="X",
         help="the difference allowed, as a share of an output's largest value (default: 2e-4 for float32)",
     )
-    bench.add_argument("--json", action="store_true", help="print the result as JSON")
+    json_flag(bench)
 
 
 def _shared_flags(parser: argparse.ArgumentParser) -> None:
     model_flags(parser, "an ONNX file")
-    parser.add_argument(
-        "-i", "--inputs", metavar="FILE", help="an .npz file with inputs by name; the rest are made up"
-    )
+    inputs_flag(parser)
 
 
 def _tolerance(text: str) -> float:

@@ -1,17 +1,17 @@
 """The flags that several verbs share, and how their values are read."""
 
 import argparse
-import json
 import math
 import re
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
+from tilewright.cli.by_name import SHAPES, VALUES
 from tilewright.errors import InputError
 
 Verb: TypeAlias = Callable[[str, str, str], argparse.ArgumentParser]  # from a name, a summary and an example
 
-_ENTRY = re.compile(r"[\s,]*(.+?):\s*(\[[^\[\]]*\]|[^\s,:\[\]]+(?![^\s,]))[\s,]*")
+_BY_NAME = {"--input-shapes": SHAPES, "--input-values": VALUES}
 
 
 def model_flags(parser: argparse.ArgumentParser, what: str, records: bool = True) -> None:
@@ -19,13 +19,14 @@ def model_flags(parser: argparse.ArgumentParser, what: str, records: bool = True
     target_flags(parser)
     parser.add_argument(
         "--precision",
+        type=str.lower,
         choices=("float32", "float16"),
         default="float32",
         help="float16 stores a float32 model in half precision on a GPU, and still sums in float32",
     )
-    for flag, (example, _) in _BY_NAME.items():
+    for flag, syntax in _BY_NAME.items():
         kind = flag.removeprefix("--input-").upper()
-        parser.add_argument(flag, nargs=1, action=_AddByName, metavar=kind, help=f'as in "{example}"')
+        parser.add_argument(flag, nargs=1, action=_AddByName, metavar=kind, help=f'as in "{syntax.example}"')
     parser.add_argument(
         "--no-winograd", dest="winograd", action="store_false", help="keep convolutions direct"
     )
@@ -36,10 +37,27 @@ def model_flags(parser: argparse.ArgumentParser, what: str, records: bool = True
 def target_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target",
+        type=str.lower,
         default="cpu",
         help='cpu (the default), cuda, metal, rocm, opencl, or say "llvm -mcpu=znver3"',
     )
     parser.add_argument("--threads", type=count, metavar="N", help="threads to use (default: all available)")
+
+
+def inputs_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-i",
+        "--inputs",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="an .npz file with inputs by name, an .npy file, or NAME=FILE.npy. It may be repeated, "
+        "and the other inputs are made up",
+    )
+
+
+def json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def scheduler_flags(parser: argparse.ArgumentParser, purpose: str) -> None:
@@ -65,30 +83,11 @@ class _AddByName(argparse.Action):
     def __call__(
         self, parser: object, args: argparse.Namespace, values: Any, flag: str | None = None
     ) -> None:
-        (text,), found, position = values, dict(getattr(args, self.dest) or {}), 0
-        example, read = _BY_NAME[self.option_strings[0]]
-        while position < len(text) or not position:
-            try:
-                if not (match := _ENTRY.match(text, position)) or match[1] in found:
-                    raise ValueError
-                found[match[1]], position = read(match[2]), match.end()
-            except ValueError:
-                message = f'cannot read {text[position:]!r}. Name each input once, as in "{example}"'
-                raise argparse.ArgumentError(self, message) from None
+        try:
+            found = _BY_NAME[self.option_strings[0]].read(values[0], getattr(args, self.dest) or {})
+        except InputError as error:
+            raise argparse.ArgumentError(self, str(error)) from None
         setattr(args, self.dest, found)
-
-
-def _shape(text: str) -> tuple[int | None, ...]:
-    sizes = text[1:-1].replace(",", " ").split()
-    if text[0] != "[" or not all(n == "?" or (n.isascii() and n.isdigit()) for n in sizes):
-        raise ValueError
-    return tuple(None if n == "?" else int(n) for n in sizes)
-
-
-_BY_NAME: dict[str, tuple[str, Callable[[str], object]]] = {
-    "--input-shapes": ("a:[1,3,224,224] b:[1,?]", _shape),
-    "--input-values": ("axes:[0,2] k:5", json.loads),
-}
 
 
 def count(text: str) -> int:
@@ -99,7 +98,7 @@ def count(text: str) -> int:
 
 def device(text: str) -> tuple[str | None, int | None]:
     """A kind, an ordinal or both. `cl` is tvmc's name for OpenCL."""
-    match = re.fullmatch(r"(?:(cpu|cuda|rocm|metal|opencl|cl)(?::|$))?([0-9]+)?", text)
+    match = re.fullmatch(r"(?:(cpu|cuda|rocm|metal|opencl|cl)(?::|$))?([0-9]{1,9})?", text.lower())
     if not (match and text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a device, such as 1, cuda or cuda:1")
     return "opencl" if match[1] == "cl" else match[1], int(match[2]) if match[2] else None
@@ -107,7 +106,7 @@ def device(text: str) -> tuple[str | None, int | None]:
 
 def tasks(text: str) -> list[int] | Literal["list"]:
     """As tvmc's: numbers and inclusive ranges, or the word "list"."""
-    if text.strip() == "list":
+    if text.strip().lower() == "list":
         return "list"
     found: set[int] = set()
     for part in text.split(","):

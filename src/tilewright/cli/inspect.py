@@ -2,60 +2,109 @@
 
 import argparse
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tilewright.assemble import Lowered
 from tilewright.cli.files import is_compiled
 from tilewright.cli.options import options_of
+from tilewright.cli.printing import print_json, tensors_json
 from tilewright.driver import lower_source
-from tilewright.errors import InputError, OpenInputsError, UnsupportedError
+from tilewright.errors import InputError, OpenInputsError, UnsupportedError, printable
 from tilewright.frontend import ModelDescription, describe_model, import_model, read_model
 from tilewright.ir.expr import DTYPES, TINY
-from tilewright.runtime import read_program
+from tilewright.runtime import Program, read_program
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.target import parse_target
 
 
 def execute(args: argparse.Namespace) -> None:
-    lines = _compiled(args.model) if is_compiled(args) else _form(args) if args.show else _onnx(args)
-    for line in lines:
-        print(line)
+    lines: Iterable[str]
+    if is_compiled(args):
+        program = read_program(args.model)
+        fields, lines = _compiled_json(program), _compiled(program)
+    elif not args.show:
+        fields, lines = _onnx(args)
+    elif args.json:
+        raise InputError("--show prints text for people, and has no JSON form. Leave out --json.")
+    else:
+        lines = (line for text in _form(args) for line in text.split("\n"))
+    if args.json:
+        print_json(fields)
+    else:
+        for line in lines:
+            print("\t".join(map(printable, line.split("\t"))))
 
 
-def _onnx(args: argparse.Namespace) -> Iterator[str]:
+def _onnx(args: argparse.Namespace) -> tuple[dict[str, object], Iterable[str]]:
     model = describe_model(proto := read_model(args.model))
-    yield f"ONNX model, opset {model.opset}"
-    yield from ("Inputs:", *(f"  {port}" for port in model.inputs))
-    yield from ("Outputs:", *(f"  {port}" for port in model.outputs))
-    yield from (
-        "Operators:",
-        *(f"  {count:5}  {repr(name)[1:-1]}" for name, count in model.operators.items()),
-    )
-    problems = list(_unsupported(model))
+    problems, needed, verdict = list(_unsupported(model)), OpenInputsError(""), []
     try:
         if not problems:  # only converting a node shows whether its attributes and types are supported
             import_model(proto, args.input_shapes, args.input_values)
-            yield "Everything in it is supported."
+            verdict = ["Everything in it is supported."]
     except OpenInputsError as error:
-        names = ", ".join(map(repr, (*error.values, *error.shapes)))
-        yield from (f"It is compiled at first use, for {names}:", f"  {error}")
+        needed, names = error, ", ".join(map(repr, (*error.values, *error.shapes)))
+        verdict = [f"It is compiled at first use, for {names}:", *_indented(str(error).split("\n"))]
     except UnsupportedError as error:
-        problems.append(str(error))
-    if problems:
-        yield from ("Unsupported:", *(f"  {problem}" for problem in problems))
+        problems = str(error).split("\n")
+    inputs, outputs = (
+        [{"name": x.name, "dtype": x.dtype, "shape": x.dims} for x in ports]
+        for ports in (model.inputs, model.outputs)
+    )
+    fields: dict[str, object] = {
+        "format": "onnx",
+        "opset": model.opset,
+        "inputs": inputs,
+        "outputs": outputs,
+        "operators": model.operators,
+        "unsupported": problems,
+        "needs": {"values": needed.values, "shapes": needed.shapes},
+    }
+    return fields, (
+        f"ONNX model, opset {model.opset}",
+        *("Inputs:", *_indented(model.inputs), "Outputs:", *_indented(model.outputs)),
+        *("Operators:", *_indented(f"{count:5}  {name}" for name, count in model.operators.items())),
+        *(verdict or ("Unsupported:", *_indented(problems))),
+    )
+
+
+def _indented(items: Iterable[object]) -> Iterator[str]:
+    return (f"  {item}" for item in items)
 
 
 def _unsupported(model: ModelDescription) -> Iterator[str]:
     for operator in dict.fromkeys(node.operator for node in model.unsupported):
         names = [repr(node.name) for node in model.unsupported if node.operator == operator]
-        yield f"{repr(operator)[1:-1]}: {', '.join(names)}"
+        yield f"{operator}: {', '.join(names)}"
     for port in (*model.inputs, *model.outputs):
         if port.dtype not in (*DTYPES, *TINY, "undefined"):
             yield f"the type {port.dtype}, of {port.name!r}"
 
 
-def _compiled(path: str) -> Iterator[str]:
-    program = read_program(path)
+def _compiled_json(program: Program | GpuProgram) -> dict[str, object]:
+    own: dict[str, object]
+    if isinstance(program, GpuProgram):
+        own = {"kind": program.kind, "arch": program.arch}
+    else:
+        own = {
+            "kind": "cpu",
+            "arch": program.triple,
+            "features": program.features,
+            "threads": program.threads,
+        }
+    ports = {"inputs": tensors_json(program.inputs), "outputs": tensors_json(program.outputs)}
+    return {"format": "tw", **own, **ports, "bytes": _memory(program)}
+
+
+def _memory(program: Program | GpuProgram) -> dict[str, int]:
+    if isinstance(program, GpuProgram):
+        code, arena = [kernel.image for kernel in program.kernels], sum(program.temporaries)
+    else:
+        code, arena = list(program.objects), program.arena_bytes
+    return {"code": sum(map(len, code)), "weights": program.constants.size, "arena": arena}
+
+
+def _compiled(program: Program | GpuProgram) -> Iterator[str]:
     if isinstance(program, GpuProgram):
         yield f"Compiled model for {program.kind} {program.arch}".strip()
         threads = max((math.prod(kernel.threads) for kernel in program.kernels), default=0)
@@ -65,11 +114,9 @@ def _compiled(path: str) -> Iterator[str]:
             + ", float64" * program.needs_float64
         )
         yield f"Launches: {len(program.launches)}, of {len(program.kernels)} kernels"
-        code, arena = [kernel.image for kernel in program.kernels], sum(program.temporaries)
     else:
         yield f"Compiled model for {program.triple}, {program.threads} threads"
         yield f"Needs: {' '.join(program.features)}"
-        code, arena = list(program.objects), program.arena_bytes
     for title, specs in (("Inputs:", program.inputs), ("Outputs:", program.outputs)):
         yield from (
             title,
@@ -79,8 +126,7 @@ def _compiled(path: str) -> Iterator[str]:
                 if spec.name
             ),
         )
-    sizes = {"code": sum(map(len, code)), "weights": program.constants.size, "arena": arena}
-    memory = ", ".join(f"{name} {nbytes / 1e6:.2f} MB" for name, nbytes in sizes.items())
+    memory = ", ".join(f"{name} {nbytes / 1e6:.2f} MB" for name, nbytes in _memory(program).items())
     grows = any(spec.open_sizes for spec in (*program.inputs, *program.outputs))
     yield f"Memory: {memory}" + ", and more as its open sizes need" * grows
 

@@ -5,7 +5,16 @@ import argparse
 from tilewright import __version__
 from tilewright.cli.cluster_verbs import add_cluster_verbs
 from tilewright.cli.evidence_verbs import add_evidence_verbs
-from tilewright.cli.flags import count, device, model_flags, scheduler_flags, seconds, target_flags
+from tilewright.cli.flags import (
+    count,
+    device,
+    inputs_flag,
+    json_flag,
+    model_flags,
+    scheduler_flags,
+    seconds,
+    target_flags,
+)
 from tilewright.cli.tuning_verbs import add_tuning_verbs
 
 FORMS = ("graph", "kernels", "schedules", "loops", "source", "ptx", "llvm", "asm")
@@ -15,6 +24,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tilewright",
         description="Compile ONNX models into native code that is tuned for your CPU or GPU.",
+        epilog="example: tilewright tune model.onnx, and then the command that it prints",
     )
     parser.add_argument("--version", action="version", version=f"tilewright {__version__}")
     verbs = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -39,8 +49,10 @@ def build_parser() -> argparse.ArgumentParser:
 
     run = verb("run", "run a model", "run model.tw -i in.npz -o out.npz --print-time")
     model_flags(run, "an ONNX or .tw file")
-    run.add_argument("-i", "--inputs", metavar="FILE", help="an .npz file with the inputs by name")
-    run.add_argument("-o", "--outputs", metavar="FILE", help="an .npz file to write, with keys output_0, ...")
+    inputs_flag(run)
+    run.add_argument(
+        "-o", "--outputs", metavar="FILE", help="an .npz file to write, with keys output_0, ..., or an .npy"
+    )
     run.add_argument(
         "--fill-mode",
         choices=("zeros", "ones", "random"),
@@ -60,6 +72,7 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--target",
         action="append",
+        type=str.lower,
         help='cpu (the default), a GPU, c for portable source, or say "llvm -mcpu=x86-64-v3". '
         "Repeat it to carry code for several CPUs",
     )
@@ -80,6 +93,10 @@ def build_parser() -> argparse.ArgumentParser:
     demo.add_argument("--time", type=seconds, default=20.0, metavar="SECONDS", help="to tune (default: 20)")
     target_flags(demo)
 
-    verb("devices", "list what this machine can run on, and what to install for the rest", "devices")
+    devices = verb(
+        "devices", "list what this machine can run on, and what to install for the rest", "devices"
+    )
+    for scripted in (build, run, inspect, devices):
+        json_flag(scripted)
     add_cluster_verbs(verb)
     return parser

@@ -1,26 +1,38 @@
 """`tilewright run --profile`: where a model's time goes, and how far each kernel is from the roofline."""
 
-from collections.abc import Iterator, Mapping, Sequence
-
-from numpy.typing import ArrayLike
+from collections.abc import Iterator, Sequence
 
 from tilewright.report.roofline import least_time, peak_operations, reading_rate
 from tilewright.runtime import Model, Program, available_threads
-from tilewright.runtime.profile import KernelProfile, profile
+from tilewright.runtime.profile import KernelProfile
 from tilewright.target import Cpu, parse_target
 
 
-def profile_lines(model: Model, feeds: Mapping[str, ArrayLike], runs: int = 10) -> Iterator[str]:
-    kernels = profile(model, feeds, runs)
+def profile_json(model: Model, kernels: Sequence[KernelProfile]) -> list[dict[str, object]]:
+    bounds = _roofline(model, kernels)[2] if isinstance(model._program, Program) else None
+    return [
+        {
+            "number": k.number,
+            "name": k.spec.name,
+            "operators": k.spec.operators,
+            "calls": k.calls,
+            "ms": k.seconds * 1e3,
+            "operations": k.operations,
+            "weight_bytes": k.weight_bytes,
+            "other_bytes": k.other_bytes,
+            "roofline_ms": bounds[position][0] * 1e3 if bounds else None,
+        }
+        for position, k in enumerate(kernels)
+    ]
+
+
+def profile_lines(model: Model, kernels: Sequence[KernelProfile], runs: int) -> Iterator[str]:
     if not isinstance(model._program, Program):
         yield f"Kernels, each alone by the device's clock, and by the median of {runs} runs:"
         yield from _table(kernels, "", [""] * len(kernels))
         yield f"In all {sum(k.seconds for k in kernels) * 1e3:.3f} ms."
         return
-    cpu = parse_target("cpu", min(model.threads, available_threads()))
-    assert isinstance(cpu, Cpu)
-    whole, weights = sum(k.seconds for k in kernels), sum(k.weight_bytes // k.calls for k in kernels)
-    bounds = [least_time(k, cpu, weights) for k in kernels]
+    whole, (cpu, weights, bounds) = sum(k.seconds for k in kernels), _roofline(model, kernels)
     yield f"Kernels, by the median of {runs} runs on {cpu.threads} threads:"
     reached = [f"{least / k.seconds:9.0%} {limit:7}" for k, (least, limit) in zip(kernels, bounds)]
     yield from _table(kernels, f"{'of roofline':>17}", reached)
@@ -30,6 +42,14 @@ def profile_lines(model: Model, feeds: Mapping[str, ArrayLike], runs: int = 10) 
     peaks = [f"{peak_operations(cpu, kind) / 1e9:.0f} GFLOP/s in {kind}" for kind in kinds]
     rate = f"{reading_rate(cpu, weights) / 1e9:.0f} GB/s over {weights / 1e6:.1f} MB of weights"
     yield f"This machine's roofline: {', '.join([*peaks, rate])}."
+
+
+def _roofline(model: Model, kernels: Sequence[KernelProfile]) -> tuple[Cpu, int, list[tuple[float, str]]]:
+    """This machine, the bytes of weights, and each kernel's least time with what bounds it."""
+    cpu = parse_target("cpu", min(model.threads, available_threads()))
+    assert isinstance(cpu, Cpu)
+    weights = sum(k.weight_bytes // k.calls for k in kernels)
+    return cpu, weights, [least_time(k, cpu, weights) for k in kernels]
 
 
 def _table(kernels: Sequence[KernelProfile], heading: str, column: Sequence[str]) -> Iterator[str]:

@@ -5,9 +5,11 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import Any
 
 from tilewright.cli.files import output_path
-from tilewright.errors import InputError
+from tilewright.cli.printing import print_json
+from tilewright.errors import InputError, printable
 from tilewright.tuning.record_files import merge_files, prune_file, subject
 from tilewright.tuning.records import Record, identity, read_records
 
@@ -16,7 +18,10 @@ def execute(args: argparse.Namespace) -> None:
     match args.action:
         case "show":
             records = [record for path in args.files for record in read_records(path)]
-            print("\n".join(_summary(records)) or "There are no records.")
+            if args.json:
+                print_json({"tasks": tasks_json(records)})
+            else:
+                print("\n".join(map(printable, _summary(tasks_json(records)))) or "There are no records.")
         case "merge":
             added, total = merge_files(args.files, output_path(args.output, ".jsonl"))
             print(f"Added {added:,} records to {args.output}, which now has {total:,}.")
@@ -27,27 +32,33 @@ def execute(args: argparse.Namespace) -> None:
             print(f"Kept {after:,} of the {before:,} lines of {args.file}.")
 
 
-def _summary(records: Sequence[Record]) -> Iterator[str]:
-    by_subject: dict[tuple[str, int, str, tuple[int, ...]], list[Record]] = {}
+def tasks_json(records: Sequence[Record]) -> list[dict[str, Any]]:
+    """Each task's best record and its failures, by device."""
+    by_subject: dict[object, list[Record]] = {}
     for record in sorted(records, key=lambda record: (record.device, record.threads)):
         by_subject.setdefault(subject(record), []).append(record)
-    for place, tasks in groupby(by_subject.values(), key=lambda own: (own[0].device, own[0].threads)):
-        yield _printable(identity(*place))
-        yield f"{'records':>9}{'best (us)':>12}  task"
-        for own in tasks:
-            yield from _task(own)
+    return [_task(own) for own in by_subject.values()]
 
 
-def _task(own: Sequence[Record]) -> Iterator[str]:
+def _task(own: Sequence[Record]) -> dict[str, Any]:
     best = min((r for r in own if r.checked and r.seconds), key=lambda r: r.seconds or 0, default=None)
-    time = f"{best.seconds * 1e6:.3f}" if best and best.seconds else "-"
-    sizes = f" at sizes {', '.join(map(str, own[0].sizes))}" if own[0].sizes else ""
-    yield f"{len(own):9,}{time:>12}  {_printable(own[0].task)}{sizes}"
-    if best and best.choices:
-        yield " " * 25 + _printable(" ".join(f"{name}={option}" for name, option in best.choices.items()))
-    if failures := Counter(record.failure.partition(":")[0] for record in own if record.failure):
-        yield " " * 25 + _printable(f"failed: {', '.join(f'{n} {kind}' for kind, n in failures.items())}")
+    return {
+        **{name: getattr(own[0], name) for name in ("task", "device", "threads", "sizes")},
+        "records": len(own),
+        "best": best and {"ms": (best.seconds or 0) * 1e3, "choices": best.choices},
+        "failures": Counter(record.failure.partition(":")[0] for record in own if record.failure),
+    }
 
 
-def _printable(text: str) -> str:
-    return text if text.isprintable() else ascii(text)
+def _summary(tasks: Sequence[dict[str, Any]]) -> Iterator[str]:
+    for place, own in groupby(tasks, key=lambda task: (task["device"], task["threads"])):
+        yield identity(*place)
+        yield f"{'records':>9}{'best (us)':>12}  task"
+        for task in own:
+            time = f"{best['ms'] * 1e3:.3f}" if (best := task["best"]) else "-"
+            sizes = f" at sizes {', '.join(map(str, task['sizes']))}" if task["sizes"] else ""
+            yield f"{task['records']:9,}{time:>12}  {task['task']}{sizes}"
+            if best and best["choices"]:
+                yield " " * 25 + " ".join(f"{name}={option}" for name, option in best["choices"].items())
+            if failures := task["failures"]:
+                yield " " * 25 + f"failed: {', '.join(f'{n} {kind}' for kind, n in failures.items())}"

@@ -4,7 +4,8 @@ import argparse
 import os
 import sys
 
-from tilewright.cli.files import output_path, read_arrays
+from tilewright.cli.arrays import given_inputs, input_paths
+from tilewright.cli.files import output_path
 from tilewright.cli.options import options_of
 from tilewright.errors import InputError
 from tilewright.report.findings import examine
@@ -20,8 +21,8 @@ def execute(args: argparse.Namespace) -> None:
             f"{args.model!r} is already compiled, and keeps no schedules. Give the ONNX file, "
             "or time this file's kernels with `tilewright run --profile`."
         )
-    path = output_path(args.output, ".html", args.model, args.inputs, args.tuning_records)
-    device, given = parse_target(args.target, args.threads), read_arrays(args.inputs) if args.inputs else {}
+    path = output_path(args.output, ".html", args.model, *input_paths(args), args.tuning_records)
+    device, given = parse_target(args.target, args.threads), given_inputs(args)
     findings = examine(args.model, device, options_of(args), given, lambda text: print(text, file=sys.stderr))
     if findings.not_run_because:
         print(f"warning: the page has no times, because {findings.not_run_because}", file=sys.stderr)

@@ -2,7 +2,7 @@
 
 import argparse
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -10,11 +10,15 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.cli.files import is_compiled, output_path, read_arrays, write_arrays
+from tilewright.cli.arrays import given_inputs, input_paths, write_outputs
+from tilewright.cli.files import is_compiled, output_path
+from tilewright.cli.filling import complete_feeds
 from tilewright.cli.flags import is_remote
-from tilewright.errors import InputError, OpenInputsError
-from tilewright.runtime import Model, Program, TensorSpec, read_program
+from tilewright.cli.printing import print_json, tensors_json
+from tilewright.errors import InputError, OpenInputsError, printable
+from tilewright.runtime import Model, Program, read_program
 from tilewright.runtime.gpu import GpuProgram
+from tilewright.runtime.profile import profile
 
 if TYPE_CHECKING:
     from tilewright.target import Target
@@ -26,8 +30,11 @@ _DEFAULT_REPEATS = 10
 
 
 def execute(args: argparse.Namespace) -> None:
-    path = args.outputs and output_path(args.outputs, ".npz", args.model, args.inputs, args.tuning_records)
-    feeds = read_arrays(args.inputs) if args.inputs else {}
+    suffix = ".npy" if (args.outputs or "").lower().endswith(".npy") else ".npz"
+    path = args.outputs and output_path(
+        args.outputs, suffix, args.model, *input_paths(args), args.tuning_records
+    )
+    feeds = given_inputs(args)
     with (_on_a_worker if is_remote(args) else _here)(args, feeds) as (model, timer, where):
         _run(model, timer, where, args, feeds, path)
 
@@ -67,72 +74,65 @@ def _run(
     model: Model, timer: Timer, where: str, args: argparse.Namespace, feeds: Feeds, path: str | None
 ) -> None:
     """The inputs that it makes up are added to `feeds`, which the timer holds too."""
-    rng = np.random.default_rng(0)
-    for spec in model.inputs:  # an .npz file keeps only the width of a type such as bfloat16
-        if spec.name in feeds and feeds[spec.name].dtype == f"V{np.dtype(spec.dtype).itemsize}":
-            feeds[spec.name] = feeds[spec.name].view(spec.dtype)
-    missing = [spec for spec in model.inputs if spec.name not in feeds]
-    if missing and set(feeds) <= {spec.name for spec in model.inputs}:
-        shapes = _made_up_shapes(model.inputs, {**(args.input_shapes or {}), **_shapes(feeds)})
-        print(f"Inputs made up ({args.fill_mode}): {', '.join(repr(spec.name) for spec in missing)}")
-        if chosen := [f"{spec.name}:{list(shapes[spec.name])}" for spec in missing if spec.open_sizes]:
-            print(f'Their open sizes are as for --input-shapes "{" ".join(chosen)}"')
-        feeds |= {spec.name: _filled(shapes[spec.name], spec.dtype, args.fill_mode, rng) for spec in missing}
+    say: Callable[..., None] = (lambda *_, **__: None) if args.json else print
+    made_up = complete_feeds(model.inputs, feeds, args.input_shapes or {}, args.fill_mode)
+    if made_up:
+        say(f"Inputs made up ({args.fill_mode}): {', '.join(repr(spec.name) for spec in made_up)}")
+    if chosen := [f"{spec.name}:{list(feeds[spec.name].shape)}" for spec in made_up if spec.open_sizes]:
+        say(f'Their open sizes are as for --input-shapes "{printable(" ".join(chosen))}"')
     by_name = model.run(feeds)
-    outputs = [by_name[spec.name] for spec in model.outputs]
+    arrays = [by_name[spec.name] for spec in model.outputs]
     if path:
-        write_arrays(path, {f"output_{number}": array for number, array in enumerate(outputs)})
-    for number, (spec, array) in enumerate(zip(model.outputs, outputs)):
-        print(f"output_{number} is {spec.name!r}: {spec.dtype}{list(array.shape)}")
+        write_outputs(path, arrays)
+    outputs = [replace(spec, shape=array.shape) for spec, array in zip(model.outputs, arrays)]
+    for number, spec in enumerate(outputs):
+        say(f"output_{number} is {spec.name!r}: {spec.dtype}{list(spec.shape)}")
+    result: dict[str, object] = {"outputs": tensors_json(outputs), "made_up": [x.name for x in made_up]}
     if args.print_top:
-        _print_top(outputs[0].ravel(), args.print_top)
+        values = arrays[0].ravel().astype(np.float64)
+        top = [(int(at), float(values[at])) for at in np.argsort(-values, kind="stable")[: args.print_top]]
+        say(f"{'index':>8}  value", *(f"{at:8}  {value:.6g}" for at, value in top), sep="\n")
+        result["top"] = [{"index": at, "value": value} for at, value in top]
     if args.print_time or args.repeat:
         times = timer(args.repeat or _DEFAULT_REPEATS)
         figures = {"mean": np.mean(times), "median": np.median(times), "max": max(times), "min": min(times)}
         figures["std"] = np.std(times)
-        print(f"Time of {len(times)} runs on {where}:")
-        print("".join(f"{name + ' (ms)':>13}" for name in figures))
-        print("".join(f"{value:13.4f}" for value in figures.values()))
+        say(f"Time of {len(times)} runs on {where}:")
+        say("".join(f"{name + ' (ms)':>13}" for name in figures))
+        say("".join(f"{value:13.4f}" for value in figures.values()))
+        result["time"] = {**{f"{name}_ms": value for name, value in figures.items()}, "runs_ms": times}
     if args.profile:
-        from tilewright.cli.profile import profile_lines  # its roofline needs the compiler
+        from tilewright.cli.profile import profile_json, profile_lines  # its roofline needs the compiler
 
-        print(*profile_lines(model, feeds, args.repeat or _DEFAULT_REPEATS), sep="\n")
+        kernels = profile(model, feeds, runs := args.repeat or _DEFAULT_REPEATS)
+        if args.json:
+            result["profile"] = profile_json(model, kernels)
+        else:
+            print(*profile_lines(model, kernels, runs), sep="\n")
+    if args.json:
+        print_json(result)
 
 
 def _compile(args: argparse.Namespace, target: "Target", feeds: Feeds) -> Program | GpuProgram:
-    """Those of `feeds` that must be constants are taken out of it."""
+    """Inputs that must be constants are taken out of `feeds` and of the flags."""
     # Imported only now, so that running a .tw file never waits for the compiler or for ONNX.
     from tilewright.cli.options import options_of
     from tilewright.driver import compile_program
     from tilewright.target import parse_target
 
     device = parse_target(target, args.threads)
-    shapes, values = _shapes(feeds) | (args.input_shapes or {}), {**(args.input_values or {})}
+    shapes = {name: array.shape for name, array in feeds.items()} | (args.input_shapes or {})
+    values = {**(args.input_values or {})}
     while True:
         try:
             options = replace(options_of(args), input_shapes=shapes, input_values=values)
-            return compile_program(args.model, device, options)
+            program = compile_program(args.model, device, options)
+            args.input_shapes = {name: x for name, x in shapes.items() if name not in values}
+            return program
         except OpenInputsError as needed:
             if not needed.values or not feeds.keys() >= {*needed.values}:
                 raise
             values |= {name: feeds.pop(name) for name in needed.values}
-
-
-def _shapes(feeds: Mapping[str, NDArray[Any]]) -> dict[str, Sequence[int | None]]:
-    return {name: array.shape for name, array in feeds.items()}
-
-
-def _made_up_shapes(
-    inputs: Sequence[TensorSpec], given: Mapping[str, Sequence[int | None]]
-) -> dict[str, tuple[int, ...]]:
-    """An open size is what it is in any shape that is given, or else 1."""
-    specs = {spec.name: spec for spec in inputs}
-    for name, shape in given.items():
-        if name not in specs or len(shape) != len(specs[name].shape):
-            known = ", ".join(map(str, inputs))
-            raise InputError(f"the model has no input {name!r} of rank {len(shape)}. It takes {known}.")
-    sizes = {size: n for name in given for size, n in zip(specs[name].shape, given[name]) if n is not None}
-    return {x.name: x.shape_with(sizes.get(size, 1) for size in x.open_sizes) for x in inputs}
 
 
 def _on_device(
@@ -153,16 +153,3 @@ def run_milliseconds(model: Model, feeds: Mapping[str, NDArray[Any]]) -> float:
     start = time.perf_counter()
     model.run(feeds)
     return (time.perf_counter() - start) * 1e3
-
-
-def _filled(shape: tuple[int, ...], dtype: str, mode: str, rng: np.random.Generator) -> NDArray[Any]:
-    """Random integers are 0 or 1, which are valid as indices and as masks."""
-    if mode != "random":
-        return np.full(shape, mode == "ones", dtype)
-    return np.asarray(rng.uniform(-1, 1, shape) if "float" in dtype else rng.integers(0, 2, shape), dtype)
-
-
-def _print_top(values: NDArray[Any], count: int) -> None:
-    print(f"{'index':>8}  value")
-    for at in np.argsort(-values.astype(np.float64), kind="stable")[:count]:
-        print(f"{at:8}  {float(values[at]):.6g}")

@@ -2,16 +2,24 @@
 
 import argparse
 import json
+import os
 import shlex
+import sys
 
 from tilewright import driver
 from tilewright.cli.compile import device_of
 from tilewright.cli.files import output_path
 from tilewright.cli.options import options_of
+from tilewright.cli.printing import print_json
+from tilewright.cli.records import tasks_json
+from tilewright.errors import InputError, printable
+from tilewright.tuning.records import read_records
 
 
 def execute(args: argparse.Namespace) -> None:
     if args.tasks == "list":
+        if args.json:
+            raise InputError("--tasks list has no JSON form. Leave out --json.")
         print(*driver.list_tasks(args.model, device_of(args), options_of(args)), sep="\n")
         return
     records = output_path(args.output, ".jsonl", args.model)
@@ -32,8 +40,20 @@ def execute(args: argparse.Namespace) -> None:
             certificates=args.certificates,
         )
     except KeyboardInterrupt:
-        print(f"Every finished trial is in {records}. The same command carries on from there.")
+        print(
+            f"Every finished trial is in {records}. The same command carries on from there.",
+            file=sys.stderr if args.json else None,
+        )
         raise
+    command = _compile_command(args, records)
+    if args.json:
+        found = read_records(records) if os.path.exists(records) else []
+        print_json({"records": records, "next": command, "tasks": tasks_json(found)})
+    else:
+        print(f"The records are in {records}. Next:\n  {printable(shlex.join(command))}")
+
+
+def _compile_command(args: argparse.Namespace, records: str) -> list[str]:
     command = ["tilewright", "compile", args.model, "--tuning-records", records]
     if args.target != "cpu":
         command += ["--target", args.target]
@@ -48,4 +68,4 @@ def execute(args: argparse.Namespace) -> None:
             command += [flag, " ".join(entries)]
     if not args.winograd:
         command.append("--no-winograd")
-    print(f"The records are in {records}. Next:\n  {shlex.join(command)}")
+    return command

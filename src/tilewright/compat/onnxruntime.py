@@ -10,12 +10,13 @@ import onnx
 from numpy.typing import ArrayLike
 
 from tilewright.driver import compile
-from tilewright.errors import InputError, TargetError
+from tilewright.errors import TargetError
 from tilewright.frontend import describe_model, read_model
 from tilewright.frontend.description import Port
 from tilewright.frontend.reading import Source
 from tilewright.frontend.tensors import TYPE_CODES
 from tilewright.runtime import TensorSpec
+from tilewright.runtime.feeds import unknown_name
 from tilewright.target import parse_target
 
 Provider: TypeAlias = str | tuple[str, Mapping[str, Any]]
@@ -105,8 +106,7 @@ class InferenceSession:
     ) -> list[Any]:
         for name in output_names or ():
             if name not in self._output_names:
-                known = ", ".join(map(repr, self._output_names))
-                raise InputError(f"the model has no output {name!r}. Its outputs are: {known}.")
+                raise unknown_name("output", name, self._output_names)
         outputs = self._model.run(input_feed)
         return [outputs[name] for name in output_names or self._output_names]
 

@@ -10,6 +10,7 @@ from tilewright.ir.index import Var, symbols
 from tilewright.ir.stage import Kernel
 from tilewright.kernels.arguments import check_not_negative, find_sizes, shape_of
 from tilewright.runtime import Program, TensorSpec
+from tilewright.runtime.feeds import unknown_name
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.schedule import Plan
 
@@ -18,8 +19,10 @@ def fixed_sizes(kernel: Kernel, shapes: Shapes | None, reason: str) -> dict[Var,
     """`shapes` may name outputs too, since a size can appear in those alone."""
     named, given = {tensor.name: tensor for tensor in (*kernel.outputs, *kernel.inputs)}, {}
     for name, shape in (shapes or {}).items():
+        if name not in named:
+            raise unknown_name("tensor", name, named, owner="kernel")
         whole = [n for n in shape if isinstance(n, int)] if isinstance(shape, list | tuple) else None
-        if name not in named or whole is None or len(whole) != len(shape):
+        if whole is None or len(whole) != len(shape):
             raise InputError(
                 f"input_shapes maps tensors ({', '.join(named)}) to whole numbers, not {name!r} to {shape!r}."
             )

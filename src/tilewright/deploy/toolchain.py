@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tilewright.activity import announce
 from tilewright.deploy.engine import Engine
 from tilewright.deploy.platforms import Platform
 from tilewright.deploy.source import FUNCTIONS
@@ -31,6 +32,7 @@ class Toolchain:
 
     def build(self, name: str, source: str, engine: Engine, folder: Path) -> list[str]:
         """Build in an empty folder, and return the names of the libraries there."""
+        announce("building the libraries", f" for {self.platform}", silent=True)
         objects = {f"{name}_{k}.o": image for k, image in enumerate(engine.objects)}
         exports = "".join(f"{name}_{function}\n" for function in FUNCTIONS)
         texts = {"runtime.c": source, "exports.def": f"EXPORTS\n{exports}"}

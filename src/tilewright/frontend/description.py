@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import onnx
 
+from tilewright.errors import ModelError, printable
 from tilewright.frontend.converters import CONVERTERS
 from tilewright.frontend.functions import Functions
 from tilewright.frontend.ordering import live_nodes, operator_name
@@ -25,7 +26,7 @@ class Port:
         return (
             "[...]"
             if self.dims is None
-            else f"[{', '.join('?' if d is None else str(d) for d in self.dims)}]"
+            else f"[{', '.join('?' if d is None else printable(d) for d in self.dims)}]"
         )
 
     def __str__(self) -> str:
@@ -91,6 +92,8 @@ def _reached(
 
 
 def _port(entry: onnx.ValueInfoProto) -> Port:
+    if not isinstance(entry.name, str):  # protobuf gives bytes that it cannot decode as they are
+        raise ModelError(f"the name {entry.name!r} is not UTF-8 text. Export the model again.")
     kind, tensor = entry.type.WhichOneof("value"), entry.type.tensor_type
     if kind not in (None, "tensor_type"):
         return Port(entry.name, str(kind).removesuffix("_type"), None)

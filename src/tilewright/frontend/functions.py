@@ -12,7 +12,7 @@ from onnx import AttributeProto, defs, helper
 
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontend.converters import OPSETS
-from tilewright.frontend.ordering import graphs_in
+from tilewright.frontend.extent import Extent, extent_of, nested_nodes
 from tilewright.frontend.tensors import TYPE_CODES
 from tilewright.graph.graph import Value
 
@@ -29,16 +29,20 @@ class Body:
 
 
 class Functions:
+    """A model's own and the standard ones. A model that would expand past a limit is refused."""
+
     def __init__(self, model: onnx.ModelProto) -> None:
         self._local = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
         self._versions = _versions(model.opset_import)
-        calls = {
-            key: set(map(_callee, _all_nodes(onnx.GraphProto(node=f.node)))) for key, f in self._local.items()
-        }
+        calls = {key: {_callee(x) for x, *_ in nested_nodes(f.node)} for key, f in self._local.items()}
         try:
-            TopologicalSorter(calls).prepare()
+            callees_first = [key for key in TopologicalSorter(calls).static_order() if key in self._local]
         except CycleError as error:
             raise ModelError(f"the function {error.args[1][0][1]!r} calls itself.") from None
+        extents: dict[tuple[str, str, str], Extent] = {}
+        for key in callees_first:
+            extents[key] = extent_of(self._local[key].node, lambda node: extents.get(_callee(node)))
+        extent_of(model.graph.node, lambda node: extents.get(_callee(node)))
 
     def local(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
         """The model's own function that the node calls."""
@@ -70,7 +74,7 @@ class Functions:
             output=[onnx.ValueInfoProto(name=name) for name in outputs_asked],
         )
         absent = set(function.input) - set(inputs_given)
-        for inner in _all_nodes(graph):
+        for inner, *_ in list(nested_nodes(graph.node)):
             inner.input[:] = ["" if name in absent else name for name in inner.input]
             _resolve_references(inner, defaults | {attribute.name: attribute for attribute in node.attribute})
         if (inner_opset := _versions(function.opset_import).get("", opset)) not in OPSETS:
@@ -143,10 +147,6 @@ def _resolve_references(node: onnx.NodeProto, given: Mapping[str, AttributeProto
             name = attribute.name
             attribute.CopyFrom(found)
             attribute.name = name
-
-
-def _all_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    return [node for inner in graphs_in(graph) for node in inner.node]
 
 
 def _callee(node: onnx.NodeProto) -> tuple[str, str, str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
+from tilewright.activity import announce
 from tilewright.errors import InputError, ModelError
 
 SCHEME = "hf://"
@@ -39,6 +40,7 @@ class HubFile:
             raise ModelError(
                 f"reading {SCHEME} needs huggingface_hub: pip install 'tilewright[hub]'"
             ) from None
+        announce("fetching", f" {self.name!r} of {self.repository}, from the hub or its cache", silent=True)
         try:
             return Path(huggingface_hub.hf_hub_download(self.repository, self.name, revision=self.revision))
         except Exception as error:  # its errors, and those of its HTTP client, have no common base

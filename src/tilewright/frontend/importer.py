@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Mapping, Sequence
+import itertools
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,9 +11,18 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
-from tilewright.errors import ExpressionError, InputError, ModelError, OpenInputsError, UnsupportedError
+from tilewright.activity import counted
+from tilewright.errors import (
+    ExpressionError,
+    InputError,
+    ModelError,
+    OpenInputsError,
+    UnsupportedError,
+    printable,
+)
 from tilewright.frontend.converters import CONVERTERS, OPSETS
 from tilewright.frontend.description import ModelDescription, describe_model
+from tilewright.frontend.extent import check_node_count
 from tilewright.frontend.functions import Functions
 from tilewright.frontend.input_shapes import Dims, resolve_shapes
 from tilewright.frontend.node import Item, OnnxNode
@@ -20,6 +30,7 @@ from tilewright.frontend.ordering import label, live_nodes, operator_name, reads
 from tilewright.frontend.origins import refusal
 from tilewright.frontend.precision import in_single_precision
 from tilewright.frontend.tensors import array_of, supported_type
+from tilewright.graph.extents import check_extent
 from tilewright.graph.graph import Graph, Value
 from tilewright.graph.simplify import without_dead_nodes
 from tilewright.graph.sizes import ContradictionError
@@ -53,6 +64,8 @@ def import_model(
         given = {**given, **{name: known[name].shape if name in known else () for name in values}}
     shapes = resolve_shapes(description.inputs, given)
     graph = Graph([Value(name, shapes[name], dtype) for name, dtype in dtypes.items() if name not in values])
+    for x in graph.inputs:
+        check_extent(x, f"the input {x.name!r}")
     # An empty input holds nothing that is unknown, so no kernel needs to read it.
     known |= {
         x.name: np.zeros(x.sizes, x.dtype) for x in graph.inputs if 0 in x.shape and not symbols(*x.shape)
@@ -60,7 +73,7 @@ def import_model(
     arguments = {x.name: x for x in graph.inputs} | {
         name: Value.of(array, name) for name, array in known.items()
     }
-    scope = _Scope(Functions(model), opset, set(arguments.values()), {})
+    scope = _Scope(Functions(model), opset, set(arguments.values()), itertools.count(1), {})
     for port, result in zip(description.outputs, scope.run(model.graph, arguments, graph)):
         if not isinstance(result, Value):
             raise UnsupportedError(
@@ -79,6 +92,7 @@ class _Scope:
     functions: Functions
     opset: int
     named: set[Value]
+    converted: Iterator[int]  # counts the nodes of the whole model
     items: dict[str, Item | onnx.TensorProto | onnx.SparseTensorProto]
     outer: _Scope | None = None
 
@@ -91,7 +105,8 @@ class _Scope:
         around, root = graph.label, graph.root
         # Exporters repeat themselves. Sharing the work also gives equal sizes from data one symbol.
         done: dict[Hashable, Sequence[Item]] = {}
-        for node in nodes:
+        for node in nodes if around else counted(nodes, "converting nodes"):
+            check_node_count(next(self.converted))
             graph.label = f"{around}: {label(node)}" if around else label(node)
             try:
                 inputs = [scope.find(name) for name in node.input]
@@ -132,7 +147,7 @@ class _Scope:
             if not self.functions.defines(proto, self.opset):
                 raise UnsupportedError("the operator is not supported.")
             body = self.functions.expand(proto, inputs, self.opset)
-            return _Scope(self.functions, body.opset, self.named, {}).call(node.graph, body.graph, inputs)
+            return replace(self, opset=body.opset, items={}, outer=None).call(node.graph, body.graph, inputs)
         try:
             return in_single_precision(node, inputs, _convert)
         except (ExpressionError, ModelError, TypeError) as error:
@@ -141,7 +156,7 @@ class _Scope:
             to_blame = isinstance(error, TypeError) or any(var.name in str(error) for var in unknown)
             if not (unknown and to_blame) or isinstance(error, ContradictionError):
                 raise
-            names = ", ".join(var.name for var in unknown)
+            names = ", ".join(printable(var.name) for var in unknown)
             raise refusal(node.graph, unknown, f"it needs to know the sizes {names}: {error}") from None
 
     def find(self, name: str) -> Item:
@@ -152,7 +167,8 @@ class _Scope:
                 raise ModelError(f"nothing in the model defines {name!r}.")
             return self.outer.find(name)
         if isinstance(found := self.items[name], onnx.TensorProto | onnx.SparseTensorProto):
-            self.define(name, found := Value.of(array_of(found, f"the initialiser {name!r}")))
+            self.define(name, found := Value.of(array_of(found, subject := f"the initialiser {name!r}")))
+            check_extent(found, subject)
         return found
 
     def define(self, name: str, item: Item) -> None:
@@ -160,7 +176,7 @@ class _Scope:
         # A no-op gives a second name to a value, which keeps its first.
         if name and isinstance(item, Value) and item not in self.named:
             self.named.add(item)
-            item.name = name
+            item.name = str(name)  # it is bytes if it is not UTF-8
 
 
 def _computation(node: onnx.NodeProto, inputs: Sequence[Item], used: Container[str]) -> Hashable:

@@ -1,6 +1,5 @@
 """The shape of each input, from what the model declares and what the caller gives. Open sizes are symbols."""
 
-import difflib
 import operator
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -8,8 +7,9 @@ from typing import TypeAlias
 from tilewright.errors import InputError, OpenInputsError
 from tilewright.frontend.description import Port
 from tilewright.ir.index import Size, Var
+from tilewright.runtime.feeds import unknown_name
 
-Dims: TypeAlias = Sequence[int | str | None]  # a name or None leaves a size open
+Dims: TypeAlias = Sequence[int | str | None]  # a name, None or -1 leaves a size open
 
 
 def resolve_shapes(inputs: Sequence[Port], given: Mapping[str, Dims]) -> dict[str, tuple[Size, ...]]:
@@ -20,10 +20,7 @@ def resolve_shapes(inputs: Sequence[Port], given: Mapping[str, Dims]) -> dict[st
     symbols: dict[str, tuple[int, str]] = {}  # each one's size, and the input that gave it
     for name, sizes in given.items():
         if name not in ports:
-            near = difflib.get_close_matches(str(name), [str(known) for known in ports])
-            hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
-            known = ", ".join(map(repr, ports)) or "none"
-            raise InputError(f"the model has no input {name!r}.{hint} Its inputs are: {known}.")
+            raise unknown_name("input", name, ports)
         shapes[name] = _checked(ports[name], sizes)
         for dim, size in zip(ports[name].dims or (), shapes[name]):
             if (
@@ -61,7 +58,7 @@ def _typical(dims: Dims, axis: int) -> int:
 
 def _checked(port: Port, sizes: Dims) -> Dims:
     try:
-        if isinstance(sizes, str):
+        if isinstance(sizes, str | bytes):
             raise TypeError
         shape = tuple(n if n is None or isinstance(n, str) else operator.index(n) for n in sizes)
     except TypeError:
@@ -69,8 +66,9 @@ def _checked(port: Port, sizes: Dims) -> Dims:
             f"the shape of {port.name!r} must be a list of whole numbers, not {sizes!r}."
         ) from None
     subject = f"the shape {list(shape)} given for {port.name!r}"
-    if any(isinstance(n, int) and n < 0 for n in shape):
-        raise InputError(f"{subject} has a negative size.")
+    if any(isinstance(n, int) and n < -1 for n in shape):
+        raise InputError(f"{subject} has a negative size. Only -1, which leaves a size open, is allowed.")
+    shape = tuple(None if n == -1 else n for n in shape)
     if port.dims is not None and len(shape) != len(port.dims):
         raise InputError(f"{subject} has rank {len(shape)}, but the model declares {port.shape_text}.")
     for axis, (dim, size) in enumerate(zip(port.dims or (), shape)):

@@ -1,5 +1,6 @@
 """Leaves large weights in their files, where they are mapped rather than copied."""
 
+import contextlib
 import mmap
 import os
 import weakref
@@ -12,6 +13,13 @@ from google.protobuf.message import DecodeError
 WORTH_MAPPING = 1 << 16  # bytes
 _GRAPH, _INITIALISER, _RAW_DATA = 7, 5, 9  # field numbers, each in the message before it
 _LENGTH_PREFIXED, _FIXED_BYTES = 2, {0: 0, 1: 8, 5: 4}  # protobuf's wire types
+_HOLDS = {  # by field number, the messages on the way to a subgraph
+    "model": {_GRAPH: "graph", 25: "function"},
+    "graph": {1: "node"},
+    "function": {7: "node"},
+    "node": {5: "attribute"},
+    "attribute": {6: "graph", 11: "graph"},
+}
 
 # A mapping holds a file descriptor, so the tensors of one file share it.
 _mappings: weakref.WeakValueDictionary[tuple[int, ...], mmap.mmap] = weakref.WeakValueDictionary()
@@ -56,6 +64,20 @@ def without_weights(path: Path) -> bytes:
         return bytes(proto.SerializeToString())
 
     return rewritten(0, len(data), _GRAPH, graph)
+
+
+def nests_deeper(model: bytes, most: int) -> bool:
+    """Whether a file that protobuf refuses has more levels of subgraphs than that."""
+    data, pending = memoryview(model), [("model", 0, len(model), -1)]
+    while pending:
+        kind, start, end, depth = pending.pop()
+        if depth > most:
+            return True
+        with contextlib.suppress(DecodeError):
+            for number, _, body, stop in _fields(data, start, end):
+                if inner := _HOLDS[kind].get(number):
+                    pending.append((inner, body, stop, depth + (inner in ("graph", "function"))))
+    return False
 
 
 def is_external(tensor: onnx.TensorProto) -> bool:

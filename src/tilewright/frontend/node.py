@@ -9,6 +9,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import AttributeProto
 
+from tilewright import limits
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontend.ordering import label
 from tilewright.frontend.origins import refusal
@@ -112,9 +113,9 @@ class OnnxNode:
         value, name = self.input(position), self.proto.input[position]
         if value.dtype not in INTEGERS or len(value.shape) > 1:
             raise ModelError(f"{name!r} must be a list of integers, not {value.dtype}{list(value.shape)}.")
+        check_length(self.known(product(value.shape), f"the length of {name!r}"), f"the list {name!r}")
         if value.data is not None:
             return tuple(map(int, value.data.flat))
-        self.known(product(value.shape), f"the length of {name!r}")
         return tuple(
             self.graph.integer_of(n, f"{name}[{i}]") for i, n in enumerate(self.graph.scalars(value))
         )
@@ -147,6 +148,7 @@ class OnnxNode:
         if data.dtype.name not in INTEGERS or data.ndim > 1:
             name = self.proto.input[position]
             raise ModelError(f"{name!r} must be a list of integers, not {data.dtype}{list(data.shape)}.")
+        check_length(data.size, f"the list {self.proto.input[position]!r}")
         return tuple(map(int, data.flat))
 
     def constant_scalar(self, position: int) -> Any:
@@ -211,6 +213,14 @@ class OnnxNode:
             raise UnsupportedError(f"the attribute {name!r} is not supported in opset {self.opset}.")
         for position in sorted(self._unread_inputs):
             raise ModelError(f"in opset {self.opset} it takes no input {position}.")
+
+
+def check_length(length: int, subject: str) -> None:
+    """Of a list that the compiler holds item by item."""
+    if length > limits.LIST_LENGTH:
+        raise UnsupportedError(
+            f"{subject} has {length:,} items, past the limit of {limits.LIST_LENGTH:,}. Check what makes it."
+        )
 
 
 def scalar(number: float, like: Value) -> Value:

@@ -22,7 +22,7 @@ def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     pending = [graph]
     while pending:
         yield (graph := pending.pop())
-        pending += [inner for node in graph.node for inner in _subgraphs(node)]
+        pending += [inner for node in graph.node for inner in subgraphs(node)]
 
 
 def live_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
@@ -55,7 +55,7 @@ def live_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     return [nodes[number] for number in ordered]
 
 
-def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     for attribute in node.attribute:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
@@ -63,6 +63,6 @@ def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 def reads(node: onnx.NodeProto) -> Iterator[str]:
     """A node's inputs, and whatever its subgraphs may take from outside."""
     yield from node.input
-    for graph in (nested for inner in _subgraphs(node) for nested in graphs_in(inner)):
+    for graph in (nested for inner in subgraphs(node) for nested in graphs_in(inner)):
         yield from (name for inner in graph.node for name in inner.input)
         yield from (output.name for output in graph.output)

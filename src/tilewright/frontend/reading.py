@@ -8,25 +8,29 @@ from typing import TypeAlias
 import onnx
 from google.protobuf.message import DecodeError
 
+from tilewright import limits
 from tilewright.errors import InputError, ModelError
+from tilewright.frontend.extent import too_deep
 from tilewright.frontend.hub import SCHEME, HubFile
 from tilewright.frontend.mapping import (
     WORTH_MAPPING,
     external_bytes,
     external_fields,
     is_external,
+    nests_deeper,
     refer,
     without_weights,
 )
 from tilewright.frontend.ordering import graphs_in
 from tilewright.frontend.tensors import stored_bytes
+from tilewright.runtime import lfs
 from tilewright.runtime.twfile import MAGIC
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 _LOOKALIKES = {
     MAGIC: "a compiled Tilewright model, not an ONNX file. Load it with tw.load() or `tilewright run`.",
-    b"version https://git-lfs": "a Git LFS pointer, not the model itself. Fetch it with `git lfs pull`.",
+    lfs.START: lfs.EXPLANATION,
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint, not an ONNX file. Export it to ONNX first.",
 }
 _IR_VERSION_TAG = b"\x08"  # the field that writers put first
@@ -99,7 +103,8 @@ def _parse(data: bytes, name: str) -> onnx.ModelProto:
         if whole and not data.startswith(tuple(_LOOKALIKES)):
             return model
     except (DecodeError, UnicodeDecodeError):
-        pass
+        if data.startswith(_IR_VERSION_TAG) and nests_deeper(data, limits.GRAPH_DEPTH):
+            raise too_deep("subgraphs", limits.GRAPH_DEPTH) from None
     raise _not_a_model(data, name)
 
 
@@ -138,6 +143,9 @@ def _data_file(model: Path, location: str, remote: HubFile | None, subject: str)
         raise outside
     if not path.is_file():
         raise ModelError(f"{subject} is missing. It belongs beside {str(model)!r}.")
+    with path.open("rb") as file:
+        if file.read(len(lfs.START)) == lfs.START:
+            raise ModelError(f"{subject} is {lfs.EXPLANATION}")
     return path.resolve()
 
 

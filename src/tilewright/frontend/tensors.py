@@ -8,6 +8,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
+from tilewright import limits
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontend.mapping import external_bytes, is_external
 from tilewright.ir.expr import DTYPES, TINY
@@ -62,6 +63,11 @@ def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, subject: str) ->
 
 
 def _dense(tensor: onnx.SparseTensorProto, subject: str) -> NDArray[Any]:
+    if math.prod(tensor.dims) > limits.SPARSE_ELEMENTS:
+        raise UnsupportedError(
+            f"{subject} is sparse, and would be made dense, but {list(tensor.dims)} is past the limit of "
+            f"{limits.SPARSE_ELEMENTS:,} elements. Store it dense, as external data."
+        )
     values, indices = array_of(tensor.values, subject), array_of(tensor.indices, subject)
     try:
         array = np.zeros(tensor.dims, values.dtype)

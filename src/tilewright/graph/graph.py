@@ -16,9 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.graph.definitions import Definition, placeholder_number, shared_definition
+from tilewright.graph.extents import check_extent, check_rank, is_worth_folding
 from tilewright.graph.sizes import Requirement, Sizes, Symbol
 from tilewright.graph.symbolic import Elements, element, evaluate_symbolically, expressions_in
-from tilewright.ir.evaluate import evaluate, is_quick
+from tilewright.ir.evaluate import evaluate
 from tilewright.ir.expr import Array, load, value_of
 from tilewright.ir.index import Size, Var, index, known, symbols
 from tilewright.ir.node import Expr
@@ -143,7 +144,9 @@ class Graph(Sizes):
     draws: int = 0  # how many random operators it has, with those in its regions
 
     def apply(self, op: Operator, /, *inputs: Value, **attrs: Any) -> Value:
-        """Add a node and return its result. If every input is known, it is computed now instead."""
+        """Add a node and return its result. If every input is known, it is usually computed now instead."""
+        for listing in (attrs.get("shape"), attrs.get("axes")):  # a definition's cost grows faster than rank
+            check_rank(len(listing) if isinstance(listing, tuple | list) else 0, "its result")
         try:
             tensors, result = shared_definition(op, inputs, attrs)
         except (BroadcastError, MayDifferError) as clash:
@@ -152,6 +155,7 @@ class Graph(Sizes):
             return self.apply(op, *agreeing, **attrs)
         if result in tensors:
             return inputs[tensors.index(result)]
+        check_extent(result, "its result")
         node = Node(op, inputs, attrs, output := Value(op.__name__, result.shape, result.dtype))
         for n in result.shape:
             self.require_natural(n)
@@ -160,7 +164,8 @@ class Graph(Sizes):
             if 0 in result.shape:
                 output.data = np.zeros(output.sizes, result.dtype)
                 return output
-            if not node.symbols and all(value.data is not None for value in inputs) and is_quick(result):
+            is_known = not node.symbols and all(value.data is not None for value in inputs)
+            if is_known and is_worth_folding(result, tensors):
                 (output.data,) = evaluate([result], given)
                 output.step = inputs[0].step if len(inputs) == 1 else None
                 return output

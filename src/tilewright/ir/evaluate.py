@@ -86,8 +86,6 @@ class _Grid:
                 return _cast(self(expr.args[0]), expr.dtype)
             case Op(name="bitcast"):
                 return self(expr.args[0]).view(expr.dtype)
-            case Op(name="bitcast"):
-                return self(expr.args[0]).view(expr.dtype)
             case Op(name="mux"):
                 return _mux(self(expr.args[0]), [self(option) for option in expr.args[1:]])
             case Op():

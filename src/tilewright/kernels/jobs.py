@@ -15,6 +15,7 @@ from tilewright.ir.printer import describe_kernel
 from tilewright.ir.stage import Kernel, Tensor
 from tilewright.kernels.arguments import check_not_negative, find_sizes
 from tilewright.kernels.function import Function
+from tilewright.runtime.feeds import unknown_name
 from tilewright.schedule import Schedule
 from tilewright.spaces import automatic, candidates
 from tilewright.target import Device, Gpu, Target, parse_target
@@ -79,11 +80,9 @@ def kernel_task(
     kernel = Kernel.of(tensors)
     named, shapes = {tensor.name: tensor for tensor in kernel.inputs}, shapes or {}
     for name, shape in shapes.items():
-        if (
-            name not in named
-            or not isinstance(shape, list | tuple)
-            or not all(isinstance(n, int) for n in shape)
-        ):
+        if name not in named:
+            raise unknown_name("input", name, named, owner="kernel")
+        if not isinstance(shape, list | tuple) or not all(isinstance(n, int) for n in shape):
             raise InputError(
                 f"input_shapes maps inputs ({', '.join(named)}) to shapes, not {name!r} to {shape!r}."
             )

@@ -1,13 +1,13 @@
 """Turn what a user feeds a model into arrays that native code can read, or say what is wrong."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tilewright.errors import InputError
+from tilewright.errors import InputError, printable
 from tilewright.runtime.program import TensorSpec
 
 # The kinds of array that Python values of each kind may become.
@@ -23,11 +23,24 @@ def check_names(feeds: object, inputs: Sequence[TensorSpec]) -> None:
     problems = []
     for name in feeds:
         if name not in names:
-            near = difflib.get_close_matches(str(name), names, n=1)
-            problems.append(f"unknown input {name!r}" + (f" (did you mean {near[0]!r}?)" if near else ""))
+            near = near_matches(name, names)
+            problems.append(f"unknown input {name!r}" + (f" (did you mean {near}?)" if near else ""))
     problems += [f"missing input {name!r}" for name in names if name not in feeds]
     if problems:
         raise InputError(f"{'; '.join(problems)}. {expected}")
+
+
+def unknown_name(kind: str, name: object, known: Collection[str], owner: str = "model") -> InputError:
+    """`kind` is a word such as "input"."""
+    hint = f" Did you mean {near}?" if (near := near_matches(name, known)) else ""
+    listed = ", ".join(map(repr, known)) or "none"
+    return InputError(f"the {owner} has no {kind} {name!r}.{hint} Its {kind}s are: {listed}.")
+
+
+def near_matches(name: object, known: Collection[str]) -> str:
+    """Whatever their letter case, and joined by "or"."""
+    near = difflib.get_close_matches(str(name).lower(), {other.lower() for other in known})
+    return " or ".join(repr(other) for match in near for other in known if other.lower() == match)
 
 
 def as_input(value: ArrayLike, spec: TensorSpec, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -36,8 +49,8 @@ def as_input(value: ArrayLike, spec: TensorSpec, dtype: np.dtype[Any]) -> NDArra
     if array.shape != spec.shape and not _fits(array.shape, spec):
         raise InputError(
             f"input {spec.name!r} has shape {list(array.shape)}, but the model was compiled for "
-            f"[{', '.join(map(str, spec.shape))}]. Transpose or resize it to fit or, if the model leaves "
-            "these sizes open, compile with input_shapes that match."
+            f"[{', '.join(map(printable, spec.shape))}]. Transpose or resize it to fit or, if the model "
+            "leaves these sizes open, compile with input_shapes that match."
         )
     if array.dtype == dtype:
         flags = array.flags

@@ -39,7 +39,7 @@ def new_array(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
             return np.empty(shape, dtype)
         raw = np.empty(nbytes + CACHE_LINE, np.uint8)
     except (MemoryError, ValueError) as error:
-        raise Error(f"out of memory for an output of shape {shape}. Use smaller input shapes.") from error
+        raise Error(f"out of memory for a tensor of shape {shape}. Use smaller input shapes.") from error
     return np.ndarray(shape, dtype, raw.data, -raw.ctypes.data % CACHE_LINE)
 
 

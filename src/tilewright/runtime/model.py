@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tilewright.errors import Error, InputError
+from tilewright.errors import Error, InputError, printable
 from tilewright.runtime.cores import available_threads, checked_threads
 from tilewright.runtime.feeds import as_input, check_names, open_sizes
 from tilewright.runtime.gpu import GpuExecutable, GpuProgram
@@ -62,7 +62,7 @@ class Model:
         if self._runs:
             inputs.append(np.array(next(self._runs), np.int64))
         if isinstance(outputs := self._engine.run(inputs, sizes, observer), str):
-            shown = ", ".join(f"{name} is {n}" for name, n in sizes.items())
+            shown = ", ".join(f"{printable(name)} is {n}" for name, n in sizes.items())
             raise InputError(f"{outputs} In this run {shown}." if sizes else outputs)
         return {spec.name: array for spec, array in zip(self._program.outputs, outputs)}
 

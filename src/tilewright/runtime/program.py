@@ -27,6 +27,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.errors import printable
+
 ENTRY = "tw_main"
 OUT_OF_MEMORY = -1
 FINISHED = -1
@@ -52,7 +54,7 @@ class TensorSpec:
         return tuple([next(remaining) if isinstance(n, str) else n for n in self.shape])
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
+        return printable(f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]")
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from tilewright.errors import InputError, ModelError
+from tilewright.runtime import lfs
 from tilewright.runtime.atomic import write_atomically
+from tilewright.runtime.conformity import check_program
 from tilewright.runtime.gpu.program import GpuKernel, GpuKind, GpuProgram, GpuStep, Launch
 from tilewright.runtime.memory import allocate
 from tilewright.runtime.program import KernelSpec, Program, TensorSpec
@@ -89,7 +91,7 @@ def _reading(path: object) -> Iterator[None]:
         yield
     except OSError as error:
         raise ModelError(f"cannot read '{path}': {error.strerror or error}. Check the path.") from error
-    except (KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, RecursionError, SyntaxError, TypeError, ValueError) as error:
         raise _spoilt(path, f"damaged: its header is not valid ({error!r})") from error
 
 
@@ -97,15 +99,19 @@ def _read_all_but_constants(file: io.BufferedReader) -> tuple[Program | GpuProgr
     """The program, and the checksum that its constants must have."""
     header = _read_header(file)
     size = os.fstat(file.fileno()).st_size
+    if not all(type(length) is int and length >= 0 for length, _ in header["sections"]):
+        raise ValueError("a section's length cannot be")
     expected = file.tell() + sum(length for length, _ in header["sections"])
     if size != expected:
         state = "truncated" if size < expected else "damaged"
         raise _spoilt(file.name, f"{state}: it has {size:,} bytes and should have {expected:,}")
     *sections, (constant_bytes, constants_checksum) = header["sections"]
     code = [_read_bytes(file, length, checksum, "code") for length, checksum in sections]
+    header = _with_tuples(header)
     assemble = _gpu_program if "gpu" in header else _cpu_program
     # Copied and not mapped: weights want huge pages, and must outlive changes to the file.
-    return assemble(header, code, allocate(constant_bytes)), constants_checksum
+    check_program(program := assemble(header, code, allocate(constant_bytes)))
+    return program, constants_checksum
 
 
 def _cpu_parts(program: Program) -> tuple[Sequence[bytes], dict[str, Any]]:
@@ -118,14 +124,14 @@ def _cpu_program(header: Any, code: Sequence[bytes], constants: NDArray[np.uint8
     kernels = header.get("kernels")
     return Program(
         triple=header["triple"],
-        features=tuple(header["features"]),
+        features=header["features"],
         objects=tuple(code),
         inputs=tuple(map(_tensor_spec, header["inputs"])),
         outputs=tuple(map(_tensor_spec, header["outputs"])),
         constants=constants,
         arena_bytes=header["arena_bytes"],
         scratch_bytes=header["scratch_bytes"],
-        failures=tuple(header["failures"]),
+        failures=header["failures"],
         threads=header["threads"],
         blocks=header.get("blocks", 0),
         kernels=None if kernels is None else tuple(KernelSpec(**_with_tuples(x)) for x in kernels),
@@ -161,11 +167,11 @@ def _gpu_program(header: Any, code: Sequence[bytes], constants: NDArray[np.uint8
         outputs=tuple(map(_tensor_spec, header["outputs"])),
         constants=constants,
         constant_spans=tuple(map(tuple, header["constant_spans"])),
-        temporaries=tuple(header["temporaries"]),
+        temporaries=header["temporaries"],
         failures=tuple(map(tuple, header["failures"])),
         needs_float64=header["needs_float64"],
-        script=header.get("script"),
-        refusals=tuple(header.get("refusals", ())),
+        script=None if (script := header.get("script")) is None else list(script),
+        refusals=header.get("refusals", ()),
         steps=None if (steps := header.get("steps")) is None else tuple(map(_gpu_step, steps)),
     )
 
@@ -176,6 +182,8 @@ def _gpu_step(fields: dict[str, Any]) -> GpuStep:
 
 def _read_header(file: io.BufferedReader) -> Any:
     preamble, checksum = file.read(_PREAMBLE.size), file.read(_CHECKSUM.size)
+    if preamble.startswith(lfs.START):
+        raise ModelError(f"'{file.name}' is {lfs.EXPLANATION}")
     if not MAGIC.startswith(preamble[: len(MAGIC)]):
         raise ModelError(
             f"'{file.name}' is not a Tilewright model. "
@@ -195,7 +203,7 @@ def _read_header(file: io.BufferedReader) -> Any:
 
 
 def _read_bytes(file: io.BufferedReader, length: int, checksum: int, part: str) -> bytes:
-    data = file.read(length)
+    data = file.read(min(length, os.fstat(file.fileno()).st_size))  # which would first allocate that much
     if len(data) < length:
         raise _spoilt(file.name, f"truncated in its {part}")
     if xxhash.xxh3_64_intdigest(data) != checksum:

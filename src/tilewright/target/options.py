@@ -57,7 +57,7 @@ def read_options(target: str | Mapping[str, object]) -> Options:
     if isinstance(target, str) and target.lstrip().startswith("{"):
         target = _read_json(target)
     first, given = _read_flags(target) if isinstance(target, str) else _read_fields(target)
-    gpu = _gpu_kind(first)
+    gpu, given = _gpu_kind(first), [(key.lower(), value.lower()) for key, value in given]
     for key, value in given:
         if key == "libs" and value:
             raise TargetError(
@@ -110,17 +110,18 @@ def _read_flags(text: str) -> tuple[str, Pairs]:
 def _read_json(text: str) -> Mapping[str, object]:
     try:
         return dict(json.loads(text))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise TargetError(
             f'the target is not valid JSON ({error}). Write it like {{"kind": "llvm", "mcpu": "znver4"}}.'
         ) from error
 
 
 def _read_fields(fields: Mapping[str, object]) -> tuple[str, Pairs]:
+    fields = {str(key).lower(): value for key, value in fields.items()}
     kind, tag = (str(fields.get(key) or "").lower() for key in ("kind", "tag"))
     names_a_card = tag in GPU_TAGS and GPU_TAGS[tag].kind == kind
     return tag if names_a_card else kind or tag or "cpu", [
-        (str(key), ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value))
+        (key, ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value))
         for key, value in fields.items()
         if key != "kind" and value is not None
     ]

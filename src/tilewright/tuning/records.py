@@ -16,11 +16,12 @@ from typing import IO, Any, TypeAlias
 
 from tilewright.errors import InputError, TuningError
 from tilewright.ir.choose import Choices
+from tilewright.limits import RECORD_BYTES
+from tilewright.runtime import lfs
 from tilewright.target.options import GPU_KINDS
 from tilewright.tuning.locked_file import append_lines, locked
 
 VERSION = 1
-LONGEST_LINE = 1 << 20  # bytes. A longer one is never parsed, so a wrong file cannot fill the memory.
 
 Path: TypeAlias = str | os.PathLike[str]
 
@@ -90,9 +91,9 @@ def read_lines(path: Path) -> list[Line]:
 def append_records(path: Path, records: Iterable[Record]) -> None:
     """With no records, only makes sure that the file can be written."""
     lines = [json.dumps({"version": VERSION, **asdict(record)}).encode() for record in records]
-    if any(len(line) > LONGEST_LINE for line in lines):
+    if any(len(line) > RECORD_BYTES for line in lines):
         raise TuningError(
-            f"a record would be longer than {LONGEST_LINE:,} bytes. Give the options shorter names or reprs."
+            f"a record would be longer than {RECORD_BYTES:,} bytes. Give the options shorter names or reprs."
         )
     with reporting(path, "write"), locked(path, "a+b") as file:
         append_lines(file, b"".join(line + b"\n" for line in lines))
@@ -101,6 +102,8 @@ def append_records(path: Path, records: Iterable[Record]) -> None:
 def lines_of(file: IO[bytes], path: Path) -> list[Line]:
     """Those that are not blank. A file of another kind is refused, so that nothing is ever added to it."""
     lines = [_line(number, text) for number, text in enumerate(_texts(file), 1) if text]
+    if lines and lines[0].text.startswith(lfs.START):
+        raise TuningError(f"{os.fspath(path)!r} is {lfs.EXPLANATION}")
     if not any(line.record or line.newer for line in lines) and not all(
         _OPENING.startswith(line.text[: len(_OPENING)]) for line in lines
     ):
@@ -134,7 +137,7 @@ def reporting(path: Path, verb: str) -> Iterator[None]:
 
 
 def _texts(file: IO[bytes]) -> Iterator[bytes]:
-    most = len(BOM_UTF8) + LONGEST_LINE + len(b"\r\n")
+    most = len(BOM_UTF8) + RECORD_BYTES + len(b"\r\n")
     while part := file.readline(most):
         parts = [part.removeprefix(BOM_UTF8)]  # on any line, since files may have been concatenated
         wanted = _states_newer_version(parts[0])
@@ -151,7 +154,7 @@ def _states_newer_version(text: bytes) -> bool:
 def _line(number: int, text: bytes) -> Line:
     if _states_newer_version(text):
         return Line(number, text, None, newer=True)
-    if len(text) > LONGEST_LINE:
+    if len(text) > RECORD_BYTES:
         return Line(number, text[: len(_OPENING)], None)
     try:
         fields = json.loads(text.decode())

@@ -1,9 +1,13 @@
 """The Reduce family, ArgMax and ArgMin."""
 
+import operator
+from functools import reduce
+
 from tilewright import ops
 from tilewright.frontend.converters.elementwise import on_reals
 from tilewright.frontend.node import Converter, OnnxNode
 from tilewright.graph.graph import Operator, Value
+from tilewright.graph.sizes import term
 from tilewright.ops.axes import checked_axes
 from tilewright.ops.reductions import reduce_log_sum, reduce_sum_square
 
@@ -29,7 +33,12 @@ def _reduction(op: Operator, axes_input_since: int = 18) -> Converter:
 def _position(op: Operator) -> Converter:
     def convert(node: OnnxNode) -> Value:
         x, keepdims, last = node.input(), node.flag("keepdims", True), node.flag("select_last_index")
-        return node.apply(op, x, axes=node.axis(x, 0), keepdims=keepdims, last=last)
+        axis = node.axis(x, 0)
+        if not isinstance(x.shape[axis], int):
+            empty = [term(n) == 0 for d, n in enumerate(x.shape) if d != axis]  # and then so is the result
+            message = f"axis {axis} is empty, so it has no position to give."
+            node.graph.require(reduce(operator.or_, empty, term(x.shape[axis]) > 0), message)
+        return node.apply(op, x, axes=axis, keepdims=keepdims, last=last)
 
     return convert
 

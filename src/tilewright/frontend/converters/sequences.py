@@ -8,7 +8,7 @@ from onnx import AttributeProto
 from tilewright import ops
 from tilewright.errors import ModelError
 from tilewright.frontend.converters.shapes import joined
-from tilewright.frontend.node import Converter, Item, OnnxNode
+from tilewright.frontend.node import Converter, Item, OnnxNode, check_length
 from tilewright.graph.graph import Value
 from tilewright.graph.sizes import term
 from tilewright.ir.index import Size
@@ -50,10 +50,11 @@ def split(node: OnnxNode) -> list[list[Value]]:
             node.known(x.shape[axis], "the size of the axis"),
             1 if given is None else node.constant_scalar(1),
         )
-        if given is None and not keepdims:
-            return [[node.apply(ops.take, x, axis=axis, position=i) for i in range(n)]]
         if each < 1:
             raise ModelError(f"cannot split into parts of size {each}.")
+        check_length(n // each, "the sequence")
+        if given is None and not keepdims:
+            return [[node.apply(ops.take, x, axis=axis, position=i) for i in range(n)]]
         sizes = [min(each, n - start) for start in range(0, n, each)]
     origin: tuple[Size, ...] = (0,) * len(x.shape)
 

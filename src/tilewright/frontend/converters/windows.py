@@ -4,11 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tilewright import ops
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontend.node import Converter, OnnxNode
+from tilewright.frontend.node import Converter, OnnxNode, scalar
 from tilewright.graph.graph import Value
 from tilewright.graph.sizes import term
+from tilewright.ir.expr import FLOATS
 from tilewright.ir.index import Size, maximum, product, size
 from tilewright.ops import pooling
 from tilewright.ops.reductions import reduce_lp
@@ -80,6 +83,10 @@ def conv_transpose(node: OnnxNode) -> Value:
 def max_pool(node: OnnxNode) -> list[Value]:
     x, attributes, column_major = node.input(), _pool_attributes(node), node.flag("storage_order")
     results = [node.apply(ops.max_pool, x, **attributes)]
+    gaps = zip(x.shape[2:], attributes["dilations"], attributes["pads"])
+    if x.dtype in FLOATS and any(pad != (0, 0) and max(node.graph.least(n), 1) < d for n, d, pad in gaps):
+        # A window may step over the whole image, and ONNX Runtime then gives the lowest finite number.
+        results = [node.apply(ops.maximum, results[0], scalar(float(np.finfo(x.dtype).min), x))]
     if node.wants(1):
         results.append(node.apply(pooling.max_pool_positions, x, **attributes, column_major=column_major))
     return results
