@@ -40,9 +40,9 @@ def tune(path, core, runs):
 def compare(path, runs):
     files, feeds = [None, None, *(records for records, _ in runs)], feeds_of(path)
     models = [tw.compile(path, records=records, **options_for(path)) for records in files]
-    times = [[] for _ in models]
-    for turn in range(ROUNDS):
-        for n in np.roll(range(len(models)), turn):
+    times, rng = [[] for _ in models], np.random.default_rng(0)
+    for _ in range(ROUNDS):
+        for n in rng.permutation(len(models)):
             models[n].run(feeds)
             start = time.perf_counter()
             models[n].run(feeds)

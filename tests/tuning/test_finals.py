@@ -1,6 +1,7 @@
 """Who wins, and when tuning stops, where the times are scripted and all else is real."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 from small_models import assert_right, convolution
@@ -57,7 +58,8 @@ def tuned(path, rig):
     """The choices of the three trials, and those that compiling takes."""
     options = driver.Options(winograd=False)
     parts, (task,) = driver._tasks(MODEL, CPU, options)
-    run_tuning([task], path, Budget(trials=3), rig=rig, finals=model_race(parts, [task], CPU))
+    finals = replace(model_race(parts, [task], CPU), lineups=3)
+    run_tuning([task], path, Budget(trials=3), rig=rig, finals=finals)
     return [r.choices for r in read_records(path) if r.kind == "trial"], task.recorded(read_by_task(path))
 
 

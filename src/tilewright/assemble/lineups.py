@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 
 import numpy as np
 
@@ -52,4 +53,6 @@ def model_race(model: Partition, tasks: Sequence[ModelTask], device: Device) -> 
         if x.name != RUN_NUMBER
     }
     weights = {x: x.data.nbytes for group in model.groups for x in group.inputs if x.data is not None}
-    return ModelRace(build, feeds, sum(weights.values()))
+    race = ModelRace(build, feeds, sum(weights.values()))
+    # A model with one main kernel is much as its trials were, so the time is better spent on those.
+    return race if sum(task.uses for task in tasks) > 1 else replace(race, lineups=0)

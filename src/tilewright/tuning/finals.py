@@ -73,16 +73,21 @@ class ModelRace:
     build: Callable[[Lineup], Entry]  # a task that is left out gets its default
     feeds: Feeds
     weight_bytes: int
+    lineups: int = _LINEUPS  # of finalists to time in the model, at most
 
     def seconds(self, tasks: Sequence[Progress], length: float) -> float:
         building = 1.5 * sum(p.build_seconds for p in tasks) + self.weight_bytes / _PACKING
-        return (_LINEUPS + 1.5) * building + (_LINEUPS + 3) * self._racing(tasks) + 2 * _race_seconds(length)
+        return (
+            (self.lineups + 1.5) * building
+            + (self.lineups + 3) * self._racing(tasks)
+            + 2 * _race_seconds(length)
+        )
 
     def hold(self, tuner: Tuner, elapsed: float, left: float) -> str:
         tasks = [p for p in tuner.tasks if p.best]
         untuned = {p.task: _default(p) for p in tasks}
         tuned = {p.task: p.best.choices for p in tasks if p.best}
-        has_time = left > self.seconds(tasks, elapsed) / 2
+        has_time = self.lineups and left > self.seconds(tasks, elapsed) / 2
         if tuned == untuned and not (has_time and any(len(_finalists(p)) > 1 for p in tasks)):
             return ""
         seconds, start = _race_seconds(elapsed), time.monotonic()
@@ -91,7 +96,7 @@ class ModelRace:
             if isinstance(tuner.referee.rig.device, Cpu):
                 building, racing = time.monotonic() - start, self._racing(tasks)
                 spare = left - 1.5 * building - 3 * racing - 2 * seconds  # after what the last race needs
-                if (count := int(min(spare / (building + racing), _LINEUPS))) > 0:
+                if (count := int(min(spare / (building + racing), self.lineups))) > 0:
                     tuned = self._by_kernel(tuner, tasks, baseline, count, seconds)
             ratio = 1.0
             if tuned != untuned:
