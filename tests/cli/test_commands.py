@@ -282,6 +282,14 @@ def test_devices_lists_limits_and_what_to_install(cli, monkeypatch):
     assert "pip install 'tilewright[metal]'" in printed and "Compiles for: gfx803" in printed
 
 
+def test_devices_prints_a_problem_of_several_lines_as_one_paragraph(cli, monkeypatch):
+    def refuse(*_):
+        raise tw.TargetError("no compiler.\n  Install one.")
+
+    monkeypatch.setattr("tilewright.cli.devices.compile_source", refuse)
+    assert "\n  Cannot compile: no compiler. Install one.\n" in cli("devices")
+
+
 def test_a_model_is_tuned_compiled_and_run_on_a_gpu(cli):
     following = cli("tune conv.onnx --target opencl --trials 1").splitlines()[-1]
     assert "for opencl/" in cli(following.replace("tilewright", ""))

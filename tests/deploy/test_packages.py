@@ -32,7 +32,9 @@ def test_the_command_writes_a_library_that_needs_only_the_c_library(tmp_path, ca
         )
         == 0
     )
-    advice = re.search(r"To try it: (.*) && \./a\.out", capsys.readouterr().out)[1]
+    printed = capsys.readouterr().out
+    assert "For other machines, give --platform" in printed
+    advice = re.search(r"To try it: (.*) && \./a\.out", printed)[1]
     execute("sh", "-c", advice)
     folder, expected = tmp_path / "new" / "dist", list(tw.compile(model).run(feeds).values())
     assert_same(
@@ -139,6 +141,11 @@ def test_a_wrong_option_is_named_and_writes_nothing(tmp_path, options, error, me
     with pytest.raises(error, match=message):
         tw.export(lookup(), tmp_path / "dist", **options)
     assert not any(tmp_path.iterdir())
+
+
+def test_a_model_compiled_for_another_platform_says_to_export_its_source(tmp_path):
+    with pytest.raises(tw.TargetError, match=r"compiled for linux-.* For windows-x86_64, export its ONNX"):
+        tw.export(tw.compile(lookup()), tmp_path, platform="windows-x86_64")
 
 
 def test_a_model_that_is_compiled_at_first_use_says_what_to_give(tmp_path):

@@ -93,4 +93,5 @@ def _limits(device: Device) -> str:
 
 def _indented(paragraphs: Iterator[str]) -> Iterator[str]:
     for text in paragraphs:
-        yield textwrap.fill(text, 110, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False)
+        line = " ".join(text.split())
+        yield textwrap.fill(line, 110, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False)

@@ -13,7 +13,7 @@ from tilewright.deploy.job import export
 def execute(args: argparse.Namespace) -> None:
     targets = args.target or ["cpu"]
     args.target = " ".join(targets)
-    is_compiled(args)  # which refuses the flags that come too late, by their names
+    compiled = is_compiled(args)  # which refuses the flags that come too late, by their names
     folder = args.output or args.name
     if "windows" in f"{args.platform} {args.target}":
         print(
@@ -32,5 +32,7 @@ def execute(args: argparse.Namespace) -> None:
     written = exported_files(checked_folder(folder), args.name)
     print(f"Wrote to {folder}: {', '.join(dict.fromkeys(path.split('/')[0] for path in written))}")
     if f"lib{args.name}.a" in written and targets == ["cpu"] and not args.platform:
+        if not compiled:
+            print("It needs every instruction set of this CPU. For other machines, give --platform.")
         build = f'cc example.c -L. -l{args.name} -Wl,-rpath,"$PWD"'
         print(f"To try it: cd {shlex.quote(folder)} && {build} && ./a.out")

@@ -11,12 +11,12 @@ from tilewright.deploy.gpu import gpu_engine
 from tilewright.deploy.kernel import kernel_program
 from tilewright.deploy.library import library_files
 from tilewright.deploy.naming import checked_name
-from tilewright.deploy.platforms import Platform, named_platform
+from tilewright.deploy.platforms import Platform, named_platform, platform_of
 from tilewright.deploy.portable import is_portable, portable_files
 from tilewright.deploy.targets import common_platform, devices_for
 from tilewright.deploy.toolchain import find_toolchain
 from tilewright.driver import Options, Path, Shapes, Values, compile_program
-from tilewright.errors import InputError, OpenInputsError
+from tilewright.errors import InputError, OpenInputsError, TargetError
 from tilewright.frontend.reading import Source
 from tilewright.ir.stage import Tensor
 from tilewright.kernels import Function, build
@@ -84,7 +84,10 @@ def _files(
     if isinstance(model, Model) or is_tw_file(model):
         given = {key: value != getattr(Options(), key) for key, value in vars(options).items()}
         _refuse("the model is already compiled", {"target": targets != ["cpu"], "frozen": frozen, **given})
-        return _library([_compiled(model, threads)], name, platform)
+        program = _compiled(model, threads)
+        if platform and isinstance(program, Program) and (own := platform_of(program.triple)) != platform:
+            raise TargetError(f"the model is compiled for {own}. For {platform}, export its ONNX file.")
+        return _library([program], name, platform)
     if isinstance(model, Function):
         _refuse("the kernel is already built", {"records": options.records})
         # Its schedule suits its own target, which is therefore the default.
