@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, TypeAlias
 from numpy.typing import ArrayLike
 
 from tilewright.assemble import Step, link, lower_model
-from tilewright.assemble.lineups import decide, model_race
+from tilewright.assemble.decisions import decide
+from tilewright.assemble.lineups import model_race
 from tilewright.errors import InputError, OpenInputsError, ScheduleError, UnsupportedError
 from tilewright.frontend import describe_model, import_model, read_model
 from tilewright.frontend.input_shapes import Dims
@@ -208,7 +209,7 @@ def _connect(
         if certificates is not None:
             raise InputError("certificates are for a scheduler: give its address too.")
         return None
-    from tilewright.cluster import connect
+    from tilewright.cluster.remote_rig import connect
 
     return connect(scheduler, target, threads, certificates)
 

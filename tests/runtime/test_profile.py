@@ -25,7 +25,7 @@ def test_work_follows_the_sizes_of_the_run(target):
     model = tw.compile(b.model(b.node("Relu", b.node("MatMul", x, randn(24, 40)), name="y")), target=target)
     for rows in (3, 50):
         (kernel,) = profile(model, {"x": randn(rows, 24)}, runs=2)
-        assert (kernel.spec.name, kernel.spec.shapes) == ("y:0", "rowsx24, 24x40 -> rowsx40")
+        assert (kernel.spec.name, kernel.spec.shapes) == ("y:0", "[rows,24], 24x40 -> [rows,40]")
         assert (kernel.calls, kernel.operations) == (1, 2 * rows * 24 * 40)
         assert (kernel.weight_bytes, kernel.other_bytes) == (4 * 24 * 40, 4 * rows * (24 + 40))
         assert kernel.seconds > 0

@@ -6,9 +6,10 @@ In: a `Partition`, and a decision for each main computation. Out: a `Program` or
 from collections.abc import Callable, Sequence
 
 from tilewright.assemble.cpu import link_for_cpu
+from tilewright.assemble.decisions import Decision
 from tilewright.assemble.gpu import link_for_gpu
 from tilewright.assemble.memory_plan import MemoryPlan
-from tilewright.assemble.steps import Decision, Lowered, Step, lower_model, without_spills
+from tilewright.assemble.steps import Lowered, Step, lower_model, without_spills
 from tilewright.graph.graph import Graph
 from tilewright.runtime import Program
 from tilewright.runtime.gpu import GpuProgram

@@ -1,35 +1,22 @@
-"""A model's choices as decisions, and as the whole programs that tuning's last races need."""
+"""A model as the whole programs that tuning's last races need."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
 import numpy as np
 
-from tilewright.activity import counted
 from tilewright.assemble import link
-from tilewright.assemble.steps import Decision, Lowered, lower_model
-from tilewright.graph.group import Group
+from tilewright.assemble.decisions import decide
+from tilewright.assemble.steps import Lowered, lower_model
 from tilewright.graph.partition import Partition
-from tilewright.ir.choose import Choices, Chooser
 from tilewright.ir.expr import FLOATS
 from tilewright.ir.index import typical
 from tilewright.runtime.program import RUN_NUMBER
-from tilewright.spaces import pick
 from tilewright.target import Device
 from tilewright.tuning.finals import Entry, Lineup, ModelRace
 from tilewright.tuning.model_tasks import ModelTask
 from tilewright.tuning.task import Task
-
-
-def decide(tasks: Sequence[ModelTask], wanted: Mapping[Task, Choices | None]) -> dict[Group, Decision]:
-    found: dict[Group, Decision] = {}
-    for task in counted(tasks, "choosing schedules"):
-        choices = pick(task.candidates, chooser := Chooser(wanted.get(task) or {}))
-        # A record of the default gives just what no record does.
-        found |= dict.fromkeys(task.groups, Decision(choices, measured=choices != task.candidates[0].choices))
-        task.report_missed(chooser)
-    return found
 
 
 def model_race(model: Partition, tasks: Sequence[ModelTask], device: Device) -> ModelRace:

@@ -2,9 +2,10 @@
 
 from collections.abc import Hashable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tilewright.activity import counted
+from tilewright.assemble.decisions import Decision
 from tilewright.codegen import GpuCode, KernelCode, standalone
 from tilewright.graph.algorithms import DIRECT, algorithms
 from tilewright.graph.graph import Value
@@ -21,12 +22,6 @@ from tilewright.spaces import automatic, candidates
 from tilewright.target import Device
 
 _MOST_RETRIES = 6  # for a kernel that spills
-
-
-@dataclass(frozen=True)
-class Decision:
-    choices: Choices = field(default_factory=dict)
-    measured: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from tilewright.graph.group import Group
 from tilewright.ir.expr import Op, itemsize
 from tilewright.ir.index import Index, Size, Var, index, minimum, product, size
 from tilewright.ir.node import Expr
+from tilewright.ir.printer import format_shape
 from tilewright.ir.stage import Kernel, Stage, Tensor
 from tilewright.runtime.program import KernelSpec
 
@@ -21,7 +22,7 @@ def spec_of(step: Step) -> KernelSpec:
     instructions = code.code.instructions if isinstance(code, CpuCode) else ()
     sums = [term.dtype for term, _ in _sums_of_products(step.kernel.schedule.plan.kernel)]
     operands = [_original(group, value) for value in (group.anchor or group.nodes[0]).inputs[:2]]
-    shapes = ["x".join(map(str, value.shape)) or "1" for value in (*operands, group.output)]
+    shapes = [format_shape(value.shape) or "1" for value in (*operands, group.output)]
     return KernelSpec(
         name=group.output.name,
         operators=tuple(node.op.__name__ for node in group.nodes),

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from tilewright.ir.expr import TRUE, Array, Const, Hole, Load, Op, value_of
-from tilewright.ir.index import Clamped, Compound, Index, Var, index
+from tilewright.ir.index import Clamped, Compound, Index, Size, Var, index
 from tilewright.ir.lanes import Lane, Pack
 from tilewright.ir.loops import (
     Access,
@@ -123,6 +123,12 @@ def describe_kernel(kernel: Kernel) -> str:
     inputs = [f"{t.dtype}[{','.join(format_expr(index(n), names) for n in t.shape)}]" for t in kernel.inputs]
     body = " ".join(format_stages(kernel.stages, names).split())
     return f"kernel({', '.join(inputs)}) -> {', '.join(names[t] for t in kernel.outputs)}: {body}"
+
+
+def format_shape(shape: Sequence[Size]) -> str:
+    """As one word: 1x3x8, or [batch,3,8] where an x would run into a name."""
+    sizes = [str(n).replace(" ", "") for n in shape]
+    return "x".join(sizes) if all(map(str.isdigit, sizes)) else f"[{','.join(sizes)}]"
 
 
 def format_function(function: Function) -> str:

@@ -11,7 +11,7 @@ from tilewright.codegen import standalone
 from tilewright.errors import InputError, ScheduleError, UnsupportedError
 from tilewright.ir.choose import Choose, Chooser
 from tilewright.ir.index import resolve
-from tilewright.ir.printer import describe_kernel
+from tilewright.ir.printer import describe_kernel, format_shape
 from tilewright.ir.stage import Kernel, Tensor
 from tilewright.kernels.arguments import check_not_negative, find_sizes
 from tilewright.kernels.function import Function
@@ -104,7 +104,7 @@ def _task(kernel: Kernel, device: Device, space: SearchSpace | None) -> Template
         (space or automatic)(s, device, choose)
         return s
 
-    title = f"{kernel.outputs[-1].name} {'x'.join(map(str, kernel.outputs[-1].shape))}".strip()
+    title = f"{kernel.outputs[-1].name} {format_shape(kernel.outputs[-1].shape)}".strip()
     if space is None:
         return RankedTask(
             describe_kernel(kernel), make, device, title, rank=lambda: candidates(kernel, device)

@@ -13,11 +13,13 @@ from tilewright.graph.group import Group
 from tilewright.graph.partition import Partition
 from tilewright.ir.choose import Choices, Chooser
 from tilewright.ir.expr import INTEGERS
-from tilewright.ir.index import Index, Var
+from tilewright.ir.index import Var
+from tilewright.ir.printer import format_shape
 from tilewright.ir.stage import Kernel, Stage, stages_behind
 from tilewright.schedule import Schedule
 from tilewright.spaces import Candidate, automatic, candidates
 from tilewright.target import Device
+from tilewright.tuning.keys import task_key
 from tilewright.tuning.reference import Case, random_inputs
 from tilewright.tuning.task import ByTask, Task
 
@@ -115,31 +117,7 @@ def find_tasks(model: Partition, target: Device, winograd: bool) -> list[ModelTa
     ]
 
 
-def task_key(group: Group, open_size: str = "") -> str:
-    """What records are kept under. It is stored, so a change here needs a migration of old records.
-
-    An open size is spelt as `open_size`, or else as its formula.
-    """
-    assert group.anchor
-    calls = (_call(node, open_size) for node in (group.anchor, *group.chained))
-    return " then ".join(calls) + " in float16" * group.half
-
-
-def _call(node: Node, open_size: str) -> str:
-    inputs = [
-        f"{'const ' if v.data is not None else ''}{v.dtype}{_spelt(v.shape, open_size)}" for v in node.inputs
-    ]
-    attrs = [f"{name}={_spelt(value, open_size)}" for name, value in sorted(node.attrs.items())]
-    return f"{node.op.__name__}({', '.join(inputs + attrs)})"
-
-
 def _title(node: Node) -> str:
     stride = max(node.attrs.get("strides", ()), default=1)
-    shapes = " ".join("x".join(map(str, value.shape)) for value in node.inputs)
+    shapes = " ".join(format_shape(value.shape) for value in node.inputs)
     return f"{node.op.__name__} {shapes}" + f" /{stride}" * (stride > 1)
-
-
-def _spelt(value: object, open_size: str) -> str:
-    if isinstance(value, list | tuple):
-        return f"[{','.join(_spelt(item, open_size) for item in value)}]"
-    return open_size if open_size and isinstance(value, Index) else str(value)
