@@ -1,6 +1,8 @@
 import errno
 import itertools
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 from exported import lookup
@@ -32,6 +34,22 @@ def test_exporting_again_replaces_only_what_the_same_model_left(tmp_path):
         "b.h": b"other",
         "notes": b"mine",
     }
+
+
+def test_a_version_1_manifest_still_says_which_files_are_whose(tmp_path):
+    for path, data in {**FIRST, "b.h": b"other"}.items():
+        (tmp_path / path).write_bytes(data)
+    shutil.copy(Path(__file__).parents[1] / "stored" / "manifest_version1.json", tmp_path / MANIFEST)
+    write_folder(tmp_path, "a", SECOND)
+    files = contents(tmp_path)
+    assert (files["a.h"], files["b.h"], "gone.c" in files) == (b"new", b"other", False)
+
+
+def test_a_folder_with_a_newer_manifest_is_left_alone(tmp_path):
+    (tmp_path / MANIFEST).write_bytes(b'{"version": 2}')
+    with pytest.raises(tw.InputError, match="a newer Tilewright"):
+        write_folder(tmp_path, "a", FIRST)
+    assert contents(tmp_path) == {MANIFEST: b'{"version": 2}'}
 
 
 @pytest.mark.parametrize("exported_before", [False, True])

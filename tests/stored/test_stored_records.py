@@ -1,17 +1,25 @@
-"""Records with the optional fields, as tuning `classifier()` wrote them. Never write the file again."""
+"""Records that an earlier release wrote must still apply. Never write these files again: add new ones.
+
+Tuning `classifier()` wrote those with features. Those of kernels hold a candidate of each algorithm of
+the `TASKS`, with a nominal time.
+"""
 
 import shutil
 from pathlib import Path
 
 import pytest
 from small_models import classifier
+from stored.tuned_kernels import TASKS
 
 from tilewright.driver import Options, compile_program
+from tilewright.ir.choose import Chooser
 from tilewright.target import parse_target
 from tilewright.tuning.record_files import prune_file
 from tilewright.tuning.records import read_records
+from tilewright.tuning.task import by_task
 
 STORED = Path(__file__).parent / "version1_features.jsonl"
+OF_KERNELS = by_task(read_records(STORED.with_name("version1_kernels.jsonl")))
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -30,3 +38,13 @@ def test_they_all_apply_and_compile_to_the_same_code_once_pruned(tmp_path):
     )
     assert whole.objects == small.objects
     assert [report.split()[0] for report in reports] == ["4", "4"]
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_every_kind_of_kernel_keeps_its_key_its_algorithms_and_its_choices(name):
+    task = TASKS[name]()
+    for record in OF_KERNELS[task.key]:
+        assert task.recorded({task.key: [record]}) == record.choices
+        point = task.point(chooser := Chooser(record.choices))
+        assert not chooser.missed and record.choices.items() <= point.choices.items()
+        assert str(task.schedule(record.choices)) != str(task.schedule(task.candidates[0].choices))

@@ -89,9 +89,11 @@ def _is_ours(path: Path, entry: Any) -> bool:
 def _read_manifest(folder: Path) -> dict[str, Any]:
     """One that cannot be read vouches for nothing."""
     with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        if (manifest := json.loads((folder / MANIFEST).read_bytes()))["version"] > _VERSION:
+            raise InputError(f"a newer Tilewright exported to '{folder}'. Name another folder, or upgrade.")
         return {
             path: {"model": entry["model"], "checksum": entry["checksum"]}
-            for path, entry in json.loads((folder / MANIFEST).read_bytes())["files"].items()
+            for path, entry in manifest["files"].items()
             if (folder / path).resolve().is_relative_to(folder)
         }
     return {}
