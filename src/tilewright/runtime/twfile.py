@@ -45,6 +45,11 @@ def is_tw_file(path: object) -> bool:
         return False
     with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:  # the reader says what is wrong
         if file.read(len(MAGIC)) == MAGIC:
+            if os.fsdecode(path).lower().endswith(".onnx"):  # which people run without trusting its author
+                raise ModelError(
+                    f"'{path}' is named as ONNX, but is a compiled model, which holds native code. "
+                    "If you trust it, rename it to end in .tw."
+                )
             return True
     return os.fsdecode(path).endswith(".tw")
 
