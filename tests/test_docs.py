@@ -1,14 +1,18 @@
 """The manual is true: its tutorial runs, and it lists exactly what is public."""
 
+import importlib
 import inspect
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from exported import STRICT, execute, export_with, lookup
+from onnx_builder import check_node, randn
 
 import tilewright as tw
 from tilewright.deploy.engine import shipped
+from tilewright.frontend.converters import CONVERTERS
 
 DOCS = Path(__file__).parent.parent / "docs"
 API = (DOCS / "api.md").read_text()
@@ -24,6 +28,28 @@ def test_the_kernel_tutorial_runs(tmp_path, monkeypatch):
 def test_the_gpu_examples_run():
     exec("\n".join(re.findall(r"```python\n(.*?)```", (DOCS / "gpu.md").read_text(), re.DOTALL)), names := {})
     assert "mma.sync" in str(names["s"])
+
+
+def test_the_contributors_operator_and_space_work(monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", (DOCS / "contributing.md").read_text(), re.DOTALL)
+    exec("\n".join(blocks), names := {})
+    monkeypatch.setitem(CONVERTERS, "Softsign", names["CONVERTERS"]["Softsign"])
+    check_node("Softsign", randn(5, 37))
+
+    monkeypatch.setattr(importlib.import_module("tilewright.spaces.automatic"), "_match", names["RowSpace"])
+    x = tw.te.placeholder((5, 37))
+    f = tw.build([x, names["softsign"](x)])
+    assert "vectorize" in str(f.schedule)
+    np.testing.assert_allclose(f(randn(5, 37)), randn(5, 37) / (1 + abs(randn(5, 37))), rtol=1e-6)
+
+
+def test_the_pages_on_the_code_name_only_files_that_exist():
+    pages = "".join((DOCS / name).read_text() for name in ("architecture.md", "contributing.md"))
+    paths, roots = (
+        re.findall(r"`([\w./]+(?:\.py|\.ll|\.h|\.txt|/))`", pages),
+        (DOCS.parent, Path(tw.__path__[0])),
+    )
+    assert paths and [path for path in paths if not any((root / path).exists() for root in roots)] == []
 
 
 @pytest.mark.parametrize(("language", "compiler"), [("c", "cc -std=c99"), ("cpp", "g++ -std=c++17")])
