@@ -178,7 +178,7 @@ def counted():
     [
         (two_products, {"name": "dot"}, tw.InputError, "'dot' cannot name a kernel in OpenCL C"),
         (two_products, {"target": "cpu"}, tw.TargetError, "only a GPU's kernels can be frozen"),
-        (two_products, {"input_shapes": {"z": (1,)}}, tw.InputError, r"maps tensors \(d, a, b\)"),
+        (two_products, {"input_shapes": {"z": (1,)}}, tw.InputError, "no tensor 'z'.* 'd', 'a', 'b'"),
         (
             lambda: two_products(te.symbol("n")),
             {},

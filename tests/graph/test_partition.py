@@ -97,7 +97,7 @@ def test_decomposed_gelu_is_an_epilogue(b):
     y = b.node("Add", b.node("MatMul", b.input(randn(2, 5, 7)), randn(7, 19)), randn(19))
     gate = b.node("Add", b.node("Erf", b.node("Div", y, np.float32(2**0.5))), np.float32(1))
     assert kernels(b, b.node("Mul", b.node("Mul", y, gate), np.float32(0.5))) == [
-        "matmul add div erf add mul mul"
+        "matmul add mul erf add mul mul"
     ]
 
 

@@ -39,7 +39,7 @@ def device_of(args: argparse.Namespace) -> Device:
     """With a scheduler, what the target means on its workers."""
     if not is_remote(args):
         return parse_target(args.target, args.threads)
-    from tilewright.cluster import connect
+    from tilewright.cluster.remote_rig import connect
 
     with closing(connect(args.scheduler, args.target, args.threads, args.certificates)) as rig:
         return rig.device

@@ -52,9 +52,9 @@ def _here(args: argparse.Namespace, feeds: Feeds) -> Iterator[tuple[Model, Timer
 
 @contextmanager
 def _on_a_worker(args: argparse.Namespace, feeds: Feeds) -> Iterator[tuple[Model, Timer, str]]:
-    from tilewright.cluster import connect
     from tilewright.cluster.matching import described
     from tilewright.cluster.remote_model import RemoteModel, rig_for
+    from tilewright.cluster.remote_rig import connect
 
     if args.profile:
         raise InputError("--profile measures this machine. Leave it out, or run the command on the worker.")

@@ -69,7 +69,7 @@ def _filled(
         return np.asarray(rng.random(shape) * (256 if dtype == "uint8" else 1)).astype(dtype)
     rows = _rows_looked_up(port.name, graph)
     if "position" in name and shape:
-        return (np.indices(shape)[-1] % (rows or shape[-1] or 1)).astype(dtype)
+        return np.asarray(np.indices(shape)[-1] % (rows or shape[-1] or 1), dtype)
     return np.asarray(rng.integers(0, rows, shape) if rows else np.ones(shape)).astype(dtype)
 
 

@@ -23,8 +23,8 @@ def check_extent(x: Array, subject: str) -> None:
     check_rank(len(x.shape), subject)
     if math.prod(n for n in x.shape if isinstance(n, int) and n) * itemsize(x.dtype) > limits.TENSOR_BYTES:
         raise UnsupportedError(
-            f"{subject}, of {x.dtype}{list(x.shape)}, is past the limit of {limits.TENSOR_BYTES >> 30:,} GiB "
-            "for one tensor. Check the sizes that lead to it."
+            f"{subject}, of {x.dtype}{list(x.shape)}, is past the limit on memory, of "
+            f"{limits.TENSOR_BYTES >> 30:,} GiB for one tensor. Check the sizes that lead to it."
         )
 
 

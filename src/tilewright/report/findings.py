@@ -98,7 +98,7 @@ def examine(
     sizes = {
         var: n
         for value in parts.graph.inputs
-        for var, n in zip(value.shape, np.shape(feeds.get(value.name)))
+        for var, n in zip(value.shape, np.shape(feeds.get(value.name, 0)))
         if isinstance(var, Var)
     }
     kernels = [

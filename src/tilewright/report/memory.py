@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tilewright.assemble import Step
 from tilewright.graph.graph import Value
-from tilewright.report.findings import Findings
+from tilewright.report.findings import Findings, KernelFacts
 from tilewright.report.plots import Axis, Mark, Plot
 from tilewright.report.units import volume
 
@@ -33,7 +33,8 @@ def memory_of(findings: Findings, colours: Mapping[str, str]) -> Memory:
     starts = {**plan.offsets, **{item: bases[number] for item, number in plan.buffers.items()}}
 
     lives: dict[Hashable, tuple[int, int]] = {}  # in kernels that have run
-    makers, now = {}, 0
+    makers: dict[Hashable, KernelFacts | None] = {}
+    now = 0
     for items in plan.touches:
         kernel = next((by_step[item] for item in items if isinstance(item, Step)), None)
         for item in filter(sizes.get, items):
@@ -55,9 +56,9 @@ def memory_of(findings: Findings, colours: Mapping[str, str]) -> Memory:
         colour = colours[maker.kind] if maker and is_value else _WORKSPACE
         legend[colour] = maker.kind if maker and colour != _WORKSPACE else "workspaces and others"
         tip = f"{item.name if isinstance(item, Value) else 'workspace'}, {volume(sizes[item])}"
-        number = maker.number if maker else None
+        link = maker.number if maker else None
         boxes.append(
-            Mark(first, starts[item] * scale, colour, tip, stop - first, sizes[item] * scale, 0, number)
+            Mark(first, starts[item] * scale, colour, tip, stop - first, sizes[item] * scale, 0, link)
         )
     x, y = Axis.linear("Kernels run", end, whole=True), Axis.linear(f"Address ({unit})", planned * scale)
     plot = Plot(x, y, boxes, legend=sorted(legend.items())) if boxes else None
