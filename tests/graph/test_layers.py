@@ -83,3 +83,11 @@ def test_open_rows_get_a_kernel_for_one_row_that_shares_the_weights():
     assert weight_bytes(model) < 4 * weights.size
     sizes = (1, 1), (1, 2), (3, 1), (2, 17)
     check_at_sizes(model, [{"x": randn(n, m, 160), "past": randn(n, 4, 130)} for n, m in sizes])
+
+
+@pytest.mark.parametrize("row", [-2, 3])
+def test_open_rows_of_which_the_model_needs_several_compile_without_a_kernel_for_one(row):
+    b = Builder()
+    x = b.input(randn(8, 32), "x", ["length", 32])
+    model = b.model(b.node("Add", b.node("MatMul", x, randn(32, 32) / 8), b.node("Gather", x, np.array(row))))
+    check_at_sizes(model, [{"x": randn(n, 32)} for n in (4, 9)])

@@ -9,6 +9,7 @@ from dataclasses import replace
 from tilewright import ops
 from tilewright.assemble.steps import Lowered, Step
 from tilewright.codegen import standalone
+from tilewright.errors import ExpressionError
 from tilewright.graph.group import Group
 from tilewright.graph.symbolic import with_symbols
 from tilewright.ir.choose import Chooser
@@ -49,7 +50,10 @@ def _row_symbols(group: Group) -> tuple[Var, ...]:
 
 
 def _reading_alike(group: Group, step: Step, cpu: Cpu) -> Lowered | None:
-    kernel = group.kernel(dict(step.operands))
+    try:
+        kernel = group.kernel(dict(step.operands))
+    except ExpressionError:  # the model needs more rows, as when it reads the last but one
+        return None
     for candidate in candidates(kernel, cpu)[:_MOST_TRIED]:
         automatic(s := Schedule(kernel), cpu, Chooser(candidate.choices))
         if [s.plan.layout(x) for x in (*kernel.inputs, *kernel.outputs)] == step.kernel.layouts:
