@@ -1,4 +1,4 @@
-"""Restate a float32 convolution as `ops.winograd` computes it, at each tile size that suits."""
+"""Restate a convolution as `ops.winograd` or `ops.integer_winograd` computes it, at each tile that suits."""
 
 import functools
 import math
@@ -14,7 +14,9 @@ from tilewright.graph.graph import Graph, Node, Value
 from tilewright.graph.pairing import FEWEST_TERMS, units_of, whole_runs
 from tilewright.ir.index import symbols
 from tilewright.ops.filtering import MOST_POINTS
+from tilewright.ops.integer_winograd import exact_tiles, integer_winograd_conv, integer_winograd_weights
 from tilewright.ops.paired import PAIRS, RUN
+from tilewright.ops.quantisation import integer_conv
 from tilewright.ops.winograd import (
     evened,
     filterings,
@@ -24,7 +26,7 @@ from tilewright.ops.winograd import (
     winograd_weights,
 )
 
-FEWEST_CHANNELS = 8  # with fewer, the transforms cost more than the products that they save
+_FEWEST_CHANNELS = 8  # with fewer, the transforms cost more than the products that they save
 _MOST_PAIRED_POINTS = 6  # pairing multiplies the rounding error, which more points make large already
 _MOST_GROWTH, _SMALL = 7.5, 2**21  # weights may grow more than that only up to so many elements
 
@@ -54,14 +56,14 @@ def filtered(conv: Node, any_window: bool, pairs: bool) -> Iterator[Restated]:
         weights, strides = weights[:, :, None], (1, *strides)
         widened = conv.inputs[0], Value.of(weights, conv.inputs[1].name)
         conv = replace(conv, inputs=widened, attrs={"pads": ((0, 0), *conv.attrs["pads"])})
-    if weights.shape[1] < FEWEST_CHANNELS and strides == (2, 2) and min(weights.shape[2:]) > 4:
+    if weights.shape[1] < _FEWEST_CHANNELS and strides == (2, 2) and min(weights.shape[2:]) > 4:
         if symbols(*conv.inputs[0].shape[2:]):
             return
         *before, conv = _on_phases(conv, weights)
         weights, strides = conv.inputs[1].data, (1, 1)
         assert weights is not None
     taps = weights.shape[2], weights.shape[3]
-    if min(weights.shape[:2]) < FEWEST_CHANNELS or not (tiles := _tiles(weights.shape, strides)):
+    if min(weights.shape[:2]) < _FEWEST_CHANNELS or not (tiles := _tiles(weights.shape, strides)):
         return
     balanced = _Balanced.of(weights) if pairs and min(weights.shape[:2]) >= FEWEST_TERMS else None
     for tile, points in tiles.items():
@@ -73,6 +75,24 @@ def filtered(conv: Node, any_window: bool, pairs: bool) -> Iterator[Restated]:
             inputs, derived = balanced.transformed(attrs)
             fast = Node(paired_winograd_conv, (conv.inputs[0], *inputs), attrs, conv.output)
             yield Restated(f"paired_winograd{tile}", [*before, fast], derived)
+
+
+def filtered_integers(conv: Node) -> Iterator[Restated]:
+    """At the tile sizes that give the very sums of the direct form."""
+    if conv.op is not integer_conv:
+        return
+    (x, weights), attrs = conv.inputs, conv.attrs
+    if weights.data is None or weights.shape[2:] != (3, 3) or min(weights.data.shape[:2]) < _FEWEST_CHANNELS:
+        return
+    if {*attrs["strides"], *attrs["dilations"], attrs.get("groups", 1)} != {1}:
+        return
+    for tile in exact_tiles(x.dtype, weights.data):
+        wider = Value(weights.name, (tile + 2, tile + 2, *weights.shape[:2]), "int16")
+        transform = Node(integer_winograd_weights, (weights,), {"tile": tile}, wider)
+        geometry = {"pads": attrs["pads"], "fill": attrs.get("fill", 0), "tile": tile}
+        yield Restated(
+            f"winograd{tile}", [Node(integer_winograd_conv, (x, wider), geometry, conv.output)], [transform]
+        )
 
 
 def _tiles(shape: tuple[int, ...], strides: tuple[int, ...]) -> dict[int, int]:
