@@ -13,7 +13,8 @@ from probe_jobs import Nap, StopTheFirstWorker
 from small_models import assert_right, convolution
 
 import tilewright as tw
-from tilewright.cluster import connect, link, remote_rig
+from tilewright.cluster import link, remote_rig
+from tilewright.cluster.remote_rig import connect
 from tilewright.tuning.records import read_records
 
 MODEL, FEEDS = convolution(32, 24)

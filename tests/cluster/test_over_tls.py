@@ -22,7 +22,8 @@ from small_models import assert_close, assert_right, classifier, convolution, em
 
 import tilewright as tw
 from tilewright.cli import main
-from tilewright.cluster import connect, make_certificates, remote_rig
+from tilewright.cluster import make_certificates, remote_rig
+from tilewright.cluster.remote_rig import connect
 from tilewright.target import parse_target
 from tilewright.tuning.records import read_records
 from tilewright.tuning.rig import TrialFailure

@@ -6,7 +6,6 @@ A worker is sent native code, so it imports no compiler.
 
 from tilewright.cluster.certificates import make_certificates
 from tilewright.cluster.remote_model import load
-from tilewright.cluster.remote_rig import connect as connect
 from tilewright.cluster.servers import run_scheduler, run_worker
 
 __all__ = ["load", "make_certificates", "run_scheduler", "run_worker"]
