@@ -81,7 +81,7 @@ def test_print_top_lists_the_largest_values_first(cli):
 @pytest.mark.parametrize(("flags", "runs"), [("--print-time", 10), ("--print-time --repeat 3", 3)])
 def test_print_time_reports_the_runs(cli, flags, runs):
     printed = cli(f"run built.tw --threads 1 {flags}")
-    assert f"{runs} runs on 1 threads" in printed and "median (ms)" in printed
+    assert f"{runs} runs on 1 thread:" in printed and "median (ms)" in printed
 
 
 @pytest.mark.parametrize(("mode", "values"), [("zeros", {0}), ("ones", {1}), ("random", {0, 1})])

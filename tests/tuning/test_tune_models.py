@@ -127,3 +127,14 @@ def test_a_file_of_something_else_is_never_appended_to(path):
     with pytest.raises(tw.TuningError, match="holds no tuning records"):
         tune(path, 1)
     assert path.read_text() == "my notes\n"
+
+
+def test_a_record_whose_algorithm_needs_fixed_sizes_is_not_called_missing(path):
+    b = Builder()
+    model = b.model(b.node("MatMul", b.input(randn(16, 32), "x", ["rows", 32]), randn(32, 32)))
+    (record,) = tune(path, 1, model, input_shapes={"x": (16, 32)})
+    path.write_text(json.dumps(record | {"choices": {"algorithm": "paired"}}) + "\n")
+    said = []
+    with pytest.warns(UserWarning, match="untuned"):
+        lower_source(model, parse_target("cpu", 1), Options(records=path), said.append)
+    assert "1 tuned only with algorithms that need fixed sizes" in said[0]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from tilewright.cli.printing import print_json
 from tilewright.codegen.gpu.toolchain import compile_source
 from tilewright.errors import Error
+from tilewright.report.units import counted
 from tilewright.runtime.gpu import find_devices
 from tilewright.runtime.gpu.program import GpuKind
 from tilewright.target import Device, Gpu, parse_target
@@ -87,8 +88,9 @@ def _limits(device: Device) -> str:
             f"{device.shared_bytes >> 10} KiB shared in a block, {device.max_arguments} arguments, "
             f"{', '.join(extras)}"
         )
+    threads = counted(device.threads, "thread")
     caches = ", ".join(str(nbytes >> 10) for nbytes in (device.l1, device.l2, device.l3))
-    return f"{device.threads} threads, vectors of {device.vector_bytes} bytes, caches of {caches} KiB"
+    return f"{threads}, vectors of {device.vector_bytes} bytes, caches of {caches} KiB"
 
 
 def _indented(paragraphs: Iterator[str]) -> Iterator[str]:

@@ -12,6 +12,7 @@ from tilewright.driver import lower_source
 from tilewright.errors import InputError, OpenInputsError, UnsupportedError, printable
 from tilewright.frontend import ModelDescription, describe_model, import_model, read_model
 from tilewright.ir.expr import DTYPES, TINY
+from tilewright.report.units import counted
 from tilewright.runtime import Program, read_program
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.target import parse_target
@@ -115,7 +116,7 @@ def _compiled(program: Program | GpuProgram) -> Iterator[str]:
         )
         yield f"Launches: {len(program.launches)}, of {len(program.kernels)} kernels"
     else:
-        yield f"Compiled model for {program.triple}, {program.threads} threads"
+        yield f"Compiled model for {program.triple}, {counted(program.threads, 'thread')}"
         yield f"Needs: {' '.join(program.features)}"
     for title, specs in (("Inputs:", program.inputs), ("Outputs:", program.outputs)):
         yield from (

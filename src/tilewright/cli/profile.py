@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from tilewright.report.roofline import least_time, peak_operations, reading_rate
+from tilewright.report.units import counted
 from tilewright.runtime import Model, Program, available_threads
 from tilewright.runtime.profile import KernelProfile
 from tilewright.target import Cpu, parse_target
@@ -33,7 +34,7 @@ def profile_lines(model: Model, kernels: Sequence[KernelProfile], runs: int) -> 
         yield f"In all {sum(k.seconds for k in kernels) * 1e3:.3f} ms."
         return
     whole, (cpu, weights, bounds) = sum(k.seconds for k in kernels), _roofline(model, kernels)
-    yield f"Kernels, by the median of {runs} runs on {cpu.threads} threads:"
+    yield f"Kernels, by the median of {runs} runs on {counted(cpu.threads, 'thread')}:"
     reached = [f"{least / k.seconds:9.0%} {limit:7}" for k, (least, limit) in zip(kernels, bounds)]
     yield from _table(kernels, f"{'of roofline':>17}", reached)
     least = sum(seconds for seconds, _ in bounds)

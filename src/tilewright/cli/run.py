@@ -16,6 +16,7 @@ from tilewright.cli.filling import complete_feeds
 from tilewright.cli.flags import is_remote
 from tilewright.cli.printing import print_json, tensors_json
 from tilewright.errors import InputError, OpenInputsError, printable
+from tilewright.report.units import counted
 from tilewright.runtime import Model, Program, read_program
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.runtime.profile import profile
@@ -46,7 +47,7 @@ def _here(args: argparse.Namespace, feeds: Feeds) -> Iterator[tuple[Model, Timer
     )
     model = Model(program, args.threads)
     gpu = isinstance(program, GpuProgram) and f"{program.kind} device {program.device}, with the copies"
-    where = gpu or f"{model.threads} threads"
+    where = gpu or counted(model.threads, "thread")
     yield model, lambda runs: [run_milliseconds(model, feeds) for _ in range(runs)], where
 
 

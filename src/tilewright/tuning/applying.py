@@ -34,6 +34,8 @@ def why_not(task: ModelTask, records: ByTask) -> str:
             return "tuned only with algorithms that are now ruled out"
         kinds = sorted({record.failure.partition(":")[0] for record in own if record.failure})
         return f"with no good trial ({', '.join(kinds) or 'none was checked'})"
+    if any(record.checked for fixed in task.at_fixed_sizes(records) for record in fixed.own(records)):
+        return "tuned only with algorithms that need fixed sizes or are now ruled out"
     here = identity(task.target.device, task.target.threads)
     if places := {identity(record.device, record.threads) for record in records.get(task.key, ())}:
         return (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from tilewright.graph.algorithms import DIRECT, algorithms
@@ -47,15 +47,18 @@ class ModelTask(Task):
 
     def recorded(self, records: ByTask) -> Choices | None:
         """With open sizes and no record of its own, it follows the latest tuning at fixed ones."""
-        if (found := super().recorded(records)) is not None or not self._is_open:
+        if (found := super().recorded(records)) is not None:
             return found
-        pattern = re.escape(task_key(self.groups[0], "\0")).replace("\0", r"\d+")
-        fixed = copy.copy(self)
-        fixed.sizes = {}
-        for fixed.key in filter(re.compile(pattern).fullmatch, reversed(list(records))):
-            if best := fixed.best(records):
-                return best.choices
-        return None
+        return next((best.choices for x in self.at_fixed_sizes(records) if (best := x.best(records))), None)
+
+    def at_fixed_sizes(self, records: ByTask) -> Iterator[Task]:
+        """With open sizes, this task at each of the fixed ones that `records` hold, the latest first."""
+        if self._is_open:
+            pattern = re.escape(task_key(self.groups[0], "\0")).replace("\0", r"\d+")
+            for key in filter(re.compile(pattern).fullmatch, reversed(list(records))):
+                fixed = copy.copy(self)
+                fixed.key, fixed.sizes = key, {}
+                yield fixed
 
     def report_missed(self, chooser: Chooser) -> None:
         if not self._is_open:  # what suited fixed sizes is not always on offer for open ones

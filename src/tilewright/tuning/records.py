@@ -61,7 +61,8 @@ class Line:
 
 def identity(device: str, threads: int) -> str:
     """Where a record applies, for people."""
-    return device if device.partition("/")[0] in GPU_KINDS else f"{device} at {threads} threads"
+    is_gpu = device.partition("/")[0] in GPU_KINDS
+    return device if is_gpu else f"{device} at {threads} thread{'s' * (threads != 1)}"
 
 
 def read_records(path: Path) -> list[Record]:

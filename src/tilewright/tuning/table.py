@@ -38,8 +38,9 @@ def progress_table(tasks: Sequence[Progress], quiet: bool) -> Iterator[Display]:
         before, after = (sum(row[0] * (row[column] or 0) for row in timed) * 1e3 for column in (1, 2))
         kinds = sum((p.failures for p in tasks), Counter[str]()).most_common()
         failed = f" (failed: {', '.join(f'{count} {kind}' for kind, count in kinds)})" * bool(kinds)
+        trials = sum(len(p.trials) for p in tasks)
         return (
-            f"{time.monotonic() - start:.0f} s, {sum(len(p.trials) for p in tasks)} trials{failed}. "
+            f"{time.monotonic() - start:.0f} s, {trials} trial{'s' * (trials != 1)}{failed}. "
             f"{len(timed)} of {len(tasks)} tasks timed: {before:.4g} ms untuned, {after:.4g} ms now"
         )
 
