@@ -5,7 +5,7 @@ from random import Random
 import numpy as np
 import pytest
 from kernel_runner import assert_matches_interpreter
-from onnx_builder import Builder, randn, run_onnxruntime
+from onnx_builder import Builder, randn, run_model, run_onnxruntime
 from spaces.workloads import compiled, conv, kernel_of, matmul, offered, scheduled
 
 from tilewright.spaces import candidates
@@ -70,6 +70,15 @@ def test_one_build_serves_any_number_of_rows():
     run = compiled(product(randn(2, 9, 40), weights, open_rows=True), "paired")
     for rows in (0, 1, 2, 31):
         np.testing.assert_allclose(run(randn(rows, 9, 40)), randn(rows, 9, 40) @ weights, atol=1e-4)
+
+
+@pytest.mark.parametrize(("large", "weak"), [(1e7, 0), (1e4, 1e-4)])
+def test_a_large_input_that_few_columns_read_does_not_disturb_the_others(large, weak):
+    x, weights = randn(128, 256), randn(256, 256)
+    x[:, 7], weights[7, 1:] = large, weak
+    model = product(x, weights)
+    assert offered(model) == {"direct"}
+    np.testing.assert_allclose(run_model(model, {"x0": x})[0], x.astype("d") @ weights, rtol=1e-5, atol=1e-4)
 
 
 def test_only_dense_finite_weights_are_paired_and_only_where_adders_are_spare():

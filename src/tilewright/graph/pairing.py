@@ -12,7 +12,7 @@ from tilewright.ops.paired import PAIRS, RUN, crossed_weights, paired_conv, pair
 
 FEWEST_TERMS = 32  # and columns: with fewer, scaling the rows costs more than pairing saves
 _FEWEST_ROWS = 8  # with fewer, the time goes in reading the weights
-_DENSE, _NEGLIGIBLE = 0.6, 2.0**-16  # the least share of the scaled weights that exceed the second
+_DENSE, _NEGLIGIBLE = 0.6, 2.0**-10  # the least share of each term's scaled weights that exceed the second
 _WIDEST_RANGE = 2.0**40  # of the weights' units, so that undoing them overflows only if the result does
 
 
@@ -61,8 +61,9 @@ def units_of(sizes: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]] | None:
     sizes /= np.expand_dims(np.where(columns > 0, columns, 1), terms)
     units = _power_below(sizes.max(axis=0))
     # A filter bank's zeros must keep a large input's rounding error away from its small results.
-    live = np.count_nonzero(columns) * np.count_nonzero(units)
-    if np.count_nonzero(sizes > units * _NEGLIGIBLE) <= _DENSE * live:
+    # One term is enough to do that harm, as when a raw feature goes to a single column.
+    reached = np.count_nonzero(sizes > units * _NEGLIGIBLE, axis=0)[units > 0]
+    if not reached.size or reached.min() <= _DENSE * np.count_nonzero(columns):
         return None
     # With alternating signs, the products of inputs that are all positive cancel and do not pile up.
     runs = units.reshape(-1, RUN).copy()
