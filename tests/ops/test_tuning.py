@@ -5,12 +5,15 @@ TILEWRIGHT_TEST_SEEDS=100:120 runs those seeds in place of the usual ones.
 
 import json
 import os
+from contextlib import closing
 
 import pytest
 from ops.cases import MAKERS, random_case
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.target import parse_target
+from tilewright.tuning import session
 
 _RICH = ("conv", "pool", "matmul", "dense", "norm", "softmax", "arg", "resize")  # in schedules to choose from
 
@@ -18,6 +21,21 @@ _RICH = ("conv", "pool", "matmul", "dense", "norm", "softmax", "arg", "resize") 
 def seeds(name):
     usual = "0:3" if any(word in name for word in _RICH) else "0:1"
     return range(*map(int, os.environ.get("TILEWRIGHT_TEST_SEEDS", usual).split(":")))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def shared_processes():
+    """Starting the two that compile and measure would take longer than each of these tunings."""
+    cpu = parse_target()
+    with (
+        closing(session.LocalRig(cpu)) as rig,
+        closing(session.Builder(cpu)) as builder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        for kept in (rig, builder):
+            patch.setattr(kept, "close", lambda: None)
+            patch.setattr(session, type(kept).__name__, lambda device, kept=kept: kept)
+        yield
 
 
 def test_no_operator_is_left_out():

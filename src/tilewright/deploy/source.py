@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.deploy.engine import DEVICE_TYPES, Engine, c_array, c_string, shipped
 from tilewright.deploy.weights import Weights
-from tilewright.errors import UnsupportedError
+from tilewright.errors import UnsupportedError, printable
 from tilewright.ir.expr import DTYPES, TINY, itemsize
 from tilewright.runtime import TensorSpec
 from tilewright.runtime.program import RUN_NUMBER
@@ -62,7 +62,7 @@ def model_tables(name: str, engine: Engine) -> Iterator[str]:
         "MOST_DIMENSIONS": max((len(spec.shape) for spec in engine.outputs), default=0),
     }
     yield from (f"#define TW_{key} {value}\n" for key, value in numbers.items())
-    yield c_array("const char *", "tw_size_names", map(c_string, sizes))
+    yield c_array("const char *", "tw_size_names", (c_string(printable(n)) for n in sizes))
     yield from _ports("input", inputs, (sizes.index(size) for spec in inputs for size in spec.open_sizes))
     yield from _ports("output", engine.outputs, itertools.count(len(sizes)))
 
