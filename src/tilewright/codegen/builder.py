@@ -125,6 +125,14 @@ class Builder:
         text = f"shufflevector {one}, {vector} poison, <{lanes} x i32> zeroinitializer"
         return self.pure(text, value.dtype, lanes, one)
 
+    def resize(self, value: Value, lanes: int) -> Value:
+        """A vector's first lanes, followed by zeros if it has too few."""
+        if value.lanes in (0, lanes):
+            return value
+        picks = ", ".join(f"i32 {min(lane, value.lanes)}" for lane in range(lanes))
+        text = f"shufflevector {value}, {value.type} zeroinitializer, <{lanes} x i32> <{picks}>"
+        return self.pure(text, value.dtype, lanes, value)
+
     def fresh(self) -> str:
         return f"%v{next(self.module.numbers)}"
 
