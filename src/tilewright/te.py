@@ -18,7 +18,7 @@ from tilewright.ir.evaluate import keeps_identity
 from tilewright.ir.expr import FLOATS, HALVES, Hole, Op, cast, op
 from tilewright.ir.index import Index, Size, Var, size
 from tilewright.ir.node import Expr
-from tilewright.ir.stage import Reducer, Reduction, Stage, Tensor, loads_in
+from tilewright.ir.stage import Reducer, Reduction, Stage, Tensor, is_products, loads_in
 from tilewright.ir.term import Operand, Term, apply, checked_dtype, stray_read, unify
 
 __all__ = [
@@ -178,7 +178,7 @@ def reduce(
             "A schedule may use it any number of times, so add a starting value after the reduction."
         )
     totals = tuple(_Total(f"total{i or ''}", expr.dtype) for i, expr in enumerate(exprs))
-    reduction = Reduction(reducer, tuple(axes), exprs, totals)
+    reduction = Reduction(reducer, tuple(axes), exprs, totals, reducer.is_sum and is_products(exprs[0]))
     for total in totals:
         total.reduction = reduction
     return tuple(Term(total, stray_read(terms)) for total in totals)

@@ -13,7 +13,7 @@ from tilewright.target import parse_target
 NAN, INF, LARGEST = np.nan, np.inf, np.finfo(np.float32).max
 # (the true function, its domain, the greatest error in units of the last place)
 FUNCTIONS = {
-    "exp": (np.exp, (-86.8, 88.7), 2),
+    "exp": (np.exp, (-200, 88.7), 2),
     "log": (np.log, (1e-45, LARGEST), 3),
     "tanh": (np.tanh, (-LARGEST, LARGEST), 4),
     "erf": (np.vectorize(math.erf), (-LARGEST, LARGEST), 8),

@@ -46,6 +46,7 @@ def machine() -> Path:
 
 def build_kernel(text: str) -> Path:
     library = Path(tempfile.mkdtemp(dir=_folder())) / "kernel.so"
+    text = text.replace("#pragma METAL fp", "#pragma clang fp")
     _clang([*_HOST, *_KERNEL, "-I", NATIVE, machine(), "-x", "c++", "-", "-o", library], text)
     return library
 

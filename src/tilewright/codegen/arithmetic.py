@@ -3,9 +3,12 @@
 from tilewright.codegen.builder import Builder, Value, literal, type_name, type_suffix
 from tilewright.ir.expr import FLOATS, itemsize
 
-_FLOAT = {"add": "fadd contract", "sub": "fsub contract", "mul": "fmul contract", "div": "fdiv"}
+_FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _FLOAT_TESTS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
-_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "nearbyint"}
+_INTRINSICS = {
+    **{"abs": "fabs", "sqrt": "sqrt", "fma": "fmuladd"},
+    **{"floor": "floor", "ceil": "ceil", "round": "nearbyint"},
+}
 
 
 def operate(b: Builder, name: str, *operands: Value) -> Value:
@@ -84,7 +87,7 @@ def _on_floats(b: Builder, name: str, x: Value, *rest: Value) -> Value:
     if name == "neg":
         return b.pure(f"fneg {x}", x.dtype, x.lanes, x)
     if name in _INTRINSICS:
-        return b.call(f"llvm.{_INTRINSICS[name]}.{type_suffix(x.dtype, x.lanes)}", x.dtype, x.lanes, x)
+        return b.call(f"llvm.{_INTRINSICS[name]}.{type_suffix(x.dtype, x.lanes)}", x.dtype, x.lanes, x, *rest)
     # The rest (pow, sin, cos, and every float64 function) call the C library, a lane at a time.
     function = name + "f" * (x.dtype == "float32")
     if not x.lanes:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Sequence
 from tilewright import te
 from tilewright.ir.expr import Op
 from tilewright.ir.node import Expr
-from tilewright.ir.term import Term, reinterpreted, shifted
+from tilewright.ir.term import Term, fma, reinterpreted, shifted
 
 _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -45,14 +45,19 @@ def expander(names: Container[str]) -> Callable[[Expr], Expr]:
 
 
 def _exp(x: Term) -> Term:
-    """Results under 2e-38 are 0: subnormal arithmetic is very slow on some CPUs, and masks make many."""
-    bounded = te.minimum(x, 89.0)
-    # 2^(n - 1) times twice the series, because 2^128 itself has no encoding. 126 is that exponent's bias.
-    biased = bounded * math.log2(math.e) + (_ROUNDER + 126)
-    n = biased - (_ROUNDER + 126)
-    rest = bounded - n * _LN2_HIGH - n * _LN2_LOW
-    half_scale = reinterpreted(shifted("shl", reinterpreted(biased, "int32"), 23), "float32")
-    return te.select(x < -86.9, 0.0, _polynomial(rest, [2 * c for c in _EXP]) * half_scale)
+    """The series times 2^n, in two factors so that a subnormal result is rounded only once.
+
+    At the lower bound both factors are 0. So a mask's many zeros need no underflow, which some CPUs take
+    very long over.
+    """
+    bounded = te.maximum(te.minimum(x, 89.0), -254 * math.log(2))
+    biased = fma(bounded, math.log2(math.e), _ROUNDER + 254)  # with the bias of both factors
+    n = biased - (_ROUNDER + 254)
+    rest = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, bounded))
+    both = reinterpreted(biased, "int32")
+    first = shifted("shl", both, 22) & 0x7F800000
+    second = shifted("shl", both, 23) - first
+    return _polynomial(rest, _EXP) * reinterpreted(first, "float32") * reinterpreted(second, "float32")
 
 
 def _decompose(x: Term) -> tuple[Term, Term]:
@@ -67,7 +72,7 @@ def _decompose(x: Term) -> tuple[Term, Term]:
 def _log(x: Term) -> Term:
     n, mantissa = _decompose(x)
     s = (mantissa - 1.0) / (mantissa + 1.0)
-    result = n * _LN2_HIGH + (s * _polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)]) + n * _LN2_LOW)
+    result = fma(n, _LN2_HIGH, fma(s, _polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)]), n * _LN2_LOW))
     special = te.select(x == 0.0, -math.inf, te.select(x == math.inf, math.inf, math.nan))
     return te.select((x > 0.0) & (x < math.inf), result, special)
 
@@ -126,7 +131,7 @@ def _wave(x: Term, phase: float) -> Term:
 def _polynomial(x: Term, coefficients: Sequence[float]) -> Term:
     result = te.const(coefficients[-1], x.dtype)
     for coefficient in coefficients[-2::-1]:
-        result = result * x + coefficient
+        result = fma(result, x, coefficient)
     return result
 
 

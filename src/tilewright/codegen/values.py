@@ -156,7 +156,9 @@ class Values:
                 b.module.declarations[f"{name} = private constant {data}, align 64"] = None
                 pointer = operate(b, "select", mask, pointer, Value(name, "ptr"))
             text = f"load {type_name(dtype, lanes)}, {pointer}, align {align}"
-        value = b.resize(b.read(text, dtype, loaded, self._written.get(element.array, self._forgotten)), lanes)
+        value = b.resize(
+            b.read(text, dtype, loaded, self._written.get(element.array, self._forgotten)), lanes
+        )
         return convert(b, value, "bool") if element.dtype == "bool" else value
 
     def _word(self, parts: Sequence[Expr]) -> Value:

@@ -31,6 +31,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"exp": np.exp, "log": np.log, "sqrt": np.sqrt, "tanh": np.tanh, "sin": np.sin, "cos": np.cos},
     **{"fmod": np.fmod, "floor": np.floor, "ceil": np.ceil, "round": np.rint},
     **{"shl": np.left_shift, "shr": np.right_shift},
+    "fma": lambda a, b, c: a * b + c,
     "erf": np.vectorize(math.erf, otypes=[float]),
     "div": lambda a, b: a / b if a.dtype.name in FLOATS else a // b,
 }

@@ -1,7 +1,8 @@
 """Scalar expressions, and the one statement of what their operations mean.
 
 * Integers wrap on overflow. `div` and `mod` round towards minus infinity, and give 0 for a divisor of 0.
-* Floats follow IEEE 754, except that products and sums may be fused and reassociated.
+* Floats follow IEEE 754. Each operation rounds its result, so a value has the same bits wherever it is
+  computed. Only `fma`, which is a * b + c, leaves its product unrounded on a device that can.
 * A float16 or bfloat16 operation is the float32 one, rounded.
 * `min` and `max` give NaN if either side is NaN. `round` takes ties to even.
 * A cast from float to integer drops the fraction and saturates, and takes NaN to 0.
@@ -179,8 +180,6 @@ def _fold(name: str, args: tuple[Expr, ...]) -> Expr | None:
             return FALSE if first is TRUE else TRUE
     if len(args) == 2 and isinstance(first, Index) and isinstance(last, Index):
         return _fold_indices(name, first, last)
-    if name == "add" and first.dtype in FLOATS and last is const(-0.0, last.dtype):
-        return first
     if name in ("mul", "div") and value_of(last) == 1:
         return first
     return last if name == "mul" and value_of(first) == 1 else None

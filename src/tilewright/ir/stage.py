@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tilewright.errors import ExpressionError
 from tilewright.ir.expr import (
+    FLOATS,
     HALVES,
     INTEGERS,
     Array,
@@ -112,12 +113,42 @@ class Reducer:
 
 @dataclass(frozen=True, eq=False)
 class Reduction:
-    """`terms` merged over `axes`. The stage's values see the result through the holes `totals`."""
+    """`terms` merged over `axes`, in any order. The stage's values see the result through the holes `totals`.
+
+    A `fused` sum adds products that were written as its own term, so it need not round them. Any other
+    product, such as one that was inlined into it, may have other readers, and they must all agree.
+    """
 
     reducer: Reducer
     axes: tuple[Var, ...]
     terms: tuple[Expr, ...]
     totals: tuple[Hole, ...]
+    fused: bool = False
+
+    def added_to(self, sums: Sequence[Expr], terms: Sequence[Expr]) -> tuple[Expr, ...]:
+        """One step, given what `self.terms` are at that step."""
+        return (_multiply_add(terms[0], sums[0]),) if self.fused else self.reducer.merge(sums, terms)
+
+
+def is_products(term: Expr) -> bool:
+    """Whether a term is a product of floats, or a sum of such products, any of which may be left out."""
+    match term:
+        case Op(name="add", args=(a, b)):
+            return is_products(a) and is_products(b)
+        case Op(name="select", args=(_, a, Const(value=0))):
+            return is_products(a)
+    return isinstance(term, Op) and term.name == "mul" and term.dtype in FLOATS
+
+
+def _multiply_add(term: Expr, total: Expr) -> Expr:
+    match term:
+        case Op(name="mul", args=(a, b)):
+            return op("fma", a, b, total)
+        case Op(name="add", args=(a, b)):
+            return _multiply_add(b, _multiply_add(a, total))
+        case Op(name="select", args=(counts, a, Const(value=0))):
+            return op("select", counts, _multiply_add(a, total), total)
+    return op("add", total, term)
 
 
 @dataclass(frozen=True, eq=False)

@@ -116,6 +116,11 @@ def shifted(name: str, x: Term, places: int) -> Term:
     return Term(op(name, x.expr, const(places, x.dtype)), x.stray)
 
 
+def fma(a: Operand, b: Operand, c: Operand) -> Term:
+    """a * b + c of floats, as one instruction where there is one."""
+    return apply("fma", a, b, c)
+
+
 def checked_dtype(dtype: DTypeLike) -> str:
     """The name of a type, given as that or as NumPy's type."""
     is_numpy = isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic))

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeAlias
 
 from tilewright.ir.bounds import highest
-from tilewright.ir.expr import FALSE, Hole, Op, all_of, cast, const, op
+from tilewright.ir.expr import FALSE, Hole, all_of, cast, const, op
 from tilewright.ir.index import Index, Size, Var, index, known, maximum, size
 from tilewright.ir.loops import Allocate, Block, Buffer, Combine, For, Scope, Store, access, when
 from tilewright.ir.node import Expr, substitute
@@ -83,12 +83,7 @@ class _Tile:
 
     def _update(self, point: Point) -> Block:
         sums = _at(self.sums, [point.entered[loop.name] for loop in self.loops])
-        reducer, terms = self.reduction.reducer, read(self.plan, point, self.reduction.terms)
-        match terms:
-            case (Op(name="add", args=(a, b)),) if reducer.is_sum:  # so that both can be multiply-adds
-                merged = reducer.merge(reducer.merge(sums, [a]), [b])
-            case _:
-                merged = reducer.merge(sums, terms)
+        merged = self.reduction.added_to(sums, read(self.plan, point, self.reduction.terms))
         counts = all_of([limit.condition for limit in point.limits if point.nest.reduces(limit.loop)])
         return (Store(sums, tuple(op("select", counts, new, old) for new, old in zip(merged, sums))),)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
-from tilewright.ir.term import Term
+from tilewright.ir.term import Term, fma
 
 Matrix: TypeAlias = list[list[Fraction]]
 
@@ -124,5 +124,8 @@ def _combine(terms: Sequence[tuple[Fraction, Term]]) -> Term:
     number = float if "float" in x.dtype else int
     result = x * number(weight)
     for weight, x in rest:
-        result = result + x * number(weight) if weight > 0 else result - x * number(-weight)
+        if number is float and abs(weight) != 1:
+            result = fma(x, float(weight), result)
+        else:
+            result = result + x * number(weight) if weight > 0 else result - x * number(-weight)
     return result

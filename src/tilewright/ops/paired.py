@@ -94,8 +94,7 @@ def paired_total(
         row, column, (over, parts) = at[:-1], (*at[:-2], at[-1]), _steps(terms, RUN - 2 * PAIRS)
         a0, a1, a2 = (scaled[(*row, *part)] for part in parts)
         b0, b1, b2 = (b.scaled[(*column, *part)] for part in parts)
-        # Adding -0.0 changes nothing, so it is left out of the code, where adding 0.0 would not be.
-        sums = te.sum(te.select(over[-1] < PAIRS, (a0 + b1) * (a1 + b0), -0.0) + a2 * b2, over)
+        sums = te.sum(te.select(over[-1] < PAIRS, (a0 + b1) * (a1 + b0), 0) + a2 * b2, over)
         row_unit = reinterpreted(exponent(row), "float32")
         return (sums - b.crossed[column] - crossed[row]) * row_unit * b.column_units[column]
 

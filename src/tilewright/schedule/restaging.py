@@ -7,7 +7,7 @@ from tilewright.ir.expr import TRUE, Load, all_of, load, op
 from tilewright.ir.index import Size, Var
 from tilewright.ir.loops import Scope
 from tilewright.ir.node import Expr, rewriter, substitute
-from tilewright.ir.stage import Reduction, Stage, Tensor, is_aligned, is_inside
+from tilewright.ir.stage import Stage, Tensor, is_aligned, is_inside
 from tilewright.schedule.digits import Point
 from tilewright.schedule.nest import Fuse, Loop, Nest, Split, fresh_name
 from tilewright.schedule.plan import Plan, Storage
@@ -95,7 +95,7 @@ def rfactor(plan: Plan, stage: str, loop: str, position: int) -> tuple[Plan, str
     )
     first = Stage(partials, tuple(own), terms)
     if variables:
-        rest = Reduction(reduction.reducer, tuple(variables.values()), terms, reduction.totals)
+        rest = replace(reduction, axes=tuple(variables.values()), terms=terms)
         first = replace(first, values=reduction.totals, reduction=rest)
 
     across = Var(loop, kept.size)

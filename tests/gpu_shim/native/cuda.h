@@ -18,6 +18,8 @@
 template <class T> __forceinline__ T __shfl_xor_sync(uint members, T value, int mask) {
   return __builtin_bit_cast(T, shim_shuffle(__builtin_bit_cast(uint, value), shim_lane() ^ mask, !~members));
 }
+__forceinline__ float __fmul_rn(float x, float y) { return x * y; }  // a call is never fused into a sum
+__forceinline__ double __dmul_rn(double x, double y) { return x * y; }
 template <class T> __forceinline__ T min(T x, T y) { return __builtin_elementwise_min(x, y); }
 template <class T> __forceinline__ T max(T x, T y) { return __builtin_elementwise_max(x, y); }
 

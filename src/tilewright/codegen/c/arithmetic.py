@@ -66,6 +66,8 @@ class Arithmetic:
     def operate(self, name: str, dtype: str, args: Sequence[str]) -> str:
         """`dtype` is that of the last operand."""
         kind, a, b = self.type(dtype), args[0], args[-1]
+        if spelling := self.language.spellings.get((name, dtype)):
+            return spelling.format(*args)
         match name:
             case "select":
                 return f"({a} ? {args[1]} : {b})"

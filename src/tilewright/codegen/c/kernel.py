@@ -54,6 +54,20 @@ PREAMBLE = """\
 #error "The kernels rely on IEEE 754 arithmetic. Build this file without -ffast-math."
 #endif
 
+/* A product is rounded, so that all its readers agree, except where the kernels ask for a multiply-add. */
+#if defined(__clang__) || !(defined(__GNUC__) || defined(_MSC_VER))
+#pragma STDC FP_CONTRACT OFF
+#elif defined(__GNUC__)
+#pragma GCC optimize("fp-contract=off")
+#else
+#pragma fp_contract(off)
+#endif
+#if defined(FP_FAST_FMA) || defined(__FMA__) || defined(__aarch64__)
+#define TW_FMA(suffix, a, b, c) fma##suffix(a, b, c)
+#else
+#define TW_FMA(suffix, a, b, c) ((a) * (b) + (c))
+#endif
+
 /* What C leaves to each compiler, and the kernels rely on. */
 typedef char tw_int_has_32_bits[INT_MAX == 2147483647 ? 1 : -1];
 typedef char tw_floats_have_32_and_64_bits[sizeof(float) == 4 && sizeof(double) == 8 ? 1 : -1];

@@ -15,6 +15,15 @@ class Language:
     function: str  # a mathematical one, of name, suffix
     inline: str  # starts a helper function
     integers: Mapping[str, str]  # the types that do not have a GPU's usual name
+    # Compilers fuse a product into a sum unless they are told not to, by a preamble or by these.
+    spellings: Mapping[tuple[str, str], str]  # of operands, by operation and type
 
 
-C99 = Language("C99", "", "{name}{suffix}", "static inline", {dtype: f"{dtype}_t" for dtype in INTEGERS})
+C99 = Language(
+    language="C99",
+    bitcast="",
+    function="{name}{suffix}",
+    inline="static inline",
+    integers={dtype: f"{dtype}_t" for dtype in INTEGERS},
+    spellings={("fma", "float32"): "TW_FMA(f, {}, {}, {})", ("fma", "float64"): "TW_FMA(, {}, {}, {})"},
+)

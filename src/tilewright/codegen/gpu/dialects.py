@@ -61,6 +61,7 @@ DIALECTS: dict[GpuKind, Dialect] = {
     "cuda": Dialect(
         language="CUDA C",
         preamble=_UNSIGNED + _vector_names() + _BIT_CAST.format(inline=_CUDA_INLINE),
+        spellings={("mul", "float32"): "__fmul_rn({}, {})", ("mul", "float64"): "__dmul_rn({}, {})"},
         kernel='extern "C" __global__ void __launch_bounds__({threads}) {name}({parameters})',
         buffer="{type}* {restrict}{name}",
         size="long long {name}",
@@ -83,7 +84,11 @@ DIALECTS: dict[GpuKind, Dialect] = {
     ),
     "rocm": Dialect(
         language="HIP",
-        preamble=_UNSIGNED + _HIP_VECTORS + _BIT_CAST.format(inline=_HIP_INLINE),
+        preamble="#pragma clang fp contract(off)\n"
+        + _UNSIGNED
+        + _HIP_VECTORS
+        + _BIT_CAST.format(inline=_HIP_INLINE),
+        spellings={},
         kernel='extern "C" __attribute__((global, amdgpu_flat_work_group_size({threads}, {threads}))) '
         "void {name}({parameters})",
         buffer="{type}* {restrict}{name}",
@@ -110,7 +115,9 @@ DIALECTS: dict[GpuKind, Dialect] = {
     ),
     "metal": Dialect(
         language="Metal",
-        preamble="#include <metal_stdlib>\nusing namespace metal;\n" + _vector_names(),
+        preamble="#include <metal_stdlib>\nusing namespace metal;\n#pragma METAL fp contract(off)\n"
+        + _vector_names(),
+        spellings={},
         kernel="[[max_total_threads_per_threadgroup({threads})]] kernel void {name}({parameters})",
         buffer="device {type}* {name} [[buffer({slot})]]",
         size="constant long& {name} [[buffer({slot})]]",
@@ -135,7 +142,8 @@ DIALECTS: dict[GpuKind, Dialect] = {
     ),
     "opencl": Dialect(
         language="OpenCL C",
-        preamble=_vector_names(),
+        preamble="#pragma OPENCL FP_CONTRACT OFF\n" + _vector_names(),
+        spellings={},
         kernel="__kernel __attribute__((reqd_work_group_size({x}, {y}, {z}))) void {name}({parameters})",
         buffer="__global {type}* {restrict}{name}",
         size="long {name}",
