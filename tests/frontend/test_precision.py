@@ -50,6 +50,24 @@ def test_casts_and_comparisons_see_rounded_values():
     ]
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("constant", [False, True])
+@pytest.mark.parametrize("rounded_by", ["Cast", "output", "Equal"])
+def test_a_half_that_one_reader_rounds_is_rounded_for_all(dtype, constant, rounded_by):
+    b, x = Builder(), randn(40, 30).astype(dtype)
+    s = b.node("Mul", x if constant else b.input(x), np.array(0.37, dtype))
+    outputs = []
+    if rounded_by == "Cast":  # as a converter to mixed precision leaves it
+        least = b.node("ReduceMin", b.node("Cast", s, to=TensorProto.FLOAT), [1])
+        least = b.node("CastLike", least, s)
+    else:
+        least = b.node("Neg", b.node("ReduceMax", b.node("Neg", b.node("Transpose", s)), [0]))
+        least = b.node("Transpose", least)
+        outputs.append(least if rounded_by == "output" else b.node("Equal", least, np.array(0, dtype)))
+    above, *_ = run_model(b.model(b.node("Sub", s, least), *outputs), b.feeds)
+    assert above.min(axis=1).tolist() == [0] * 40
+
+
 def test_each_result_has_the_type_that_onnx_gives_it():
     x = randn(2, 8).astype("float16")
     results = run_model(*one_node("LayerNormalization", x, x[0], outputs=3))

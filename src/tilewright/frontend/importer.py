@@ -28,7 +28,7 @@ from tilewright.frontend.input_shapes import Dims, resolve_shapes
 from tilewright.frontend.node import Item, OnnxNode
 from tilewright.frontend.ordering import label, live_nodes, operator_name, reads
 from tilewright.frontend.origins import refusal
-from tilewright.frontend.precision import in_single_precision
+from tilewright.frontend.precision import in_single_precision, round_for_all_readers
 from tilewright.frontend.tensors import array_of, supported_type
 from tilewright.graph.extents import check_extent
 from tilewright.graph.graph import Graph, Value
@@ -82,6 +82,7 @@ def import_model(
         graph.outputs.append((port.name, result))
         graph.declared |= {n: dim for n, dim in zip(result.shape, port.dims or ()) if isinstance(dim, str)}
     graph.declared |= {var: var.name for x in graph.inputs for var in symbols(*x.shape)}
+    round_for_all_readers(graph)
     return without_dead_nodes(graph)
 
 

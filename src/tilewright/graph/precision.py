@@ -84,22 +84,22 @@ def _half(value: Value) -> Value:
     )
 
 
-def _cast(value: Value, result: Value) -> Node:
+def cast_to(value: Value, result: Value) -> Node:
     return Node(ops.cast, (value,), {"dtype": result.dtype}, result)
 
 
 def _converted(group: Group, halves: Mapping[Value, Value], rounded: bool) -> Group:
     sources = _sources(group) if rounded else []
     read = [value for value in group.inputs if value in halves and (value.data is None or value in sources)]
-    nodes, anchor = [_cast(halves[value], value) for value in read], group.anchor
+    nodes, anchor = [cast_to(halves[value], value) for value in read], group.anchor
     for node in group.nodes:
         if rounded and node is group.anchor:
             widened = {value: replace(value) for value in node.inputs if value not in read}
             for value, again in widened.items():
                 narrow = Value(value.name, value.shape, "float16")
-                nodes += [_cast(value, narrow), _cast(narrow, again)]
+                nodes += [cast_to(value, narrow), cast_to(narrow, again)]
             node = anchor = replace(node, inputs=tuple(widened.get(value, value) for value in node.inputs))
         nodes.append(node)
     if group.output in halves:
-        nodes.append(_cast(group.output, halves[group.output]))
+        nodes.append(cast_to(group.output, halves[group.output]))
     return Group(tuple(nodes), anchor, half=rounded)
