@@ -232,7 +232,6 @@ def _partition(model: Source, device: Device, options: Options) -> Partition:
         on_integer_kernels(
             import_model(read_model(model), options.input_shapes, options.input_values), device
         ),
-        options.winograd,
         gpu,
         half=precision == "float16",
     )

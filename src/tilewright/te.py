@@ -8,6 +8,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -131,6 +132,13 @@ def compute_many(
     for tensor in outputs:
         tensor.stage = stage
     return outputs
+
+
+def only_where(tensor: Tensor, condition: Callable[..., Term]) -> Tensor:
+    """Let a computed tensor be skipped where `condition(*indices)` is false. Its readers select it away."""
+    assert tensor.stage
+    tensor.stage = replace(tensor.stage, needed=condition(*map(Term, tensor.stage.axes)).expr)
+    return tensor
 
 
 def reduce(

@@ -1,26 +1,20 @@
 """Code for AArch64 keeps its sums in registers, and gives the right answers under qemu."""
 
 import re
-import sys
 
 import numpy as np
 import pytest
-from exported import execute, run_on_files
+from back_ends import run_in_qemu
 from onnx_builder import Builder, randn, run_model, run_onnxruntime
 from quantised_models import network
 from small_models import assert_close
 
-import tilewright as tw
 from tilewright.driver import lower_source
 from tilewright.target import parse_target
 
 
 def run_on_arm(model, feeds, like, folder, chip="neoverse-n1"):
-    tw.export(model, folder, target=f"llvm -mcpu={chip}", platform="linux-aarch64", threads=2)
-    compiler = (sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-linux-gnu")
-    execute(*compiler, "example.c", "libmodel.a", "-o", "example", cwd=folder)
-    qemu = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", chip)
-    return run_on_files([*qemu, "./example"], folder, feeds, like, cwd=folder)
+    return run_in_qemu(model, feeds, like, folder, chip, "aarch64", chip)
 
 
 def bottleneck_and_attention():

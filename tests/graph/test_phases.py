@@ -31,10 +31,12 @@ def test_any_strides_pads_and_windows_match_onnx_runtime(seed):
     check_model(model, feeds)
 
 
-def test_without_winograd_a_nan_reaches_only_its_own_windows():
-    x = randn(1, 8, 6, 6)
-    x[0, 0, 2, 2] = np.nan
-    b = Builder()
-    model = b.model(b.node("ConvTranspose", b.input(x), randn(8, 4, 3, 3), strides=[2, 2]))
-    (ours,), (theirs,) = run_model(model, b.feeds, winograd=False), run_onnxruntime(model, b.feeds)
-    np.testing.assert_array_equal(np.isnan(ours), np.isnan(theirs))
+@pytest.mark.parametrize(("taps", "stride"), [(3, 2), (4, 2), (5, 3), (2, 3)])
+@pytest.mark.parametrize("constant", [False, True])
+def test_a_nan_or_an_infinity_reaches_only_its_own_windows(taps, stride, constant):
+    b, x, weights = Builder(), randn(1, 8, 14, 14), randn(8, 8, taps, taps)
+    x[0, 0, 2, 2], x[0, 3, 9, 10] = np.nan, np.inf
+    y = b.node("ConvTranspose", b.input(x), weights if constant else b.input(weights), strides=[stride] * 2)
+    (ours,), (theirs,) = run_model(b.model(y), b.feeds), run_onnxruntime(b.model(y), b.feeds)
+    assert np.isnan(ours).sum() == np.isinf(ours).sum() == 8 * taps**2
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)

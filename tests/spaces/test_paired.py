@@ -59,10 +59,12 @@ def test_each_result_is_accurate_whatever_the_scales_of_rows_columns_and_terms()
     np.testing.assert_allclose(got, expected, atol=1e-5 * expected.std())
 
 
-def test_zeros_and_small_whole_numbers_stay_exact_and_a_nan_stays_in_its_row():
+def test_small_whole_numbers_stay_exact_and_a_nan_stays_in_its_row():
     x, weights = np.round(randn(16, 48) * 9), np.round(randn(48, 32) * 9)
     x[3], x[5, 7], x[:, 9], weights[:, 4], weights[9] = 0, np.nan, 1e30, 0, 0
-    np.testing.assert_array_equal(compiled(product(x, weights), "paired")(x), x.astype("d") @ weights)
+    model = product(x, weights)
+    assert offered(model) == {"direct"}
+    np.testing.assert_array_equal(run_model(model, {"x0": x})[0], x.astype("d") @ weights)
 
 
 def test_one_build_serves_any_number_of_rows():

@@ -57,7 +57,7 @@ def _original(group: Group, value: Value) -> Value:
 
 def _sums_of_products(kernel: Kernel) -> Iterator[tuple[Expr, Size]]:
     """The term of each, and how many products it makes in all."""
-    for stage in kernel.stages:
+    for stage in _usual_stages(kernel):
         if stage.reduction and stage.reduction.reducer.is_sum:
             (term,) = stage.reduction.terms
             if (count := _products(term, {axis: axis.size for axis in _axes(stage)})) != 0:
@@ -79,11 +79,15 @@ def _bytes_read(kernel: Kernel, tensor: Tensor) -> Size:
     """A gather or a strided read touches only part of its tensor."""
     reads = [
         product(axis.size for axis in _axes(stage) if axis in read.free)
-        for stage in kernel.stages
+        for stage in _usual_stages(kernel)
         for read in stage.loads
         if read.array is tensor
     ]
     return size(minimum(product(tensor.shape), sum(map(index, reads), index(0))) * itemsize(tensor.dtype))
+
+
+def _usual_stages(kernel: Kernel) -> list[Stage]:
+    return [stage for stage in kernel.stages if not stage.is_conditional]
 
 
 def _axes(stage: Stage) -> tuple[Var, ...]:

@@ -16,8 +16,8 @@ def algorithms(group: Group, winograd: bool, device: Device | None = None) -> di
     pairs = isinstance(device, Cpu) and device.has_spare_adders
     others = [*filtered(main, isinstance(device, Cpu), pairs), *filtered_integers(main)]
     if pairs and (paired := in_pairs(main)):
-        others.append(Restated("paired", [paired[0]], paired[1]))
+        others.append(Restated("paired", *paired))
     for name, replacement, derived in others:
-        nodes = tuple(new for node in group.nodes for new in (replacement if node is main else [node]))
-        found[name] = Group(nodes, replacement[-1], {**group.derived, **{x.output: x for x in derived}})
+        nodes = tuple(replacement if node is main else node for node in group.nodes)
+        found[name] = Group(nodes, replacement, {**group.derived, **{x.output: x for x in derived}})
     return found

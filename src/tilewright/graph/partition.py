@@ -35,17 +35,15 @@ class Partition:
         return add_borders(self.layouts, groups) if self.bordered else self.layouts
 
 
-def partition(graph: Graph, spread_nan: bool = True, gpu: Gpu | None = None, half: bool = False) -> Partition:
+def partition(graph: Graph, gpu: Gpu | None = None, half: bool = False) -> Partition:
     """The groups of the graphs inside it come after its own."""
-    inner = {
-        id(body): partition(body, spread_nan, gpu, half) for region in graph.regions for body in region.bodies
-    }
+    inner = {id(body): partition(body, gpu, half) for region in graph.regions for body in region.bodies}
     effects = [
         replace(x, bodies=tuple(inner[id(body)].graph for body in x.bodies)) if isinstance(x, Region) else x
         for x in graph.effects
     ]
     graph = replace(graph, effects=effects)
-    graph, most_inputs = simplify(split_phases(graph, spread_nan)), math.inf
+    graph, most_inputs = simplify(split_phases(graph)), math.inf
     if gpu:  # a launch also takes its result, and perhaps partial ones
         graph = narrow_concatenations(graph, most_inputs := gpu.max_arguments - 2)
     graph, tied = (graph, {}) if gpu else tie_weights(narrow_weights(graph))

@@ -5,15 +5,14 @@ from dataclasses import replace
 from tilewright import ops
 from tilewright.graph.graph import Graph, Node
 from tilewright.ir.index import known, symbols
-from tilewright.ops.phases import interleave_phases, phase_weights
+from tilewright.ops.phases import interleave_phases, phase_groups, phase_weights
 
 
-def split_phases(graph: Graph, spread_nan: bool) -> Graph:
-    """A stride that does not divide its window adds taps of 0, which spread a NaN a little further."""
-    return replace(graph, nodes=[new for node in graph.nodes for new in _rewritten(node, spread_nan)])
+def split_phases(graph: Graph) -> Graph:
+    return replace(graph, nodes=[new for node in graph.nodes for new in _rewritten(node)])
 
 
-def _rewritten(node: Node, spread_nan: bool) -> list[Node]:
+def _rewritten(node: Node) -> list[Node]:
     if node.op is not ops.conv_transpose:
         return [node]
     (x, weights), strides = node.inputs, node.attrs["strides"]
@@ -22,15 +21,13 @@ def _rewritten(node: Node, spread_nan: bool) -> list[Node]:
         return [node]
     if symbols(*weights.shape):
         return [node]
-    if not spread_nan and any(n % stride for n, stride in zip(weights.sizes[2:], strides)):
-        return [node]
-    part = Graph()
-    weights = part.apply(phase_weights, weights, strides=strides)
-    axes = zip(x.shape[2:], node.output.shape[2:], weights.sizes[2:], strides, crops)
-    pads = tuple(
-        (taps - 1, max(known((size - 1 + crop) // stride + 1 - n), 0)) for n, size, taps, stride, crop in axes
-    )
-    ones = (1,) * len(strides)
-    phases = part.apply(ops.conv, x, weights, strides=ones, pads=pads, dilations=ones, groups=1)
-    attrs = {"strides": strides, "crops": crops, "shape": node.output.shape}
-    return [*part.nodes, Node(interleave_phases, (phases,), attrs, node.output)]
+    part, window, ones = Graph(), weights.sizes[2:], (1,) * len(strides)
+    axes = zip(x.shape[2:], node.output.shape[2:], strides, crops)
+    afters = [max(known((size - 1 + crop) // stride + 1 - n), 0) for n, size, stride, crop in axes]
+    results = []
+    for group in phase_groups(window, strides):
+        own = part.apply(phase_weights, weights, strides=strides, group=group)
+        pads = tuple((phases.taps - 1, after) for phases, after in zip(group, afters))
+        results.append(part.apply(ops.conv, x, own, strides=ones, pads=pads, dilations=ones, groups=1))
+    attrs = {"window": window, "strides": strides, "crops": crops, "shape": node.output.shape}
+    return [*part.nodes, Node(interleave_phases, tuple(results), attrs, node.output)]

@@ -6,6 +6,7 @@ import numpy as np
 
 from tilewright import ops
 from tilewright.graph.graph import Graph, Node, Value
+from tilewright.graph.structure import sums_exactly
 from tilewright.graph.views import merge_layers, reshape_before_layers
 
 
@@ -64,6 +65,8 @@ def _fold_scales(graph: Graph) -> Graph:
     replaced: dict[Node, list[Node]] = {}
     for conv in graph.nodes:
         if conv.op is not ops.conv or (weights := conv.inputs[1].data) is None or weights.dtype.kind != "f":
+            continue
+        if sums_exactly(weights):  # nine ninths are not 1
             continue
         value, chain = conv.output, []
         largest = max(weights.max(initial=0), -weights.min(initial=0))

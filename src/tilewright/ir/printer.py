@@ -92,7 +92,8 @@ def format_stages(stages: Iterable[Stage], given: Names | None = None) -> str:
     lines = []
     for stage in stages:
         body, names = _shared(stage.formulas, given)
-        lines.append(f"for {_ranges(stage.axes, names) or 'one element'}:")
+        where = f" where {format_expr(stage.needed, given)}" if stage.is_conditional else ""
+        lines.append(f"for {_ranges(stage.axes, names) or 'one element'}{where}:")
         if reduction := stage.reduction:
             terms = ", ".join(format_expr(term, names) for term in reduction.terms)
             totals = ", ".join(format_expr(total, names) for total in reduction.totals)

@@ -14,6 +14,7 @@ from tilewright.ir.expr import (
     FLOATS,
     HALVES,
     INTEGERS,
+    TRUE,
     Array,
     Const,
     Hole,
@@ -175,6 +176,7 @@ class Stage:
     """Defines each of `outputs`, at the point `axes`, as the matching one of `values`.
 
     A `procedure` then runs over the whole result, as a sort, a scan or a scatter does.
+    Nobody uses the values at a point where `needed` is false, so they may be left out.
     """
 
     outputs: tuple[Tensor, ...]
@@ -182,6 +184,11 @@ class Stage:
     values: tuple[Expr, ...]
     reduction: Reduction | None = None
     procedure: Procedure | None = None
+    needed: Expr = TRUE
+
+    @property
+    def is_conditional(self) -> bool:
+        return self.needed is not TRUE
 
     @property
     def reduce_axes(self) -> tuple[Var, ...]:
@@ -193,7 +200,7 @@ class Stage:
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return (*self.formulas, *self.procedure.exprs) if self.procedure else self.formulas
+        return (*self.formulas, *(self.procedure.exprs if self.procedure else ()), self.needed)
 
     @cached_property
     def loads(self) -> tuple[Load, ...]:
@@ -209,7 +216,8 @@ class Stage:
         """The stage with each of its expressions changed."""
         reduction = self.reduction and replace(self.reduction, terms=tuple(map(change, self.reduction.terms)))
         steps = self.procedure and replace(self.procedure, body=map_expressions(self.procedure.body, change))
-        return replace(self, values=tuple(map(change, self.values)), reduction=reduction, procedure=steps)
+        values, needed = tuple(map(change, self.values)), change(self.needed)
+        return replace(self, values=values, reduction=reduction, procedure=steps, needed=needed)
 
     def inlining(self, producer: Stage) -> Stage:
         """The stage with the producer's definition in place of each load from it.

@@ -132,6 +132,11 @@ class _Lowering:
                 return when(limit.condition, partial(self.tails, inside, loop, rest))
         if peeled := point.peel():
             return when(peeled[0], *(partial(self.tails, side, loop, rest) for side in peeled[1:]))
+        stage = nest.stage
+        undecided = stage.needed.free.intersection(stage.axes).difference(point.axes)
+        if stage.is_conditional and not point.needed and not undecided:
+            (needed,) = read(self.plan, point, [stage.needed])
+            return when(needed, partial(rest, replace(point, needed=True)))
         return rest(point)
 
 

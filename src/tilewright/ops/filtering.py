@@ -36,6 +36,14 @@ class Filtering(NamedTuple):
     def taps(self) -> int:
         return len(self.g[0])
 
+    @property
+    def error_gain(self) -> float:
+        """How many times the direct form's rounding error the worst output has, on random numbers."""
+        sizes = [math.hypot(*g) * math.hypot(*b) for g, b in zip(self.g, self.b_t)]
+        return max(math.hypot(*(a * n for a, n in zip(row, sizes))) for row in self.a_t) / math.sqrt(
+            self.taps
+        )
+
 
 @functools.cache
 def filtering(tile: int, taps: int, stride: int = 1) -> Filtering:

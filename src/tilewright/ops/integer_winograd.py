@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.ir.stage import Tensor
-from tilewright.ir.term import Term, shifted
+from tilewright.ir.term import shifted
 from tilewright.ops.filtering import Filtering, interpolation
-from tilewright.ops.winograd import Tiling, transformed_conv, transformed_weights
+from tilewright.ops.winograd import Tiling, transformed_products, transformed_weights
 
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
 _RANGES = {"uint8": (0, 255), "int8": (-128, 127), "int16": (-255, 255)}  # the last is a difference of bytes
@@ -48,10 +48,9 @@ def integer_winograd_conv(
     twos = _twos(scale**2)
     inverse = int(np.int64(pow(scale**2 >> twos, -1, 2**32)).astype(np.int32))
 
-    def divided(sums: Term) -> Term:
-        return shifted("shr", sums * inverse, twos)
-
-    return transformed_conv(Tiling(x, pads, whole, whole, fill), weights, "int32", divided)
+    tiling = Tiling(x, pads, whole, whole, fill)
+    products = transformed_products(tiling, weights, "int32")
+    return tiling.image(products, lambda sums, _: shifted("shr", sums * inverse, twos))
 
 
 def _whole_matrices(tile: int) -> tuple[Filtering, int]:

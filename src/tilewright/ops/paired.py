@@ -3,23 +3,28 @@
 a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1, and the last two terms are summed once for each row and
 for each column. Of every 16 products, 10 are paired in this way and 6 are left alone, which keeps both kinds
 of unit busy. Adding a to b loses the smaller one's bits, so both are first scaled to about 1 by powers of
-two. An infinity in a row makes NaN of all its results.
+two. The rounding error then follows a row's largest term, so a row is summed directly if that term stands
+out from the others, or is not finite.
 """
 
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tilewright import te
-from tilewright.ir.index import Size, product
+from tilewright.ir.index import Size, known, product
 from tilewright.ir.stage import Tensor
-from tilewright.ir.term import Term, reinterpreted
+from tilewright.ir.term import Term, fma, reinterpreted
 from tilewright.ops.arguments import Pads, PerAxis
 from tilewright.ops.images import compute_image
 from tilewright.ops.reductions import row_major
 from tilewright.ops.windows import Window
 
 RUN, PAIRS = 16, 5  # in a run of terms, term t is paired with t + PAIRS
-_EXPONENT, _TWO_TO_126, _TWO_TO_127 = 0x7F800000, 0x7E800000, 0x7F000000  # as a float32's bits
+_EXPONENT, _TWO_TO_127 = 0x7F800000, 0x7F000000  # as a float32's bits
+_LOUDEST = 256  # times the mean, for a row's largest term
+_CHAINS = 4  # of a row's direct sum, to hide the latency of adding
 
 
 class Balanced(NamedTuple):
@@ -75,13 +80,8 @@ def paired_conv(x: Tensor, *weights: Tensor, strides: PerAxis, pads: Pads, dilat
     return compute_image(shape, "NCHW", lambda n, k, *at: total(row_major([n, *at], rows), k), "conv", "k")
 
 
-def paired_total(
-    scaled: Tensor, exponent: Callable[[Sequence[Term]], Term], b: Balanced
-) -> Callable[..., Term]:
-    """The formula at (..., row, column) of the product of `scaled`, (..., row, term...), with the weights.
-
-    Each row has been multiplied by the term units, and by the inverse of its `exponent`.
-    """
+def paired_total(scaled: Tensor, b: Balanced) -> Callable[..., Term]:
+    """The formula at (..., row, column) of the product of `scaled`, (..., row, term...), with `b.scaled`."""
     terms = b.term_units.shape
 
     def cross(*row: Term) -> Term:
@@ -95,33 +95,59 @@ def paired_total(
         a0, a1, a2 = (scaled[(*row, *part)] for part in parts)
         b0, b1, b2 = (b.scaled[(*column, *part)] for part in parts)
         sums = te.sum(te.select(over[-1] < PAIRS, (a0 + b1) * (a1 + b0), 0) + a2 * b2, over)
-        row_unit = reinterpreted(exponent(row), "float32")
-        return (sums - b.crossed[column] - crossed[row]) * row_unit * b.column_units[column]
+        return sums - b.crossed[column] - crossed[row]
 
     return total
 
 
-def exponent_of(term: Term, over: Sequence[Term]) -> Term:
-    """The bits of the greatest power of two that some term reaches, which has an inverse."""
-    return te.minimum(te.max(reinterpreted(term, "int32") & _EXPONENT, over), _TWO_TO_126)
+def unit_of(peak: Term) -> Term:
+    """The greatest power of two that a size reaches, if that has an inverse."""
+    bounded = te.minimum(te.maximum(peak, 2.0**-126), 2.0**126)
+    return reinterpreted(reinterpreted(bounded, "int32") & _EXPONENT, "float32")
 
 
-def inverse_of(exponent: Term) -> Term:
-    return reinterpreted(_TWO_TO_127 - exponent, "float32")
+def inverse_of(unit: Term) -> Term:
+    return reinterpreted(_TWO_TO_127 - reinterpreted(unit, "int32"), "float32")
+
+
+def larger(a: Term, b: Term) -> Term:
+    """In one instruction, which may drop a NaN."""
+    return te.select(b < a, a, b)
 
 
 def _scaled_total(rows: Size, source: Callable[..., Term], b: Balanced) -> Callable[..., Term]:
-    """As `paired_total`, of source(row, term...)."""
+    """The formula at (row, column) of the product of source(row, term...) with the weights."""
+    terms = b.term_units.shape
 
     def term(m: Term, *at: Term) -> Term:
         return source(m, *at) * b.term_units[at]
 
-    over = [te.reduce_axis(n, "t") for n in b.term_units.shape]
-    exponents = te.compute((rows,), lambda m: exponent_of(term(m, *over), over), "exponents")
-    scaled = te.compute(
-        (rows, *b.term_units.shape), lambda *at: term(*at) * inverse_of(exponents[at[0]]), "scaled"
-    )
-    return paired_total(scaled, lambda row: exponents[row[0]], b)
+    def measure(m: Term) -> tuple[Term, Term]:
+        over = [te.reduce_axis(n, "t") for n in terms]
+        size = abs(term(m, *over))
+        peak, total = te.reduce(lambda x, y: [larger(x[0], y[0]), x[1] + y[1]], [0, 0], [size, size], over)
+        # Above a half, the row may be one-hot, and its direct sums exact.
+        share = min(_LOUDEST / known(product(terms)), 0.5)
+        is_even = (peak <= total * share) & (total < math.inf)
+        return ~is_even, te.select(total == 0, 0, unit_of(peak))
+
+    def direct(m: Term, j: Term) -> Term:
+        *outer, step = over = [te.reduce_axis(n, "t") for n in (*terms[:-1], terms[-1] // _CHAINS)]
+        places = [(*outer, step * _CHAINS + chain) for chain in range(_CHAINS)]
+        products = [scaled[(m, *at)] * b.scaled[(j, *at)] for at in places]
+        first, *rest = te.reduce(lambda x, y: [*map(operator.add, x, y)], [0] * _CHAINS, products, over)
+        return sum(rest, first)
+
+    unsafe, units = te.compute_many((rows,), measure, "unsafe")
+    scaled = te.compute((rows, *terms), lambda *at: term(*at) * inverse_of(units[at[0]]), "scaled")
+    exact = te.only_where(te.compute((rows, b.scaled.shape[0]), direct, "direct"), lambda m, j: unsafe[m])
+    paired = paired_total(scaled, b)
+
+    def total(m: Term, j: Term) -> Term:
+        sums = te.select(unsafe[m], exact[m, j], paired(m, j))
+        return fma(sums * b.column_units[j], units[m], 0)  # which takes the sign off a row of zeros
+
+    return total
 
 
 def _steps(terms: Sequence[Size], count: int) -> tuple[list[Term], list[list[Term]]]:

@@ -1,22 +1,34 @@
 """Convolution of images and of sequences by Winograd's minimal filtering.
 
 For a 3x3 window, a tile of m x m outputs takes (m + 2)² products for each channel, where the direct form
-takes 9m². The rounding error is a few times larger, and a NaN or an infinity spreads over its whole tile.
+takes 9m². But every output takes some rounding error from every input of its tile, even from those outside
+its window. So a tile is computed directly if it is not finite, or is far louder than one of its windows.
 """
 
+from __future__ import annotations
+
+import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tilewright import te
 from tilewright.ir.index import Size, ceil_div, known
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
 from tilewright.ops.filtering import Filtering, filtering, transform
-from tilewright.ops.paired import RUN, Balanced, exponent_of, inverse_of, paired_total
+from tilewright.ops.paired import Balanced, inverse_of, larger, paired_total, unit_of
 
 Pair: TypeAlias = tuple[int, int]
+Finish: TypeAlias = Callable[[Term, tuple[Term, ...]], Term]  # of a result, at (tile, down, across, channel)
+
+_MOST_ERROR = 768  # of an output, in roundings of its window's terms
+_LOUDEST = 48  # a tile over its quietest window, however accurate the transforms are
+_LOUDEST_PAIRED = 256  # a tile's largest input, over its mean one
+_HEADROOM = 2.0**60  # more than the transforms and the weights can make of an input
 
 
 def winograd_weights(weights: Tensor, *, tile: int, strides: Pair = (1, 1), even: bool = False) -> Tensor:
@@ -28,52 +40,73 @@ def winograd_weights(weights: Tensor, *, tile: int, strides: Pair = (1, 1), even
     return transformed_weights(weights, [evened(f)[0] if even else f for f in axes], "float64", weights.dtype)
 
 
-def winograd_conv(
-    x: Tensor,
-    weights: Tensor,
-    *,
-    pads: Sequence[Pair],
-    tile: int,
-    taps: Pair = (3, 3),
-    strides: Pair = (1, 1),
-) -> Tensor:
-    """`weights` come from `winograd_weights`."""
-    return transformed_conv(Tiling(x, pads, *filterings(tile, taps, strides)), weights, x.dtype, lambda x: x)
+def winograd_conv(x: Tensor, kernel: Tensor, weights: Tensor, units: Tensor, **geometry: Any) -> Tensor:
+    """`weights` come from `winograd_weights`, and `units` say how much each of their channels counts.
+
+    `kernel` is the model's own weights. `geometry` is as for `tilings`.
+    """
+    direct, tiling = tilings(x, kernel, **geometry)
+    (unsafe,) = te.compute_many((tiling.count,), lambda t: _inspected(tiling, units, t)[:1], "unsafe")
+    return tiling.image(transformed_products(tiling, weights, x.dtype), _mending(direct, kernel, unsafe))
 
 
-def paired_winograd_conv(
-    x: Tensor, *weights: Tensor, pads: Sequence[Pair], tile: int, taps: Pair, strides: Pair
-) -> Tensor:
+def paired_winograd_conv(x: Tensor, kernel: Tensor, *weights: Tensor, **geometry: Any) -> Tensor:
     """With the products summed in pairs. All of a tile's points are scaled alike, as its largest input is."""
-    tiling, b = Tiling(x, pads, *filterings(tile, taps, strides)), Balanced(*weights)
-    down, across, channels = tiling.down, tiling.across, known(b.term_units.shape[0])
-    gain = math.prod(math.hypot(*map(float, f.b_t[0])) for f in (down, across))
-    gain = 2.0 ** math.floor(math.log2(gain))
+    (direct, tiling), b = tilings(x, kernel, **geometry), Balanced(*weights)
+    gain = math.prod(math.hypot(*map(float, f.b_t[0])) for f in (tiling.down, tiling.across))
 
-    def exponent(t: Term) -> Term:
-        sizes = {"run": channels // RUN, "i": down.side, "j": across.side, "c": RUN}
-        run, i, j, c = over = [te.reduce_axis(n, name) for name, n in sizes.items()]
-        return exponent_of(tiling.pixel(t, run * RUN + c, i, j) * (b.term_units[run * RUN + c] * gain), over)
+    def measure(t: Term) -> tuple[Term, Term]:
+        is_unsafe, peak, mean = _inspected(tiling, b.term_units, t)
+        unit = unit_of(peak * 2.0 ** math.floor(math.log2(gain)))
+        return is_unsafe | (mean * _LOUDEST_PAIRED < peak), te.select(peak == 0, 0, unit)
 
-    exponents = te.compute((tiling.count,), exponent, "exponents")
-    spectrum = tiling.spectrum(channels, lambda x, t, c: x * (b.term_units[c] * inverse_of(exponents[t])))
-    total = paired_total(spectrum, lambda row: exponents[row[-1]], b)
-    products = te.compute((*spectrum.shape[:3], b.scaled.shape[2]), total, "products", "abtk")
-    return tiling.image(products, lambda x: x)
+    unsafe, units = te.compute_many((tiling.count,), measure, "unsafe")
+    spectrum = tiling.spectrum(
+        b.term_units.shape[0], lambda x, t, c: x * (b.term_units[c] * inverse_of(units[t]))
+    )
+    total = paired_total(spectrum, b)
+    products = te.compute(
+        (*spectrum.shape[:3], b.scaled.shape[2]),
+        lambda i, j, t, k: total(i, j, t, k) * b.column_units[i, j, k] * units[t],
+        "products",
+        "abtk",
+    )
+    return tiling.image(products, _mending(direct, kernel, unsafe))
 
 
-def space_to_phases(x: Tensor, *, stride: int) -> Tensor:
-    """A smaller image whose channels run over the phases down, the phases across, and the channels of `x`."""
+def tilings(
+    x: Tensor, kernel: Tensor, *, pads: Sequence[Pair], strides: Pair, tile: int, phases: bool
+) -> tuple[Tiling, Tiling]:
+    """The convolution as the model has it, and as it is transformed.
+
+    With `phases`, a stride of 2 becomes 1 in a smaller image, whose channels run over the phases down, the
+    phases across, and the channels of `x`.
+    """
+    taps = known(kernel.shape[2]), known(kernel.shape[3])
+    direct = Tiling(x, pads, *filterings(tile, taps, strides))
+    if not phases:
+        return direct, direct
     batch, channels, *sizes = x.shape
 
     def element(n: Term, c: Term, i: Term, j: Term) -> Term:
         phase = c // channels
-        return x.padded([n, c % channels, i * stride + phase // stride, j * stride + phase % stride], 0)
+        return x.padded([n, c % channels, i * 2 + phase // 2, j * 2 + phase % 2], 0)
 
-    return te.compute((batch, channels * stride**2, *(ceil_div(n, stride) for n in sizes)), element, "phases")
+    image = te.compute((batch, channels * 4, *(ceil_div(n, 2) for n in sizes)), element, "phases")
+    blind = blind_taps(pads, taps)
+    down, across = ((n + sum(ends)) // 2 for n, ends in zip(taps, blind))
+    starts = [(before + 1) // 2 for before, _ in pads]
+    axes = zip(starts, (down, across), image.shape[2:], direct.sizes)
+    halved = [(start, known(size + k - 1 - n - start)) for start, k, n, size in axes]
+    return direct, Tiling(image, halved, *filterings(tile, (down, across), (1, 1)), blind=blind)
 
 
-def filterings(tile: int, taps: Pair, strides: Pair) -> tuple[Filtering, Filtering]:
+def blind_taps(pads: Sequence[Pair], taps: Sequence[int]) -> list[Pair]:
+    """The taps of 0 before and after a window that make it start at an even pixel, with an even length."""
+    return [(before % 2, (before + n) % 2) for (before, _), n in zip(pads, taps)]
+
+
+def filterings(tile: int, taps: Sequence[int], strides: Pair) -> tuple[Filtering, Filtering]:
     """Along an axis with one tap there is nothing to save, so a tile is one pixel."""
     down, across = (filtering(tile if n > 1 else 1, n, stride) for n, stride in zip(taps, strides))
     return down, across
@@ -111,6 +144,7 @@ class Tiling:
     down: Filtering
     across: Filtering
     fill: int = 0
+    blind: Sequence[Pair] = ((0, 0), (0, 0))  # the taps at each end that see more than the model's window
 
     @property
     def sizes(self) -> list[Size]:
@@ -127,10 +161,20 @@ class Tiling:
 
     def pixel(self, t: Term, c: Term, i: Term | int, j: Term) -> Term:
         """One of a tile's inputs."""
+        n, *at = self._place(t, i, j)
+        return self.x.padded([n, c, *at], self.fill)
+
+    def nearest_pixel(self, t: Term, c: Term, i: int, j: int) -> Term:
+        """In place of padding, the image's edge, which is in the same windows and needs no test."""
+        n, *at = self._place(t, i, j)
+        inside = [te.maximum(te.minimum(x, size - 1), 0) for x, size in zip(at, self.x.shape[2:])]
+        return self.x.padded([n, c, *inside], self.fill)
+
+    def _place(self, t: Term, i: Term | int, j: Term | int) -> list[Term]:
         rows, columns = self.grid
         top = t // columns % rows * (self.down.tile * self.down.stride) - self.pads[0][0]
         left = t % columns * (self.across.tile * self.across.stride) - self.pads[1][0]
-        return self.x.padded([t // (rows * columns), c, *(top + i, left + j)[4 - self.x.rank :]], self.fill)
+        return [t // (rows * columns), *(top + i, left + j)[4 - self.x.rank :]]
 
     def spectrum(self, channels: Size, prepare: Callable[[Term, Term, Term], Term]) -> Tensor:
         """(point down, point across, tile, channel), of prepare(pixel, tile, channel)."""
@@ -147,7 +191,7 @@ class Tiling:
         columns = te.compute((self.down.side, self.across.side, self.count, channels), column, "columns")
         return te.compute(columns.shape, point, "spectrum")
 
-    def image(self, products: Tensor, finish: Callable[[Term], Term]) -> Tensor:
+    def image(self, products: Tensor, finish: Finish) -> Tensor:
         height, width, grid = self.down.tile, self.across.tile, self.grid
 
         def row(i: Term, b: Term, t: Term, k: Term) -> Term:
@@ -157,22 +201,86 @@ class Tiling:
             y, x = (te.const(0, "int64"), *at)[-2:]
             t = (n * grid[0] + y // height) * grid[1] + x // width
             points = [rows[y % height, b, t, k] for b in range(self.across.side)]
-            return finish(te.mux(x % width, transform(self.across.a_t, points)))
+            value = te.mux(x % width, transform(self.across.a_t, points))
+            return finish(value, (t, y % height, x % width, k))
 
         rows, skipped = te.compute((height, *products.shape[1:]), row, "rows"), 4 - self.x.rank
         shape = (self.x.shape[0], products.shape[3], *self.sizes[skipped:])
         return te.compute(shape, pixel, "conv", ["n", "k", *"yx"[skipped:]])
 
 
-def transformed_conv(tiling: Tiling, weights: Tensor, sums: str, finish: Callable[[Term], Term]) -> Tensor:
-    """`sums` is the type of the products."""
+def transformed_products(tiling: Tiling, weights: Tensor, sums: str) -> Tensor:
+    """`sums` is their type."""
     c = te.reduce_axis(channels := tiling.x.shape[1], "c")
     spectrum = tiling.spectrum(channels, lambda pixel, t, c: pixel.astype(weights.dtype))
-    products = te.compute(
+    return te.compute(
         (*spectrum.shape[:3], weights.shape[2]),
         lambda a, b, t, k: te.sum(
             spectrum[a, b, t, c].astype(sums) * weights[a, b, k, c].astype(sums), over=c
         ),
         "products",
     )
-    return tiling.image(products, finish)
+
+
+def _inspected(tiling: Tiling, units: Tensor, t: Term) -> tuple[Term, Term, Term]:
+    """Whether a tile is unsafe, and the largest and the mean size of its inputs.
+
+    The rounding error follows their root mean square, which is at most the geometric mean of those two.
+    Every window holds one of a few cells of pixels, so the quietest cell stands for the quietest window.
+    """
+    down, across, channels = tiling.down, tiling.across, known(tiling.x.shape[1])
+    c, pixels = te.reduce_axis(channels, "c"), itertools.product(range(down.side), range(across.side))
+    sizes = {(i, j): abs(tiling.nearest_pixel(t, c, i, j)) for i, j in pixels}
+    spans = itertools.product(_cells(down, tiling.blind[0]), _cells(across, tiling.blind[1]))
+    cells = [list(itertools.product(rows, columns)) for rows, columns in spans]
+    groups = [*cells, [at for at in sizes if not any(at in cell for cell in cells)]]
+    members = [[sizes[at] for at in group] for group in groups if group]
+    parts = [_in_a_tree(operator.add, group) for group in members]
+    largest = _in_a_tree(larger, [_in_a_tree(larger, group) for group in members])
+    whole = _in_a_tree(operator.add, parts) * _HEADROOM  # which overflows wherever a transform could
+    peak, total, *sums = te.reduce(
+        lambda a, b: [larger(a[0], b[0]), *map(operator.add, a[1:], b[1:])],
+        [0] * (2 + len(cells)),
+        [term * abs(units[c]) for term in (largest, whole, *parts[: len(cells)])],
+        c,
+    )
+    quietest = functools.reduce(te.minimum, [x * (1 / len(cell)) for x, cell in zip(sums, cells)])
+    scale = sum(map(len, groups)) * channels * _HEADROOM  # of the total, over the mean
+    loudest = min(_MOST_ERROR / (down.error_gain * across.error_gain), _LOUDEST)
+    is_even = te.sqrt(peak) * te.sqrt(total) <= quietest * (loudest * math.sqrt(scale) / channels)
+    # A window of one or two terms may meet a small weight, and then has nothing to dwarf the error.
+    is_dense = peak * 1.125 <= functools.reduce(te.minimum, sums)
+    return ~(is_even & is_dense & (total < math.inf)), peak, total * (1 / scale)
+
+
+def _cells(f: Filtering, blind: Pair) -> list[range]:
+    """Runs of a tile's inputs. Each window holds one of them whole, and no input is in them all."""
+    first, length = blind[0], f.taps - sum(blind)
+    step = 2 if f.tile > 2 and length > f.stride else 1
+    starts = [(n * f.stride, min(n + step - 1, f.tile - 1) * f.stride) for n in range(0, f.tile, step)]
+    cells = [range(first + last, first + length + start) for start, last in starts]
+    if len(cells) > 1:
+        middle = (cells[0].start + cells[-1].stop) // 2
+        cells[0] = range(cells[0].start, min(cells[0].stop, middle))
+        cells[-1] = range(max(cells[-1].start, middle), cells[-1].stop)
+    return cells
+
+
+def _in_a_tree(merge: Callable[[Term, Term], Term], terms: Sequence[Term]) -> Term:
+    half = len(terms) // 2
+    return merge(_in_a_tree(merge, terms[:half]), _in_a_tree(merge, terms[half:])) if half else terms[0]
+
+
+def _mending(tiling: Tiling, kernel: Tensor, unsafe: Tensor) -> Finish:
+    """Takes the outputs of unsafe tiles from the direct form."""
+    down, across, (outputs, channels, *_) = tiling.down, tiling.across, kernel.shape
+    shape = (tiling.count, down.side, across.side, channels)
+    patch = te.compute(shape, lambda t, i, j, c: tiling.pixel(t, c, i, j), "patch")
+
+    def element(t: Term, i: Term, j: Term, k: Term) -> Term:
+        a, b, c = over = [te.reduce_axis(*axis) for axis in zip((down.taps, across.taps, channels), "abc")]
+        return te.sum(patch[t, i * down.stride + a, j * across.stride + b, c] * kernel[k, c, a, b], over)
+
+    direct = te.compute((tiling.count, down.tile, across.tile, outputs), element, "direct")
+    te.only_where(direct, lambda t, *_: unsafe[t])
+    return lambda value, at: te.select(unsafe[at[0]], direct[at], value)

@@ -38,6 +38,7 @@ class Point:
     entered: Mapping[str, Index] = field(default_factory=dict)
     pinned: Mapping[str, Index] = field(default_factory=dict)  # outer loops known to be at their last step
     guarded: frozenset[str] = frozenset()  # limits that an enclosing test has dealt with
+    needed: bool = False  # whether an enclosing test has found the stage's condition to hold
 
     @cached_property
     def extents(self) -> dict[str, Index]:

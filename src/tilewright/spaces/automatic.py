@@ -63,7 +63,8 @@ def _match(s: Schedule, device: Device) -> Space:
         for name in [name for name in s.plan.nests if name not in packing]:
             if bool(s.plan.nests[name].stage.reduction) == reductions and _worth_inlining(s, name, device):
                 s.compute_inline(name)
-    heaviest = max(reversed(list(s.plan.nests)), key=lambda name: _steps(s.plan.nests[name].stage))
+    certain = [name for name, nest in s.plan.nests.items() if not nest.stage.is_conditional]
+    heaviest = max(reversed(certain), key=lambda name: _steps(s.plan.nests[name].stage))
     chain = Chain.find(s)
     if not isinstance(device, Cpu):
         if chain:
@@ -85,13 +86,15 @@ def _worth_inlining(s: Schedule, name: str, device: Device) -> bool:
     if s.plan.is_output(name):
         return False
     stage = s.plan.nests[name].stage
-    if stage.procedure or max(expr.height for expr in stage.exprs) > _TALLEST:
+    if stage.procedure or stage.is_conditional or max(expr.height for expr in stage.exprs) > _TALLEST:
         return False
     users = [s.plan.nests[user].stage for user in s.plan.consumers(name)]
     reads = [(user, read) for user in users for read in user.loads if read.array in stage.outputs]
     in_place = len(users) == 1 and all(is_aligned(read, user.axes) for user, read in reads)
     if any(user.procedure for user in users):  # which may read an element any number of times
         return not (stage.reduction or any(isinstance(x, Op) for x in walk(stage.values)))
+    if any(user.is_conditional for user in users):  # its space decides
+        return False
     if stage.reduction:
         return in_place and not users[0].reduction and not is_transform(users[0])
     if is_transform(stage) or any(map(is_transform, users)):

@@ -21,6 +21,7 @@ from tilewright.ir.stage import Tensor, is_aligned, loads_in
 from tilewright.schedule import Plan, Schedule
 from tilewright.spaces import machine
 from tilewright.spaces.general import is_empty
+from tilewright.spaces.guards import Fallback
 from tilewright.spaces.machine import LANES, estimate
 from tilewright.spaces.space import Candidate
 from tilewright.target import Cpu
@@ -34,7 +35,7 @@ _RUN_CYCLES = 12.0  # for one row of a tile: 11 multiply-adds, with a share of t
 class Pairs(NamedTuple):
     """The stages. `scaled` has the axes (..., row, term...), and `crossed` (..., row)."""
 
-    exponents: str
+    fallback: Fallback
     scaled: str
     crossed: str
     sums: str
@@ -52,19 +53,15 @@ class Pairs(NamedTuple):
         rows, weights = sorted(operands, key=lambda tensor: tensor in plan.kernel.constants)
         if weights not in plan.kernel.constants or (scaled := plan.names[rows]) not in plan.nests:
             return None
-        beside = {plan.names[t] for t in stage.reads if t is not rows}.intersection(plan.nests)
-        crossed = [x for x in beside if x in plan.consumers(scaled)]
-        exponents = [
-            x
-            for x in beside
-            if x not in crossed and len(plan.consumers(x)) > 1 and plan.tensors[x].dtype == "int32"
-        ]
-        return Pairs(exponents[0], scaled, crossed[0], name, weights) if exponents and crossed else None
+        if not (fallback := Fallback.find(plan)):
+            return None
+        (crossed,) = set(plan.consumers(scaled)) - {name, fallback.direct}
+        return Pairs(fallback, scaled, crossed, name, weights)
 
     def place(self, s: Schedule, stage: str, host: str, loop: str) -> None:
         """Schedule one of the stages that come before the sums, under a loop."""
         _, *taps, term = s.loops(stage)[
-            s.plan.tensors[self.crossed if stage == self.crossed else self.exponents].rank :
+            s.plan.tensors[self.crossed if stage == self.crossed else self.fallback.guard].rank :
         ]
         extents = s.plan.nests[stage].extents()
         for position, tap in enumerate(taps):
@@ -155,7 +152,13 @@ class PairedSpace:
         first, *terms, last = Layout.plain(self.pairs.weights.rank).digits
         s.set_layout(self.pairs.weights, Layout(((0, LANES), *terms, last, first)))
         s.set_layout(self.pairs.scaled, Layout(((0, height), *terms, first, last)))
-        for name in (self.pairs.crossed, self.pairs.scaled, self.pairs.exponents):
+        direct = self.pairs.fallback.direct
+        row, column, *reduced = s.loops(direct)
+        vectors, lane = s.split(direct, column, LANES, tail="pad")
+        s.reorder(direct, row, vectors, *reduced, lane)
+        s.vectorize(direct, lane)
+        s.compute_at(direct, stage, tile)
+        for name in (self.pairs.crossed, self.pairs.scaled, self.pairs.fallback.guard):
             self.pairs.place(s, name, stage, work)
         s.prefetch(stage, self.pairs.weights, at=run, span=panel)
         nest = s.plan.nests[stage].stage

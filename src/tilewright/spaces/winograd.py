@@ -21,6 +21,7 @@ from tilewright.ir.stage import Stage, contraction_operands
 from tilewright.schedule import Schedule
 from tilewright.spaces import machine
 from tilewright.spaces.general import is_empty
+from tilewright.spaces.guards import Fallback
 from tilewright.spaces.machine import LANES, Tile, estimate
 from tilewright.spaces.paired import PairedTile, Pairs, heights
 from tilewright.spaces.space import Candidate
@@ -139,6 +140,8 @@ class WinogradSpace:
             self._schedule_products(width, height)
         s.compute_at(self.chain.rows, out, tile)
         s.compute_at(self.chain.products, out, panels)
+        if fallback := Fallback.find(s.plan):
+            self._schedule_direct(fallback, tile)
         place = self._schedule_spectrum(shared)
         if pairs:
             pairs.place(s, pairs.crossed, out, blocks)
@@ -151,8 +154,13 @@ class WinogradSpace:
             s.reorder(name, t, outer, other, point, lane)
             s.unroll(name, point)
             s.vectorize(name, lane)
-        if pairs:
-            pairs.place(s, pairs.exponents, out, blocks)
+        if fallback:
+            t, c = s.loops(fallback.guard)
+            s.vectorize(fallback.guard, s.split(fallback.guard, c, LANES, tail="peel")[1])
+            if shared:
+                s.parallel(fallback.guard, t)
+            else:
+                s.compute_at(fallback.guard, out, blocks)
         for tensor in s.plan.nests[self.chain.columns].stage.reads:
             if (
                 tensor.rank == 4
@@ -160,6 +168,25 @@ class WinogradSpace:
                 and tensor.shape[1] in range(2 * LANES)
             ):
                 self._schedule_phases(name)
+
+    def _schedule_direct(self, fallback: Fallback, place: str) -> None:
+        """One tile of one vector of outputs, in as few register tiles as will hold it."""
+        s, (_, stage, patch), (height, width) = self.s, fallback, self._tile
+        assert patch
+        t, i, j, k, *reduced = s.loops(stage)
+        room = (self.cpu.vector_registers - 3) * self.cpu.vector_bytes // (4 * LANES)
+        rows = max(n for n in range(1, height + 1) if n == 1 or (height % n == 0 and n * width <= room))
+        down, row = s.split(stage, i, rows)
+        vectors, lane = s.split(stage, k, LANES, tail="pad")
+        s.reorder(stage, t, vectors, down, *reduced, row, j, lane)
+        for loop in (row, j):
+            s.unroll(stage, loop)
+        s.vectorize(stage, lane)
+        kernel = s.plan.nests[stage].stage.reads[1]
+        s.set_layout(kernel, Layout(((0, LANES), (2, 1), (3, 1), (1, 1), (0, 1))))
+        s.compute_at(stage, self.chain.output, place)
+        s.vectorize(patch, s.split(patch, s.loops(patch)[-1], LANES, tail="peel")[1])
+        s.compute_at(patch, stage, t)
 
     def _schedule_phases(self, stage: str) -> None:
         """An image of few channels, each of which is copied from a place of its own."""

@@ -85,10 +85,12 @@ class ModelTask(Task):
         direct, group = self.groups[0], self._variant(choices)
         # With random weights and scales, nearly every quantised result would saturate.
         is_quantised = self.anchor.inputs[0].dtype in INTEGERS
+        # Another algorithm derives its weights from the real ones.
+        derived = () if group is direct else self.anchor.inputs
         real = {
             direct.tensors[x]: direct.data(x)
             for x in direct.inputs
-            if direct.is_constant(x) and (is_quantised or x not in group.inputs)  # or it is transformed
+            if direct.is_constant(x) and (is_quantised or x in derived)
         }
         inputs = random_inputs(plain := direct.kernel({}), self.sizes, real)
         given = {x: inputs[direct.tensors[x]] if x in direct.inputs else group.data(x) for x in group.inputs}

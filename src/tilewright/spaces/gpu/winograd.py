@@ -13,6 +13,7 @@ from tilewright.schedule import Schedule
 from tilewright.spaces.gpu import machine
 from tilewright.spaces.gpu.contraction import ContractionSpace
 from tilewright.spaces.gpu.general import GeneralSpace
+from tilewright.spaces.guards import Fallback
 from tilewright.spaces.space import Candidate, Space
 from tilewright.spaces.winograd import Chain
 from tilewright.target import Gpu
@@ -39,7 +40,14 @@ class WinogradSpace:
         self._one_tile_each(chain.columns, chain.spectrum, point, [down, across])
         batch, channel, y, x = s.loops(chain.output)
         y, x, down, across = s.tile(chain.output, y, x, tile, tile, tail="mask")
-        self._one_tile_each(chain.rows, chain.output, [batch, y, x, channel], [down, across])
+        thread = self._one_tile_each(chain.rows, chain.output, [batch, y, x, channel], [down, across])
+        if fallback := Fallback.find(s.plan):  # the guard gets a launch of its own
+            assert fallback.patch
+            s.compute_inline(fallback.patch)
+            t, i, j, k, *reduced = s.loops(fallback.direct)
+            s.reorder(fallback.direct, t, k, i, *reduced, j)
+            s.unroll(fallback.direct, j)
+            s.compute_at(fallback.direct, chain.output, thread)
 
     def _products(self) -> Space:
         s, gpu, stage = self.s, self.gpu, self.chain.products
@@ -48,7 +56,8 @@ class WinogradSpace:
     def _shape(self, stage: str) -> list[int]:
         return [typical(n) for n in self.s.plan.nests[stage].stage.outputs[0].shape]
 
-    def _one_tile_each(self, first: str, second: str, point: list[str], tile: list[str]) -> None:
+    def _one_tile_each(self, first: str, second: str, point: list[str], tile: list[str]) -> str:
+        """Returns the threads' loop."""
         s, threads = self.s, min(_THREADS, self.gpu.max_threads, self.gpu.max_block[0])
         s.reorder(second, *point, *tile)
         block, thread = s.split(second, s.fuse(second, *point), threads)
@@ -59,3 +68,4 @@ class WinogradSpace:
         s.reorder(first, *rest, across, down)
         for stage, loop in ((first, across), (first, down), *((second, loop) for loop in tile)):
             s.unroll(stage, loop)
+        return thread

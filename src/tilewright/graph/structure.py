@@ -1,0 +1,65 @@
+"""What a layer's weights promise about its results, which a rewrite or another algorithm must keep.
+
+Weights that were learned are dense and of both signs, and their sums are rounded anyway. Weights that were
+designed are often neither: their sums may be exact, or never negative, or blind to some inputs.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+DENSE, _NEGLIGIBLE = 0.6, 2.0**-10  # the least share of scaled weights that exceed the second
+_LARGEST = 2.0**40  # of a weight, so that a sum of scaled inputs cannot overflow
+_SHORT = 2.0**-12  # weights that are multiples of this share of their largest leave room for exact sums
+_BY_CHANCE = 2.0**-12  # the share of learned weights that may be 0, as after a spell in float16
+
+
+class Units(NamedTuple):
+    """Powers of two. No weight reaches twice the product of its output's and its term's."""
+
+    outputs: NDArray[Any]
+    terms: NDArray[Any]
+    reach: float  # the least share of the outputs that any term matters to
+
+
+def sums_exactly(weights: NDArray[Any]) -> bool:
+    """Whether some output's weights, along the first axis, take small whole numbers to exact sums."""
+    rows = weights.reshape(len(weights), -1)
+    largest = np.maximum(rows.max(axis=1, initial=0), -rows.min(axis=1, initial=0))
+    steps = np.minimum(_power_below(largest).astype(np.float64) * _SHORT, 1)[:, None]
+    kept = np.flatnonzero((largest > 0) & np.isfinite(largest))
+    for part in (rows[:, :8], rows):  # a few rule out most
+        multiples = part[kept] / steps[kept]
+        kept = kept[(multiples == np.floor(multiples)).all(axis=1)]
+    return bool(kept.size)
+
+
+def units_of(weights: NDArray[Any]) -> Units | None:
+    """Of (outputs, terms, taps), or None if they have a structure that only direct arithmetic keeps.
+
+    An output or a term whose weights are all 0 is left out: every algorithm gives 0 for it.
+    """
+    highest, lowest = weights.max(axis=(1, 2)), weights.min(axis=(1, 2))
+    largest = np.maximum(highest, -lowest)
+    if not (largest < _LARGEST).all() or not (live := largest > 0).any():
+        return None
+    if ((highest <= 0) | (lowest >= 0))[live].any() or sums_exactly(weights):
+        return None
+    outputs = _power_below(largest)
+    sizes = np.abs(weights[live])
+    zeros = np.count_nonzero(sizes == 0, axis=(1, 2))
+    sizes /= outputs[live, None, None]
+    terms = _power_below(sizes.max(axis=0).max(axis=1))
+    count = np.count_nonzero(terms) * weights.shape[2]
+    zeros -= sizes[0].size - count
+    if zeros.max() > 1 or zeros.sum() > _BY_CHANCE * count * len(sizes):
+        return None
+    matters = sizes > (terms * _NEGLIGIBLE)[:, None]
+    if np.count_nonzero(matters, axis=(1, 2)).min() <= DENSE * count:
+        return None
+    return Units(outputs, terms, float(matters.mean(axis=0).max(axis=1)[terms > 0].min()))
+
+
+def _power_below(sizes: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(np.ldexp(np.sign(sizes), np.frexp(sizes)[1] - 1))
