@@ -1,5 +1,6 @@
 """Expressions and memory accesses as LLVM values. What depends on a vector loop's variable is a vector."""
 
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from functools import reduce
 
@@ -21,6 +22,23 @@ def stored_type(dtype: str) -> str:
     return "uint8" if dtype == "bool" else dtype
 
 
+def _soonest_first(roots: Sequence[Expr]) -> list[Op]:
+    """Each operation as soon as its loads are in, so that values which share them do not hold them all."""
+    loads, ready = itertools.count(1), dict[Expr, int]()
+
+    def visit(expr: Expr) -> int:
+        if expr not in ready:
+            if isinstance(expr, Op):
+                ready[expr] = max(map(visit, expr.args))
+            else:
+                ready[expr] = next(loads) if isinstance(expr, Access) else 0
+        return ready[expr]
+
+    for root in roots:
+        visit(root)
+    return sorted((expr for expr in ready if isinstance(expr, Op)), key=ready.__getitem__)
+
+
 class Values:
     """Accesses have one index here, the offset in elements."""
 
@@ -37,6 +55,9 @@ class Values:
     def of(self, exprs: Sequence[Expr]) -> list[Value]:
         """The values of one statement's expressions."""
         self._memo = {}
+        if len(exprs) > 1:
+            for expr in _soonest_first(exprs):
+                self._value(expr)
         return [self._value(expr) for expr in exprs]
 
     def forget_loads(self) -> None:

@@ -13,6 +13,7 @@ DENSE, _NEGLIGIBLE = 0.6, 2.0**-10  # the least share of scaled weights that exc
 _LARGEST = 2.0**40  # of a weight, so that a sum of scaled inputs cannot overflow
 _SHORT = 2.0**-12  # weights that are multiples of this share of their largest leave room for exact sums
 _BY_CHANCE = 2.0**-12  # the share of learned weights that may be 0, as after a spell in float16
+_DECAYED = 2.0**-16  # of a layer's largest weight: training leaves any signs in an output that it gave up
 
 
 class Units(NamedTuple):
@@ -44,7 +45,8 @@ def units_of(weights: NDArray[Any]) -> Units | None:
     largest = np.maximum(highest, -lowest)
     if not (largest < _LARGEST).all() or not (live := largest > 0).any():
         return None
-    if ((highest <= 0) | (lowest >= 0))[live].any() or sums_exactly(weights):
+    has_one_sign = ((highest <= 0) | (lowest >= 0)) & (largest > largest.max() * _DECAYED)
+    if has_one_sign.any() or sums_exactly(weights):
         return None
     outputs = _power_below(largest)
     sizes = np.abs(weights[live])
@@ -53,7 +55,7 @@ def units_of(weights: NDArray[Any]) -> Units | None:
     terms = _power_below(sizes.max(axis=0).max(axis=1))
     count = np.count_nonzero(terms) * weights.shape[2]
     zeros -= sizes[0].size - count
-    if zeros.max() > 1 or zeros.sum() > _BY_CHANCE * count * len(sizes):
+    if zeros.max() > 2 or zeros.sum() > _BY_CHANCE * count * len(sizes):
         return None
     matters = sizes > (terms * _NEGLIGIBLE)[:, None]
     if np.count_nonzero(matters, axis=(1, 2)).min() <= DENSE * count:

@@ -126,8 +126,8 @@ def _scaled_total(rows: Size, source: Callable[..., Term], b: Balanced) -> Calla
         over = [te.reduce_axis(n, "t") for n in terms]
         size = abs(term(m, *over))
         peak, total = te.reduce(lambda x, y: [larger(x[0], y[0]), x[1] + y[1]], [0, 0], [size, size], over)
-        # Above a half, the row may be one-hot, and its direct sums exact.
-        share = min(_LOUDEST / known(product(terms)), 0.5)
+        # A row of one or two terms may have exact sums.
+        share = min(_LOUDEST / known(product(terms)), 0.45)
         is_even = (peak <= total * share) & (total < math.inf)
         return ~is_even, te.select(total == 0, 0, unit_of(peak))
 

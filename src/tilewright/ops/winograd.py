@@ -7,7 +7,6 @@ its window. So a tile is computed directly if it is not finite, or is far louder
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import operator
@@ -58,7 +57,8 @@ def paired_winograd_conv(x: Tensor, kernel: Tensor, *weights: Tensor, **geometry
     def measure(t: Term) -> tuple[Term, Term]:
         is_unsafe, peak, mean = _inspected(tiling, b.term_units, t)
         unit = unit_of(peak * 2.0 ** math.floor(math.log2(gain)))
-        return is_unsafe | (mean * _LOUDEST_PAIRED < peak), te.select(peak == 0, 0, unit)
+        stands_out = mean * min(_LOUDEST_PAIRED, known(tiling.x.shape[1])) < peak
+        return is_unsafe | stands_out, te.select(peak == 0, 0, unit)
 
     unsafe, units = te.compute_many((tiling.count,), measure, "unsafe")
     spectrum = tiling.spectrum(
@@ -244,12 +244,12 @@ def _inspected(tiling: Tiling, units: Tensor, t: Term) -> tuple[Term, Term, Term
         [term * abs(units[c]) for term in (largest, whole, *parts[: len(cells)])],
         c,
     )
-    quietest = functools.reduce(te.minimum, [x * (1 / len(cell)) for x, cell in zip(sums, cells)])
+    quietest = _in_a_tree(_smaller, [x * (1 / len(cell)) for x, cell in zip(sums, cells)])
     scale = sum(map(len, groups)) * channels * _HEADROOM  # of the total, over the mean
     loudest = min(_MOST_ERROR / (down.error_gain * across.error_gain), _LOUDEST)
     is_even = te.sqrt(peak) * te.sqrt(total) <= quietest * (loudest * math.sqrt(scale) / channels)
     # A window of one or two terms may meet a small weight, and then has nothing to dwarf the error.
-    is_dense = peak * 1.125 <= functools.reduce(te.minimum, sums)
+    is_dense = peak * 1.125 <= _in_a_tree(_smaller, sums)
     return ~(is_even & is_dense & (total < math.inf)), peak, total * (1 / scale)
 
 
@@ -264,6 +264,10 @@ def _cells(f: Filtering, blind: Pair) -> list[range]:
         cells[0] = range(cells[0].start, min(cells[0].stop, middle))
         cells[-1] = range(max(cells[-1].start, middle), cells[-1].stop)
     return cells
+
+
+def _smaller(a: Term, b: Term) -> Term:
+    return te.select(a < b, a, b)
 
 
 def _in_a_tree(merge: Callable[[Term, Term], Term], terms: Sequence[Term]) -> Term:

@@ -155,12 +155,14 @@ class WinogradSpace:
             s.unroll(name, point)
             s.vectorize(name, lane)
         if fallback:
-            t, c = s.loops(fallback.guard)
-            s.vectorize(fallback.guard, s.split(fallback.guard, c, LANES, tail="peel")[1])
+            t, c = s.loops(guard := fallback.guard)
+            _, c = s.split(guard, c, LANES, tail="peel")
+            # It has many sums, so each gets a single register.
+            s.vectorize(guard, s.split(guard, c, self.cpu.vector_bytes // 4, tail="peel")[1])
             if shared:
-                s.parallel(fallback.guard, t)
+                s.parallel(guard, t)
             else:
-                s.compute_at(fallback.guard, out, blocks)
+                s.compute_at(guard, out, blocks)
         for tensor in s.plan.nests[self.chain.columns].stage.reads:
             if (
                 tensor.rank == 4
