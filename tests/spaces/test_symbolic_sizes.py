@@ -33,6 +33,7 @@ def windowed(op, *shapes, **attrs):
     return kernel(op, *shapes, constant=True, images=True, **attrs)
 
 
+TILED = {"pads": ((1, 1),) * 2, "strides": (1, 1), "tile": 4, "phases": False}
 CONTRACTIONS = {
     "rows": kernel(ops.matmul, (N, M - 1, 37), (37, 83), constant=True),
     "scores": kernel(ops.batch_matmul, (N, 3, M, 11), (N, 3, K - 1, 11), transpose_b=True),
@@ -41,7 +42,7 @@ CONTRACTIONS = {
     "batch of images": windowed(ops.conv, (N, 19, 5, 7), (21, 19, 3, 3), pads=1),
     "any image": windowed(ops.conv, (N, 19, M, K), (37, 19, 3, 3), pads=1, strides=2),
     "row-major image": kernel(ops.conv, (N, 5, M, K), (17, 5, 3, 3), pads=1),
-    "winograd": windowed(winograd_conv, (N, 19, M, K), (6, 6, 21, 19), pads=((1, 1),) * 2, tile=4),
+    "winograd": windowed(winograd_conv, (N, 19, M, K), (21, 19, 3, 3), (6, 6, 21, 19), (19,), **TILED),
 }
 OTHERS = {
     "softmax": kernel(ops.softmax, (N, M - 1, K)),
