@@ -2,14 +2,15 @@ import errno
 import itertools
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
 from exported import lookup
 
 import tilewright as tw
-from tilewright.deploy import job
-from tilewright.deploy.folder import MANIFEST, write_folder
+from tilewright.deploy import job, weights
+from tilewright.deploy.folder import MANIFEST, exported_files, write_folder
 from tilewright.deploy.toolchain import Toolchain
 
 FIRST = {"a.h": b"old", "lib.so": b"\0old", "gone.c": b"old"}
@@ -101,3 +102,104 @@ def test_an_output_that_cannot_be_a_folder_is_refused_first(tmp_path):
     for output in (tmp_path / "file", tmp_path / "file" / "dist", "", None):
         with pytest.raises(tw.InputError, match="folder"):
             tw.export("missing.onnx", output)
+
+
+def visible(folder):
+    """What a program that opens the files reads."""
+    found = {path: data for path, data in contents(folder).items() if data}
+    return {path: data for path, data in found.items() if path == MANIFEST or not path.startswith(".")}
+
+
+def after_each_step(folder, copies):
+    """Exports, and gives a copy of the folder as a kill would leave it after each change to the disk."""
+    made, copying = [], []
+
+    def watched(real):
+        def call(*arguments, **options):
+            real(*arguments, **options)
+            if not copying:
+                copying.append(True)
+                made.append(shutil.copytree(folder.parent, copies / str(len(made)), symlinks=True))
+                copying.clear()
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("rename", "symlink", "unlink", "rmdir"):
+            patch.setattr(os, name, watched(getattr(os, name)))
+        patch.setattr(os, "fsync", watched(os.fsync))
+        write_folder(folder, "a", SECOND)
+    return [top / folder.name for top in made]
+
+
+@pytest.fixture
+def no_syncs(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+
+
+@pytest.mark.parametrize(("start", "links"), [(FIRST, True), ({}, True), (None, True), (FIRST, False)])
+def test_a_kill_at_any_step_leaves_all_old_or_all_new_and_the_retry_works(
+    tmp_path, monkeypatch, no_syncs, start, links
+):
+    def unsupported(*_):
+        raise OSError(errno.EPERM, "as on FAT")
+
+    for name in () if links else ("link", "symlink"):
+        monkeypatch.setattr(os, name, unsupported)
+    (folder := tmp_path / "top/dist").parent.mkdir()
+    if start is not None:
+        folder.mkdir()
+        (folder / "notes").write_bytes(b"mine")
+    if start:
+        write_folder(folder, "a", start)
+    old, states = visible(folder), after_each_step(folder, tmp_path)
+    for killed in states:
+        assert not links or visible(killed) in (old, visible(folder))
+        write_folder(killed, "a", SECOND)
+        assert contents(killed.parent) == contents(folder.parent)
+        assert not any(x.is_symlink() for x in killed.rglob("*"))
+    assert len(states) > 4
+
+
+def test_after_a_kill_an_edit_is_still_spared_and_hidden_files_may_be_deleted(tmp_path, no_syncs):
+    write_folder(whole := tmp_path / "top/dist", "a", FIRST)
+    folder = next(x for x in after_each_step(whole, tmp_path) if (x / "lib.so").is_symlink())
+    shutil.copytree(folder, cleaned := tmp_path / "cleaned", symlinks=True)
+    shutil.rmtree(*cleaned.glob(".*.switch"))
+    write_folder(cleaned, "a", SECOND)
+    assert (cleaned / "a.h").read_bytes() == b"new"
+
+    (folder / "a.h").write_bytes(b"mine")
+    with pytest.raises(tw.InputError, match=r"would overwrite a\.h"):
+        write_folder(folder, "a", SECOND)
+    assert (folder / "a.h").read_bytes() == b"mine"
+
+
+def test_replaced_files_keep_their_permissions(tmp_path):
+    write_folder(tmp_path, "a", FIRST)
+    modes = {"a.h": 0o600, "lib.so": 0o750, MANIFEST: 0o640}
+    for path, mode in modes.items():
+        (tmp_path / path).chmod(mode)
+    write_folder(tmp_path, "a", SECOND)
+    assert {path: (tmp_path / path).stat().st_mode & 0o777 for path in modes} == modes
+
+
+@pytest.mark.parametrize("name", ["a.bin", "a.weights"])
+def test_the_users_own_binary_file_in_place_of_ours_is_spared(tmp_path, name):
+    files = {"a.bin": b"\0packed", "a.weights": [weights.MAGIC, b"\0packed"]}
+    write_folder(tmp_path, "a", files)
+    write_folder(tmp_path, "a", files)
+    (tmp_path / name).write_bytes(b"\0mine")
+    with pytest.raises(tw.InputError, match=f"would overwrite {name}"):
+        write_folder(tmp_path, "a", files)
+
+
+def test_exports_into_one_folder_at_once_all_stay_in_its_manifest(tmp_path):
+    folder, names = tmp_path / "new/dist", "abcdef"
+    threads = [threading.Thread(target=write_folder, args=(folder, x, {f"{x}.h": b"text"})) for x in names]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert [exported_files(folder, x) for x in names] == [[f"{x}.h"] for x in names]
+    assert len(contents(tmp_path)) == len(names) + 3
