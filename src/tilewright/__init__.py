@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from tilewright import fork  # noqa: F401  (its hooks must be there before anything else is imported)
 from tilewright.errors import (
     Error,
     ExpressionError,

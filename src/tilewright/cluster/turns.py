@@ -41,6 +41,7 @@ def _lock(name: str, mode: int) -> Iterator[None]:
                 descriptor = os.open(path, reading)
             opened.callback(os.close, descriptor)
             fcntl.flock(descriptor, mode)
+            opened.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # or a forked child would keep it
         except OSError as error:
             raise TuningError(
                 f"cannot lock {path!r}: {error.strerror}. Delete it, or set the worker's TMPDIR."

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import mmap
-import os
 import re
 import weakref
 from collections.abc import Iterable
@@ -13,14 +12,10 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from tilewright.errors import ModelError
+from tilewright.fork import hold_across_forks
 from tilewright.runtime.host import host_triple
 
-# A fork while another thread is inside LLVM would leave the child with a lock that is held for ever.
-if hasattr(os, "register_at_fork"):
-    _llvm_lock = llvm.ffi.lib._lock
-    os.register_at_fork(
-        before=_llvm_lock.__enter__, after_in_parent=_llvm_lock.__exit__, after_in_child=_llvm_lock.__exit__
-    )
+hold_across_forks(llvm.ffi.lib._lock)  # private, so pyproject.toml caps llvmlite at the tested release
 
 
 class Library:

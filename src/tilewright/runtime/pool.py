@@ -3,11 +3,11 @@
 import ctypes
 import functools
 import os
-import threading
 import weakref
 from importlib import resources
 
 from tilewright.errors import Error, UnsupportedError
+from tilewright.fork import new_lock
 from tilewright.runtime.cores import available_threads, checked_threads
 from tilewright.runtime.host import host_triple, platform
 from tilewright.runtime.link import Library, compile_for_host
@@ -75,16 +75,13 @@ class _Code:
 
 _code = functools.cache(_Code)
 _pools: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
-_lock = threading.Lock()
+_lock = new_lock()
 
 
 def _recover_from_fork() -> None:
-    """Only the forking thread lives on, so whatever the others held or were doing is forgotten."""
-    global _lock
-    _lock = threading.Lock()
+    """Only the forking thread lives on, so whatever the workers were doing is forgotten."""
     for pool in list(_pools.values()):
         _code().reset(pool.address)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_recover_from_fork)
+os.register_at_fork(after_in_child=_recover_from_fork)
