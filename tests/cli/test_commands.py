@@ -279,7 +279,7 @@ def test_devices_lists_limits_and_what_to_install(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "tilewright.runtime.gpu.metal", None)
     printed = " ".join(cli("devices").split())
     assert re.search(r"cpu --target 'cpu'.* opencl --target 'opencl'.* KiB shared in a block", printed)
-    assert "pip install 'tilewright[metal]'" in printed and "Compiles for: gfx803" in printed
+    assert "pip install 'pyobjc" in printed and "Compiles for: gfx803" in printed
 
 
 def test_devices_prints_a_problem_of_several_lines_as_one_paragraph(cli, monkeypatch):

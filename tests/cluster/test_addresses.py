@@ -93,4 +93,4 @@ def test_without_the_extra_the_error_says_what_to_install(capsys, monkeypatch, c
     for name in ("distributed", "cryptography"):
         monkeypatch.setitem(sys.modules, name, None)
     assert main(command.split()) == 1
-    assert "pip install 'tilewright[cluster]'" in capsys.readouterr().err
+    assert "pip install 'cryptography>=42' 'distributed" in capsys.readouterr().err

@@ -112,10 +112,10 @@ def test_without_zig_the_system_compiler_serves_for_this_machine(tmp_path, monke
     tw.export(lookup(), tmp_path / "here")
     with Loaded(tmp_path / "here") as loaded:
         assert_same(loaded.run({"ids": np.int64([2])}), [np.float32([[4, 5]])])
-    with pytest.raises(tw.TargetError, match=r"macos-aarch64 needs zig.*tilewright\[export\]"):
+    with pytest.raises(tw.TargetError, match=r"macos-aarch64 needs zig.*pip install 'ziglang"):
         tw.export(lookup(), tmp_path / "mac", platform="macos-arm64")
     monkeypatch.setattr(toolchain.shutil, "which", lambda _: None)
-    with pytest.raises(tw.TargetError, match=r"tilewright\[export\]"):
+    with pytest.raises(tw.TargetError, match="pip install 'ziglang"):
         tw.export(lookup(), tmp_path / "none")
     assert [path.name for path in tmp_path.iterdir()] == ["here"]
 

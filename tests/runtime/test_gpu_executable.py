@@ -14,6 +14,7 @@ from fake_drivers.machine import DEVICES, LAUNCH_SECONDS
 from runtime.gpu_programs import NEGATIVE, SIZE, check, run, scale_twice
 
 import tilewright as tw
+from tilewright.extras import install_command
 from tilewright.runtime import TensorSpec
 from tilewright.runtime.gpu import FaultError, GpuExecutable, Launch, find_devices
 from tilewright.runtime.gpu.devices import runs_on
@@ -161,7 +162,7 @@ def test_a_driver_with_no_device_says_so(kind):
 def test_a_missing_package_names_the_extra(monkeypatch, kind, package):
     monkeypatch.delitem(sys.modules, f"tilewright.runtime.gpu.{kind}", raising=False)
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(tw.TargetError, match=rf"pip install 'tilewright\[{kind}\]'"):
+    with pytest.raises(tw.TargetError, match=install_command(kind)):
         find_devices(kind)
 
 

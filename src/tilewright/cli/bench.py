@@ -10,6 +10,7 @@ from tilewright.cli.arrays import given_inputs
 from tilewright.cli.options import options_of
 from tilewright.cli.printing import print_json
 from tilewright.errors import Error, InputError
+from tilewright.extras import install_command
 from tilewright.runtime.twfile import is_tw_file
 from tilewright.target import Cpu, Device, parse_target
 
@@ -61,7 +62,7 @@ def _lines(outcome: Outcome, device: Device, given: Container[str], tuned: bool)
     for name, reason in outcome.failures.items():
         yield f"{TITLES[name]} could not run the model: {reason!r}"
     for name in [name for name in TITLES if name not in installed()]:
-        yield f"{TITLES[name]} is not installed: pip install 'tilewright[peers]' adds it."
+        yield f"{TITLES[name]} is not installed: {install_command('peers')} adds it."
     if not outcome.is_steady:
         yield "Distrust these times: the machine was busy, or some threads never went to sleep."
     if outcome.agrees:

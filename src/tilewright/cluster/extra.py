@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tilewright.errors import Error
+from tilewright.extras import install_command
 
 
 @contextmanager
@@ -14,5 +15,5 @@ def from_the_extra() -> Iterator[None]:
     except ImportError as error:
         raise Error(
             f"working with other machines needs more packages ({error}). "
-            "Install them with: pip install 'tilewright[cluster]'."
+            f"Install them with: {install_command('cluster')}"
         ) from error

@@ -14,9 +14,10 @@ from tilewright.deploy.engine import Engine
 from tilewright.deploy.platforms import Platform
 from tilewright.deploy.source import FUNCTIONS
 from tilewright.errors import Error, TargetError
+from tilewright.extras import install_command
 from tilewright.runtime.host import host_triple, platform
 
-_INSTALL = "pip install 'tilewright[export]'"
+_INSTALL = install_command("export")
 _SYSTEM_LIBRARIES = {"linux": ("m", "pthread"), "macos": (), "windows": ()}
 
 

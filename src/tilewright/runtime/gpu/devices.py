@@ -6,6 +6,8 @@ import os
 import re
 
 from tilewright.errors import Error, TargetError
+from tilewright.extras import REQUIREMENTS, install_command
+from tilewright.fork import delaying_forks
 from tilewright.runtime.gpu.driver import Driver
 from tilewright.runtime.gpu.limits import Limits
 from tilewright.runtime.gpu.program import GpuKind, GpuProgram
@@ -20,17 +22,21 @@ def driver_for(kind: GpuKind) -> type[Driver]:
         driver: type[Driver] = importlib.import_module(f"tilewright.runtime.gpu.{kind}").DRIVER
     except (ImportError, OSError) as error:
         where = " It runs only on macOS." if kind == "metal" else ""
+        advice = (
+            f"Install it with: {install_command(kind)}" if kind in REQUIREMENTS else "Reinstall Tilewright"
+        )
         raise TargetError(
-            f"the {kind} back end lacks a Python package ({error}). "
-            f"Install it with: pip install 'tilewright[{kind}]'.{where}"
+            f"the {kind} back end lacks a Python package ({error}). {advice}.{where}"
         ) from error
     return driver
 
 
 def find_devices(kind: GpuKind) -> list[Limits]:
     """This machine's devices of a kind, by ordinal. If there are none, the error says what to install."""
-    devices = driver_for(kind).devices()
-    _first_users.setdefault(kind, os.getpid())
+    driver = driver_for(kind)
+    with delaying_forks():  # a child must either find the driver unstarted, or know that it is not
+        devices = driver.devices()
+        _first_users.setdefault(kind, os.getpid())
     return devices
 
 
