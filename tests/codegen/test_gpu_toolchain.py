@@ -88,7 +88,7 @@ def test_a_processor_that_nvrtc_lacks_is_refused_with_those_it_has():
 
 
 @pytest.mark.parametrize(
-    ("gpu", "advice"), [(CUDA, r"tilewright\[cuda\]"), (ROCM, "apt install clang-19 lld-19")]
+    ("gpu", "advice"), [(CUDA, "pip install .*nvidia-cuda-nvrtc"), (ROCM, "apt install clang-19 lld-19")]
 )
 def test_a_missing_compiler_is_named(nothing_installed, gpu, advice):
     with pytest.raises(TargetError, match=advice):

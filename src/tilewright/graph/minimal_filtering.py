@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright import ops
+from tilewright.fork import delaying_forks
 from tilewright.graph.graph import Graph, Node, Value
 from tilewright.graph.pairing import FEWEST_TERMS, units_of, whole_runs
 from tilewright.ir.index import symbols
@@ -161,11 +162,13 @@ class _Balanced(NamedTuple):
             runs[:, :, t : t + PAIRS].reshape(len(runs), -1, runs.shape[3]).astype(np.float64)
             for t in (0, PAIRS)
         )
+        with delaying_forks():
+            crossed = b0.swapaxes(1, 2) @ b1
         return _Balanced(
             Value.of(scaled.reshape(padded.shape)),
             units[0],
             Value.of(units[1], "units"),
-            b0.swapaxes(1, 2) @ b1,
+            crossed,
         )
 
     def transformed(self, attrs: dict[str, Any]) -> tuple[list[Value], list[Node]]:

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.fork import delaying_forks
 from tilewright.ir.expr import FLOATS, INTEGERS, Array, Const, Load, Op
 from tilewright.ir.index import Clamped, Compound, Index, Var, resolve
 from tilewright.ir.layout import strided
@@ -228,7 +229,8 @@ def _contract(factors: Sequence[Values], shape: Sequence[int], kept: int) -> Val
         operands += [factor.reshape([shape[d] for d in labels]), labels]
         used.update(labels)
     repeats = math.prod(n for d, n in enumerate(shape) if d >= kept and d not in used)
-    result = np.einsum(*operands, [d for d in range(kept) if d in used], optimize=True) * repeats
+    with delaying_forks():  # a fork hangs while BLAS's threads are at work
+        result = np.einsum(*operands, [d for d in range(kept) if d in used], optimize=True) * repeats
     return np.reshape(result, [shape[d] if d in used else 1 for d in range(kept)])
 
 

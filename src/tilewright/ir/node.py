@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Self, cast
 from weakref import WeakValueDictionary
 
+from tilewright.fork import new_lock
+
 _NOTHING: frozenset[Expr] = frozenset()
-_lock = threading.Lock()
+_lock = new_lock()
 _interned: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Expr:

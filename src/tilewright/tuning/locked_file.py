@@ -14,9 +14,13 @@ def locked(path: str | os.PathLike[str], mode: Literal["rb", "r+b", "a+b"]) -> I
         with open(path, mode) as file:
             with suppress(OSError):  # some network file systems have no locks
                 fcntl.flock(file, fcntl.LOCK_SH if mode == "rb" else fcntl.LOCK_EX)
-            if mode == "rb" or _is_still_at(file, path):
-                yield file
-                return
+            try:
+                if mode == "rb" or _is_still_at(file, path):
+                    yield file
+                    return
+            finally:
+                with suppress(OSError):  # closing would leave the lock to any child that was forked meanwhile
+                    fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def append_lines(file: IO[bytes], text: bytes) -> None:

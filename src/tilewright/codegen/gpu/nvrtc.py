@@ -7,6 +7,8 @@ from typing import Any
 
 from tilewright.codegen.gpu.binary import Binary
 from tilewright.errors import TargetError, UnsupportedError
+from tilewright.extras import install_command
+from tilewright.fork import delaying_forks
 from tilewright.target.gpu import Gpu
 
 FORMS = ("ptx",)
@@ -38,6 +40,7 @@ def translate(text: str, options: Sequence[str], form: str) -> str:
     return _compile(text, options, form.upper())[0].rstrip(b"\0").decode()
 
 
+@delaying_forks()
 def _compile(text: str, options: Sequence[str], product: str) -> tuple[bytes, str]:
     (program,) = _call("CreateProgram", text.encode(), b"kernel.cu", 0, [], [])
     try:
@@ -57,10 +60,11 @@ def _fetch(program: object, what: str) -> bytes:
     return bytes(room)
 
 
+@delaying_forks()
 def _call(name: str, *arguments: object) -> list[Any]:
     status, *results = getattr(_library(), f"nvrtc{name}")(*arguments)
     if status:
-        raise TargetError(f"nvrtc{name} failed with {status.name}. Reinstall `tilewright[cuda]`.")
+        raise TargetError(f"nvrtc{name} failed with {status.name}. Reinstall nvidia-cuda-nvrtc.")
     return list(results)
 
 
@@ -74,6 +78,6 @@ def _library() -> Any:
         reason = str(error).partition("\n")[0]
         raise TargetError(
             f"compiling for CUDA needs NVRTC, which did not load: {reason}\n"
-            "  Install it with `pip install 'tilewright[cuda]'`, on Linux."
+            f"  Install it with `{install_command('cuda')}`, on Linux."
         ) from None
     return nvrtc
