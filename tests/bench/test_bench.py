@@ -53,7 +53,7 @@ def test_one_peer_is_enough_and_open_inputs_are_made_up(one_peer, capsys):
 def test_no_peer_is_an_error_that_says_what_to_install(one_peer, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert main(BENCH) == 1
-    assert "pip install 'tilewright[peers]'" in capsys.readouterr().err
+    assert "pip install 'onnxruntime" in capsys.readouterr().err
 
 
 def test_a_different_answer_fails_and_a_peer_that_cannot_run_is_named(monkeypatch, capsys):

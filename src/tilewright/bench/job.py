@@ -15,6 +15,7 @@ from tilewright.bench.agreement import error, tolerance_for
 from tilewright.bench.peers import PEERS, TITLES, Run, installed
 from tilewright.bench.rounds import Times, paired, race
 from tilewright.errors import InputError, UnsupportedError
+from tilewright.extras import install_command
 from tilewright.frontend import describe_model, read_model
 from tilewright.frontend.hub import SCHEME, HubFile
 from tilewright.frontend.samples import sample_inputs
@@ -62,7 +63,7 @@ def bench(
     if not (names := installed()):
         raise UnsupportedError(
             "there is nothing to race: neither ONNX Runtime nor OpenVINO is installed. "
-            "Install both with pip install 'tilewright[peers]', or time Tilewright alone with "
+            f"Install both with {install_command('peers')}, or time Tilewright alone with "
             "`tilewright run MODEL --print-time`."
         )
     threads = device.threads if isinstance(device, Cpu) else threads or available_threads()
