@@ -8,7 +8,7 @@ from tilewright.deploy.platforms import Platform
 from tilewright.deploy.symbols import renamed
 from tilewright.errors import UnsupportedError
 from tilewright.runtime import Program
-from tilewright.runtime.host import ARM_FEATURES
+from tilewright.runtime.host import macos_key
 from tilewright.runtime.pool import POOL_FUNCTIONS, pool_source
 from tilewright.target import Cpu, parse_target
 from tilewright.target.features import with_prerequisites
@@ -79,7 +79,7 @@ def _variants(programs: Sequence[Program], name: str, platform: Platform) -> Ite
 def _feature(name: str, architecture: str) -> str:
     needs = with_prerequisites(architecture, [name])
     state = next((bits for feature, bits in _STATES.items() if feature in needs), 0)
-    on_macos = c_string(f"hw.optional.arm.{ARM_FEATURES[name][1]}") if name in ARM_FEATURES else 0
+    on_macos = c_string(key) if (key := macos_key(name)) else 0
     for (leaf, subleaf, word), bits in _BITS[architecture].items():
         if name in bits:
             return f"{{{c_string(name)}, {on_macos}, {leaf}u, {subleaf}, {word}, {bits[name]}, {state}}}"

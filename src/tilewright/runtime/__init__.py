@@ -5,6 +5,16 @@ Out: a `Model`, which turns named arrays into named arrays.
 `Executable`, on raw pointers, and `gpu.GpuExecutable` are the level below, for the tuner and tests.
 """
 
+import sys
+
+from tilewright.errors import UnsupportedError
+
+if sys.platform == "win32":  # before the imports, which need POSIX
+    raise UnsupportedError(
+        "Tilewright's Python package runs on Linux and macOS. On Windows, use WSL. "
+        "From there, `tilewright export --platform windows-x86_64` builds a library for Windows itself."
+    )
+
 from tilewright.runtime.atomic import write_atomically
 from tilewright.runtime.cores import available_threads
 from tilewright.runtime.memory import allocate

@@ -11,15 +11,16 @@ from tilewright.errors import TargetError
 
 # LLVM reports few Arm features on Linux and none on macOS, so we ask the system.
 # LLVM's name: (the flag in Linux's /proc/cpuinfo, the name under macOS's hw.optional.arm)
-ARM_FEATURES = {
-    "lse": ("atomics", "FEAT_LSE"),
-    "rdm": ("asimdrdm", "FEAT_RDM"),
-    "rcpc": ("lrcpc", "FEAT_LRCPC"),
-    "dotprod": ("asimddp", "FEAT_DotProd"),
-    "fullfp16": ("asimdhp", "FEAT_FP16"),
-    "fp16fml": ("asimdfhm", "FEAT_FHM"),
-    "complxnum": ("fcma", "FEAT_FCMA"),
-    "sha3": ("sha3", "FEAT_SHA3"),
+# macOS 11 has none of those names. It runs only on the M1, so what every Arm Mac has is not asked about.
+ARM_FEATURES: dict[str, tuple[str, str | None]] = {
+    "lse": ("atomics", None),
+    "rdm": ("asimdrdm", None),
+    "rcpc": ("lrcpc", None),
+    "dotprod": ("asimddp", None),
+    "fullfp16": ("asimdhp", None),
+    "fp16fml": ("asimdfhm", None),
+    "complxnum": ("fcma", None),
+    "sha3": ("sha3", None),
     "bf16": ("bf16", "FEAT_BF16"),
     "i8mm": ("i8mm", "FEAT_I8MM"),
     "sve": ("sve", "FEAT_SVE"),
@@ -50,12 +51,18 @@ def host_features() -> frozenset[str]:
     if architecture(host_triple()) != "aarch64":
         return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     if sys.platform == "darwin":
-        found = {name for name, (_, key) in ARM_FEATURES.items() if sysctl(f"hw.optional.arm.{key}")}
+        found = {name for name in ARM_FEATURES if not (key := macos_key(name)) or sysctl(key)}
     else:
         cpuinfo = Path("/proc/cpuinfo")
         flags = cpuinfo.read_text().split() if cpuinfo.exists() else []
         found = {name for name, (flag, _) in ARM_FEATURES.items() if flag in flags}
     return frozenset({"fp-armv8", "neon", *found})
+
+
+def macos_key(feature: str) -> str | None:
+    """The setting that says whether a Mac has an Arm feature, unless they all have."""
+    _, key = ARM_FEATURES.get(feature, (None, None))
+    return key and f"hw.optional.arm.{key}"
 
 
 def sysctl(name: str) -> int:

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import mmap
-import sys
 from typing import Any
 
 import numpy as np
@@ -49,8 +48,6 @@ def round_up(size: int, unit: int) -> int:
 
 def _map(nbytes: int) -> mmap.mmap:
     try:
-        if sys.platform == "win32":
-            return mmap.mmap(-1, nbytes)
         # Python's default is a shared mapping, and a forked child would then write to our arenas.
         return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError, MemoryError) as error:
