@@ -189,3 +189,9 @@ def test_an_instance_runs_after_a_fork_and_without_its_file(tmp_path):
         assert os.waitpid(child, 0)[1] == 0
     with pytest.raises(Failure, match=r"cannot read the weights '.*/model\.weights': No such file"):
         Loaded(tmp_path)
+
+
+def test_an_instance_runs_in_a_child_that_was_forked_in_the_middle_of_a_run(tmp_path):
+    folder, program = export_with(lookup(), tmp_path), PROGRAMS / "fork_with_lock_held.c"
+    execute("cc", "-I.", program, "libmodel.a", "-Wl,--wrap=pthread_mutex_lock", "-lm", cwd=folder)
+    assert execute(folder / "a.out") == "4 4\n"

@@ -44,7 +44,7 @@ struct tw_engine {
 static void tw_make_idle(tw_engine *engine, tw_workspace *workspace) {
     tw_lock_take(&engine->lock);
     workspace->next = engine->idle;
-    engine->idle = workspace;
+    __atomic_store_n(&engine->idle, workspace, __ATOMIC_RELEASE); /* so that a fork finds the list whole */
     tw_lock_give(&engine->lock);
 }
 
@@ -66,11 +66,21 @@ static tw_workspace *tw_new_workspace(const tw_engine *engine) {
     return workspace;
 }
 
+/* A fork leaves behind the workers, and whoever held the lock. The child's first caller makes both anew, and
+ * meanwhile `process` is negative, which holds back any other. */
+static void tw_recover_from_fork(tw_engine *engine) {
+    int64_t process = tw_process(), known;
+    while ((known = __atomic_load_n(&engine->process, __ATOMIC_ACQUIRE)) != process) {
+        if (known == -process || !__sync_bool_compare_and_swap(&engine->process, known, -process)) continue;
+        tw_lock_create(&engine->lock);
+        tw_pool_reset(engine->pool);
+        __atomic_store_n(&engine->process, process, __ATOMIC_RELEASE);
+    }
+}
+
 static tw_workspace *tw_take_workspace(tw_engine *engine) {
-    int64_t process = tw_process();
+    tw_recover_from_fork(engine);
     tw_lock_take(&engine->lock);
-    if (engine->process != process) tw_pool_reset(engine->pool); /* a fork has left its workers behind */
-    engine->process = process;
     tw_workspace *workspace = engine->idle;
     if (workspace) engine->idle = workspace->next;
     tw_lock_give(&engine->lock);

@@ -4,7 +4,6 @@
 
 struct tw_instance {
     tw_engine *engine;
-    tw_lock lock;
     int64_t runs;
 };
 
@@ -36,7 +35,6 @@ tw_status tw_create(const tw_options *given, tw_instance **instance, tw_error *e
         free(made);
         return status;
     }
-    tw_lock_create(&made->lock);
     *instance = made;
     return tw_succeed(error);
 }
@@ -44,7 +42,6 @@ tw_status tw_create(const tw_options *given, tw_instance **instance, tw_error *e
 tw_status tw_destroy(tw_instance *instance) {
     if (!instance) return TW_OK;
     tw_engine_destroy(instance->engine);
-    tw_lock_destroy(&instance->lock);
     free(instance);
     return TW_OK;
 }
@@ -188,9 +185,7 @@ static tw_status tw_execute(tw_instance *instance, const tw_tensor *inputs, cons
     error = error ? error : &unread;
     tw_status status = tw_bind_all(&request, inputs, outputs, error);
     if (!status && TW_COUNTS_RUNS) {
-        tw_lock_take(&instance->lock);
-        request.run_number = instance->runs++;
-        tw_lock_give(&instance->lock);
+        request.run_number = __atomic_fetch_add(&instance->runs, 1, __ATOMIC_RELAXED);
         request.call.tensors[TW_INPUTS] = &request.run_number;
     }
     if (!status) status = tw_engine_run(instance->engine, &request.call, error);
