@@ -1,5 +1,6 @@
 """Whole jobs: compile a model, and tune one."""
 
+import copy
 import logging
 import os
 import warnings
@@ -9,13 +10,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
+import onnx
 from numpy.typing import ArrayLike
 
 from tilewright.assemble import Step, link, lower_model
 from tilewright.assemble.decisions import decide
 from tilewright.assemble.lineups import model_race
 from tilewright.errors import InputError, OpenInputsError, ScheduleError, UnsupportedError
-from tilewright.frontend import describe_model, import_model, read_model
+from tilewright.frontend import describe_model, import_model, open_model
 from tilewright.frontend.input_shapes import Dims
 from tilewright.frontend.origins import refusal
 from tilewright.frontend.reading import Source, self_contained
@@ -25,6 +27,7 @@ from tilewright.ir.stage import Tensor
 from tilewright.kernels import SearchSpace, kernel_task
 from tilewright.runtime import Model, Program
 from tilewright.runtime.gpu.program import GpuProgram
+from tilewright.runtime.sources import SourceFile, check_not_a_source, sources_at
 from tilewright.schedule import Schedule
 from tilewright.specialising import SpecialisingModel
 from tilewright.target import Cpu, Device, Target, parse_target
@@ -58,6 +61,45 @@ class Options:
 _DEFAULTS = Options()
 
 
+@dataclass(frozen=True)
+class _ReadRecords:
+    """A file of records as it was, for compiling after it has changed or gone."""
+
+    path: str
+    by_task: ByTask
+
+    def __fspath__(self) -> str:
+        return self.path
+
+
+@dataclass
+class _FirstUse:
+    """Compiles the versions of a model. It needs no file, and it can be pickled."""
+
+    proto: onnx.ModelProto
+    device: Device
+    options: Options
+    rig: "RemoteRig | None"
+
+    def __call__(self, shapes: Shapes, values: Values) -> Model:
+        options = replace(
+            self.options,
+            input_shapes={**(self.options.input_shapes or {}), **shapes},
+            input_values={**(self.options.input_values or {}), **values},
+        )
+        return _loaded(compile_program(self.proto, self.device, options), self.device, self.rig)
+
+    def __getstate__(self) -> tuple[dict[str, object], list[onnx.TensorProto]]:
+        """The weights go one by one, since protobuf writes no message of more than 2 GB."""
+        bare = copy.deepcopy(self.proto)
+        del bare.graph.initializer[:]
+        return vars(self) | {"proto": bare}, list(self.proto.graph.initializer)
+
+    def __setstate__(self, state: tuple[dict[str, object], list[onnx.TensorProto]]) -> None:
+        vars(self).update(state[0])
+        self.proto.graph.initializer.extend(state[1])
+
+
 def compile(
     model: Source,
     *,
@@ -82,31 +124,27 @@ def compile(
     """
     rig = _connect(scheduler, certificates, target, threads)
     device = rig.device if rig else parse_target(target, threads)
-    options = Options(records=records, winograd=winograd, precision=precision)
-
-    def version(source: Source, shapes: Shapes | None, values: Values | None) -> Model:
-        program = compile_program(source, device, replace(options, input_shapes=shapes, input_values=values))
-        if rig:
-            from tilewright.cluster.remote_model import RemoteModel
-
-            return RemoteModel(program, rig)
-        return Model(program, device.threads)
-
+    options = Options(
+        records=records,
+        input_shapes=input_shapes,
+        winograd=winograd,
+        precision=precision,
+        input_values=input_values,
+    )
+    opened = open_model(model)
+    sources = (*opened.files, *sources_at(records))
     try:
-        return version(model, input_shapes, input_values)
-    except OpenInputsError as needed:
-        kept = self_contained(read_model(model))
-        shapes, values = dict(input_shapes or {}), dict(input_values or {})
-        described = describe_model(kept)
-        return SpecialisingModel(
-            [port for port in described.inputs if port.name not in values],
-            described.outputs,
-            lambda more_shapes, more_values: version(
-                kept, {**shapes, **more_shapes}, {**values, **more_values}
-            ),
-            needed,
-            device.threads,
-        )
+        return _loaded(compile_program(opened, device, options), device, rig, sources)
+    except OpenInputsError as error:
+        needed = OpenInputsError(str(error), error.values, error.shapes)  # its traceback holds the weights
+    kept, described = self_contained(opened.proto), describe_model(opened.proto)
+    opened.check_whole()
+    shapes, values = copy.deepcopy((dict(input_shapes or {}), dict(input_values or {})))
+    held = None if records is None else _ReadRecords(os.fsdecode(records), read_by_task(records))
+    options = replace(options, records=held, input_shapes=shapes, input_values=values)
+    inputs = [port for port in described.inputs if port.name not in values]
+    compiler = _FirstUse(kept, device, options, rig)
+    return SpecialisingModel(inputs, described.outputs, compiler, needed, device.threads)
 
 
 def tune(
@@ -153,7 +191,9 @@ def tune(
         options = Options(
             input_shapes=input_shapes, winograd=winograd, precision=precision, input_values=input_values
         )
-        parts, found = _tasks(model, device, options)
+        opened = open_model(model)
+        check_not_a_source(records, opened.files, "Name another file for the records.")
+        parts, found = _tasks(opened, device, options)
         race = model_race(parts, found, device)
         cold = min(race.weight_bytes, 4 * device.l3) if isinstance(device, Cpu) else 0
         run(found, records, budget, finals=race, cold_bytes=cold)
@@ -185,7 +225,7 @@ def lower_source(
     model: Source, device: Device, options: Options = _DEFAULTS, report: Callable[[str], object] | None = None
 ) -> tuple[Partition, list[Step]]:
     parts = _partition(model, device, options)
-    records = {} if options.records is None else read_by_task(options.records)
+    records = _records(options.records)
     try:
         tasks = find_tasks(parts, device, options.winograd)
         if options.records is not None:
@@ -200,6 +240,25 @@ def lower_source(
         raise refusal(
             parts.graph, unknown, f"a kernel needs fixed sizes on {device.device}: {error}"
         ) from None
+
+
+def _loaded(
+    program: Program | GpuProgram,
+    device: Device,
+    rig: "RemoteRig | None",
+    sources: tuple[SourceFile, ...] = (),
+) -> Model:
+    if rig:
+        from tilewright.cluster.remote_model import RemoteModel
+
+        return RemoteModel(program, rig, sources)
+    return Model(program, device.threads, sources)
+
+
+def _records(path: Path | None) -> ByTask:
+    if isinstance(path, _ReadRecords):
+        return path.by_task
+    return {} if path is None else read_by_task(path)
 
 
 def _connect(
@@ -228,14 +287,10 @@ def _partition(model: Source, device: Device, options: Options) -> Partition:
         raise InputError(f"the precision is 'float32' or 'float16', not {precision!r}.")
     if precision == "float16" and not gpu:
         raise UnsupportedError("precision='float16' is for GPUs. Leave it out, or choose a GPU target.")
-    return partition(
-        on_integer_kernels(
-            import_model(read_model(model), options.input_shapes, options.input_values), device
-        ),
-        options.winograd,
-        gpu,
-        half=precision == "float16",
-    )
+    opened = open_model(model)
+    graph = import_model(opened.proto, options.input_shapes, options.input_values)
+    opened.check_whole()
+    return partition(on_integer_kernels(graph, device), options.winograd, gpu, half=precision == "float16")
 
 
 def _warn_untuned(path: Path, records: ByTask, device: Device) -> None:

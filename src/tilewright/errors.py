@@ -4,6 +4,10 @@
 class Error(Exception):
     """The base of all Tilewright errors."""
 
+    def __str__(self) -> str:
+        """A path that is not UTF-8 holds surrogates, which could not be printed or logged."""
+        return super().__str__().encode(errors="backslashreplace").decode()
+
 
 class UnsupportedError(Error):
     """Valid input that Tilewright cannot compile yet."""

@@ -1,13 +1,13 @@
 """A model that is compiled at first use, for the values or the shapes of some of its inputs."""
 
 import os
-import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from numpy.typing import ArrayLike, NDArray
 
 from tilewright.errors import InputError, ModelError, OpenInputsError
+from tilewright.fork import new_lock
 from tilewright.frontend.description import Port
 from tilewright.runtime import Model, TensorSpec
 from tilewright.runtime.feeds import check_names, typed_array
@@ -29,11 +29,12 @@ class SpecialisingModel(Model):
         needed: OpenInputsError,
         threads: int,
     ) -> None:
+        self._ports, self._sources = (inputs, outputs), ()  # it is never saved
         self._specs = tuple(map(_spec, inputs)), tuple(map(_spec, outputs))
         self._compiler, self._threads = compiler, threads
         self._by_value, self._by_shape, self._reason = needed.values, needed.shapes, str(needed)
         self._versions: dict[Hashable, Model] = {}  # the latest to be used is the last
-        self._choosing = threading.Lock()
+        self._choosing = new_lock()
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -56,6 +57,11 @@ class SpecialisingModel(Model):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         raise OpenInputsError(self._reason, self._by_value, self._by_shape).advising("compile and save")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """The versions stay behind, since each holds a copy of the weights."""
+        needed = OpenInputsError(self._reason, self._by_value, self._by_shape)
+        return SpecialisingModel, (*self._ports, self._compiler, needed, self._threads)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))

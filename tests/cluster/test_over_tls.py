@@ -1,5 +1,6 @@
 """One scheduler with mutual TLS, two workers for this machine's CPU and one for its OpenCL device."""
 
+import pickle
 import re
 import shlex
 import socket
@@ -22,7 +23,7 @@ from small_models import assert_close, assert_right, classifier, convolution, em
 
 import tilewright as tw
 from tilewright.cli import main
-from tilewright.cluster import make_certificates, remote_rig
+from tilewright.cluster import make_certificates, remote_model, remote_rig
 from tilewright.cluster.remote_rig import connect
 from tilewright.target import parse_target
 from tilewright.tuning.records import read_records
@@ -187,6 +188,16 @@ def test_a_model_travels_only_once(cluster, monkeypatch):
     for _ in range(3):
         assert_right(model, MODEL, FEEDS)
     assert [program is not None for program in sent] == [False, True, False, False]
+
+
+def test_a_pickled_model_makes_its_own_connection_and_is_not_saved_over_its_keys(cluster):
+    (proto, feeds), where = convolution(), cluster.where
+    tw.compile(proto, **where).save("pickled.tw")
+    for model in (tw.compile(proto, **where), remote_model.load("pickled.tw", **where)):
+        twin = pickle.loads(pickle.dumps(model))
+        np.testing.assert_equal(twin.run(feeds), model.run(feeds))
+        with pytest.raises(tw.InputError, match="destroy an input"):
+            twin.save(Path(where["certificates"], "client.pem"))
 
 
 def test_remote_models_keep_open_sizes_errors_and_random_numbers(cluster):

@@ -1,5 +1,6 @@
-import mmap
+import os
 import sys
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +12,7 @@ from onnx_builder import Builder, check_model, randn
 import tilewright as tw
 from tilewright.errors import InputError, ModelError
 from tilewright.frontend import read_model
-from tilewright.frontend.mapping import refer
+from tilewright.frontend.external_data import refer
 from tilewright.frontend.reading import self_contained
 from tilewright.frontend.tensors import array_of
 from tilewright.runtime.twfile import MAGIC
@@ -81,12 +82,12 @@ def large_model(size=40_000):
 
 
 @pytest.mark.parametrize("external", [{}, {"location": "w.bin"}, {"all_tensors_to_one_file": False}])
-def test_large_weights_are_mapped_from_their_file(tmp_path, external):
+def test_large_weights_stay_in_their_file_until_they_are_needed(tmp_path, external):
     model, feeds, expected = large_model()
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=bool(external), **external)
     read = read_model(tmp_path / "m.onnx")
     assert read.ByteSize() < 2000
-    assert isinstance(array_of(read.graph.initializer[0], "it").base.base.obj, mmap.mmap)
+    np.testing.assert_array_equal(array_of(read.graph.initializer[0], "it"), randn(40_000) * 2)
     check_model(tmp_path / "m.onnx", feeds, expected)
     owned = self_contained(read)
     for file in tmp_path.iterdir():
@@ -128,6 +129,61 @@ def test_links_lead_only_to_where_the_model_itself_is(tmp_path):
     (snapshot / "copy.onnx").write_bytes((blobs / "1").read_bytes())
     with pytest.raises(ModelError, match="outside the model's folder"):
         read_model(snapshot / "copy.onnx")
+
+
+def in_the_hubs_cache(cache, shared):
+    """The snapshot of a model with external data. The `shared` files are in the store of all repositories."""
+    blobs, snapshot = (
+        cache / "models--me--net/blobs",
+        cache / "models--me--net/snapshots" / ("c" * 40) / "onnx",
+    )
+    blobs.mkdir(parents=True), snapshot.mkdir(parents=True)
+    onnx.save(
+        small_model(), snapshot / "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0
+    )
+    for name, digit in (("m.onnx", "a"), ("w.bin", "b")):
+        blob = (snapshot / name).rename(blobs / (digit * 64))
+        (snapshot / name).symlink_to(f"../../../blobs/{blob.name}")
+        if name in shared:
+            (cache / "blobs" / (digit * 2)).mkdir(parents=True)
+            blob.rename(cache / "blobs" / (digit * 2) / blob.name)
+            blob.symlink_to(f"../../blobs/{digit * 2}/{blob.name}")
+    return snapshot
+
+
+@pytest.mark.parametrize("shared", [(), ("m.onnx",), ("w.bin",), ("m.onnx", "w.bin")])
+def test_in_the_hubs_cache_links_lead_to_its_blobs_and_nowhere_else(tmp_path, shared):
+    snapshot = in_the_hubs_cache(cache := tmp_path / "hub", shared)
+    (tmp_path / "linked").symlink_to(snapshot)
+    for folder in (snapshot, tmp_path / "linked"):
+        assert array_of(read_model(folder / "m.onnx").graph.initializer[0], "it").tolist() == [1] * 5
+    blob = (snapshot / "w.bin").resolve()
+    for secret in (tmp_path / "token", cache / "token", tmp_path / "blobs/bb" / blob.name):
+        secret.parent.mkdir(parents=True, exist_ok=True)
+        secret.write_bytes(bytes(20))
+        blob.unlink()
+        blob.symlink_to(secret)
+        with pytest.raises(ModelError, match="outside the model's folder"):
+            read_model(snapshot / "m.onnx")
+
+
+def test_external_data_comes_from_the_same_commit_as_its_model(tmp_path, monkeypatch):
+    snapshot, revisions = in_the_hubs_cache(tmp_path, ()), []
+
+    def download(repository, name, revision):
+        revisions.append(revision)
+        return str(snapshot.parent / name)
+
+    monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(hf_hub_download=download))
+    read_model("hf://me/net@main/onnx/m.onnx")
+    assert revisions == ["main", "c" * 40]
+
+
+def test_a_model_comes_through_a_pipe_which_is_read_once(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_bytes, args=[small_model().SerializeToString()], daemon=True).start()
+    tw.export(pipe, tmp_path / "dist", target="c")
+    assert (tmp_path / "dist/model.c").exists()
 
 
 @pytest.fixture
@@ -172,7 +228,7 @@ def test_the_hubs_failures_are_named(hub, monkeypatch):
     with pytest.raises(ModelError, match=r"cannot download 'other\.onnx' from me/net"):
         read_model("hf://me/net/other.onnx")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(ModelError, match=r"tilewright\[hub\]"):
+    with pytest.raises(ModelError, match="pip install 'huggingface-hub"):
         read_model("hf://me/net/onnx/m.onnx")
 
 

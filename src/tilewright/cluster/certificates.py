@@ -65,10 +65,15 @@ def security_of(role: Role, folder: Folder | None) -> Any:
     return security
 
 
+def certificate_files(folder: Folder | None) -> list[Path]:
+    names = (_AUTHORITY, *(f"{role}.pem" for role in get_args(Role)))
+    return [] if folder is None else [_folder(folder) / name for name in names]
+
+
 def _folder(folder: Folder) -> Path:
     if not isinstance(folder, str | os.PathLike):
         raise InputError(f"certificates must be the path of a folder, not {folder!r}.")
-    return Path(folder)
+    return Path(os.fsdecode(folder))
 
 
 def _generated() -> dict[str, bytes]:

@@ -1,6 +1,7 @@
 """The tuner's side: hand each job to an idle worker, and to another if that one is lost."""
 
 import asyncio
+import os
 import pickle
 import uuid
 import warnings
@@ -13,11 +14,12 @@ from typing import Any
 
 from tilewright import __version__
 from tilewright.cluster import station
-from tilewright.cluster.certificates import Folder
+from tilewright.cluster.certificates import Folder, certificate_files
 from tilewright.cluster.link import Link, Lost
 from tilewright.cluster.matching import Demand, Offer, for_target, likeness, the_one_group
 from tilewright.errors import Error, TargetError, TuningError
 from tilewright.runtime.cores import checked_threads
+from tilewright.runtime.sources import sources_at
 from tilewright.target import Device, Target
 from tilewright.tuning.jobs import Job
 
@@ -43,6 +45,8 @@ class RemoteRig:
     ) -> None:
         self._link, self._demand = Link(scheduler, certificates), demand
         weakref.finalize(self, self._link.close)
+        self.sources = sources_at(*certificate_files(certificates))
+        self._arguments = scheduler, certificates and os.path.abspath(certificates), demand, wanted, choose
         try:
             announced = self._link.wait(self._announcements())
             answers = self._link.wait(self._survey(announced))
@@ -73,6 +77,10 @@ class RemoteRig:
 
     def close(self) -> None:
         self._link.close()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy makes a connection of its own."""
+        return RemoteRig, self._arguments
 
     async def _dispatch(self, job: bytes, stay: bool) -> tuple[str, bytes]:
         while True:

@@ -1,6 +1,5 @@
 """The job that runs a whole model. The measuring process keeps the latest loaded, so it travels once."""
 
-import itertools
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 from tilewright.errors import InputError
-from tilewright.runtime import Model
+from tilewright.runtime.model import Model, RunCounter
 from tilewright.tuning.jobs import AnyProgram, placed
 
 Outputs: TypeAlias = dict[str, NDArray[Any]]
@@ -39,7 +38,7 @@ class Run:
                 del _loaded[next(iter(_loaded))]
             model = Model(placed(self.program, ordinal), self.threads)
         _loaded[self.name] = model
-        model._runs = model._runs and itertools.count(self.number)  # another worker may have had the last
+        model._runs = model._runs and RunCounter(self.number)  # another worker may have had the last
         try:
             outputs = model.run(self.feeds)
         except InputError as error:

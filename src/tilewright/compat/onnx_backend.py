@@ -28,6 +28,9 @@ class Prepared(BackendRep):
         outputs = self.model.run(_by_name(inputs, [spec.name for spec in self.model.inputs]))
         return self._results(*(outputs[spec.name] for spec in self.model.outputs))
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Prepared, (self.model,)
+
 
 def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> Prepared:
     """`device` is "CPU", "CUDA" or "CUDA:1". `options` are those of `tilewright.compile`."""

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from tilewright.driver import compile
 from tilewright.errors import TargetError
-from tilewright.frontend import describe_model, read_model
+from tilewright.frontend import describe_model, open_model
 from tilewright.frontend.description import Port
 from tilewright.frontend.reading import Source
 from tilewright.frontend.tensors import TYPE_CODES
@@ -93,9 +93,9 @@ class InferenceSession:
         self._options = sess_options or SessionOptions()
         self._provider, target = _choose(providers or (), provider_options or ())
         threads = self._options.intra_op_num_threads or None
-        self._model = compile(path_or_bytes, **{"target": target, "threads": threads, **options})
-        proto = read_model(path_or_bytes)
-        self._described, self._metadata = describe_model(proto), _metadata(proto)
+        opened = open_model(path_or_bytes)
+        self._model = compile(opened, **{"target": target, "threads": threads, **options})
+        self._described, self._metadata = describe_model(opened.proto), _metadata(opened.proto)
         self._output_names = [spec.name for spec in self._model.outputs]
 
     def run(

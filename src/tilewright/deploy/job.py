@@ -17,12 +17,13 @@ from tilewright.deploy.targets import common_platform, devices_for
 from tilewright.deploy.toolchain import find_toolchain
 from tilewright.driver import Options, Path, Shapes, Values, compile_program
 from tilewright.errors import InputError, OpenInputsError, TargetError
-from tilewright.frontend.reading import Source
+from tilewright.frontend.reading import Source, open_model
 from tilewright.ir.stage import Tensor
 from tilewright.kernels import Function, build
 from tilewright.runtime import Model, Program, read_program
 from tilewright.runtime.cores import checked_threads
 from tilewright.runtime.gpu import GpuProgram
+from tilewright.runtime.sources import sources_at
 from tilewright.runtime.twfile import is_tw_file
 from tilewright.schedule import Schedule
 from tilewright.specialising import SpecialisingModel
@@ -66,8 +67,16 @@ def export(
     if isinstance(model, Function | Schedule | list | tuple):
         unused = {"winograd": not winograd, "precision": precision != "float32", "input_values": input_values}
         _refuse("this is a kernel", unused)
+    if isinstance(model, Model | Function):
+        sources = model._sources
+    elif isinstance(model, Schedule | list | tuple) or is_tw_file(model):
+        sources = sources_at(model)
+    else:
+        model = open_model(model)
+        sources = model.files
+    sources += sources_at(records)
     try:
-        write_folder(folder, name, _files(model, name, targets, system, frozen, threads, options))
+        write_folder(folder, name, _files(model, name, targets, system, frozen, threads, options), sources)
     except OpenInputsError as needed:
         raise needed if "\n  To " in str(needed) else needed.advising("export") from None
 

@@ -2,15 +2,18 @@
 
 import posixpath
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote
 
 from tilewright.activity import announce
 from tilewright.errors import InputError, ModelError
+from tilewright.extras import install_command
 
 SCHEME = "hf://"
 _ADDRESS = re.compile(r"hf://([^/@]+/[^/@]+)(?:@(refs/pr/\d+|[^/]+))?/(.*?[^/])(?:(?<=\.onnx)@(.+))?")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_SHARED_BLOB = re.compile(r"blobs/[0-9a-f]{2}/[0-9a-f]{64}")
 
 
 @dataclass(frozen=True)
@@ -32,17 +35,39 @@ class HubFile:
         name = posixpath.normpath(posixpath.join(posixpath.dirname(self.name), location))
         return HubFile(self.repository, self.revision, name)
 
+    def at_commit_of(self, downloaded: Path) -> "HubFile":
+        """A branch may move between two downloads, and the weights would then be another model's."""
+        snapshot = _snapshot(downloaded)
+        return replace(self, revision=snapshot.name) if snapshot else self
+
     def download(self) -> Path:
         """The file in the hub's own cache."""
         try:
             import huggingface_hub
         except ImportError:
-            raise ModelError(
-                f"reading {SCHEME} needs huggingface_hub: pip install 'tilewright[hub]'"
-            ) from None
+            raise ModelError(f"reading {SCHEME} needs huggingface_hub: {install_command('hub')}") from None
         announce("fetching", f" {self.name!r} of {self.repository}, from the hub or its cache", silent=True)
         try:
             return Path(huggingface_hub.hf_hub_download(self.repository, self.name, revision=self.revision))
         except Exception as error:  # its errors, and those of its HTTP client, have no common base
             reason = " ".join(str(error).split()) or type(error).__name__
             raise ModelError(f"cannot download {self.name!r} from {self.repository}: {reason}") from error
+
+
+def is_cached_beside(model: Path, data: Path) -> bool:
+    """Whether the model is in a snapshot of the hub's cache, and `data` leads to one of that cache's blobs.
+
+    A snapshot's files link to their repository's blobs, and each of those may link on to a shared store.
+    """
+    if not (snapshot := _snapshot(model.parent.resolve() / model.name)):
+        return False
+    repository, blob = snapshot.parent.parent, data.resolve()
+    if blob.parent == repository / "blobs":
+        return True
+    cache = repository.parent
+    return blob.is_relative_to(cache) and bool(_SHARED_BLOB.fullmatch(blob.relative_to(cache).as_posix()))
+
+
+def _snapshot(file: Path) -> Path | None:
+    """The folder CACHE/REPOSITORY/snapshots/COMMIT that holds it."""
+    return next((x for x in file.parents if x.parent.name == "snapshots" and _COMMIT.fullmatch(x.name)), None)

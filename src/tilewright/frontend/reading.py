@@ -1,7 +1,9 @@
 """From a path to a ModelProto whose data can all be read, or to an error that says what is wrong."""
 
 import os
+import stat
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TypeAlias
 
@@ -11,22 +13,20 @@ from google.protobuf.message import DecodeError
 from tilewright import limits
 from tilewright.errors import InputError, ModelError
 from tilewright.frontend.extent import too_deep
-from tilewright.frontend.hub import SCHEME, HubFile
-from tilewright.frontend.mapping import (
-    WORTH_MAPPING,
+from tilewright.frontend.external_data import (
+    check_unchanged,
     external_bytes,
     external_fields,
     is_external,
-    nests_deeper,
-    refer,
-    without_weights,
+    pin,
 )
+from tilewright.frontend.hub import SCHEME, HubFile, is_cached_beside
 from tilewright.frontend.ordering import graphs_in
 from tilewright.frontend.tensors import stored_bytes
+from tilewright.frontend.wire_format import OWN_FILE, WORTH_SKIPPING, nests_deeper, without_weights
 from tilewright.runtime import lfs
+from tilewright.runtime.sources import SourceFile
 from tilewright.runtime.twfile import MAGIC
-
-Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 _LOOKALIKES = {
     MAGIC: "a compiled Tilewright model, not an ONNX file. Load it with tw.load() or `tilewright run`.",
@@ -36,8 +36,30 @@ _LOOKALIKES = {
 _IR_VERSION_TAG = b"\x08"  # the field that writers put first
 
 
+@dataclass(frozen=True)
+class OpenedModel:
+    """One version of a model, for a job that looks at it more than once."""
+
+    proto: onnx.ModelProto  # its large weights are still in their files, as pinned external data
+    files: tuple[SourceFile, ...] = ()
+
+    def check_whole(self) -> None:
+        """Once its weights are read. Files are saved in turn, so even a later change can mean a mixture."""
+        if len(self.files) > 1:
+            for file in self.files:
+                check_unchanged(file)
+
+
+Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto | OpenedModel
+
+
 def read_model(source: Source) -> onnx.ModelProto:
-    """The large weights of a file stay in it, as external data that has been checked."""
+    return open_model(source).proto
+
+
+def open_model(source: Source) -> OpenedModel:
+    if isinstance(source, OpenedModel):
+        return source
     if isinstance(source, bytes | onnx.ModelProto):
         model = _parse(source, "the model") if isinstance(source, bytes) else source
         if not model.HasField("graph"):
@@ -47,23 +69,25 @@ def read_model(source: Source) -> onnx.ModelProto:
                 f"the tensor {tensor.name!r} is in an external file, and a model in memory has no folder to "
                 "find it in. Pass the model's path."
             )
-        return model
+        return OpenedModel(model)
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not a {type(source).__name__}.")
     remote = HubFile.at(source) if isinstance(source, str) and source.startswith(SCHEME) else None
-    path = remote.download() if remote else Path(source)
-    model = _parse(_contents(path), repr(os.fspath(source)))
-    files = {path.name: path.resolve()}
+    path = remote.download() if remote else Path(os.fsdecode(source))
+    remote = remote and remote.at_commit_of(path)
+    contents, own = _contents(path)
+    model, files = _parse(contents, repr(os.fsdecode(source))), {OWN_FILE: own}
     for tensor in _external_tensors(model):
         location = external_fields(tensor).get("location", "")
-        subject = f"the external data {location!r} of the tensor {tensor.name!r}"
+        where = "data" if location == OWN_FILE else f"external data {location!r}"
+        subject = f"the {where} of the tensor {tensor.name!r}"
         try:
             if location not in files:
-                files[location] = _data_file(path, location, remote, subject)
+                files[location] = SourceFile.at(_data_file(path, location, remote, subject))
             _complete(tensor, files[location], subject)
         except (OSError, RuntimeError, TypeError, ValueError) as error:
             raise ModelError(f"cannot read {subject}: {error}.") from None
-    return model
+    return OpenedModel(model, tuple(files.values()))
 
 
 def self_contained(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -77,17 +101,21 @@ def self_contained(model: onnx.ModelProto) -> onnx.ModelProto:
     return copy
 
 
-def _contents(path: Path) -> bytes:
+def _contents(path: Path) -> tuple[bytes, SourceFile]:
     try:
-        if path.is_dir():
-            raise ModelError(f"{str(path)!r} is a directory. Name the .onnx file in it.")
-        if path.stat().st_size < WORTH_MAPPING:  # as a pipe's is
-            return path.read_bytes()
-        try:
-            return without_weights(path)
-        except DecodeError:
-            with path.open("rb") as file:
-                raise _not_a_model(file.read(WORTH_MAPPING), repr(str(path))) from None
+        with path.open("rb") as file:
+            own, status = SourceFile.at(path, file.fileno()), os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode):  # a pipe
+                return file.read(), own
+            try:
+                return file.read() if status.st_size < WORTH_SKIPPING else without_weights(file), own
+            except DecodeError:
+                file.seek(0)
+                raise _not_a_model(file.read(WORTH_SKIPPING), repr(str(path))) from None
+            finally:
+                check_unchanged(own, file.fileno())
+    except IsADirectoryError:
+        raise ModelError(f"{str(path)!r} is a directory. Name the .onnx file in it.") from None
     except FileNotFoundError:
         raise ModelError(f"the model {str(path)!r} does not exist.") from None
     except (OSError, ValueError) as error:
@@ -136,22 +164,23 @@ def _data_file(model: Path, location: str, remote: HubFile | None, subject: str)
     if os.path.isabs(location) or ".." in PurePosixPath(os.path.normpath(location)).parts:
         raise outside
     if remote:
-        return remote.beside(location).download().resolve()
+        return remote.beside(location).download()
     path = model.parent / location
-    # A download cache links the model and its data into one other folder.
-    if not any(map(path.resolve().is_relative_to, (model.parent.resolve(), model.resolve().parent))):
+    # A download cache may link the model and its data into one other folder.
+    inside = any(map(path.resolve().is_relative_to, (model.parent.resolve(), model.resolve().parent)))
+    if not (inside or is_cached_beside(model, path)):
         raise outside
     if not path.is_file():
         raise ModelError(f"{subject} is missing. It belongs beside {str(model)!r}.")
     with path.open("rb") as file:
         if file.read(len(lfs.START)) == lfs.START:
             raise ModelError(f"{subject} is {lfs.EXPLANATION}")
-    return path.resolve()
+    return path
 
 
-def _complete(tensor: onnx.TensorProto, file: Path, subject: str) -> None:
-    fields, size = external_fields(tensor), file.stat().st_size
+def _complete(tensor: onnx.TensorProto, file: SourceFile, subject: str) -> None:
+    fields, size = external_fields(tensor), os.path.getsize(file.path)
     offset, length = int(fields.get("offset", 0)), int(fields.get("length", 0)) or stored_bytes(tensor)
     if offset < 0 or length < 0 or offset + length > size:
         raise ModelError(f"{subject} is truncated: {size} bytes do not hold {length} at offset {offset}.")
-    refer(tensor, str(file), offset, length)
+    pin(tensor, file, offset, length)

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 from tilewright import limits
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontend.mapping import external_bytes, is_external
+from tilewright.frontend.external_data import external_bytes, is_external
 from tilewright.ir.expr import DTYPES, TINY
 
 _NAMES = {code: name.lower() for name, code in onnx.TensorProto.DataType.items()} | {
@@ -41,7 +41,6 @@ def stored_bytes(tensor: onnx.TensorProto) -> int:
 
 
 def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, subject: str) -> NDArray[Any]:
-    """External data is mapped, unless it packs several elements in a byte."""
     if isinstance(tensor, onnx.SparseTensorProto):
         return _dense(tensor, subject)
     dtype = supported_type(type_name(tensor.data_type), subject)
@@ -55,7 +54,7 @@ def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, subject: str) ->
             )
         else:
             array = np.frombuffer(external_bytes(tensor), dtype).reshape(tensor.dims)
-    except (OSError, TypeError, ValueError) as error:
+    except (TypeError, ValueError) as error:
         raise ModelError(f"{subject} is damaged: {error}.") from None
     if array.shape != tuple(tensor.dims):
         raise ModelError(f"{subject} is damaged: {list(tensor.dims)} is not a shape.")

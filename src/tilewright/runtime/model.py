@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,30 +10,50 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tilewright.errors import Error, InputError, printable
+from tilewright.fork import new_lock
 from tilewright.runtime.cores import available_threads, checked_threads
 from tilewright.runtime.feeds import as_input, check_names, open_sizes
 from tilewright.runtime.gpu import GpuExecutable, GpuProgram
 from tilewright.runtime.gpu.devices import check_not_forked
 from tilewright.runtime.gpu.scripted import ScriptedExecutable
 from tilewright.runtime.link import unmap_llvm
-from tilewright.runtime.memory import new_array
+from tilewright.runtime.memory import allocate, new_array
 from tilewright.runtime.native import Executable, Observer
 from tilewright.runtime.outputs import Output
 from tilewright.runtime.program import OUT_OF_MEMORY, RUN_NUMBER, Program, TensorSpec
+from tilewright.runtime.sources import SourceFile, sources_at
 from tilewright.runtime.twfile import read_prepared, write_program
 from tilewright.runtime.workspace import Workspace
+
+
+class RunCounter:
+    """Numbers the runs, which random numbers depend on. A copy carries on from the same number."""
+
+    def __init__(self, start: int = 0) -> None:
+        self._numbers, self._next = itertools.count(start), start
+
+    def take(self) -> int:
+        number = next(self._numbers)  # which is atomic
+        self._next = number + 1
+        return number
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return RunCounter, (self._next,)
 
 
 class Model:
     """A compiled model. `run` is safe from several threads at once and, on the CPU, after a fork."""
 
-    def __init__(self, program: Program | GpuProgram, threads: int | None = None) -> None:
+    def __init__(
+        self, program: Program | GpuProgram, threads: int | None = None, sources: tuple[SourceFile, ...] = ()
+    ) -> None:
+        """`sources` are the files that it came from, which saving or exporting it must not replace."""
         threads = None if threads is None else checked_threads(threads)
-        self._program = program
+        self._program, self._sources, self._wanted_threads = program, sources, threads
         self._engine = _OnGpu(program) if isinstance(program, GpuProgram) else _OnCpu(program, threads)
         self._input_names = {spec.name for spec in self.inputs}
         self._inputs = [(spec, np.dtype(spec.dtype)) for spec in self.inputs]
-        self._runs = itertools.count() if len(self.inputs) < len(program.inputs) else None
+        self._runs = RunCounter() if len(self.inputs) < len(program.inputs) else None
         self._is_open = any(spec.open_sizes for spec in program.inputs)
 
     @property
@@ -60,7 +79,7 @@ class Model:
         inputs = [as_input(feeds[spec.name], spec, dtype) for spec, dtype in self._inputs]
         sizes = open_sizes(inputs, self.inputs) if self._is_open else {}
         if self._runs:
-            inputs.append(np.array(next(self._runs), np.int64))
+            inputs.append(np.array(self._runs.take(), np.int64))
         if isinstance(outputs := self._engine.run(inputs, sizes, observer), str):
             shown = ", ".join(f"{printable(name)} is {n}" for name, n in sizes.items())
             raise InputError(f"{outputs} In this run {shown}." if sizes else outputs)
@@ -68,11 +87,21 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.tw` file, which `load` reads back with no compiling."""
-        write_program(self._program, path)
+        write_program(self._program, path, self._sources)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """The program travels, and is linked again where it arrives."""
+        return _unpickled, (self._program, self._wanted_threads, self._sources), {"_runs": self._runs}
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
         return f"<Model ({inputs}) -> ({outputs}), {self._engine}>"
+
+
+def _unpickled(program: Program | GpuProgram, threads: int | None, sources: tuple[SourceFile, ...]) -> Model:
+    constants = allocate(program.constants.size)  # aligned, as they were before they travelled
+    constants[:] = program.constants
+    return Model(dataclasses.replace(program, constants=constants), threads, sources)
 
 
 class _OnCpu:
@@ -114,10 +143,10 @@ class _OnGpu:
     def __init__(self, program: GpuProgram) -> None:
         self._program = program
         self._executable: GpuExecutable | ScriptedExecutable | None = None
-        self._opening = threading.Lock()
+        self._opening = new_lock()
 
     def open(self) -> GpuExecutable | ScriptedExecutable:
-        check_not_forked(self._program.kind)  # first, since a fork may have left the lock held
+        check_not_forked(self._program.kind)
         with self._opening:
             kind = GpuExecutable if self._program.script is None else ScriptedExecutable
             self._executable = self._executable or kind(self._program)
@@ -152,7 +181,7 @@ def load(path: str | os.PathLike[str], threads: int | None = None, *, device: in
                 raise InputError(f"device must be a GPU's ordinal, such as 0, not {device!r}.")
             program = dataclasses.replace(program, device=int(device))
         unmap_llvm()  # what importing it touched
-        model = Model(program, threads)
+        model = Model(program, threads, sources_at(path))
         unmap_llvm()  # before the weights arrive, so that the two are never in memory together
         return model
 

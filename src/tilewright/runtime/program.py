@@ -21,6 +21,7 @@ The objects define `i32 tw_main(ptr context, ptr constants, ptr arena, ptr tenso
   entry calls it just before each of `kernels`, with the work of that call, and with FINISHED just after.
 """
 
+import importlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -43,6 +44,13 @@ class TensorSpec:
     name: str
     shape: tuple[int | str, ...]
     dtype: str
+
+    def __post_init__(self) -> None:
+        if self.dtype not in np.sctypeDict:
+            importlib.import_module("ml_dtypes")  # which teaches NumPy names such as bfloat16
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return TensorSpec, (self.name, self.shape, self.dtype)  # so that the other process learns them too
 
     @property
     def open_sizes(self) -> list[str]:

@@ -9,20 +9,22 @@ from tilewright.errors import InputError
 
 @dataclass(frozen=True)
 class SourceFile:
+    """A file as it was at one moment. It equals a later one only if nothing has touched it."""
+
     path: str  # absolute, with no links
-    version: str  # differs for another file, and once this one is written to; empty if there is none
+    identity: str = ""  # its inode, size and time of writing, which survive a move; empty if it is missing
+    changed: int = 0  # the inode's own time, which no program can set back
 
     @staticmethod
-    def at(path: str | os.PathLike[str]) -> "SourceFile":
+    def at(path: str | os.PathLike[str], descriptor: int | None = None) -> "SourceFile":
+        """`descriptor` is that of the file, if it is open."""
         real = os.path.realpath(os.fsdecode(path))
         try:
-            return SourceFile(real, version_of(os.stat(real)))
+            found = os.stat(real if descriptor is None else descriptor)
         except OSError:
-            return SourceFile(real, "")
-
-
-def version_of(status: os.stat_result) -> str:
-    return f"{status.st_dev}:{status.st_ino}:{status.st_size}:{status.st_mtime_ns}"
+            return SourceFile(real)
+        identity = f"{found.st_dev}:{found.st_ino}:{found.st_size}:{found.st_mtime_ns}"
+        return SourceFile(real, identity, found.st_ctime_ns)
 
 
 def sources_at(*paths: object) -> tuple[SourceFile, ...]:
@@ -34,8 +36,8 @@ def sources_at(*paths: object) -> tuple[SourceFile, ...]:
 def check_not_a_source(output: object, sources: Iterable[SourceFile], advice: str) -> None:
     """A source is known by its path, which may hold a later version, and by itself, which may have moved."""
     for target in sources_at(output):
-        if not os.path.isfile(target.path):
+        if not os.path.isfile(target.path):  # a device or a pipe holds nothing to lose
             return
         for source in sources:
-            if target.version in (source.version, SourceFile.at(source.path).version):
+            if target.identity in (source.identity, SourceFile.at(source.path).identity):
                 raise InputError(f"writing {target.path!r} would destroy an input. {advice}")

@@ -10,12 +10,11 @@ so that a newer file is told apart from a damaged one. Checksums catch accidents
 
 import contextlib
 import dataclasses
-import importlib
 import io
 import json
 import os
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, get_args
 
 import numpy as np
@@ -29,6 +28,7 @@ from tilewright.runtime.conformity import check_program
 from tilewright.runtime.gpu.program import GpuKernel, GpuKind, GpuProgram, GpuStep, Launch
 from tilewright.runtime.memory import allocate
 from tilewright.runtime.program import KernelSpec, Program, TensorSpec
+from tilewright.runtime.sources import SourceFile, check_not_a_source
 
 MAGIC = b"\x89TWR\r\n\x1a\n"  # as in PNG, a transfer in text mode changes it
 VERSION = 3  # 2 added open sizes, and 3 what each kernel is and the context's `observe`
@@ -43,19 +43,25 @@ def is_tw_file(path: object) -> bool:
     """Whether something is the path of one, by its first bytes or by its name."""
     if not isinstance(path, str | os.PathLike):
         return False
-    with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:  # the reader says what is wrong
-        if file.read(len(MAGIC)) == MAGIC:
-            if os.fsdecode(path).lower().endswith(".onnx"):  # which people run without trusting its author
-                raise ModelError(
-                    f"'{path}' is named as ONNX, but is a compiled model, which holds native code. "
-                    "If you trust it, rename it to end in .tw."
-                )
-            return True
-    return os.fsdecode(path).endswith(".tw")
+    if not _has_magic(path):
+        return os.fsdecode(path).endswith(".tw")
+    if os.fsdecode(path).lower().endswith(".onnx"):  # which people run without trusting its author
+        raise ModelError(
+            f"'{path}' is named as ONNX, but is a compiled model, which holds native code. "
+            "If you trust it, rename it to end in .tw."
+        )
+    return True
 
 
-def write_program(program: Program | GpuProgram, path: str | os.PathLike[str]) -> None:
+def write_program(
+    program: Program | GpuProgram, path: str | os.PathLike[str], sources: Iterable[SourceFile] = ()
+) -> None:
+    """It may replace another compiled model, but no other of its `sources`, and no ONNX file."""
     _check_path(path)
+    if not _has_magic(path):
+        check_not_a_source(path, sources, "Save to another file.")
+        if os.fsdecode(path).lower().endswith(".onnx") and os.path.isfile(path) and os.path.getsize(path):
+            raise InputError(f"writing '{path}' would destroy an ONNX model. Save to a .tw file.")
     code, own = _gpu_parts(program) if isinstance(program, GpuProgram) else _cpu_parts(program)
     sections: list[bytes | memoryview] = [*code, program.constants.data]
     fields = {
@@ -88,6 +94,13 @@ def read_prepared(path: str | os.PathLike[str], prepare: Callable[[Program | Gpu
         with _reading(path):
             _fill_constants(file, program.constants, checksum)
     return prepared
+
+
+def _has_magic(path: str | os.PathLike[str]) -> bool:
+    if os.path.isfile(path):  # looking into a pipe would wait for its writer, and use up what it holds
+        with contextlib.suppress(OSError), open(path, "rb") as file:  # the reader says what is wrong
+            return file.read(len(MAGIC)) == MAGIC
+    return False
 
 
 @contextlib.contextmanager
@@ -227,8 +240,6 @@ def _fill_constants(file: io.BufferedReader, constants: NDArray[np.uint8], check
 
 
 def _tensor_spec(fields: dict[str, Any]) -> TensorSpec:
-    if fields["dtype"] not in np.sctypeDict:
-        importlib.import_module("ml_dtypes")  # which teaches NumPy names such as bfloat16
     return TensorSpec(**_with_tuples(fields))
 
 

@@ -1,16 +1,17 @@
-"""Leaves large weights in their files, where they are mapped rather than copied."""
+"""Walks protobuf's wire format, to leave a model's large weights unread and to tell why it does not parse."""
 
 import contextlib
-import mmap
 import os
-import weakref
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from typing import BinaryIO
 
 import onnx
 from google.protobuf.message import DecodeError
 
-WORTH_MAPPING = 1 << 16  # bytes
+from tilewright.frontend.external_data import refer
+
+WORTH_SKIPPING = 1 << 16  # bytes
+OWN_FILE = "\0"  # as a location, the model's own file. No other can have this name.
 _GRAPH, _INITIALISER, _RAW_DATA = 7, 5, 9  # field numbers, each in the message before it
 _LENGTH_PREFIXED, _FIXED_BYTES = 2, {0: 0, 1: 8, 5: 4}  # protobuf's wire types
 _HOLDS = {  # by field number, the messages on the way to a subgraph
@@ -21,30 +22,27 @@ _HOLDS = {  # by field number, the messages on the way to a subgraph
     "attribute": {6: "graph", 11: "graph"},
 }
 
-# A mapping holds a file descriptor, so the tensors of one file share it.
-_mappings: weakref.WeakValueDictionary[tuple[int, ...], mmap.mmap] = weakref.WeakValueDictionary()
+
+class _FileBytes:
+    """Slices of a file, each read when it is asked for."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+
+    def __getitem__(self, span: slice) -> bytes:
+        self._file.seek(span.start)
+        return self._file.read(span.stop - span.start)
 
 
-def mapped(path: str | Path) -> memoryview:
-    with open(path, "rb") as file:
-        status = os.fstat(file.fileno())
-        if not status.st_size:
-            return memoryview(b"")
-        key = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
-        if (mapping := _mappings.get(key)) is None:
-            mapping = _mappings[key] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return memoryview(mapping)
-
-
-def without_weights(path: Path) -> bytes:
+def without_weights(file: BinaryIO) -> bytes:
     """A model's file, with each large initialiser restated as external data in that same file."""
-    data = mapped(path)
+    data = _FileBytes(file)
 
     def rewritten(start: int, end: int, field: int, change: Callable[[int, int], bytes]) -> bytes:
-        parts: list[bytes | memoryview] = []
+        parts: list[bytes] = []
         last = b""  # of two values for `data_location`, the later counts
         for number, head, body, stop in _fields(data, start, end):
-            if number != field or stop - body < WORTH_MAPPING:
+            if number != field or stop - body < WORTH_SKIPPING:
                 parts.append(data[head:stop])
             elif field == _RAW_DATA:
                 last = change(body, stop)
@@ -60,48 +58,27 @@ def without_weights(path: Path) -> bytes:
 
     def reference(start: int, end: int) -> bytes:
         proto = onnx.TensorProto()
-        refer(proto, path.name, start, end - start)
+        refer(proto, OWN_FILE, start, end - start)
         return bytes(proto.SerializeToString())
 
-    return rewritten(0, len(data), _GRAPH, graph)
+    return rewritten(0, os.fstat(file.fileno()).st_size, _GRAPH, graph)
 
 
 def nests_deeper(model: bytes, most: int) -> bool:
     """Whether a file that protobuf refuses has more levels of subgraphs than that."""
-    data, pending = memoryview(model), [("model", 0, len(model), -1)]
+    pending = [("model", 0, len(model), -1)]
     while pending:
         kind, start, end, depth = pending.pop()
         if depth > most:
             return True
         with contextlib.suppress(DecodeError):
-            for number, _, body, stop in _fields(data, start, end):
+            for number, _, body, stop in _fields(model, start, end):
                 if inner := _HOLDS[kind].get(number):
                     pending.append((inner, body, stop, depth + (inner in ("graph", "function"))))
     return False
 
 
-def is_external(tensor: onnx.TensorProto) -> bool:
-    return tensor.data_location == onnx.TensorProto.EXTERNAL
-
-
-def refer(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:
-    tensor.data_location = onnx.TensorProto.EXTERNAL
-    del tensor.external_data[:]
-    for key, value in (("location", location), ("offset", offset), ("length", length)):
-        tensor.external_data.add(key=key, value=str(value))
-
-
-def external_fields(tensor: onnx.TensorProto) -> dict[str, str]:
-    return {entry.key: entry.value for entry in tensor.external_data}
-
-
-def external_bytes(tensor: onnx.TensorProto) -> memoryview:
-    """Of a tensor whose reference `read_model` has checked and completed."""
-    fields = external_fields(tensor)
-    return mapped(fields["location"])[int(fields["offset"]) :][: int(fields["length"])]
-
-
-def _fields(data: memoryview, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+def _fields(data: bytes | _FileBytes, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
     """Each field of a message: its number, and where it starts, its contents start, and it ends."""
     while at < end:
         tag, body = _varint(data, at, end)
@@ -117,7 +94,7 @@ def _fields(data: memoryview, at: int, end: int) -> Iterator[tuple[int, int, int
         at = body + length
 
 
-def _varint(data: memoryview, start: int, end: int) -> tuple[int, int]:
+def _varint(data: bytes | _FileBytes, start: int, end: int) -> tuple[int, int]:
     value = 0
     for count, byte in enumerate(data[start : min(start + 10, end)]):
         value |= (byte & 127) << 7 * count
