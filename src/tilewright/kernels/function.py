@@ -19,6 +19,7 @@ from tilewright.kernels.arguments import as_array, check_not_negative, find_size
 from tilewright.runtime import Executable, Program, TensorSpec, write_program
 from tilewright.runtime.gpu import GpuExecutable, GpuProgram
 from tilewright.runtime.memory import new_array
+from tilewright.runtime.sources import SourceFile
 from tilewright.schedule import Schedule
 from tilewright.target import Device, Gpu
 
@@ -64,7 +65,8 @@ class Function:
     A GPU is opened at the first call, and each call copies the arrays to it and back.
     """
 
-    def __init__(self, schedule: Schedule, target: Device) -> None:
+    def __init__(self, schedule: Schedule, target: Device, sources: tuple[SourceFile, ...] = ()) -> None:
+        self._sources = sources
         self._schedule, self._kernel, self._target = copy.copy(schedule), schedule.plan.kernel, target
         self._native, self._on_gpu = standalone(schedule.plan, target, cache=True), isinstance(target, Gpu)
         _ = self._native.binaries if isinstance(self._native, GpuCode) else self._native.object  # compile now
@@ -132,7 +134,7 @@ class Function:
             tuple(TensorSpec(names[t], shape_of(t, {}), t.dtype) for t in tensors)
             for tensors in (self.inputs, self.outputs)
         )
-        write_program(replace(self._native.program({}), inputs=inputs, outputs=outputs), path)
+        write_program(replace(self._native.program({}), inputs=inputs, outputs=outputs), path, self._sources)
 
     def _prepare(self, inputs: Sequence[Any], out: Any) -> _Call:
         given = [] if out is None else list(out) if isinstance(out, list | tuple) else [out]

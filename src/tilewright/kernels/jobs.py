@@ -16,6 +16,7 @@ from tilewright.ir.stage import Kernel, Tensor
 from tilewright.kernels.arguments import check_not_negative, find_sizes
 from tilewright.kernels.function import Function
 from tilewright.runtime.feeds import unknown_name
+from tilewright.runtime.sources import sources_at
 from tilewright.schedule import Schedule
 from tilewright.spaces import automatic, candidates
 from tilewright.target import Device, Gpu, Target, parse_target
@@ -66,7 +67,7 @@ def build(
     s = task.schedule(choices or {}, report=True)
     if isinstance(device, Gpu) and space is None and choices is None:
         s = without_spills(Lowered(s, standalone(s.plan, device, cache=True))).schedule
-    return Function(s, device)
+    return Function(s, device, sources_at(records))
 
 
 @_depth_limit()
