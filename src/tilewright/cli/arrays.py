@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.cli.files import onnx_model
 from tilewright.errors import InputError
 from tilewright.runtime import lfs, read_program, write_atomically
 from tilewright.runtime.twfile import is_tw_file
 
 _NPY = b"\x93NUMPY"
+_UNNAMED = "arr_0"  # what numpy.savez calls the first array that it is given no name for
 _ADVICE = "Write one with numpy.save(path, array) or numpy.savez(path, name=array, ...)."
 
 
@@ -27,6 +29,12 @@ def given_inputs(args: argparse.Namespace) -> dict[str, NDArray[Any]]:
     feeds: dict[str, NDArray[Any]] = {}
     for name, path in map(_named, args.inputs):
         found = _read(path)
+        if (
+            isinstance(found, dict)
+            and [*found] == [_UNNAMED]
+            and (name or _UNNAMED not in _input_names(args))
+        ):
+            found = found[_UNNAMED]
         if isinstance(found, np.ndarray):
             found = {name or _input_for(path, args): found}
         elif name:
@@ -55,15 +63,19 @@ def _named(argument: str) -> tuple[str, str]:
     return next((cut for cut in [("", argument), *cuts] if os.path.exists(cut[1])), ("", argument))
 
 
-def _input_for(path: str, args: argparse.Namespace) -> str:
-    """The model's only input, or the one that the file is named after."""
+def _input_names(args: argparse.Namespace) -> list[str]:
     if is_tw_file(args.model):
         names = [spec.name for spec in read_program(args.model).inputs if spec.name]
     else:
-        from tilewright.frontend import describe_model, read_model  # so that a .tw never waits for ONNX
+        from tilewright.frontend import describe_model  # so that a .tw never waits for ONNX
 
-        names = [port.name for port in describe_model(read_model(args.model)).inputs]
-    names = [name for name in names if name not in (args.input_values or ())]
+        names = [port.name for port in describe_model(onnx_model(args).proto).inputs]
+    return [name for name in names if name not in (args.input_values or ())]
+
+
+def _input_for(path: str, args: argparse.Namespace) -> str:
+    """The model's only input, or the one that the file is named after."""
+    names = _input_names(args)
     if len(names) != 1 and Path(path).stem not in names:
         known = ", ".join(map(repr, names)) or "none"
         raise InputError(f"say which input {path!r} is, as in -i NAME=FILE. The model's are: {known}.")

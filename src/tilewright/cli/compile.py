@@ -4,7 +4,7 @@ import argparse
 import os
 from contextlib import closing
 
-from tilewright.cli.files import output_path
+from tilewright.cli.files import onnx_model, result_path
 from tilewright.cli.flags import is_remote
 from tilewright.cli.options import options_of
 from tilewright.cli.printing import print_json, tensors_json
@@ -15,9 +15,10 @@ from tilewright.tuning.records import identity
 
 
 def execute(args: argparse.Namespace) -> None:
-    path = output_path(args.output, ".tw", args.model, args.tuning_records)
+    path = result_path(args, args.output, ".tw")
     device, coverage = device_of(args), list[str]()
-    write_program(program := compile_program(args.model, device, options_of(args), coverage.append), path)
+    program = compile_program(onnx_model(args), device, options_of(args), coverage.append)
+    write_program(program, path)
     if args.json:
         print_json(
             {

@@ -1,11 +1,11 @@
 """`tilewright export`."""
 
 import argparse
-import shlex
 import sys
 
 from tilewright.cli.files import is_compiled
 from tilewright.cli.options import options_of
+from tilewright.cli.printing import shell_word
 from tilewright.deploy.folder import checked_folder, exported_files
 from tilewright.deploy.job import export
 
@@ -35,4 +35,4 @@ def execute(args: argparse.Namespace) -> None:
         if not compiled:
             print("It needs every instruction set of this CPU. For other machines, give --platform.")
         build = f'cc example.c -L. -l{args.name} -Wl,-rpath,"$PWD"'
-        print(f"To try it: cd {shlex.quote(folder)} && {build} && ./a.out")
+        print(f"To try it: cd {shell_word(folder)} && {build} && ./a.out")

@@ -2,10 +2,18 @@
 
 import argparse
 import os
+from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tilewright.errors import InputError
+from tilewright.runtime.sources import SourceFile, check_not_a_source, sources_at
 from tilewright.runtime.twfile import is_tw_file
+
+if TYPE_CHECKING:
+    from tilewright.frontend.reading import OpenedModel
+
+_ADVICE = "Name another file with -o."
 
 
 def is_compiled(args: argparse.Namespace) -> bool:
@@ -26,18 +34,32 @@ def is_compiled(args: argparse.Namespace) -> bool:
     return True
 
 
-def output_path(given: str | None, suffix: str, *sources: str | None) -> str:
-    """Where a result goes: by default here, named after the first source. Never over a source, or
-    over a file of another of our kinds.
-    """
-    path = given or Path(sources[0] or "").stem + suffix
-    for source in filter(None, sources):
-        if os.path.exists(path) and os.path.exists(source) and os.path.samefile(path, source):
-            raise InputError(f"writing {path!r} would destroy an input. Name another file with -o.")
+def onnx_model(args: argparse.Namespace) -> "OpenedModel":
+    """It is opened once, so that a whole command sees one version of it."""
+    from tilewright.frontend import open_model  # so that a .tw never waits for ONNX
+
+    opened: OpenedModel = getattr(args, "opened", None) or open_model(args.model)
+    args.opened = opened
+    return opened
+
+
+def result_path(args: argparse.Namespace, given: str | None, suffix: str, *inputs: str) -> str:
+    """Where a command on a model writes: by default here, under the model's name. Never over an input."""
+    keys = Path(args.certificates).glob("*.pem") if getattr(args, "certificates", None) else ()
+    named = sources_at(args.model, getattr(args, "tuning_records", None), *inputs, *keys)
+    path = output_path(given or Path(args.model).stem + suffix, suffix, named)
+    if not is_tw_file(args.model):
+        check_not_a_source(path, onnx_model(args).files, _ADVICE)
+    return path
+
+
+def output_path(path: str, suffix: str, sources: Iterable[SourceFile] = ()) -> str:
+    """Never over a source, or over a file of another of our kinds."""
+    check_not_a_source(path, sources, _ADVICE)
     if Path(path).suffix.lower() in {".onnx", ".jsonl", ".tw", ".npz", ".npy"} - {suffix} and os.path.exists(
         path
     ):
-        raise InputError(f"{path!r} exists, and is not a {suffix} file. Name another file with -o.")
+        raise InputError(f"{path!r} exists, and is not a {suffix} file. {_ADVICE}")
     if not os.path.isdir(os.path.dirname(path) or "."):
         raise InputError(f"cannot write {path!r}: its folder does not exist. Make it, or name another.")
     return path

@@ -1,7 +1,12 @@
-"""What `--json` prints: one object, with a version. Keys are only ever added; `docs/cli.md` lists them."""
+"""What is printed for programs to read: commands for a shell, and the object of `--json`.
+
+That has a version. Keys are only ever added; `docs/cli.md` lists them.
+"""
 
 import json
 import math
+import os
+import shlex
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
@@ -9,6 +14,14 @@ if TYPE_CHECKING:
     from tilewright.runtime import TensorSpec
 
 _VERSION = 1
+
+
+def shell_word(word: str) -> str:
+    """Bytes that cannot be shown, as in a path that is not UTF-8, are spelt as bash and zsh read them."""
+    if word.isprintable():
+        return shlex.quote(word)
+    spelt = (chr(n) if 32 <= n < 127 and chr(n) not in "'\\" else f"\\x{n:02x}" for n in os.fsencode(word))
+    return f"$'{''.join(spelt)}'"
 
 
 def print_json(fields: Mapping[str, object]) -> None:

@@ -5,7 +5,7 @@ import os
 import sys
 
 from tilewright.cli.arrays import given_inputs, input_paths
-from tilewright.cli.files import output_path
+from tilewright.cli.files import onnx_model, result_path
 from tilewright.cli.options import options_of
 from tilewright.errors import InputError
 from tilewright.report.findings import examine
@@ -21,9 +21,11 @@ def execute(args: argparse.Namespace) -> None:
             f"{args.model!r} is already compiled, and keeps no schedules. Give the ONNX file, "
             "or time this file's kernels with `tilewright run --profile`."
         )
-    path = output_path(args.output, ".html", args.model, *input_paths(args), args.tuning_records)
+    path = result_path(args, args.output, ".html", *input_paths(args))
     device, given = parse_target(args.target, args.threads), given_inputs(args)
-    findings = examine(args.model, device, options_of(args), given, lambda text: print(text, file=sys.stderr))
+    findings = examine(
+        onnx_model(args), device, options_of(args), given, lambda text: print(text, file=sys.stderr)
+    )
     if findings.not_run_because:
         print(f"warning: the page has no times, because {findings.not_run_because}", file=sys.stderr)
     # A page gets passed around, so it names files without their folders.

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.cli.arrays import given_inputs, input_paths, write_outputs
-from tilewright.cli.files import is_compiled, output_path
+from tilewright.cli.files import is_compiled, onnx_model, result_path
 from tilewright.cli.filling import complete_feeds
 from tilewright.cli.flags import is_remote
 from tilewright.cli.printing import print_json, tensors_json
@@ -32,9 +32,7 @@ _DEFAULT_REPEATS = 10
 
 def execute(args: argparse.Namespace) -> None:
     suffix = ".npy" if (args.outputs or "").lower().endswith(".npy") else ".npz"
-    path = args.outputs and output_path(
-        args.outputs, suffix, args.model, *input_paths(args), args.tuning_records
-    )
+    path = args.outputs and result_path(args, args.outputs, suffix, *input_paths(args))
     feeds = given_inputs(args)
     with (_on_a_worker if is_remote(args) else _here)(args, feeds) as (model, timer, where):
         _run(model, timer, where, args, feeds, path)
@@ -127,7 +125,7 @@ def _compile(args: argparse.Namespace, target: "Target", feeds: Feeds) -> Progra
     while True:
         try:
             options = replace(options_of(args), input_shapes=shapes, input_values=values)
-            program = compile_program(args.model, device, options)
+            program = compile_program(onnx_model(args), device, options)
             args.input_shapes = {name: x for name, x in shapes.items() if name not in values}
             return program
         except OpenInputsError as needed:

@@ -3,16 +3,15 @@
 import argparse
 import json
 import os
-import shlex
 import sys
 
 from tilewright import driver
 from tilewright.cli.compile import device_of
-from tilewright.cli.files import output_path
+from tilewright.cli.files import onnx_model, result_path
 from tilewright.cli.options import options_of
-from tilewright.cli.printing import print_json
+from tilewright.cli.printing import print_json, shell_word
 from tilewright.cli.records import tasks_json
-from tilewright.errors import InputError, printable
+from tilewright.errors import InputError
 from tilewright.tuning.records import read_records
 
 
@@ -22,10 +21,10 @@ def execute(args: argparse.Namespace) -> None:
             raise InputError("--tasks list has no JSON form. Leave out --json.")
         print(*driver.list_tasks(args.model, device_of(args), options_of(args)), sep="\n")
         return
-    records = output_path(args.output, ".jsonl", args.model)
+    records = result_path(args, args.output, ".jsonl")
     try:
         driver.tune(
-            args.model,
+            onnx_model(args),
             records=records,
             target=args.target,
             seconds=args.time,
@@ -50,7 +49,7 @@ def execute(args: argparse.Namespace) -> None:
         found = read_records(records) if os.path.exists(records) else []
         print_json({"records": records, "next": command, "tasks": tasks_json(found)})
     else:
-        print(f"The records are in {records}. Next:\n  {printable(shlex.join(command))}")
+        print(f"The records are in {records}. Next:\n  {' '.join(map(shell_word, command))}")
 
 
 def _compile_command(args: argparse.Namespace, records: str) -> list[str]:
