@@ -48,7 +48,7 @@ def result_path(args: argparse.Namespace, given: str | None, suffix: str, *input
     keys = Path(args.certificates).glob("*.pem") if getattr(args, "certificates", None) else ()
     named = sources_at(args.model, getattr(args, "tuning_records", None), *inputs, *keys)
     path = output_path(given or Path(args.model).stem + suffix, suffix, named)
-    if not is_tw_file(args.model):
+    if os.path.exists(path) and not is_tw_file(args.model):
         check_not_a_source(path, onnx_model(args).files, _ADVICE)
     return path
 

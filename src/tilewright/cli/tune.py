@@ -7,7 +7,7 @@ import sys
 
 from tilewright import driver
 from tilewright.cli.compile import device_of
-from tilewright.cli.files import onnx_model, result_path
+from tilewright.cli.files import result_path
 from tilewright.cli.options import options_of
 from tilewright.cli.printing import print_json, shell_word
 from tilewright.cli.records import tasks_json
@@ -24,7 +24,7 @@ def execute(args: argparse.Namespace) -> None:
     records = result_path(args, args.output, ".jsonl")
     try:
         driver.tune(
-            onnx_model(args),
+            getattr(args, "opened", args.model),  # if it is not open yet, the cluster's flags come first
             records=records,
             target=args.target,
             seconds=args.time,
