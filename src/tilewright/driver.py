@@ -290,7 +290,7 @@ def _partition(model: Source, device: Device, options: Options) -> Partition:
     opened = open_model(model)
     graph = import_model(opened.proto, options.input_shapes, options.input_values)
     opened.check_whole()
-    return partition(on_integer_kernels(graph, device), options.winograd, gpu, half=precision == "float16")
+    return partition(on_integer_kernels(graph, device), gpu, half=precision == "float16")
 
 
 def _warn_untuned(path: Path, records: ByTask, device: Device) -> None:

@@ -8,6 +8,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -18,7 +19,7 @@ from tilewright.ir.evaluate import keeps_identity
 from tilewright.ir.expr import FLOATS, HALVES, Hole, Op, cast, op
 from tilewright.ir.index import Index, Size, Var, size
 from tilewright.ir.node import Expr
-from tilewright.ir.stage import Reducer, Reduction, Stage, Tensor, loads_in
+from tilewright.ir.stage import Reducer, Reduction, Stage, Tensor, is_products, loads_in
 from tilewright.ir.term import Operand, Term, apply, checked_dtype, stray_read, unify
 
 __all__ = [
@@ -133,6 +134,13 @@ def compute_many(
     return outputs
 
 
+def only_where(tensor: Tensor, condition: Callable[..., Term]) -> Tensor:
+    """Let a computed tensor be skipped where `condition(*indices)` is false. Its readers select it away."""
+    assert tensor.stage
+    tensor.stage = replace(tensor.stage, needed=condition(*map(Term, tensor.stage.axes)).expr)
+    return tensor
+
+
 def reduce(
     merge: Callable[[Sequence[Term], Sequence[Term]], Sequence[Operand]],
     identity: Sequence[float],
@@ -178,7 +186,7 @@ def reduce(
             "A schedule may use it any number of times, so add a starting value after the reduction."
         )
     totals = tuple(_Total(f"total{i or ''}", expr.dtype) for i, expr in enumerate(exprs))
-    reduction = Reduction(reducer, tuple(axes), exprs, totals)
+    reduction = Reduction(reducer, tuple(axes), exprs, totals, reducer.is_sum and is_products(exprs[0]))
     for total in totals:
         total.reduction = reduction
     return tuple(Term(total, stray_read(terms)) for total in totals)

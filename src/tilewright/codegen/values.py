@@ -1,5 +1,6 @@
 """Expressions and memory accesses as LLVM values. What depends on a vector loop's variable is a vector."""
 
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from functools import reduce
 
@@ -21,6 +22,23 @@ def stored_type(dtype: str) -> str:
     return "uint8" if dtype == "bool" else dtype
 
 
+def _soonest_first(roots: Sequence[Expr]) -> list[Op]:
+    """Each operation as soon as its loads are in, so that values which share them do not hold them all."""
+    loads, ready = itertools.count(1), dict[Expr, int]()
+
+    def visit(expr: Expr) -> int:
+        if expr not in ready:
+            if isinstance(expr, Op):
+                ready[expr] = max(map(visit, expr.args))
+            else:
+                ready[expr] = next(loads) if isinstance(expr, Access) else 0
+        return ready[expr]
+
+    for root in roots:
+        visit(root)
+    return sorted((expr for expr in ready if isinstance(expr, Op)), key=ready.__getitem__)
+
+
 class Values:
     """Accesses have one index here, the offset in elements."""
 
@@ -37,6 +55,9 @@ class Values:
     def of(self, exprs: Sequence[Expr]) -> list[Value]:
         """The values of one statement's expressions."""
         self._memo = {}
+        if len(exprs) > 1:
+            for expr in _soonest_first(exprs):
+                self._value(expr)
         return [self._value(expr) for expr in exprs]
 
     def forget_loads(self) -> None:
@@ -53,7 +74,7 @@ class Values:
         if not (mask.lanes or pointer.lanes):
             b.branch(mask, lambda: b.do(f"store {value}, {pointer}, align {align}"))
             return
-        mask = b.splat(mask, value.lanes)
+        value, pointer, mask = self._whole(value, pointer, b.splat(mask, value.lanes))
         name = self._masked("scatter" if pointer.lanes else "store", value, pointer)
         b.declare("void", name, value.type, pointer.type, "i32", mask.type)
         b.do(f"call void @{name}({value}, {pointer}, i32 {align}, {mask})")
@@ -140,9 +161,12 @@ class Values:
             return self._load_lanes(element, lanes)
         pointer, mask = self.address(element, lanes), self._value(element.predicate)
         if mask.lanes and not lanes:
+            (mask,) = self._whole(mask)
             mask = b.call(f"llvm.vector.reduce.or.{type_suffix('bool', mask.lanes)}", "bool", 0, mask)
+        loaded = lanes
         if pointer.lanes or mask.lanes:
-            mask, zeros = b.splat(mask, lanes), Value("zeroinitializer", dtype, lanes)
+            pointer, mask = self._whole(pointer, b.splat(mask, lanes))
+            zeros = Value("zeroinitializer", dtype, loaded := mask.lanes)
             name = self._masked("gather" if pointer.lanes else "load", zeros, pointer)
             b.declare(zeros.type, name, pointer.type, "i32", mask.type, zeros.type)
             text = f"call {zeros.type} @{name}({pointer}, i32 {align}, {mask}, {zeros})"
@@ -153,7 +177,9 @@ class Values:
                 b.module.declarations[f"{name} = private constant {data}, align 64"] = None
                 pointer = operate(b, "select", mask, pointer, Value(name, "ptr"))
             text = f"load {type_name(dtype, lanes)}, {pointer}, align {align}"
-        value = b.read(text, dtype, lanes, self._written.get(element.array, self._forgotten))
+        value = b.resize(
+            b.read(text, dtype, loaded, self._written.get(element.array, self._forgotten)), lanes
+        )
         return convert(b, value, "bool") if element.dtype == "bool" else value
 
     def _word(self, parts: Sequence[Expr]) -> Value:
@@ -187,6 +213,14 @@ class Values:
             one = self._value(substitute(element, {self.lane: index(lane)}))
             result = self.b.pure(f"insertelement {result}, {one}, i64 {lane}", one.dtype, lanes, result, one)
         return result
+
+    def _whole(self, *operands: Value) -> list[Value]:
+        """A masked access's operands, with a power of two of lanes. The extra ones are masked off.
+
+        LLVM widens plain instructions of any width, but it can abort on a masked access that it must both
+        widen and split.
+        """
+        return [self.b.resize(x, 1 << (x.lanes - 1).bit_length()) for x in operands]
 
     @staticmethod
     def _masked(action: str, value: Value, pointer: Value) -> str:

@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from tilewright.errors import ExpressionError
 from tilewright.ir.expr import (
+    FLOATS,
     HALVES,
     INTEGERS,
+    TRUE,
     Array,
     Const,
     Hole,
@@ -112,12 +114,42 @@ class Reducer:
 
 @dataclass(frozen=True, eq=False)
 class Reduction:
-    """`terms` merged over `axes`. The stage's values see the result through the holes `totals`."""
+    """`terms` merged over `axes`, in any order. The stage's values see the result through the holes `totals`.
+
+    A `fused` sum adds products that were written as its own term, so it need not round them. Any other
+    product, such as one that was inlined into it, may have other readers, and they must all agree.
+    """
 
     reducer: Reducer
     axes: tuple[Var, ...]
     terms: tuple[Expr, ...]
     totals: tuple[Hole, ...]
+    fused: bool = False
+
+    def added_to(self, sums: Sequence[Expr], terms: Sequence[Expr]) -> tuple[Expr, ...]:
+        """One step, given what `self.terms` are at that step."""
+        return (_multiply_add(terms[0], sums[0]),) if self.fused else self.reducer.merge(sums, terms)
+
+
+def is_products(term: Expr) -> bool:
+    """Whether a term is a product of floats, or a sum of such products, any of which may be left out."""
+    match term:
+        case Op(name="add", args=(a, b)):
+            return is_products(a) and is_products(b)
+        case Op(name="select", args=(_, a, Const(value=0))):
+            return is_products(a)
+    return isinstance(term, Op) and term.name == "mul" and term.dtype in FLOATS
+
+
+def _multiply_add(term: Expr, total: Expr) -> Expr:
+    match term:
+        case Op(name="mul", args=(a, b)):
+            return op("fma", a, b, total)
+        case Op(name="add", args=(a, b)):
+            return _multiply_add(b, _multiply_add(a, total))
+        case Op(name="select", args=(counts, a, Const(value=0))):
+            return op("select", counts, _multiply_add(a, total), total)
+    return op("add", total, term)
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +176,7 @@ class Stage:
     """Defines each of `outputs`, at the point `axes`, as the matching one of `values`.
 
     A `procedure` then runs over the whole result, as a sort, a scan or a scatter does.
+    Nobody uses the values at a point where `needed` is false, so they may be left out.
     """
 
     outputs: tuple[Tensor, ...]
@@ -151,6 +184,11 @@ class Stage:
     values: tuple[Expr, ...]
     reduction: Reduction | None = None
     procedure: Procedure | None = None
+    needed: Expr = TRUE
+
+    @property
+    def is_conditional(self) -> bool:
+        return self.needed is not TRUE
 
     @property
     def reduce_axes(self) -> tuple[Var, ...]:
@@ -162,7 +200,7 @@ class Stage:
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return (*self.formulas, *self.procedure.exprs) if self.procedure else self.formulas
+        return (*self.formulas, *(self.procedure.exprs if self.procedure else ()), self.needed)
 
     @cached_property
     def loads(self) -> tuple[Load, ...]:
@@ -178,7 +216,8 @@ class Stage:
         """The stage with each of its expressions changed."""
         reduction = self.reduction and replace(self.reduction, terms=tuple(map(change, self.reduction.terms)))
         steps = self.procedure and replace(self.procedure, body=map_expressions(self.procedure.body, change))
-        return replace(self, values=tuple(map(change, self.values)), reduction=reduction, procedure=steps)
+        values, needed = tuple(map(change, self.values)), change(self.needed)
+        return replace(self, values=values, reduction=reduction, procedure=steps, needed=needed)
 
     def inlining(self, producer: Stage) -> Stage:
         """The stage with the producer's definition in place of each load from it.

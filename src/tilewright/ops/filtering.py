@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
-from tilewright.ir.term import Term
+from tilewright.ir.term import Term, fma
 
 Matrix: TypeAlias = list[list[Fraction]]
 
@@ -35,6 +35,14 @@ class Filtering(NamedTuple):
     @property
     def taps(self) -> int:
         return len(self.g[0])
+
+    @property
+    def error_gain(self) -> float:
+        """How many times the direct form's rounding error the worst output has, on random numbers."""
+        sizes = [math.hypot(*g) * math.hypot(*b) for g, b in zip(self.g, self.b_t)]
+        return max(math.hypot(*(a * n for a, n in zip(row, sizes))) for row in self.a_t) / math.sqrt(
+            self.taps
+        )
 
 
 @functools.cache
@@ -124,5 +132,8 @@ def _combine(terms: Sequence[tuple[Fraction, Term]]) -> Term:
     number = float if "float" in x.dtype else int
     result = x * number(weight)
     for weight, x in rest:
-        result = result + x * number(weight) if weight > 0 else result - x * number(-weight)
+        if number is float and abs(weight) != 1:
+            result = fma(x, float(weight), result)
+        else:
+            result = result + x * number(weight) if weight > 0 else result - x * number(-weight)
     return result
