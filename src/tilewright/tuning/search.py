@@ -13,6 +13,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.fork import delaying_forks
 from tilewright.ir.choose import Choices
 from tilewright.spaces import Candidate
 
@@ -76,10 +77,9 @@ class Search:
         self._catch_up(candidates)
         known = np.array([places[key] for _, key in timed])
         errors, alike = np.array([t for t, _ in timed]) - self._prior[known], self._covariance(known)
-        inverse, surprises = (
-            np.linalg.inv(alike[known] + _NOISE**2 * np.eye(len(known))),
-            errors - errors.mean(),
-        )
+        with delaying_forks():  # BLAS uses threads from a hundred rows or so
+            inverse = np.linalg.inv(alike[known] + _NOISE**2 * np.eye(len(known)))
+        surprises = errors - errors.mean()
         # Not BLAS for the large product: its threads would spin on through the next measurement.
         weights = np.einsum("ck,kl->cl", alike, inverse)
         mean = self._prior + errors.mean() + (weights * surprises).sum(1)
