@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright import ops
+from tilewright.fork import delaying_forks
 from tilewright.graph.graph import Node, Value
 from tilewright.graph.pairing import FEWEST_TERMS, paired_units, whole_runs
 from tilewright.graph.structure import Units, units_of
@@ -155,11 +156,13 @@ class _Balanced(NamedTuple):
             runs[:, :, t : t + PAIRS].reshape(len(runs), -1, runs.shape[3]).astype(np.float64)
             for t in (0, PAIRS)
         )
+        with delaying_forks():
+            crossed = b0.swapaxes(1, 2) @ b1
         return _Balanced(
             Value.of(scaled.reshape(padded.shape)),
             units.outputs,
             Value.of(signed, "units"),
-            b0.swapaxes(1, 2) @ b1,
+            crossed,
         )
 
     def transformed(self, tile: int, strides: Pair) -> tuple[list[Value], list[Node]]:
