@@ -38,6 +38,19 @@ def test_bytes_may_differ_only_as_rare_ties_can_make_them(roundings, count, step
     assert Reference().accepts(kernel, {}, inputs, [got]) == is_accepted
 
 
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e8m0fnu", "float4_e2m1fn", "int4"])
+@pytest.mark.parametrize(
+    ("count", "steps", "is_accepted"), [(0, 0, True), (2, 1, True), (1, 2, False), (9, 1, False)]
+)
+def test_so_may_the_types_that_are_only_stored(dtype, count, steps, is_accepted):
+    x = te.placeholder((200,))
+    kernel = Kernel.of([x, te.compute(x.shape, lambda i: x[i].astype(dtype))])
+    inputs = {x: np.float32([1] * 199 + [np.nan])}
+    got = evaluate(kernel.outputs, inputs)[0].copy()
+    got.view(np.uint8)[:count] += steps
+    assert Reference().accepts(kernel, {}, inputs, [got]) == is_accepted
+
+
 def test_an_answer_is_remembered_only_for_its_own_inputs():
     x, reference = te.placeholder((4,)), Reference()
     kernel = Kernel.of([x, te.compute((4,), lambda i: x[i] * 2)])

@@ -9,7 +9,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tilewright.ir.evaluate import evaluate
-from tilewright.ir.expr import FLOATS, Const, Op
+from tilewright.ir.expr import FLOATS, TINY, Const, Op
 from tilewright.ir.index import Var, resolve
 from tilewright.ir.node import Expr, walk
 from tilewright.ir.printer import describe_kernel
@@ -106,13 +106,21 @@ def _rounded_alike(got: NDArray[Any], want: NDArray[Any], roundings: int) -> boo
 
     Only where the result is rounded again, as after a residual sum, can that step be scaled up.
     """
-    if want.dtype.name not in ("uint8", "int8", "uint16", "int16"):
+    if want.dtype.name not in ("uint8", "int8", "uint16", "int16", *TINY):
         return False
-    gaps = np.abs(got.astype(np.int32) - want)
+    gaps = np.abs(_steps(got) - _steps(want))
     # A float32 is out by a few parts in 2**24 of the largest value, which is this share of a step.
     near_a_tie = 4 * 2**-24 * 256**want.itemsize * roundings
     most = 2 + 2 * near_a_tie * gaps.size
     return bool(gaps.max(initial=0) <= (1 if roundings == 1 else 4) and np.count_nonzero(gaps) <= most)
+
+
+def _steps(values: NDArray[Any]) -> NDArray[Any]:
+    """Each value's place among all those of its type."""
+    if values.dtype.name not in TINY:
+        return values.astype(np.int32)
+    levels = np.unique(np.arange(256, dtype=np.uint8).view(values.dtype).astype(np.float32))
+    return np.searchsorted(levels, values.astype(np.float32))
 
 
 def _largest(values: NDArray[Any]) -> float:
@@ -122,4 +130,5 @@ def _largest(values: NDArray[Any]) -> float:
 def _random(rng: np.random.Generator, shape: list[int], dtype: str) -> Any:
     if dtype in FLOATS:
         return np.asarray(rng.random(shape, np.float32) - np.float32(0.5), dtype)
-    return rng.integers(0, 2 if dtype == "bool" else 8, shape).astype(dtype)
+    least = 1 if dtype == "float8_e8m0fnu" else 0  # it has no zero, and a NaN would hide every sum
+    return rng.integers(least, 2 if dtype == "bool" else 8, shape).astype(dtype)
