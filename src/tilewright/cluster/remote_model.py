@@ -56,7 +56,7 @@ class RemoteModel(Model):
         try:
             answer = measure(job) or measure(replace(job, program=self._program))
         except TrialFailure as failure:
-            raise Error(f"the model failed on the worker ({failure}). See the worker's output.") from None
+            raise Error(f"the model failed on the worker ({failure}).") from None
         if isinstance(answer, str):
             raise InputError(answer)
         outputs, times = answer
