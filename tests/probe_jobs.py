@@ -6,6 +6,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 
 @dataclass(frozen=True)
 class Nap:
@@ -25,6 +27,14 @@ class Crash:
 
     def perform(self, ordinal):
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+@dataclass(frozen=True)
+class Mistake:
+    patience: float = 120
+
+    def perform(self, ordinal):
+        np.dtype("posit8")
 
 
 @dataclass(frozen=True)

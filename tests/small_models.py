@@ -1,6 +1,7 @@
 """Whole models that compile in a moment, and the measure by which a whole model is right."""
 
 import numpy as np
+from onnx import TensorProto
 from onnx_builder import Builder, randn, run_onnxruntime
 
 TOLERANCE = 2e-4  # of each output's largest value
@@ -21,6 +22,22 @@ def convolution(channels=16, size=12):
     b = Builder()
     x, weights = b.input(randn(1, channels, size, size), "image"), randn(channels, channels, 3, 3)
     return b.model(b.node("Relu", b.node("Conv", x, weights, pads=[1] * 4))), b.feeds
+
+
+def stored_in(dtype):
+    """A model of one task whose residual and result are stored in this type."""
+    b = Builder(opset=25)
+    residual = b.input(np.ones((8, 24), dtype))
+    y = b.node("MatMul", b.input(randn(8, 16)), randn(16, 24))
+    y = b.node("Add", y, b.node("Cast", residual, to=TensorProto.FLOAT))
+    return b.model(b.node("CastLike", y, residual))
+
+
+def bfloat16_weights():
+    """(model, feeds) in float32, with weights that the compiler keeps in bfloat16."""
+    b = Builder()
+    weights = randn(128, 128).astype("bfloat16").astype("float32")
+    return b.model(b.node("MatMul", b.input(randn(1, 128)), weights)), b.feeds
 
 
 def embedding():

@@ -17,8 +17,16 @@ import psutil
 import pytest
 from host_targets import FOREIGN
 from onnx_builder import Builder, randn, run_onnxruntime
-from probe_jobs import Crash, Nap
-from small_models import assert_close, assert_right, classifier, convolution, embedding, running_sums
+from probe_jobs import Crash, Mistake, Nap
+from small_models import (
+    assert_close,
+    assert_right,
+    bfloat16_weights,
+    classifier,
+    convolution,
+    embedding,
+    running_sums,
+)
 
 import tilewright as tw
 from tilewright.cli import main
@@ -142,6 +150,16 @@ def test_a_crash_or_a_hang_costs_its_job_and_no_worker(cluster):
         assert {rig.measure(Nap())[2] for _ in range(2)} == {
             process.pid for process in cluster.processes[1:3]
         }
+
+
+def test_a_worker_tunes_bfloat16_weights_and_tells_a_jobs_own_error(cluster, tmp_path):
+    with closing(connect(**cluster.where)) as rig:
+        for _ in range(rig.slots):  # each worker then starts a process that has seen no model
+            with pytest.raises(TrialFailure, match=r"^error: TypeError .*'posit8' not understood$"):
+                rig.measure(Mistake())
+    tw.tune(bfloat16_weights()[0], records=tmp_path / "r", trials=1, quiet=True, **cluster.where)
+    (record,) = read_records(tmp_path / "r")
+    assert "const bfloat16" in record.task and record.checked
 
 
 def test_a_large_job_travels_in_pieces(cluster, monkeypatch):

@@ -9,8 +9,10 @@ import sys
 import threading
 import time
 from contextlib import closing
+from functools import partial
 
 import pytest
+from probe_jobs import Mistake
 from small_models import assert_right, classifier, convolution
 
 import tilewright as tw
@@ -19,9 +21,9 @@ from tilewright.driver import Options, lower_source
 from tilewright.runtime import ENTRY
 from tilewright.target import parse_target
 from tilewright.tuning import builder, heats
-from tilewright.tuning.child import Child
+from tilewright.tuning.child import Child, TrialFailure
 from tilewright.tuning.jobs import Race
-from tilewright.tuning.records import read_records
+from tilewright.tuning.records import append_records, read_records
 from tilewright.tuning.rig import LocalRig
 
 MODEL, FEEDS = convolution(16, 6)
@@ -94,7 +96,8 @@ def test_a_bad_challenger_costs_one_trial_and_never_wins(path, monkeypatch, caps
     (bad,) = (record for record in trials if record.failure)
     assert len(trials) == 4 and bad.failure.startswith(kind) and not bad.checked and not bad.seconds
     assert all(record.choices != bad.choices for record in read_records(path) if record.checked)
-    assert f"4 trials (failed: 1 {kind})" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert f"4 trials (failed: 1 {kind})" in said and said.count(f"1 failed ({bad.failure})") == 1
     assert_right(tw.compile(MODEL, records=path, threads=1), MODEL, FEEDS)
 
 
@@ -134,6 +137,47 @@ def test_it_is_an_error_if_every_trial_fails(path, monkeypatch):
     sabotage(monkeypatch, "wrong answer", [0, 1])
     with pytest.raises(tw.TuningError, match=r"every trial failed \(wrong answer\)"):
         tune(path, 2)
+
+
+def test_an_error_while_measuring_is_told_once_and_its_trials_are_tried_again(path, monkeypatch, capfd):
+    real, model = LocalRig.measure, classifier()[0]
+    with monkeypatch.context() as patch, pytest.raises(tw.TuningError) as caught:
+        patch.setattr(LocalRig, "measure", lambda rig, job: real(rig, Mistake()))
+        tune(path, 2, model, quiet=False)
+    said = "".join([*capfd.readouterr(), str(caught.value)])
+    assert said.count("TypeError at probe_jobs.py") == said.count("'posit8' not understood") == 1
+    assert "2 trials (failed: 2 error)" in said and "signal" not in said and "Traceback" not in said
+    first, _, again = tune(path, 1, model)
+    assert (again.task, again.choices, again.checked) == (first.task, first.choices, True)
+
+
+def test_a_default_that_was_killed_in_an_earlier_run_is_tried_again(path):
+    (good,) = tune(path, 1)
+    path.unlink()
+    killed = "crash: the process ended with signal 9 (Killed)"
+    append_records(path, [dataclasses.replace(good, seconds=None, checked=False, failure=killed)])
+    assert tune(path, 1)[-1].choices == good.choices
+
+
+@pytest.mark.parametrize(
+    ("code", "said"),
+    [
+        ("os.write(2, b'LLVM ERROR: one\\ntwo'); os.abort()", r"signal 6 .* printing 'LLVM ERROR: one'$"),
+        ("os.closerange(3, 99); time.sleep(0.2); os._exit(7)", "ended with status 7$"),
+    ],
+    ids=["last words", "slow to end"],
+)
+def test_a_crash_is_told_as_the_process_itself_ended(capfd, code, said):
+    with closing(Child("os")) as child:
+        child.ask(partial(os.write, 2, b"of an earlier trial"), 60)
+        with pytest.raises(TrialFailure, match=f"^crash: .*{said}"):
+            child.ask(partial(exec, f"import os, time; {code}"), 60)
+    assert not capfd.readouterr().err
+
+
+def test_a_process_that_cannot_start_gives_its_error():
+    with closing(Child("not_there")) as child, pytest.raises(tw.TuningError, match="named 'not_there'"):
+        child.wait_until_ready()
 
 
 def test_killing_the_measuring_process_in_a_race_loses_no_trial(path, monkeypatch):
@@ -188,7 +232,7 @@ def test_closing_a_rig_ends_a_hung_kernel_at_once():
     with closing(LocalRig(parse_target("cpu", 1))) as rig:
         rig.measure(Race([program], [[False]], 0, 0))
         threading.Timer(0.2, rig.close).start()
-        with pytest.raises(heats.TrialFailure, match="crash"):
+        with pytest.raises(tw.TuningError, match="stopped"):  # and not a crash, since the signal was ours
             rig.measure(Race([spoilt(program, "hang")], [[False]], 0, 0))
         with pytest.raises(tw.TuningError, match="stopped"):
             rig.measure(Race([program], [[False]], 0, 0))

@@ -1,16 +1,21 @@
 """`tw.tune`, seen through the records that it writes and the models that they give."""
 
 import json
+from contextlib import closing
 
 import numpy as np
 import pytest
 from host_targets import FOREIGN
 from onnx_builder import Builder, one_node, randn
-from small_models import assert_right, classifier, convolution, embedding
+from small_models import assert_right, bfloat16_weights, classifier, convolution, embedding, stored_in
 
 import tilewright as tw
-from tilewright.driver import Options, list_tasks, lower_source
+from tilewright.driver import Options, _tasks, list_tasks, lower_source
+from tilewright.ir.expr import HALVES, TINY
 from tilewright.target import parse_target
+from tilewright.tuning.builder import Builder as KernelBuilder
+from tilewright.tuning.heats import Referee
+from tilewright.tuning.rig import LocalRig
 
 MODEL, FEEDS = convolution(16, 6)
 
@@ -91,6 +96,24 @@ def test_a_quantised_model_passes_its_checks(path):
 def test_other_types_are_tuned_too(path, dtype):
     model, _ = one_node("MatMul", randn(5, 7).astype(dtype), randn(7, 19).astype(dtype))
     assert tune(path, 1, model)[0]["checked"]
+
+
+def test_weights_that_are_kept_in_bfloat16_are_tuned(path):
+    model, feeds = bfloat16_weights()
+    first, second = tune(path, 2, model)
+    assert "const bfloat16" in first["task"] and first["checked"] and second["seconds"]
+    assert_right(tw.compile(model, records=path, threads=1), model, feeds)
+
+
+def test_every_stored_type_is_timed_and_checked():
+    cpu, failures = parse_target("cpu", 1), {}
+    with closing(LocalRig(cpu)) as rig, closing(KernelBuilder(cpu)) as builder:
+        for dtype in (*TINY, *HALVES):
+            (task,) = _tasks(stored_in(dtype), cpu, Options())[1]
+            (built,) = builder.build(task, [task.candidates[0].choices])
+            assert built.program.outputs[0].dtype == dtype
+            failures[dtype] = Referee(rig).heat(task, None, [built])[0].failure
+    assert failures == dict.fromkeys((*TINY, *HALVES))
 
 
 def test_a_model_with_nothing_to_tune_says_so_and_leaves_a_usable_file(path):

@@ -5,11 +5,13 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
+import traceback
 from collections.abc import Callable
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tilewright.errors import Error, TuningError
 from tilewright.runtime.gpu import FaultError
@@ -17,21 +19,30 @@ from tilewright.runtime.gpu import FaultError
 T = TypeVar("T")
 
 _STARTUP = 120.0  # seconds for the interpreter and its imports, which are not a candidate's doing
+_DYING = 10.0  # seconds from the end of its connection to the end of a process
+_MOST_QUOTED, _MOST_READ = 400, 1 << 16  # of an error's text, and of what a process printed
 # BLAS's threads would spin on the cores that are being timed.
 _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"), "1")
 
 
 class TrialFailure(Exception):
-    """A candidate crashed, hung, was refused or gave a wrong answer. Its text starts with which."""
+    """A candidate crashed, hung, was refused, gave a wrong answer or met an error. Its text starts so."""
 
 
-def failure_of(error: Error) -> TrialFailure:
-    kind = "fault" if isinstance(error, FaultError) else "refused"
-    return TrialFailure(f"{kind}: {' '.join(line.strip() for line in str(error).splitlines()[:2])}")
+def failure_of(error: Exception) -> TrialFailure:
+    text = " ".join(line.strip() for line in str(error).splitlines()[:2])
+    if isinstance(error, Error):
+        return TrialFailure(f"{'fault' if isinstance(error, FaultError) else 'refused'}: {text}")
+    *_, frame = traceback.extract_tb(error.__traceback__)
+    where = f"{os.path.basename(frame.filename)}:{frame.lineno}"
+    return TrialFailure(f"error: {type(error).__name__} at {where}: {text[:_MOST_QUOTED]}".removesuffix(": "))
 
 
 class Child:
-    """Starts at once, and again when it is needed after it has died. It never outlives this process."""
+    """Starts at once, and again when it is needed after it has died. It never outlives this process.
+
+    What it prints is not shown, since every trial may print the same. If it dies, the failure quotes that.
+    """
 
     def __init__(self, module: str) -> None:
         """The child imports `module` while we do other things."""
@@ -45,17 +56,18 @@ class Child:
     def ask(self, request: Callable[[], T], patience: float) -> T:
         with self._lock:
             self._ready()
+            self._printed.truncate(self._printed.seek(0))  # the child shares our place in it
             with contextlib.suppress(EOFError, OSError):
                 self._connection.send(request)
                 if not self._connection.poll(patience):
                     self._stop()
                     raise TrialFailure(f"hang: no answer in {patience:.0f} s")
                 answer: T = self._connection.recv()
-                if isinstance(answer, Error):
+                if isinstance(answer, TrialFailure):
                     self._stop()  # after a fault, a GPU's driver refuses everything that the process asks
-                    raise failure_of(answer)
+                    raise answer
                 return answer
-            raise TrialFailure(f"crash: the process ended with {self._stop()}")
+            raise TrialFailure(f"crash: the process {self._ending()}")
 
     def close(self) -> None:
         """Safe while another thread waits for an answer."""
@@ -66,10 +78,12 @@ class Child:
 
     def _start(self) -> None:
         self._connection, theirs = Pipe()
+        self._printed = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  # `_stop` closes it
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), self._module],
+                [sys.executable, "-P", "-c", _SERVE, str(theirs.fileno()), self._module],
                 stdin=subprocess.PIPE,
+                stderr=self._printed,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
                 process_group=0,  # out of Ctrl-C's reach: the tuner decides what that means
@@ -78,8 +92,7 @@ class Child:
 
     def _ready(self) -> None:
         for _ in range(2):  # something outside may have killed it
-            if self._closed:
-                raise TuningError("tuning has stopped.")
+            self._check_open()
             if self._process.poll() is not None:
                 self._stop()
                 self._start()
@@ -87,38 +100,57 @@ class Child:
                 self._greeted = self._greeted or (self._connection.poll(_STARTUP) and self._connection.recv())
             if self._greeted:
                 return
-            ending = self._stop()
-        raise TuningError(f"cannot start a process with {sys.executable}: it ended with {ending}.")
+            ending = self._ending()
+        raise TuningError(f"cannot start a process with {sys.executable}: it {ending}.")
 
-    def _stop(self) -> str:
+    def _check_open(self) -> None:
+        if self._closed:
+            raise TuningError("tuning has stopped.")
+
+    def _ending(self) -> str:
+        """How a process that stopped answering ended by itself. A signal of ours is never the cause."""
+        try:
+            status = self._process.wait(_DYING)
+            signalled = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else ""
+            how = f"ended with {signalled or f'status {status}'}"
+        except subprocess.TimeoutExpired:
+            how = "stopped answering"
+        self._printed.seek(max(self._printed.seek(0, os.SEEK_END) - _MOST_READ, 0))
+        printed = self._printed.read().decode(errors="replace").strip()
+        self._stop()
+        self._check_open()
+        if not printed:
+            return how
+        # Python ends with the cause, and LLVM starts with it.
+        cause = printed.splitlines()[-1 if "Traceback (most recent call last)" in printed else 0]
+        return f"{how} after printing {cause[:_MOST_QUOTED]!r}"
+
+    def _stop(self) -> None:
         self._process.kill()
-        status = self._process.wait()
-        for pipe in (self._connection, self._process.stdin):
+        self._process.wait()
+        for pipe in (self._connection, self._process.stdin, self._printed):
             if pipe:
                 pipe.close()
-        return f"status {status}" if status >= 0 else f"signal {-status} ({signal.strsignal(-status)})"
 
 
-def _serve(connection: Connection) -> None:
-    def answer(request: Callable[[], Any]) -> Any:
-        try:
-            return request()
-        except Error as error:
-            return error
+# Not `python -m`, which would make its TrialFailure another class than ours.
+_SERVE = f"import sys; from {__name__} import serve; serve(int(sys.argv[1]), sys.argv[2])"
 
-    with contextlib.suppress(EOFError, ConnectionError):
+
+def serve(descriptor: int, module: str) -> None:
+    """The child's side."""
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    __import__(module)
+    with contextlib.suppress(ConnectionError), Connection(descriptor) as connection:
         connection.send(True)
         while True:
-            connection.send(answer(connection.recv()))
+            try:
+                connection.send(connection.recv()())
+            except Exception as error:  # if the connection itself has gone, this raises too
+                connection.send(failure_of(error))
 
 
 def _end_with_parent() -> None:
     """Standard input closes however the parent ends. Kernels run without the GIL, so even a hung one ends."""
     os.read(0, 1)
     os._exit(0)
-
-
-if __name__ == "__main__":
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    __import__(sys.argv[2])
-    _serve(Connection(int(sys.argv[1])))

@@ -1,6 +1,7 @@
 """How far one task has come, and what more trials of it promise."""
 
 import math
+import re
 from collections import Counter
 from random import Random
 
@@ -16,6 +17,8 @@ HEAT = 4  # candidates that are built and raced together
 _NEW_POINTS = (16, 200)  # bred after each heat, and before a space is taken to be exhausted
 _GPU_UNCERTAINTY = 0.3  # one estimate serves every vendor's devices
 _MOST_FAILURES = 5  # in one run, before a task with no good trial is left with its default
+# An error of the measuring process, or a kill, says nothing of the candidate. So a later run tries it again.
+_NOT_ITS_FAULT = re.compile(r"error: |crash: the process ended with (signal 9|status 1)\b")
 
 
 class Progress:
@@ -26,13 +29,14 @@ class Progress:
         self.trials: list[Record] = []  # earlier runs' included
         self.best: Record | None = None
         self.built: Built | None = None  # the best record's kernel
-        self.failures: Counter[str] = Counter()  # in this run, by kind
+        self.failures: Counter[str] = Counter()  # in this run, by cause
         self.losses = 0  # trials since the last win
         self.trial_seconds = self.build_seconds = 0.1
         self.queue: list[Choices] = []  # its next trials
         self.gain = 0.0  # the share of its time that a trial is expected to save
         for record in filter(task.allows, task.own(earlier)):
-            self.note(record)
+            if not _NOT_ITS_FAULT.match(record.failure or ""):
+                self.note(record)
         self.failures.clear()
         self._random = Random(len(self.trials))
         if task.is_large:  # what earlier runs bred
@@ -48,7 +52,7 @@ class Progress:
             self.search.tell(record.choices, record.seconds)
             self.losses = 0 if wins else self.losses + 1
         if record.failure:
-            self.failures[record.failure.partition(":")[0]] += 1
+            self.failures[record.failure] += 1
 
     def look_ahead(self) -> None:
         for attempts in _NEW_POINTS:

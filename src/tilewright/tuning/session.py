@@ -4,13 +4,14 @@ import math
 import os
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from tilewright.errors import InputError, TuningError
+from tilewright.errors import InputError, TuningError, printable
 from tilewright.tuning.builder import Builder
 from tilewright.tuning.finals import Finals
 from tilewright.tuning.heats import Referee
@@ -24,6 +25,7 @@ from tilewright.tuning.tuner import Tuner
 
 DEFAULT_SECONDS = 60.0
 _FINALS_SHARE = 0.45  # of the time, at most
+_MOST_CAUSES = 3  # of failure, in one message
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ def run_tuning(
         experience = Experience(record for record in records if (record.device, record.threads) == here)
         tuner = Tuner(progress, builder, Referee(rig, cold_bytes), experience, path, report)
         tuner.search(budget.trials or math.inf, deadline)
-        _report_failures(progress)
+        table.notes += _explain_failures(progress)
         elapsed = time.monotonic() - budget.start
         if not any(p.queue for p in progress):
             table.notes.append("Every promising candidate has been tried.")
@@ -116,17 +118,21 @@ def _numbers(chosen: Iterable[int] | None, count: int) -> list[int]:
     return sorted(found)
 
 
-def _report_failures(progress: Sequence[Progress]) -> None:
-    reasons = {
-        p: "; ".join(sorted({record.failure for record in p.trials if record.failure})[:3])
-        for p in progress
-        if not p.best and p.trials
-    }
-    if reasons and not any(p.best for p in progress):
-        shown = "; ".join(sorted(set(reasons.values()))[:3])
+def _explain_failures(progress: Sequence[Progress]) -> list[str]:
+    """Each cause is told once: as an error if no task has a good trial, else as a warning or in a note."""
+    lost: dict[str, list[Progress]] = {}
+    told = set[str]()
+    for p in progress:
+        if not p.best and (causes := sorted({r.failure for r in p.trials if r.failure})[:_MOST_CAUSES]):
+            lost.setdefault("; ".join(causes), []).append(p)
+            told.update(causes)
+    if lost and not any(p.best for p in progress):
+        shown = "; ".join(sorted(told)[:_MOST_CAUSES])
         raise TuningError(f"every trial failed ({shown}). It still compiles untuned.")
-    for p, why in reasons.items():
-        warnings.warn(
-            f"every trial of task {p.number}, {p.task.title}, failed ({why}). It keeps its default schedule.",
-            stacklevel=4,
-        )
+    for why, listed in lost.items():
+        named = " and of ".join(f"task {p.number}, {p.task.title}," for p in listed)
+        keeps = "It keeps" if len(listed) == 1 else "Each keeps"
+        warnings.warn(f"every trial of {named} failed ({why}). {keeps} its default schedule.", stacklevel=4)
+    counts = sum((p.failures for p in progress), Counter[str]()).most_common()
+    others = [f"{count} failed ({printable(cause)})." for cause, count in counts if cause not in told]
+    return others[:_MOST_CAUSES]

@@ -36,7 +36,8 @@ def progress_table(tasks: Sequence[Progress], quiet: bool) -> Iterator[Display]:
             (p.task.uses, p.first.seconds, x.seconds) for p in tasks if p.first and (x := p.winning_trial)
         ]
         before, after = (sum(row[0] * (row[column] or 0) for row in timed) * 1e3 for column in (1, 2))
-        kinds = sum((p.failures for p in tasks), Counter[str]()).most_common()
+        causes = (cause for p in tasks for cause in p.failures.elements())
+        kinds = Counter(cause.partition(":")[0] for cause in causes).most_common()
         failed = f" (failed: {', '.join(f'{count} {kind}' for kind, count in kinds)})" * bool(kinds)
         trials = sum(len(p.trials) for p in tasks)
         return (
