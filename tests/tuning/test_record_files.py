@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import threading
 import tracemalloc
 import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import onnx
 import pytest
@@ -39,6 +41,31 @@ for n in itertools.count():
 
 def line(**changes):
     return json.dumps({"version": 1, **vars(ONE), **changes}).encode()
+
+
+NOT_UNDERSTOOD = {
+    "torn": b"  " + line()[:40] + b" \r\n",
+    "a comment": b"# tuned on the caf\xe9's laptop\r",
+    "two on a line": line() + line(threads=1) + b"\n",
+    "indented": json.dumps(json.loads(line(features={"a": 1})), indent=0).encode() + b"\n",
+    "added in UTF-16": (line() + b"\r\n").decode().encode("utf-16-be") * 2,
+    "too long": line(task="x" * 3 * RECORD_BYTES) + b"\n",
+    "newer": NEWER + b"\n",
+    "newer, with sorted keys": b'{"a": 1, "version": 7}\n',
+    "newer and long": NEWER[:-1] + b" " * 3 * RECORD_BYTES + b"}\n",
+    "a loser with an unknown field": line(seconds=9.5, note="keep me") + b"\n",
+    "a loser of an unknown kind": line(seconds=9.5, kind="simulated") + b"\n",
+}
+SAVED_AS = {
+    "CR": lambda text: text.replace(b"\n", b"\r"),
+    "CRLF": lambda text: text.replace(b"\n", b"\r\n"),
+    "byte-order mark": lambda text: b"\xef\xbb\xbf" + text,
+    "no final newline": lambda text: text.rstrip(),
+    "whole numbers with a point": lambda text: re.sub(rb"([ \[]\d+)([,}\]])", rb"\1.0\2", text),
+    "sorted keys": lambda text: b"".join(
+        json.dumps(json.loads(x), sort_keys=True, separators=",:").encode() + b"\n" for x in text.splitlines()
+    ),
+}
 
 
 def writer(path, name, count):
@@ -88,7 +115,7 @@ def test_marks_of_other_editors_and_tools_are_accepted(path):
 def test_a_bad_line_is_skipped_by_its_number_and_the_next_record_is_whole(path, bad):
     path.write_bytes(line() + b"\n\n" + bad)
     append_records(path, [ONE])
-    with pytest.warns(UserWarning, match="not records: 3$"):
+    with pytest.warns(UserWarning, match=r"not records: 3\. Line 3 (is|has) "):
         assert read_records(path) == [ONE, ONE]
 
 
@@ -104,7 +131,7 @@ def test_an_endless_line_is_never_held_in_memory(path):
     path.write_bytes(line() + b"\n")
     os.truncate(path, 64 * RECORD_BYTES)
     tracemalloc.start()
-    with pytest.warns(UserWarning, match="not records: 2$"):
+    with pytest.warns(UserWarning, match=r"not records: 2\. Line 2 is longer"):
         assert read_records(path) == [ONE]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -113,7 +140,7 @@ def test_an_endless_line_is_never_held_in_memory(path):
 
 def test_a_file_that_holds_only_torn_first_lines_can_be_resumed(path):
     path.write_bytes(b'{"ver\n' + line()[:30])
-    with pytest.warns(UserWarning, match="not records: 1, 2$"):
+    with pytest.warns(UserWarning, match=r"not records: 1, 2\."):
         assert read_records(path) == []
 
 
@@ -184,17 +211,72 @@ def test_a_writer_that_waited_for_a_rewrite_appends_to_the_new_file(path, monkey
     assert read_records(path) == [ONE, late]
 
 
-def test_pruning_keeps_the_best_of_each_algorithm_and_whatever_a_newer_release_wrote(path):
-    winograd, endless = {"algorithm": "winograd4"}, NEWER[:-1] + b" " * 3 * RECORD_BYTES + b"}"
-    kept = [NEWER, endless, b'{"a": 1, "version": 2}', line(seconds=1e-3, colour="blue")]
-    kept += [line(choices=winograd, seconds=5e-4), line(threads=1), line(device="cuda/sm_75/40 units")]
+def test_pruning_keeps_the_best_of_each_algorithm(path):
+    kept = [line(seconds=1e-3), line(choices={"algorithm": "winograd4"}, seconds=5e-4)]
+    kept += [line(threads=1), line(device="cuda/sm_75/40 units")]
     dropped = [line(), line(seconds=1e-9, checked=False), line(seconds=None, failure="hang", checked=False)]
-    path.write_bytes(b"\n".join([*dropped, b"torn", *kept]))
+    path.write_bytes(b"\n".join([*dropped, *kept]))
     path.chmod(0o660)
-    with pytest.warns(UserWarning, match="left out lines that are not records: 4$"):
-        assert prune_file(path) == (11, 7)
+    assert prune_file(path) == (7, 4)
     assert path.read_bytes().splitlines() == kept
     assert path.stat().st_mode & 0o777 == 0o660
+
+
+@pytest.mark.parametrize("name", NOT_UNDERSTOOD)
+def test_pruning_and_merging_keep_what_they_do_not_understand_byte_for_byte(path, recwarn, name):
+    best, odd = line(seconds=1e-3) + b"\n", NOT_UNDERSTOOD[name]
+    path.write_bytes(best + line() + b"\n" + odd)
+    for _ in range(2):
+        merge_files([path], "all.jsonl")
+        assert Path("all.jsonl").read_bytes() == path.read_bytes()
+    prune_file(path)
+    assert path.read_bytes() == best + odd
+    assert any("kept" in str(warning.message) for warning in recwarn) != name.startswith("newer")
+    Path("more.jsonl").write_bytes(more := line(threads=1) + b"\n")
+    merge_files(["more.jsonl"], path)
+    assert path.read_bytes() == best + odd + more
+
+
+def test_pruning_a_file_with_no_readable_record_changes_nothing_and_says_why(path, capsys):
+    path.write_bytes(text := line(threads="2") + b"\r\n" + line()[:50])
+    with warnings.catch_warnings(action="default"):
+        assert main(["records", "prune", "records.jsonl"]) == 0
+    printed = capsys.readouterr()
+    assert "Line 1 has '2' for 'threads', which must be a whole number." in printed.err
+    assert "Kept 2 of the 2 lines" in printed.out and path.read_bytes() == text
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_a_file_as_people_save_it_is_read_merged_appended_to_and_pruned_as_a_clean_one(path, name):
+    slower, other, late = (replace(ONE, seconds=1.0), replace(ONE, sizes=(4,)), replace(ONE, task="late"))
+    append_records("clean.jsonl", [slower, ONE, other])
+    path.write_bytes(saved := SAVED_AS[name](Path("clean.jsonl").read_bytes()))
+    assert saved != Path("clean.jsonl").read_bytes()
+    last = read_records(path)[-1]
+    assert {type(n) for n in (last.threads, last.choices["rows"], *last.sizes)} == {int}
+    assert merge_files([path], "clean.jsonl") == (0, 3)
+    append_records(path, [late])
+    assert path.read_bytes().startswith(saved) and read_records(path) == [slower, ONE, other, late]
+    prune_file(path)
+    assert read_records(path) == [ONE, other, late]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "records show records.jsonl",
+        "records prune records.jsonl",
+        "records merge more.jsonl -o records.jsonl",
+        "tune model.onnx -o records.jsonl",
+    ],
+)
+def test_a_file_that_is_not_utf8_is_refused_with_the_way_out(path, capsys, encoding, command):
+    path.write_bytes(saved := (line() + b"\r\n").decode().encode(encoding))
+    append_records("more.jsonl", [ONE])
+    onnx.save(convolution()[0], "model.onnx")
+    assert main(command.split()) == 1
+    assert "save it again as UTF-8" in capsys.readouterr().err and path.read_bytes() == saved
 
 
 def test_pruning_keeps_last_the_sizes_that_were_tuned_last(path):

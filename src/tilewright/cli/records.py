@@ -59,6 +59,6 @@ def _summary(tasks: Sequence[dict[str, Any]]) -> Iterator[str]:
             sizes = f" at sizes {', '.join(map(str, task['sizes']))}" if task["sizes"] else ""
             yield f"{task['records']:9,}{time:>12}  {task['task']}{sizes}"
             if best and best["choices"]:
-                yield " " * 25 + " ".join(f"{name}={option}" for name, option in best["choices"].items())
+                yield " " * 25 + " ".join(f"{name}={x}" for name, x in sorted(best["choices"].items()))
             if failures := task["failures"]:
                 yield " " * 25 + f"failed: {', '.join(f'{n} {kind}' for kind, n in failures.items())}"

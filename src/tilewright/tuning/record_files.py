@@ -1,8 +1,9 @@
 """Merge and prune files of records, whole or not at all, while tuners may be appending to them.
 
-Lines are copied as they were written, so fields and versions that this release does not know survive.
+Lines are copied byte for byte, and only a record of which this release understands everything is dropped.
 """
 
+import json
 import os
 import shutil
 import stat
@@ -13,29 +14,51 @@ from typing import IO
 
 from tilewright.runtime import write_atomically
 from tilewright.tuning.locked_file import locked
-from tilewright.tuning.records import Line, Path, Record, lines_of, numbers, read_lines, reporting
+from tilewright.tuning.records import Line, Path, Record, lines_of, read_lines, reporting, unread
 
 
 def merge_files(sources: Iterable[Path], into: Path) -> tuple[int, int]:
-    """Add the sources' lines that `into` lacks. Returns how many were added, and how many it has now."""
+    """Add the sources' lines that `into` lacks. Returns how many records it gained, and how many it has."""
     # Read before the lock is taken, since `into` may be among them.
-    offered = [_worth_keeping(read_lines(source), source) for source in sources]
+    offered = [(source, read_lines(source, whole=True)) for source in sources]
     with reporting(into, "write"), locked(into, "a+b") as file:
         file.seek(0)
-        held = _worth_keeping(lines_of(file, into), into)
-        known = {line.text for line in held}
-        new = {line.text: line for lines in offered for line in lines}
-        added = [line for text, line in new.items() if text not in known]
-        _replace(file, into, [*held, *added])
-    return len(added), len(held) + len(added)
+        held = lines_of(file, into, whole=True)
+        known, added = set(map(_content, held)), list[Line]()
+        for source, lines in offered:
+            contents, new = list(map(_content, lines)), []
+            for line, content in zip(lines, contents):
+                if content not in known:
+                    new.append(line)
+                    if line.record:  # any other line may be one of several like pieces of something
+                        known.add(content)
+            known.update(contents)
+            _warn_of_damage(new, source, "copied")
+            added += new
+        if added:
+            _replace(file, into, [*held, *added])
+    gained, had = (sum(not line.is_damaged for line in lines) for lines in (added, held))
+    return gained, had + gained
 
 
 def prune_file(path: Path) -> tuple[int, int]:
-    """Leave only what compiling can use. Returns how many lines there were, and how many are left."""
+    """Drop the records that compiling cannot use, and nothing else. Returns the lines before and after."""
     with reporting(path, "rewrite"), locked(path, "r+b") as file:
-        lines = lines_of(file, path)
-        kept = _best(_worth_keeping(lines, path))
-        _replace(file, path, kept)
+        lines = lines_of(file, path, whole=True)
+        _warn_of_damage(lines, path, "kept")
+        useful = _useful(lines)
+        if count := sum(1 for x in lines if x.record and not x.is_plain and x.number not in useful):
+            warnings.warn(
+                f"{os.fspath(path)!r}: kept {count:,} of the records only for a field or a kind that this "
+                "release does not know.",
+                stacklevel=2,
+            )
+        # Compiling follows the sizes that were tuned last, so subjects keep the order of their last trials.
+        latest = {subject(line.record): line.number for line in lines if line.record}
+        kept = [line for line in lines if line.number in useful or not line.is_plain]
+        kept.sort(key=lambda line: latest[subject(line.record)] if line.record else line.number)
+        if len(kept) < len(lines):
+            _replace(file, path, kept)
     return len(lines), len(kept)
 
 
@@ -44,33 +67,30 @@ def subject(record: Record) -> tuple[str, int, str, tuple[int, ...]]:
     return record.device, record.threads, record.task, record.sizes
 
 
-def _best(lines: Sequence[Line]) -> list[Line]:
-    """One for each algorithm, since a compilation may rule some out."""
-    latest: dict[Hashable, int] = {}
-    best: dict[tuple[Hashable, object], tuple[float, Line]] = {}
+def _content(line: Line) -> str:
+    """Equal for two lines that say the same, however they were saved."""
+    return json.dumps(line.fields, sort_keys=True) if line.record else line.text.rstrip("\r\n")
+
+
+def _useful(lines: Sequence[Line]) -> set[int]:
+    """The numbers of the best records: one for each algorithm, since a compilation may rule some out."""
+    best: dict[Hashable, tuple[float, int]] = {}
     for line in lines:
         if record := line.record:
-            latest[subject(record)] = line.number
             key = subject(record), record.choices.get("algorithm")
             if record.checked and record.seconds and (key not in best or record.seconds < best[key][0]):
-                best[key] = record.seconds, line
-    # Compiling follows the sizes that were tuned last, so the subjects keep the order of their last trials.
-    placed = [(latest[of], line.number, line) for (of, _), (_, line) in best.items()]
-    placed += [(line.number, line.number, line) for line in lines if line.newer]
-    return [line for *_, line in sorted(placed)]
+                best[key] = record.seconds, line.number
+    return {number for _, number in best.values()}
 
 
-def _worth_keeping(lines: Sequence[Line], path: Path) -> list[Line]:
-    if others := [line for line in lines if not (line.record or line.newer)]:
-        warnings.warn(
-            f"{os.fspath(path)!r}: left out lines that are not records: {numbers(others)}", stacklevel=2
-        )
-    return [line for line in lines if line.record or line.newer]
+def _warn_of_damage(lines: Sequence[Line], path: Path, verb: str) -> None:
+    if damaged := [line for line in lines if line.is_damaged]:
+        warnings.warn(f"{os.fspath(path)!r}: {verb} {unread(damaged)}", stacklevel=3)
 
 
 def _replace(old: IO[bytes], path: Path, lines: Iterable[Line]) -> None:
     before = os.fstat(old.fileno())
-    write_atomically(path, (line.text + b"\n" for line in lines))
+    write_atomically(path, (line.copied() for line in lines))
     if stat.S_ISREG(before.st_mode):
         with suppress(OSError):  # whoever shared the file can still append to it
             os.chmod(path, stat.S_IMODE(before.st_mode))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import errno
+import io
 import json
 import os
 import re
+import reprlib
 import sys
 import warnings
-from codecs import BOM_UTF8
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import IO, Any, TypeAlias
@@ -26,8 +27,10 @@ VERSION = 1
 Path: TypeAlias = str | os.PathLike[str]
 
 _OPTIONAL: dict[str, object] = {"sizes": [], "kind": "trial", "time": 0, "features": {}}
-_OPENING = b'{"version"'  # of every line that we write, in this release and all later ones
-_STATED_VERSION = re.compile(rb'\{\s*"version"\s*:\s*(\d{1,9})')
+_KINDS = ("trial", "rematch", "model")
+_BOM = "\ufeff"
+_OPENING = '{"version"'  # of every line that we write, in this release and all later ones
+_STATED_VERSION = re.compile(r'\{\s*"version"\s*:\s*(\d{1,9})')
 
 
 @dataclass(frozen=True)
@@ -54,9 +57,21 @@ class Record:
 @dataclass(frozen=True)
 class Line:
     number: int
-    text: bytes  # without its ending; only the start, if it is too long to be a record
-    record: Record | None
-    newer: bool = False  # a later release wrote it, so it is kept whole although we cannot read it
+    text: str  # with its ending, if it has one
+    record: Record | None = None
+    fields: Mapping[str, object] = field(default_factory=dict)  # of a record, as they were written
+    is_plain: bool = False  # a record of which we understand everything, which alone may be dropped
+    problem: str = ""  # why it is no record
+    newer: bool = False  # a later release wrote it
+
+    @property
+    def is_damaged(self) -> bool:
+        return not (self.record or self.newer)
+
+    def copied(self) -> bytes:
+        """Its own bytes, fit to have a line before and after it."""
+        text = self.text.removeprefix(_BOM) if self.record else self.text
+        return (text if text.endswith(("\n", "\r")) else text + "\n").encode(errors="surrogateescape")
 
 
 def identity(device: str, threads: int) -> str:
@@ -75,18 +90,15 @@ def read_records(path: Path) -> list[Record]:
             f"a newer Tilewright wrote the records in {os.fspath(path)!r}, and this one reads up to version "
             f"{VERSION}. Name another file, or upgrade Tilewright."
         )
-    for skipped, what in (
-        ([line for line in lines if not (line.record or line.newer)], "are not records"),
-        (newer, "a newer Tilewright wrote, and that to this one are not records"),
-    ):
+    for skipped in ([line for line in lines if line.is_damaged], newer):
         if skipped:
-            warnings.warn(f"{os.fspath(path)!r}: skipped lines that {what}: {numbers(skipped)}", stacklevel=2)
+            warnings.warn(f"{os.fspath(path)!r}: skipped {unread(skipped)}", stacklevel=2)
     return records
 
 
-def read_lines(path: Path) -> list[Line]:
+def read_lines(path: Path, whole: bool = False) -> list[Line]:
     with reporting(path, "read"), locked(path, "rb") as file:
-        return lines_of(file, path)
+        return lines_of(file, path, whole)
 
 
 def append_records(path: Path, records: Iterable[Record]) -> None:
@@ -100,23 +112,30 @@ def append_records(path: Path, records: Iterable[Record]) -> None:
         append_lines(file, b"".join(line + b"\n" for line in lines))
 
 
-def lines_of(file: IO[bytes], path: Path) -> list[Line]:
-    """Those that are not blank. A file of another kind is refused, so that nothing is ever added to it."""
-    lines = [_line(number, text) for number, text in enumerate(_texts(file), 1) if text]
-    if lines and lines[0].text.startswith(lfs.START):
+def lines_of(file: IO[bytes], path: Path, whole: bool) -> list[Line]:
+    """Those that are not blank. A file of another kind is refused, so that nothing is ever added to it.
+
+    Unless they are wanted `whole`, only the start of one that is too long to be a record is kept in memory.
+    """
+    texts = enumerate(_texts(file, whole), 1)
+    lines = [_line(number, text) for number, text in texts if text.strip(f"{_BOM} \t\r\n")]
+    if lines and lines[0].copied().startswith(lfs.START):
         raise TuningError(f"{os.fspath(path)!r} is {lfs.EXPLANATION}")
-    if not any(line.record or line.newer for line in lines) and not all(
-        _OPENING.startswith(line.text[: len(_OPENING)]) for line in lines
-    ):
+    starts = (line.text.removeprefix(_BOM).strip()[: len(_OPENING)] for line in lines)
+    if all(line.is_damaged for line in lines) and not all(map(_OPENING.startswith, starts)):
         raise TuningError(
-            f"{os.fspath(path)!r} holds no tuning records. Name a file that `tilewright tune` wrote."
+            f"{os.fspath(path)!r} holds no tuning records: line {lines[0].number} {lines[0].problem}. Name a "
+            "file that `tilewright tune` wrote. If this was one, save it again as UTF-8, not UTF-16, with "
+            "one JSON object on each line."
         )
     return lines
 
 
-def numbers(lines: Sequence[Line]) -> str:
+def unread(lines: Sequence[Line]) -> str:
+    """Lines that are not records, for people."""
     shown = ", ".join(str(line.number) for line in lines[:10])
-    return f"{shown} and {len(lines) - 10:,} more" if len(lines) > 10 else shown
+    more = f" and {len(lines) - 10:,} more" if len(lines) > 10 else ""
+    return f"lines that are not records: {shown}{more}. Line {lines[0].number} {lines[0].problem}."
 
 
 @contextmanager
@@ -137,62 +156,83 @@ def reporting(path: Path, verb: str) -> Iterator[None]:
         ) from error
 
 
-def _texts(file: IO[bytes]) -> Iterator[bytes]:
-    most = len(BOM_UTF8) + RECORD_BYTES + len(b"\r\n")
-    while part := file.readline(most):
-        parts = [part.removeprefix(BOM_UTF8)]  # on any line, since files may have been concatenated
-        wanted = _states_newer_version(parts[0])
-        while len(part) == most and not part.endswith(b"\n"):
-            part = file.readline(most)
-            parts += [part] * wanted
-        yield b"".join(parts).strip()
-
-
-def _states_newer_version(text: bytes) -> bool:
-    return (match := _STATED_VERSION.match(text)) is not None and int(match[1]) > VERSION
-
-
-def _line(number: int, text: bytes) -> Line:
-    if _states_newer_version(text):
-        return Line(number, text, None, newer=True)
-    if len(text) > RECORD_BYTES:
-        return Line(number, text[: len(_OPENING)], None)
+def _texts(file: IO[bytes], whole: bool) -> Iterator[str]:
+    """Each line with its ending, which is LF, CRLF or CR. Bytes that are not UTF-8 survive, as escapes."""
+    text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
+    most = -1 if whole else len(_BOM) + RECORD_BYTES + len("\r\n")
     try:
-        fields = json.loads(text.decode())
+        while line := text.readline(most):
+            part = line
+            while len(part) == most and not part.endswith(("\n", "\r")):
+                part = text.readline(most)
+            yield line
+    finally:
+        text.detach()
+
+
+def _line(number: int, text: str) -> Line:
+    bare = text.removeprefix(_BOM).rstrip("\r\n")  # any line may have a mark, since files get concatenated
+    newer = Line(number, text, problem="is from a newer Tilewright", newer=True)
+    if (stated := _STATED_VERSION.match(bare)) and int(stated[1]) > VERSION:
+        return newer
+    try:
+        if len(bare.encode()) > RECORD_BYTES:
+            return Line(number, text, problem=f"is longer than {RECORD_BYTES:,} bytes")
+        fields = json.loads(bare, parse_float=_number)
+    except UnicodeEncodeError:
+        return Line(number, text, problem="is not UTF-8")
     except (ValueError, RecursionError):
         fields = None
-    match fields:
-        case {"version": int(version)} if version > VERSION:  # some tool has sorted its keys
-            return Line(number, text, None, newer=True)
-    return Line(number, text, _record(fields))
+    if not isinstance(fields, dict):
+        return Line(number, text, problem="is not one whole JSON object")
+    if type(version := fields.get("version")) is int and version > VERSION:  # some tool has sorted its keys
+        return newer
+    values: dict[str, Any] = _OPTIONAL | fields
+    for name, (wanted, is_valid) in _FIELDS.items():
+        if name not in values:
+            return Line(number, text, problem=f"has no {name!r}")
+        if not is_valid(values[name]):
+            shown = reprlib.repr(values[name])
+            return Line(number, text, problem=f"has {shown} for {name!r}, which must be {wanted}")
+    values["sizes"] = tuple(values["sizes"])
+    record = Record(**{name: values[name] for name in _FIELDS if name != "version"})
+    return Line(
+        number, text, record, fields, is_plain=fields.keys() <= _FIELDS.keys() and record.kind in _KINDS
+    )
 
 
-def _record(fields: object) -> Record | None:
-    match _OPTIONAL | fields if isinstance(fields, dict) else None:
-        case {
-            "version": 1,
-            "task": str(task),
-            "device": str(device),
-            "threads": int(threads),
-            "choices": dict(choices),
-            "seconds": None | int() | float() as seconds,
-            "checked": bool(checked),
-            "failure": None | str() as failure,
-            "sizes": list(sizes),
-            "kind": str(kind),
-            "time": int() | float() as time,
-            "features": dict(features),
-        } if (
-            all(isinstance(option, int | str) for option in choices.values())
-            and all(type(n) is int for n in (threads, *sizes))
-            and all(map(_is_finite, (time, *features.values())))
-            and (seconds is None or (_is_finite(seconds) and seconds > 0))
-        ):
-            return Record(
-                task, device, threads, choices, seconds, checked, failure, tuple(sizes), kind, time, features
-            )
-    return None
+def _number(text: str) -> int | float:
+    """JSON has one type of number, so 2.0 is 2."""
+    value = float(text)
+    return int(value) if value.is_integer() else value
 
 
 def _is_finite(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) < sys.float_info.max
+
+
+def _is_time(value: Any) -> bool:
+    return _is_finite(value) and value > 0
+
+
+# What each field must be, in words and as a test.
+_FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "version": ("1", lambda x: x == 1),
+    "task": ("text", lambda x: isinstance(x, str)),
+    "device": ("text", lambda x: isinstance(x, str)),
+    "threads": ("a whole number", lambda x: type(x) is int),
+    "choices": (
+        "an object of whole numbers and texts",
+        lambda x: isinstance(x, dict) and all(isinstance(option, int | str) for option in x.values()),
+    ),
+    "seconds": ("a number above 0, or null", lambda x: x is None or _is_time(x)),
+    "checked": ("true or false", lambda x: isinstance(x, bool)),
+    "failure": ("text or null", lambda x: isinstance(x, str | None)),
+    "sizes": ("a list of whole numbers", lambda x: isinstance(x, list) and all(type(n) is int for n in x)),
+    "kind": ("text", lambda x: isinstance(x, str)),
+    "time": ("a finite number", _is_finite),
+    "features": (
+        "an object of finite numbers",
+        lambda x: isinstance(x, dict) and all(map(_is_finite, x.values())),
+    ),
+}
