@@ -86,6 +86,10 @@ def test_refused_points_cost_no_trial_and_are_no_default(tmp_path, capsys):
     assert "trial 2 of 2" in capsys.readouterr().out
     autotvm.record.pick_best(logs[0], logs[2])
     assert read_records(logs[2]) == [task.native.best(read_by_task(logs[0]))]
+    logs[1].write_bytes(b"torn\n" + logs[1].read_bytes())
+    with pytest.warns(UserWarning, match="kept lines that are not records"):
+        autotvm.record.pick_best(logs[0], logs[1])
+    assert logs[1].read_bytes() == b"torn\n" + logs[2].read_bytes()
     with pytest.warns(UserWarning, match="no record"):
         assert any(f"y.inner < {factor}" in str(tvm.lower(*knobs())) for factor in (2, 4))
 

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path as File
 from typing import TypeAlias
 
 from tilewright.compat.tvm.autotvm.task import DispatchContext, Task
 from tilewright.compat.tvm.gaps import lacking
 from tilewright.ir.choose import Choices
-from tilewright.tuning.records import append_records, read_records
+from tilewright.tuning.record_files import merge_files, prune_file
+from tilewright.tuning.records import read_records
 from tilewright.tuning.task import by_task
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -24,14 +24,9 @@ class ApplyHistoryBest(DispatchContext):
 
 
 def pick_best(in_file: Path, out_file: Path) -> None:
-    """Leave in `out_file` only the best record of each task, from both files."""
-    records = read_records(in_file) + (read_records(out_file) if os.path.exists(out_file) else [])
-    slowest_first = sorted((r for r in records if r.checked), key=lambda record: -(record.seconds or 0))
-    best = {(record.task, record.device, record.threads): record for record in slowest_first}
-    fresh = File(f"{os.fspath(out_file)}.new")
-    fresh.unlink(missing_ok=True)
-    append_records(fresh, best.values())
-    fresh.replace(out_file)
+    """Leave in `out_file` only the best record of each task, from both files, and all that is no record."""
+    merge_files([in_file], out_file)
+    prune_file(out_file)
 
 
 __getattr__ = lacking(__name__, "A log holds one JSON object on each line: read it with the json module.")
