@@ -50,11 +50,12 @@ def words(source):
 
 
 def history(task):
-    """Four trials and a finalist. The quickest was never checked, so it does not count."""
-    made = task.record(task.candidates[0].choices)
-    results = [(4e-3, True), (1e-3, False), (None, False), (3e-3, True)]
-    trials = [replace(made, seconds=s, checked=ok, failure=None if s else "crash") for s, ok in results]
-    return [*trials, replace(made, seconds=2e-3, checked=True, kind="model")]
+    """Four trials, the default's first. The quickest was never checked, so it does not count."""
+    results = [(4e-3, True), (1e-3, False), (None, False), (2e-3, True)]
+    return [
+        replace(task.record(candidate.choices), seconds=s, checked=ok, failure=None if s else "crash")
+        for candidate, (s, ok) in zip(task.candidates, results)
+    ]
 
 
 def test_kernels_have_their_work_and_a_time(findings):
@@ -79,9 +80,21 @@ def test_the_memory_picture_is_the_programs_arena_and_nothing_in_it_overlaps(fin
 def test_a_curve_follows_only_checked_records(findings):
     records = by_task(history(findings.tasks[0]))
     (curve,) = curves_of(findings.tasks, records)
-    assert (curve.first, curve.best, curve.trials, curve.failures) == (4e-3, 2e-3, 4, 1)
-    assert curve.plot.lines[0].points[:5] == [(1, 4), (4, 4), (4, 3), (5, 3), (5, 2)]
-    assert overall([curve]).lines[0].points[-1] == pytest.approx((5, 2))
+    assert (curve.untuned, curve.now, curve.trials, curve.failures) == (4e-3, 2e-3, 4, 1)
+    assert curve.plot.lines[0].points[:3] == [(1, 4), (4, 4), (4, 2)]
+    assert overall([curve]).lines[0].points[-1] == pytest.approx((4, 2))
+
+
+def test_a_verdict_for_the_default_or_a_pruned_file_shows_no_gain(findings):
+    default, *_, winner = trials = history(task := findings.tasks[0])
+    verdict = winner.overruled_by(task.record(default.choices))
+
+    def said(*records):
+        return words(page.render(replace(findings, records=by_task(records)), "net", "r.jsonl"))
+
+    assert "went from 4 ms to 4 ms" in said(*trials, verdict)
+    assert "came to 2 ms" in said(replace(trials[1], seconds=9e-3, checked=True), winner)
+    assert "follows a verdict, and has no trial" in said(verdict)
 
 
 def test_records_show_as_curves_and_tasks_without_any_say_why(findings):

@@ -1,9 +1,10 @@
 """Records that an earlier release wrote must still apply. Never write these files again: add new ones.
 
-Tuning `classifier()` wrote those with features. Those of kernels hold a candidate of each algorithm of
+Tuning `classifier()` wrote those with features and those with verdicts. Those of kernels hold a candidate of each algorithm of
 the `TASKS`, with a nominal time.
 """
 
+import json
 import shutil
 from pathlib import Path
 
@@ -11,12 +12,12 @@ import pytest
 from small_models import classifier
 from stored.tuned_kernels import TASKS
 
-from tilewright.driver import Options, compile_program
+from tilewright.driver import Options, _tasks, compile_program
 from tilewright.ir.choose import Chooser
 from tilewright.target import parse_target
 from tilewright.tuning.record_files import prune_file
 from tilewright.tuning.records import read_records
-from tilewright.tuning.task import by_task
+from tilewright.tuning.task import by_task, read_by_task
 
 STORED = Path(__file__).parent / "version1_features.jsonl"
 OF_KERNELS = by_task(read_records(STORED.with_name("version1_kernels.jsonl")))
@@ -38,6 +39,19 @@ def test_they_all_apply_and_compile_to_the_same_code_once_pruned(tmp_path):
     )
     assert whole.objects == small.objects
     assert [report.split()[0] for report in reports] == ["4", "4"]
+
+
+@pytest.mark.parametrize(("name", "count"), [("version1_verdicts.jsonl", 1), ("version2.jsonl", 2)])
+def test_a_verdict_applies_and_has_no_time_whole_or_pruned(tmp_path, name, count):
+    whole = STORED.with_name(name)
+    written = map(json.loads, whole.read_text().splitlines())
+    verdicts = {line["task"]: line["choices"] for line in written if line["kind"] != "trial"}
+    _, tasks = _tasks(classifier()[0], parse_target("llvm -mcpu=haswell", threads=2), Options())
+    prune_file(pruned := shutil.copy(whole, tmp_path))
+    for path in (whole, pruned):
+        bests = [task.best(read_by_task(path)) for task in tasks]
+        assert {best.task: best.choices for best in bests if best.seconds is None} == verdicts
+    assert len(verdicts) == count
 
 
 @pytest.mark.parametrize("name", TASKS)

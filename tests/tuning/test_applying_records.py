@@ -9,6 +9,7 @@ from small_models import assert_close, convolution
 import tilewright as tw
 from tilewright.driver import Options, lower_source
 from tilewright.target import parse_target
+from tilewright.tuning.records import VERSION
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -59,6 +60,11 @@ def test_an_algorithm_from_another_release_is_passed_over(write):
     assert algorithm(write(record("fourier", 1e-9), record("winograd2"))) == "winograd2"
 
 
+def test_a_verdict_for_an_algorithm_that_is_not_on_offer_gives_way_to_the_best_trial(write):
+    verdict = record("fourier", None, version=2, kind="verdict", overrules=1e-3, revision=1)
+    assert algorithm(write(record("winograd2"), record("direct", 2e-3), verdict)) == "winograd2"
+
+
 @pytest.mark.parametrize("other", [{"device": "x86_64/other/sse"}, {"threads": 3}, {"task": "conv()"}])
 def test_records_of_something_else_are_not_used_and_that_is_reported(write, other):
     assert algorithm(write(record("direct", 1e-9, **other), record("winograd2"))) == "winograd2"
@@ -74,7 +80,13 @@ def test_a_choice_that_is_not_on_offer_takes_the_nearest_and_is_reported(write, 
 
 @pytest.mark.parametrize(
     "line",
-    [record("direct")[:50], "[]", record("direct", -1.0), record("direct", version=2), record(["direct"])],
+    [
+        record("direct")[:50],
+        "[]",
+        record("direct", -1.0),
+        record("direct", version=VERSION + 1),
+        record(["direct"]),
+    ],
     ids=["torn", "list", "negative", "newer", "nested"],
 )
 def test_a_line_that_is_no_record_is_skipped_and_reported(write, line):
@@ -84,4 +96,6 @@ def test_a_line_that_is_no_record_is_skipped_and_reported(write, line):
 
 def test_a_file_from_a_newer_release_asks_for_an_upgrade(write):
     with pytest.raises(tw.TuningError, match="upgrade"):
-        tw.compile(MODEL, records=write(record("direct", version=2), record("direct", version=2)))
+        tw.compile(
+            MODEL, records=write(record("direct", version=VERSION + 1), record("direct", version=VERSION + 1))
+        )

@@ -1,5 +1,6 @@
 """Who wins, and when tuning stops, where the times are scripted and all else is real."""
 
+import json
 from contextlib import closing
 from dataclasses import replace
 
@@ -15,7 +16,7 @@ from tilewright.tuning.child import TrialFailure
 from tilewright.tuning.finals import Rematch
 from tilewright.tuning.jobs import RaceModels, RunKernel
 from tilewright.tuning.racing import Timing
-from tilewright.tuning.records import read_records
+from tilewright.tuning.records import append_records, read_records
 from tilewright.tuning.rig import LocalRig
 from tilewright.tuning.session import Budget, run_tuning
 from tilewright.tuning.task import read_by_task
@@ -72,6 +73,36 @@ def test_the_time_in_the_whole_model_decides(tmp_path, real, in_model, whole, wi
     trials, compiled = tuned(tmp_path / "r", Scripted(real, [(0.9, 0.99), (0.9,)], in_model, whole))
     assert compiled == trials[winner]
     assert_right(tw.compile(MODEL, records=tmp_path / "r", threads=1, winograd=False), MODEL, FEEDS)
+
+
+def test_a_verdict_has_no_time_and_the_table_shows_no_gain_for_it(tmp_path, real, capsys):
+    trials, _ = tuned(tmp_path / "r", Scripted(real, [(0.9, 0.99), (0.9,)], (0.9, 0.95), 1.01))
+    verdict = json.loads((tmp_path / "r").read_text().splitlines()[-1])
+    assert (verdict["kind"], verdict["choices"], verdict["seconds"]) == ("verdict", trials[0], None)
+    assert verdict["overrules"] == pytest.approx(0.9e-3)
+    assert "1 ms untuned, 1 ms now" in capsys.readouterr().err
+    # The next run's challengers race the quickest trial, and its verdict replaces this one.
+    trials, compiled = tuned(tmp_path / "r", Scripted(real, [], (0.9, 0.95, 0.95), 0.9))
+    later = read_records(tmp_path / "r")[4:]
+    assert [r.seconds for r in later] == [*[pytest.approx(1.1 * 0.9e-3)] * 3, None]
+    assert compiled == trials[1] and later[-1].revision == 2
+
+
+def test_tuning_carries_on_from_a_verdict_whose_trials_are_gone(tmp_path, real, capsys):
+    _, (task,) = driver._tasks(MODEL, CPU, driver.Options(winograd=False))
+    choices = task.candidates[-1].choices
+    append_records(tmp_path / "r", [replace(task.record(choices), seconds=1e-4, checked=True, kind="model")])
+    run_tuning([task], tmp_path / "r", Budget(trials=1), rig=Scripted(real, []))
+    assert read_records(tmp_path / "r")[-1].choices == choices
+    assert "each alone: 1 ms now" in capsys.readouterr().err
+
+
+def test_an_algorithm_that_is_no_longer_on_offer_takes_no_part_in_further_tuning(tmp_path, real):
+    _, (task,) = driver._tasks(MODEL, CPU, driver.Options(winograd=False))
+    gone = replace(task.record({"algorithm": "fourier"}), seconds=1e-9, checked=True)
+    append_records(tmp_path / "r", [gone, gone.overruled_by(task.record({"algorithm": "fourier", "n": 2}))])
+    trials, compiled = tuned(tmp_path / "r", Scripted(real, [(0.9, 0.99), (0.9,)], (0.95, 0.9), 0.9))
+    assert trials[1] == task.candidates[0].choices and compiled == trials[3]
 
 
 def test_a_finalist_is_checked_before_it_wins(tmp_path, real):

@@ -1,6 +1,7 @@
 """Files of records survive their writers and each other."""
 
 import fcntl
+import itertools
 import json
 import os
 import re
@@ -22,7 +23,7 @@ import tilewright as tw
 from tilewright.cli import main
 from tilewright.limits import RECORD_BYTES
 from tilewright.tuning.record_files import merge_files, prune_file
-from tilewright.tuning.records import Record, append_records, read_records
+from tilewright.tuning.records import Record, append_records, best_of, read_records
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -40,7 +41,12 @@ for n in itertools.count():
 
 
 def line(**changes):
-    return json.dumps({"version": 1, **vars(ONE), **changes}).encode()
+    fields = {name: x for name, x in vars(ONE).items() if name not in ("overrules", "revision")}
+    return json.dumps({"version": 1, **fields, **changes}).encode()
+
+
+def verdict(against, **choices):
+    return against.overruled_by(replace(ONE, choices=ONE.choices | choices, seconds=None))
 
 
 NOT_UNDERSTOOD = {
@@ -79,11 +85,27 @@ def path(tmp_path, monkeypatch):
 
 
 def test_every_field_is_read_as_it_was_written(path):
-    full = replace(ONE, task="naïve\n\u2028", sizes=(3, 4), kind="model", time=1.5e9, features={"a": -0.5})
-    append_records(
-        path, records := [ONE, full, replace(ONE, seconds=None, checked=False, failure="crash: 11")]
-    )
+    full = replace(ONE, task="naïve\n\u2028", sizes=(3, 4), kind="rematch", time=1.5e9, features={"a": -0.5})
+    failed = replace(ONE, seconds=None, checked=False, failure="crash: 11")
+    append_records(path, records := [ONE, full, failed, verdict(ONE, rows=4)])
     assert read_records(path) == records
+    assert [json.loads(text)["version"] for text in path.read_text().splitlines()] == [1, 1, 1, 2]
+
+
+def test_verdicts_rank_in_any_order_of_lines_and_only_a_quicker_trial_displaces_them():
+    first = verdict(ONE, rows=4)
+    second, quicker = verdict(first, rows=2), replace(ONE, seconds=1.999e-3)
+    for records in itertools.permutations([ONE, first, second]):
+        assert best_of(records) is second and best_of([*records, quicker]) is quicker
+
+
+def test_a_verdict_is_shown_with_the_time_of_its_own_trial_and_keeps_it_when_pruned(path, capsys):
+    trial = replace(ONE, choices=(won := verdict(ONE, rows=4)).choices, seconds=3e-3, checked=False)
+    append_records(path, [ONE, trial, won])
+    prune_file(path)
+    assert read_records(path) == [trial, won]
+    assert main(["records", "show", "records.jsonl"]) == 0
+    assert re.search(r"3000.000 .*\n.*rows=4\n +chosen in the whole model", capsys.readouterr().out)
 
 
 def test_marks_of_other_editors_and_tools_are_accepted(path):
@@ -107,6 +129,7 @@ def test_marks_of_other_editors_and_tools_are_accepted(path):
             line(features={"a": None}),
             line(time="now"),
             line(version=0),
+            line(version=2),
         ),
         line(task="x" * RECORD_BYTES),
     ],

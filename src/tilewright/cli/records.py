@@ -11,7 +11,7 @@ from tilewright.cli.files import output_path
 from tilewright.cli.printing import print_json
 from tilewright.errors import InputError, printable
 from tilewright.tuning.record_files import merge_files, prune_file, subject
-from tilewright.tuning.records import Record, identity, read_records
+from tilewright.tuning.records import Record, best_of, identity, read_records, timing_of
 
 
 def execute(args: argparse.Namespace) -> None:
@@ -41,11 +41,13 @@ def tasks_json(records: Sequence[Record]) -> list[dict[str, Any]]:
 
 
 def _task(own: Sequence[Record]) -> dict[str, Any]:
-    best = min((r for r in own if r.checked and r.seconds), key=lambda r: r.seconds or 0, default=None)
+    best = best_of(own)
+    timing = timing_of(best.choices, own) if best else None
+    ms = timing.seconds * 1e3 if timing and timing.seconds else None
     return {
         **{name: getattr(own[0], name) for name in ("task", "device", "threads", "sizes")},
         "records": len(own),
-        "best": best and {"ms": (best.seconds or 0) * 1e3, "choices": best.choices},
+        "best": best and {"ms": ms, "choices": best.choices, "verdict": bool(best.overrules)},
         "failures": Counter(record.failure.partition(":")[0] for record in own if record.failure),
     }
 
@@ -55,10 +57,13 @@ def _summary(tasks: Sequence[dict[str, Any]]) -> Iterator[str]:
         yield identity(*place)
         yield f"{'records':>9}{'best (us)':>12}  task"
         for task in own:
-            time = f"{best['ms'] * 1e3:.3f}" if (best := task["best"]) else "-"
+            best = task["best"]
+            time = f"{best['ms'] * 1e3:.3f}" if best and best["ms"] else "-"
             sizes = f" at sizes {', '.join(map(str, task['sizes']))}" if task["sizes"] else ""
             yield f"{task['records']:9,}{time:>12}  {task['task']}{sizes}"
             if best and best["choices"]:
                 yield " " * 25 + " ".join(f"{name}={x}" for name, x in sorted(best["choices"].items()))
+            if best and best["verdict"]:
+                yield " " * 25 + "chosen in the whole model, by a verdict"
             if failures := task["failures"]:
                 yield " " * 25 + f"failed: {', '.join(f'{n} {kind}' for kind, n in failures.items())}"

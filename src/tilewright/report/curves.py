@@ -1,6 +1,5 @@
 """How tuning went: each task's trials, and what they did for the whole model."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from tilewright.report.plots import Axis, Line, Mark, Plot, stairs
 from tilewright.report.units import duration
 from tilewright.tuning.applying import why_not
 from tilewright.tuning.model_tasks import ModelTask
-from tilewright.tuning.records import Record
+from tilewright.tuning.records import Record, timing_of
 from tilewright.tuning.task import ByTask
 
 _MOST_DOTS = 120  # for a task
@@ -18,20 +17,26 @@ _SLOWEST_SHOWN = 3  # times the first trial's time; a slower trial lies on the t
 
 @dataclass(frozen=True)
 class Curve:
-    """The history of a task that has at least one good record."""
+    """The history of a task whose chosen schedule has been timed."""
 
     number: int
     task: ModelTask
     records: Sequence[Record]
-    good: Sequence[tuple[int, float]]  # each usable record's number, from 1, and its seconds
+    chosen: Sequence[tuple[int, float]]  # the number, from 1, of each record that took the lead, and its time
 
     @property
     def first(self) -> float:
-        return self.good[0][1]
+        return self.chosen[0][1]
 
     @property
-    def best(self) -> float:
-        return min(seconds for _, seconds in self.good)
+    def now(self) -> float:
+        return self.chosen[-1][1]
+
+    @property
+    def untuned(self) -> float | None:
+        """Unknown if the default's trial failed, or was pruned."""
+        timing = timing_of(self.task.candidates[0].choices, self.records)
+        return timing.seconds if timing else None
 
     @property
     def trials(self) -> int:
@@ -43,23 +48,15 @@ class Curve:
 
     @property
     def plot(self) -> Plot:
-        scale, unit = (1e3, "ms") if self.best >= 1e-3 else (1e6, "µs")
-        timed = [
-            (n, r, r.seconds) for n, r in enumerate(self.records, 1) if r.seconds and self.task.allows(r)
-        ]
-        y = Axis.linear(f"Time ({unit})", min(max(s for *_, s in timed), _SLOWEST_SHOWN * self.first) * scale)
+        scale, unit = (1e3, "ms") if self.now >= 1e-3 else (1e6, "µs")
+        timed = [(n, r.seconds) for n, r in enumerate(self.records, 1) if r.seconds and self.task.allows(r)]
+        highest = max(_SLOWEST_SHOWN * self.first, *(s for _, s in self.chosen))
+        y = Axis.linear(f"Time ({unit})", min(max(s for _, s in timed), highest) * scale)
         dots = [
-            Mark(
-                n,
-                min(s * scale, y.high),
-                "c0" if r.kind == "trial" else "c1",
-                f"{n}: {duration(s)}",
-                radius=2.5,
-            )
-            for n, r, s in timed[:: math.ceil(len(timed) / _MOST_DOTS)]
+            Mark(n, min(s * scale, y.high), "c0", f"{n}: {duration(s)}", radius=2.5)
+            for n, s in timed[:: math.ceil(len(timed) / _MOST_DOTS)]
         ]
-        bests = itertools.accumulate((seconds * scale for _, seconds in self.good), min)
-        line = Line(stairs(zip((n for n, _ in self.good), bests), len(self.records)), "line")
+        line = Line(stairs(((n, s * scale) for n, s in self.chosen), len(self.records)), "line")
         return Plot(Axis.linear("Record", len(self.records), whole=True), y, dots, [line])
 
 
@@ -67,41 +64,49 @@ def curves_of(tasks: Sequence[ModelTask], records: ByTask) -> list[Curve]:
     """The tasks that take the most time come first."""
     found = []
     for number, task in enumerate(tasks):
-        own = task.own(records)
-        if good := [
-            (n, r.seconds) for n, r in enumerate(own, 1) if r.checked and r.seconds and task.allows(r)
-        ]:
-            found.append(Curve(number, task, own, good))
-    return sorted(found, key=lambda curve: -curve.best * curve.task.uses)
+        own, best, timing, chosen = task.own(records), None, None, []
+        for n, record in enumerate(own, 1):
+            if record.is_usable and task.allows(record) and (not best or record.rank < best.rank):
+                best, timing = record, timing_of(record.choices, own)
+                if timing and timing.seconds:
+                    chosen.append((n, timing.seconds))
+        if timing:
+            found.append(Curve(number, task, own, chosen))
+    return sorted(found, key=lambda curve: -curve.now * curve.task.uses)
 
 
-def without_curves(tasks: Sequence[ModelTask], records: ByTask) -> list[tuple[int, ModelTask, str]]:
-    """The tasks that have no good record of their own, and why."""
-    return [
-        (
-            number,
-            task,
-            "follows its tuning at fixed sizes" if task.recorded(records) else why_not(task, records),
-        )
-        for number, task in enumerate(tasks)
-        if not task.best(records)
-    ]
+def without_curves(
+    tasks: Sequence[ModelTask], records: ByTask, curves: Sequence[Curve]
+) -> list[tuple[int, ModelTask, str]]:
+    """The other tasks, each with the reason."""
+
+    def why(task: ModelTask) -> str:
+        if task.best(records):
+            return "follows a verdict, and has no trial of those choices"
+        return "follows its tuning at fixed sizes" if task.recorded(records) else why_not(task, records)
+
+    drawn = {curve.number for curve in curves}
+    return [(number, task, why(task)) for number, task in enumerate(tasks) if number not in drawn]
+
+
+def totals(curves: Sequence[Curve]) -> tuple[float | None, float]:
+    """The tasks' seconds untuned, if all of those are known, and now."""
+    untuned = [seconds * curve.task.uses for curve in curves if (seconds := curve.untuned)]
+    return sum(untuned) if len(untuned) == len(curves) else None, sum(c.now * c.task.uses for c in curves)
 
 
 def overall(curves: Sequence[Curve]) -> Plot:
-    """The tasks' best times so far, summed. Records with no time of their own count in each task's order."""
+    """The chosen schedules' times so far, summed. Records with no date count in each task's order."""
     events = sorted(
         (record.time, n, k) for k, curve in enumerate(curves) for n, record in enumerate(curve.records, 1)
     )
-    good, bests = [dict(curve.good) for curve in curves], [curve.first for curve in curves]
+    leads, latest = [dict(curve.chosen) for curve in curves], [(0, curve.first) for curve in curves]
     points = [(0.0, total := sum(curve.first * curve.task.uses for curve in curves) * 1e3)]
     for count, (_, n, k) in enumerate(events, 1):
-        if (seconds := good[k].get(n, math.inf)) < bests[k]:
-            total -= (bests[k] - seconds) * curves[k].task.uses * 1e3
-            bests[k] = seconds
+        if n in leads[k] and n > latest[k][0]:
+            total += (leads[k][n] - latest[k][1]) * curves[k].task.uses * 1e3
+            latest[k] = n, leads[k][n]
             points.append((count, total))
-    x, y = (
-        Axis.linear("Records of all tasks", len(events), whole=True),
-        Axis.linear("Time (ms)", points[0][1]),
-    )
+    x = Axis.linear("Records of all tasks", len(events), whole=True)
+    y = Axis.linear("Time (ms)", max(total for _, total in points))
     return Plot(x, y, lines=[Line(stairs(points, len(events)), "line accent")])

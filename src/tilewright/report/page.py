@@ -10,7 +10,7 @@ from tilewright import __version__
 from tilewright.assemble import Lowered
 from tilewright.graph.refusals import Refusal
 from tilewright.report import units
-from tilewright.report.curves import curves_of, overall, without_curves
+from tilewright.report.curves import curves_of, overall, totals, without_curves
 from tilewright.report.findings import RUNS, Findings, KernelFacts
 from tilewright.report.memory import memory_of
 from tilewright.report.speed import Costs, roofline, timeline
@@ -56,7 +56,8 @@ def render(findings: Findings, title: str, records_name: str | None = None) -> s
         roofline=findings.roofs and roofline(costs, findings.roofs),
         curves=curves,
         overall=curves and overall(curves),
-        untuned=without_curves(findings.tasks, records),
+        untuned=without_curves(findings.tasks, records, curves),
+        totals=totals(curves),
         tunable=sum(task.uses for task in findings.tasks),
         recorded={group.output: choices for task, choices in chosen.items() for group in task.groups},
         patterns=Counter(k.spec.operators for k in kernels if len(k.spec.operators) > 1).most_common(),

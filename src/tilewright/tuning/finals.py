@@ -1,7 +1,6 @@
 """After the search: time the finalists again, and last of all race the tuned model against the untuned.
 
-A verdict that changes a task's winner is appended as a record that is quicker than any other. So compiling,
-merging and pruning need to know nothing of finals.
+Where the whole model prefers other choices than a task's best record has, a verdict is appended to say so.
 """
 
 from __future__ import annotations
@@ -86,7 +85,7 @@ class ModelRace:
     def hold(self, tuner: Tuner, elapsed: float, left: float) -> str:
         tasks = [p for p in tuner.tasks if p.best]
         untuned = {p.task: _default(p) for p in tasks}
-        tuned = {p.task: p.best.choices for p in tasks if p.best}
+        tuned = {p.task: p.favourite for p in tasks}
         has_time = self.lineups and left > self.seconds(tasks, elapsed) / 2
         if tuned == untuned and not (has_time and any(len(_finalists(p)) > 1 for p in tasks)):
             return ""
@@ -98,7 +97,7 @@ class ModelRace:
                 spare = left - 1.5 * building - 3 * racing - 2 * seconds  # after what the last race needs
                 if (count := int(min(spare / (building + racing), self.lineups))) > 0:
                     tuned = self._by_kernel(tuner, tasks, baseline, count, seconds)
-            ratio = 1.0
+            ratio = None
             if tuned != untuned:
                 entries = [baseline, self.build(tuned)]
                 spare = start + left - time.monotonic() - 2 * self._racing(tasks)
@@ -106,8 +105,11 @@ class ModelRace:
                 ratio = statistics.median(ours[0] / theirs[0] for theirs, ours in rounds)
         except TrialFailure as failure:
             return f"The whole model could not be timed on made-up inputs ({failure}). The records stand."
-        _declare(tuner, tasks, tuned if ratio < 1 else untuned)
-        if ratio < 1:
+        wins = ratio is not None and ratio < 1
+        _declare(tuner, tasks, tuned if wins else untuned)
+        if ratio is None:
+            return "No other schedules reached the last race, so the records keep the untuned ones."
+        if wins:
             return f"In a last race the whole model, tuned, took {ratio:.3f} of its untuned time."
         return (
             "In a last race of the whole model nothing beat the untuned schedules, so the records keep them."
@@ -126,7 +128,7 @@ class ModelRace:
             entries.append(self.build(lineups[-1]))
         rounds, winners = self._race(tuner, entries, True, seconds), dict(lineups[0])
 
-        alone = {p.task: p.best.choices for p in tasks if p.best}
+        favourites = {p.task: p.favourite for p in tasks}
 
         def ratio(task: Task, n: int) -> float:
             converts = lineups[n][task].get("algorithm") != lineups[0][task].get("algorithm")
@@ -134,7 +136,7 @@ class ModelRace:
             pairs = [[sum(times[m].get(k, 0) for k in kernels) for m in (n, 0)] for times in rounds]
             if found := [a / b for a, b in pairs if b]:
                 return statistics.median(found)
-            return float(lineups[n][task] != alone[task])  # in a branch that these inputs do not take
+            return float(lineups[n][task] != favourites[task])  # in a branch that these inputs do not take
 
         for p in tasks:
             ranked = sorted((ratio(p.task, n), n) for n in range(1, len(lineups))[: len(rivals[p.task])])
@@ -167,12 +169,13 @@ def _default(p: Progress) -> Choices:
 
 
 def _finalists(p: Progress) -> list[Choices]:
-    """The best, then each other algorithm's best, then the runners-up."""
+    """The favourite and the best, then each other algorithm's best, then the runners-up."""
     leaders = p.leaders(len(p.trials))
     failed = [record.choices for record in p.trials if record.failure]
     close = [r.choices for r in leaders if (r.seconds or 0) <= _CLOSE * (leaders[0].seconds or 0)]
     others = {c.get("algorithm"): c for c in reversed(close)}.values()
     ordered = [
+        *([p.favourite] if p.favourite else []),
         *([p.best.choices] if p.best else []),
         *(c for c in close if c in others),
         *close[: _LINEUPS + 1],
@@ -181,7 +184,7 @@ def _finalists(p: Progress) -> list[Choices]:
 
 
 def _is_right(tuner: Tuner, p: Progress, choices: Choices) -> bool:
-    if any(record and record.checked and record.choices == choices for record in (p.best, *p.trials)):
+    if any(record.checked and record.choices == choices for record in p.records):
         return True
     (built,) = tuner.builder.build(p.task, [choices])
     if failure := tuner.referee.check(p.task, built) if isinstance(built, Built) else built:
@@ -193,8 +196,7 @@ def _declare(tuner: Tuner, tasks: Sequence[Progress], winners: Lineup) -> None:
     records = read_by_task(tuner.path)  # another tuner may have added to them
     for p in tasks:
         best, choices = p.task.best(records), winners[p.task]
-        if best and best.seconds and best.choices != choices:
+        if best and best.choices != choices:
             is_default = choices == _default(p)  # which is unchecked if the records were pruned
             if not is_default or _is_right(tuner, p, choices):
-                verdict = replace(p.task.record(choices), seconds=best.seconds * 0.999, checked=True)
-                tuner.keep(p, [replace(verdict, kind="model")])
+                tuner.keep(p, [best.overruled_by(p.task.record(choices))])

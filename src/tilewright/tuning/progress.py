@@ -9,7 +9,7 @@ from tilewright.ir.choose import Choices, Chooser
 from tilewright.target import Gpu
 from tilewright.tuning.builder import Built
 from tilewright.tuning.evolution import PARENTS, offspring
-from tilewright.tuning.records import Record
+from tilewright.tuning.records import Record, best_of, timing_of
 from tilewright.tuning.search import Search
 from tilewright.tuning.task import ByTask, Task
 
@@ -26,8 +26,10 @@ class Progress:
         self.task, self.number = task, number  # the number is the one that `tasks` selects it by
         uncertainty = max(task.uncertainty, _GPU_UNCERTAINTY * isinstance(task.target, Gpu))
         self.search = Search(task.candidates, uncertainty)
-        self.trials: list[Record] = []  # earlier runs' included
-        self.best: Record | None = None
+        self.records: list[Record] = []  # earlier runs' included
+        self.trials: list[Record] = []
+        self.best: Record | None = None  # the quickest alone, which challengers race
+        self.favourite: Choices = {}  # what the last race tries: the earlier runs' winner, until a trial wins
         self.built: Built | None = None  # the best record's kernel
         self.failures: Counter[str] = Counter()  # in this run, by cause
         self.losses = 0  # trials since the last win
@@ -38,6 +40,7 @@ class Progress:
             if not _NOT_ITS_FAULT.match(record.failure or ""):
                 self.note(record)
         self.failures.clear()
+        self.favourite = chosen.choices if (chosen := self.chosen) else {}
         self._random = Random(len(self.trials))
         if task.is_large:  # what earlier runs bred
             points = (task.point(Chooser(record.choices)) for record in self.leaders(4 * PARENTS))
@@ -45,8 +48,9 @@ class Progress:
 
     def note(self, record: Record, built: Built | None = None) -> None:
         wins = record.checked and (record.seconds or math.inf) < (self.seconds or math.inf)
+        self.records.append(record)
         if wins:
-            self.best, self.built = record, built
+            self.best, self.built, self.favourite = record, built, record.choices
         if record.kind == "trial":
             self.trials.append(record)
             self.search.tell(record.choices, record.seconds)
@@ -55,6 +59,9 @@ class Progress:
             self.failures[record.failure] += 1
 
     def look_ahead(self) -> None:
+        if self.favourite and not (self.best or self.failures):  # pruning left only a verdict
+            self.queue = [self.favourite]
+            return
         for attempts in _NEW_POINTS:
             if self.task.is_large and (self.trials or attempts > _NEW_POINTS[0]):
                 self.search.add(offspring(self.task, self.search.leaders(PARENTS), self._random, attempts))
@@ -83,10 +90,15 @@ class Progress:
         return next((record for record in self.trials if record.checked), None)
 
     @property
-    def winning_trial(self) -> Record | None:
-        """A final's verdict has no time of its own, so this is what people are shown."""
-        best = self.best
-        return next((r for r in self.trials if best and r.choices == best.choices and r.seconds), best)
+    def chosen(self) -> Record | None:
+        """What compiling takes: the best, unless a verdict overrules it."""
+        return best_of(self.records)
+
+    @property
+    def untuned_and_now(self) -> tuple[Record | None, Record | None]:
+        """The timings of the default and of what is chosen, where the records hold them."""
+        default, chosen = self.task.candidates[0].choices, self.chosen
+        return timing_of(default, self.records), timing_of(chosen.choices, self.records) if chosen else None
 
     @property
     def saving(self) -> float:

@@ -14,7 +14,17 @@ from typing import IO
 
 from tilewright.runtime import write_atomically
 from tilewright.tuning.locked_file import locked
-from tilewright.tuning.records import Line, Path, Record, lines_of, read_lines, reporting, unread
+from tilewright.tuning.records import (
+    Line,
+    Path,
+    Record,
+    best_of,
+    lines_of,
+    read_lines,
+    reporting,
+    timing_of,
+    unread,
+)
 
 
 def merge_files(sources: Iterable[Path], into: Path) -> tuple[int, int]:
@@ -73,14 +83,20 @@ def _content(line: Line) -> str:
 
 
 def _useful(lines: Sequence[Line]) -> set[int]:
-    """The numbers of the best records: one for each algorithm, since a compilation may rule some out."""
-    best: dict[Hashable, tuple[float, int]] = {}
-    for line in lines:
-        if record := line.record:
-            key = subject(record), record.choices.get("algorithm")
-            if record.checked and record.seconds and (key not in best or record.seconds < best[key][0]):
-                best[key] = record.seconds, line.number
-    return {number for _, number in best.values()}
+    """The numbers of the best records: one for each algorithm, since a compilation may rule some out.
+
+    A finalist keeps the trial that timed it.
+    """
+    rivals: dict[Hashable, list[Record]] = {}
+    for record in filter(None, (line.record for line in lines)):
+        rivals.setdefault((subject(record), record.choices.get("algorithm")), []).append(record)
+    useful = set[int]()
+    for records in rivals.values():
+        if best := best_of(records):
+            useful.add(id(best))
+            if best.kind != "trial":
+                useful.add(id(timing_of(best.choices, records) or best))
+    return {line.number for line in lines if id(line.record) in useful}
 
 
 def _warn_of_damage(lines: Sequence[Line], path: Path, verb: str) -> None:

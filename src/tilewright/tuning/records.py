@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import io
 import json
+import math
 import os
 import re
 import reprlib
@@ -12,7 +13,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import IO, Any, TypeAlias
 
 from tilewright.errors import InputError, TuningError
@@ -22,12 +23,12 @@ from tilewright.runtime import lfs
 from tilewright.target.options import GPU_KINDS
 from tilewright.tuning.locked_file import append_lines, locked
 
-VERSION = 1
+VERSION = 2  # which added verdicts. Other records are still written as 1, so earlier releases read them.
 
 Path: TypeAlias = str | os.PathLike[str]
 
 _OPTIONAL: dict[str, object] = {"sizes": [], "kind": "trial", "time": 0, "features": {}}
-_KINDS = ("trial", "rematch", "model")
+_KINDS = ("trial", "rematch", "model", "verdict")
 _BOM = "\ufeff"
 _OPENING = '{"version"'  # of every line that we write, in this release and all later ones
 _STATED_VERSION = re.compile(r'\{\s*"version"\s*:\s*(\d{1,9})')
@@ -35,10 +36,12 @@ _STATED_VERSION = re.compile(r'\{\s*"version"\s*:\s*(\d{1,9})')
 
 @dataclass(frozen=True)
 class Record:
-    """One trial. Only one that was `checked` against the interpreter is ever compiled.
+    """One trial or verdict. Only one that was `checked` against the interpreter is ever compiled.
 
     A machine's speed drifts, so `seconds` is the best record's time scaled by the ratio of the two in
     an interleaved race. That keeps the records of a task comparable.
+
+    A verdict says that in the whole model its choices beat the best record. It has no time of its own.
     """
 
     task: str
@@ -49,9 +52,25 @@ class Record:
     checked: bool = False
     failure: str | None = None
     sizes: tuple[int, ...] = ()  # that symbolic sizes were measured at
-    kind: str = "trial"  # or "rematch" or "model", for a finalist timed again alone or in the whole model
+    kind: str = "trial"  # "rematch" or "model" for a finalist that was timed again or failed, or "verdict"
     time: float = 0  # when it ended, in seconds of Unix time
     features: Mapping[str, float] = field(default_factory=dict)  # what the learned cost model is trained on
+    overrules: float | None = None  # a verdict ranks just ahead of the record that took these seconds
+    revision: int = 0  # and of earlier verdicts against that record
+
+    @property
+    def is_usable(self) -> bool:
+        return self.checked and bool(self.overrules or self.seconds)
+
+    @property
+    def rank(self) -> tuple[float, int]:
+        """The least is compiled. It depends on no clock and no order of lines, so files can be merged."""
+        return self.overrules or self.seconds or math.inf, -self.revision
+
+    def overruled_by(self, winner: Record) -> Record:
+        """The verdict that puts `winner` ahead of this record."""
+        overrules, revision = self.rank[0], self.revision + 1
+        return replace(winner, kind="verdict", checked=True, overrules=overrules, revision=revision)
 
 
 @dataclass(frozen=True)
@@ -72,6 +91,17 @@ class Line:
         """Its own bytes, fit to have a line before and after it."""
         text = self.text.removeprefix(_BOM) if self.record else self.text
         return (text if text.endswith(("\n", "\r")) else text + "\n").encode(errors="surrogateescape")
+
+
+def best_of(records: Iterable[Record]) -> Record | None:
+    """The one that compiling takes, of those of one task, device and size."""
+    return min((record for record in records if record.is_usable), key=lambda r: r.rank, default=None)
+
+
+def timing_of(choices: Choices, records: Iterable[Record]) -> Record | None:
+    """The record whose time people are shown for these choices. A rematch's is scaled by its rival's luck."""
+    timed = (record for record in records if record.seconds and record.choices == choices)
+    return min(timed, key=lambda r: (r.kind != "trial", not r.checked, r.seconds), default=None)
 
 
 def identity(device: str, threads: int) -> str:
@@ -103,7 +133,7 @@ def read_lines(path: Path, whole: bool = False) -> list[Line]:
 
 def append_records(path: Path, records: Iterable[Record]) -> None:
     """With no records, only makes sure that the file can be written."""
-    lines = [json.dumps({"version": VERSION, **asdict(record)}).encode() for record in records]
+    lines = [json.dumps(_fields_of(record)).encode() for record in records]
     if any(len(line) > RECORD_BYTES for line in lines):
         raise TuningError(
             f"a record would be longer than {RECORD_BYTES:,} bytes. Give the options shorter names or reprs."
@@ -156,6 +186,12 @@ def reporting(path: Path, verb: str) -> Iterator[None]:
         ) from error
 
 
+def _fields_of(record: Record) -> dict[str, object]:
+    version = 2 if record.overrules else 1
+    values = {"version": version, **asdict(record)}
+    return {name: values[name] for name in _FIELDS[version]}
+
+
 def _texts(file: IO[bytes], whole: bool) -> Iterator[str]:
     """Each line with its ending, which is LF, CRLF or CR. Bytes that are not UTF-8 survive, as escapes."""
     text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
@@ -188,16 +224,20 @@ def _line(number: int, text: str) -> Line:
     if type(version := fields.get("version")) is int and version > VERSION:  # some tool has sorted its keys
         return newer
     values: dict[str, Any] = _OPTIONAL | fields
-    for name, (wanted, is_valid) in _FIELDS.items():
+    known = _FIELDS[2 if version == 2 else 1]
+    for name, (wanted, is_valid) in known.items():
         if name not in values:
             return Line(number, text, problem=f"has no {name!r}")
         if not is_valid(values[name]):
             shown = reprlib.repr(values[name])
             return Line(number, text, problem=f"has {shown} for {name!r}, which must be {wanted}")
     values["sizes"] = tuple(values["sizes"])
-    record = Record(**{name: values[name] for name in _FIELDS if name != "version"})
+    record = Record(**{name: values[name] for name in known if name != "version"})
+    if record.kind == "model" and record.is_usable:
+        # Version 1 gave a verdict a made-up time, to rank it first.
+        record = replace(record, kind="verdict", seconds=None, overrules=record.seconds)
     return Line(
-        number, text, record, fields, is_plain=fields.keys() <= _FIELDS.keys() and record.kind in _KINDS
+        number, text, record, fields, is_plain=fields.keys() <= known.keys() and record.kind in _KINDS
     )
 
 
@@ -216,8 +256,9 @@ def _is_time(value: Any) -> bool:
 
 
 # What each field must be, in words and as a test.
-_FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "version": ("1", lambda x: x == 1),
+_Fields: TypeAlias = dict[str, tuple[str, Callable[[Any], bool]]]
+_TRIAL: _Fields = {
+    "version": ("1 or 2", lambda x: x in (1, 2)),
     "task": ("text", lambda x: isinstance(x, str)),
     "device": ("text", lambda x: isinstance(x, str)),
     "threads": ("a whole number", lambda x: type(x) is int),
@@ -236,3 +277,9 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
         lambda x: isinstance(x, dict) and all(map(_is_finite, x.values())),
     ),
 }
+_VERDICT: _Fields = _TRIAL | {
+    "kind": ("'verdict' in version 2", lambda x: x == "verdict"),
+    "overrules": ("a number above 0", _is_time),
+    "revision": ("a whole number", lambda x: type(x) is int),
+}
+_FIELDS = {1: _TRIAL, 2: _VERDICT}  # by version

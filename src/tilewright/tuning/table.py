@@ -32,17 +32,12 @@ def progress_table(tasks: Sequence[Progress], quiet: bool) -> Iterator[Display]:
     last_line, notes = start, list[str]()
 
     def summary() -> str:
-        timed = [
-            (p.task.uses, p.first.seconds, x.seconds) for p in tasks if p.first and (x := p.winning_trial)
-        ]
-        before, after = (sum(row[0] * (row[column] or 0) for row in timed) * 1e3 for column in (1, 2))
         causes = (cause for p in tasks for cause in p.failures.elements())
         kinds = Counter(cause.partition(":")[0] for cause in causes).most_common()
         failed = f" (failed: {', '.join(f'{count} {kind}' for kind, count in kinds)})" * bool(kinds)
         trials = sum(len(p.trials) for p in tasks)
         return (
-            f"{time.monotonic() - start:.0f} s, {trials} trial{'s' * (trials != 1)}{failed}. "
-            f"{len(timed)} of {len(tasks)} tasks timed: {before:.4g} ms untuned, {after:.4g} ms now"
+            f"{time.monotonic() - start:.0f} s, {trials} trial{'s' * (trials != 1)}{failed}. {_times(tasks)}"
         )
 
     def draw(live: Live, current: Progress) -> None:
@@ -66,11 +61,26 @@ def progress_table(tasks: Sequence[Progress], quiet: bool) -> Iterator[Display]:
             console.print(Text(note))
 
 
+def _times(tasks: Sequence[Progress]) -> str:
+    """The sums over the tasks. After pruning, or if a default failed, there is no untuned one."""
+    before, after, count = list[float](), 0.0, 0
+    for p in tasks:
+        untuned, now = p.untuned_and_now
+        if now and now.seconds:
+            after, count = after + now.seconds * p.task.uses, count + 1
+            if untuned and untuned.seconds:
+                before.append(untuned.seconds * p.task.uses)
+    if not count:
+        return f"0 of {len(tasks)} tasks timed"
+    earlier = f"{sum(before) * 1e3:.4g} ms untuned, " if len(before) == count else ""
+    return f"{count} of {len(tasks)} tasks timed, each alone: {earlier}{after * 1e3:.4g} ms now"
+
+
 def _table(tasks: Sequence[Progress], current: Progress | None, height: int) -> Table:
     table = Table(box=None, pad_edge=False)
     table.add_column("#", justify="right")
     table.add_column("task", overflow="fold")
-    for heading in ("uses", "trials", "GFLOP/s", "best", "algorithm"):
+    for heading in ("uses", "trials", "GFLOP/s", "chosen", "algorithm"):
         table.add_column(heading, justify="right", no_wrap=True)
     first = max(0, tasks.index(current) + 1 - max(height, 1)) if current else 0
     for p in tasks[first : first + max(height, 1)]:
@@ -81,9 +91,9 @@ def _table(tasks: Sequence[Progress], current: Progress | None, height: int) -> 
             p.task.uses,
             len(p.trials),
             _rate(p, latest),
-            _rate(p, p.winning_trial),
+            _rate(p, p.untuned_and_now[1]),
         ]
-        cells.append(p.best.choices.get("algorithm", "") if p.best else "")
+        cells.append(chosen.choices.get("algorithm", "") if (chosen := p.chosen) else "")
         table.add_row(*(Text(str(cell)) for cell in cells), style="bold" if p is current else None)
     if len(tasks) > height:
         table.add_row("", f"... and {len(tasks) - max(height, 1)} more")

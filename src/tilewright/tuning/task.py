@@ -16,7 +16,7 @@ from tilewright.ir.stage import Kernel, Stage, contraction_operands
 from tilewright.schedule import Schedule
 from tilewright.spaces import Candidate, pick
 from tilewright.target import Device
-from tilewright.tuning.records import Record, identity, read_records
+from tilewright.tuning.records import Record, best_of, identity, read_records
 from tilewright.tuning.reference import Case, random_inputs
 from tilewright.tuning.search import CONSIDERED, key_of
 
@@ -132,8 +132,7 @@ class Task(ABC):
         return self.algorithms is None or record.choices.get("algorithm") in self.algorithms
 
     def best(self, records: ByTask) -> Record | None:
-        usable = [record for record in self.own(records) if record.checked and self.allows(record)]
-        return min((r for r in usable if r.seconds), key=lambda record: record.seconds or 0, default=None)
+        return best_of(filter(self.allows, self.own(records)))
 
     def recorded(self, records: ByTask) -> Choices | None:
         return best.choices if (best := self.best(records)) else None
