@@ -8,7 +8,7 @@ from tilewright.codegen import CpuCode
 from tilewright.graph.graph import Value
 from tilewright.graph.group import Group
 from tilewright.ir.expr import Op, itemsize
-from tilewright.ir.index import Index, Size, Var, index, minimum, product, size
+from tilewright.ir.index import Index, Size, Var, index, minimum, product, size, typical
 from tilewright.ir.node import Expr
 from tilewright.ir.printer import format_shape
 from tilewright.ir.stage import Kernel, Stage, Tensor
@@ -21,7 +21,7 @@ def spec_of(step: Step) -> KernelSpec:
     group, code = step.group, step.kernel.code
     instructions = code.code.instructions if isinstance(code, CpuCode) else ()
     sums = [term.dtype for term, _ in _sums_of_products(step.kernel.schedule.plan.kernel)]
-    operands = [_original(group, value) for value in (group.anchor or group.nodes[0]).inputs[:2]]
+    operands = [_original(group, value) for value in operands_of(group)]
     shapes = [format_shape(value.shape) or "1" for value in (*operands, group.output)]
     return KernelSpec(
         name=group.output.name,
@@ -29,6 +29,14 @@ def spec_of(step: Step) -> KernelSpec:
         shapes=f"{', '.join(shapes[:-1])} -> {shapes[-1]}",
         arithmetic=min(instructions, default=sums[0] if sums else ""),
     )
+
+
+def operands_of(group: Group) -> tuple[Value, ...]:
+    """What a kernel's label gives the shapes of: its main computation's inputs, or else its largest."""
+    if group.anchor:
+        return group.anchor.inputs[:2]
+    largest = sorted(group.inputs, key=lambda value: -typical(size(product(value.shape))))[:2]
+    return tuple(value for value in group.inputs if value in largest)
 
 
 def work_of(step: Step) -> tuple[Size, Size, Size]:

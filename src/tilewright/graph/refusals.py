@@ -5,7 +5,7 @@ from enum import Enum
 
 class Refusal(Enum):
     RESULT = "It is an output, or the host reads it between kernels."
-    MAIN_READER = "A convolution, matmul or pool reads each element many times, and would recompute it."
+    MAIN_READER = "A convolution, matmul, pool or reduction reads it, and those take stored inputs."
     TAKEN = "Its reader has joined another kernel, which finishes later."
     UNALIGNED = "Its reader does not go element by element: it may be a norm, a join or a transpose."
     SHARED = "Several kernels read it, and each would compute it again."
