@@ -1,7 +1,7 @@
 """Records that an earlier release wrote must still apply. Never write these files again: add new ones.
 
-Tuning `classifier()` wrote those with features and those with verdicts. Those of kernels hold a candidate of each algorithm of
-the `TASKS`, with a nominal time.
+Tuning `classifier()` wrote those with features and those with verdicts. Those of kernels hold a candidate of
+each algorithm of the `TASKS`, with a nominal time.
 """
 
 import json

@@ -1,7 +1,7 @@
 """Compile a model and, where this machine can run it, measure it: all that a report is drawn from."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,11 +17,10 @@ from tilewright.errors import Error, OpenInputsError
 from tilewright.frontend import ModelDescription, describe_model, read_model
 from tilewright.frontend.reading import Source
 from tilewright.frontend.samples import sample_inputs
-from tilewright.graph.group import Group
 from tilewright.graph.partition import Partition
 from tilewright.graph.refusals import Refusal
-from tilewright.graph.traits import traits_of
 from tilewright.ir.index import Size, Var, resolve, symbols
+from tilewright.report.labels import kind_of, shapes_of
 from tilewright.report.roofline import least_time, peak_operations, reading_rate
 from tilewright.runtime import Model, Program, available_threads
 from tilewright.runtime.gpu import GpuProgram
@@ -101,10 +100,7 @@ def examine(
         for var, n in zip(value.shape, np.shape(feeds.get(value.name, 0)))
         if isinstance(var, Var)
     }
-    kernels = [
-        _facts(number, step, group, refusal, sizes)
-        for number, (step, group, refusal) in enumerate(zip(steps, parts.groups, parts.refusals, strict=True))
-    ]
+    kernels = list(_facts(parts, steps, sizes))
     say("Measuring...")
     start, taken = time.perf_counter(), foreign_cpu()
     try:
@@ -151,15 +147,13 @@ def _lowered(
             options, because = replace(options, input_shapes=shapes, input_values=values), str(needed)
 
 
-def _facts(number: int, step: Step, group: Group, refusal: Refusal, sizes: Mapping[Var, int]) -> KernelFacts:
-    """`group` is in its direct form, whose shapes are the model's own."""
-    operations, *nbytes = (_at(n, sizes) for n in work_of(step))
-    *operands, result = (
-        "\N{MULTIPLICATION SIGN}".join(str(_at(n, sizes)) for n in value.shape) or "1"
-        for value in (*(group.anchor or group.nodes[0]).inputs[:2], group.output)
-    )
-    spec = replace(spec_of(step), shapes=f"{', '.join(operands)} → {result}")
-    return KernelFacts(number, step, spec, _kind(group), refusal, operations, sum(nbytes))
+def _facts(parts: Partition, steps: Sequence[Step], sizes: Mapping[Var, int]) -> Iterator[KernelFacts]:
+    """The partition's groups are in their direct form, whose shapes are the model's own."""
+    checks = {check.failed for graph in parts.graph.nested() for check in graph.checks}
+    for number, (step, group, refusal) in enumerate(zip(steps, parts.groups, parts.refusals, strict=True)):
+        operations, *nbytes = (_at(n, sizes) for n in work_of(step))
+        spec = replace(spec_of(step), shapes=shapes_of(group, sizes))
+        yield KernelFacts(number, step, spec, kind_of(group, checks), refusal, operations, sum(nbytes))
 
 
 def _measured(
@@ -180,18 +174,6 @@ def _measured(
         "the weights": reading_rate(cpu, weights),
     }
     return found, Roofs({kind: peak_operations(cpu, kind) for kind in kinds}, rates)
-
-
-def _kind(group: Group) -> str:
-    if not group.output.shape and group.output.dtype == "bool":
-        return "check"
-    if group.anchor:
-        return "attention" if group.chained else group.anchor.op.__name__
-    working = {node: traits for node in group.nodes if not (traits := traits_of(node)).moves}
-    main = [node.op.__name__ for node, x in working.items() if x.reduces or x.opaque or not x.row_aligned]
-    if len(main) > 1 and any(x.reduces for x in working.values()):
-        return "row reductions"
-    return main[0] if len(set(main)) == 1 else "elementwise" if working else "copy"
 
 
 def _at(n: Size, sizes: Mapping[Var, int]) -> int:

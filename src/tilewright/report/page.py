@@ -9,12 +9,14 @@ import jinja2
 from tilewright import __version__
 from tilewright.assemble import Lowered
 from tilewright.graph.refusals import Refusal
+from tilewright.ir.choose import Chooser
 from tilewright.report import units
 from tilewright.report.curves import curves_of, overall, totals, without_curves
 from tilewright.report.findings import RUNS, Findings, KernelFacts
 from tilewright.report.memory import memory_of
 from tilewright.report.speed import Costs, roofline, timeline
 from tilewright.runtime import Program
+from tilewright.spaces import pick
 
 LISTED_BYTES = 2_000_000  # of loops and source on one page
 
@@ -33,7 +35,7 @@ def render(findings: Findings, title: str, records_name: str | None = None) -> s
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {x.__name__: x for x in (units.figure, units.duration, units.volume, units.flop)}
+    templates.filters |= {x.__name__: x for x in (units.figure, units.duration, units.volume, units.work)}
     templates.filters |= {
         "counted": units.counted,
         "percent": lambda share: f"{share:.{int(share < 0.0995)}%}",
@@ -41,7 +43,12 @@ def render(findings: Findings, title: str, records_name: str | None = None) -> s
     kernels, program, records = findings.kernels, findings.program, findings.records or {}
     costs, curves = Costs.of(kernels), curves_of(findings.tasks, records)
     firsts = {k.step.kernel: k.number for k in reversed(kernels)}
-    chosen = {task: choices for task in findings.tasks if (choices := task.recorded(records)) is not None}
+    # As they were compiled, which is the nearest where a recorded choice is not on offer.
+    chosen = {
+        task: pick(task.candidates, Chooser(choices))
+        for task in findings.tasks
+        if (choices := task.recorded(records)) is not None
+    }
     on_cpu = isinstance(program, Program)
     code = program.objects if isinstance(program, Program) else [kernel.image for kernel in program.kernels]
     return templates.get_template("page.html").render(
@@ -60,6 +67,8 @@ def render(findings: Findings, title: str, records_name: str | None = None) -> s
         totals=totals(curves),
         tunable=sum(task.uses for task in findings.tasks),
         recorded={group.output: choices for task, choices in chosen.items() for group in task.groups},
+        has_paired=any("paired" in name for k in kernels for name in k.spec.operators),
+        has_unknown_sizes=any("?" in k.spec.shapes for k in kernels),
         patterns=Counter(k.spec.operators for k in kernels if len(k.spec.operators) > 1).most_common(),
         refusals=_by_refusal(kernels),
         memory=memory_of(findings, costs.colours),

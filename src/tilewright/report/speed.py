@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tilewright.report.findings import KernelFacts, Roofs
 from tilewright.report.plots import Axis, Line, Mark, Plot
-from tilewright.report.units import duration, figure, flop
+from tilewright.report.units import duration, figure, operation_unit, work
 
 _COLOURS, _REST = 6, "rest"
 
@@ -21,6 +21,7 @@ class Costs:
     each: Sequence[float]
     by_kind: Sequence[tuple[str, float]]  # the dearest first
     colours: Mapping[str, str]
+    unit: str  # of operations
 
     @staticmethod
     def of(kernels: Sequence[KernelFacts]) -> "Costs":
@@ -30,7 +31,9 @@ class Costs:
             sums[k.kind] = sums.get(k.kind, 0) + cost
         by_kind = sorted(sums.items(), key=lambda pair: -pair[1])
         colours = {kind: f"c{n}" if n < _COLOURS else _REST for n, (kind, _) in enumerate(by_kind)}
-        return Costs(kernels, is_time, each, by_kind, colours)
+        return Costs(
+            kernels, is_time, each, by_kind, colours, operation_unit(k.spec.arithmetic for k in kernels)
+        )
 
     @property
     def total(self) -> float:
@@ -45,7 +48,7 @@ class Costs:
         return sorted(self.kernels, key=lambda k: -self.each[k.number])
 
     def text(self, cost: float) -> str:
-        return duration(cost) if self.is_time else flop(cost)
+        return duration(cost) if self.is_time else work(cost, self.unit)
 
     def legend(self, kernels: Sequence[KernelFacts]) -> list[tuple[str, str]]:
         shown = {k.kind for k in kernels}
@@ -54,7 +57,7 @@ class Costs:
 
 
 def timeline(costs: Costs) -> Plot:
-    scale, title = (1e3, "Time (ms)") if costs.is_time else (1e-6, "Operations (MFLOP)")
+    scale, title = (1e3, "Time (ms)") if costs.is_time else (1e-6, f"Operations (M{costs.unit})")
     bars = [
         Mark(
             k.number + 0.1,
@@ -82,7 +85,7 @@ def roofline(costs: Costs, roofs: Roofs) -> Plot | None:
             k.operations / k.nbytes,
             rate := k.operations / k.seconds / 1e9,
             costs.colours[k.kind],
-            _tip(k, f"{duration(k.seconds)}, {figure(rate)} GFLOP/s"),
+            _tip(k, f"{duration(k.seconds)}, {figure(rate)} G{costs.unit}/s"),
             radius=round(3 + 6 * math.sqrt(k.seconds / kernels[0].seconds), 1),
             kernel=k.number,
         )
@@ -94,12 +97,12 @@ def roofline(costs: Costs, roofs: Roofs) -> Plot | None:
     x = Axis.log(
         "Operations for each byte moved", [*(dot.x for dot in dots), min(corners) / 2, max(corners) * 2]
     )
-    y = Axis.log("Speed (GFLOP/s)", [*(dot.y for dot in dots), *peaks.values(), top / 4])
+    y = Axis.log(f"Speed (G{costs.unit}/s)", [*(dot.y for dot in dots), *peaks.values(), top / 4])
     lines, legend = [], costs.legend(kernels)
     for n, (name, peak) in enumerate(sorted(peaks.items(), key=lambda pair: -pair[1])):
         start = max(peak / max(slopes.values()), x.low)
         lines.append(Line([(start, peak), (x.high, peak)], style := "line faint" if n else "line"))
-        legend.append((style, f"{figure(peak)} GFLOP/s in {name}"))
+        legend.append((style, f"{figure(peak)} G{operation_unit([name])}/s in {name}"))
     for style, (name, slope) in zip(("line dotted", "line dashed"), slopes.items()):
         start = max(x.low, y.low / slope)
         lines.append(Line([(start, start * slope), (top / slope, top)], style))

@@ -1,6 +1,10 @@
 """Quantities as people read them."""
 
+from collections.abc import Iterable
+
 import numpy as np
+
+from tilewright.ir.expr import FLOATS
 
 
 def figure(value: float) -> str:
@@ -18,8 +22,13 @@ def volume(nbytes: float) -> str:
     return _scaled(nbytes, ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")))
 
 
-def flop(operations: float) -> str:
-    return _scaled(operations, ((1e9, "GFLOP"), (1e6, "MFLOP"), (1e3, "kFLOP"), (1, "FLOP")))
+def operation_unit(arithmetics: Iterable[str]) -> str:
+    """For kernels that sum products in these types or instructions. Those on integers are no FLOPs."""
+    return "FLOP" if all(name in ("", *FLOATS) for name in arithmetics) else "OP"
+
+
+def work(operations: float, unit: str) -> str:
+    return _scaled(operations, ((1e9, f"G{unit}"), (1e6, f"M{unit}"), (1e3, f"k{unit}"), (1, unit)))
 
 
 def counted(n: int, noun: str) -> str:

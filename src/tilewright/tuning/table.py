@@ -80,7 +80,8 @@ def _table(tasks: Sequence[Progress], current: Progress | None, height: int) -> 
     table = Table(box=None, pad_edge=False)
     table.add_column("#", justify="right")
     table.add_column("task", overflow="fold")
-    for heading in ("uses", "trials", "GFLOP/s", "chosen", "algorithm"):
+    unit = "GOP/s" if any(p.task.is_on_integers for p in tasks) else "GFLOP/s"
+    for heading in ("uses", "trials", unit, "chosen", "algorithm"):
         table.add_column(heading, justify="right", no_wrap=True)
     first = max(0, tasks.index(current) + 1 - max(height, 1)) if current else 0
     for p in tasks[first : first + max(height, 1)]:

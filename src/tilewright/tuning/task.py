@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 from tilewright.ir.choose import Choices, Chooser
-from tilewright.ir.expr import itemsize
+from tilewright.ir.expr import INTEGERS, itemsize
 from tilewright.ir.index import Size, Var, resolve
 from tilewright.ir.stage import Kernel, Stage, contraction_operands
 from tilewright.schedule import Schedule
@@ -80,6 +80,10 @@ class Task(ABC):
     def flops(self) -> int:
         """Two for each step of a contraction, and one for each step of any other stage."""
         return sum(self._steps(stage) * (2 if contraction_operands(stage) else 1) for stage in self.work[0])
+
+    @cached_property
+    def is_on_integers(self) -> bool:
+        return any(read.dtype in INTEGERS for read in max(self.work[0], key=self._steps).loads[:1])
 
     @cached_property
     def traits(self) -> dict[str, float]:
