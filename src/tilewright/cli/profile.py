@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from tilewright.report.roofline import least_time, peak_operations, reading_rate
-from tilewright.report.units import counted
+from tilewright.report.units import counted, operation_unit
 from tilewright.runtime import Model, Program, available_threads
 from tilewright.runtime.profile import KernelProfile
 from tilewright.target import Cpu, parse_target
@@ -40,7 +40,9 @@ def profile_lines(model: Model, kernels: Sequence[KernelProfile], runs: int) -> 
     least = sum(seconds for seconds, _ in bounds)
     yield f"In all {whole * 1e3:.3f} ms, and {least * 1e3:.3f} ms at the roofline."
     kinds = sorted({k.spec.arithmetic for k in kernels if k.operations})
-    peaks = [f"{peak_operations(cpu, kind) / 1e9:.0f} GFLOP/s in {kind}" for kind in kinds]
+    peaks = [
+        f"{peak_operations(cpu, kind) / 1e9:.0f} G{operation_unit([kind])}/s in {kind}" for kind in kinds
+    ]
     rate = f"{reading_rate(cpu, weights) / 1e9:.0f} GB/s over {weights / 1e6:.1f} MB of weights"
     yield f"This machine's roofline: {', '.join([*peaks, rate])}."
 
@@ -55,11 +57,13 @@ def _roofline(model: Model, kernels: Sequence[KernelProfile]) -> tuple[Cpu, int,
 
 def _table(kernels: Sequence[KernelProfile], heading: str, column: Sequence[str]) -> Iterator[str]:
     whole = sum(k.seconds for k in kernels)
-    yield f"{'#':>4}{'ms':>10}{'share':>7}{'GFLOP/s':>9}{'GB/s':>7}{heading}  kernel"
+    unit = f"G{operation_unit(k.spec.arithmetic for k in kernels)}/s"
+    yield f"{'#':>4}{'ms':>10}{'share':>7}{unit:>9}{'GB/s':>7}{heading}  kernel"
     for k, cell in zip(kernels, column):
         flops, moved = (n / k.seconds / 1e9 for n in (k.operations, k.weight_bytes + k.other_bytes))
+        rate = f"{flops:.1f}" if k.operations else "-"  # only sums of products are counted
         calls = f", {k.calls} calls" if k.calls > 1 else ""
         yield (
-            f"{k.number:4}{k.seconds * 1e3:10.3f}{k.seconds / whole:7.1%}{flops:9.1f}{moved:7.1f}{cell}  "
+            f"{k.number:4}{k.seconds * 1e3:10.3f}{k.seconds / whole:7.1%}{rate:>9}{moved:7.1f}{cell}  "
             f"{' + '.join(k.spec.operators)} [{k.spec.shapes}] {k.spec.name!r}{calls}"
         )
