@@ -1,7 +1,6 @@
 """`tilewright bench` races the peers that there are, and fails if the answers differ."""
 
 import json
-import math
 import statistics
 import sys
 
@@ -11,9 +10,10 @@ import pytest
 from onnx_builder import Builder, randn
 from small_models import classifier, decoder
 
-from tilewright.bench import peers, rounds
-from tilewright.bench.agreement import error, tolerance_for
+from tilewright.bench import job, peers, rounds
 from tilewright.cli import main
+from tilewright.driver import Options
+from tilewright.target import parse_target
 
 BENCH = ["bench", "net.onnx", "--threads", "1", "--rounds", "2"]
 
@@ -76,28 +76,40 @@ def test_a_different_answer_fails_and_a_peer_that_cannot_run_is_named(monkeypatc
     assert "no peer could run the model" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("got", "want", "expected"),
-    [
-        ([1.0, 4.5], [1.0, 4.0], 0.125),
-        ([-math.inf, math.nan, 3.0], [-math.inf, math.nan, 2.0], 0.5),
-        ([math.nan], [1.0], math.inf),
-        ([1.0], [math.nan], math.inf),
-        ([math.inf], [-math.inf], math.inf),
-        ([50_000, 7], [50_000, 8], math.inf),
-        ([1.0], [[1.0]], math.inf),
-        ([], [], 0),
-    ],
-)
-def test_the_difference_is_relative_and_misses_nothing(got, want, expected):
-    assert error([np.array(got)], [np.array(want)]) == expected
+def quantised():
+    b, scale = Builder(), np.float32(0.01)
+    return b.model(b.node("DequantizeLinear", b.node("QuantizeLinear", b.input(randn(64)), scale), scale))
 
 
-def test_coarser_types_get_wider_tolerances():
+def test_peers_that_are_far_apart_widen_no_tolerance(monkeypatch, capsys):
+    def scaled(factor):
+        return lambda *a: lambda: [x * factor for x in peers.onnxruntime(*a)()]
+
+    onnx.save(quantised(), "net.onnx")
+    monkeypatch.setitem(peers.PEERS, "onnxruntime", scaled(1.2))
+    monkeypatch.setitem(peers.PEERS, "openvino", scaled(0.8))
+    assert main([*BENCH, "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["agrees"], result["tolerance"]) == (None, 5e-2)
+    assert result["verdict"].startswith("Cannot tell")
+
+
+@pytest.mark.parametrize("name", ["BFLOAT16", "FLOAT8E4M3FN", "INT4"])
+def test_types_that_peers_give_as_bits_are_compared_as_numbers(name, monkeypatch):
+    b, numbers = Builder(), np.float32([[1, -2, 3], [4, 0, -6]])
+    onnx.save(b.model(b.node("Cast", b.input(numbers), to=getattr(onnx.TensorProto, name))), "net.onnx")
+    flags = {"threads": 1, "rounds": 1, "seconds": 0, "tolerance": None, "say": print}
+    monkeypatch.setattr(job, "race", lambda runs, *_, **__: {x: {"rounds_ms": [1]} for x in runs})
+    outcome = job.bench("net.onnx", parse_target("cpu", 1), Options(), b.feeds, **flags)
+    assert outcome.judgement.verdict == "agree" and set(outcome.errors.values()) == {0}
+
+
+def test_a_random_model_cannot_be_judged(one_peer, capsys):
     b = Builder()
-    quantised = b.model(b.node("QuantizeLinear", b.input(randn(4)), np.float32(0.1)))
-    cases = [(classifier()[0], "float32"), (classifier()[0], "float16"), (quantised, "float32")]
-    assert [tolerance_for(*case) for case in cases] == [2e-4, 1e-2, 5e-2]
+    onnx.save(b.model(b.node("RandomNormalLike", b.input(randn(500)))), "net.onnx")
+    assert main(BENCH) == 0
+    printed = capsys.readouterr().out
+    assert "Cannot tell whether the answers are right" in printed and "agree" not in printed
 
 
 def test_paired_rounds_cancel_a_drifting_machine(monkeypatch):

@@ -1,18 +1,17 @@
 """The whole race: load the peers, compile, compare the answers, and time everyone."""
 
-import math
 import os
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from tilewright import driver
-from tilewright.bench.agreement import error, tolerance_for
-from tilewright.bench.peers import PEERS, TITLES, Run, installed
+from tilewright.bench.agreement import Judgement, Outputs, Standard, decoded, error, judge, standard_for
+from tilewright.bench.peers import PEERS, TITLES, Feeds, Path, Run, installed
 from tilewright.bench.rounds import Times, paired, race
 from tilewright.errors import InputError, UnsupportedError
 from tilewright.frontend import describe_model, read_model
@@ -34,12 +33,8 @@ class Outcome:
     noise: float  # the first peer's time over its own
     errors: dict[str, float]  # of our answers against each peer's
     tolerance: float
+    judgement: Judgement
     failures: dict[str, str]  # why a peer that is installed could not take part
-
-    @property
-    def agrees(self) -> bool:
-        """One peer is enough, since they may differ from each other."""
-        return min(self.errors.values()) <= self.tolerance
 
     @property
     def is_steady(self) -> bool:
@@ -82,7 +77,7 @@ def bench(
         say(f"Loading {TITLES[name]}...")
         try:
             run = PEERS[name](file, feeds, threads, bool(shapes))
-            answers[name], runs[name] = [np.array(x) for x in run()], run
+            answers[name], runs[name] = decoded(run(), ours), run
         except Exception as failure:  # the peers' errors have no common base
             failures[name] = " ".join(str(failure).split()) or type(failure).__name__
     if not runs:
@@ -92,11 +87,8 @@ def bench(
         )
 
     first, *_ = runs
-    if tolerance is None:
-        gap = max(error(answer, answers[first]) for answer in answers.values())
-        tolerance = tolerance_for(proto, options.precision)
-        if tolerance > 1e-3 and math.isfinite(gap):  # where rounding dominates, the peers show how much
-            tolerance = max(tolerance, gap)
+    standard = standard_for(proto, options.precision, tolerance, ours)
+    judgement = compare(ours, runs, answers, standard, file, feeds, threads)
     say(f"Racing, for at most {rounds} rounds or about {seconds:g} s...")
     again = PEERS[first](file, feeds, threads, bool(shapes))
     times = race({**runs, OURS: lambda: model.run(own), AGAIN: again}, rounds, budget=seconds)
@@ -107,10 +99,34 @@ def bench(
         times=times,
         speedups={name: paired(times[name], times[OURS]) for name in runs},
         noise=paired(times[first], times[AGAIN]),
-        errors={name: error(ours, answer) for name, answer in answers.items()},
-        tolerance=tolerance,
+        errors={name: error(ours, answer, standard) for name, answer in answers.items()},
+        tolerance=standard.tolerance,
+        judgement=judgement,
         failures=failures,
     )
+
+
+def compare(
+    ours: Outputs,
+    runs: Mapping[str, Run],
+    answers: Mapping[str, Outputs],
+    standard: Standard,
+    file: Path,
+    feeds: Feeds,
+    threads: int,
+) -> Judgement:
+    """Where the peers' `answers` are not ours, more are sought, to see how far right ones can differ."""
+    titled = {TITLES[name]: answer for name, answer in answers.items()}
+    if (judgement := judge(ours, titled, standard)).verdict == "agree" or standard.is_given:
+        return judgement
+    first, *_ = answers
+    if error(again := decoded(runs[first](), ours), answers[first], standard) > standard.tolerance:
+        titled[f"a second run of {TITLES[first]}"] = again  # the model is random
+    if "onnxruntime" in answers:
+        with suppress(Exception):  # some operators have a kernel only once they are fused
+            plain = PEERS["onnxruntime"](file, feeds, threads, False, False)
+            titled["unoptimised ONNX Runtime"] = decoded(plain(), ours)
+    return judge(ours, titled, standard)
 
 
 def _version(name: str) -> str:

@@ -16,12 +16,13 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # it falls back to a silent stub
 
 
-def session_options(threads: int) -> Any:
-    """ONNX Runtime's options, with all graph optimisations."""
+def session_options(threads: int, optimised: bool = True) -> Any:
+    """ONNX Runtime's options, with all graph optimisations or none."""
     import onnxruntime as ort
 
     options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    levels = ort.GraphOptimizationLevel
+    options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimised else levels.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     options.log_severity_level = 3
     return options
@@ -33,9 +34,9 @@ def session(model: Path, options: Any) -> Any:
     return ort.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
 
 
-def onnxruntime(model: Path, feeds: Feeds, threads: int, static: bool = True) -> Run:
+def onnxruntime(model: Path, feeds: Feeds, threads: int, static: bool = True, optimised: bool = True) -> Run:
     """With static, symbolic dimensions are fixed to those of the feeds."""
-    options = session_options(threads)
+    options = session_options(threads, optimised)
     runner = session(model, options)
     symbols = {
         d: n for i in runner.get_inputs() for d, n in zip(i.shape, feeds[i.name].shape) if isinstance(d, str)
@@ -68,7 +69,7 @@ def openvino(model: Path, feeds: Feeds, threads: int, static: bool = True) -> Ru
     return lambda: list(request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple())
 
 
-PEERS = {"onnxruntime": onnxruntime, "openvino": openvino}
+PEERS: dict[str, Callable[..., Run]] = {"onnxruntime": onnxruntime, "openvino": openvino}
 TITLES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 
 

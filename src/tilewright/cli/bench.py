@@ -36,10 +36,10 @@ def execute(args: argparse.Namespace) -> None:
         print_json(_as_json(outcome, device, known))
     else:
         print(*_lines(outcome, device, known, tuned=bool(args.tuning_records)), sep="\n")
-    if not outcome.agrees:
+    if outcome.judgement.verdict == "differ":
         raise Error(
-            f"the answers differ by more than {outcome.tolerance:.1e} of an output's largest value. Made-up "
-            "inputs or random operators can cause that: give real inputs with --inputs, or set --tolerance."
+            f"the{outcome.judgement.reason.removeprefix('The')} Made-up inputs can cause that: give real "
+            "ones with --inputs, or set --tolerance."
         )
 
 
@@ -64,9 +64,10 @@ def _lines(outcome: Outcome, device: Device, given: Container[str], tuned: bool)
         yield f"{TITLES[name]} is not installed: pip install 'tilewright[peers]' adds it."
     if not outcome.is_steady:
         yield "Distrust these times: the machine was busy, or some threads never went to sleep."
-    if outcome.agrees:
-        peer = TITLES[min(outcome.errors, key=outcome.errors.__getitem__)]
-        yield f"The answers agree with {peer}'s, to {outcome.tolerance:.1e} of an output's largest value."
+    if outcome.judgement.verdict != "differ":
+        yield outcome.judgement.reason
+    if outcome.judgement.verdict == "cannot tell" and any(name not in given for name in outcome.inputs):
+        yield "Real inputs may settle it: give them with --inputs."
 
 
 def _as_json(outcome: Outcome, device: Device, given: Container[str]) -> dict[str, object]:
@@ -95,5 +96,6 @@ def _as_json(outcome: Outcome, device: Device, given: Container[str]) -> dict[st
         "noise": outcome.noise,
         "steady": outcome.is_steady,
         "tolerance": outcome.tolerance,
-        "agrees": outcome.agrees,
+        "agrees": {"agree": True, "differ": False}.get(outcome.judgement.verdict),
+        "verdict": outcome.judgement.reason,
     }
