@@ -55,13 +55,14 @@ def chart(races):
     names = list(dict.fromkeys(name for rows in panels for name in rows))
     most = 1.16 * max(1, *(ratio for rows in panels for pair in rows.values() for ratio in pair))
     width, height = LABELS + len(panels) * (PANEL + GAP), TOP + ROW * len(names) + 28
-    tuned = any(best != untuned for rows in panels for best, untuned in rows.values())
+    changed = any(best != untuned for rows in panels for best, untuned in rows.values())
+    note = "A dot marks the untuned speed, where tuning changed a schedule." if changed else "Untuned."
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" fill="{INK}" '
         f'viewBox="0 0 {width} {height}" font-family="Helvetica, Arial, sans-serif" font-size="13">',
         f'<rect width="{width}" height="{height}" fill="white"/>',
         text(12, 22, "Speed over the faster of ONNX Runtime and OpenVINO", bold=True),
-        text(12, 41, f"{races[0]['cpu']}. " + ("A dot marks the untuned speed." if tuned else "Untuned.")),
+        text(12, 41, f"{races[0]['cpu']}. {note}"),
     ]
     for row, name in enumerate(names):
         parts.append(text(LABELS - 10, TOP + ROW * row + 16, name.replace("@", ", "), "end", name == MEAN))

@@ -18,7 +18,9 @@ import onnx
 import peers
 
 import tilewright as tw
-from tilewright.bench.agreement import TOLERANCE, error
+from tilewright.bench.agreement import error, standard_for
+from tilewright.bench.builds import is_same_build
+from tilewright.bench.job import compare
 from tilewright.bench.rounds import paired
 from tilewright.target import parse_target
 
@@ -77,21 +79,38 @@ def busy_cores(count):
 
 def race_model(path, feeds, records, args):
     variants = compile_variants(path, feeds, records, args.threads, 0 if "@" in path.name else args.tune)
+    # Two copies of one build can differ in speed, which is no gain from tuning. So it runs once.
+    same_build = "tuned" in variants and is_same_build(variants["untuned"], variants["tuned"])
+    if same_build:
+        del variants["tuned"]
     runs = peers.peers(path, feeds, args.threads)
+    answers = {name: [np.array(x) for x in run()] for name, run in runs.items()}
+    standard = standard_for(onnx.load(path), "float32")
+    outputs = {name: list(model.run(feeds).values()) for name, model in variants.items()}
+    errors = {name: error(ours, answers["onnxruntime"], standard) for name, ours in outputs.items()}
+    verdicts = {
+        name: compare(ours, runs, answers, standard, path, feeds, args.threads)._asdict()
+        for name, ours in outputs.items()
+    }
     runs["again"] = peers.onnxruntime(path, feeds, args.threads)
     runs |= {name: lambda model=model: model.run(feeds) for name, model in variants.items()}
-    expected = runs["onnxruntime"]()
-    errors = {name: error(list(model.run(feeds).values()), expected) for name, model in variants.items()}
-    # A rounding that falls the other way moves a quantised result by a whole step, in the peers too.
-    quantised = any("Quantize" in node.op_type for node in onnx.load(path).graph.node)
-    allowed = error(runs["openvino"](), expected) if quantised else TOLERANCE
     with busy_cores(args.busy):
         times = peers.race(runs, args.rounds, budget=args.seconds)
     # Chosen once, not per round: the best of two noisy times would flatter the peers.
     faster = min(peers.PEERS, key=lambda name: times[name]["ratio"])
     speedups = {name: paired(times[faster], times[name]) for name in variants}
     speedups["again"] = paired(times["onnxruntime"], times["again"])
-    return {"times": times, "faster_peer": faster, "speedups": speedups, "errors": errors, "allowed": allowed}
+    if same_build:
+        for figures in (times, speedups, errors):
+            figures["tuned"] = figures["untuned"]
+    return {
+        "times": times,
+        "faster_peer": faster,
+        "speedups": speedups,
+        "same_build": same_build,
+        "errors": errors,
+        "verdicts": verdicts,
+    }
 
 
 def describe_machine(threads):
@@ -124,14 +143,18 @@ def table(results, machine):
     rows, doubts = [header, ["---", *["--:"] * (len(header) - 1)]], []
     for model, result in sorted(results.items(), key=lambda item: "@" in item[0]):
         milliseconds = {name: times["median_ms"] for name, times in result["times"].items()}
+        same = ["tuned"] if result["same_build"] else []
         rows.append(
             [
                 model,
-                *cells(milliseconds, timed, ".2f"),
-                *cells(result["speedups"], compared, ".2f"),
-                *cells(result["errors"], ours, ".1e"),
+                *cells(milliseconds, timed, ".2f", same),
+                *cells(result["speedups"], compared, ".2f", same),
+                *cells(result["errors"], ours, ".1e", same),
             ]
         )
+        for name, found in result["verdicts"].items():
+            if found["verdict"] != "agree":
+                doubts.append(f"{model}, {name}: {found['reason']}")
         if not all(times["clean_rounds"] and times["settled"] for times in result["times"].values()):
             doubts.append(f"Distrust {model}: the machine was busy, or some threads never went to sleep.")
     mean = ["Geometric mean", *[""] * len(timed), *cells(means(results), compared, ".2f"), *[""] * len(ours)]
@@ -141,11 +164,13 @@ def table(results, machine):
         f"{machine['cpu']}, {machine['threads']} threads; {versions}.",
         "A ratio is the faster peer's time over ours. Noise is ONNX Runtime's time over its own.",
     ]
+    if any(result["same_build"] for result in results.values()):
+        notes.append('"same": tuning changed no schedule, so the mean counts the untuned figure.')
     return "\n".join([*(f"| {' | '.join(row)} |" for row in rows), "", *notes, *doubts])
 
 
-def cells(values, names, style):
-    return [format(values[name], style) if name in values else "" for name in names]
+def cells(values, names, style, same=()):
+    return ["same" if x in same else format(values[x], style) if x in values else "" for x in names]
 
 
 def parse_arguments():
@@ -186,6 +211,8 @@ def main():
         results = earlier.pop("models")
         if earlier != machine:
             sys.exit(f"{args.json} is for {earlier}, and this run is {machine}. Name another file.")
+        if not all("same_build" in result for result in results.values()):
+            sys.exit(f"{args.json} does not say which builds were the same. Name another file.")
     with tempfile.TemporaryDirectory() as temporary:
         folder = args.records_dir or Path(temporary)
         folder.mkdir(parents=True, exist_ok=True)
@@ -195,14 +222,17 @@ def main():
             ratios = (
                 f"{TITLES[key].lower()} {value:.2f}" for key, value in results[name]["speedups"].items()
             )
-            print(f"{name}: {', '.join(ratios)}", file=sys.stderr)
+            same = " (tuned is the same build)" if results[name]["same_build"] else ""
+            print(f"{name}: {', '.join(ratios)}{same}", file=sys.stderr)
             if args.json:  # after each model, so that an interrupted run keeps what it measured
                 args.json.write_text(json.dumps({**machine, "models": results}, indent=1))
     print(table(results, machine))
     if wrong := [
-        name for name, result in results.items() if max(result["errors"].values()) > result["allowed"]
+        name
+        for name, result in results.items()
+        if any(found["verdict"] != "agree" for found in result["verdicts"].values())
     ]:
-        sys.exit(f"too large an error against ONNX Runtime: {', '.join(wrong)}")
+        sys.exit(f"not shown to agree with a peer: {', '.join(wrong)}")
 
 
 if __name__ == "__main__":
