@@ -171,7 +171,7 @@ def test_bfloat16_is_read_from_its_bits_and_written_as_float32(cli):
 
 def test_the_demo_tunes_and_checks_its_answer(cli):
     assert re.search(
-        r"Before tuning: +[\d.]+ ms.*\nAfter tuning: +[\d.]+ ms.*\nThe answers are right",
+        r"Before tuning: +[\d.]+ ms.*\nAfter tuning: +([\d.]+ ms|the same code).*\nThe answers are right",
         cli("demo --time 1 --threads 1"),
     )
 

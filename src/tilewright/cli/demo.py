@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tilewright import driver
+from tilewright.bench.builds import is_same_build
 from tilewright.cli.resnet import INPUT_SHAPE, resnet18
 from tilewright.cli.run import run_milliseconds
 from tilewright.errors import Error
@@ -31,7 +32,9 @@ def execute(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         records = Path(folder, "resnet18.jsonl")
         driver.tune(model, records=records, seconds=args.time, target=target)
-        models["After tuning"] = driver.compile(model, records=records, target=target)
+        tuned = driver.compile(model, records=records, target=target)
+    if not is_same_build(models["Before tuning"], tuned):
+        models["After tuning"] = tuned
     # In turns, so that the machine's drift falls on both alike.
     rounds = [[run_milliseconds(compiled, feeds) for compiled in models.values()] for _ in range(_ROUNDS)]
     for (title, compiled), times in zip(models.items(), zip(*rounds)):
@@ -41,5 +44,7 @@ def execute(args: argparse.Namespace) -> None:
             raise Error(
                 f"{title.lower()}, the answer is off by {error:.1e}. This is a bug: please report it."
             )
-        print(f"{title + ':':15}{statistics.median(times):7.2f} ms, within {error:.0e} of the interpreter")
+        print(f"{title + ':':15}{statistics.median(times):7.2f} ms, {error:.1e} from the interpreter")
+    if len(models) == 1:
+        print("After tuning:  the same code, since nothing that was tried beat the default schedules")
     print("The answers are right. For your own model: tilewright tune model.onnx")
