@@ -1,8 +1,10 @@
 """Files of records survive their writers and each other."""
 
 import fcntl
+import itertools
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -11,6 +13,7 @@ import threading
 import tracemalloc
 import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import onnx
 import pytest
@@ -20,7 +23,7 @@ import tilewright as tw
 from tilewright.cli import main
 from tilewright.limits import RECORD_BYTES
 from tilewright.tuning.record_files import merge_files, prune_file
-from tilewright.tuning.records import Record, append_records, read_records
+from tilewright.tuning.records import Record, append_records, best_of, read_records
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -38,7 +41,37 @@ for n in itertools.count():
 
 
 def line(**changes):
-    return json.dumps({"version": 1, **vars(ONE), **changes}).encode()
+    fields = {name: x for name, x in vars(ONE).items() if name not in ("overrules", "revision")}
+    return json.dumps({"version": 1, **fields, **changes}).encode()
+
+
+def verdict(against, **choices):
+    return against.overruled_by(replace(ONE, choices=ONE.choices | choices, seconds=None))
+
+
+NOT_UNDERSTOOD = {
+    "torn": b"  " + line()[:40] + b" \r\n",
+    "a comment": b"# tuned on the caf\xe9's laptop\r",
+    "two on a line": line() + line(threads=1) + b"\n",
+    "indented": json.dumps(json.loads(line(features={"a": 1})), indent=0).encode() + b"\n",
+    "added in UTF-16": (line() + b"\r\n").decode().encode("utf-16-be") * 2,
+    "too long": line(task="x" * 3 * RECORD_BYTES) + b"\n",
+    "newer": NEWER + b"\n",
+    "newer, with sorted keys": b'{"a": 1, "version": 7}\n',
+    "newer and long": NEWER[:-1] + b" " * 3 * RECORD_BYTES + b"}\n",
+    "a loser with an unknown field": line(seconds=9.5, note="keep me") + b"\n",
+    "a loser of an unknown kind": line(seconds=9.5, kind="simulated") + b"\n",
+}
+SAVED_AS = {
+    "CR": lambda text: text.replace(b"\n", b"\r"),
+    "CRLF": lambda text: text.replace(b"\n", b"\r\n"),
+    "byte-order mark": lambda text: b"\xef\xbb\xbf" + text,
+    "no final newline": lambda text: text.rstrip(),
+    "whole numbers with a point": lambda text: re.sub(rb"([ \[]\d+)([,}\]])", rb"\1.0\2", text),
+    "sorted keys": lambda text: b"".join(
+        json.dumps(json.loads(x), sort_keys=True, separators=",:").encode() + b"\n" for x in text.splitlines()
+    ),
+}
 
 
 def writer(path, name, count):
@@ -52,11 +85,27 @@ def path(tmp_path, monkeypatch):
 
 
 def test_every_field_is_read_as_it_was_written(path):
-    full = replace(ONE, task="naïve\n\u2028", sizes=(3, 4), kind="model", time=1.5e9, features={"a": -0.5})
-    append_records(
-        path, records := [ONE, full, replace(ONE, seconds=None, checked=False, failure="crash: 11")]
-    )
+    full = replace(ONE, task="naïve\n\u2028", sizes=(3, 4), kind="rematch", time=1.5e9, features={"a": -0.5})
+    failed = replace(ONE, seconds=None, checked=False, failure="crash: 11")
+    append_records(path, records := [ONE, full, failed, verdict(ONE, rows=4)])
     assert read_records(path) == records
+    assert [json.loads(text)["version"] for text in path.read_text().splitlines()] == [1, 1, 1, 2]
+
+
+def test_verdicts_rank_in_any_order_of_lines_and_only_a_quicker_trial_displaces_them():
+    first = verdict(ONE, rows=4)
+    second, quicker = verdict(first, rows=2), replace(ONE, seconds=1.999e-3)
+    for records in itertools.permutations([ONE, first, second]):
+        assert best_of(records) is second and best_of([*records, quicker]) is quicker
+
+
+def test_a_verdict_is_shown_with_the_time_of_its_own_trial_and_keeps_it_when_pruned(path, capsys):
+    trial = replace(ONE, choices=(won := verdict(ONE, rows=4)).choices, seconds=3e-3, checked=False)
+    append_records(path, [ONE, trial, won])
+    prune_file(path)
+    assert read_records(path) == [trial, won]
+    assert main(["records", "show", "records.jsonl"]) == 0
+    assert re.search(r"3000.000 .*\n.*rows=4\n +chosen in the whole model", capsys.readouterr().out)
 
 
 def test_marks_of_other_editors_and_tools_are_accepted(path):
@@ -80,6 +129,7 @@ def test_marks_of_other_editors_and_tools_are_accepted(path):
             line(features={"a": None}),
             line(time="now"),
             line(version=0),
+            line(version=2),
         ),
         line(task="x" * RECORD_BYTES),
     ],
@@ -88,7 +138,7 @@ def test_marks_of_other_editors_and_tools_are_accepted(path):
 def test_a_bad_line_is_skipped_by_its_number_and_the_next_record_is_whole(path, bad):
     path.write_bytes(line() + b"\n\n" + bad)
     append_records(path, [ONE])
-    with pytest.warns(UserWarning, match="not records: 3$"):
+    with pytest.warns(UserWarning, match=r"not records: 3\. Line 3 (is|has) "):
         assert read_records(path) == [ONE, ONE]
 
 
@@ -104,7 +154,7 @@ def test_an_endless_line_is_never_held_in_memory(path):
     path.write_bytes(line() + b"\n")
     os.truncate(path, 64 * RECORD_BYTES)
     tracemalloc.start()
-    with pytest.warns(UserWarning, match="not records: 2$"):
+    with pytest.warns(UserWarning, match=r"not records: 2\. Line 2 is longer"):
         assert read_records(path) == [ONE]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -113,7 +163,7 @@ def test_an_endless_line_is_never_held_in_memory(path):
 
 def test_a_file_that_holds_only_torn_first_lines_can_be_resumed(path):
     path.write_bytes(b'{"ver\n' + line()[:30])
-    with pytest.warns(UserWarning, match="not records: 1, 2$"):
+    with pytest.warns(UserWarning, match=r"not records: 1, 2\."):
         assert read_records(path) == []
 
 
@@ -184,17 +234,72 @@ def test_a_writer_that_waited_for_a_rewrite_appends_to_the_new_file(path, monkey
     assert read_records(path) == [ONE, late]
 
 
-def test_pruning_keeps_the_best_of_each_algorithm_and_whatever_a_newer_release_wrote(path):
-    winograd, endless = {"algorithm": "winograd4"}, NEWER[:-1] + b" " * 3 * RECORD_BYTES + b"}"
-    kept = [NEWER, endless, b'{"a": 1, "version": 2}', line(seconds=1e-3, colour="blue")]
-    kept += [line(choices=winograd, seconds=5e-4), line(threads=1), line(device="cuda/sm_75/40 units")]
+def test_pruning_keeps_the_best_of_each_algorithm(path):
+    kept = [line(seconds=1e-3), line(choices={"algorithm": "winograd4"}, seconds=5e-4)]
+    kept += [line(threads=1), line(device="cuda/sm_75/40 units")]
     dropped = [line(), line(seconds=1e-9, checked=False), line(seconds=None, failure="hang", checked=False)]
-    path.write_bytes(b"\n".join([*dropped, b"torn", *kept]))
+    path.write_bytes(b"\n".join([*dropped, *kept]))
     path.chmod(0o660)
-    with pytest.warns(UserWarning, match="left out lines that are not records: 4$"):
-        assert prune_file(path) == (11, 7)
+    assert prune_file(path) == (7, 4)
     assert path.read_bytes().splitlines() == kept
     assert path.stat().st_mode & 0o777 == 0o660
+
+
+@pytest.mark.parametrize("name", NOT_UNDERSTOOD)
+def test_pruning_and_merging_keep_what_they_do_not_understand_byte_for_byte(path, recwarn, name):
+    best, odd = line(seconds=1e-3) + b"\n", NOT_UNDERSTOOD[name]
+    path.write_bytes(best + line() + b"\n" + odd)
+    for _ in range(2):
+        merge_files([path], "all.jsonl")
+        assert Path("all.jsonl").read_bytes() == path.read_bytes()
+    prune_file(path)
+    assert path.read_bytes() == best + odd
+    assert any("kept" in str(warning.message) for warning in recwarn) != name.startswith("newer")
+    Path("more.jsonl").write_bytes(more := line(threads=1) + b"\n")
+    merge_files(["more.jsonl"], path)
+    assert path.read_bytes() == best + odd + more
+
+
+def test_pruning_a_file_with_no_readable_record_changes_nothing_and_says_why(path, capsys):
+    path.write_bytes(text := line(threads="2") + b"\r\n" + line()[:50])
+    with warnings.catch_warnings(action="default"):
+        assert main(["records", "prune", "records.jsonl"]) == 0
+    printed = capsys.readouterr()
+    assert "Line 1 has '2' for 'threads', which must be a whole number." in printed.err
+    assert "Kept 2 of the 2 lines" in printed.out and path.read_bytes() == text
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_a_file_as_people_save_it_is_read_merged_appended_to_and_pruned_as_a_clean_one(path, name):
+    slower, other, late = (replace(ONE, seconds=1.0), replace(ONE, sizes=(4,)), replace(ONE, task="late"))
+    append_records("clean.jsonl", [slower, ONE, other])
+    path.write_bytes(saved := SAVED_AS[name](Path("clean.jsonl").read_bytes()))
+    assert saved != Path("clean.jsonl").read_bytes()
+    last = read_records(path)[-1]
+    assert {type(n) for n in (last.threads, last.choices["rows"], *last.sizes)} == {int}
+    assert merge_files([path], "clean.jsonl") == (0, 3)
+    append_records(path, [late])
+    assert path.read_bytes().startswith(saved) and read_records(path) == [slower, ONE, other, late]
+    prune_file(path)
+    assert read_records(path) == [ONE, other, late]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "records show records.jsonl",
+        "records prune records.jsonl",
+        "records merge more.jsonl -o records.jsonl",
+        "tune model.onnx -o records.jsonl",
+    ],
+)
+def test_a_file_that_is_not_utf8_is_refused_with_the_way_out(path, capsys, encoding, command):
+    path.write_bytes(saved := (line() + b"\r\n").decode().encode(encoding))
+    append_records("more.jsonl", [ONE])
+    onnx.save(convolution()[0], "model.onnx")
+    assert main(command.split()) == 1
+    assert "save it again as UTF-8" in capsys.readouterr().err and path.read_bytes() == saved
 
 
 def test_pruning_keeps_last_the_sizes_that_were_tuned_last(path):

@@ -10,13 +10,13 @@ from functools import cached_property
 from typing import TypeAlias
 
 from tilewright.ir.choose import Choices, Chooser
-from tilewright.ir.expr import itemsize
+from tilewright.ir.expr import INTEGERS, itemsize
 from tilewright.ir.index import Size, Var, resolve
 from tilewright.ir.stage import Kernel, Stage, contraction_operands
 from tilewright.schedule import Schedule
 from tilewright.spaces import Candidate, pick
 from tilewright.target import Device
-from tilewright.tuning.records import Record, identity, read_records
+from tilewright.tuning.records import Record, best_of, identity, read_records
 from tilewright.tuning.reference import Case, random_inputs
 from tilewright.tuning.search import CONSIDERED, key_of
 
@@ -82,6 +82,10 @@ class Task(ABC):
         return sum(self._steps(stage) * (2 if contraction_operands(stage) else 1) for stage in self.work[0])
 
     @cached_property
+    def is_on_integers(self) -> bool:
+        return any(read.dtype in INTEGERS for read in max(self.work[0], key=self._steps).loads[:1])
+
+    @cached_property
     def traits(self) -> dict[str, float]:
         """Logs of the sizes that make two kernels alike. They are stored, so a name keeps its meaning."""
         main = max(self.work[0], key=self._steps)
@@ -132,8 +136,7 @@ class Task(ABC):
         return self.algorithms is None or record.choices.get("algorithm") in self.algorithms
 
     def best(self, records: ByTask) -> Record | None:
-        usable = [record for record in self.own(records) if record.checked and self.allows(record)]
-        return min((r for r in usable if r.seconds), key=lambda record: record.seconds or 0, default=None)
+        return best_of(filter(self.allows, self.own(records)))
 
     def recorded(self, records: ByTask) -> Choices | None:
         return best.choices if (best := self.best(records)) else None
