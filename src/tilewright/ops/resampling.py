@@ -1,10 +1,19 @@
-"""Resampling one axis through tables, which say where each new element reads and with what weights."""
+"""Resampling one axis through tables, which say where each new element reads and with what weights.
+
+Each table takes the axis's `scale` and the two ends of its `region`, if it has one, as scalars, and the
+other fields of `Resampling` as attributes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from tilewright import te
 from tilewright.ir.index import Size
 from tilewright.ir.stage import Tensor
-from tilewright.ir.term import Term
+from tilewright.ir.term import Operand, Term
 from tilewright.ops.axes import replaced
+from tilewright.ops.broadcasting import pointwise
 from tilewright.ops.sampling import cubic_weight
 
 TRANSFORMS = (
@@ -18,79 +27,161 @@ TRANSFORMS = (
 )
 ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 _MOST_UNROLLED = 4
+_NEGLIGIBLE = 2.0**-100
+_SCALE_STEPS = 2**32  # any float32 from 1 / 512 up is a whole number of these
 
 
-def source_positions(scale: Tensor, *region: Tensor, old: Size, new: Size, transform: str) -> Tensor:
-    """Where each new element lies among the old. `scale` and the two ends of a region are scalars."""
-    olds, news, by = te.const(old, scale.dtype), te.const(new, scale.dtype), scale[()]
+class Position(NamedTuple):
+    """`rest / unit` of the way from the pixel `below` to the next. Both are integers where they can be."""
 
-    def element(place: Term) -> Term:
-        i = place.astype(scale.dtype)
-        centred = (i + 0.5) / by - 0.5
-        match transform:
-            case "align_corners":
-                return i * (olds - 1) / te.maximum(news - 1, 1)
+    below: Term
+    rest: Term
+    unit: Term
+
+    @staticmethod
+    def of_fraction(top: Term, bottom: Operand) -> "Position":
+        unit = te.maximum(bottom, 1)
+        return Position(top // unit, top % unit, unit)
+
+    @staticmethod
+    def of_real(at: Term) -> "Position":
+        return Position(te.floor(at).astype("int64"), at - te.floor(at), te.const(1, at.dtype))
+
+
+@dataclass(frozen=True)
+class Resampling:
+    """From `old` elements to `new`. A scale that comes from sizes is exactly `ratio`, top over bottom."""
+
+    scale: Tensor
+    region: Sequence[Tensor]
+    old: Size
+    new: Size
+    ratio: tuple[Size, Size] | None
+    transform: str
+
+    def position(self, i: Term) -> Position:
+        """Where a new element lies among the old."""
+        if self.transform == "align_corners":
+            return Position.of_fraction(i * (self.old - 1), self.new - 1)
+        if self.transform == "tf_crop_and_resize":
+            return Position.of_real(self.cropped(i))
+        if self.ratio:
+            return self._by_ratio(i, *(te.const(n, "int64") for n in self.ratio))
+        if self.transform == "half_pixel_symmetric":  # in floats, its several roundings would move ties
+            top = (self.scale[()] * _SCALE_STEPS).astype("int64")
+            return self._by_ratio(i, top, te.const(_SCALE_STEPS, "int64"))
+        return self._by_scale(i)
+
+    def cropped(self, i: Term) -> Term:
+        start, end = (bound[()] for bound in self.region)
+        last, steps = te.const(self.old - 1, start.dtype), te.const(self.new - 1, start.dtype)
+        spread = start * last + i.astype(start.dtype) * (end - start) * last / steps
+        # Rounding must not push the final element of a region that ends with the image off it.
+        spread = te.select(i == self.new - 1, end * last, spread)
+        return te.select(steps > 0, spread, 0.5 * (start + end) * last)
+
+    def shrink(self) -> tuple[Term, Term]:
+        """The scale, or 1 if that is less, as a top and a bottom."""
+        top, bottom = (te.const(n, self.scale.dtype) for n in self.ratio or (self.scale[()], 1))
+        return te.minimum(top, bottom), bottom
+
+    def _by_ratio(self, i: Term, top: Term, bottom: Term) -> Position:
+        centre = (2 * i + 1) * bottom
+        match self.transform:
             case "asymmetric":
-                return i / by
-            case "tf_half_pixel_for_nn":
-                return (i + 0.5) / by
+                scaled = 2 * i * bottom
+            case "tf_half_pixel_for_nn":  # an axis that keeps its scale is left alone
+                scaled = te.select(top == bottom, centre - top, centre)
             case "half_pixel_symmetric":
-                return olds / 2 * (1 - news / (olds * by)) + centred
+                scaled = centre + (top * (self.old - 1) - bottom * self.new)
             case "pytorch_half_pixel":
-                return te.select(news > 1, centred, 0)
-            case "tf_crop_and_resize":
-                start, end = (bound[()] for bound in region)
-                spread = start * (olds - 1) + i * (end - start) * (olds - 1) / (news - 1)
-                return te.select(news > 1, spread, 0.5 * (start + end) * (olds - 1))
-        return centred
+                scaled = te.select(te.const(self.new, "int64") > 1, centre - top, 0)
+            case _:
+                scaled = centre - top
+        return Position.of_fraction(scaled, 2 * top)
 
-    return te.compute((new,), element, "source_positions")
+    def _by_scale(self, place: Term) -> Position:
+        """One division, so a tie is exact. Its rounding also undoes the scale's: 1 / 0.33333334 is 3."""
+        by = self.scale[()]
+        i, news = place.astype(by.dtype), te.const(self.new, by.dtype)
+        match self.transform:
+            case "asymmetric":
+                return Position.of_real(i / by)
+            case "tf_half_pixel_for_nn":
+                return Position.of_real(te.select(by == 1, i, (i + 0.5) / by))
+            case "pytorch_half_pixel":
+                return Position.of_real(te.select(news > 1, (i + 0.5) / by - 0.5, 0))
+        return Position.of_real((i + 0.5) / by - 0.5)
 
 
-def within(positions: Tensor, *, old: Size) -> Tensor:
-    last = te.const(old - 1, positions.dtype)
-    return te.compute(positions.shape, lambda i: (positions[i] >= 0) & (positions[i] <= last), "within")
+def within(scale: Tensor, *region: Tensor, **fields: Any) -> Tensor:
+    """Which elements of a crop lie on the image."""
+    axis = Resampling(scale, region, **fields)
+    last = te.const(axis.old - 1, scale.dtype)
+    return te.compute((axis.new,), lambda i: (axis.cropped(i) >= 0) & (axis.cropped(i) <= last), "within")
 
 
-def nearest_pixels(positions: Tensor, *, old: Size, rounding: str) -> Tensor:
+def nearest_pixels(scale: Tensor, *region: Tensor, rounding: str, **fields: Any) -> Tensor:
+    """`rounding` is one of `ROUNDINGS`, or "outwards": up when shrinking, and down when enlarging."""
+    axis = Resampling(scale, region, **fields)
+
     def element(i: Term) -> Term:
-        at = positions[i]
-        rounded = (te.ceil(at - 0.5), te.floor(at + 0.5), te.floor(at), te.ceil(at))[
-            ROUNDINGS.index(rounding)
-        ]
-        return te.minimum(te.maximum(rounded.astype("int64"), 0), old - 1)
+        below, rest, unit = axis.position(i)
+        goes_up = {
+            "round_prefer_floor": 2 * rest > unit,
+            "round_prefer_ceil": 2 * rest >= unit,
+            "floor": te.const(False, "bool"),
+            "ceil": rest > 0,
+            "outwards": (rest > 0) & (scale[()] < 1),
+        }[rounding]
+        return te.minimum(te.maximum(below + goes_up.astype("int64"), 0), axis.old - 1)
 
-    return te.compute(positions.shape, element, "nearest_pixels")
+    return te.compute((axis.new,), element, "nearest_pixels")
 
 
 def filter_weights(
-    positions: Tensor, shrink: Tensor, *, old: Size, reach: Size, cubic: float | None, inside_only: bool
+    scale: Tensor,
+    *region: Tensor,
+    reach: Size,
+    cubic: float | None,
+    antialias: bool,
+    inside_only: bool,
+    **fields: Any,
 ) -> Tensor:
     """(new elements, taps), not normalised, for the `reach` pixels on each side of a position.
 
-    `cubic` is the filter's coefficient, or None for a linear one. Distances count `shrink` times, a scalar.
+    `cubic` is the filter's coefficient, or None for a linear one. With `antialias`, shrinking widens it.
     """
+    axis = Resampling(scale, region, **fields)
+    top, bottom = axis.shrink() if antialias else (1, 1)
 
     def element(i: Term, tap: Term) -> Term:
-        below, step = te.floor(positions[i]), tap - reach + 1
-        distance = abs(step.astype(below.dtype) - (positions[i] - below)) * shrink[()]
+        (below, rest, unit), step = axis.position(i), tap - reach + 1
+        apart = abs(step.astype(unit.dtype) * unit - rest).astype(scale.dtype)
+        distance = apart * top / (unit.astype(scale.dtype) * bottom)
         weight = (
             te.maximum(1 - distance, 0) if cubic is None else cubic_weight(te.minimum(distance, 2), cubic)
         )
-        pixel = below.astype("int64") + step
-        return te.select((pixel >= 0) & (pixel < old), weight, 0) if inside_only else weight
+        pixel = below + step
+        return te.select((pixel >= 0) & (pixel < axis.old), weight, 0) if inside_only else weight
 
-    return te.compute((positions.shape[0], 2 * reach), element, "filter_weights")
+    return te.compute((axis.new, 2 * reach), element, "filter_weights")
 
 
-def filter_pixels(positions: Tensor, weights: Tensor, *, old: Size) -> Tensor:
+def filter_pixels(scale: Tensor, weights: Tensor, *region: Tensor, **fields: Any) -> Tensor:
     """The pixels of `filter_weights`. A tap of no weight reads the centre, so that it spreads no NaN."""
+    axis = Resampling(scale, region, **fields)
 
     def element(i: Term, tap: Term) -> Term:
         step = te.select(weights[i, tap] == 0, 0, tap - weights.shape[1] // 2 + 1)
-        return te.minimum(te.maximum(te.floor(positions[i]).astype("int64") + step, 0), old - 1)
+        return te.minimum(te.maximum(axis.position(i).below + step, 0), axis.old - 1)
 
     return te.compute(weights.shape, element, "filter_pixels")
+
+
+def without_zeros(weights: Tensor) -> Tensor:
+    """0 times an infinite centre would be NaN. A weight that rounding loses leaves it infinite."""
+    return pointwise("without_zeros", lambda w: te.select(w == 0, _NEGLIGIBLE, w), weights)
 
 
 def interpolate(x: Tensor, pixels: Tensor, weights: Tensor, *, axis: int) -> Tensor:

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 from onnx import AttributeProto
 
-from tilewright import ops
+from tilewright import ops, te
 from tilewright.errors import ModelError
 from tilewright.frontend.node import Converter, OnnxNode, scalar
-from tilewright.graph.graph import Value
+from tilewright.graph.graph import Operator, Value
 from tilewright.graph.sizes import term
-from tilewright.ir.expr import FLOATS, value_of
+from tilewright.ir.expr import FLOATS, INTEGERS, itemsize, value_of
 from tilewright.ir.index import Size, size
 from tilewright.ops import resampling
 from tilewright.ops.axes import checked_axes
@@ -24,12 +24,16 @@ _EXACT_DIGITS = 2**8  # a scale that is a ratio of numbers this small multiplies
 
 @dataclass(frozen=True)
 class _Stretch:
-    """`scale` and the two ends of the `region`, if there is one, are scalars."""
+    """`scale` and the two ends of the `region`, if there is one, are scalars.
+
+    A scale that comes from sizes is exactly `ratio`, top over bottom.
+    """
 
     axis: int
     old: Size
     new: Size
     scale: Value
+    ratio: tuple[Size, Size] | None = None
     region: tuple[Value, ...] = ()
 
     @property
@@ -39,7 +43,7 @@ class _Stretch:
     @property
     def idle(self) -> bool:
         ends = [None if end.data is None else float(end.data) for end in self.region]
-        return self.factor == 1 and ends in ([], [0, 1])
+        return self.factor == 1 and self.new == self.old and ends in ([], [0, 1])
 
 
 def resize(node: OnnxNode) -> Value:
@@ -70,7 +74,7 @@ def resize(node: OnnxNode) -> Value:
         )
     for stretch in stretches:
         if stretch.region:
-            inside = node.apply(resampling.within, _positions(node, stretch, transform), old=stretch.old)
+            inside = _table(node, resampling.within, stretch, transform)
             inside = node.apply(ops.expand_dims, inside, axes=tuple(range(1, len(x.shape) - stretch.axis)))
             fill = node.apply(
                 ops.cast, Value.of(np.array(node.number("extrapolation_value", 0))), dtype=x.dtype
@@ -104,8 +108,14 @@ def _elements(node: OnnxNode, values: Value) -> list[Value]:
 
 
 def _arithmetic(node: OnnxNode) -> str:
-    """The type of positions. In float32, one on the border of two pixels falls as in other runtimes."""
-    return "float64" if node.input().dtype == "float64" else "float32"
+    """The type of scales and weights. It holds the input's numbers, as far as any float does."""
+    dtype = node.input().dtype
+    filtered = node.choice("mode", "nearest", "linear", "cubic") != "nearest"
+    return "float64" if filtered and (dtype == "float64" or _is_wide_integer(dtype)) else "float32"
+
+
+def _is_wide_integer(dtype: str) -> bool:
+    return dtype in INTEGERS and itemsize(dtype) >= 4
 
 
 def _real(node: OnnxNode, n: Size, dtype: str) -> Value:
@@ -143,28 +153,44 @@ def _by_sizes(node: OnnxNode, axes: Sequence[int], policy: str) -> list[_Stretch
     if len(news) != len(axes):
         raise ModelError(failure)
 
-    def ratio(new: Size, old: Size) -> Value:
-        if new == old:
-            return Value.of(np.ones((), dtype))
+    for new, old in zip(news, olds):
         node.graph.require((term(new) == 0) | (term(old) > 0), failure)
-        if not isinstance(old, int) and isinstance(times := size(new // old), int) and times * old == new:
-            return Value.of(np.array(times, dtype))
-        return node.apply(ops.div, _real(node, new, dtype), _real(node, old, dtype))
 
-    scales = list(map(ratio, news, olds))
-    if policy != "stretch":
-        scale = reduce(partial(node.apply, ops.minimum if policy == "not_larger" else ops.maximum), scales)
-        exact = [node.apply(ops.mul, _real(node, old, dtype), scale) for old in olds]
-        news = tuple(_whole(node, node.apply(ops.add, n, scalar(0.5, n)), "resized") for n in exact)
-        scales = [scale] * len(axes)
-    return [_Stretch(*fields) for fields in zip(axes, olds, news, scales)]
+    def stretch(axis: int, new: Size, top: Size, bottom: Size) -> _Stretch:
+        if top == bottom:
+            top = bottom = 1
+        elif bottom != 0 and isinstance(times := size(top // bottom), int) and times * bottom == top:
+            top, bottom = times, 1
+        scale = node.apply(ops.div, _real(node, top, dtype), _real(node, bottom, dtype))
+        return _Stretch(axis, shape[axis], new, scale, (top, bottom))
+
+    if policy == "stretch":
+        return list(map(stretch, axes, news, news, olds))
+    top, bottom = _common_ratio(node, news, olds, least=policy == "not_larger")
+    if top == bottom:
+        return [stretch(axis, shape[axis], 1, 1) for axis in axes]
+    rounded = [node.graph.size_of((2 * term(old) * top + bottom) // (2 * bottom), "resized") for old in olds]
+    return [stretch(axis, new, top, bottom) for axis, new in zip(axes, rounded)]
 
 
-def _positions(node: OnnxNode, stretch: _Stretch, transform: str) -> Value:
-    sizes = {"old": stretch.old, "new": stretch.new}
-    return node.apply(
-        resampling.source_positions, stretch.scale, *stretch.region, **sizes, transform=transform
-    )
+def _common_ratio(
+    node: OnnxNode, news: Sequence[Size], olds: Sequence[Size], least: bool
+) -> tuple[Size, Size]:
+    """The least or the greatest of new / old, as a top and a bottom. An empty axis counts as 1 / 1."""
+    (top, bottom), *others = [
+        (te.select(term(old) == 0, 1, term(new)), te.maximum(old, 1)) for new, old in zip(news, olds)
+    ]
+    for new, old in others:
+        wins = new * bottom < top * old if least else new * bottom > top * old
+        top, bottom = te.select(wins, new, top), te.select(wins, old, bottom)
+    return node.graph.size_of(top, "ratio_top"), node.graph.size_of(bottom, "ratio_bottom", least=1)
+
+
+def _table(
+    node: OnnxNode, op: Operator, stretch: _Stretch, transform: str, *tables: Value, **attrs: Any
+) -> Value:
+    fields = {"old": stretch.old, "new": stretch.new, "ratio": stretch.ratio, "transform": transform}
+    return node.apply(op, stretch.scale, *tables, *stretch.region, **fields, **attrs)
 
 
 def _nearest(node: OnnxNode, stretches: Sequence[_Stretch], transform: str, rounding: str) -> Value:
@@ -172,19 +198,14 @@ def _nearest(node: OnnxNode, stretches: Sequence[_Stretch], transform: str, roun
     repeats = [1] * len(x.shape)
 
     def picks(stretch: _Stretch) -> Value:
-        at = _positions(node, stretch, transform)
-        if rounding in ROUNDINGS:
-            return node.apply(resampling.nearest_pixels, at, old=stretch.old, rounding=rounding)
-        up, down = (
-            node.apply(resampling.nearest_pixels, at, old=stretch.old, rounding=r) for r in ("ceil", "floor")
-        )
-        return node.apply(ops.where, node.apply(ops.less, stretch.scale, scalar(1, stretch.scale)), up, down)
+        return _table(node, resampling.nearest_pixels, stretch, transform, rounding=rounding)
 
     for stretch in stretches:
         times, old = stretch.factor, stretch.old
         if times and times.is_integer() and not stretch.region and transform != "align_corners":
             # These positions repeat with each pixel, so a short axis shows whether pixels are just repeated.
-            probe = node.data_of(picks(replace(stretch, old=3, new=3 * int(times))), "the probe")
+            short = replace(stretch, old=3, new=3 * int(times), ratio=(int(times), 1))
+            probe = node.data_of(picks(short), "the probe")
             if stretch.new == old * int(times) and np.array_equal(probe, np.arange(3).repeat(int(times))):
                 repeats[stretch.axis] = int(times)
                 continue
@@ -194,23 +215,24 @@ def _nearest(node: OnnxNode, stretches: Sequence[_Stretch], transform: str, roun
 
 def _filtered(node: OnnxNode, stretches: Sequence[_Stretch], transform: str, cubic: float | None) -> Value:
     """Integers are rounded to the nearest that their type holds."""
-    dtype, inside_only = node.input().dtype, node.flag("exclude_outside")
+    dtype, inside_only, antialias = node.input().dtype, node.flag("exclude_outside"), node.flag("antialias")
+    if not stretches:
+        return node.input()
     x, radius = node.apply(ops.cast, node.input(), dtype=_arithmetic(node)), 1 if cubic is None else 2
     # Innermost first: its reads are the scattered ones, so they are best done before the others enlarge.
     for stretch in sorted(stretches, key=lambda stretch: -stretch.axis):
-        at, shrink, old = _positions(node, stretch, transform), scalar(1, x), stretch.old
         reach: Size = radius
-        if node.flag("antialias") and stretch.new != 0:
-            shrink = node.apply(ops.minimum, stretch.scale, shrink)
+        if antialias and stretch.new != 0:
+            shrink = node.apply(ops.minimum, stretch.scale, scalar(1, x))
             reach = _whole(
                 node, node.apply(ops.ceil, node.apply(ops.div, scalar(radius, x), shrink)), "reach"
             )
-        weights = node.apply(
-            resampling.filter_weights, at, shrink, old=old, reach=reach, cubic=cubic, inside_only=inside_only
-        )
-        pixels = node.apply(resampling.filter_pixels, at, weights, old=old)
-        if inside_only or node.flag("antialias"):
+        form = {"cubic": cubic, "antialias": antialias, "inside_only": inside_only}
+        weights = _table(node, resampling.filter_weights, stretch, transform, reach=reach, **form)
+        pixels = _table(node, resampling.filter_pixels, stretch, transform, weights)
+        if inside_only or antialias:
             weights = node.apply(ops.div, weights, node.apply(ops.reduce_sum, weights, axes=1, keepdims=True))
+        weights = node.apply(resampling.without_zeros, weights)
         x = node.apply(resampling.interpolate, x, pixels, weights, axis=stretch.axis)
     return node.apply(ops.cast, x if dtype in FLOATS else node.apply(ops.rint, x), dtype=dtype)
 
