@@ -65,7 +65,9 @@ def whole_bins(boxes: Tensor, *, axis: int, bins: int, scale: float, size: Size)
     """(box, bin, first pixel or count of pixels) along y (0) or x (1). Column 0 names the image."""
 
     def rounded(v: Term) -> Term:
-        return te.select(v < 0, te.ceil(v - 0.5), te.floor(v + 0.5))
+        """With ties away from zero."""
+        away = te.select(v < 0, te.floor(v), te.ceil(v))
+        return te.select(abs(v - te.round(v)) == 0.5, away, te.round(v))
 
     def element(box: Term, place: Term, field: Term) -> Term:
         start, last = (rounded(boxes[box, end - axis] * scale) for end in (2, 4))

@@ -2,16 +2,20 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from tilewright import te
 from tilewright.errors import ExpressionError
 from tilewright.ir.index import Size, maximum, product
 from tilewright.ir.stage import Tensor
-from tilewright.ir.term import Term
+from tilewright.ir.term import Operand, Term
 from tilewright.ops.arguments import Pads, PerAxis
 from tilewright.ops.windows import Window
+
+_FAR_OUTSIDE = 8  # beyond this point of a grid, no tap reaches even an image of two pixels
 
 
 class Tap(NamedTuple):
@@ -24,7 +28,7 @@ class Tap(NamedTuple):
 def cubic_weight(distance: Term, a: float) -> Term:
     """Keys's kernel, at a distance from 0 to 2."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    return te.select(distance <= 1, near, a * (distance - 1) * (distance - 2) * (distance - 2))
+    return te.select(distance < 1, near, a * (distance - 1) * (distance - 2) * (distance - 2))
 
 
 def taps_around(position: Term, mode: str = "linear") -> list[Tap]:
@@ -38,11 +42,19 @@ def taps_around(position: Term, mode: str = "linear") -> list[Tap]:
 
 
 def weighted_pixels(read: Callable[..., Term], taps: Sequence[Sequence[Tap]]) -> list[Term]:
-    """The terms of a sample, given the taps along each spatial axis."""
-    return [
-        math.prod((tap.weight for tap in corner), start=read(*(tap.pixel for tap in corner)))
-        for corner in itertools.product(*taps)
-    ]
+    """The terms of a sample, given the taps along each spatial axis.
+
+    A pixel of no weight adds nothing, even if it is not finite.
+    """
+    terms = []
+    for corner in itertools.product(*taps):
+        weight = reduce(operator.mul, (tap.weight for tap in corner))
+        terms.append(te.select(weight == 0, 0, read(*(tap.pixel for tap in corner))) * weight)
+    return terms
+
+
+def _clamped(v: Term, low: Operand, high: Operand) -> Term:
+    return te.minimum(te.maximum(v, low), high)
 
 
 def _sample(x: Tensor, n: Term, c: Term, taps: Sequence[Sequence[Tap]]) -> Term:
@@ -51,16 +63,23 @@ def _sample(x: Tensor, n: Term, c: Term, taps: Sequence[Sequence[Tap]]) -> Term:
 
 
 def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding: str, align_corners: bool) -> Tensor:
-    """`grid` is (batch, *places, spatial axes): positions from -1 to 1, the innermost axis's first."""
+    """`grid` is (batch, *places, spatial axes): positions from -1 to 1, the innermost axis's first.
+
+    As in PyTorch and ONNX Runtime, NaN counts as -1, and so does an infinity that is to be reflected.
+    """
     sizes = x.shape[2:]
     if not sizes or grid.rank != x.rank or (grid.shape[0], grid.shape[-1]) != (x.shape[0], len(sizes)):
         raise ExpressionError(f"a grid of shape {grid.shape} does not fit an input of {x.shape}.")
 
     def along(normal: Term, n: Size) -> list[Tap]:
         length = te.const(n, normal.dtype)
+        if padding == "reflection":  # whole periods are dropped first, which is exact however far out
+            normal = normal - 4 * te.round(normal / 4)
+        normal = te.select(normal == normal, _clamped(normal, -_FAR_OUTSIDE, _FAR_OUTSIDE), -1)
         position = (normal + 1) / 2 * (length - 1) if align_corners else ((normal + 1) * length - 1) / 2
-        if padding == "border":  # this far out every tap is the edge, and infinity would make a NaN
-            position = te.minimum(te.maximum(position, -2), length + 1)
+        if padding == "border":  # from here on every tap is the edge, so one takes all the weight
+            margin = 1 if mode == "cubic" else 0
+            position = _clamped(position, -margin, length - 1 + margin)
         return [
             Tap(inside(pixel, n), weight.astype(x.dtype)) for pixel, weight in taps_around(position, mode)
         ]
@@ -71,7 +90,7 @@ def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding: str, align_corne
             return te.minimum(
                 pixel % period, te.const(period - (not align_corners), "int64") - pixel % period
             )
-        return te.minimum(te.maximum(pixel, 0), n - 1) if padding == "border" else pixel
+        return _clamped(pixel, 0, n - 1) if padding == "border" else pixel
 
     def element(n: Term, c: Term, *at: Term) -> Term:
         taps = [along(grid[(n, *at, len(sizes) - 1 - d)], size) for d, size in enumerate(sizes)]
@@ -129,7 +148,9 @@ def deformed_columns(
             pixel.astype(x.dtype) + offsets[(n, which * len(sizes) + d, *at)]
             for d, pixel in enumerate(slides.source(at, steps))
         ]
-        value = _sample(x, n, c, [taps_around(position) for position in positions])
+        # Any position outside reads only zeros, but an infinite one would give them the weight NaN.
+        near = [_clamped(p, -1, te.const(size, x.dtype)) for p, size in zip(positions, sizes)]
+        value = _sample(x, n, c, [taps_around(position) for position in near])
         return value if mask is None else value * mask[(n, which, *at)]
 
     return te.compute((batch, channels * count, *places), element, "deformed_columns")

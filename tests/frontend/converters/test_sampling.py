@@ -1,6 +1,8 @@
+import itertools
+
 import numpy as np
 import pytest
-from onnx_builder import Builder, check_node, one_node, randn, run_onnxruntime
+from onnx_builder import Builder, check_model, check_node, one_node, randn, run_model, run_onnxruntime
 from open_sizes import check_at_sizes, check_open_node
 
 import tilewright as tw
@@ -98,3 +100,51 @@ def test_a_deformed_convolution_with_whole_offsets_reads_a_shifted_image():
 def test_a_deformed_convolution_between_pixels():
     attrs = {"strides": [2, 1], "pads": [1, 0, 1, 2], "dilations": [1, 2], "opset": 22}
     check_node("DeformConv", X, randn(4, 3, 3, 2), 2 * randn(2, 12, 5, 12), **attrs)
+
+
+@pytest.mark.parametrize("corners", [0, 1])
+def test_grid_sample_at_huge_and_non_finite_points(corners):
+    image, inf = randn(1, 1, 2, 4), np.inf
+    far = [1e7 + 1, -1e18, 1e30, 3e38, inf, -inf, np.nan]
+    # Ordinary points with the same result. Reflections repeat every 4.
+    outside = [7, -7, 7, 7, 7, -7, -1]
+    near = {"zeros": outside, "border": outside, "reflection": [1, 0, 0, 0, -1, -1, -1]}
+
+    def grid(xs):
+        return np.float32([[[(x, 0.3) for x in xs], [(0.3, x) for x in xs]]])
+
+    b, outputs, expected = Builder(), [], []
+    inputs = b.input(image), b.input(grid(far))
+    for mode, padding in itertools.product(["nearest", "linear", "cubic"], near):
+        attrs = {"mode": mode, "padding_mode": padding, "align_corners": corners}
+        outputs.append(b.node("GridSample", *inputs, **attrs))
+        expected += run_onnxruntime(*one_node("GridSample", image, grid(near[padding]), **attrs))
+    check_model(b.model(*outputs), b.feeds, expected)
+
+
+def test_a_sample_on_a_pixel_reads_only_that_pixel():
+    image = np.float32([[1, np.nan, 2], [np.inf, 3, -np.inf], [4, np.nan, 5]]).reshape(1, 1, 3, 3)
+    b = Builder(22)
+    x, grid = b.input(image), b.input(np.float32(np.stack(np.meshgrid([-1, 0, 1], [-1, 0, 1]), -1)[None]))
+    outputs = [
+        b.node("GridSample", x, grid, mode=mode, padding_mode=padding, align_corners=1)
+        for mode, padding in itertools.product(["linear", "cubic"], ["zeros", "border", "reflection"])
+    ]
+    box = b.input(np.float32([[0, 0, 3, 3]]))
+    outputs.append(b.node("RoiAlign", x, box, [0], output_height=3, output_width=3, sampling_ratio=1))
+    outputs.append(b.node("DeformConv", x, np.ones((1, 1, 1, 1), "f"), b.input(np.zeros((1, 2, 3, 3), "f"))))
+    check_model(b.model(*outputs), b.feeds, [image] * len(outputs), rtol=0, atol=0)
+
+
+def test_a_deformed_window_infinitely_far_away_reads_zeros():
+    offsets = np.float32([[np.inf, 0, -3e38], [0, -np.inf, 1e30]]).reshape(1, 2, 1, 3)
+    x, weights = np.full((1, 1, 1, 3), np.nan, "f"), np.ones((1, 1, 1, 1), "f")
+    check_node("DeformConv", x, weights, offsets, opset=22, expected=np.zeros_like(x))
+
+
+def test_max_roi_pool_rounds_a_corner_just_short_of_a_tie_down():
+    x, short = np.float32([[[[9, 5, 1]]]]), np.nextafter(np.float32(0.5), 0)
+    model, feeds = one_node(
+        "MaxRoiPool", x, np.float32([[0, short, 0, 2, 0], [0, 0.5, 0, 2, 0]]), pooled_shape=[1, 1]
+    )
+    assert run_model(model, feeds)[0].ravel().tolist() == [9, 5]
