@@ -25,12 +25,14 @@ _MOST_HELD = 2**24  # terms of a reduction that are in memory at once
 _MOST_STEPS = 2**13
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "mod": np.mod, "neg": np.negative},
-    **{"abs": np.abs, "min": np.minimum, "max": np.maximum, "pow": np.power, "select": np.where},
+    **{"abs": np.abs, "min": np.minimum, "max": np.maximum, "select": np.where},
     **{"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
     **{"exp": np.exp, "log": np.log, "sqrt": np.sqrt, "tanh": np.tanh, "sin": np.sin, "cos": np.cos},
     **{"fmod": np.fmod, "floor": np.floor, "ceil": np.ceil, "round": np.rint},
     **{"shl": np.left_shift, "shr": np.right_shift},
+    # NumPy may take a power of 0.5 as a square root, which differs at -inf and -0.
+    "pow": lambda a, b: np.power(np.where((b == 0.5) & ((a == 0) | np.isinf(a)), abs(a), a), b),
     "fma": lambda a, b, c: a * b + c,
     "erf": np.vectorize(math.erf, otypes=[float]),
     "div": lambda a, b: a / b if a.dtype.name in FLOATS else a // b,
