@@ -104,7 +104,12 @@ class Reducer:
 
     @property
     def is_sum(self) -> bool:
-        return self.merged == (op("add", self.left[0], self.right[0]),)
+        return len(self.merged) == 1 and self.only_adds
+
+    @property
+    def only_adds(self) -> bool:
+        """Whether it is one sum, or several side by side."""
+        return self.merged == tuple(op("add", a, b) for a, b in zip(self.left, self.right))
 
     def merge(self, left: Sequence[Expr], right: Sequence[Expr]) -> tuple[Expr, ...]:
         values: dict[Expr, Expr] = dict(zip((*self.left, *self.right), (*left, *right)))

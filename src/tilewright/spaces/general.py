@@ -104,7 +104,7 @@ class GeneralSpace:
         reduction, terms = nest.stage.reduction, math.prod(map(most_steps, nest.stage.reduce_axes))
         if not (reduction and reduction.axes) or is_empty(s):
             return
-        reduced, is_sum = nest.order[len(nest.stage.axes) :], reduction.reducer.is_sum
+        reduced, is_sum = nest.order[len(nest.stage.axes) :], reduction.reducer.only_adds
         is_sum = is_sum and reduction.terms[0].dtype == "float32"
         if symbolic := [x for x in reduced[:-1] if isinstance(nest.axes[x].size, Index)]:
             if is_sum and not self._row_axis(stage):  # an image of any size, a row at a time
