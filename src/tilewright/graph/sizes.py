@@ -122,10 +122,17 @@ class Sizes:
             self.require(term(n) >= 0, message or f"the size {n} would be negative. An input is too small.")
             self.facts.natural.add(index(n))
 
+    def require_uncut(self, n: Size) -> None:
+        """Of a number from data. An empty tensor needs no memory, so nothing else would notice the cut."""
+        if isinstance(n, Var) and n.range[0] == -math.inf:
+            message = f"the size {n} would run any machine out of memory. Check the input that gives it."
+            self.require((term(n) < LARGEST) & (term(n) > -LARGEST), message)
+
     def extents(self, sizes: Sequence[Size], message: str) -> tuple[Size, ...]:
         """Numbers of either sign as sizes that are known not to be negative."""
         for n in sizes:
             self.require_natural(n, message)
+            self.require_uncut(n)
         return tuple(self._unsigned(n) for n in sizes)
 
     def _unsigned(self, n: Size) -> Size:

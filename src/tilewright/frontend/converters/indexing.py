@@ -103,6 +103,8 @@ def pad(node: OnnxNode) -> Value:
     axes = checked_axes(node.constant_integers(3, range(rank)), rank)
     if len(amounts) != 2 * len(axes):
         raise ModelError(f"{len(axes)} axes need {2 * len(axes)} pads, not {list(amounts)}.")
+    for amount in amounts:
+        graph.require_uncut(amount)
     pairs = dict(zip(axes, zip(amounts, amounts[len(axes) :])))
     message = f"the pads {list(amounts)} remove more than there is of {x.shape}."
     for axis, pair in pairs.items():
