@@ -9,7 +9,8 @@ from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
 from tilewright.ops.arguments import check_floats, of_tensors
 from tilewright.ops.axes import Axes, checked_axes, without
-from tilewright.ops.reductions import Point, count, p_norm, reduce_max, reduce_mean, reduced
+from tilewright.ops.magnitudes import p_norm
+from tilewright.ops.reductions import Point, count, reduce_max, reduce_mean, reduced, sums
 from tilewright.ops.transcendental import log1p
 
 
@@ -49,7 +50,7 @@ def log_of_exponentials(x: Tensor, *, axes: Axes = None, keepdims: bool = False)
 def _log_of_exponentials(v: Term, over: Point) -> Term:
     """A shifted peak's 1 is kept out of the sum, where it would swallow the loss of a confident row."""
     terms = [(v == 0).astype(v.dtype), te.select(v == 0, 0, te.exp(v))]
-    ones, rest = te.reduce(lambda a, b: [a[0] + b[0], a[1] + b[1]], [0, 0], terms, over)
+    ones, rest = sums(terms, over)
     return te.select(ones == 0, te.log(rest), log1p(ones - 1 + rest))
 
 
@@ -94,7 +95,7 @@ def rms_norm(
 
 
 def lp_norm(x: Tensor, *, axis: int, p: int) -> Tensor:
-    """Each row over its p-norm, or zeros for zeros. The peak is divided out first, so no power overflows."""
+    """Each row over its p-norm, or zeros for zeros. The peak goes first, as the norm may overflow."""
     peak = reduced("peak", x, axis, False, lambda at, r: te.max(abs(x[at]), r))
 
     def scaled(at: Point) -> Term:

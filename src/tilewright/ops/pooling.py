@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tilewright import te
 from tilewright.errors import ExpressionError
 from tilewright.ir.expr import value_of
@@ -15,7 +17,8 @@ from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
 from tilewright.ops.arguments import Pads, PerAxis, check_floats, of_tensors, per_axis
 from tilewright.ops.images import compute_image, image_shape, stored
-from tilewright.ops.reductions import best_position, p_norm, row_major
+from tilewright.ops.magnitudes import p_norm
+from tilewright.ops.reductions import best_position, row_major
 from tilewright.ops.reshaping import reshape
 from tilewright.ops.windows import Window
 
@@ -62,6 +65,22 @@ def average_pool(
         return te.sum(pool.read(at, taps, 0), taps) / pool.divisor(at, count_include_pad, x.dtype)
 
     return compute_image(pool.shape, layout, element, "average_pool")
+
+
+def lowest_where_empty(
+    y: Tensor, *, sizes: Sequence[Size], axes: Sequence[int], window: Sequence[int], **geometry: Any
+) -> Tensor:
+    """A pool's result, with the lowest finite number for windows that miss the input along one of `axes`."""
+    slides = Window.of(window, **geometry).slides
+
+    def element(*at: Term) -> Term:
+        value = y[at]
+        for d in axes:
+            empty = slides[d].taps_within(at[2 + d], 0, sizes[d]) <= 0
+            value = te.select(empty, float(np.finfo(y.dtype).min), value)
+        return value
+
+    return te.compute(y.shape, element, "lowest_where_empty")
 
 
 def max_pool_positions(x: Tensor, *, column_major: bool, **geometry: Any) -> Tensor:
@@ -146,11 +165,8 @@ class Pool:
         """How many elements the mean of one window is over."""
         fixed, varying = 1.0, []
         for slide, place, n in zip(self.window.slides, at[2:], self.sizes):
-            start, dilation = slide.start(place), slide.dilation
             low, high = (-slide.before, n + slide.after) if count_include_pad else (0, n)
-            first = te.maximum((-start + low + dilation - 1) // dilation, 0)
-            stop = te.minimum((-start + high + dilation - 1) // dilation, slide.taps)
-            counted = te.maximum(stop - first, 1)  # a window that holds only padding gives 0
+            counted = te.maximum(slide.taps_within(place, low, high), 1)  # only padding then gives 0
             if (number := value_of(counted.expr)) is None:
                 varying.append(counted.astype(dtype))
             else:

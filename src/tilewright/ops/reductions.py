@@ -37,6 +37,11 @@ def count(x: Tensor, axes: Axes, dtype: str) -> Term:
     return te.const(product(x.shape[d] for d in checked_axes(axes, x.rank)), dtype)
 
 
+def sums(terms: Sequence[Term], over: Point) -> tuple[Term, ...]:
+    """Several sums in one pass."""
+    return te.reduce(lambda a, b: [u + v for u, v in zip(a, b)], [0] * len(terms), terms, over)
+
+
 @of_tensors
 def reduce_sum(x: Tensor, *, axes: Axes = None, keepdims: bool = False) -> Tensor:
     return reduced("sum", x, axes, keepdims, lambda at, r: te.sum(x[at], r))
@@ -88,15 +93,6 @@ def reduce_l1(x: Tensor, *, axes: Axes = None, keepdims: bool = False) -> Tensor
 @of_tensors
 def reduce_l2(x: Tensor, *, axes: Axes = None, keepdims: bool = False) -> Tensor:
     return reduced("l2", x, axes, keepdims, lambda at, r: te.sqrt(te.sum(x[at] * x[at], r)))
-
-
-def reduce_lp(x: Tensor, *, p: int, axes: Axes = None, keepdims: bool = False) -> Tensor:
-    return reduced("lp", x, axes, keepdims, lambda at, r: p_norm(x[at], p, r))
-
-
-def p_norm(value: Term, p: int, over: Point) -> Term:
-    total = te.sum(abs(value) ** p, over)
-    return total if p == 1 else te.sqrt(total) if p == 2 else te.power(total, 1 / p)
 
 
 @of_tensors

@@ -46,6 +46,12 @@ class Slide:
     def start(self, place: Term) -> Term:
         return place * self.stride - self.before
 
+    def taps_within(self, place: Term, low: Size, high: Size) -> Term:
+        """How many taps read from `low` up to `high`. If none does, it may be negative."""
+        start, dilation = self.start(place), self.dilation
+        first = te.maximum((-start + low + dilation - 1) // dilation, 0)
+        return te.minimum((-start + high + dilation - 1) // dilation, self.taps) - first
+
 
 @dataclass(frozen=True)
 class Window:

@@ -4,19 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from tilewright import ops
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontend.node import Converter, OnnxNode, scalar
+from tilewright.frontend.node import Converter, OnnxNode
 from tilewright.graph.graph import Value
 from tilewright.graph.sizes import term
 from tilewright.ir.expr import FLOATS
 from tilewright.ir.index import Size, maximum, product, size
 from tilewright.ops import pooling
-from tilewright.ops.reductions import reduce_lp
+from tilewright.ops.magnitudes import reduce_lp
 from tilewright.ops.sampling import deformed_columns
-from tilewright.ops.windows import Window
+from tilewright.ops.windows import Slide, Window
 
 Pads = tuple[tuple[Size, Size], ...]
 
@@ -83,13 +81,22 @@ def conv_transpose(node: OnnxNode) -> Value:
 def max_pool(node: OnnxNode) -> list[Value]:
     x, attributes, column_major = node.input(), _pool_attributes(node), node.flag("storage_order")
     results = [node.apply(ops.max_pool, x, **attributes)]
-    gaps = zip(x.shape[2:], attributes["dilations"], attributes["pads"])
-    if x.dtype in FLOATS and any(pad != (0, 0) and max(node.graph.least(n), 1) < d for n, d, pad in gaps):
-        # A window may step over the whole image, and ONNX Runtime then gives the lowest finite number.
-        results = [node.apply(ops.maximum, results[0], scalar(float(np.finfo(x.dtype).min), x))]
+    window, geometry = attributes["window"], {k: attributes[k] for k in ("strides", "pads", "dilations")}
+    slides = zip(Window.of(window, **geometry).slides, x.shape[2:])
+    axes = tuple(d for d, (slide, n) in enumerate(slides) if _may_miss(node, slide, n))
+    if axes and x.dtype in FLOATS:  # ONNX leaves the maximum of nothing open, so it is ONNX Runtime's
+        geometry |= {"window": window, "sizes": x.shape[2:], "axes": axes}
+        results = [node.apply(pooling.lowest_where_empty, *results, **geometry)]
     if node.wants(1):
         results.append(node.apply(pooling.max_pool_positions, x, **attributes, column_major=column_major))
     return results
+
+
+def _may_miss(node: OnnxNode, slide: Slide, n: Size) -> bool:
+    """Whether a window may hold only padding: it steps over the whole axis, or fits in a pad."""
+    pads = (slide.before, slide.after)
+    steps_over = pads != (0, 0) and max(node.graph.least(n), 1) < slide.dilation
+    return steps_over or any(node.graph.least(pad - slide.span) >= 0 for pad in pads)
 
 
 def lp_pool(node: OnnxNode) -> Value:
