@@ -1,5 +1,6 @@
 """Elementwise arithmetic, with broadcasting."""
 
+import math
 import operator
 from collections.abc import Callable
 
@@ -42,6 +43,22 @@ def fmod(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
 
 def power(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
     return binary("power", _by_type(te.power, _integer_power), a, b)
+
+
+def half_power(x: Tensor) -> Tensor:
+    """`power(x, 0.5)`, which is the square root but at -inf and -0."""
+    return pointwise("half_power", lambda v: te.select(v == -math.inf, math.inf, te.sqrt(v) + 0), x)
+
+
+def real_power(x: Tensor, exponent: Tensor) -> Tensor:
+    """Integers to a power of floats. The fraction is dropped, and a whole exponent loses no digit."""
+
+    def formula(base: Term, by: Term) -> Term:
+        real = te.power(base.astype("float64"), by.astype("float64"))
+        whole = (te.floor(by) == by) & (by >= 0) & (by < 64) & (abs(real) < te.limits(base.dtype)[1])
+        return te.select(whole, _integer_power(base, by.astype(base.dtype)), real.astype(base.dtype))
+
+    return pointwise("power", formula, x, exponent)
 
 
 def maximum(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:

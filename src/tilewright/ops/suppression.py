@@ -68,7 +68,6 @@ def triples(kept: Tensor, places: Tensor) -> Tensor:
 
 def _overlaps(a: list[Term], b: list[Term], threshold: Term) -> Term:
     height, width = (_lesser(a[d + 2], b[d + 2]) - _greater(a[d], b[d]) for d in range(2))
-    # The selection also keeps the product from fusing into the sum, which could tip an exact tie.
     shared = _greater(_greater(height, te.const(0, height.dtype)) * width, te.const(0, width.dtype))
     return (shared > 0) & (shared / (a[4] + b[4] - shared) > threshold)
 

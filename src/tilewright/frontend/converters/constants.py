@@ -70,9 +70,9 @@ def arange(node: OnnxNode) -> Value:
 
 
 def _whole_steps(start: Term, limit: Term, delta: Term) -> Term:
-    if all(isinstance(n.expr, Index) for n in (start, limit, delta)):
+    if all(isinstance(n.expr, Index) and abs(n.expr.offset) < LARGEST for n in (start, limit, delta)):
         return te.select(delta < 0, -((limit - start) // -delta), -((start - limit) // delta))
-    # Numbers from data may lie further apart than an int64 can say.
+    # Large numbers, and those from data, may lie further apart than an int64 can say.
     low, high = te.select(delta < 0, limit, start), te.select(delta < 0, start, limit)
     span, stride = high.astype("uint64") - low.astype("uint64"), abs(delta).astype("uint64")
     return te.select(low < high, te.minimum((span - 1) // stride + 1, LARGEST).astype("int64"), 0)

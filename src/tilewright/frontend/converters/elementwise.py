@@ -3,6 +3,8 @@
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 from tilewright import ops
 from tilewright.errors import ModelError
 from tilewright.frontend.node import Converter, Item, OnnxNode, scalar
@@ -11,7 +13,7 @@ from tilewright.graph.graph import Operator, Value
 from tilewright.graph.sizes import term
 from tilewright.ir.expr import FLOATS
 from tilewright.ir.index import Size
-from tilewright.ops import activations, bits, transcendental
+from tilewright.ops import activations, arithmetic, bits, robust, transcendental
 from tilewright.ops.normalisation import log_of_exponentials
 
 
@@ -22,6 +24,16 @@ def _direct(op: Operator, arity: int = 1) -> Converter:
 def _of_floats(op: Operator, **defaults: float) -> Converter:
     """A function of one float, whose attributes have the same names in ONNX and in `ops`."""
     return lambda node: node.apply(op, node.floats(), **{k: node.number(k, v) for k, v in defaults.items()})
+
+
+def _odd(op: Operator) -> Converter:
+    """A function of one float that keeps the sign of a zero."""
+
+    def convert(node: OnnxNode) -> Value:
+        x = node.floats()
+        return node.apply(ops.where, node.apply(ops.equal, x, scalar(0, x)), x, node.apply(op, x))
+
+    return convert
 
 
 def on_reals(node: OnnxNode, op: Operator, /, *others: Value, **attrs: Any) -> Value:
@@ -47,6 +59,11 @@ def mean(node: OnnxNode) -> Value:
     return node.apply(ops.div, total, scalar(len(node.inputs()), node.floats()))
 
 
+def sign(node: OnnxNode) -> Value:
+    y = node.apply(ops.sign, node.input())
+    return node.apply(ops.add, y, scalar(0, y)) if y.dtype in FLOATS else y  # which takes -0 to 0
+
+
 def mod(node: OnnxNode) -> Value:
     return node.apply(ops.fmod if node.flag("fmod") else ops.mod, node.input(0), node.input(1))
 
@@ -58,11 +75,13 @@ def power(node: OnnxNode) -> Value:
         if number in (1, 2, 3) or (is_float and number in (0.5, -1)):
             x = node.apply(ops.reshape, x, shape=(*[1] * (len(exponent.shape) - len(x.shape)), *x.shape))
             if number in (0.5, -1):
-                return node.apply(ops.sqrt if number == 0.5 else ops.reciprocal, x)
+                return node.apply(arithmetic.half_power if number == 0.5 else ops.reciprocal, x)
             return reduce(lambda a, b: node.apply(ops.mul, a, b), [x] * int(number))
     if x.dtype == exponent.dtype:
         return node.apply(ops.power, x, exponent)
-    wide = "float64" if x.dtype in FLOATS or exponent.dtype in FLOATS else "int64"
+    if x.dtype not in FLOATS and exponent.dtype in FLOATS:
+        return node.apply(arithmetic.real_power, x, exponent)
+    wide = "float64" if x.dtype in FLOATS else "int64"
     result = node.apply(ops.power, *(node.apply(ops.cast, v, dtype=wide) for v in (x, exponent)))
     return node.apply(ops.cast, result, dtype=x.dtype)
 
@@ -70,11 +89,11 @@ def power(node: OnnxNode) -> Value:
 def clip(node: OnnxNode) -> Value:
     x = node.input()
     # The maximum comes first: where the bounds cross, the upper one wins.
-    for position, name, op in ((1, "min", ops.maximum), (2, "max", ops.minimum)):
+    for position, name, op, side in ((1, "min", ops.maximum, -1), (2, "max", ops.minimum, 1)):
         if node.opset >= 11:
             bound = node.optional(position)
         else:
-            bound = scalar(node.number(name), node.floats()) if node.has(name) else None
+            bound = scalar(node.number(name, side * float(np.finfo("float32").max)), node.floats())
         if bound is not None:
             x = node.apply(op, x, node.apply(ops.reshape, bound, shape=()))
     return x
@@ -100,7 +119,7 @@ def stretchable(node: OnnxNode, x: Value, shape: tuple[Size, ...], what: str) ->
 
 def gelu(node: OnnxNode) -> Value:
     exact = node.choice("approximate", "none", "tanh") == "none"
-    return node.apply(ops.gelu if exact else ops.gelu_tanh, node.floats())
+    return node.apply(robust.gelu if exact else robust.gelu_tanh, node.floats())
 
 
 def shrink(node: OnnxNode) -> Value:
@@ -148,10 +167,10 @@ CONVERTERS: dict[str, Converter] = {
     "Acosh": _of_floats(ops.acosh),
     "Add": _direct(ops.add, 2),
     "And": _direct(ops.bitwise_and, 2),
-    "Asin": _of_floats(ops.asin),
-    "Asinh": _of_floats(ops.asinh),
-    "Atan": _of_floats(ops.atan),
-    "Atanh": _of_floats(ops.atanh),
+    "Asin": _odd(ops.asin),
+    "Asinh": _odd(ops.asinh),
+    "Atan": _odd(ops.atan),
+    "Atanh": _odd(ops.atanh),
     "BitCast": bit_cast,
     "BitShift": bit_shift,
     "BitwiseAnd": _direct(ops.bitwise_and, 2),
@@ -174,7 +193,7 @@ CONVERTERS: dict[str, Converter] = {
     "Greater": _direct(ops.greater, 2),
     "GreaterOrEqual": _direct(ops.greater_equal, 2),
     "HardSigmoid": _of_floats(ops.hard_sigmoid, alpha=0.2, beta=0.5),
-    "HardSwish": _of_floats(ops.hard_swish),
+    "HardSwish": _of_floats(robust.hard_swish),
     "Identity": identity,
     "IsInf": is_inf,
     "IsNaN": _of_floats(ops.is_nan),
@@ -186,7 +205,7 @@ CONVERTERS: dict[str, Converter] = {
     "Max": _variadic(ops.maximum),
     "Mean": mean,
     "Min": _variadic(ops.minimum),
-    "Mish": _of_floats(ops.mish),
+    "Mish": _of_floats(robust.mish),
     "Mod": mod,
     "Mul": _direct(ops.mul, 2),
     "Neg": _direct(ops.negative),
@@ -199,16 +218,16 @@ CONVERTERS: dict[str, Converter] = {
     "Round": _rounding(ops.rint),
     "Selu": _of_floats(ops.selu, alpha=1.67326319217681884765625, gamma=1.05070102214813232421875),
     "Shrink": shrink,
-    "Sigmoid": _of_floats(ops.sigmoid),
-    "Sign": _direct(ops.sign),
+    "Sigmoid": _of_floats(robust.sigmoid),
+    "Sign": sign,
     "Sin": _of_floats(ops.sin),
     "Sinh": _of_floats(ops.sinh),
     "Softplus": _of_floats(ops.softplus),
-    "Softsign": _of_floats(ops.softsign),
+    "Softsign": _of_floats(robust.softsign),
     "Sqrt": _of_floats(ops.sqrt),
     "Sub": _direct(ops.sub, 2),
     "Sum": _variadic(ops.add),
-    "Swish": _of_floats(ops.swish, alpha=1),
+    "Swish": _of_floats(robust.swish, alpha=1),
     "Tan": _of_floats(ops.tan),
     "Tanh": _of_floats(ops.tanh),
     "ThresholdedRelu": _of_floats(activations.thresholded_relu, alpha=1),

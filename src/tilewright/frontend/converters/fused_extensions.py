@@ -7,6 +7,7 @@ from tilewright.errors import ModelError
 from tilewright.frontend.converters.normalisation import rms_norm
 from tilewright.frontend.node import Converter, OnnxNode, scalar
 from tilewright.graph.graph import Operator, Value
+from tilewright.ops import robust
 
 
 def gelu(op: Operator, node: OnnxNode) -> Value:
@@ -14,15 +15,13 @@ def gelu(op: Operator, node: OnnxNode) -> Value:
 
 
 def quick_gelu(node: OnnxNode) -> Value:
-    x = node.floats()
-    gate = node.apply(ops.sigmoid, node.apply(ops.mul, x, scalar(node.number("alpha", 1.702), x)))
-    return node.apply(ops.mul, x, gate)
+    return node.apply(robust.swish, node.floats(), alpha=node.number("alpha", 1.702))
 
 
 def skip_norm(node: OnnxNode, centred: bool) -> list[Value | None]:
     """The last result is the sum that was normalised. Those between are for training."""
     total = biased(node, node.apply(ops.add, node.floats(0), node.floats(1)), 3 + centred)
-    op, epsilon = ops.layer_norm if centred else ops.rms_norm, node.number("epsilon", 1e-12)
+    op, epsilon = robust.layer_norm if centred else ops.rms_norm, node.number("epsilon", 1e-12)
     y = node.apply(ops.mul, node.apply(op, total, axes=(-1,), epsilon=epsilon), node.floats(2))
     y = biased(node, y, 3) if centred else y
     return [y] if node.wants(1) or node.wants(2) else [y, None, None, total]
@@ -49,10 +48,10 @@ def biased(node: OnnxNode, y: Value, position: int) -> Value:
 
 
 _NAMED: dict[str, Converter] = {
-    "BiasGelu": partial(gelu, ops.gelu),
-    "FastGelu": partial(gelu, ops.gelu_tanh),
+    "BiasGelu": partial(gelu, robust.gelu),
+    "FastGelu": partial(gelu, robust.gelu_tanh),
     "FusedMatMul": fused_matmul,
-    "Gelu": partial(gelu, ops.gelu),
+    "Gelu": partial(gelu, robust.gelu),
     "QuickGelu": quick_gelu,
     "SkipLayerNormalization": partial(skip_norm, centred=True),
     "SkipSimplifiedLayerNormalization": partial(skip_norm, centred=False),

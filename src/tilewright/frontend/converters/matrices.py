@@ -1,12 +1,14 @@
 """Matrix products."""
 
+import numpy as np
+
 from tilewright import ops, te
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontend.converters.elementwise import stretchable
 from tilewright.frontend.node import Converter, OnnxNode, scalar
 from tilewright.graph.graph import Value
 from tilewright.ir.expr import FLOATS
-from tilewright.ops import elimination
+from tilewright.ops import elimination, magnitudes
 
 
 def matmul(node: OnnxNode) -> Value:
@@ -35,12 +37,12 @@ def determinant(node: OnnxNode) -> Value:
         raise ModelError(f"it takes square matrices, not {x.shape}.")
     n = node.known(x.shape[-1], "the size of the matrices")
     x = node.graph.conform(x, (*x.shape[:-2], n, n))
-    result = node.apply(ops.broadcast_to, scalar(1, x), shape=x.shape[:-2])
+    result = node.apply(ops.broadcast_to, Value.of(np.array([1, 0], x.dtype)), shape=(*x.shape[:-2], 2))
     for _ in range(n):
         rows = node.apply(elimination.pivot_rows, x)
-        result = node.apply(ops.mul, result, node.apply(elimination.pivots, x, rows))
+        result = node.apply(magnitudes.times, result, node.apply(elimination.pivots, x, rows))
         x = node.apply(elimination.eliminate, x, rows)
-    return result
+    return node.apply(magnitudes.composed, result)
 
 
 def _scaled(node: OnnxNode, x: Value, factor: float) -> Value:

@@ -6,8 +6,11 @@ from tilewright.frontend.converters.elementwise import stretchable
 from tilewright.frontend.node import Converter, OnnxNode, scalar
 from tilewright.frontend.tensors import supported_type, type_name
 from tilewright.graph.graph import Operator, Value
+from tilewright.ops import robust
 from tilewright.ops.axes import without
 from tilewright.ops.normalisation import inverse_rms, lp_norm
+
+_MOST_CANCELLED = 16  # of a batch norm's shift, which then costs its result four bits at most
 
 
 def _softmax(op: Operator) -> Converter:
@@ -38,7 +41,10 @@ def batch_norm(node: OnnxNode) -> list[Value]:
         mean, variance = fresh
     deviation = node.apply(ops.sqrt, node.apply(ops.add, variance, scalar(_epsilon(node), x)))
     factor = node.apply(ops.div, scale, deviation)
-    return [_affine(node, x, factor, node.apply(ops.sub, bias, node.apply(ops.mul, mean, factor))), *running]
+    shift = node.apply(ops.mul, mean, factor)
+    if shift.data is not None and (abs(shift.data) <= _MOST_CANCELLED).all():
+        return [_affine(node, x, factor, node.apply(ops.sub, bias, shift)), *running]
+    return [_affine(node, node.apply(ops.sub, x, mean), factor, bias), *running]
 
 
 def mean_variance_norm(node: OnnxNode) -> Value:
@@ -56,7 +62,7 @@ def lp_normalisation(node: OnnxNode) -> Value:
 
 def instance_norm(node: OnnxNode) -> Value:
     x = node.floats()
-    normal = node.apply(ops.layer_norm, x, axes=tuple(range(2, len(x.shape))), epsilon=_epsilon(node))
+    normal = node.apply(robust.layer_norm, x, axes=tuple(range(2, len(x.shape))), epsilon=_epsilon(node))
     return _affine(node, normal, _per_channel(node, 1, x), _per_channel(node, 2, x))
 
 
@@ -66,7 +72,7 @@ def group_norm(node: OnnxNode) -> Value:
         raise ModelError(f"the channels of {x.shape} do not form {groups} groups.")
     grouped = node.apply(ops.reshape, x, shape=(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
     axes = tuple(range(2, len(grouped.shape)))
-    normal = _normalised(node, ops.layer_norm, grouped, axes)
+    normal = _normalised(node, robust.layer_norm, grouped, axes)
     if node.opset < 21:  # the scale and the bias were per group
         normal = _affine(node, normal, _per_channel(node, 1, grouped), _per_channel(node, 2, grouped))
         return node.apply(ops.reshape, normal, shape=x.shape)
@@ -77,10 +83,10 @@ def group_norm(node: OnnxNode) -> Value:
 def layer_norm(node: OnnxNode) -> list[Value]:
     x = node.floats()
     axes = _axes_from(node, x, -1)
-    result = _affine(node, _normalised(node, ops.layer_norm, x, axes), node.input(1), node.optional(2))
+    result = _affine(node, _normalised(node, robust.layer_norm, x, axes), node.input(1), node.optional(2))
     if not (node.wants(1) or node.wants(2)):
         return [result]
-    mean = node.apply(ops.reduce_mean, x, axes=axes, keepdims=True)
+    mean = _mean(node, x, axes)
     centred = node.apply(ops.sub, x, mean)
     inverse = node.apply(inverse_rms, centred, axes=axes, epsilon=_epsilon(node), keepdims=True)
     return [result, *(node.apply(ops.cast, v, dtype=_stash_type(node)) for v in (mean, inverse))]
@@ -97,9 +103,16 @@ def lrn(node: OnnxNode) -> Value:
     return node.apply(ops.local_response_norm, node.floats(), size=node.integer("size"), **factors)
 
 
+def _mean(node: OnnxNode, x: Value, axes: tuple[int, ...]) -> Value:
+    """Corrected by its own rounding error, which is all the deviation that a flat row would have."""
+    rough = node.apply(ops.reduce_mean, x, axes=axes, keepdims=True)
+    error = node.apply(ops.reduce_mean, node.apply(ops.sub, x, rough), axes=axes, keepdims=True)
+    return node.apply(ops.where, node.apply(ops.is_nan, error), rough, node.apply(ops.add, rough, error))
+
+
 def _moments(node: OnnxNode, x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
     """The mean and the variance, in two passes so that a large mean spoils nothing."""
-    mean = node.apply(ops.reduce_mean, x, axes=axes, keepdims=True)
+    mean = _mean(node, x, axes)
     centred = node.apply(ops.sub, x, mean)
     return mean, node.apply(ops.reduce_mean, node.apply(ops.mul, centred, centred), axes=axes, keepdims=True)
 

@@ -8,11 +8,12 @@ from tilewright.frontend.converters.elementwise import on_reals
 from tilewright.frontend.node import Converter, OnnxNode
 from tilewright.graph.graph import Operator, Value
 from tilewright.graph.sizes import term
+from tilewright.ops import robust
 from tilewright.ops.axes import checked_axes
 from tilewright.ops.reductions import reduce_log_sum, reduce_sum_square
 
-_OF_FLOATS = (ops.reduce_l2, reduce_log_sum, ops.reduce_log_sum_exp)
-_KEEP_A_LONE_ELEMENT = (ops.reduce_max, ops.reduce_mean, ops.reduce_min, ops.reduce_prod, ops.reduce_sum)
+_OF_FLOATS = (robust.reduce_l2, reduce_log_sum, ops.reduce_log_sum_exp)
+_KEEP_A_LONE_ELEMENT = (ops.reduce_max, robust.reduce_mean, ops.reduce_min, ops.reduce_prod, ops.reduce_sum)
 
 
 def _reduction(op: Operator, axes_input_since: int = 18) -> Converter:
@@ -47,11 +48,11 @@ CONVERTERS: dict[str, Converter] = {
     "ArgMax": _position(ops.argmax),
     "ArgMin": _position(ops.argmin),
     "ReduceL1": _reduction(ops.reduce_l1),
-    "ReduceL2": _reduction(ops.reduce_l2),
+    "ReduceL2": _reduction(robust.reduce_l2),
     "ReduceLogSum": _reduction(reduce_log_sum),
     "ReduceLogSumExp": _reduction(ops.reduce_log_sum_exp),
     "ReduceMax": _reduction(ops.reduce_max),
-    "ReduceMean": _reduction(ops.reduce_mean),
+    "ReduceMean": _reduction(robust.reduce_mean),
     "ReduceMin": _reduction(ops.reduce_min),
     "ReduceProd": _reduction(ops.reduce_prod),
     "ReduceSum": _reduction(ops.reduce_sum, axes_input_since=13),

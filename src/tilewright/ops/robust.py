@@ -1,0 +1,110 @@
+"""Forms of some public operators that also hold at infinities and at the ends of a type's range.
+
+Models use these. The public formulas must stay as they are, because users' records of tensor expressions
+are kept under their text. A model's records are kept under an operator's name, so the names are the same.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import ml_dtypes
+
+from tilewright import te
+from tilewright.ir.stage import Tensor
+from tilewright.ir.term import Term
+from tilewright.ops import activations, reductions
+from tilewright.ops.axes import checked_axes, without
+from tilewright.ops.broadcasting import pointwise
+from tilewright.ops.magnitudes import p_norm
+from tilewright.ops.reductions import Point, count, reduced
+
+_SATURATED = 40  # from here on, exp(v) + 1 is exp(v) in every float type
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return pointwise("sigmoid", _sigmoid, x)
+
+
+def swish(x: Tensor, *, alpha: float) -> Tensor:
+    def formula(v: Term) -> Term:
+        shut = te.maximum(v, -_largest(v)) if alpha > 0 else te.minimum(v, _largest(v))
+        return shut * _sigmoid(alpha * v) if alpha else v / 2
+
+    return pointwise("swish", formula, x)
+
+
+def gelu(x: Tensor) -> Tensor:
+    return _gated("gelu", activations.gelu_of, x)
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    return _gated("gelu_tanh", activations.gelu_tanh_of, x)
+
+
+def hard_swish(x: Tensor) -> Tensor:
+    return _gated("hard_swish", activations.hard_swish_of, x)
+
+
+def mish(x: Tensor) -> Tensor:
+    return _gated("mish", activations.mish_of, x)
+
+
+def softsign(x: Tensor) -> Tensor:
+    def formula(v: Term) -> Term:
+        return activations.softsign_of(te.minimum(te.maximum(v, -_largest(v)), _largest(v)))
+
+    return pointwise("softsign", formula, x)
+
+
+def reduce_l2(x: Tensor, *, axes: Sequence[int], keepdims: bool) -> Tensor:
+    return reduced("l2", x, axes, keepdims, lambda at, r: p_norm(x[at], 2, r))
+
+
+def reduce_mean(x: Tensor, *, axes: Sequence[int], keepdims: bool) -> Tensor:
+    """The two halves of each 64-bit integer are summed apart, so that no sum overflows."""
+    if x.dtype not in ("int64", "uint64"):
+        return reductions.reduce_mean(x, axes=axes, keepdims=keepdims)
+    half, n = 2**32, count(x, axes, x.dtype)
+
+    def element(at: Point, r: Point) -> Term:
+        high, low = reductions.sums([x[at] // half, x[at] % half], r)
+        rest = high % n * half + low
+        below = high // n * half + rest // n
+        return te.select((below < 0) & (rest % n != 0), below + 1, below)
+
+    return reduced("mean", x, axes, keepdims, element)
+
+
+def layer_norm(x: Tensor, *, axes: Sequence[int], epsilon: float) -> Tensor:
+    """The pass for the variance also sums the mean's rounding error, which is all that a flat row has."""
+    row = sorted(checked_axes(axes, x.rank))
+    rough, n = reductions.reduce_mean(x, axes=row), count(x, row, x.dtype)
+    over = {d: te.reduce_axis(x.shape[d], f"r{d}") for d in row}
+
+    def moments(*at: Term) -> tuple[Term, Term]:
+        kept = iter(at)
+        centred = x[tuple(over[d] if d in over else next(kept) for d in range(x.rank))] - rough[at]
+        steps = tuple(over.values()) or (te.reduce_axis(1, "r"),)
+        error, square = (total / n for total in reductions.sums([centred, centred * centred], steps))
+        variance = te.select(square < math.inf, te.maximum(square - error * error, 0), square)
+        return rough[at] + error, 1 / te.sqrt(variance + epsilon)
+
+    mean, inverse = te.compute_many(rough.shape, moments, "variance")
+    return te.compute(
+        x.shape, lambda *at: (x[at] - mean[without(at, row)]) * inverse[without(at, row)], "layer_norm"
+    )
+
+
+def _sigmoid(v: Term) -> Term:
+    """exp(-v) would overflow while the result is still above 0."""
+    rising = te.exp(te.minimum(v, _SATURATED))
+    return rising / (1 + rising)
+
+
+def _gated(name: str, formula: Callable[[Term], Term], x: Tensor) -> Tensor:
+    """`formula` is its argument times a gate that is 0 far below, where -inf would make a NaN of it."""
+    return pointwise(name, lambda v: formula(te.maximum(v, -_largest(v))), x)
+
+
+def _largest(v: Term) -> float:
+    return float(ml_dtypes.finfo(v.dtype).max)
