@@ -57,6 +57,12 @@ def test_shape_arithmetic_leaves_no_kernel_and_nothing_to_test():
     assert compiled.outputs[0].shape == ("batch", "length", 4, 2)
 
 
+def test_a_power_of_a_size_in_int32_need_only_fit_as_a_whole():
+    b = Builder()
+    sizes = b.node("Cast", b.node("Shape", b.input(randn(2, 3), dims=["n", "m"])), to=TensorProto.INT32)
+    check(b.model(b.node("Pow", sizes, np.int32([2, 5]))), [randn(900, 7)], [randn(3, 50)])
+
+
 def test_sizes_are_also_data():
     b = Builder()
     x = b.input(randn(2, 3), dims=["rows", "columns"])

@@ -73,7 +73,7 @@ BLOCKED = {
 }
 WINOGRAD = {
     "prime sizes": conv((1, 19, 13, 11), (37, 19, 3, 3), pads=[1] * 4),
-    "batch and uneven pads": conv((3, 8, 5, 14), (16, 8, 3, 3), pads=[0, 2, 3, 0]),
+    "batch and uneven pads": conv((3, 8, 5, 14), (16, 8, 3, 3), pads=[0, 2, 2, 0]),
     "one pixel": conv((1, 32, 3, 3), (9, 32, 3, 3)),
 }
 

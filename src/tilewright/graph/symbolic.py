@@ -131,5 +131,8 @@ def _widened(expr: Expr) -> Index | None:
         case Const(dtype="int32"):
             return index(int(expr.value))
         case Op(name="cast", dtype="int32", args=(Index() as n,)):
+            products = [atom.parts for atom in n.terms if isinstance(atom, Compound) and atom.kind == "mul"]
+            if any(parts.count(part) > 3 for parts in products for part in parts):
+                return None  # a power's repeated squares may wrap without being used
             return n if max(map(abs, n.terms.values()), default=0) <= _LARGEST_FACTOR else None
     return None

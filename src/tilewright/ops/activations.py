@@ -1,4 +1,4 @@
-"""Activation functions. Each keeps NaN. `robust` has forms of some that also reach their limits."""
+"""Activation functions. Each keeps NaN. As in their definitions, an infinity times a gate of 0 is NaN too."""
 
 import math
 
@@ -59,7 +59,7 @@ def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
 
 
 def hard_swish(x: Tensor) -> Tensor:
-    return pointwise("hard_swish", hard_swish_of, x)
+    return pointwise("hard_swish", lambda v: v * _ramp(v * (1 / 6) + 0.5), x)
 
 
 def softplus(x: Tensor) -> Tensor:
@@ -67,45 +67,27 @@ def softplus(x: Tensor) -> Tensor:
 
 
 def softsign(x: Tensor) -> Tensor:
-    return pointwise("softsign", softsign_of, x)
+    return pointwise("softsign", lambda v: v / (1 + abs(v)), x)
 
 
 def mish(x: Tensor) -> Tensor:
-    return pointwise("mish", mish_of, x)
+    return pointwise("mish", lambda v: v * te.tanh(_softplus(v)), x)
 
 
 def gelu(x: Tensor) -> Tensor:
-    return pointwise("gelu", gelu_of, x)
+    return pointwise("gelu", lambda v: 0.5 * v * (1 + te.erf(v * math.sqrt(0.5))), x)
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
-    return pointwise("gelu_tanh", gelu_tanh_of, x)
+    return pointwise(
+        "gelu_tanh", lambda v: 0.5 * v * (1 + te.tanh(math.sqrt(2 / math.pi) * v * (1 + 0.044715 * v * v))), x
+    )
 
 
 def shrink(x: Tensor, *, bias: float, limit: float) -> Tensor:
     return pointwise(
         "shrink", lambda v: te.select(v < -limit, v + bias, te.select(v > limit, v - bias, 0)), x
     )
-
-
-def hard_swish_of(v: Term) -> Term:
-    return v * _ramp(v * (1 / 6) + 0.5)
-
-
-def softsign_of(v: Term) -> Term:
-    return v / (1 + abs(v))
-
-
-def mish_of(v: Term) -> Term:
-    return v * te.tanh(_softplus(v))
-
-
-def gelu_of(v: Term) -> Term:
-    return 0.5 * v * (1 + te.erf(v * math.sqrt(0.5)))
-
-
-def gelu_tanh_of(v: Term) -> Term:
-    return 0.5 * v * (1 + te.tanh(math.sqrt(2 / math.pi) * v * (1 + 0.044715 * v * v)))
 
 
 def _sigmoid(v: Term) -> Term:

@@ -1,18 +1,16 @@
-"""Forms of some public operators that also hold at infinities and at the ends of a type's range.
+"""Forms of some public operators that also hold at the ends of a type's range, and at a large mean.
 
 Models use these. The public formulas must stay as they are, because users' records of tensor expressions
 are kept under their text. A model's records are kept under an operator's name, so the names are the same.
 """
 
 import math
-from collections.abc import Callable, Sequence
-
-import ml_dtypes
+from collections.abc import Sequence
 
 from tilewright import te
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
-from tilewright.ops import activations, reductions
+from tilewright.ops import reductions
 from tilewright.ops.axes import checked_axes, without
 from tilewright.ops.broadcasting import pointwise
 from tilewright.ops.magnitudes import p_norm
@@ -22,38 +20,13 @@ _SATURATED = 40  # from here on, exp(v) + 1 is exp(v) in every float type
 
 
 def sigmoid(x: Tensor) -> Tensor:
-    return pointwise("sigmoid", _sigmoid, x)
+    """exp(-v) would overflow while the result is still above 0."""
 
-
-def swish(x: Tensor, *, alpha: float) -> Tensor:
     def formula(v: Term) -> Term:
-        shut = te.maximum(v, -_largest(v)) if alpha > 0 else te.minimum(v, _largest(v))
-        return shut * _sigmoid(alpha * v) if alpha else v / 2
+        rising = te.exp(te.minimum(v, _SATURATED))
+        return rising / (1 + rising)
 
-    return pointwise("swish", formula, x)
-
-
-def gelu(x: Tensor) -> Tensor:
-    return _gated("gelu", activations.gelu_of, x)
-
-
-def gelu_tanh(x: Tensor) -> Tensor:
-    return _gated("gelu_tanh", activations.gelu_tanh_of, x)
-
-
-def hard_swish(x: Tensor) -> Tensor:
-    return _gated("hard_swish", activations.hard_swish_of, x)
-
-
-def mish(x: Tensor) -> Tensor:
-    return _gated("mish", activations.mish_of, x)
-
-
-def softsign(x: Tensor) -> Tensor:
-    def formula(v: Term) -> Term:
-        return activations.softsign_of(te.minimum(te.maximum(v, -_largest(v)), _largest(v)))
-
-    return pointwise("softsign", formula, x)
+    return pointwise("sigmoid", formula, x)
 
 
 def reduce_l2(x: Tensor, *, axes: Sequence[int], keepdims: bool) -> Tensor:
@@ -93,18 +66,3 @@ def layer_norm(x: Tensor, *, axes: Sequence[int], epsilon: float) -> Tensor:
     return te.compute(
         x.shape, lambda *at: (x[at] - mean[without(at, row)]) * inverse[without(at, row)], "layer_norm"
     )
-
-
-def _sigmoid(v: Term) -> Term:
-    """exp(-v) would overflow while the result is still above 0."""
-    rising = te.exp(te.minimum(v, _SATURATED))
-    return rising / (1 + rising)
-
-
-def _gated(name: str, formula: Callable[[Term], Term], x: Tensor) -> Tensor:
-    """`formula` is its argument times a gate that is 0 far below, where -inf would make a NaN of it."""
-    return pointwise(name, lambda v: formula(te.maximum(v, -_largest(v))), x)
-
-
-def _largest(v: Term) -> float:
-    return float(ml_dtypes.finfo(v.dtype).max)

@@ -5,12 +5,8 @@ Lines are copied byte for byte, and only a record of which this release understa
 
 import json
 import os
-import shutil
-import stat
 import warnings
 from collections.abc import Hashable, Iterable, Sequence
-from contextlib import suppress
-from typing import IO
 
 from tilewright.runtime import write_atomically
 from tilewright.tuning.locked_file import locked
@@ -46,7 +42,7 @@ def merge_files(sources: Iterable[Path], into: Path) -> tuple[int, int]:
             _warn_of_damage(new, source, "copied")
             added += new
         if added:
-            _replace(file, into, [*held, *added])
+            _replace(into, [*held, *added])
     gained, had = (sum(not line.is_damaged for line in lines) for lines in (added, held))
     return gained, had + gained
 
@@ -68,7 +64,7 @@ def prune_file(path: Path) -> tuple[int, int]:
         kept = [line for line in lines if line.number in useful or not line.is_plain]
         kept.sort(key=lambda line: latest[subject(line.record)] if line.record else line.number)
         if len(kept) < len(lines):
-            _replace(file, path, kept)
+            _replace(path, kept)
     return len(lines), len(kept)
 
 
@@ -104,10 +100,5 @@ def _warn_of_damage(lines: Sequence[Line], path: Path, verb: str) -> None:
         warnings.warn(f"{os.fspath(path)!r}: {verb} {unread(damaged)}", stacklevel=3)
 
 
-def _replace(old: IO[bytes], path: Path, lines: Iterable[Line]) -> None:
-    before = os.fstat(old.fileno())
+def _replace(path: Path, lines: Iterable[Line]) -> None:
     write_atomically(path, (line.copied() for line in lines))
-    if stat.S_ISREG(before.st_mode):
-        with suppress(OSError):  # whoever shared the file can still append to it
-            os.chmod(path, stat.S_IMODE(before.st_mode))
-            shutil.chown(path, group=before.st_gid)

@@ -119,7 +119,7 @@ def stretchable(node: OnnxNode, x: Value, shape: tuple[Size, ...], what: str) ->
 
 def gelu(node: OnnxNode) -> Value:
     exact = node.choice("approximate", "none", "tanh") == "none"
-    return node.apply(robust.gelu if exact else robust.gelu_tanh, node.floats())
+    return node.apply(ops.gelu if exact else ops.gelu_tanh, node.floats())
 
 
 def shrink(node: OnnxNode) -> Value:
@@ -193,7 +193,7 @@ CONVERTERS: dict[str, Converter] = {
     "Greater": _direct(ops.greater, 2),
     "GreaterOrEqual": _direct(ops.greater_equal, 2),
     "HardSigmoid": _of_floats(ops.hard_sigmoid, alpha=0.2, beta=0.5),
-    "HardSwish": _of_floats(robust.hard_swish),
+    "HardSwish": _of_floats(ops.hard_swish),
     "Identity": identity,
     "IsInf": is_inf,
     "IsNaN": _of_floats(ops.is_nan),
@@ -205,7 +205,7 @@ CONVERTERS: dict[str, Converter] = {
     "Max": _variadic(ops.maximum),
     "Mean": mean,
     "Min": _variadic(ops.minimum),
-    "Mish": _of_floats(robust.mish),
+    "Mish": _of_floats(ops.mish),
     "Mod": mod,
     "Mul": _direct(ops.mul, 2),
     "Neg": _direct(ops.negative),
@@ -223,11 +223,11 @@ CONVERTERS: dict[str, Converter] = {
     "Sin": _of_floats(ops.sin),
     "Sinh": _of_floats(ops.sinh),
     "Softplus": _of_floats(ops.softplus),
-    "Softsign": _of_floats(robust.softsign),
+    "Softsign": _of_floats(ops.softsign),
     "Sqrt": _of_floats(ops.sqrt),
     "Sub": _direct(ops.sub, 2),
     "Sum": _variadic(ops.add),
-    "Swish": _of_floats(robust.swish, alpha=1),
+    "Swish": _of_floats(ops.swish, alpha=1),
     "Tan": _of_floats(ops.tan),
     "Tanh": _of_floats(ops.tanh),
     "ThresholdedRelu": _of_floats(activations.thresholded_relu, alpha=1),

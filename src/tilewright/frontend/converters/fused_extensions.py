@@ -15,7 +15,9 @@ def gelu(op: Operator, node: OnnxNode) -> Value:
 
 
 def quick_gelu(node: OnnxNode) -> Value:
-    return node.apply(robust.swish, node.floats(), alpha=node.number("alpha", 1.702))
+    x = node.floats()
+    gate = node.apply(ops.sigmoid, node.apply(ops.mul, x, scalar(node.number("alpha", 1.702), x)))
+    return node.apply(ops.mul, x, gate)
 
 
 def skip_norm(node: OnnxNode, centred: bool) -> list[Value | None]:
@@ -48,10 +50,10 @@ def biased(node: OnnxNode, y: Value, position: int) -> Value:
 
 
 _NAMED: dict[str, Converter] = {
-    "BiasGelu": partial(gelu, robust.gelu),
-    "FastGelu": partial(gelu, robust.gelu_tanh),
+    "BiasGelu": partial(gelu, ops.gelu),
+    "FastGelu": partial(gelu, ops.gelu_tanh),
     "FusedMatMul": fused_matmul,
-    "Gelu": partial(gelu, robust.gelu),
+    "Gelu": partial(gelu, ops.gelu),
     "QuickGelu": quick_gelu,
     "SkipLayerNormalization": partial(skip_norm, centred=True),
     "SkipSimplifiedLayerNormalization": partial(skip_norm, centred=False),
