@@ -117,7 +117,7 @@ def compile(
 
     `records` is a file that `tune` wrote; kernels with no record get the cost model's favourite.
     `input_shapes` gives the sizes that the model leaves open. `winograd=False` keeps every convolution
-    direct, which is slower but smaller, and keeps a NaN from spreading beyond its windows.
+    direct, which is slower but smaller.
     On a GPU, `precision="float16"` stores what convolutions and matmuls read in half precision.
     `input_values` makes inputs constants. A model that needs more of either is compiled at first use.
     With the address of a `scheduler`, the model is compiled for its workers and runs on them.
