@@ -164,11 +164,15 @@ class Tiling:
         n, *at = self._place(t, i, j)
         return self.x.padded([n, c, *at], self.fill)
 
-    def nearest_pixel(self, t: Term, c: Term, i: int, j: int) -> Term:
-        """In place of padding, the image's edge, which is in the same windows and needs no test."""
-        n, *at = self._place(t, i, j)
-        inside = [te.maximum(te.minimum(x, size - 1), 0) for x, size in zip(at, self.x.shape[2:])]
-        return self.x.padded([n, c, *inside], self.fill)
+    def nearest_pixels(self, t: Term, c: Term) -> dict[Pair, Term]:
+        """For padding they have the image's edge, which is in the same windows and needs no test."""
+        n, *corner = self._place(t, 0, 0)
+        axes = zip(corner, self.x.shape[2:], (self.down, self.across)[4 - self.x.rank :])
+        lines = [[te.maximum(te.minimum(x + i, size - 1), 0) for i in range(f.side)] for x, size, f in axes]
+        places = itertools.product(range(self.down.side), range(self.across.side))
+        return {
+            ij: self.x.padded([n, c, *at], self.fill) for ij, at in zip(places, itertools.product(*lines))
+        }
 
     def _place(self, t: Term, i: Term | int, j: Term | int) -> list[Term]:
         rows, columns = self.grid
@@ -229,8 +233,8 @@ def _inspected(tiling: Tiling, units: Tensor, t: Term) -> tuple[Term, Term, Term
     Every window holds one of a few cells of pixels, so the quietest cell stands for the quietest window.
     """
     down, across, channels = tiling.down, tiling.across, known(tiling.x.shape[1])
-    c, pixels = te.reduce_axis(channels, "c"), itertools.product(range(down.side), range(across.side))
-    sizes = {(i, j): abs(tiling.nearest_pixel(t, c, i, j)) for i, j in pixels}
+    c = te.reduce_axis(channels, "c")
+    sizes = {at: abs(pixel) for at, pixel in tiling.nearest_pixels(t, c).items()}
     spans = itertools.product(_cells(down, tiling.blind[0]), _cells(across, tiling.blind[1]))
     cells = [list(itertools.product(rows, columns)) for rows, columns in spans]
     groups = [*cells, [at for at in sizes if not any(at in cell for cell in cells)]]
