@@ -17,8 +17,8 @@ from tilewright.ops.filtering import MOST_POINTS
 from tilewright.ops.integer_winograd import exact_tiles, integer_winograd_conv, integer_winograd_weights
 from tilewright.ops.paired import PAIRS, RUN
 from tilewright.ops.quantisation import integer_conv
+from tilewright.ops.tiling import Pair
 from tilewright.ops.winograd import (
-    Pair,
     blind_taps,
     evened,
     filterings,

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import shifted
 from tilewright.ops.filtering import Filtering, interpolation
-from tilewright.ops.winograd import Tiling, transformed_products, transformed_weights
+from tilewright.ops.tiling import Tiling, transformed_products, transformed_weights
 
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
 _RANGES = {"uint8": (0, 255), "int8": (-128, 127), "int16": (-255, 255)}  # the last is a difference of bytes

@@ -1,33 +1,23 @@
 """Convolution of images and of sequences by Winograd's minimal filtering.
 
 For a 3x3 window, a tile of m x m outputs takes (m + 2)² products for each channel, where the direct form
-takes 9m². But every output takes some rounding error from every input of its tile, even from those outside
-its window. So a tile is computed directly if it is not finite, or is far louder than one of its windows.
+takes 9m².
 """
 
-from __future__ import annotations
-
-import itertools
 import math
-import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
 from tilewright import te
-from tilewright.ir.index import Size, ceil_div, known
+from tilewright.ir.index import ceil_div, known
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
-from tilewright.ops.filtering import Filtering, filtering, transform
-from tilewright.ops.paired import Balanced, inverse_of, larger, paired_total, unit_of
+from tilewright.ops.filtering import Filtering, filtering
+from tilewright.ops.paired import Balanced, inverse_of, paired_total, unit_of
+from tilewright.ops.tile_guard import inspected, mending
+from tilewright.ops.tiling import Pair, Tiling, transformed_products, transformed_weights
 
-Pair: TypeAlias = tuple[int, int]
-Finish: TypeAlias = Callable[[Term, tuple[Term, ...]], Term]  # of a result, at (tile, down, across, channel)
-
-_MOST_ERROR = 768  # of an output, in roundings of its window's terms
-_LOUDEST = 48  # a tile over its quietest window, however accurate the transforms are
 _LOUDEST_PAIRED = 256  # a tile's largest input, over its mean one
-_HEADROOM = 2.0**60  # more than the transforms and the weights can make of an input
 
 
 def winograd_weights(weights: Tensor, *, tile: int, strides: Pair = (1, 1), even: bool = False) -> Tensor:
@@ -45,8 +35,8 @@ def winograd_conv(x: Tensor, kernel: Tensor, weights: Tensor, units: Tensor, **g
     `kernel` is the model's own weights. `geometry` is as for `tilings`.
     """
     direct, tiling = tilings(x, kernel, **geometry)
-    (unsafe,) = te.compute_many((tiling.count,), lambda t: _inspected(tiling, units, t)[:1], "unsafe")
-    return tiling.image(transformed_products(tiling, weights, x.dtype), _mending(direct, kernel, unsafe))
+    (unsafe,) = te.compute_many((tiling.count,), lambda t: inspected(tiling, units, t)[:1], "unsafe")
+    return tiling.image(transformed_products(tiling, weights, x.dtype), mending(direct, kernel, unsafe))
 
 
 def paired_winograd_conv(x: Tensor, kernel: Tensor, *weights: Tensor, **geometry: Any) -> Tensor:
@@ -55,7 +45,7 @@ def paired_winograd_conv(x: Tensor, kernel: Tensor, *weights: Tensor, **geometry
     gain = math.prod(math.hypot(*map(float, f.b_t[0])) for f in (tiling.down, tiling.across))
 
     def measure(t: Term) -> tuple[Term, Term]:
-        is_unsafe, peak, mean = _inspected(tiling, b.term_units, t)
+        is_unsafe, peak, mean = inspected(tiling, b.term_units, t)
         unit = unit_of(peak * 2.0 ** math.floor(math.log2(gain)))
         stands_out = mean * min(_LOUDEST_PAIRED, known(tiling.x.shape[1])) < peak
         return is_unsafe | stands_out, te.select(peak == 0, 0, unit)
@@ -71,7 +61,7 @@ def paired_winograd_conv(x: Tensor, kernel: Tensor, *weights: Tensor, **geometry
         "products",
         "abtk",
     )
-    return tiling.image(products, _mending(direct, kernel, unsafe))
+    return tiling.image(products, mending(direct, kernel, unsafe))
 
 
 def tilings(
@@ -116,179 +106,3 @@ def evened(f: Filtering) -> tuple[Filtering, list[float]]:
     """With each row of g divided by a power of two near its length, and those powers."""
     units = [2.0 ** round(math.log2(math.hypot(*map(float, row)))) for row in f.g]
     return f._replace(g=[[x / type(x)(unit) for x in row] for row, unit in zip(f.g, units)]), units
-
-
-def transformed_weights(weights: Tensor, axes: Sequence[Filtering], working: str, dtype: str) -> Tensor:
-    down, across = axes
-
-    def column(a: Term, j: Term, k: Term, c: Term) -> Term:
-        return te.mux(a, transform(down.g, [weights[k, c, i, j].astype(working) for i in range(down.taps)]))
-
-    def point(a: Term, b: Term, k: Term, c: Term) -> Term:
-        points = transform(across.g, [half[a, j, k, c] for j in range(across.taps)])
-        return te.mux(b, [x.astype(dtype) for x in points])
-
-    half = te.compute((down.side, across.taps, *weights.shape[:2]), column)
-    return te.compute((down.side, across.side, *weights.shape[:2]), point, "weights")
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """A convolution's output cut into tiles. Each transform is two stages, one for each spatial axis.
-
-    An `x` with one spatial axis counts as an image of one row.
-    """
-
-    x: Tensor
-    pads: Sequence[Pair]
-    down: Filtering
-    across: Filtering
-    fill: int = 0
-    blind: Sequence[Pair] = ((0, 0), (0, 0))  # the taps at each end that see more than the model's window
-
-    @property
-    def sizes(self) -> list[Size]:
-        axes = zip((1, *self.x.shape[2:])[-2:], self.pads, (self.down, self.across))
-        return [(n + sum(pad) - f.taps) // f.stride + 1 for n, pad, f in axes]
-
-    @property
-    def grid(self) -> list[Size]:
-        return [ceil_div(n, f.tile) for n, f in zip(self.sizes, (self.down, self.across))]
-
-    @property
-    def count(self) -> Size:
-        return self.x.shape[0] * self.grid[0] * self.grid[1]
-
-    def pixel(self, t: Term, c: Term, i: Term | int, j: Term) -> Term:
-        """One of a tile's inputs."""
-        n, *at = self._place(t, i, j)
-        return self.x.padded([n, c, *at], self.fill)
-
-    def nearest_pixels(self, t: Term, c: Term) -> dict[Pair, Term]:
-        """For padding they have the image's edge, which is in the same windows and needs no test."""
-        n, *corner = self._place(t, 0, 0)
-        axes = zip(corner, self.x.shape[2:], (self.down, self.across)[4 - self.x.rank :])
-        lines = [[te.maximum(te.minimum(x + i, size - 1), 0) for i in range(f.side)] for x, size, f in axes]
-        places = itertools.product(range(self.down.side), range(self.across.side))
-        return {
-            ij: self.x.padded([n, c, *at], self.fill) for ij, at in zip(places, itertools.product(*lines))
-        }
-
-    def _place(self, t: Term, i: Term | int, j: Term | int) -> list[Term]:
-        rows, columns = self.grid
-        top = t // columns % rows * (self.down.tile * self.down.stride) - self.pads[0][0]
-        left = t % columns * (self.across.tile * self.across.stride) - self.pads[1][0]
-        return [t // (rows * columns), *(top + i, left + j)[4 - self.x.rank :]]
-
-    def spectrum(self, channels: Size, prepare: Callable[[Term, Term, Term], Term]) -> Tensor:
-        """(point down, point across, tile, channel), of prepare(pixel, tile, channel)."""
-
-        def column(a: Term, j: Term, t: Term, c: Term) -> Term:
-            pixels = [prepare(self.pixel(t, c, i, j), t, c) for i in range(self.down.side)]
-            return te.mux(a, transform(self.down.b_t, pixels))
-
-        def point(a: Term, b: Term, t: Term, c: Term) -> Term:
-            return te.mux(
-                b, transform(self.across.b_t, [columns[a, j, t, c] for j in range(self.across.side)])
-            )
-
-        columns = te.compute((self.down.side, self.across.side, self.count, channels), column, "columns")
-        return te.compute(columns.shape, point, "spectrum")
-
-    def image(self, products: Tensor, finish: Finish) -> Tensor:
-        height, width, grid = self.down.tile, self.across.tile, self.grid
-
-        def row(i: Term, b: Term, t: Term, k: Term) -> Term:
-            return te.mux(i, transform(self.down.a_t, [products[a, b, t, k] for a in range(self.down.side)]))
-
-        def pixel(n: Term, k: Term, *at: Term) -> Term:
-            y, x = (te.const(0, "int64"), *at)[-2:]
-            t = (n * grid[0] + y // height) * grid[1] + x // width
-            points = [rows[y % height, b, t, k] for b in range(self.across.side)]
-            value = te.mux(x % width, transform(self.across.a_t, points))
-            return finish(value, (t, y % height, x % width, k))
-
-        rows, skipped = te.compute((height, *products.shape[1:]), row, "rows"), 4 - self.x.rank
-        shape = (self.x.shape[0], products.shape[3], *self.sizes[skipped:])
-        return te.compute(shape, pixel, "conv", ["n", "k", *"yx"[skipped:]])
-
-
-def transformed_products(tiling: Tiling, weights: Tensor, sums: str) -> Tensor:
-    """`sums` is their type."""
-    c = te.reduce_axis(channels := tiling.x.shape[1], "c")
-    spectrum = tiling.spectrum(channels, lambda pixel, t, c: pixel.astype(weights.dtype))
-    return te.compute(
-        (*spectrum.shape[:3], weights.shape[2]),
-        lambda a, b, t, k: te.sum(
-            spectrum[a, b, t, c].astype(sums) * weights[a, b, k, c].astype(sums), over=c
-        ),
-        "products",
-    )
-
-
-def _inspected(tiling: Tiling, units: Tensor, t: Term) -> tuple[Term, Term, Term]:
-    """Whether a tile is unsafe, and the largest and the mean size of its inputs.
-
-    The rounding error follows their root mean square, which is at most the geometric mean of those two.
-    Every window holds one of a few cells of pixels, so the quietest cell stands for the quietest window.
-    """
-    down, across, channels = tiling.down, tiling.across, known(tiling.x.shape[1])
-    c = te.reduce_axis(channels, "c")
-    sizes = {at: abs(pixel) for at, pixel in tiling.nearest_pixels(t, c).items()}
-    spans = itertools.product(_cells(down, tiling.blind[0]), _cells(across, tiling.blind[1]))
-    cells = [list(itertools.product(rows, columns)) for rows, columns in spans]
-    groups = [*cells, [at for at in sizes if not any(at in cell for cell in cells)]]
-    members = [[sizes[at] for at in group] for group in groups if group]
-    parts = [_in_a_tree(operator.add, group) for group in members]
-    largest = _in_a_tree(larger, [_in_a_tree(larger, group) for group in members])
-    whole = _in_a_tree(operator.add, parts) * _HEADROOM  # which overflows wherever a transform could
-    peak, total, *sums = te.reduce(
-        lambda a, b: [larger(a[0], b[0]), *map(operator.add, a[1:], b[1:])],
-        [0] * (2 + len(cells)),
-        [term * abs(units[c]) for term in (largest, whole, *parts[: len(cells)])],
-        c,
-    )
-    quietest = _in_a_tree(_smaller, [x * (1 / len(cell)) for x, cell in zip(sums, cells)])
-    scale = sum(map(len, groups)) * channels * _HEADROOM  # of the total, over the mean
-    loudest = min(_MOST_ERROR / (down.error_gain * across.error_gain), _LOUDEST)
-    is_even = te.sqrt(peak) * te.sqrt(total) <= quietest * (loudest * math.sqrt(scale) / channels)
-    # A window of one or two terms may meet a small weight, and then has nothing to dwarf the error.
-    is_dense = peak * 1.125 <= _in_a_tree(_smaller, sums)
-    return ~(is_even & is_dense & (total < math.inf)), peak, total * (1 / scale)
-
-
-def _cells(f: Filtering, blind: Pair) -> list[range]:
-    """Runs of a tile's inputs. Each window holds one of them whole, and no input is in them all."""
-    first, length = blind[0], f.taps - sum(blind)
-    step = 2 if f.tile > 2 and length > f.stride else 1
-    starts = [(n * f.stride, min(n + step - 1, f.tile - 1) * f.stride) for n in range(0, f.tile, step)]
-    cells = [range(first + last, first + length + start) for start, last in starts]
-    if len(cells) > 1:
-        middle = (cells[0].start + cells[-1].stop) // 2
-        cells[0] = range(cells[0].start, min(cells[0].stop, middle))
-        cells[-1] = range(max(cells[-1].start, middle), cells[-1].stop)
-    return cells
-
-
-def _smaller(a: Term, b: Term) -> Term:
-    return te.select(a < b, a, b)
-
-
-def _in_a_tree(merge: Callable[[Term, Term], Term], terms: Sequence[Term]) -> Term:
-    half = len(terms) // 2
-    return merge(_in_a_tree(merge, terms[:half]), _in_a_tree(merge, terms[half:])) if half else terms[0]
-
-
-def _mending(tiling: Tiling, kernel: Tensor, unsafe: Tensor) -> Finish:
-    """Takes the outputs of unsafe tiles from the direct form."""
-    down, across, (outputs, channels, *_) = tiling.down, tiling.across, kernel.shape
-    shape = (tiling.count, down.side, across.side, channels)
-    patch = te.compute(shape, lambda t, i, j, c: tiling.pixel(t, c, i, j), "patch")
-
-    def element(t: Term, i: Term, j: Term, k: Term) -> Term:
-        a, b, c = over = [te.reduce_axis(*axis) for axis in zip((down.taps, across.taps, channels), "abc")]
-        return te.sum(patch[t, i * down.stride + a, j * across.stride + b, c] * kernel[k, c, a, b], over)
-
-    direct = te.compute((tiling.count, down.tile, across.tile, outputs), element, "direct")
-    te.only_where(direct, lambda t, *_: unsafe[t])
-    return lambda value, at: te.select(unsafe[at[0]], direct[at], value)
