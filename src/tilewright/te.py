@@ -134,11 +134,10 @@ def compute_many(
     return outputs
 
 
-def only_where(tensor: Tensor, condition: Callable[..., Term]) -> Tensor:
+def only_where(tensor: Tensor, condition: Callable[..., Term]) -> None:
     """Let a computed tensor be skipped where `condition(*indices)` is false. Its readers select it away."""
     assert tensor.stage
     tensor.stage = replace(tensor.stage, needed=condition(*map(Term, tensor.stage.axes)).expr)
-    return tensor
 
 
 def reduce(

@@ -1,5 +1,6 @@
 """Short rows become vectors of any width. Each compiles for every vector unit, whichever this machine has."""
 
+import re
 from random import Random
 
 import numpy as np
@@ -39,6 +40,22 @@ def test_short_rows_are_padded_and_joined_in_every_type(unit, tmp_path):
         return
     for got, want in zip(run_on(unit, model, feeds, expected, tmp_path), expected, strict=True):
         np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize("unit", CPUS)
+@pytest.mark.parametrize("lanes", [3, 5])
+def test_every_cast_compiles_between_a_plain_load_and_a_plain_store(lanes, unit):
+    pairs = [(te.placeholder((lanes,), source), dtype) for source in DTYPES for dtype in DTYPES]
+    s = Schedule(
+        [
+            *(x for x, _ in pairs),
+            *te.compute_many((lanes,), lambda i: [x[i].astype(t) for x, t in pairs], "y"),
+        ]
+    )
+    s.vectorize("y", "i")
+    code = CpuCode(s.plan, parse_target(f"llvm -mcpu={CPUS[unit][0]}"))
+    assert not re.search(rf"(trunc|ext|itofp) <{lanes} x", code.source("llvm"))
+    assert code.object[1]
 
 
 @pytest.mark.parametrize("unit", CPUS)

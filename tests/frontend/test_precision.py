@@ -6,6 +6,7 @@ import pytest
 from onnx import TensorProto
 from onnx_builder import Builder, check_node, one_node, randn, run_model, run_onnxruntime
 
+import tilewright as tw
 from tilewright.driver import lower_source
 from tilewright.errors import UnsupportedError
 from tilewright.ir.expr import HALVES
@@ -52,7 +53,7 @@ def test_casts_and_comparisons_see_rounded_values():
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("constant", [False, True])
-@pytest.mark.parametrize("rounded_by", ["Cast", "output", "Equal"])
+@pytest.mark.parametrize("rounded_by", ["Cast", "Equal"])
 def test_a_half_that_one_reader_rounds_is_rounded_for_all(dtype, constant, rounded_by):
     b, x = Builder(), randn(40, 30).astype(dtype)
     s = b.node("Mul", x if constant else b.input(x), np.array(0.37, dtype))
@@ -63,9 +64,27 @@ def test_a_half_that_one_reader_rounds_is_rounded_for_all(dtype, constant, round
     else:
         least = b.node("Neg", b.node("ReduceMax", b.node("Neg", b.node("Transpose", s)), [0]))
         least = b.node("Transpose", least)
-        outputs.append(least if rounded_by == "output" else b.node("Equal", least, np.array(0, dtype)))
+        outputs.append(b.node("Equal", least, np.array(0, dtype)))
     above, *_ = run_model(b.model(b.node("Sub", s, least), *outputs), b.feeds)
     assert above.min(axis=1).tolist() == [0] * 40
+
+
+@pytest.mark.parametrize("reader", ["Identity", "IsInf"])
+def test_equal_halves_cancel_whoever_else_reads_one(reader):
+    b = Builder()
+    x, y = (b.input(randn(n, 50)[:8].astype("float16")) for n in (8, 9))
+    product = b.node("Mul", x, y)
+    model = b.model(b.node("Sub", product, b.node("Mul", y, x)), b.node(reader, product))
+    assert not run_model(model, b.feeds)[0].any()
+
+
+def test_a_half_that_a_gpu_stores_in_16_bits_equals_the_one_that_it_came_from():
+    b = Builder()
+    s = b.node("Mul", b.input(np.abs(randn(2, 16, 8, 8)).astype("float16")), np.float16(0.37))
+    r = b.node("Relu", s)
+    model = b.model(b.node("Sub", r, s), b.node("Conv", r, randn(16, 16, 3, 3).astype("float16")))
+    difference, _ = tw.compile(model, target="opencl").run(b.feeds).values()
+    assert not difference.any()
 
 
 def test_each_result_has_the_type_that_onnx_gives_it():

@@ -144,6 +144,7 @@ STRUCTURED = {
     "one sign in one output": changed(5, lambda w: -np.abs(w)),
     "whole": changed(..., lambda w: np.floor(w * 9999) * 2 + 1),
     "sixteenths in one output": changed(7, lambda w: np.floor(w * 8) / 8 + 1 / 16),
+    "fixed point": changed(..., lambda w: np.floor(w * 2**13) / 2**13 + 2**-14),
     "pruned": changed(..., lambda w: w * (np.abs(w) > 0.01)),
     "one filter of zeros": changed((3, 9), lambda w: w * 0),
     "one tap of zeros": changed((..., 2, 2), lambda w: w * 0),
@@ -166,6 +167,20 @@ def test_what_learned_weights_have_by_chance_is_no_structure():
     assert {"winograd4", "paired"} < offered(layer(randn(1, 64, 8, 8), weights, **SAME))
 
 
+def test_a_product_is_not_paired_if_some_outputs_all_but_ignore_some_terms():
+    weights = randn(256, 256, 1, 1)
+    weights[:20, :20] *= 1e-6
+    assert offered(layer(randn(1, 256, 4, 4), weights)) == {"direct"}
+
+
+def test_a_layer_that_stays_direct_does_not_hold_back_its_like():
+    b = Builder()
+    x = b.node("Conv", b.input(randn(1, 64, 28, 28)), STRUCTURED["one sign"], **SAME)
+    steps = lower_source(b.model(b.node("Conv", x, randn(64, 64, 3, 3), **SAME)), parse_target("cpu"))[1]
+    first, second = (step.group.anchor.op.__name__ for step in steps if step.group.anchor)
+    assert first == "conv" and "winograd" in second
+
+
 def test_a_window_that_may_hold_only_padding_stays_direct():
     assert offered(layer(randn(1, 8, 8, 8), randn(8, 8, 3, 3), pads=[0, 3, 0, 0])) == {"direct"}
 
@@ -176,3 +191,21 @@ def test_a_scale_is_not_folded_into_whole_weights():
     counts = b.node("Conv", b.input(mask), ones := np.ones((1, 1, 3, 3), "f"))
     (got,) = run_model(b.model(b.node("Div", counts, np.float32(9))), b.feeds)
     np.testing.assert_array_equal(got, convolved(mask, ones).astype("f") / np.float32(9))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "weights", "steps"),
+    [
+        (1e30, 1e-18, [("Mul", 1e-30)]),
+        (1e-30, 1, [("Mul", 1e36)]),
+        (1, 1, [("Add", 1.5 * 2**23), ("Sub", 1.5 * 2**23)]),
+    ],
+)
+def test_nor_is_one_folded_that_would_underflow_or_undo_a_rounding(inputs, weights, steps):
+    b = Builder()
+    x, w = randn(1, 1, 5, 5) * np.float32(inputs), randn(3, 1, 1, 1) * np.float32(weights)
+    y, expected = b.node("Conv", b.input(x), w), x * w.reshape(3, 1, 1)
+    for name, number in steps:
+        y = b.node(name, y, np.float32(number))
+        expected = {"Mul": np.multiply, "Add": np.add, "Sub": np.subtract}[name](expected, np.float32(number))
+    np.testing.assert_array_equal(run_model(b.model(y), b.feeds)[0], expected)

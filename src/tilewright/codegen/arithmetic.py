@@ -36,6 +36,10 @@ def binary(b: Builder, instruction: str, x: Value, y: Value, dtype: str = "") ->
 
 
 def convert(b: Builder, x: Value, dtype: str) -> Value:
+    return b.resize(_convert(b, b.widen(x, "poison"), dtype), x.lanes)
+
+
+def _convert(b: Builder, x: Value, dtype: str) -> Value:
     source = x.dtype
     if "float16" in (source, dtype):
         return _convert_half(b, x, dtype)

@@ -125,12 +125,16 @@ class Builder:
         text = f"shufflevector {one}, {vector} poison, <{lanes} x i32> zeroinitializer"
         return self.pure(text, value.dtype, lanes, one)
 
-    def resize(self, value: Value, lanes: int) -> Value:
-        """A vector's first lanes, followed by zeros if it has too few."""
+    def widen(self, value: Value, fill: str = "zeroinitializer") -> Value:
+        """With a power of two of lanes. At others, LLVM can abort on masked accesses and conversions."""
+        return self.resize(value, 1 << (value.lanes - 1).bit_length(), fill)
+
+    def resize(self, value: Value, lanes: int, fill: str = "poison") -> Value:
+        """A vector's first lanes, followed by `fill` if it has too few."""
         if value.lanes in (0, lanes):
             return value
         picks = ", ".join(f"i32 {min(lane, value.lanes)}" for lane in range(lanes))
-        text = f"shufflevector {value}, {value.type} zeroinitializer, <{lanes} x i32> <{picks}>"
+        text = f"shufflevector {value}, {value.type} {fill}, <{lanes} x i32> <{picks}>"
         return self.pure(text, value.dtype, lanes, value)
 
     def fresh(self) -> str:

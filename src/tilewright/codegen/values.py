@@ -74,7 +74,7 @@ class Values:
         if not (mask.lanes or pointer.lanes):
             b.branch(mask, lambda: b.do(f"store {value}, {pointer}, align {align}"))
             return
-        value, pointer, mask = self._whole(value, pointer, b.splat(mask, value.lanes))
+        value, pointer, mask = map(b.widen, (value, pointer, b.splat(mask, value.lanes)))
         name = self._masked("scatter" if pointer.lanes else "store", value, pointer)
         b.declare("void", name, value.type, pointer.type, "i32", mask.type)
         b.do(f"call void @{name}({value}, {pointer}, i32 {align}, {mask})")
@@ -161,11 +161,11 @@ class Values:
             return self._load_lanes(element, lanes)
         pointer, mask = self.address(element, lanes), self._value(element.predicate)
         if mask.lanes and not lanes:
-            (mask,) = self._whole(mask)
+            mask = b.widen(mask)
             mask = b.call(f"llvm.vector.reduce.or.{type_suffix('bool', mask.lanes)}", "bool", 0, mask)
         loaded = lanes
         if pointer.lanes or mask.lanes:
-            pointer, mask = self._whole(pointer, b.splat(mask, lanes))
+            pointer, mask = b.widen(pointer), b.widen(b.splat(mask, lanes))
             zeros = Value("zeroinitializer", dtype, loaded := mask.lanes)
             name = self._masked("gather" if pointer.lanes else "load", zeros, pointer)
             b.declare(zeros.type, name, pointer.type, "i32", mask.type, zeros.type)
@@ -213,14 +213,6 @@ class Values:
             one = self._value(substitute(element, {self.lane: index(lane)}))
             result = self.b.pure(f"insertelement {result}, {one}, i64 {lane}", one.dtype, lanes, result, one)
         return result
-
-    def _whole(self, *operands: Value) -> list[Value]:
-        """A masked access's operands, with a power of two of lanes. The extra ones are masked off.
-
-        LLVM widens plain instructions of any width, but it can abort on a masked access that it must both
-        widen and split.
-        """
-        return [self.b.resize(x, 1 << (x.lanes - 1).bit_length()) for x in operands]
 
     @staticmethod
     def _masked(action: str, value: Value, pointer: Value) -> str:

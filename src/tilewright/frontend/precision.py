@@ -1,14 +1,12 @@
 """A node on float16 or bfloat16 tensors is converted in float32, and each of its results is rounded once.
 
 The next such node reads the result from before that rounding. So a model in halves becomes a float32 graph
-with casts at its ends, which every pass and every schedule already serves. But if any reader needs the
+with casts at its ends, which every pass and every schedule already serves. But if a later node needs the
 rounded value, all get it.
 """
 
 import contextlib
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -19,12 +17,10 @@ from tilewright import ops
 from tilewright.errors import ExpressionError, UnsupportedError
 from tilewright.frontend.node import Item, OnnxNode
 from tilewright.frontend.tensors import TYPE_CODES, type_name
-from tilewright.graph.graph import Graph, Node, Value
-from tilewright.graph.precision import cast_to
+from tilewright.graph.graph import Graph, Node, Value, needs
+from tilewright.graph.rounding import rounded_alike
 from tilewright.graph.simplify import without_dead_nodes
-from tilewright.ir.expr import FLOATS, HALVES, TINY, Load, Op
-from tilewright.ir.node import Expr
-from tilewright.ir.stage import Reduction, Tensor, stages_behind
+from tilewright.ir.expr import FLOATS, HALVES, TINY
 
 # These depend on the very type, or read so little of a large table that widening it would be a waste.
 _TRUE_TYPES = {"BitCast", "Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "Gather", "Shape", "Size"}
@@ -60,67 +56,24 @@ def in_single_precision(
 
 
 def round_for_all_readers(model: Graph) -> None:
-    """Where one reader of a half sees it rounded, let the others too, or `s - min(s)` could be negative.
-
-    Some operators hand on their inputs' very values, so whoever rounds the result rounds those.
-    """
+    """Where the model goes on to use a rounded half, all of that half's readers get the same."""
     graphs = list(model.nested())
-    if not (halves := {n.inputs[0]: n.output.dtype for g in graphs for n in g.nodes if _rounds(n)}):
+    roundings = [node for graph in graphs for node in graph.nodes if _rounds(node)]
+    if not roundings:
         return
     live = [without_dead_nodes(graph) for graph in graphs]
-    makers = {node.output: node for graph in live for node in graph.nodes}
-    readers = Counter(value for node in makers.values() for value in set(node.inputs))
-    seen_rounded = {node.inputs[0] for node in makers.values() if _rounds(node)}
-    pending = list(seen_rounded)
-    while pending:
-        if maker := makers.get(pending.pop()):
-            pending += (handed_on := _handed_on(maker) - seen_rounded)
-            seen_rounded |= handed_on
+    used = {value for graph in live for node in graph.nodes for value in node.inputs}
+    used.update(value for graph in live for effect in graph.effects for value in needs(effect))
+    used.update(value for graph in live[1:] for value in graph.results)
+    halves = {node.inputs[0]: node.output.dtype for node in roundings}
+    seen = [node.inputs[0] for node in roundings if node.output in used]
+    changes = rounded_alike([node for graph in live for node in graph.nodes], halves, seen)
     for graph in graphs:
-        nodes = []
-        for node in graph.nodes:
-            value = node.output
-            if value in seen_rounded and value in halves and readers[value] > 1:
-                raw, narrow = replace(value), Value(value.name, value.shape, halves[value])
-                nodes += [replace(node, output=raw), cast_to(raw, narrow), cast_to(narrow, value)]
-            else:
-                nodes.append(node)
-        graph.nodes = nodes
+        graph.nodes = graph.replacing(changes).nodes
 
 
 def _rounds(node: Node) -> bool:
     return node.op is ops.cast and node.output.wide is node.inputs[0]
-
-
-def _handed_on(node: Node) -> set[Value]:
-    """The inputs whose elements may come out as they went in, but for their sign."""
-    tensors, result = node.definition
-    found: set[Expr] = set()
-    pending = list(result.stage.values if result.stage else ())
-    stages = stages_behind([result], tensors)
-    pending += [x for stage in stages if stage.procedure for x in stage.loads]
-    merged: dict[Expr, Reduction] = {
-        total: stage.reduction
-        for stage in stages
-        if stage.reduction and all(_picks(x) for x in stage.reduction.reducer.merged)
-        for total in stage.reduction.totals
-    }
-    while pending:
-        if (expr := pending.pop()) in found or expr.dtype != "float32":
-            continue
-        found.add(expr)
-        if isinstance(expr, Load) and isinstance(expr.array, Tensor) and expr.array.stage:
-            pending += expr.array.stage.values
-        elif expr in merged:
-            pending += merged[expr].terms
-        elif _picks(expr):
-            pending += expr.args
-    read = {expr.array for expr in found if isinstance(expr, Load)}
-    return {value for value, tensor in zip(node.inputs, tensors) if tensor in read}
-
-
-def _picks(expr: Expr) -> bool:
-    return isinstance(expr, Op) and expr.name in ("select", "mux", "min", "max", "neg", "abs")
 
 
 def _widened(graph: Graph, x: Value, exact: bool) -> Value:

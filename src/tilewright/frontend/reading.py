@@ -160,7 +160,9 @@ def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 
 def _data_file(model: Path, location: str, remote: HubFile | None, subject: str) -> Path:
-    outside = ModelError(f"{subject} is outside the model's folder, so it is not read.")
+    outside = ModelError(
+        f"{subject} is outside the model's folder, so it is not read. Copy it beside the model."
+    )
     if os.path.isabs(location) or ".." in PurePosixPath(os.path.normpath(location)).parts:
         raise outside
     if remote:

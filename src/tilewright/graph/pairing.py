@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from tilewright import ops
 from tilewright.graph.graph import Node, Value
-from tilewright.graph.structure import DENSE, Units, units_of
+from tilewright.graph.structure import Units, units_of
 from tilewright.ir.index import product, typical
 from tilewright.ops.paired import PAIRS, RUN, crossed_weights, paired_conv, paired_matmul, scaled_weights
 
@@ -52,7 +52,7 @@ def whole_runs(kernels: NDArray[Any]) -> NDArray[Any]:
 def paired_units(units: Units) -> NDArray[Any] | None:
     """The terms' units for pairing, if the weights suit it."""
     # A term's rounding error reaches every output, even one that all but ignores that term.
-    if units.reach <= DENSE:
+    if not units.is_uniform:
         return None
     # With alternating signs, the products of inputs that are all positive cancel and do not pile up.
     runs = whole_runs(units.terms[None]).reshape(-1, RUN).copy()

@@ -12,7 +12,7 @@ from tilewright.graph.group import Group
 from tilewright.graph.layouts import BLOCK, add_borders, block_channels, convert_inputs, convert_outputs
 from tilewright.graph.narrowing import narrow_weights
 from tilewright.graph.phases import split_phases
-from tilewright.graph.precision import in_half_precision
+from tilewright.graph.precision import before_halving, in_half_precision
 from tilewright.graph.refusals import Refusal
 from tilewright.graph.simplify import narrow_concatenations, simplify
 from tilewright.graph.tied import tie_weights
@@ -48,6 +48,8 @@ def partition(graph: Graph, gpu: Gpu | None = None, half: bool = False) -> Parti
         graph = narrow_concatenations(graph, most_inputs := gpu.max_arguments - 2)
     graph, tied = (graph, {}) if gpu else tie_weights(narrow_weights(graph))
     graph = convert_inputs(graph, fewest_channels=BLOCK // 2 if gpu else 0)
+    if gpu and any(node.output.half for node in graph.nodes):
+        graph = before_halving(graph, fuse(graph, most_inputs))
     groups = fuse(graph, most_inputs, reasons := dict[Value, Refusal]())
     graph, groups = convert_outputs(
         graph, groups if gpu else fuse_depthwise(graph, fuse_attention(graph, groups))

@@ -9,11 +9,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilewright import ops
-from tilewright.graph.graph import Node, Value
+from tilewright.graph.graph import Graph, Value
 from tilewright.graph.group import Group
+from tilewright.graph.rounding import cast_to, rounded_alike
 from tilewright.graph.traits import traits_of
 from tilewright.ir.layout import Layout
+
+
+def before_halving(graph: Graph, groups: Sequence[Group]) -> Graph:
+    """Storing one of the model's own halves in 16 bits rounds it, so its like must be rounded too."""
+    halves = {node.output: "float16" for node in graph.nodes if node.output.half}
+    stored = [x for group in groups if group.anchor for x in (*_sources(group), group.output) if x in halves]
+    return graph.replacing(rounded_alike(graph.nodes, halves, stored)) if stored else graph
 
 
 def in_half_precision(
@@ -82,10 +89,6 @@ def _half(value: Value) -> Value:
     return Value(
         value.name, value.shape, "float16", None if value.data is None else value.data.astype(np.float16)
     )
-
-
-def cast_to(value: Value, result: Value) -> Node:
-    return Node(ops.cast, (value,), {"dtype": result.dtype}, result)
 
 
 def _converted(group: Group, halves: Mapping[Value, Value], rounded: bool) -> Group:

@@ -5,9 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright import ops
-from tilewright.graph.graph import Graph, Node, Value
+from tilewright.graph.graph import Graph, Node, Operator, Value
 from tilewright.graph.structure import sums_exactly
 from tilewright.graph.views import merge_layers, reshape_before_layers
+
+_SMALLEST_WEIGHT, _LARGEST_WEIGHT = 2.0**-110, 2.0**64
+_LARGEST_SHIFT = 2.0**16  # that is folded: adding a larger one, and taking it off, is a way to round
 
 
 def simplify(graph: Graph) -> Graph:
@@ -69,14 +72,14 @@ def _fold_scales(graph: Graph) -> Graph:
         if sums_exactly(weights):  # nine ninths are not 1
             continue
         value, chain = conv.output, []
-        largest = max(weights.max(initial=0), -weights.min(initial=0))
+        largest = np.abs(weights).max(axis=tuple(range(1, weights.ndim)), initial=0)
         scale, shift = np.ones(len(weights)), np.zeros(len(weights))
         while value not in results and len(readers[value]) == 1:
             node = readers[value][0]
             if (step := _affine(node, value)) is None:
                 break
             folded = scale * step[0], shift * step[0] + step[1]
-            if np.abs([folded[0] * largest, folded[1]]).max() > np.finfo(weights.dtype).max:
+            if not _stay_in_range(largest, *folded):
                 break
             (scale, shift), value = folded, node.output
             chain.append(node)
@@ -94,14 +97,27 @@ def _fold_scales(graph: Graph) -> Graph:
     return graph.replacing(replaced)
 
 
+def _stay_in_range(largest: np.ndarray, scale: np.ndarray, shift: np.ndarray) -> bool:
+    """Whether folding makes no channel's `largest` weight so large or so small that its products suffer."""
+    scaled = np.abs(scale) * largest
+    underflows = (scaled > 0) & (scaled < _SMALLEST_WEIGHT) & (largest >= _SMALLEST_WEIGHT)
+    fits = (scaled <= _LARGEST_WEIGHT).all() and (np.abs(shift) <= _LARGEST_SHIFT).all()
+    return bool(fits and not underflows.any())
+
+
 def _multiply_by_reciprocals(graph: Graph) -> Graph:
     """Division is slow, and the last bit of a quotient does not matter to erf or to a softmax."""
     readers, results = graph.readers(), set(graph.results)
 
-    def is_smoothed(value: Value, steps: int) -> bool:
+    def is_smoothed(value: Value, steps: int, by: tuple[Operator, ...] = (ops.erf, ops.softmax)) -> bool:
+        """A sum may cancel, and erf would keep what is left."""
         return value not in results and all(
-            node.op in (ops.erf, ops.softmax)
-            or (steps and node.op in (ops.add, ops.where) and is_smoothed(node.output, steps - 1))
+            node.op in by
+            or (
+                steps
+                and node.op in (ops.add, ops.where)
+                and is_smoothed(node.output, steps - 1, (ops.softmax,))
+            )
             for node in readers[value]
         )
 

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-DENSE, _NEGLIGIBLE = 0.6, 2.0**-10  # the least share of scaled weights that exceed the second
+_DENSE, _NEGLIGIBLE = 0.6, 2.0**-10  # the least share of scaled weights that exceed the second
+_MOST_IGNORED, _IGNORED = 2.0**-7, 2.0**-14  # the greatest share of them that fall below the second
 _LARGEST = 2.0**40  # of a weight, so that a sum of scaled inputs cannot overflow
-_SHORT = 2.0**-12  # weights that are multiples of this share of their largest leave room for exact sums
+# Weights that are multiples of such a share of their largest leave room for exact sums. Learned ones that
+# were stored in 16 bits may have an output with the second, but not every output.
+_SHORT, _FIXED_POINT = 2.0**-12, 2.0**-16
 _BY_CHANCE = 2.0**-12  # the share of learned weights that may be 0, as after a spell in float16
 _DECAYED = 2.0**-16  # of a layer's largest weight: training leaves any signs in an output that it gave up
 
@@ -21,19 +24,24 @@ class Units(NamedTuple):
 
     outputs: NDArray[Any]
     terms: NDArray[Any]
-    reach: float  # the least share of the outputs that any term matters to
+    is_uniform: bool  # whether each term matters to most outputs, and each output heeds nearly all terms
 
 
 def sums_exactly(weights: NDArray[Any]) -> bool:
     """Whether some output's weights, along the first axis, take small whole numbers to exact sums."""
     rows = weights.reshape(len(weights), -1)
     largest = np.maximum(rows.max(axis=1, initial=0), -rows.min(axis=1, initial=0))
-    steps = np.minimum(_power_below(largest).astype(np.float64) * _SHORT, 1)[:, None]
-    kept = np.flatnonzero((largest > 0) & np.isfinite(largest))
-    for part in (rows[:, :8], rows):  # a few rule out most
-        multiples = part[kept] / steps[kept]
-        kept = kept[(multiples == np.floor(multiples)).all(axis=1)]
-    return bool(kept.size)
+    live = np.flatnonzero((largest > 0) & np.isfinite(largest))
+
+    def have_steps_of(share: float, at_least: int) -> bool:
+        kept, steps = live, np.minimum(_power_below(largest).astype(np.float64) * share, 1)[:, None]
+        for part in (rows[:, :8], rows[:, :64], rows):  # a few rule out most
+            multiples = part[kept] / steps[kept]
+            if len(kept := kept[(multiples == np.floor(multiples)).all(axis=1)]) < at_least:
+                return False
+        return True
+
+    return have_steps_of(_SHORT, 1) or have_steps_of(_FIXED_POINT, max(len(live), 1))
 
 
 def units_of(weights: NDArray[Any]) -> Units | None:
@@ -58,9 +66,11 @@ def units_of(weights: NDArray[Any]) -> Units | None:
     if zeros.max() > 2 or zeros.sum() > _BY_CHANCE * count * len(sizes):
         return None
     matters = sizes > (terms * _NEGLIGIBLE)[:, None]
-    if np.count_nonzero(matters, axis=(1, 2)).min() <= DENSE * count:
+    if np.count_nonzero(matters, axis=(1, 2)).min() <= _DENSE * count:
         return None
-    return Units(outputs, terms, float(matters.mean(axis=0).max(axis=1)[terms > 0].min()))
+    reach = matters.mean(axis=0).max(axis=1)[terms > 0].min()
+    ignored = np.count_nonzero(sizes < (terms * _IGNORED)[:, None], axis=(1, 2)).max()
+    return Units(outputs, terms, bool(reach > _DENSE and ignored <= 2 + count * _MOST_IGNORED))
 
 
 def _power_below(sizes: NDArray[Any]) -> NDArray[Any]:

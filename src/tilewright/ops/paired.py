@@ -23,7 +23,7 @@ from tilewright.ops.windows import Window
 
 RUN, PAIRS = 16, 5  # in a run of terms, term t is paired with t + PAIRS
 _EXPONENT, _TWO_TO_127 = 0x7F800000, 0x7F000000  # as a float32's bits
-_LOUDEST = 256  # times the mean, for a row's largest term
+_MOST_OVER_MEAN = 256  # times the mean, for a row's largest term
 _CHAINS = 4  # of a row's direct sum, to hide the latency of adding
 
 
@@ -127,9 +127,10 @@ def _scaled_total(rows: Size, source: Callable[..., Term], b: Balanced) -> Calla
         size = abs(term(m, *over))
         peak, total = te.reduce(lambda x, y: [larger(x[0], y[0]), x[1] + y[1]], [0, 0], [size, size], over)
         # A row of one or two terms may have exact sums.
-        share = min(_LOUDEST / known(product(terms)), 0.45)
+        share = min(_MOST_OVER_MEAN / known(product(terms)), 0.45)
         is_even = (peak <= total * share) & (total < math.inf)
-        return ~is_even, te.select(total == 0, 0, unit_of(peak))
+        # A direct sum leaves room below for the terms that the peak dwarfs.
+        return ~is_even, te.select(total == 0, 0, unit_of(te.select(is_even, peak, peak * 2.0**-64)))
 
     def direct(m: Term, j: Term) -> Term:
         *outer, step = over = [te.reduce_axis(n, "t") for n in (*terms[:-1], terms[-1] // _CHAINS)]
@@ -140,7 +141,8 @@ def _scaled_total(rows: Size, source: Callable[..., Term], b: Balanced) -> Calla
 
     unsafe, units = te.compute_many((rows,), measure, "unsafe")
     scaled = te.compute((rows, *terms), lambda *at: term(*at) * inverse_of(units[at[0]]), "scaled")
-    exact = te.only_where(te.compute((rows, b.scaled.shape[0]), direct, "direct"), lambda m, j: unsafe[m])
+    exact = te.compute((rows, b.scaled.shape[0]), direct, "direct")
+    te.only_where(exact, lambda m, j: unsafe[m])
     paired = paired_total(scaled, b)
 
     def total(m: Term, j: Term) -> Term:

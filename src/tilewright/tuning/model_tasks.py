@@ -23,6 +23,8 @@ from tilewright.tuning.keys import task_key
 from tilewright.tuning.reference import Case, random_inputs
 from tilewright.tuning.task import ByTask, Task
 
+_MOST_ASKED = 3  # of a task's groups, for their algorithms
+
 
 class ModelTask(Task):
     """One main computation, tuned once for all the groups that have it, whatever their epilogues."""
@@ -33,15 +35,15 @@ class ModelTask(Task):
         readers: list[Group],
         model: Partition,
         target: Device,
-        winograd: bool,
+        variants: dict[str, Group],
     ) -> None:
-        """`readers` are those of the first group's result, which decide its border."""
+        """`variants` are the first group's, as are `readers`, which decide its result's border."""
         assert groups[0].anchor
         self.groups, self.readers, self.model, self.target = groups, readers, model, target
         self.anchor, self.uses = groups[0].anchor, len(groups)
         self._main = (self.anchor, *groups[0].chained)
         self._is_open = any(node.symbols for node in self._main)
-        self.algorithms = self.variants = algorithms(groups[0], winograd, target)
+        self.algorithms = self.variants = variants
         self.key, self.title = task_key(groups[0]), " then ".join(map(_title, self._main))
         self.sizes = {own: own.typical for own in groups[0].sizes.values()}
 
@@ -116,10 +118,14 @@ def find_tasks(model: Partition, target: Device, winograd: bool) -> list[ModelTa
             by_key.setdefault(task_key(group), []).append(group)
         for value in group.inputs:
             readers.setdefault(value, []).append(group)
-    return [
-        ModelTask(groups, readers.get(groups[0].output, []), model, target, winograd)
-        for groups in by_key.values()
-    ]
+    tasks = []
+    for groups in by_key.values():
+        # One layer whose weights keep it direct must not hold back its like.
+        offers = {group: algorithms(group, winograd, target) for group in groups[:_MOST_ASKED]}
+        first = max(offers, key=lambda group: len(offers[group]))
+        ordered = [first, *(group for group in groups if group is not first)]
+        tasks.append(ModelTask(ordered, readers.get(first.output, []), model, target, offers[first]))
+    return tasks
 
 
 def _title(node: Node) -> str:
