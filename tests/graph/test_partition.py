@@ -159,4 +159,4 @@ def test_a_border_is_wide_enough_for_every_reader_and_a_max_pool_ignores_it(b):
 
 def test_a_scale_that_would_overflow_the_weights_stays(b):
     y = conv(b, b.input(randn(1, 20, 5, 7) * np.float32(1e-30)))
-    assert kernels(b, b.node("Mul", b.node("Mul", y, np.float32(1e30)), np.float32(1e20))) == ["conv add mul"]
+    assert kernels(b, b.node("Mul", b.node("Mul", y, np.float32(1e30)), np.float32(1e20))) == ["conv mul mul"]
