@@ -11,7 +11,7 @@ import pytest
 from ops.cases import MAKERS, random_case
 
 import tilewright as tw
-from tilewright import ops
+from tilewright import driver, ops
 from tilewright.target import parse_target
 from tilewright.tuning import session
 
@@ -32,9 +32,9 @@ def shared_processes():
         closing(session.Builder(cpu)) as builder,
         pytest.MonkeyPatch.context() as patch,
     ):
-        for kept in (rig, builder):
+        for module, kept in ((driver, rig), (session, builder)):
             patch.setattr(kept, "close", lambda: None)
-            patch.setattr(session, type(kept).__name__, lambda device, kept=kept: kept)
+            patch.setattr(module, type(kept).__name__, lambda device, kept=kept: kept)
         yield
 
 

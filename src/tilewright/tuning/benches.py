@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.ir.expr import itemsize  # importing it teaches this process's NumPy every stored type
 from tilewright.runtime import Executable, Program, TensorSpec, allocate
 from tilewright.runtime.gpu import GpuExecutable, GpuProgram
 
@@ -105,7 +104,7 @@ def _gpu_timer(program: GpuProgram) -> Timer:
 
 
 def _nbytes(spec: TensorSpec) -> int:
-    return -(-spec.shape_with()[0] * itemsize(spec.dtype) // 64) * 64
+    return -(-spec.shape_with()[0] * np.dtype(spec.dtype).itemsize // 64) * 64
 
 
 def _filled(nbytes: int) -> NDArray[np.uint8]:
