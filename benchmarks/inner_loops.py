@@ -11,8 +11,8 @@ from pathlib import Path
 
 import peers
 
-from tilewright.assemble.work import spec_of, work_of
 from tilewright.driver import Options, lower_source
+from tilewright.link.op_counts import spec_of, work_of
 from tilewright.target import parse_target
 
 CHIPS = ("haswell", "znver3", "neoverse-n1", "neoverse-v1", "apple-m1")

@@ -19,9 +19,8 @@ import peers
 
 import tilewright as tw
 from tilewright.bench.agreement import error, standard_for
-from tilewright.bench.builds import is_same_build
 from tilewright.bench.job import compare
-from tilewright.bench.rounds import paired
+from tilewright.bench.rounds import is_same_build, paired
 from tilewright.target import parse_target
 
 MODELS = (

@@ -18,16 +18,17 @@ from random import Random
 import numpy as np
 
 from tilewright import driver
+from tilewright.ir.choose import key_of
+from tilewright.select.task import Task
 from tilewright.spaces import Candidate
 from tilewright.target import parse_target
-from tilewright.tuning.builder import Builder
+from tilewright.tuning.builder import CandidateBuilder
 from tilewright.tuning.heats import CLEAR_WIN, FIRST_LOOK
 from tilewright.tuning.jobs import Race
 from tilewright.tuning.learned import Experience
 from tilewright.tuning.progress import HEAT, Progress
 from tilewright.tuning.rig import LocalRig
-from tilewright.tuning.search import HOPELESS, key_of
-from tilewright.tuning.task import Task
+from tilewright.tuning.search import HOPELESS
 
 DEVICE = parse_target("cpu", threads=1)
 MODELS = {"resnet50": 8, "minilm": 3, "mobilenetv2": 3, "resnet18": 2}  # and how many kernels of each
@@ -38,7 +39,7 @@ COLOURS = ("#999999", "#d95f02", "#1b9e77", "#3a5fcd")
 
 def build(models):
     random, pools = Random(0), {}
-    with closing(Builder(DEVICE)) as builder:
+    with closing(CandidateBuilder(DEVICE)) as builder:
         for name, count in MODELS.items():
             _, tasks = driver._tasks(models / f"{name}.onnx", DEVICE, driver.Options())
             tasks = [task for task in tasks if len(considered(task)) > POOL and task.key not in pools]

@@ -26,9 +26,9 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 import tilewright as tw
+from tilewright.select import model_tasks
+from tilewright.select.records import read_records
 from tilewright.target import parse_target
-from tilewright.tuning import model_tasks
-from tilewright.tuning.records import read_records
 
 KERNELS = {"matmul": ((128, 384), (384, 1536)), "conv": ((1, 64, 56, 56), (64, 64, 3, 3))}
 ROUNDS, CALLS = 60, 5

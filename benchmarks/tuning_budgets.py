@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import tilewright as tw
-from tilewright.tuning.records import read_records
+from tilewright.select.records import read_records
 
 ROUNDS = 60
 

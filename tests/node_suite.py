@@ -23,7 +23,7 @@ from onnx.backend.test.runner import Runner
 
 import tilewright as tw
 from tilewright.compat import onnx_backend
-from tilewright.frontend.ordering import graphs_in
+from tilewright.frontend.onnx.traversal import graphs_in
 
 SECONDS_A_CASE = 120
 _RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomUniform")

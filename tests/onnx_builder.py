@@ -6,7 +6,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from tilewright.driver import Options, compile_program
-from tilewright.frontend import import_model, read_model
+from tilewright.frontend.onnx import import_model, read_model
 from tilewright.runtime import Executable, Model, Program
 from tilewright.target import parse_target
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from onnx import defs
 
-from tilewright.frontend.converters import CONVERTERS, OPSETS
-from tilewright.frontend.functions import body_versions
+from tilewright.frontend.onnx.converters import CONVERTERS, OPSETS
+from tilewright.frontend.onnx.functions import body_versions
 
 PAGE = Path(__file__).parent.parent / "docs" / "onnx-operators.md"
 HEADING = "## The table\n"

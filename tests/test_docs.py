@@ -12,7 +12,7 @@ from onnx_builder import check_node, randn
 
 import tilewright as tw
 from tilewright.deploy.engine import shipped
-from tilewright.frontend.converters import CONVERTERS
+from tilewright.frontend.onnx.converters import CONVERTERS
 
 DOCS = Path(__file__).parent.parent / "docs"
 API = (DOCS / "api.md").read_text()

@@ -18,8 +18,7 @@ from tilewright.activity import LOG
 from tilewright.ir import node
 from tilewright.ir.index import Index
 from tilewright.runtime import pool
-from tilewright.tuning.locked_file import locked
-from tilewright.tuning.records import append_records
+from tilewright.select.records import append_records, locked
 
 X = randn(2, 3)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import llvmlite
 from packaging.requirements import Requirement
 
-from tilewright.deploy.cpu import _feature
-from tilewright.extras import REQUIREMENTS
+from tilewright.deploy.cpu_engine import _feature
+from tilewright.errors import REQUIREMENTS
 from tilewright.runtime import host
 from tilewright.target import parse_target
 

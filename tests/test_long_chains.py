@@ -9,7 +9,7 @@ from onnx_builder import Builder, poisoned, randn, run_onnxruntime
 from small_models import assert_close
 
 import tilewright as tw
-from tilewright.assemble import cpu
+from tilewright.link import cpu
 
 
 def chain(layers):

@@ -7,7 +7,7 @@ import pytest
 
 import tilewright as tw
 from tilewright.cli import main
-from tilewright.codegen.cache import cached
+from tilewright.codegen.objects import cached
 
 COMPILED = Path(__file__).parent / "stored" / "version3.tw"
 

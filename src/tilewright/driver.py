@@ -13,31 +13,31 @@ from typing import TYPE_CHECKING, TypeAlias
 import onnx
 from numpy.typing import ArrayLike
 
-from tilewright.assemble import Step, link, lower_model
-from tilewright.assemble.decisions import decide
-from tilewright.assemble.lineups import model_race
 from tilewright.errors import InputError, OpenInputsError, ScheduleError, UnsupportedError
-from tilewright.frontend import describe_model, import_model, open_model
-from tilewright.frontend.input_shapes import Dims
-from tilewright.frontend.origins import refusal
-from tilewright.frontend.reading import Source, self_contained
+from tilewright.frontend.onnx import describe_model, import_model, open_model
+from tilewright.frontend.onnx.description import Dims
+from tilewright.frontend.onnx.reading import Source, self_contained
+from tilewright.graph.origins import refusal
 from tilewright.graph.partition import Partition, partition
 from tilewright.graph.quantised import on_integer_kernels
 from tilewright.ir.stage import Tensor
+from tilewright.jit import SpecialisingModel
 from tilewright.kernels import SearchSpace, kernel_task
+from tilewright.link import KernelCall, link, lower_model
 from tilewright.runtime import Model, Program
 from tilewright.runtime.gpu.program import GpuProgram
 from tilewright.runtime.sources import SourceFile, check_not_a_source, sources_at
 from tilewright.schedule import Schedule
-from tilewright.specialising import SpecialisingModel
+from tilewright.select.coverage import coverage
+from tilewright.select.decisions import decide
+from tilewright.select.model_tasks import ModelTask, find_tasks
+from tilewright.select.records import identity
+from tilewright.select.task import ByTask, read_by_task
 from tilewright.target import Cpu, Device, Target, parse_target
-from tilewright.tuning.applying import coverage
+from tilewright.tuning.configurations import model_race
 from tilewright.tuning.finals import Rematch
-from tilewright.tuning.model_tasks import ModelTask, find_tasks
-from tilewright.tuning.records import identity
 from tilewright.tuning.rig import LocalRig, Rig
 from tilewright.tuning.session import Budget, run_tuning
-from tilewright.tuning.task import ByTask, read_by_task
 
 if TYPE_CHECKING:
     from tilewright.cluster.remote_rig import RemoteRig
@@ -223,7 +223,7 @@ def compile_program(
 
 def lower_source(
     model: Source, device: Device, options: Options = _DEFAULTS, report: Callable[[str], object] | None = None
-) -> tuple[Partition, list[Step]]:
+) -> tuple[Partition, list[KernelCall]]:
     parts = _partition(model, device, options)
     records = _records(options.records)
     try:

@@ -1,5 +1,17 @@
 """Every error that Tilewright raises on purpose. A message names the cause and the way out."""
 
+import shlex
+
+REQUIREMENTS = {  # as in pyproject.toml
+    "cluster": ("cryptography>=42", "distributed>=2025.4"),
+    "cuda": ("cuda-bindings>=12.8", "nvidia-cuda-nvrtc>=13"),
+    "export": ("ziglang>=0.14",),
+    "hub": ("huggingface-hub>=0.24",),
+    "metal": ("pyobjc-framework-Metal>=10",),
+    "opencl": ("pyopencl>=2024.3",),
+    "peers": ("onnxruntime>=1.20", "openvino>=2025.1", "threadpoolctl>=3"),
+}
+
 
 class Error(Exception):
     """The base of all Tilewright errors."""
@@ -55,3 +67,8 @@ class TuningError(Error):
 def printable(text: object) -> str:
     """A name from a file, fit for a message: it cannot start a line, or steer a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def install_command(extra: str) -> str:
+    """Names an extra's packages and never the extra, since `tilewright` is not ours in the package index."""
+    return shlex.join(["pip", "install", *REQUIREMENTS[extra]])

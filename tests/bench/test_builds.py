@@ -9,10 +9,10 @@ import pytest
 from small_models import convolution
 
 import tilewright as tw
-from tilewright.bench.builds import is_same_build
+from tilewright.bench.rounds import is_same_build
 from tilewright.driver import Options, _tasks
+from tilewright.select.records import Record, append_records
 from tilewright.target import parse_target
-from tilewright.tuning.records import Record, append_records
 
 MODEL, FEEDS = convolution(16, 6)
 

@@ -10,7 +10,7 @@ from small_models import classifier
 
 from tilewright.cli import main
 from tilewright.cli.flags import tasks
-from tilewright.tuning.records import read_records
+from tilewright.select.records import read_records
 
 
 @pytest.fixture(autouse=True)

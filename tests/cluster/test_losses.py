@@ -13,9 +13,9 @@ from probe_jobs import Nap, StopTheFirstWorker
 from small_models import assert_right, convolution
 
 import tilewright as tw
-from tilewright.cluster import link, remote_rig
+from tilewright.cluster import client, remote_rig
 from tilewright.cluster.remote_rig import connect
-from tilewright.tuning.records import read_records
+from tilewright.select.records import read_records
 
 MODEL, FEEDS = convolution(32, 24)
 
@@ -105,7 +105,7 @@ def test_no_worker_a_busy_port_and_other_versions_are_named(servers, monkeypatch
 
 @pytest.mark.parametrize("listening", [False, True], ids=["closed", "mute"])
 def test_an_address_with_no_scheduler_is_an_error(monkeypatch, listening):
-    monkeypatch.setattr(link, "_CONNECTING", 0.2)
+    monkeypatch.setattr(client, "_CONNECTING", 0.2)
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
         if listening:

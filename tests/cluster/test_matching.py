@@ -8,8 +8,8 @@ import pytest
 from host_targets import FOREIGN
 
 import tilewright as tw
+from tilewright.cluster.device_lock import turn_on
 from tilewright.cluster.matching import Offer, for_target, the_one_group
-from tilewright.cluster.turns import turn_on
 from tilewright.target import parse_target
 
 pytestmark = pytest.mark.filterwarnings("error")

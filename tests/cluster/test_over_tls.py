@@ -33,8 +33,8 @@ import tilewright as tw
 from tilewright.cli import main
 from tilewright.cluster import make_certificates, remote_model, remote_rig
 from tilewright.cluster.remote_rig import connect
+from tilewright.select.records import read_records
 from tilewright.target import parse_target
-from tilewright.tuning.records import read_records
 from tilewright.tuning.rig import TrialFailure
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "cluster.md").read_text()

@@ -10,12 +10,12 @@ from kernel_runner import assert_close, random_inputs
 from lower.test_random_schedules import case
 
 from tilewright import te
-from tilewright.assemble.static import link_kernel
 from tilewright.errors import ScheduleError
 from tilewright.ir.evaluate import evaluate
 from tilewright.ir.expr import DTYPES
 from tilewright.ir.index import resolve
 from tilewright.ir.stage import Kernel
+from tilewright.link.static import link_kernel
 from tilewright.schedule import Schedule
 
 SEEDS = range(int(os.environ.get("TILEWRIGHT_TEST_C_SEEDS", "40")))

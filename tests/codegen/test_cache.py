@@ -7,7 +7,7 @@ from host_targets import FOREIGN
 from onnx_builder import one_node, randn
 
 import tilewright as tw
-from tilewright.codegen import cache
+from tilewright.codegen import objects
 from tilewright.driver import compile_program
 from tilewright.target import parse_target
 
@@ -23,8 +23,8 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def misses(monkeypatch):
     """The kernels that LLVM was asked for."""
-    texts, compile_object = [], cache.compile_object
-    monkeypatch.setattr(cache, "compile_object", lambda *args: texts.append(args) or compile_object(*args))
+    texts, compile_object = [], objects.compile_object
+    monkeypatch.setattr(objects, "compile_object", lambda *args: texts.append(args) or compile_object(*args))
     return texts
 
 
@@ -86,7 +86,7 @@ def test_a_folder_that_cannot_be_written_only_costs_time(folder, misses):
 def test_processes_that_share_a_cache_while_it_is_damaged_each_get_what_they_asked_for(folder):
     script = """
 import random, sys
-from tilewright.codegen.cache import _folder, cached
+from tilewright.codegen.objects import _folder, cached
 rng = random.Random(sys.argv[1])
 for _ in range(300):
     image = (name := rng.choice("abc")).encode() * 100_000

@@ -9,7 +9,7 @@ import pytest
 from exported import lookup
 
 import tilewright as tw
-from tilewright.deploy import job, weights
+from tilewright.deploy import job, source
 from tilewright.deploy.folder import MANIFEST, exported_files, write_folder
 from tilewright.deploy.toolchain import Toolchain
 
@@ -186,7 +186,7 @@ def test_replaced_files_keep_their_permissions(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.bin", "a.weights"])
 def test_the_users_own_binary_file_in_place_of_ours_is_spared(tmp_path, name):
-    files = {"a.bin": b"\0packed", "a.weights": [weights.MAGIC, b"\0packed"]}
+    files = {"a.bin": b"\0packed", "a.weights": [source.MAGIC, b"\0packed"]}
     write_folder(tmp_path, "a", files)
     write_folder(tmp_path, "a", files)
     (tmp_path / name).write_bytes(b"\0mine")

@@ -9,7 +9,7 @@ import pytest
 from exported import execute
 from runtime.gpu_programs import scale_twice
 
-from tilewright.deploy.gpu.script import print_script
+from tilewright.deploy.gpu_engine import print_script
 from tilewright.ir.expr import COMPARISONS, DTYPES, FLOATS
 from tilewright.runtime.gpu.script import OPERATIONS, Interpreter
 

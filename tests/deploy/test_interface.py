@@ -29,7 +29,7 @@ from onnx_builder import Builder, randn
 from small_models import classifier, decoder
 
 import tilewright as tw
-from tilewright.deploy.weights import weights_file
+from tilewright.deploy.source import weights_file
 
 STORED = Path(__file__).parent.parent / "stored"
 

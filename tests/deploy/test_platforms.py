@@ -20,12 +20,12 @@ from onnx_builder import run_onnxruntime
 from small_models import assert_close, convolution
 
 import tilewright as tw
-from tilewright.deploy import cpu
+from tilewright.deploy import cpu_engine
 from tilewright.deploy.platforms import PLATFORMS
 from tilewright.deploy.source import FUNCTIONS
 from tilewright.runtime import read_program, write_program
 from tilewright.runtime.host import architecture, host_features, host_triple
-from tilewright.target.features import INSTRUCTION_SETS
+from tilewright.target.cpu import INSTRUCTION_SETS
 
 
 def emulated(family, chip, folder):
@@ -77,7 +77,7 @@ def test_the_richer_code_is_preferred_in_whatever_order_it_is_given(tmp_path):
 
 def test_the_library_finds_the_same_instruction_sets_as_llvm(tmp_path):
     for family, names in INSTRUCTION_SETS.items():
-        assert {name for bits in cpu._BITS[family].values() for name in bits} == set(names)
+        assert {name for bits in cpu_engine._BITS[family].values() for name in bits} == set(names)
     every = tuple(INSTRUCTION_SETS[architecture(host_triple())])
     tw.compile(lookup()).save(path := tmp_path / "model.tw")
     write_program(replace(read_program(path), features=every), path)

@@ -17,8 +17,8 @@ from small_models import assert_close, classifier, decoder, embedding, running_s
 
 import tilewright as tw
 from tilewright import te
-from tilewright.deploy.portable import files
-from tilewright.deploy.portable.program import static_program
+from tilewright.deploy import portable_source
+from tilewright.deploy.portable_source import static_program
 from tilewright.driver import Options
 
 HERE = Path(__file__).parent
@@ -75,7 +75,7 @@ def test_it_needs_no_compiler_and_calls_no_allocator_or_system(tmp_path, monkeyp
 
 
 def test_large_weights_come_from_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MOST_EMBEDDED_BYTES", 1000)
+    monkeypatch.setattr(portable_source, "MOST_EMBEDDED_BYTES", 1000)
     assert_exports_right(*classifier(), tmp_path / "out", "optimised", target="c -mcpu=cortex-a72")
     assert not (tmp_path / "out" / "model_weights.h").exists()
 

@@ -7,7 +7,7 @@ from onnx_builder import Builder, poisoned, randn
 from small_models import assert_right
 
 import tilewright as tw
-from tilewright.frontend import import_model
+from tilewright.frontend.onnx import import_model
 
 F32, I64 = np.float32, np.int64
 

@@ -13,7 +13,7 @@ from onnx_builder import Builder
 
 import tilewright as tw
 from tilewright.activity import LOG
-from tilewright.frontend import external_data, import_model, open_model, read_model
+from tilewright.frontend.onnx import import_model, open_model, read_model, tensors
 
 SIZE = 20_000
 ONES = np.ones(SIZE, np.float32)
@@ -39,8 +39,8 @@ def saved(model, folder, external):
 def copies(request, monkeypatch, tmp_path_factory):
     if request.param == "spilled":
         monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("spills")))
-        monkeypatch.setattr(external_data, "_WORTH_SPILLING", 1)
-        monkeypatch.setattr(external_data, "_ROOM_LEFT", 0)
+        monkeypatch.setattr(tensors, "_WORTH_SPILLING", 1)
+        monkeypatch.setattr(tensors, "_ROOM_LEFT", 0)
     return request.param
 
 
@@ -107,14 +107,14 @@ def test_a_spilled_tensor_has_no_name_and_goes_with_its_array(tmp_path, copies, 
         os.environ["TMPDIR"],
         read_model(saved(scaled_by(3), tmp_path / "a", False)).graph.initializer[0],
     )
-    array = np.frombuffer(external_data.external_bytes(tensor), np.float32)[5:]
+    array = np.frombuffer(tensors.external_bytes(tensor), np.float32)[5:]
     gc.collect()
     assert (array == 3).all() and (spills(), os.listdir(folder)) == (1, [])
     del array
     assert spills() == 0
 
     monkeypatch.setenv("TMPDIR", str(tmp_path / "missing"))
-    assert external_data.external_bytes(tensor) == (ONES * 3).tobytes()
+    assert tensors.external_bytes(tensor) == (ONES * 3).tobytes()
 
 
 def test_a_loaded_model_outlives_its_file(tmp_path):

@@ -5,7 +5,7 @@ from onnx_builder import Builder, check_model, check_node, randn
 from open_sizes import check_at_sizes
 
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontend import describe_model, import_model
+from tilewright.frontend.onnx import describe_model, import_model
 
 X = randn(2, 3, 4)
 

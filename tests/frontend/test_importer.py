@@ -7,7 +7,7 @@ from onnx_builder import Builder, check_model, one_node, randn
 
 from tilewright import ops
 from tilewright.errors import Error, InputError, ModelError, UnsupportedError
-from tilewright.frontend import describe_model, import_model
+from tilewright.frontend.onnx import describe_model, import_model
 
 X = randn(1, 2, 4, 4)
 

@@ -11,10 +11,9 @@ from onnx_builder import Builder, check_model, randn
 
 import tilewright as tw
 from tilewright.errors import InputError, ModelError
-from tilewright.frontend import read_model
-from tilewright.frontend.external_data import refer
-from tilewright.frontend.reading import self_contained
-from tilewright.frontend.tensors import array_of
+from tilewright.frontend.onnx import read_model
+from tilewright.frontend.onnx.reading import self_contained
+from tilewright.frontend.onnx.tensors import array_of, refer
 from tilewright.runtime.twfile import MAGIC
 
 

@@ -5,7 +5,7 @@ import pytest
 from onnx_builder import Builder, randn
 
 from tilewright.errors import InputError
-from tilewright.frontend.samples import sample_inputs
+from tilewright.frontend.onnx.samples import sample_inputs
 
 
 def language_model():

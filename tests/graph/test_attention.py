@@ -3,7 +3,7 @@ import pytest
 from onnx_builder import Builder, check_model, randn, run_model, run_onnxruntime
 from open_sizes import check_at_sizes
 
-from tilewright.frontend import import_model
+from tilewright.frontend.onnx import import_model
 from tilewright.graph.partition import partition
 
 

@@ -12,7 +12,7 @@ from onnx_builder import Builder, randn, run_model
 from spaces.workloads import compiled, offered
 
 from tilewright.driver import lower_source
-from tilewright.graph.algorithms import algorithms
+from tilewright.select.algorithms import algorithms
 from tilewright.target import parse_target
 
 MOST_ERROR = 1e-4  # of the sum of the terms' sizes
@@ -112,7 +112,7 @@ def test_so_is_one_of_open_sizes(algorithm):
 @pytest.mark.parametrize("back_end", ["sse", "avx2", "neon", C_COMPILERS[0], *GPUS])
 def test_so_is_that_of_each_back_end(back_end, tmp_path, monkeypatch):
     x, weights = harsh_images((8, 9, 10)), randn(8, 8, 3, 3)
-    monkeypatch.setattr("tilewright.tuning.model_tasks.algorithms", only_winograd)
+    monkeypatch.setattr("tilewright.select.model_tasks.algorithms", only_winograd)
     model = layer(x, weights, **SAME)
     steps = lower_source(model, parse_target("cpu"))[1]
     assert [step.group.anchor.op.__name__ for step in steps if step.group.anchor] == ["winograd_conv"]

@@ -6,10 +6,10 @@ import pytest
 from onnx_builder import Builder, check_model, randn
 from open_sizes import check_at_sizes
 
-from tilewright.assemble.shortcuts import find_shortcuts
 from tilewright.driver import Options, compile_program, lower_source
-from tilewright.frontend import import_model
+from tilewright.frontend.onnx import import_model
 from tilewright.graph.partition import partition
+from tilewright.select.gemv_variants import find_shortcuts
 from tilewright.target import parse_target
 
 CPU = parse_target("cpu", 2)

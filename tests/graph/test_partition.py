@@ -6,7 +6,7 @@ from onnx_builder import Builder, randn, run_model, run_onnxruntime
 from small_models import assert_close
 
 import tilewright as tw
-from tilewright.frontend import import_model
+from tilewright.frontend.onnx import import_model
 from tilewright.graph.layouts import BLOCK, add_borders
 from tilewright.graph.partition import partition
 

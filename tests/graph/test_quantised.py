@@ -11,8 +11,8 @@ from quantised_models import Network, convolved, integers, network, saturated
 import tilewright as tw
 from tilewright import te
 from tilewright.driver import lower_source
+from tilewright.select.records import read_records
 from tilewright.target import parse_target
-from tilewright.tuning.records import read_records
 
 
 def run(n, layers, target):

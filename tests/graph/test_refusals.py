@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 from onnx_builder import Builder, randn
 
-from tilewright.frontend import import_model
-from tilewright.graph.fusion import fuse
+from tilewright.frontend.onnx import import_model
+from tilewright.graph.fusion import FusionRefusal, fuse
 from tilewright.graph.partition import partition
-from tilewright.graph.refusals import Refusal
 
 
 def product(b, x):
@@ -25,20 +24,20 @@ def forked(b, x):
 
 
 CASES = {
-    "an output": (Refusal.RESULT, lambda b, x: [b.node("Relu", product(b, x))]),
-    "two products": (Refusal.MAIN_READER, lambda b, x: [product(b, product(b, x))]),
-    "before a product": (Refusal.MAIN_READER, lambda b, x: [product(b, b.node("Sin", x))]),
+    "an output": (FusionRefusal.RESULT, lambda b, x: [b.node("Relu", product(b, x))]),
+    "two products": (FusionRefusal.MAIN_READER, lambda b, x: [product(b, product(b, x))]),
+    "before a product": (FusionRefusal.MAIN_READER, lambda b, x: [product(b, b.node("Sin", x))]),
     "a residual": (
-        Refusal.TAKEN,
+        FusionRefusal.TAKEN,
         lambda b, x: [b.node("Add", product(b, x), product(b, b.input(randn(8, 8))))],
     ),
-    "a softmax": (Refusal.UNALIGNED, lambda b, x: [b.node("Softmax", product(b, x))]),
-    "a fork": (Refusal.SHARED, lambda b, x: forked(b, b.node("Exp", x))),
-    "a fork after a product": (Refusal.SHARED, lambda b, x: forked(b, product(b, x))),
-    "a broadcast": (Refusal.BROADCAST, lambda b, x: [b.node("Add", b.node("Sin", x), randn(3, 8, 8))]),
-    "a scan": (Refusal.PROCEDURE, lambda b, x: [b.node("CumSum", b.node("Sin", x), np.int64(1))]),
-    "a long chain": (Refusal.NODES, lambda b, x: [chain(b, x, 30)]),
-    "a long epilogue": (Refusal.NODES, lambda b, x: [chain(b, product(b, x), 30)]),
+    "a softmax": (FusionRefusal.UNALIGNED, lambda b, x: [b.node("Softmax", product(b, x))]),
+    "a fork": (FusionRefusal.SHARED, lambda b, x: forked(b, b.node("Exp", x))),
+    "a fork after a product": (FusionRefusal.SHARED, lambda b, x: forked(b, product(b, x))),
+    "a broadcast": (FusionRefusal.BROADCAST, lambda b, x: [b.node("Add", b.node("Sin", x), randn(3, 8, 8))]),
+    "a scan": (FusionRefusal.PROCEDURE, lambda b, x: [b.node("CumSum", b.node("Sin", x), np.int64(1))]),
+    "a long chain": (FusionRefusal.NODES, lambda b, x: [chain(b, x, 30)]),
+    "a long epilogue": (FusionRefusal.NODES, lambda b, x: [chain(b, product(b, x), 30)]),
 }
 
 
@@ -46,7 +45,7 @@ CASES = {
 def test_the_first_kernel_ends_for_the_right_reason(case):
     b, (refusal, build) = Builder(), CASES[case]
     parts = partition(import_model(b.model(*build(b, b.input(randn(8, 8))))))
-    assert (parts.refusals[0], parts.refusals[-1]) == (refusal, Refusal.RESULT)
+    assert (parts.refusals[0], parts.refusals[-1]) == (refusal, FusionRefusal.RESULT)
     assert len(parts.refusals) == len(parts.groups)
 
 
@@ -54,5 +53,5 @@ def test_a_limit_on_inputs_is_named_and_asking_changes_nothing():
     b = Builder()
     graph = import_model(b.model(b.node("Add", product(b, b.input(randn(8, 8))), b.input(randn(8, 8)))))
     groups = fuse(graph, 2, refusals := {})
-    assert [refusals[group.output] for group in groups] == [Refusal.INPUTS, Refusal.RESULT]
+    assert [refusals[group.output] for group in groups] == [FusionRefusal.INPUTS, FusionRefusal.RESULT]
     assert [group.nodes for group in groups] == [group.nodes for group in fuse(graph, 2)]

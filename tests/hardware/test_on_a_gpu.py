@@ -21,8 +21,8 @@ from tilewright.codegen import GpuCode
 from tilewright.ir.evaluate import evaluate
 from tilewright.ir.expr import DTYPES
 from tilewright.runtime.gpu import find_devices
+from tilewright.select.records import read_records
 from tilewright.target import parse_target
-from tilewright.tuning.records import read_records
 
 pytestmark = pytest.mark.gpu
 COUNT = int(os.environ.get("TILEWRIGHT_TEST_CANDIDATES", "6"))

@@ -12,7 +12,7 @@ from tilewright.ir.choose import Chooser
 from tilewright.ir.evaluate import evaluate
 from tilewright.ir.layout import Layout
 from tilewright.ir.stage import Kernel
-from tilewright.ops import scans, scattering, sorting, suppression
+from tilewright.ops import indexing, scans, sorting
 from tilewright.ops.procedures import updated
 from tilewright.schedule import Schedule
 from tilewright.spaces import automatic
@@ -39,7 +39,7 @@ def scatter_with_wild_indices(rows, n):
     x, indices, updates = (
         te.placeholder((r, n), t) for r, t in ((3, "int32"), (rows, "int64"), (rows, "int32"))
     )
-    return [x, indices, updates, scattering.scatter_elements(x, indices, updates, axis=0, reduction="add")]
+    return [x, indices, updates, indexing.scatter_elements(x, indices, updates, axis=0, reduction="add")]
 
 
 def rows_in_order(rows, n):
@@ -50,8 +50,8 @@ def rows_in_order(rows, n):
 def boxes(rows, n):
     corners, scores = te.placeholder((1, n, 4)), te.placeholder((1, rows, n))
     limit, overlap = te.compute((), lambda: 9), te.compute((), lambda: 0.2)
-    fields = suppression.box_fields(corners, centred=False)
-    return [corners, scores, suppression.kept_boxes(fields, scores, limit, overlap, most=n)]
+    fields = sorting.box_fields(corners, centred=False)
+    return [corners, scores, sorting.kept_boxes(fields, scores, limit, overlap, most=n)]
 
 
 KERNELS = [top, sums_between_stages, scatter_with_wild_indices, rows_in_order, boxes]

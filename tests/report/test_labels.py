@@ -7,8 +7,8 @@ from onnx_builder import Builder, randn
 from spaces.workloads import bottleneck
 
 from tilewright.driver import Options, _partition
-from tilewright.report.labels import kind_of, shapes_of
-from tilewright.report.units import operation_unit
+from tilewright.report.findings import kind_of, shapes_of
+from tilewright.report.plots import operation_unit
 from tilewright.target import parse_target
 
 

@@ -16,14 +16,12 @@ from small_models import classifier, decoder, embedding, running_sums
 from tilewright.cli import main
 from tilewright.driver import Options
 from tilewright.report import page
-from tilewright.report.curves import curves_of, overall
+from tilewright.report.charts import Costs, curves_of, memory_of, overall
 from tilewright.report.findings import examine
-from tilewright.report.memory import memory_of
 from tilewright.report.plots import Axis
-from tilewright.report.speed import Costs
+from tilewright.select.records import append_records
+from tilewright.select.task import by_task
 from tilewright.target import parse_target
-from tilewright.tuning.records import append_records
-from tilewright.tuning.task import by_task
 
 ODD = "</pre></title><script>document.title='ran'</script><img src=x>\"'&amp;{{7*7}}"
 

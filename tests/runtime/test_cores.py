@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tilewright.runtime import cores
+from tilewright.runtime import host
 
 
 @pytest.mark.parametrize(
@@ -19,11 +19,11 @@ def test_quotas_are_read_from_either_cgroup_version(tmp_path, membership, files,
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert list(cores.cgroup_quotas(tmp_path / "membership", tmp_path)) == quotas
+    assert list(host.cgroup_quotas(tmp_path / "membership", tmp_path)) == quotas
 
 
 @pytest.mark.parametrize(("quotas", "expected"), [([], 3), ([8, 2], 2)])
 def test_the_tighter_of_affinity_and_quota_counts(monkeypatch, quotas, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2, 4}, raising=False)
-    monkeypatch.setattr(cores, "cgroup_quotas", lambda *_: quotas)
-    assert cores.available_threads() == expected
+    monkeypatch.setattr(host, "cgroup_quotas", lambda *_: quotas)
+    assert host.available_threads() == expected

@@ -14,7 +14,7 @@ from fake_drivers.machine import DEVICES, LAUNCH_SECONDS
 from runtime.gpu_programs import NEGATIVE, SIZE, check, run, scale_twice
 
 import tilewright as tw
-from tilewright.extras import install_command
+from tilewright.errors import install_command
 from tilewright.runtime import TensorSpec
 from tilewright.runtime.gpu import FaultError, GpuExecutable, Launch, find_devices
 from tilewright.runtime.gpu.devices import runs_on

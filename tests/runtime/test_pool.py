@@ -61,7 +61,7 @@ def ranges(workers, count):
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 7])
 def test_ranges_cover_the_count_exactly_once(threads):
-    workers = pool.Pool(threads)
+    workers = pool.ThreadPool(threads)
     for count in (-5, 0, 1, 2, 3, 7, 8, 97, 1000, 2**40 + 1):
         seen = ranges(workers, count)
         edges = [0, *(end for _, end, _ in seen)]
@@ -72,7 +72,7 @@ def test_ranges_cover_the_count_exactly_once(threads):
 
 @pytest.mark.parametrize(("threads", "callers"), [(2, 1), (5, 1), (2, 3)])
 def test_many_short_regions_lose_no_work(threads, callers):
-    workers = pool.Pool(threads)
+    workers = pool.ThreadPool(threads)
     library = Library([compile_for_host(PRELUDE + STRESS)], ["stress"])
     stress = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, ctypes.c_int64)(library.address("stress"))
     context = (ctypes.c_void_p * 4)(workers.parallel_for, workers.address)
@@ -86,7 +86,7 @@ def test_many_short_regions_lose_no_work(threads, callers):
 
 
 def test_sleeping_workers_wake_and_start_on_their_own_shares():
-    workers, meeting, first = pool.Pool(3), threading.Barrier(3, timeout=60), {}
+    workers, meeting, first = pool.ThreadPool(3), threading.Barrier(3, timeout=60), {}
 
     def task(begin, end, thread):
         if thread not in first:
@@ -110,12 +110,12 @@ def test_a_stuck_thread_has_its_share_stolen():
         if len(done) == 15:
             rest_done.set()
 
-    parallel_for(pool.Pool(2), 16, task)
+    parallel_for(pool.ThreadPool(2), 16, task)
     assert done[-1] == 0
 
 
 def test_a_busy_pool_leaves_the_range_to_its_caller():
-    workers, entered, release = pool.Pool(2), threading.Event(), threading.Event()
+    workers, entered, release = pool.ThreadPool(2), threading.Event(), threading.Event()
     holder = threading.Thread(
         target=parallel_for, args=(workers, 2, lambda *_: (entered.set(), release.wait(60)))
     )

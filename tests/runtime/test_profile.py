@@ -11,9 +11,9 @@ from onnx_builder import Builder, randn
 from small_models import classifier, convolution, embedding, running_sums
 
 import tilewright as tw
-from tilewright.assemble.work import spec_of, work_of
 from tilewright.cli import main
 from tilewright.driver import lower_source
+from tilewright.link.op_counts import spec_of, work_of
 from tilewright.runtime.profile import profile
 from tilewright.target import parse_target
 

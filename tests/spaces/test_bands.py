@@ -8,8 +8,8 @@ from kernel_runner import assert_matches_interpreter
 from onnx_builder import Builder, randn, run_model, run_onnxruntime
 from spaces.workloads import bottleneck, kernel_of, scheduled
 
-from tilewright.frontend import import_model
-from tilewright.graph import bands
+from tilewright.frontend.onnx import import_model
+from tilewright.graph import depthwise_fusion
 from tilewright.graph.partition import partition
 from tilewright.spaces import candidates
 from tilewright.target import parse_target
@@ -31,7 +31,7 @@ def chained(model, **options):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_any_band_gives_the_interpreters_answer(name, monkeypatch):
-    monkeypatch.setattr(bands, "_LARGE", 0)
+    monkeypatch.setattr(depthwise_fusion, "_LARGE", 0)
     kernel = kernel_of(MODELS[name])
     for candidate in Random(name).sample(candidates(kernel, HOST), 2):
         assert "band" in candidate.choices

@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 from onnx_builder import Builder, randn
 
-from tilewright.assemble import link, lower_model
-from tilewright.frontend import import_model
-from tilewright.graph.algorithms import algorithms
+from tilewright.frontend.onnx import import_model
 from tilewright.graph.layouts import add_borders
 from tilewright.graph.partition import partition
 from tilewright.ir.choose import Chooser
+from tilewright.link import link, lower_model
 from tilewright.runtime import Model
 from tilewright.runtime.native import Executable
 from tilewright.schedule import Schedule
+from tilewright.select.algorithms import algorithms
 from tilewright.spaces import automatic
 from tilewright.target import parse_target
 

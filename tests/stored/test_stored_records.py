@@ -14,10 +14,10 @@ from stored.tuned_kernels import TASKS
 
 from tilewright.driver import Options, _tasks, compile_program
 from tilewright.ir.choose import Chooser
+from tilewright.select.records import read_records
+from tilewright.select.task import by_task, read_by_task
 from tilewright.target import parse_target
 from tilewright.tuning.record_files import prune_file
-from tilewright.tuning.records import read_records
-from tilewright.tuning.task import by_task, read_by_task
 
 STORED = Path(__file__).parent / "version1_features.jsonl"
 OF_KERNELS = by_task(read_records(STORED.with_name("version1_kernels.jsonl")))

@@ -4,8 +4,9 @@ import pytest
 from tilewright.errors import InputError, TargetError
 from tilewright.runtime import available_threads
 from tilewright.runtime.host import check_host
-from tilewright.target import detect, features, parse_target
-from tilewright.target.known import CHIPS
+from tilewright.target import known_cpus, parse_target
+from tilewright.target.cpu import BUNDLES, INSTRUCTION_SETS, PASSED_ON
+from tilewright.target.known_cpus import CHIPS
 
 
 def test_the_host_can_run_its_own_target():
@@ -109,25 +110,25 @@ def test_llvm_accepts_every_cpu_and_keeps_its_vectors_whole(name, capfd):
     assert capfd.readouterr().err == ""
 
 
-@pytest.mark.parametrize("architecture", features.INSTRUCTION_SETS)
+@pytest.mark.parametrize("architecture", INSTRUCTION_SETS)
 def test_llvm_accepts_every_attribute(architecture, capfd):
-    tables = features.INSTRUCTION_SETS, features.PASSED_ON, features.BUNDLES
+    tables = INSTRUCTION_SETS, PASSED_ON, BUNDLES
     names = ",".join(name for table in tables for name in table[architecture])
     multiply_add(parse_target(f"llvm -mcpu=generic -mtriple={architecture}-linux-gnu -mattr={names}"))
     assert capfd.readouterr().err == ""
 
 
 def test_each_instruction_set_is_listed_after_what_it_needs():
-    for sets in features.INSTRUCTION_SETS.values():
+    for sets in INSTRUCTION_SETS.values():
         order = list(sets)
         assert all(order.index(need) < order.index(name) for name in sets for need in sets[name])
 
 
 def test_an_unlisted_host_falls_back_to_its_level(monkeypatch):
     monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: "futurelake")
-    monkeypatch.setattr(detect, "host_triple", lambda: "x86_64-unknown-linux-gnu")
-    monkeypatch.setattr(detect, "host_features", lambda: frozenset({"avx2", "sse4a", "xsave"}))
-    name, chip = detect.detect_host.__wrapped__()
+    monkeypatch.setattr(known_cpus, "host_triple", lambda: "x86_64-unknown-linux-gnu")
+    monkeypatch.setattr(known_cpus, "host_features", lambda: frozenset({"avx2", "sse4a", "xsave"}))
+    name, chip = known_cpus.detect_host.__wrapped__()
     assert (name, chip.instruction_sets) == ("x86-64-v3", {"avx2"})
 
 
@@ -137,4 +138,4 @@ def test_data_caches_are_read_from_sysfs(tmp_path):
         folder.mkdir(parents=True)
         for name, value in zip(("type", "level", "size"), values.split()):
             (folder / name).write_text(value + "\n")
-    assert detect.linux_caches(tmp_path) == {1: 48 << 10, 2: 2 << 20}
+    assert known_cpus.linux_caches(tmp_path) == {1: 48 << 10, 2: 2 << 20}

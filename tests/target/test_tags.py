@@ -9,9 +9,9 @@ from tilewright import ops, te
 from tilewright.errors import TargetError
 from tilewright.runtime import available_threads, native
 from tilewright.target import parse_target
-from tilewright.target.known import CHIPS
-from tilewright.target.known_gpus import ARCHITECTURES
-from tilewright.target.tags import CPU_TAGS, GPU_TAGS
+from tilewright.target.gpu import ARCHITECTURES
+from tilewright.target.known_cpus import CHIPS
+from tilewright.target.options import CPU_TAGS, GPU_TAGS
 
 PAGE = Path(__file__).parents[2] / "docs/targets.md"
 

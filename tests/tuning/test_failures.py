@@ -19,11 +19,11 @@ import tilewright as tw
 from tilewright.codegen import CpuCode, compile_object
 from tilewright.driver import Options, lower_source
 from tilewright.runtime import ENTRY
+from tilewright.select.records import append_records, read_records
 from tilewright.target import parse_target
 from tilewright.tuning import builder, heats
 from tilewright.tuning.child import Child, TrialFailure
 from tilewright.tuning.jobs import Race
-from tilewright.tuning.records import append_records, read_records
 from tilewright.tuning.rig import LocalRig
 
 MODEL, FEEDS = convolution(16, 6)

@@ -9,17 +9,17 @@ from small_models import assert_right, convolution
 
 import tilewright as tw
 from tilewright import driver
-from tilewright.assemble.lineups import model_race
 from tilewright.kernels import kernel_task
+from tilewright.select.records import append_records, read_records
+from tilewright.select.task import read_by_task
 from tilewright.target import parse_target
 from tilewright.tuning.child import TrialFailure
+from tilewright.tuning.configurations import model_race
 from tilewright.tuning.finals import Rematch
 from tilewright.tuning.jobs import RaceModels, RunKernel
 from tilewright.tuning.racing import Timing
-from tilewright.tuning.records import append_records, read_records
 from tilewright.tuning.rig import LocalRig
 from tilewright.tuning.session import Budget, run_tuning
-from tilewright.tuning.task import read_by_task
 
 MODEL, FEEDS = convolution(16, 6)
 CPU = parse_target("cpu", threads=1)

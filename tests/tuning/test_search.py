@@ -13,12 +13,12 @@ import pytest
 
 from tilewright import te
 from tilewright.kernels import kernel_task
+from tilewright.select.task import Task, by_task
 from tilewright.spaces import Candidate
 from tilewright.target import parse_target
 from tilewright.tuning import racing
 from tilewright.tuning.learned import Experience
 from tilewright.tuning.progress import HEAT, Progress
-from tilewright.tuning.task import Task, by_task
 
 CPU = parse_target("cpu", threads=1)
 

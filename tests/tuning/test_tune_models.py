@@ -13,7 +13,7 @@ import tilewright as tw
 from tilewright.driver import Options, _tasks, list_tasks, lower_source
 from tilewright.ir.expr import HALVES, TINY
 from tilewright.target import parse_target
-from tilewright.tuning.builder import Builder as KernelBuilder
+from tilewright.tuning.builder import CandidateBuilder
 from tilewright.tuning.heats import Referee
 from tilewright.tuning.rig import LocalRig
 
@@ -107,7 +107,7 @@ def test_weights_that_are_kept_in_bfloat16_are_tuned(path):
 
 def test_every_stored_type_is_timed_and_checked():
     cpu, failures = parse_target("cpu", 1), {}
-    with closing(LocalRig(cpu)) as rig, closing(KernelBuilder(cpu)) as builder:
+    with closing(LocalRig(cpu)) as rig, closing(CandidateBuilder(cpu)) as builder:
         for dtype in (*TINY, *HALVES):
             (task,) = _tasks(stored_in(dtype), cpu, Options())[1]
             (built,) = builder.build(task, [task.candidates[0].choices])

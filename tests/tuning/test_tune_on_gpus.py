@@ -14,12 +14,12 @@ from tilewright import ops, te
 from tilewright.codegen import GpuCode
 from tilewright.ir.stage import Kernel
 from tilewright.kernels import kernel_task
+from tilewright.select.task import read_by_task
 from tilewright.target import parse_target
 from tilewright.tuning.jobs import RunKernel
 from tilewright.tuning.racing import Timing
 from tilewright.tuning.reference import Reference, random_inputs
 from tilewright.tuning.session import Budget, run_tuning
-from tilewright.tuning.task import read_by_task
 
 
 def doubled():

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from tilewright.frontend import describe_model
+from tilewright.frontend.onnx import describe_model
 from tilewright.ir.expr import TINY
 
 Outputs: TypeAlias = Sequence[NDArray[Any]]

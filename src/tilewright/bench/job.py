@@ -13,11 +13,10 @@ from tilewright import driver
 from tilewright.bench.agreement import Judgement, Outputs, Standard, decoded, error, judge, standard_for
 from tilewright.bench.peers import PEERS, TITLES, Feeds, Path, Run, installed
 from tilewright.bench.rounds import Times, paired, race
-from tilewright.errors import InputError, UnsupportedError
-from tilewright.extras import install_command
-from tilewright.frontend import describe_model, read_model
-from tilewright.frontend.hub import SCHEME, HubFile
-from tilewright.frontend.samples import sample_inputs
+from tilewright.errors import InputError, UnsupportedError, install_command
+from tilewright.frontend.onnx import describe_model, read_model
+from tilewright.frontend.onnx.reading import SCHEME, HubFile
+from tilewright.frontend.onnx.samples import sample_inputs
 from tilewright.runtime import available_threads
 from tilewright.target import Cpu, Device
 

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TypedDict
 
+from tilewright.runtime import Model, Program
+
 
 class Times(TypedDict):
     median_ms: float
@@ -105,3 +107,14 @@ def race(
 def paired(times: Times, over: Times) -> float:
     """The median of the per-round ratios, in which the machine's drift cancels."""
     return statistics.median(a / b for a, b in zip(times["rounds_ms"], over["rounds_ms"]))
+
+
+# Two copies of one build can differ in speed by a quarter, so only builds that differ are compared.
+
+
+def is_same_build(one: Model, other: Model) -> bool:
+    """Whether two compilations of a model gave the same code, as when tuning kept every default."""
+    a, b = one._program, other._program
+    if isinstance(a, Program) or isinstance(b, Program):
+        return isinstance(a, Program) and isinstance(b, Program) and a.objects == b.objects
+    return (a.kernels, a.launches) == (b.kernels, b.launches)

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from tilewright.cli.files import onnx_model
 from tilewright.errors import InputError
-from tilewright.runtime import lfs, read_program, write_atomically
+from tilewright.runtime import read_program, write_atomically
+from tilewright.runtime.sources import LFS_EXPLANATION, LFS_START
 from tilewright.runtime.twfile import is_tw_file
 
 _NPY = b"\x93NUMPY"
@@ -67,7 +68,7 @@ def _input_names(args: argparse.Namespace) -> list[str]:
     if is_tw_file(args.model):
         names = [spec.name for spec in read_program(args.model).inputs if spec.name]
     else:
-        from tilewright.frontend import describe_model  # so that a .tw never waits for ONNX
+        from tilewright.frontend.onnx import describe_model  # so that a .tw never waits for ONNX
 
         names = [port.name for port in describe_model(onnx_model(args).proto).inputs]
     return [name for name in names if name not in (args.input_values or ())]
@@ -87,8 +88,8 @@ def _read(path: str) -> NDArray[Any] | dict[str, NDArray[Any]]:
         data = Path(path).read_bytes()
     except OSError as error:
         raise InputError(f"cannot read the inputs {path!r}: {error.strerror or error}.") from error
-    if data.startswith(lfs.START):
-        raise InputError(f"{path!r} is {lfs.EXPLANATION}")
+    if data.startswith(LFS_START):
+        raise InputError(f"{path!r} is {LFS_EXPLANATION}")
     if not data.startswith((_NPY, b"PK")):
         raise InputError(f"{path!r} is not an .npz or .npy file. {_ADVICE}")
     try:

@@ -9,8 +9,7 @@ from tilewright.bench.peers import TITLES, installed
 from tilewright.cli.arrays import given_inputs
 from tilewright.cli.options import options_of
 from tilewright.cli.printing import print_json
-from tilewright.errors import Error, InputError
-from tilewright.extras import install_command
+from tilewright.errors import Error, InputError, install_command
 from tilewright.runtime.twfile import is_tw_file
 from tilewright.target import Cpu, Device, parse_target
 

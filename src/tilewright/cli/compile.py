@@ -10,8 +10,8 @@ from tilewright.cli.options import options_of
 from tilewright.cli.printing import print_json, tensors_json
 from tilewright.driver import compile_program
 from tilewright.runtime import write_program
+from tilewright.select.records import identity
 from tilewright.target import Device, parse_target
-from tilewright.tuning.records import identity
 
 
 def execute(args: argparse.Namespace) -> None:

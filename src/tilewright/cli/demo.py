@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from tilewright import driver
-from tilewright.bench.builds import is_same_build
+from tilewright.bench.rounds import is_same_build
 from tilewright.cli.resnet import INPUT_SHAPE, resnet18
 from tilewright.cli.run import run_milliseconds
 from tilewright.errors import Error
-from tilewright.frontend import import_model
+from tilewright.frontend.onnx import import_model
+from tilewright.select.records import identity
 from tilewright.target import parse_target
-from tilewright.tuning.records import identity
 from tilewright.tuning.reference import TOLERANCE
 from tilewright.tuning.rig import check_measurable
 

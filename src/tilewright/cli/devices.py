@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from tilewright.cli.printing import print_json
 from tilewright.codegen.gpu.toolchain import compile_source
 from tilewright.errors import Error
-from tilewright.report.units import counted
+from tilewright.report.plots import counted
 from tilewright.runtime.gpu import find_devices
 from tilewright.runtime.gpu.program import GpuKind
 from tilewright.target import Device, Gpu, parse_target
-from tilewright.target.known_gpus import ARCHITECTURES
+from tilewright.target.gpu import ARCHITECTURES
 from tilewright.target.options import GPU_KINDS
 
 

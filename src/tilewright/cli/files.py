@@ -11,7 +11,7 @@ from tilewright.runtime.sources import SourceFile, check_not_a_source, sources_a
 from tilewright.runtime.twfile import is_tw_file
 
 if TYPE_CHECKING:
-    from tilewright.frontend.reading import OpenedModel
+    from tilewright.frontend.onnx.reading import OpenedModel
 
 _ADVICE = "Name another file with -o."
 
@@ -36,7 +36,7 @@ def is_compiled(args: argparse.Namespace) -> bool:
 
 def onnx_model(args: argparse.Namespace) -> "OpenedModel":
     """It is opened once, so that a whole command sees one version of it."""
-    from tilewright.frontend import open_model  # so that a .tw never waits for ONNX
+    from tilewright.frontend.onnx import open_model  # so that a .tw never waits for ONNX
 
     opened: OpenedModel = getattr(args, "opened", None) or open_model(args.model)
     args.opened = opened

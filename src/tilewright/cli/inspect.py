@@ -4,15 +4,15 @@ import argparse
 import math
 from collections.abc import Iterable, Iterator
 
-from tilewright.assemble import Lowered
 from tilewright.cli.files import is_compiled
 from tilewright.cli.options import options_of
 from tilewright.cli.printing import print_json, tensors_json
 from tilewright.driver import lower_source
 from tilewright.errors import InputError, OpenInputsError, UnsupportedError, printable
-from tilewright.frontend import ModelDescription, describe_model, import_model, read_model
+from tilewright.frontend.onnx import ModelDescription, describe_model, import_model, read_model
 from tilewright.ir.expr import DTYPES, TINY
-from tilewright.report.units import counted
+from tilewright.link import CompiledKernel
+from tilewright.report.plots import counted
 from tilewright.runtime import Program, read_program
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.target import parse_target
@@ -138,7 +138,7 @@ def _form(args: argparse.Namespace) -> Iterator[str]:
     if args.show == "graph":
         yield str(parts.graph)
         return
-    first: dict[Lowered, int] = {}
+    first: dict[CompiledKernel, int] = {}
     for number, step in enumerate(steps):
         names = " + ".join(node.op.__name__ for node in step.group.nodes)
         yield f"# kernel {number}: {step.group.output.name!r} = {names}"
@@ -148,7 +148,7 @@ def _form(args: argparse.Namespace) -> Iterator[str]:
             yield f"# the same as kernel {first[step.kernel]}\n"
 
 
-def _text(kernel: Lowered, form: str) -> str:
+def _text(kernel: CompiledKernel, form: str) -> str:
     forms = {"kernels": kernel.schedule.plan.kernel, "schedules": kernel.schedule}
     if form not in (known := (*forms, *kernel.code.forms)):
         raise InputError(f"this target has no form {form!r}. Choose from: graph, {', '.join(known)}.")

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from tilewright.report.plots import counted, operation_unit
 from tilewright.report.roofline import least_time, peak_operations, reading_rate
-from tilewright.report.units import counted, operation_unit
 from tilewright.runtime import Model, Program, available_threads
 from tilewright.runtime.profile import KernelProfile
 from tilewright.target import Cpu, parse_target

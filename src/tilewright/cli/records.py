@@ -10,8 +10,8 @@ from typing import Any
 from tilewright.cli.files import output_path
 from tilewright.cli.printing import print_json
 from tilewright.errors import InputError, printable
+from tilewright.select.records import Record, best_of, identity, read_records, timing_of
 from tilewright.tuning.record_files import merge_files, prune_file, subject
-from tilewright.tuning.records import Record, best_of, identity, read_records, timing_of
 
 
 def execute(args: argparse.Namespace) -> None:

@@ -16,7 +16,7 @@ from tilewright.cli.filling import complete_feeds
 from tilewright.cli.flags import is_remote
 from tilewright.cli.printing import print_json, tensors_json
 from tilewright.errors import InputError, OpenInputsError, printable
-from tilewright.report.units import counted
+from tilewright.report.plots import counted
 from tilewright.runtime import Model, Program, read_program
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.runtime.profile import profile

@@ -12,7 +12,7 @@ from tilewright.cli.options import options_of
 from tilewright.cli.printing import print_json, shell_word
 from tilewright.cli.records import tasks_json
 from tilewright.errors import InputError
-from tilewright.tuning.records import read_records
+from tilewright.select.records import read_records
 
 
 def execute(args: argparse.Namespace) -> None:

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tilewright.errors import Error
-from tilewright.extras import install_command
+from tilewright.errors import Error, install_command
 
 
 @contextmanager

@@ -11,10 +11,10 @@ from tilewright.runtime import Program
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.runtime.gpu.devices import check_device
 from tilewright.runtime.host import check_host
+from tilewright.select.records import identity
 from tilewright.target import Cpu, Device, Gpu, Target, parse_target
 from tilewright.target.options import read_options
 from tilewright.target.parse_gpu import parse_gpu
-from tilewright.tuning.records import identity
 from tilewright.tuning.rig import check_measurable
 
 Demand: TypeAlias = Callable[[Device], Device]  # on a worker: from its device to the one to compile for

@@ -16,9 +16,9 @@ from tilewright.cluster.remote_rig import RemoteRig
 from tilewright.cluster.running import Outputs, Run
 from tilewright.errors import Error, InputError
 from tilewright.runtime import Model, Program, allocate, read_program
-from tilewright.runtime.cores import checked_threads
 from tilewright.runtime.feeds import as_input, check_names
 from tilewright.runtime.gpu import GpuProgram
+from tilewright.runtime.host import checked_threads
 from tilewright.runtime.model import RunCounter
 from tilewright.runtime.sources import SourceFile, sources_at
 from tilewright.tuning.rig import TrialFailure

@@ -13,12 +13,12 @@ from importlib.metadata import version
 from typing import Any
 
 from tilewright import __version__
-from tilewright.cluster import station
+from tilewright.cluster import worker as worker_side
 from tilewright.cluster.certificates import Folder, certificate_files
-from tilewright.cluster.link import Link, Lost
+from tilewright.cluster.client import Link, Lost
 from tilewright.cluster.matching import Demand, Offer, for_target, likeness, the_one_group
 from tilewright.errors import Error, TargetError, TuningError
-from tilewright.runtime.cores import checked_threads
+from tilewright.runtime.host import checked_threads
 from tilewright.runtime.sources import sources_at
 from tilewright.target import Device, Target
 from tilewright.tuning.jobs import Job
@@ -121,13 +121,13 @@ class RemoteRig:
     async def _send(self, worker: str, job: bytes) -> bytes:
         name, (*starts, last) = uuid.uuid4().hex, range(0, len(job), _PIECE)
         for start in starts:
-            await self._link.call(worker, station.receive, name, job[start : start + _PIECE])
-        if (answer := await self._link.call(worker, station.measure, name, job[last:])) is None:
+            await self._link.call(worker, worker_side.receive, name, job[start : start + _PIECE])
+        if (answer := await self._link.call(worker, worker_side.measure, name, job[last:])) is None:
             raise Lost
         return bytes(answer)
 
     async def _announcements(self) -> dict[str, Any]:
-        return {worker: known.get(station.NAME) for worker, known in (await self._link.workers()).items()}
+        return {worker: known.get(worker_side.NAME) for worker, known in (await self._link.workers()).items()}
 
     async def _survey(self, announced: Mapping[str, Any]) -> dict[str, Offer | str]:
         """Each worker's offer, or why it has none."""
@@ -138,7 +138,9 @@ class RemoteRig:
             if (theirs := announced[worker]["version"]) != __version__:
                 return f"it has Tilewright {theirs}, and this is {__version__}. Install the same on both."
             try:
-                answer = await asyncio.wait_for(self._link.call(worker, station.offer, self._demand), _REPLY)
+                answer = await asyncio.wait_for(
+                    self._link.call(worker, worker_side.offer, self._demand), _REPLY
+                )
             except (Lost, TimeoutError):
                 return "the scheduler cannot connect to it. Check the worker's --host and --port."
             found: Offer | str = pickle.loads(answer)

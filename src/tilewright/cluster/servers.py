@@ -9,8 +9,8 @@ from typing import Any
 
 from tilewright.cluster.addresses import LOOPBACK, PORT, is_loopback, listening_address, scheduler_address
 from tilewright.cluster.certificates import Folder, security_of
-from tilewright.cluster.link import reach
-from tilewright.cluster.station import NAME, Station
+from tilewright.cluster.client import reach
+from tilewright.cluster.worker import NAME, Station
 from tilewright.errors import InputError, TuningError
 from tilewright.target import Target, parse_target
 

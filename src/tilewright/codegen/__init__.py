@@ -13,11 +13,11 @@ from tilewright.codegen.objects import compile_object
 from tilewright.schedule import Plan
 from tilewright.target import Cpu, Device
 
-__all__ = ["CpuCode", "GpuCode", "KernelCode", "compile_object", "emit_entry", "standalone"]
+__all__ = ["CpuCode", "GpuCode", "KernelCode", "compile_kernel", "compile_object", "emit_entry"]
 
 KernelCode: TypeAlias = CpuCode | GpuCode
 
 
-def standalone(plan: Plan, device: Device, cache: bool = False) -> KernelCode:
+def compile_kernel(plan: Plan, device: Device, cache: bool = False) -> KernelCode:
     """Its `source` takes one of its `forms`."""
     return CpuCode(plan, device, cache) if isinstance(device, Cpu) else GpuCode(plan, device, cache)

@@ -1,6 +1,6 @@
 """Each scalar operation as LLVM instructions, on scalars or on vectors. `ir/expr.py` gives the meanings."""
 
-from tilewright.codegen.builder import Builder, Value, literal, type_name, type_suffix
+from tilewright.codegen.builder import Builder, LlvmValue, literal, type_name, type_suffix
 from tilewright.ir.expr import FLOATS, itemsize
 
 _FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
@@ -11,7 +11,7 @@ _INTRINSICS = {
 }
 
 
-def operate(b: Builder, name: str, *operands: Value) -> Value:
+def operate(b: Builder, name: str, *operands: LlvmValue) -> LlvmValue:
     lanes = max(v.lanes for v in operands)
     if name == "select":
         test, x, y = operands[0], b.splat(operands[1], lanes), b.splat(operands[2], lanes)
@@ -29,17 +29,17 @@ def operate(b: Builder, name: str, *operands: Value) -> Value:
     return (_on_floats if args[0].dtype in FLOATS else _on_integers)(b, name, *args)
 
 
-def binary(b: Builder, instruction: str, x: Value, y: Value, dtype: str = "") -> Value:
+def binary(b: Builder, instruction: str, x: LlvmValue, y: LlvmValue, dtype: str = "") -> LlvmValue:
     lanes = max(x.lanes, y.lanes)
     x, y = b.splat(x, lanes), b.splat(y, lanes)
     return b.pure(f"{instruction} {x}, {y.name}", dtype or x.dtype, lanes, x, y)
 
 
-def convert(b: Builder, x: Value, dtype: str) -> Value:
+def convert(b: Builder, x: LlvmValue, dtype: str) -> LlvmValue:
     return b.resize(_convert(b, b.widen(x, "poison"), dtype), x.lanes)
 
 
-def _convert(b: Builder, x: Value, dtype: str) -> Value:
+def _convert(b: Builder, x: LlvmValue, dtype: str) -> LlvmValue:
     source = x.dtype
     if "float16" in (source, dtype):
         return _convert_half(b, x, dtype)
@@ -58,11 +58,11 @@ def _convert(b: Builder, x: Value, dtype: str) -> Value:
     return reinterpret(b, ("sext" if _sign(source) == "s" else "zext") if widens else "trunc", x, dtype)
 
 
-def reinterpret(b: Builder, instruction: str, x: Value, dtype: str) -> Value:
+def reinterpret(b: Builder, instruction: str, x: LlvmValue, dtype: str) -> LlvmValue:
     return b.pure(f"{instruction} {x} to {type_name(dtype, x.lanes)}", dtype, x.lanes, x)
 
 
-def _convert_half(b: Builder, x: Value, dtype: str) -> Value:
+def _convert_half(b: Builder, x: LlvmValue, dtype: str) -> LlvmValue:
     """Between float32 and the bits of a float16, on a CPU that has an instruction for it."""
     half = f"<{x.lanes} x half>" if x.lanes else "half"
     first, second = ("fptrunc", "bitcast") if dtype == "float16" else ("bitcast", "fpext")
@@ -74,7 +74,7 @@ def _sign(dtype: str) -> str:
     return "s" if dtype.startswith("int") else "u"
 
 
-def _float_extreme(b: Builder, name: str, x: Value, y: Value) -> Value:
+def _float_extreme(b: Builder, name: str, x: LlvmValue, y: LlvmValue) -> LlvmValue:
     """`x < y ? x : y` is one instruction, and gives y if either is NaN. So only x needs a test."""
     if not y.name.startswith("%"):
         x, y = y, x
@@ -83,7 +83,7 @@ def _float_extreme(b: Builder, name: str, x: Value, y: Value) -> Value:
     return operate(b, "select", operate(b, "ne", x, x), x, best)
 
 
-def _on_floats(b: Builder, name: str, x: Value, *rest: Value) -> Value:
+def _on_floats(b: Builder, name: str, x: LlvmValue, *rest: LlvmValue) -> LlvmValue:
     if name in _FLOAT:
         return binary(b, _FLOAT[name], x, rest[0])
     if name in _FLOAT_TESTS:
@@ -96,7 +96,7 @@ def _on_floats(b: Builder, name: str, x: Value, *rest: Value) -> Value:
     function = name + "f" * (x.dtype == "float32")
     if not x.lanes:
         return b.call(function, x.dtype, 0, x, *rest)
-    result = Value("poison", x.dtype, x.lanes)
+    result = LlvmValue("poison", x.dtype, x.lanes)
     for lane in range(x.lanes):
         scalars = [b.pure(f"extractelement {v}, i64 {lane}", v.dtype, 0, v) for v in (x, *rest)]
         one = b.call(function, x.dtype, 0, *scalars)
@@ -104,7 +104,7 @@ def _on_floats(b: Builder, name: str, x: Value, *rest: Value) -> Value:
     return result
 
 
-def _on_integers(b: Builder, name: str, x: Value, *rest: Value) -> Value:
+def _on_integers(b: Builder, name: str, x: LlvmValue, *rest: LlvmValue) -> LlvmValue:
     sign, zero = _sign(x.dtype), literal(0, x.dtype)
     match name:
         case "lt" | "le" | "eq" | "ne":
@@ -122,7 +122,7 @@ def _on_integers(b: Builder, name: str, x: Value, *rest: Value) -> Value:
     return binary(b, {"s": "ashr", "u": "lshr"}[sign] if name == "shr" else name, x, rest[0])
 
 
-def _floor_divide(b: Builder, name: str, x: Value, y: Value) -> Value:
+def _floor_divide(b: Builder, name: str, x: LlvmValue, y: LlvmValue) -> LlvmValue:
     """The hardware traps on a divisor of 0, and on the least integer over -1, so neither reaches it."""
     sign, zero, one = _sign(x.dtype), literal(0, x.dtype), literal(1, x.dtype)
     by_zero = operate(b, "eq", y, zero)

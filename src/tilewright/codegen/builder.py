@@ -37,7 +37,7 @@ def type_suffix(dtype: str, lanes: int = 0) -> str:
     return f"v{lanes}{scalar}" if lanes else scalar
 
 
-class Value(NamedTuple):
+class LlvmValue(NamedTuple):
     name: str
     dtype: str
     lanes: int = 0
@@ -51,19 +51,19 @@ class Value(NamedTuple):
         return f"{self.type} {self.name}"
 
 
-def literal(number: float, dtype: str) -> Value:
+def literal(number: float, dtype: str) -> LlvmValue:
     if dtype in _FLOATS:
-        return Value("0x" + struct.pack(">d", number).hex().upper(), dtype)
+        return LlvmValue("0x" + struct.pack(">d", number).hex().upper(), dtype)
     if dtype == "bool":
-        return Value("true" if number else "false", dtype)
+        return LlvmValue("true" if number else "false", dtype)
     if dtype in HALVES or dtype in TINY:  # held as their bits
         number = np.array(number, dtype).view(f"i{itemsize(dtype)}").item()
     half = 1 << (8 * itemsize(dtype) - 1)
-    return Value(str((int(number) + half) % (2 * half) - half), dtype)
+    return LlvmValue(str((int(number) + half) % (2 * half) - half), dtype)
 
 
 @dataclass
-class Module:
+class LlvmModule:
     """What the functions of one object share."""
 
     declarations: dict[str, None] = field(default_factory=dict)
@@ -78,11 +78,11 @@ class Module:
 @dataclass
 class _Scope:
     lines: list[str] = field(default_factory=list)
-    values: dict[tuple[str, int], Value] = field(default_factory=dict)
+    values: dict[tuple[str, int], LlvmValue] = field(default_factory=dict)
 
 
 class Builder:
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: LlvmModule) -> None:
         self.module = module
         self._scopes = [_Scope()]
         self._allocas: list[str] = []
@@ -91,23 +91,23 @@ class Builder:
     def depth(self) -> int:
         return len(self._scopes) - 1
 
-    def pure(self, text: str, dtype: str, lanes: int, *operands: Value) -> Value:
+    def pure(self, text: str, dtype: str, lanes: int, *operands: LlvmValue) -> LlvmValue:
         """An instruction that is safe to run early, and whose result depends on its operands alone."""
         return self._numbered(text, dtype, lanes, max((v.depth for v in operands), default=0), 0)
 
-    def read(self, text: str, dtype: str, lanes: int, version: int) -> Value:
+    def read(self, text: str, dtype: str, lanes: int, version: int) -> LlvmValue:
         """A load, which stays where it is. It is reused until its buffer's `version` moves on."""
         return self._numbered(text, dtype, lanes, self.depth, version)
 
     def do(self, *lines: str) -> None:
         self._scopes[-1].lines.extend(lines)
 
-    def alloca(self, dtype: str, count: int) -> Value:
+    def alloca(self, dtype: str, count: int) -> LlvmValue:
         name = self.fresh()
         self._allocas.append(f"{name} = alloca [{max(count, 1)} x {type_name(dtype)}], align 64")
-        return Value(name, "ptr")
+        return LlvmValue(name, "ptr")
 
-    def call(self, function: str, dtype: str, lanes: int, *arguments: Value) -> Value:
+    def call(self, function: str, dtype: str, lanes: int, *arguments: LlvmValue) -> LlvmValue:
         """A call of a pure function."""
         result = type_name(dtype, lanes)
         self.declare(result, function, *(a.type for a in arguments))
@@ -117,7 +117,7 @@ class Builder:
     def declare(self, result: str, function: str, *parameters: str) -> None:
         self.module.declarations[f"declare {result} @{function}({', '.join(parameters)})"] = None
 
-    def splat(self, value: Value, lanes: int) -> Value:
+    def splat(self, value: LlvmValue, lanes: int) -> LlvmValue:
         if value.lanes or not lanes:
             return value
         vector = type_name(value.dtype, lanes)
@@ -125,11 +125,11 @@ class Builder:
         text = f"shufflevector {one}, {vector} poison, <{lanes} x i32> zeroinitializer"
         return self.pure(text, value.dtype, lanes, one)
 
-    def widen(self, value: Value, fill: str = "zeroinitializer") -> Value:
+    def widen(self, value: LlvmValue, fill: str = "zeroinitializer") -> LlvmValue:
         """With a power of two of lanes. At others, LLVM can abort on masked accesses and conversions."""
         return self.resize(value, 1 << (value.lanes - 1).bit_length(), fill)
 
-    def resize(self, value: Value, lanes: int, fill: str = "poison") -> Value:
+    def resize(self, value: LlvmValue, lanes: int, fill: str = "poison") -> LlvmValue:
         """A vector's first lanes, followed by `fill` if it has too few."""
         if value.lanes in (0, lanes):
             return value
@@ -141,12 +141,12 @@ class Builder:
         return f"%v{next(self.module.numbers)}"
 
     @contextmanager
-    def loop(self, begin: Value, end: Value) -> Iterator[Value]:
+    def loop(self, begin: LlvmValue, end: LlvmValue) -> Iterator[LlvmValue]:
         at = self.fresh()
         label = at[1:]
         entered = self.pure(f"icmp slt {begin}, {end.name}", "bool", 0, begin, end)
         with self._scope() as body:
-            yield Value(at, "int64", 0, self.depth)
+            yield LlvmValue(at, "int64", 0, self.depth)
         self.do(
             f"br label %{label}.start",
             f"{label}.start:",
@@ -162,7 +162,7 @@ class Builder:
             f"{label}.end:",
         )
 
-    def repeat(self, condition: Callable[[], Value], body: Callable[[], None]) -> None:
+    def repeat(self, condition: Callable[[], LlvmValue], body: Callable[[], None]) -> None:
         label = self.fresh()[1:]
         with self._scope() as lines:
             self.do(f"br {condition()}, label %{label}.body, label %{label}.end", f"{label}.body:")
@@ -171,7 +171,7 @@ class Builder:
         self.do(f"br label %{label}.test", f"{label}.end:")
 
     def branch(
-        self, condition: Value, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None
+        self, condition: LlvmValue, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None
     ) -> None:
         if condition.name in ("true", "false"):
             return then() if condition.name == "true" else otherwise()
@@ -196,9 +196,9 @@ class Builder:
         yield self._scopes[-1].lines
         self._scopes.pop()
 
-    def _numbered(self, text: str, dtype: str, lanes: int, depth: int, version: int) -> Value:
+    def _numbered(self, text: str, dtype: str, lanes: int, depth: int, version: int) -> LlvmValue:
         scope = self._scopes[depth]
         if (found := scope.values.get((text, version))) is None:
-            found = scope.values[text, version] = Value(self.fresh(), dtype, lanes, depth)
+            found = scope.values[text, version] = LlvmValue(self.fresh(), dtype, lanes, depth)
             scope.lines.append(f"{found.name} = {text}")
         return found if found.dtype == dtype else found._replace(dtype=dtype)

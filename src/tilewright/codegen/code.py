@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from functools import cached_property
 
-from tilewright.codegen.cache import cached_object
 from tilewright.codegen.entry import emit_entry
 from tilewright.codegen.function import SYMBOL, emit_kernel
-from tilewright.codegen.objects import assembly, compile_object
+from tilewright.codegen.objects import assembly, cached_object, compile_object
 from tilewright.errors import TargetError
 from tilewright.ir.index import Var, index, resolve
-from tilewright.ir.loops import Call, Function, access, byte_buffer
+from tilewright.ir.loops import Call, LoopFunction, access, byte_buffer
 from tilewright.lower import lower
 from tilewright.runtime import Program, TensorSpec, allocate
 from tilewright.schedule import Plan
@@ -50,7 +49,9 @@ class CpuCode:
         specs = [TensorSpec(b.name, (resolve(b.elements, sizes),), b.dtype) for b in function.buffers]
         arena, tensors = byte_buffer("arena"), [byte_buffer(spec.name) for spec in specs]
         arguments = [*(access(b, [0]) for b in (*tensors, arena)), *(index(sizes[v]) for v in function.sizes)]
-        entry = Function((byte_buffer("constants"), arena, *tensors), (), (Call(symbol, tuple(arguments)),))
+        entry = LoopFunction(
+            (byte_buffer("constants"), arena, *tensors), (), (Call(symbol, tuple(arguments)),)
+        )
         return Program(
             triple=cpu.triple,
             features=cpu.required_features,

@@ -1,7 +1,7 @@
 """Dot-product instructions as calls of LLVM's intrinsics."""
 
 from tilewright.codegen.arithmetic import binary, reinterpret
-from tilewright.codegen.builder import Builder, Value, literal, type_name, type_suffix
+from tilewright.codegen.builder import Builder, LlvmValue, literal, type_name, type_suffix
 from tilewright.ir.expr import Op, itemsize, op
 from tilewright.ir.index import Var
 from tilewright.ir.loops import Access, access
@@ -20,7 +20,7 @@ def whole_word(expr: Expr, lane: Var) -> Expr:
     return expr
 
 
-def dot(b: Builder, name: str, x: Value, y: Value, sums: Value) -> Value:
+def dot(b: Builder, name: str, x: LlvmValue, y: LlvmValue, sums: LlvmValue) -> LlvmValue:
     """Each 32-bit lane of `x` and `y` holds the operands of that lane's sum."""
     wanted = INSTRUCTIONS[name]
     b.module.instructions.add(name)
@@ -39,7 +39,7 @@ def dot(b: Builder, name: str, x: Value, y: Value, sums: Value) -> Value:
     return binary(b, "add", sums, b.call(intrinsic, "int32", sums.lanes, *operands))
 
 
-def _from_a_lane(b: Builder, word: Value, lanes: int) -> Value:
+def _from_a_lane(b: Builder, word: LlvmValue, lanes: int) -> LlvmValue:
     """The word in every lane. Unfenced, LLVM would broadcast it as it loads, which takes a vector pipe."""
     real, vector = reinterpret(b, "bitcast", word, "float32"), type_name("float32", lanes)
     first = b.pure(f"insertelement {vector} poison, {real}, i64 0", "float32", lanes, real)

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import TypeVar
 
-from tilewright.codegen.builder import Module, Value
-from tilewright.codegen.function import CONTEXT, CONTEXT_ARGUMENT, TENSORS, Emitter, Region, flattened
-from tilewright.ir.loops import Block, Buffer, Function, Let
+from tilewright.codegen.builder import LlvmModule, LlvmValue
+from tilewright.codegen.function import CONTEXT, CONTEXT_ARGUMENT, TENSORS, Emitter, StackArea, flattened
+from tilewright.ir.loops import Block, Buffer, Let, LoopFunction
 from tilewright.ir.node import Expr
 from tilewright.runtime import ENTRY
 
@@ -14,15 +14,74 @@ _LONGEST = 96  # statements in a block
 _WORTH_A_CALL = 8
 K = TypeVar("K")
 
+RESERVE, COPY = "tw_reserve", "tw_copy"
 
-def emit_entry(function: Function, views: Mapping[Buffer, Expr] = {}) -> str:
+# A block that must grow gets half as much again, so that a growing cache or stack seldom moves.
+# If that memory is not to be had, the block stays as it was.
+BLOCK_FUNCTIONS = f"""
+declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
+
+define void @{COPY}(ptr %context, ptr %to, ptr %from, i64 %bytes) nounwind {{
+  call void @llvm.memcpy.p0.p0.i64(ptr %to, ptr %from, i64 %bytes, i1 false)
+  ret void
+}}
+
+define void @{RESERVE}(ptr %context, ptr %block, i64 %bytes, i64 %kept) nounwind {{
+  %allocate.field = getelementptr ptr, ptr %context, i64 5
+  %allocate = load ptr, ptr %allocate.field
+  %half = lshr i64 %bytes, 1
+  %room = add i64 %bytes, %half
+  %asked = add i64 %room, 64
+  %raw = call ptr %allocate(i64 %asked)
+  %failed = icmp eq ptr %raw, null
+  br i1 %failed, label %done, label %move
+move:
+  %number = ptrtoint ptr %raw to i64
+  %past = add i64 %number, 63
+  %aligned = and i64 %past, -64
+  %start = inttoptr i64 %aligned to ptr
+  %old = load ptr, ptr %block
+  call void @llvm.memcpy.p0.p0.i64(ptr %start, ptr %old, i64 %kept, i1 false)
+  %release.field = getelementptr ptr, ptr %context, i64 6
+  %release = load ptr, ptr %release.field
+  %room.field = getelementptr i64, ptr %block, i64 1
+  %raw.field = getelementptr i64, ptr %block, i64 2
+  %old.raw = load ptr, ptr %raw.field
+  call void %release(ptr %old.raw)
+  store ptr %start, ptr %block
+  store i64 %room, ptr %room.field
+  store ptr %raw, ptr %raw.field
+  br label %done
+done:
+  ret void
+}}
+"""
+
+OBSERVE = "tw_observe"
+
+OBSERVE_FUNCTION = f"""
+define void @{OBSERVE}(ptr %context, i64 %kernel, i64 %operations, i64 %weights, i64 %others) nounwind {{
+  %field = getelementptr ptr, ptr %context, i64 9
+  %observe = load ptr, ptr %field
+  %absent = icmp eq ptr %observe, null
+  br i1 %absent, label %done, label %tell
+tell:
+  call void %observe(i64 %kernel, i64 %operations, i64 %weights, i64 %others)
+  br label %done
+done:
+  ret void
+}}
+"""
+
+
+def emit_entry(function: LoopFunction, views: Mapping[Buffer, Expr] = {}) -> str:
     """A program's steps. Its buffers are the constants, the arena, and then the inputs and outputs.
 
     It may also use CONTEXT, TENSORS and `views`, each of which starts at an element or a pointer.
     """
-    emitter, table = _EntryEmitter(Module()), Value("%tensors", "ptr")
+    emitter, table = _EntryEmitter(LlvmModule()), LlvmValue("%tensors", "ptr")
     tensors = [emitter.field(table, i, "ptr") for i in range(len(function.buffers) - 2)]
-    pointers = [Value("%constants", "ptr"), Value("%arena", "ptr"), *tensors]
+    pointers = [LlvmValue("%constants", "ptr"), LlvmValue("%arena", "ptr"), *tensors]
     emitter.values.pointers.update(zip(function.buffers, pointers))
     emitter.values.pointers.update({CONTEXT: CONTEXT_ARGUMENT, TENSORS: table})
     for view, start in views.items():
@@ -33,8 +92,8 @@ def emit_entry(function: Function, views: Mapping[Buffer, Expr] = {}) -> str:
 
 
 class _EntryEmitter(Emitter):
-    def __init__(self, module: Module) -> None:
-        super().__init__(module, Region(None), Region(None))
+    def __init__(self, module: LlvmModule) -> None:
+        super().__init__(module, StackArea(None), StackArea(None))
 
     def block(self, block: Block) -> None:
         if len(block) <= _LONGEST:
@@ -60,18 +119,26 @@ class _EntryEmitter(Emitter):
         part.b.finish(f"internal i32 @{name}({', '.join(map(str, passed))})", "ret i32 0")
         b.do(f"{status} = call i32 @{name}({', '.join(map(str, passed.values()))})")
         b.do(f"{status}.failed = icmp ne i32 {status}, 0")
-        b.branch(Value(f"{status}.failed", "bool"), lambda: b.do(f"ret i32 {status}", f"{b.fresh()[1:]}:"))
+        b.branch(
+            LlvmValue(f"{status}.failed", "bool"), lambda: b.do(f"ret i32 {status}", f"{b.fresh()[1:]}:")
+        )
         self.values.forget_loads()
 
 
-class _Parameters(dict[K, Value]):
+class _Parameters(dict[K, LlvmValue]):
     """What a part reads of its caller's becomes a parameter. `passed` gives each one's argument."""
 
-    def __init__(self, outer: Mapping[K, Value], passed: dict[Value, Value]) -> None:
+    def __init__(self, outer: Mapping[K, LlvmValue], passed: dict[LlvmValue, LlvmValue]) -> None:
         self._outer, self._passed = outer, passed
 
-    def __missing__(self, key: K) -> Value:
+    def __missing__(self, key: K) -> LlvmValue:
         argument = self._outer[key]
-        self[key] = parameter = Value(f"%given{len(self._passed)}", argument.dtype)
+        self[key] = parameter = LlvmValue(f"%given{len(self._passed)}", argument.dtype)
         self._passed[parameter] = argument
         return parameter
+
+
+# The functions that an entry calls for memory whose size only a run knows. See `runtime/program.py`.
+
+
+# The function through which an entry tells a profiler about each kernel. See `runtime/program.py`.

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from tilewright.codegen.arithmetic import binary
-from tilewright.codegen.builder import Builder, Module, Value, literal
+from tilewright.codegen.builder import Builder, LlvmModule, LlvmValue, literal
 from tilewright.codegen.dots import whole_word
 from tilewright.codegen.elementary import EXPANSIONS, expander
-from tilewright.codegen.halves import widener
-from tilewright.codegen.values import Values, stored_type
+from tilewright.codegen.fp16 import widener
+from tilewright.codegen.values import LlvmValues, stored_type
 from tilewright.errors import ScheduleError
+from tilewright.ir.expr import whole_vector
 from tilewright.ir.index import Index, Size, ceil_div, index, known, maximum, size
-from tilewright.ir.lanes import whole_vector
 from tilewright.ir.loops import (
     Access,
     Allocate,
@@ -23,9 +23,9 @@ from tilewright.ir.loops import (
     Call,
     Fail,
     For,
-    Function,
     If,
     Let,
+    LoopFunction,
     MatrixProduct,
     Prefetch,
     Store,
@@ -38,7 +38,7 @@ from tilewright.ir.node import Expr, rewriter
 SYMBOL = "tw_kernel"  # stands for a kernel's name until its text is known
 _STACK_BYTES = 8192  # the largest buffer that goes on the stack, where LLVM can keep it in registers
 _FRAME_BYTES = 131072  # of all such buffers in one function
-CONTEXT_ARGUMENT = Value("%context", "ptr")
+CONTEXT_ARGUMENT = LlvmValue("%context", "ptr")
 CONTEXT, TENSORS = (Buffer(name, (0,), "int64", (1,), 0) for name in ("context", "tensors"))
 
 
@@ -52,10 +52,10 @@ class Code:
     instructions: frozenset[str]  # that it was tensorized with
 
 
-def emit_kernel(function: Function, converts_halves: bool) -> Code:
-    emitter = Emitter(Module(), Region(Value("%workspace", "ptr")), Region(None))
-    pointers = [Value(f"%buffer{i}", "ptr") for i in range(len(function.buffers))]
-    sizes = [Value(f"%size{i}", "int64") for i in range(len(function.sizes))]
+def emit_kernel(function: LoopFunction, converts_halves: bool) -> Code:
+    emitter = Emitter(LlvmModule(), StackArea(LlvmValue("%workspace", "ptr")), StackArea(None))
+    pointers = [LlvmValue(f"%buffer{i}", "ptr") for i in range(len(function.buffers))]
+    sizes = [LlvmValue(f"%size{i}", "int64") for i in range(len(function.sizes))]
     emitter.values.pointers.update(zip(function.buffers, pointers))
     emitter.values.variables.update(zip(function.sizes, sizes))
     emitter.block(flattened(function.body, converts_halves))
@@ -87,22 +87,22 @@ def flattened(block: Block, converts_halves: bool = False) -> Block:
     return map_expressions(map_expressions(block, rewriter(widener(converts_halves))), rewriter(rule))
 
 
-class Region:
+class StackArea:
     """Memory that is handed out like a stack."""
 
-    def __init__(self, base: Value | None) -> None:
+    def __init__(self, base: LlvmValue | None) -> None:
         self.base, self.used, self.peak = base, index(0), index(0)
 
 
 class Emitter:
     """Emits one function. Its buffers come from `memory`, and those of its parallel loops from `scratch`."""
 
-    def __init__(self, module: Module, memory: Region, scratch: Region) -> None:
+    def __init__(self, module: LlvmModule, memory: StackArea, scratch: StackArea) -> None:
         self.b = Builder(module)
-        self.values = Values(self.b)
+        self.values = LlvmValues(self.b)
         self.memory, self.scratch = memory, scratch
         self.unrolled: dict[Expr, Expr] = {}
-        self._stack: dict[Buffer, Value] = {}
+        self._stack: dict[Buffer, LlvmValue] = {}
         self._stack_left = _FRAME_BYTES
         self._uniform: dict[int, Block] = {}
         self._rebuilt: dict[object, Expr] = {}
@@ -148,10 +148,10 @@ class Emitter:
             if isinstance(statement, Let):
                 self.values.variables.pop(statement.var, None)
 
-    def field(self, record: Value, slot: int, dtype: str) -> Value:
+    def field(self, record: LlvmValue, slot: int, dtype: str) -> LlvmValue:
         """One of a record's 8-byte fields."""
         pointer = self.b.pure(f"getelementptr i64, {record}, i64 {slot}", "ptr", 0, record)
-        return self.b.pure(f"load {Value('', dtype).type}, {pointer}", dtype, 0, pointer)
+        return self.b.pure(f"load {LlvmValue('', dtype).type}, {pointer}", dtype, 0, pointer)
 
     def _current(self, exprs: Sequence[Expr]) -> list[Expr]:
         return [self._at_these_steps(expr) for expr in exprs]
@@ -165,10 +165,10 @@ class Emitter:
             self._rebuilt[key] = expr.rebuild(tuple(map(self._at_these_steps, expr.args)))
         return self._rebuilt[key]
 
-    def scalar(self, expr: Expr) -> Value:
+    def scalar(self, expr: Expr) -> LlvmValue:
         return self.values.of(self._current([expr]))[0]
 
-    def argument(self, expr: Expr) -> Value:
+    def argument(self, expr: Expr) -> LlvmValue:
         """An element's address, or any other expression's value."""
         if isinstance(expr, Pointer):
             address = self.scalar(expr.args[0])
@@ -190,7 +190,7 @@ class Emitter:
                 self.unrolled.pop(var, None)
             case "vector":
                 lanes = known(var.size)
-                variables[var] = Value(f"<{', '.join(f'i64 {n}' for n in range(lanes))}>", "int64", lanes)
+                variables[var] = LlvmValue(f"<{', '.join(f'i64 {n}' for n in range(lanes))}>", "int64", lanes)
                 if id(loop) not in self._uniform:
                     self._uniform[id(loop)] = map_expressions(
                         loop.body, rewriter(lambda e: whole_word(whole_vector(e, var), var))
@@ -215,14 +215,18 @@ class Emitter:
         closure = b.alloca("int64", len(captured))
         for slot, value in enumerate(captured):
             b.do(f"store {value}, {b.pure(f'getelementptr i64, {closure}, i64 {slot}', 'ptr', 0)}")
-        context, *seen = (task.field(Value("%closure", "ptr"), i, v.dtype) for i, v in enumerate(captured))
+        context, *seen = (
+            task.field(LlvmValue("%closure", "ptr"), i, v.dtype) for i, v in enumerate(captured)
+        )
         task.values.pointers.update(zip(self.values.pointers, seen))
         task.values.variables.update(zip(self.values.variables, seen[len(self.values.pointers) :]))
-        share = binary(task.b, "mul", Value("%thread", "int64"), task.field(context, 3, "int64"))
+        share = binary(task.b, "mul", LlvmValue("%thread", "int64"), task.field(context, 3, "int64"))
         self.scratch.base = task.b.pure(
             f"getelementptr i8, {task.field(context, 2, 'ptr')}, {share}", "ptr", 0
         )
-        with task.b.loop(Value("%begin", "int64"), Value("%end", "int64")) as task.values.variables[loop.var]:
+        with task.b.loop(LlvmValue("%begin", "int64"), LlvmValue("%end", "int64")) as task.values.variables[
+            loop.var
+        ]:
             task.block(loop.body)
         task.b.finish(f"internal void @{name}(ptr %closure, i64 %begin, i64 %end, i64 %thread)", "ret void")
         run, pool = self.field(CONTEXT_ARGUMENT, 0, "ptr"), self.field(CONTEXT_ARGUMENT, 1, "ptr")

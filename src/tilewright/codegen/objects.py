@@ -1,14 +1,25 @@
-"""LLVM IR to object files."""
+"""LLVM IR to object files, and the cache that keeps them on disk."""
 
+import contextlib
 import functools
-from collections.abc import Iterator
+import hashlib
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
+from tilewright.codegen.function import SYMBOL
+from tilewright.errors import Error
+from tilewright.runtime import write_atomically
 from tilewright.runtime.host import architecture
 from tilewright.target import Cpu
+
+_RECIPE = 2  # changes whenever `objects.py` would make different code from the same text
+_DIGEST_BYTES = 32
 
 
 def compile_object(text: str, cpu: Cpu) -> bytes:
@@ -57,3 +68,40 @@ def _machine(triple: str, name: str, features: tuple[str, ...]) -> Any:
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu=name, features=",".join(features), opt=2, reloc="pic", codemodel="small"
     )
+
+
+# Compiled kernels on disk. The cache only saves time: if it is damaged or read-only, we compile.
+
+
+def cached_object(text: str, cpu: Cpu) -> tuple[str, bytes]:
+    """A kernel's symbol, which is named after its text, and its object file."""
+    symbol = entry_name(_RECIPE, llvmlite.__version__, cpu.triple, cpu.name, cpu.features, text)
+    return symbol, cached(symbol, lambda: compile_object(text.replace(f"@{SYMBOL}", f"@{symbol}"), cpu))
+
+
+def entry_name(*identity: object) -> str:
+    """A name for everything that decides what a compiler makes."""
+    return "tw_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+
+
+def cached(name: str, make: Callable[[], bytes]) -> bytes:
+    with contextlib.suppress(OSError, RuntimeError):
+        stored = (_folder() / name).read_bytes()
+        if stored[:_DIGEST_BYTES] == _seal(name, stored[_DIGEST_BYTES:]):
+            return stored[_DIGEST_BYTES:]
+    image = make()
+    with contextlib.suppress(OSError, RuntimeError, Error):
+        _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_atomically(_folder() / name, [_seal(name, image), image], durable=False)
+    return image
+
+
+def _folder() -> Path:
+    """Raises RuntimeError for a user with no home."""
+    if chosen := os.environ.get("TILEWRIGHT_CACHE"):
+        return Path(chosen) / "kernels"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tilewright" / "kernels"
+
+
+def _seal(name: str, image: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + image).digest()

@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from tilewright.codegen.arithmetic import binary, convert, operate, reinterpret
-from tilewright.codegen.builder import Builder, Value, literal, type_name, type_suffix
+from tilewright.codegen.builder import Builder, LlvmValue, literal, type_name, type_suffix
 from tilewright.codegen.dots import dot
 from tilewright.ir.expr import TRUE, Array, Const, Op, itemsize
 from tilewright.ir.index import Atom, Clamped, Compound, Index, Var, index, total
@@ -39,20 +39,20 @@ def _soonest_first(roots: Sequence[Expr]) -> list[Op]:
     return sorted((expr for expr in ready if isinstance(expr, Op)), key=ready.__getitem__)
 
 
-class Values:
+class LlvmValues:
     """Accesses have one index here, the offset in elements."""
 
     def __init__(self, builder: Builder) -> None:
         self.b = builder
-        self.variables: dict[Expr, Value] = {}
-        self.pointers: dict[Array, Value] = {}
+        self.variables: dict[Expr, LlvmValue] = {}
+        self.pointers: dict[Array, LlvmValue] = {}
         self.lane: Var | None = None
         self._clock = self._forgotten = 0
         self._written: dict[Array, int] = {}
-        self._memo: dict[Expr, Value] = {}
-        self._indices: dict[Hashable, Value] = {}
+        self._memo: dict[Expr, LlvmValue] = {}
+        self._indices: dict[Hashable, LlvmValue] = {}
 
-    def of(self, exprs: Sequence[Expr]) -> list[Value]:
+    def of(self, exprs: Sequence[Expr]) -> list[LlvmValue]:
         """The values of one statement's expressions."""
         self._memo = {}
         if len(exprs) > 1:
@@ -65,7 +65,7 @@ class Values:
         self._clock = self._forgotten = self._clock + 1
         self._written = {}
 
-    def store(self, target: Access, value: Value) -> None:
+    def store(self, target: Access, value: LlvmValue) -> None:
         b, lanes = self.b, self._lanes(target)
         value = b.splat(convert(b, value, "uint8") if value.dtype == "bool" else value, lanes or value.lanes)
         pointer, align = self.address(target, value.lanes), itemsize(target.dtype)
@@ -79,7 +79,7 @@ class Values:
         b.declare("void", name, value.type, pointer.type, "i32", mask.type)
         b.do(f"call void @{name}({value}, {pointer}, i32 {align}, {mask})")
 
-    def address(self, element: Access, lanes: int = 0) -> Value:
+    def address(self, element: Access, lanes: int = 0) -> LlvmValue:
         """One pointer if `lanes` elements lie side by side from there, and otherwise a pointer for each."""
         offset, kind = element.indices[0], type_name(stored_type(element.dtype))
         varying = self._varying(offset)
@@ -95,20 +95,20 @@ class Values:
     def _lanes(self, expr: Expr) -> int:
         return self.variables[self.lane].lanes if self.lane is not None and self.lane in expr.free else 0
 
-    def _value(self, expr: Expr) -> Value:
+    def _value(self, expr: Expr) -> LlvmValue:
         found = self._memo.get(expr)
         if found is None:
             compute = self._index if isinstance(expr, Compound) and not expr.reads else self._compute
             found = self._memo[expr] = compute(expr)
         return found
 
-    def _index(self, expr: Expr) -> Value:
+    def _index(self, expr: Expr) -> LlvmValue:
         """It lives as long as its variables. Each statement of a tile repeats those of open sizes."""
         if (key := (expr, *map(self.variables.get, expr.free))) not in self._indices:
             self._indices[key] = self._compute(expr)
         return self._indices[key]
 
-    def _compute(self, expr: Expr) -> Value:
+    def _compute(self, expr: Expr) -> LlvmValue:
         b = self.b
         match expr:
             case Const():
@@ -144,7 +144,7 @@ class Values:
         assert isinstance(expr, Index)
         return reduce(lambda x, y: binary(b, "add", x, y), self._parts(expr.terms, expr.offset) or [_ZERO])
 
-    def _parts(self, terms: Mapping[Atom, int], constant: int) -> list[Value]:
+    def _parts(self, terms: Mapping[Atom, int], constant: int) -> list[LlvmValue]:
         """The addends, outermost first so that partial sums hoist, and the constant last."""
         parts = [
             self._value(atom) if c == 1 else binary(self.b, "mul", self._value(atom), literal(c, "int64"))
@@ -153,7 +153,7 @@ class Values:
         parts.sort(key=lambda part: (part.lanes, part.depth))
         return [*parts, literal(constant, "int64")] if constant else parts
 
-    def _load(self, element: Access, fill: bytes = b"\0") -> Value:
+    def _load(self, element: Access, fill: bytes = b"\0") -> LlvmValue:
         """A single load whose predicate is false gives copies of `fill`."""
         b, dtype, align = self.b, stored_type(element.dtype), itemsize(element.dtype)
         lanes = self._lanes(element.indices[0])
@@ -166,7 +166,7 @@ class Values:
         loaded = lanes
         if pointer.lanes or mask.lanes:
             pointer, mask = b.widen(pointer), b.widen(b.splat(mask, lanes))
-            zeros = Value("zeroinitializer", dtype, loaded := mask.lanes)
+            zeros = LlvmValue("zeroinitializer", dtype, loaded := mask.lanes)
             name = self._masked("gather" if pointer.lanes else "load", zeros, pointer)
             b.declare(zeros.type, name, pointer.type, "i32", mask.type, zeros.type)
             text = f"call {zeros.type} @{name}({pointer}, i32 {align}, {mask}, {zeros})"
@@ -175,14 +175,14 @@ class Values:
                 name, spelt = f"@harmless.{fill.hex()}", "".join(f"\\{byte:02X}" for byte in fill)
                 data = f'[{_HARMLESS_BYTES} x i8] c"{spelt * (_HARMLESS_BYTES // len(fill))}"'
                 b.module.declarations[f"{name} = private constant {data}, align 64"] = None
-                pointer = operate(b, "select", mask, pointer, Value(name, "ptr"))
+                pointer = operate(b, "select", mask, pointer, LlvmValue(name, "ptr"))
             text = f"load {type_name(dtype, lanes)}, {pointer}, align {align}"
         value = b.resize(
             b.read(text, dtype, loaded, self._written.get(element.array, self._forgotten)), lanes
         )
         return convert(b, value, "bool") if element.dtype == "bool" else value
 
-    def _word(self, parts: Sequence[Expr]) -> Value:
+    def _word(self, parts: Sequence[Expr]) -> LlvmValue:
         """Narrow integers side by side in 32 bits. A single part is where they all lie in memory."""
         b, (first, *others) = self.b, parts
         if isinstance(first, Access) and not others:
@@ -205,16 +205,16 @@ class Values:
         varying = self._varying(element.indices[0])
         return list(varying) == [self.lane] and varying != {self.lane: 1}
 
-    def _load_lanes(self, element: Access, lanes: int) -> Value:
+    def _load_lanes(self, element: Access, lanes: int) -> LlvmValue:
         """At a fixed stride, scalar loads need no vector of addresses, and gathers are slow on many CPUs."""
         assert self.lane is not None
-        result = Value("poison", element.dtype, lanes)
+        result = LlvmValue("poison", element.dtype, lanes)
         for lane in range(lanes):
             one = self._value(substitute(element, {self.lane: index(lane)}))
             result = self.b.pure(f"insertelement {result}, {one}, i64 {lane}", one.dtype, lanes, result, one)
         return result
 
     @staticmethod
-    def _masked(action: str, value: Value, pointer: Value) -> str:
+    def _masked(action: str, value: LlvmValue, pointer: LlvmValue) -> str:
         suffixes = (type_suffix(v.dtype, v.lanes) for v in (value, pointer))
         return f"llvm.masked.{action}.{'.'.join(suffixes)}"

@@ -11,7 +11,7 @@ from onnx.backend.base import BackendRep, namedtupledict
 
 from tilewright.driver import compile
 from tilewright.errors import InputError, TargetError
-from tilewright.frontend import describe_model
+from tilewright.frontend.onnx import describe_model
 from tilewright.runtime import Model
 from tilewright.target import parse_target
 

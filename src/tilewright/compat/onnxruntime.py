@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike
 
 from tilewright.driver import compile
 from tilewright.errors import TargetError
-from tilewright.frontend import describe_model, open_model
-from tilewright.frontend.description import Port
-from tilewright.frontend.reading import Source
-from tilewright.frontend.tensors import TYPE_CODES
+from tilewright.frontend.onnx import describe_model, open_model
+from tilewright.frontend.onnx.description import Port
+from tilewright.frontend.onnx.reading import Source
+from tilewright.frontend.onnx.tensors import TYPE_CODES
 from tilewright.runtime import TensorSpec
 from tilewright.runtime.feeds import unknown_name
 from tilewright.target import parse_target

@@ -9,21 +9,20 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tilewright.assemble import link
 from tilewright.codegen import GpuCode
 from tilewright.codegen.gpu import toolchain
-from tilewright.codegen.gpu.dialects import DIALECTS
+from tilewright.codegen.gpu.dialects import DIALECTS, is_reserved
 from tilewright.codegen.gpu.printer import kernel_name, print_launch
-from tilewright.codegen.gpu.reserved import is_reserved
-from tilewright.deploy.fixed_sizes import fixed_sizes, program_at
+from tilewright.deploy.kernel import fixed_sizes, program_at
 from tilewright.driver import Options, lower_source
 from tilewright.errors import InputError, TargetError, UnsupportedError
-from tilewright.frontend.origins import refusal
-from tilewright.frontend.reading import Source
+from tilewright.frontend.onnx.reading import Source
+from tilewright.graph.origins import refusal
 from tilewright.ir.expr import itemsize
 from tilewright.ir.index import symbols
 from tilewright.ir.stage import Tensor
 from tilewright.kernels import build
+from tilewright.link import link
 from tilewright.lower.gpu import LaunchLoops
 from tilewright.runtime import TensorSpec
 from tilewright.runtime.gpu import GpuProgram

@@ -4,29 +4,28 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from tilewright.deploy.cpu import cpu_engine
+from tilewright.deploy.cpu_engine import cpu_engine
+from tilewright.deploy.engine import checked_name
 from tilewright.deploy.folder import Files, checked_folder, write_folder
 from tilewright.deploy.frozen import frozen_files
-from tilewright.deploy.gpu import gpu_engine
+from tilewright.deploy.gpu_engine import gpu_engine
 from tilewright.deploy.kernel import kernel_program
 from tilewright.deploy.library import library_files
-from tilewright.deploy.naming import checked_name
-from tilewright.deploy.platforms import Platform, named_platform, platform_of
-from tilewright.deploy.portable import is_portable, portable_files
-from tilewright.deploy.targets import common_platform, devices_for
+from tilewright.deploy.platforms import Platform, common_platform, devices_for, named_platform, platform_of
+from tilewright.deploy.portable_source import is_portable, portable_files
 from tilewright.deploy.toolchain import find_toolchain
 from tilewright.driver import Options, Path, Shapes, Values, compile_program
 from tilewright.errors import InputError, OpenInputsError, TargetError
-from tilewright.frontend.reading import Source, open_model
+from tilewright.frontend.onnx.reading import Source, open_model
 from tilewright.ir.stage import Tensor
+from tilewright.jit import SpecialisingModel
 from tilewright.kernels import Function, build
 from tilewright.runtime import Model, Program, read_program
-from tilewright.runtime.cores import checked_threads
 from tilewright.runtime.gpu import GpuProgram
+from tilewright.runtime.host import checked_threads
 from tilewright.runtime.sources import sources_at
 from tilewright.runtime.twfile import is_tw_file
 from tilewright.schedule import Schedule
-from tilewright.specialising import SpecialisingModel
 from tilewright.target import Cpu, Device, Target
 
 Exportable: TypeAlias = Source | Model | Function | Schedule | list[Tensor] | tuple[Tensor, ...]

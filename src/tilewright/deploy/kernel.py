@@ -1,24 +1,58 @@
 """A single kernel as a program with its tensors' names and shapes. On a CPU its sizes may stay open."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
-from tilewright.assemble.constants import plain_bytes
-from tilewright.assemble.cpu_host import CpuHost
-from tilewright.codegen import CpuCode, compile_object, emit_entry, standalone
-from tilewright.codegen.blocks import BLOCK_FUNCTIONS
-from tilewright.deploy.fixed_sizes import fixed_sizes, program_at
+from tilewright.codegen import CpuCode, KernelCode, compile_kernel, compile_object, emit_entry
+from tilewright.codegen.entry import BLOCK_FUNCTIONS
 from tilewright.driver import Shapes
-from tilewright.errors import OpenInputsError
+from tilewright.errors import InputError, OpenInputsError
 from tilewright.graph.graph import Value
 from tilewright.ir.expr import op
 from tilewright.ir.index import Index, Size, Var, index, name_of, symbols
-from tilewright.ir.loops import Block, Call, Fail, Function, Let, Statement, Store, byte_buffer, when
+from tilewright.ir.loops import Block, Call, Fail, Let, LoopFunction, Statement, Store, byte_buffer, when
 from tilewright.ir.node import Expr
 from tilewright.ir.stage import Kernel, Tensor
+from tilewright.kernels.function import check_not_negative, find_sizes, shape_of
+from tilewright.link.constants import plain_bytes
+from tilewright.link.cpu import CpuHost
 from tilewright.runtime import Program, TensorSpec, allocate
+from tilewright.runtime.feeds import unknown_name
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.schedule import Plan
 from tilewright.target import Cpu, Device
+
+# A kernel at one value of each symbolic size, for an export that cannot leave them open.
+
+
+def fixed_sizes(kernel: Kernel, shapes: Shapes | None, reason: str) -> dict[Var, int]:
+    """`shapes` may name outputs too, since a size can appear in those alone."""
+    named, given = {tensor.name: tensor for tensor in (*kernel.outputs, *kernel.inputs)}, {}
+    for name, shape in (shapes or {}).items():
+        if name not in named:
+            raise unknown_name("tensor", name, named, owner="kernel")
+        whole = [n for n in shape if isinstance(n, int)] if isinstance(shape, list | tuple) else None
+        if whole is None or len(whole) != len(shape):
+            raise InputError(
+                f"input_shapes maps tensors ({', '.join(named)}) to whole numbers, not {name!r} to {shape!r}."
+            )
+        given[named[name]] = whole
+    settled = {var for tensor in given for var in symbols(*tensor.shape)}
+    for var in (var for var in kernel.sizes if var not in settled):
+        holders = [t.name for t in (*kernel.inputs, *kernel.outputs) if var in symbols(*t.shape)]
+        raise OpenInputsError(f"{reason}, but {var.name!r} is open.", shapes=tuple(holders[:1]))
+    sizes = find_sizes(kernel, given)
+    check_not_negative(kernel, sizes)
+    return sizes
+
+
+def program_at(sizes: Mapping[Var, int], plan: Plan, code: KernelCode) -> Program | GpuProgram:
+    """With the tensors' own names and shapes."""
+    inputs, outputs = (
+        tuple(TensorSpec(plan.names[t], shape_of(t, sizes), t.dtype) for t in tensors)
+        for tensors in (plan.kernel.inputs, plan.kernel.outputs)
+    )
+    return replace(code.program(sizes), inputs=inputs, outputs=outputs)
 
 
 def kernel_program(plan: Plan, device: Device, shapes: Shapes | None) -> Program | GpuProgram:
@@ -26,7 +60,7 @@ def kernel_program(plan: Plan, device: Device, shapes: Shapes | None) -> Program
     if kernel.sizes and isinstance(device, Cpu) and not shapes:
         return _with_open_sizes(plan, device)
     sizes = fixed_sizes(kernel, shapes, "a GPU's kernel, or one given input_shapes, must have fixed sizes")
-    return program_at(sizes, plan, standalone(plan, device, cache=True))
+    return program_at(sizes, plan, compile_kernel(plan, device, cache=True))
 
 
 def _with_open_sizes(plan: Plan, cpu: Cpu) -> Program:
@@ -59,7 +93,7 @@ def _with_open_sizes(plan: Plan, cpu: Cpu) -> Program:
     body.append(Call(code.object[0], (*map(host.start, (*inputs, *outputs, code)), *code.function.sizes)))
     body += (x for k, y in enumerate(outputs, len(inputs)) for x in host.hand_over(k, y))
 
-    entry = Function((byte_buffer("constants"), host.arena, *host.given.values()), (), tuple(body))
+    entry = LoopFunction((byte_buffer("constants"), host.arena, *host.given.values()), (), tuple(body))
     texts = emit_entry(entry, host.views), BLOCK_FUNCTIONS
     specs = [
         TensorSpec(x.name, tuple(n if isinstance(n, int) else labels[n] for n in x.shape), x.dtype)

@@ -3,12 +3,10 @@
 import tempfile
 from pathlib import Path
 
-from tilewright.deploy.engine import Engine
+from tilewright.deploy.engine import Engine, for_model, swift_module
 from tilewright.deploy.folder import Files
-from tilewright.deploy.naming import for_model, swift_module
-from tilewright.deploy.source import library_source
+from tilewright.deploy.source import library_source, weights_file
 from tilewright.deploy.toolchain import Toolchain
-from tilewright.deploy.weights import weights_file
 from tilewright.errors import Error
 
 

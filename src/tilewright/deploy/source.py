@@ -2,14 +2,25 @@
 
 import itertools
 import re
+import struct
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
 
 from tilewright.deploy.engine import DEVICE_TYPES, Engine, c_array, c_string, shipped
-from tilewright.deploy.weights import Weights
 from tilewright.errors import UnsupportedError, printable
 from tilewright.ir.expr import DTYPES, TINY, itemsize
 from tilewright.runtime import TensorSpec
 from tilewright.runtime.program import RUN_NUMBER
+
+MAGIC = b"\x89TWW\r\n\x1a\n"
+VERSION = 1
+
+_UNIT = 64
+_HEADER = struct.Struct("<8sQQ40x")
 
 FUNCTIONS = tuple(re.findall(r"^tw_status tw_(\w+)\(", shipped("package/model.h"), re.MULTILINE))
 
@@ -27,6 +38,43 @@ _CODES = {
     },
     **{"float4": 17, "int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6},
 }
+
+
+# The weights file. Only the library that it was exported with reads it, so that holds its table of contents.
+#
+#     header    magic, version, and an identity, which is a checksum of the table; then zeros
+#     sections  one for each array that differs from those before it, padded with zeros
+#
+# Each part is a multiple of 64 bytes. Numbers are little-endian, and checksums are XXH64.
+
+
+@dataclass(frozen=True)
+class Weights:
+    chunks: list[bytes | memoryview]  # of the file
+    table: str  # for native/weights.c
+
+
+def weights_file(arrays: Sequence[NDArray[np.uint8]]) -> Weights:
+    chunks: list[bytes | memoryview] = []
+    offsets: dict[tuple[int, int], int] = {}
+    sections, end = [], _HEADER.size
+    for array in arrays:
+        digest, padding = xxhash.xxh64(array.data), bytes(-array.size % _UNIT)
+        digest.update(padding)
+        size, checksum = key = array.size + len(padding), digest.intdigest()
+        if key not in offsets:
+            offsets[key], end = end, end + size
+            chunks += [array.data, padding]
+        sections.append(f"{{{offsets[key]}u, {size}u, {checksum}u}}")
+    header = _HEADER.pack(MAGIC, VERSION, xxhash.xxh64_intdigest("".join(sections).encode()))
+    escaped = "".join(f"\\{byte:o}" for byte in header)
+    return Weights(
+        [header, *chunks],
+        f"#define TW_MAGIC_BYTES {len(MAGIC)}\n#define TW_WEIGHTS_BYTES {end}u\n"
+        f'static const char tw_weights_header[] = "{escaped}";\n'
+        "struct tw_section { uint64_t offset; size_t bytes; uint64_t checksum; };\n"
+        + c_array("struct tw_section", "tw_sections", sections),
+    )
 
 
 def library_source(name: str, engine: Engine, weights: Weights) -> str:

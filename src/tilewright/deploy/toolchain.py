@@ -13,8 +13,7 @@ from tilewright.activity import announce
 from tilewright.deploy.engine import Engine
 from tilewright.deploy.platforms import Platform
 from tilewright.deploy.source import FUNCTIONS
-from tilewright.errors import Error, TargetError
-from tilewright.extras import install_command
+from tilewright.errors import Error, TargetError, install_command
 from tilewright.runtime.host import host_triple, platform
 
 _INSTALL = install_command("export")

@@ -7,29 +7,99 @@ passes may reorder and fuse nodes freely, as long as they keep `Graph.results` i
 
 from __future__ import annotations
 
+import math
 import textwrap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.graph.definitions import Definition, placeholder_number, shared_definition
-from tilewright.graph.extents import check_extent, check_rank, is_worth_folding
+from tilewright import limits
+from tilewright.errors import UnsupportedError
 from tilewright.graph.sizes import Requirement, Sizes, Symbol
 from tilewright.graph.symbolic import Elements, element, evaluate_symbolically, expressions_in
-from tilewright.ir.evaluate import evaluate
-from tilewright.ir.expr import Array, load, value_of
+from tilewright.ir.evaluate import evaluate, is_quick
+from tilewright.ir.expr import Array, itemsize, load, value_of
 from tilewright.ir.index import Size, Var, index, known, symbols
 from tilewright.ir.node import Expr
-from tilewright.ir.stage import Tensor, loads_in
+from tilewright.ir.stage import Tensor, loads_in, stages_behind
 from tilewright.ir.term import Term
-from tilewright.ops.agreement import BroadcastError, MayDifferError, conform
-from tilewright.ops.axes import replaced
-from tilewright.ops.filling import listed
+from tilewright.ops.arguments import BroadcastError, MayDifferError, conform, replaced
+from tilewright.ops.movement import listed
+
+Definition: TypeAlias = tuple[Sequence[Tensor], Tensor]  # the placeholders and the result
 
 Operator = Callable[..., Tensor]
+
+
+# An operator applied to placeholders. A model's layers repeat, so each such definition is made once.
+
+
+def shared_definition(
+    op: Callable[..., Tensor], inputs: Sequence[Array], attrs: Mapping[str, Any]
+) -> Definition:
+    """Equal calls may give the very same tensors, so two of these must never meet in one kernel."""
+    return _defined(_Call(op, tuple((x.shape, x.dtype) for x in inputs), _spelt(list(attrs.items())), attrs))
+
+
+def placeholder_number(tensor: Array) -> int | None:
+    """Which input a tensor stands for, when a definition's error names it."""
+    is_input = isinstance(tensor, Tensor) and tensor.stage is None
+    return int(tensor.name.removeprefix("in")) if is_input else None
+
+
+@dataclass(frozen=True)
+class _Call:
+    op: Callable[..., Tensor]
+    inputs: tuple[tuple[tuple[Size, ...], str], ...]
+    spelling: Hashable
+    attrs: Mapping[str, Any] = field(compare=False)
+
+
+@lru_cache(maxsize=512)
+def _defined(call: _Call) -> Definition:
+    tensors = [Tensor(f"in{i}", shape, dtype) for i, (shape, dtype) in enumerate(call.inputs)]
+    return tensors, call.op(*tensors, **call.attrs)
+
+
+def _spelt(attribute: object) -> Hashable:
+    """Numbers go by their text, which tells 0.0 from -0.0 and 1 from 1.0."""
+    if isinstance(attribute, list | tuple):
+        return tuple(map(_spelt, attribute))
+    return attribute if isinstance(attribute, Expr) else repr(attribute)
+
+
+# How large a model's tensors may be, and which are small enough to compute while compiling.
+
+
+def check_rank(rank: int, subject: str) -> None:
+    if rank > limits.RANK:
+        raise UnsupportedError(
+            f"{subject} has {rank:,} axes, past the limit of {limits.RANK}. Merge some with a Reshape."
+        )
+
+
+def check_extent(x: Array, subject: str) -> None:
+    """Open sizes count as 1. So do those of 0, since the others still make up strides."""
+    check_rank(len(x.shape), subject)
+    if math.prod(n for n in x.shape if isinstance(n, int) and n) * itemsize(x.dtype) > limits.TENSOR_BYTES:
+        raise UnsupportedError(
+            f"{subject}, of {x.dtype}{list(x.shape)}, is past the limit on memory, of "
+            f"{limits.TENSOR_BYTES >> 30:,} GiB for one tensor. Check the sizes that lead to it."
+        )
+
+
+def is_worth_folding(result: Tensor, operands: Sequence[Tensor]) -> bool:
+    """Weights of any size are transformed now, but what would grow huge is left to the run."""
+    most = max([limits.FOLDED_ELEMENTS, *map(_elements, operands)])
+    return all(_elements(stage.outputs[0]) <= most for stage in stages_behind([result])) and is_quick(result)
+
+
+def _elements(x: Array) -> int:
+    return math.prod(map(known, x.shape))
 
 
 @dataclass(eq=False)

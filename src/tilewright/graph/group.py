@@ -23,7 +23,7 @@ _twins: WeakKeyDictionary[Var, dict[float, Var]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class FusionGroup:
     """`nodes` run in order, and only the last one's result is stored. `anchor` is the main computation.
 
     `derived` gives the nodes that make some constant inputs, which run only when the data is wanted.

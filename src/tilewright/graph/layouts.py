@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from tilewright import ops
 from tilewright.graph.graph import Graph, Node, Value
-from tilewright.graph.group import Group
+from tilewright.graph.group import FusionGroup
 from tilewright.graph.simplify import copy_of
 from tilewright.ir.bounds import never_negative
 from tilewright.ir.index import symbols, typical
@@ -44,16 +44,16 @@ def convert_inputs(graph: Graph, fewest_channels: int = 0) -> Graph:
     return replace(graph, nodes=nodes)
 
 
-def convert_outputs(graph: Graph, groups: Sequence[Group]) -> tuple[Graph, list[Group]]:
+def convert_outputs(graph: Graph, groups: Sequence[FusionGroup]) -> tuple[Graph, list[FusionGroup]]:
     """The caller's outputs are row-major, so a convolution's result is copied into one."""
     convolved = {group.output for group in groups if group.anchor and group.anchor.op in _CONVOLUTIONS}
     copies = {value: copy_of(value) for _, value in graph.outputs if value in convolved}
     outputs = [(name, copies[value].output if value in copies else value) for name, value in graph.outputs]
     changed = replace(graph, nodes=[*graph.nodes, *copies.values()], outputs=outputs)
-    return changed, [*groups, *(Group((node,)) for node in copies.values())]
+    return changed, [*groups, *(FusionGroup((node,)) for node in copies.values())]
 
 
-def block_channels(graph: Graph, groups: Sequence[Group], channels_last: bool) -> dict[Value, Layout]:
+def block_channels(graph: Graph, groups: Sequence[FusionGroup], channels_last: bool) -> dict[Value, Layout]:
     """A layout, with no border yet, for every value that the model stores for itself."""
     convs = [(group, group.anchor) for group in groups if group.anchor and group.anchor.op in _CONVOLUTIONS]
     wanted = {group.output for group, _ in convs}
@@ -74,7 +74,7 @@ def block_channels(graph: Graph, groups: Sequence[Group], channels_last: bool) -
     return layouts
 
 
-def add_borders(layouts: Mapping[Value, Layout], groups: Iterable[Group]) -> dict[Value, Layout]:
+def add_borders(layouts: Mapping[Value, Layout], groups: Iterable[FusionGroup]) -> dict[Value, Layout]:
     """The layouts of what these groups touch, with the borders that their windows need."""
     found: dict[Value, Layout] = {}
     for group in groups:
@@ -107,7 +107,7 @@ def is_depthwise(conv: Node) -> bool:
     return conv.inputs[1].shape[:2] == (conv.attrs.get("groups", 1), 1)
 
 
-def _keeps_channels(group: Group, blocked: set[Value]) -> bool:
+def _keeps_channels(group: FusionGroup, blocked: set[Value]) -> bool:
     """Whether the group turns blocked images into an image, channel by channel."""
     if not (images := blocked.intersection(group.inputs)):
         return False

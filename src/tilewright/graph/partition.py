@@ -4,18 +4,16 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from tilewright.graph.attention import fuse_attention
-from tilewright.graph.bands import fuse_depthwise
-from tilewright.graph.fusion import fuse
+from tilewright.graph.attention_fusion import fuse_attention
+from tilewright.graph.depthwise_fusion import fuse_depthwise
+from tilewright.graph.fusion import FusionRefusal, fuse
 from tilewright.graph.graph import Graph, Region, Value
-from tilewright.graph.group import Group
+from tilewright.graph.group import FusionGroup
 from tilewright.graph.layouts import BLOCK, add_borders, block_channels, convert_inputs, convert_outputs
-from tilewright.graph.narrowing import narrow_weights
-from tilewright.graph.phases import split_phases
 from tilewright.graph.precision import before_halving, in_half_precision
-from tilewright.graph.refusals import Refusal
 from tilewright.graph.simplify import narrow_concatenations, simplify
-from tilewright.graph.tied import tie_weights
+from tilewright.graph.subpixel import split_phases
+from tilewright.graph.weight_compression import narrow_weights, tie_weights
 from tilewright.ir.layout import Layout
 from tilewright.target import Gpu
 
@@ -25,12 +23,12 @@ class Partition:
     """A graph as kernels. `layouts` lack their borders, which depend on the algorithms chosen."""
 
     graph: Graph
-    groups: list[Group]
+    groups: list[FusionGroup]
     layouts: dict[Value, Layout]
     bordered: bool = True
-    refusals: tuple[Refusal, ...] = ()  # why each group's result is stored
+    refusals: tuple[FusionRefusal, ...] = ()  # why each group's result is stored
 
-    def layouts_for(self, groups: Iterable[Group]) -> Mapping[Value, Layout]:
+    def layouts_for(self, groups: Iterable[FusionGroup]) -> Mapping[Value, Layout]:
         """The final layouts of what these groups touch."""
         return add_borders(self.layouts, groups) if self.bordered else self.layouts
 
@@ -50,11 +48,11 @@ def partition(graph: Graph, gpu: Gpu | None = None, half: bool = False) -> Parti
     graph = convert_inputs(graph, fewest_channels=BLOCK // 2 if gpu else 0)
     if gpu and any(node.output.half for node in graph.nodes):
         graph = before_halving(graph, fuse(graph, most_inputs))
-    groups = fuse(graph, most_inputs, reasons := dict[Value, Refusal]())
+    groups = fuse(graph, most_inputs, reasons := dict[Value, FusionRefusal]())
     graph, groups = convert_outputs(
         graph, groups if gpu else fuse_depthwise(graph, fuse_attention(graph, groups))
     )
-    refusals = [reasons.get(group.output, Refusal.LAYOUT) for group in groups]
+    refusals = [reasons.get(group.output, FusionRefusal.LAYOUT) for group in groups]
     layouts = block_channels(graph, groups, channels_last=bool(gpu)) | tied
     if gpu:
         groups, layouts = in_half_precision(groups, layouts, everywhere=half)

@@ -4,19 +4,92 @@ Only what an anchor reads is halved, and what goes from one anchor's epilogue to
 the inputs of norms would lose the most and save the least.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from tilewright.graph.graph import Graph, Value
-from tilewright.graph.group import Group
-from tilewright.graph.rounding import cast_to, rounded_alike
+from tilewright import ops
+from tilewright.graph.graph import Graph, Node, Value
+from tilewright.graph.group import FusionGroup
 from tilewright.graph.traits import traits_of
+from tilewright.ir.expr import Load, Op
 from tilewright.ir.layout import Layout
+from tilewright.ir.node import Expr
+from tilewright.ir.stage import Reduction, Tensor, stages_behind
+
+# A model's halves are computed in float32. Where one is rounded, what it may be compared with must be too.
+#
+# Otherwise `s - min(s)` could be negative, as when only the minimum goes through a cast.
 
 
-def before_halving(graph: Graph, groups: Sequence[Group]) -> Graph:
+def rounded_alike(
+    nodes: Sequence[Node], halves: Mapping[Value, str], seen: Iterable[Value]
+) -> dict[Node, list[Node]]:
+    """Replacements for some nodes, given the values that someone has `seen` rounded.
+
+    `halves` has the type that the model gives each float32 that stands for a half.
+    """
+    makers, readers = {node.output: node for node in nodes}, Graph(nodes=list(nodes)).readers()
+    behind, pending = set[Value](), list(seen)
+    while pending:  # whoever rounds a value rounds those that were only handed on to it
+        if (value := pending.pop()) not in behind:
+            behind.add(value)
+            pending += _handed_on(makers[value]) if value in makers else ()
+    rounded = {value for value in behind if value in halves and len(readers.get(value, ())) > 1}
+    exact, pending = set[Value](), list(rounded)
+    while pending:  # and no node mixes a rounded value with one that is not
+        if (value := pending.pop()) not in exact:
+            exact.add(value)
+            for reader in readers.get(value, ()):
+                beside = [x for x in reader.inputs if x in halves and x not in exact]
+                rounded.update(beside)
+                pending += [*beside, reader.output] if value in _handed_on(reader) else beside
+    return {node: _rounding(node, halves[node.output]) for node in nodes if node.output in rounded}
+
+
+def cast_to(value: Value, result: Value) -> Node:
+    return Node(ops.cast, (value,), {"dtype": result.dtype}, result)
+
+
+def _rounding(node: Node, dtype: str) -> list[Node]:
+    value = node.output
+    raw, narrow = replace(value), Value(value.name, value.shape, dtype)
+    return [replace(node, output=raw), cast_to(raw, narrow), cast_to(narrow, value)]
+
+
+def _handed_on(node: Node) -> set[Value]:
+    """The inputs whose elements may come out as they went in, but for their sign."""
+    tensors, result = node.definition
+    found: set[Expr] = set()
+    pending = list(result.stage.values if result.stage else ())
+    stages = stages_behind([result], tensors)
+    pending += [x for stage in stages if stage.procedure for x in stage.loads]
+    merged: dict[Expr, Reduction] = {
+        total: stage.reduction
+        for stage in stages
+        if stage.reduction and all(_picks(x) for x in stage.reduction.reducer.merged)
+        for total in stage.reduction.totals
+    }
+    while pending:
+        if (expr := pending.pop()) in found or expr.dtype != "float32":
+            continue
+        found.add(expr)
+        if isinstance(expr, Load) and isinstance(expr.array, Tensor) and expr.array.stage:
+            pending += expr.array.stage.values
+        elif expr in merged:
+            pending += merged[expr].terms
+        elif _picks(expr):
+            pending += expr.args
+    read = {expr.array for expr in found if isinstance(expr, Load)}
+    return {value for value, tensor in zip(node.inputs, tensors) if tensor in read}
+
+
+def _picks(expr: Expr) -> bool:
+    return isinstance(expr, Op) and expr.name in ("select", "mux", "min", "max", "neg", "abs")
+
+
+def before_halving(graph: Graph, groups: Sequence[FusionGroup]) -> Graph:
     """Storing one of the model's own halves in 16 bits rounds it, so its like must be rounded too."""
     halves = {node.output: "float16" for node in graph.nodes if node.output.half}
     stored = [x for group in groups if group.anchor for x in (*_sources(group), group.output) if x in halves]
@@ -24,8 +97,8 @@ def before_halving(graph: Graph, groups: Sequence[Group]) -> Graph:
 
 
 def in_half_precision(
-    groups: Sequence[Group], layouts: Mapping[Value, Layout], everywhere: bool
-) -> tuple[list[Group], dict[Value, Layout]]:
+    groups: Sequence[FusionGroup], layouts: Mapping[Value, Layout], everywhere: bool
+) -> tuple[list[FusionGroup], dict[Value, Layout]]:
     """`layouts` has the values that the model stores for itself. Its inputs and outputs keep their types.
 
     Unless `everywhere`, only what the model itself has as float16 is halved.
@@ -53,7 +126,7 @@ def in_half_precision(
     return changed, {halves.get(value, value): layout for value, layout in layouts.items()}
 
 
-def _declared_halves(groups: Sequence[Group]) -> set[Value]:
+def _declared_halves(groups: Sequence[FusionGroup]) -> set[Value]:
     """Also their copies, and the weights that were folded for a node that reads one."""
     found = set[Value]()
     for group in groups:
@@ -68,7 +141,7 @@ def _declared_halves(groups: Sequence[Group]) -> set[Value]:
     return found
 
 
-def _takes_halves(group: Group) -> bool:
+def _takes_halves(group: FusionGroup) -> bool:
     """A constant that is too large for float16 keeps its anchor in float32."""
     if not group.anchor or any(value.dtype != "float32" for value in group.anchor.inputs):
         return False
@@ -76,7 +149,7 @@ def _takes_halves(group: Group) -> bool:
     return all(np.abs(data).max(initial=0) <= np.finfo(np.float16).max for data in constants)
 
 
-def _sources(group: Group) -> list[Value]:
+def _sources(group: FusionGroup) -> list[Value]:
     """The group's inputs that reach its anchor."""
     assert group.anchor
     needed = set(group.anchor.inputs)
@@ -91,7 +164,7 @@ def _half(value: Value) -> Value:
     )
 
 
-def _converted(group: Group, halves: Mapping[Value, Value], rounded: bool) -> Group:
+def _converted(group: FusionGroup, halves: Mapping[Value, Value], rounded: bool) -> FusionGroup:
     sources = _sources(group) if rounded else []
     read = [value for value in group.inputs if value in halves and (value.data is None or value in sources)]
     nodes, anchor = [cast_to(halves[value], value) for value in read], group.anchor
@@ -105,4 +178,4 @@ def _converted(group: Group, halves: Mapping[Value, Value], rounded: bool) -> Gr
         nodes.append(node)
     if group.output in halves:
         nodes.append(cast_to(group.output, halves[group.output]))
-    return Group(tuple(nodes), anchor, half=rounded)
+    return FusionGroup(tuple(nodes), anchor, half=rounded)

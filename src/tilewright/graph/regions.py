@@ -20,7 +20,7 @@ class Branch(Region):
 
 
 @dataclass(frozen=True, eq=False)
-class Loop(Region):
+class LoopRegion(Region):
     """Runs its body at most `control` times, while `going` and after that the body's `again` are not 0.
 
     The body's inputs start as `inputs` and then take its first outputs. Its other outputs are stacked.
@@ -131,7 +131,9 @@ def loop(
     outputs = (*finals, *stacks)
     new, varying = (_newer(born, (n for x in values for n in x.shape)) for values in (outputs, body.inputs))
     inputs = tuple(_stored(graph, value) for value in initial)
-    graph.effects.append(Loop((body,), inputs, outputs, new, trips, graph.label, step, first, again, varying))
+    graph.effects.append(
+        LoopRegion((body,), inputs, outputs, new, trips, graph.label, step, first, again, varying)
+    )
     return finals, stacks
 
 

@@ -15,7 +15,7 @@ from tilewright.ir.expr import FALSE, TRUE, Op, const, op
 from tilewright.ir.index import Compound, Index, Size, Var, index, name_of, size, typical
 from tilewright.ir.node import Expr, rewriter
 from tilewright.ir.term import Term
-from tilewright.ops.agreement import BroadcastError
+from tilewright.ops.arguments import BroadcastError
 
 LARGEST = 2**47  # a number that is read as a size is cut to this, which no memory holds
 _LONGEST_NAME = 40  # of a symbol that is named after its formula

@@ -56,3 +56,7 @@ class Chooser:
     def missed(self) -> list[str]:
         """The wanted choices that were not on offer."""
         return [name for name, option in self.wanted.items() if self.taken.get(name) != option]
+
+
+def key_of(choices: Choices) -> str:
+    return repr(sorted(choices.items()))

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
-from tilewright.ir.expr import FALSE, TRUE, Array
+from tilewright.ir.expr import FALSE, TRUE, Array, bytes_of
 from tilewright.ir.index import Index, Size, Var, index, size
-from tilewright.ir.lanes import bytes_of
 from tilewright.ir.node import Expr, substitute, walk
 
 LoopKind: TypeAlias = Literal["serial", "parallel", "vector", "unrolled", "thread", "virtual", "tensorized"]
@@ -151,7 +150,7 @@ class Fail:
 
 
 @dataclass(frozen=True)
-class Team:
+class CooperativeStage:
     """A stage that all the threads of a GPU block run together, whichever of them reach it.
 
     One that is inside no other is a launch. One that runs `ahead` fills a copy that nobody reads yet.
@@ -216,7 +215,7 @@ Statement: TypeAlias = (
     | Prefetch
     | Call
     | Fail
-    | Team
+    | CooperativeStage
     | Barrier
     | Combine
     | MatrixProduct
@@ -226,7 +225,7 @@ Block: TypeAlias = tuple[Statement, ...]
 
 
 @dataclass(frozen=True)
-class Function:
+class LoopFunction:
     """Takes the context, then `buffers`, then `sizes`."""
 
     buffers: tuple[Buffer, ...]
@@ -250,7 +249,7 @@ def statements(block: Block) -> Iterator[Statement]:
     """Every statement, each before those inside it."""
     for statement in block:
         yield statement
-        if isinstance(statement, For | If | While | Allocate | Team):
+        if isinstance(statement, For | If | While | Allocate | CooperativeStage):
             yield from statements(statement.body)
         if isinstance(statement, If):
             yield from statements(statement.otherwise)
@@ -285,7 +284,7 @@ def inside(statement: Statement, change: Callable[[Block], Block]) -> Statement:
     """The statement with each block directly inside it changed."""
     if isinstance(statement, If):
         return If(statement.condition, change(statement.body), change(statement.otherwise))
-    if isinstance(statement, For | While | Allocate | Team):
+    if isinstance(statement, For | While | Allocate | CooperativeStage):
         return replace(statement, body=change(statement.body))
     return statement
 
@@ -300,7 +299,7 @@ def map_expressions(block: Block, change: Callable[[Expr], Expr]) -> Block:
 
     def visit(statement: Statement) -> Statement:
         match statement:
-            case For() | Allocate() | Team():
+            case For() | Allocate() | CooperativeStage():
                 return replace(statement, body=tuple(map(visit, statement.body)))
             case If(condition, body, otherwise):
                 return If(change(condition), tuple(map(visit, body)), tuple(map(visit, otherwise)))

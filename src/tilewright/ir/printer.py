@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from tilewright.ir.expr import TRUE, Array, Const, Hole, Load, Op, value_of
+from tilewright.ir.expr import TRUE, Array, Const, Hole, Lane, Load, Op, Pack, value_of
 from tilewright.ir.index import Clamped, Compound, Index, Size, Var, index
-from tilewright.ir.lanes import Lane, Pack
 from tilewright.ir.loops import (
     Access,
     Address,
@@ -15,16 +14,16 @@ from tilewright.ir.loops import (
     Block,
     Call,
     Combine,
+    CooperativeStage,
     Fail,
     For,
-    Function,
     If,
     Instruction,
     Let,
+    LoopFunction,
     MatrixProduct,
     Prefetch,
     Store,
-    Team,
     While,
 )
 from tilewright.ir.node import Expr, walk
@@ -132,7 +131,7 @@ def format_shape(shape: Sequence[Size]) -> str:
     return "x".join(sizes) if all(map(str.isdigit, sizes)) else f"[{','.join(sizes)}]"
 
 
-def format_function(function: Function) -> str:
+def format_function(function: LoopFunction) -> str:
     arguments = [*map(_declaration, function.buffers), *map(format_expr, function.sizes)]
     return "\n".join([f"function({', '.join(arguments)}):", *_block(function.body, "  ")])
 
@@ -210,7 +209,7 @@ def _block(block: Block, indent: str) -> Iterator[str]:
                 yield f"{indent}call {symbol}({', '.join(map(format_expr, arguments))})"
             case Fail(status):
                 yield f"{indent}fail {status}"
-            case Team(stage, body, ahead):
+            case CooperativeStage(stage, body, ahead):
                 yield f"{indent}together {_name(stage)}{', ahead' * ahead}:"
                 yield from _block(body, indent + "  ")
             case Barrier():

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from numpy.typing import NDArray
 
 from tilewright.errors import ExpressionError
+from tilewright.ir.bounds import overreach
 from tilewright.ir.expr import (
     FLOATS,
     HALVES,
@@ -30,7 +31,6 @@ from tilewright.ir.index import Clamped, Index, Size, Var, clamped, index
 from tilewright.ir.layout import Layout
 from tilewright.ir.loops import Block, expressions, map_expressions
 from tilewright.ir.node import Expr, rewriter, substitute, walk
-from tilewright.ir.overreach import overreach
 from tilewright.ir.term import Operand, Term, number, stray_read, unify
 
 

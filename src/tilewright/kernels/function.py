@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.codegen import GpuCode, standalone
+from tilewright.codegen import GpuCode, compile_kernel
 from tilewright.errors import InputError
-from tilewright.ir.index import Var
+from tilewright.ir.expr import FLOATS
+from tilewright.ir.index import Index, Var, index, resolve
+from tilewright.ir.node import substitute
 from tilewright.ir.stage import Kernel, Tensor
-from tilewright.kernels.arguments import as_array, check_not_negative, find_sizes, shape_of
 from tilewright.runtime import Executable, Program, TensorSpec, write_program
 from tilewright.runtime.gpu import GpuExecutable, GpuProgram
 from tilewright.runtime.memory import new_array
@@ -26,6 +27,79 @@ from tilewright.target import Device, Gpu
 _SHAPES_KEPT, _SHAPES_KEPT_ON_GPU = 32, 4  # on a GPU, each holds memory for all its arguments
 _TIMED_SECONDS = 0.05  # in each repeat, unless the number of calls is given
 _MOST_LAUNCHES = 1000  # in one repeat, likewise: a GPU has them all queued at once
+
+
+# Check a call's arrays against a kernel's tensors, and find the symbolic sizes that they imply.
+
+
+def as_array(value: Any, tensor: Tensor) -> NDArray[Any]:
+    """A view of the caller's memory, whatever its strides."""
+    if isinstance(value, np.ndarray | np.generic):
+        array = np.asarray(value)
+    elif hasattr(value, "__dlpack__"):
+        try:
+            array = np.from_dlpack(value)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise InputError(f"cannot use {tensor.name!r} as an array in CPU memory: {error}") from error
+    elif not tensor.shape and isinstance(value, float if tensor.dtype in FLOATS else int):
+        array = np.asarray(value).astype(tensor.dtype)
+        if tensor.dtype not in FLOATS and array.item() != value:
+            raise InputError(f"{tensor.name!r} is {tensor.dtype}, which cannot hold {value}.")
+    else:
+        raise InputError(
+            f"{tensor.name!r} must be a NumPy array or a DLPack tensor, not a {type(value).__name__}. "
+            f"Make one with numpy.array(..., dtype={tensor.dtype!r})."
+        )
+    if array.dtype != np.dtype(tensor.dtype):
+        raise InputError(f"{tensor.name!r} must be {tensor.dtype}, not {array.dtype}. Convert it first.")
+    return array
+
+
+def find_sizes(
+    kernel: Kernel, shapes: Mapping[Tensor, Sequence[int]], default: int | None = None
+) -> dict[Var, int]:
+    """The value of each symbolic size, which must agree with every one of the shapes."""
+    sizes: dict[Var, int] = {}
+    sources: dict[Var, str] = {}
+    dimensions = [
+        (t.name, index(n), given) for t, shape in shapes.items() for n, given in zip(t.shape, shape)
+    ]
+    for _ in kernel.sizes:  # a round finds at least one more size, if any can be found
+        for name, extent, given in dimensions:
+            rest = substitute(extent, {var: index(n) for var, n in sizes.items()})
+            assert isinstance(rest, Index)
+            match list(rest.terms.items()):
+                case [(Var() as var, scale)]:
+                    sizes[var], sources[var] = (given - rest.offset) // scale, name
+                    if sizes[var] < 1:
+                        raise InputError(
+                            f"{name!r} makes {var} = {sizes[var]}, but a symbolic size is at least 1."
+                        )
+    for var in kernel.sizes:
+        if var not in sizes:
+            if default is None:
+                raise InputError(
+                    f"no input's shape gives the size {var}. Pass `out=` with a shape that does."
+                )
+            sizes[var] = default
+    for tensor, shape in shapes.items():
+        if tuple(shape) != shape_of(tensor, sizes):
+            used = [v for v in sources if any(v in index(n).free for n in tensor.shape)]
+            where = "".join(f", and {sources[v]!r} makes {v} = {sizes[v]}" for v in used)
+            raise InputError(
+                f"{tensor.name!r} has the shape {tuple(shape)}, but must be {tensor.shape}{where}."
+            )
+    return sizes
+
+
+def check_not_negative(kernel: Kernel, sizes: Mapping[Var, int]) -> None:
+    for tensor in (*kernel.inputs, *kernel.outputs):
+        if min(shape := shape_of(tensor, sizes), default=0) < 0:
+            raise InputError(f"the inputs are too small: {tensor.name!r} would have the shape {shape}.")
+
+
+def shape_of(tensor: Tensor, sizes: Mapping[Var, int]) -> tuple[int, ...]:
+    return tuple(n if isinstance(n, int) else resolve(n, sizes) for n in tensor.shape)
 
 
 @dataclass(frozen=True)
@@ -68,7 +142,10 @@ class Function:
     def __init__(self, schedule: Schedule, target: Device, sources: tuple[SourceFile, ...] = ()) -> None:
         self._sources = sources
         self._schedule, self._kernel, self._target = copy.copy(schedule), schedule.plan.kernel, target
-        self._native, self._on_gpu = standalone(schedule.plan, target, cache=True), isinstance(target, Gpu)
+        self._native, self._on_gpu = (
+            compile_kernel(schedule.plan, target, cache=True),
+            isinstance(target, Gpu),
+        )
         _ = self._native.binaries if isinstance(self._native, GpuCode) else self._native.object  # compile now
         # Not a method's cache, which would hold `self` in a cycle, and its threads with it.
         self._load = functools.lru_cache(_SHAPES_KEPT_ON_GPU if self._on_gpu else _SHAPES_KEPT)(

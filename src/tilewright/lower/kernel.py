@@ -4,6 +4,7 @@ A loop's body is lowered first. What it reads of a stage placed there then gives
 storage covers every access by construction.
 """
 
+import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,22 +12,65 @@ from functools import partial
 from tilewright.ir.bounds import highest
 from tilewright.ir.expr import Array, all_of, op
 from tilewright.ir.index import Var, ceil_div, index, maximum, size
-from tilewright.ir.loops import Allocate, Block, For, Function, Store, Team, when
-from tilewright.lower.accesses import read, targets
-from tilewright.lower.matrix import lower_matrix
-from tilewright.lower.prefetch import prefetches
+from tilewright.ir.loops import (
+    Allocate,
+    Block,
+    CooperativeStage,
+    For,
+    If,
+    LoopFunction,
+    Statement,
+    Store,
+    map_statements,
+    when,
+)
 from tilewright.lower.procedure import lower_procedure
-from tilewright.lower.reduction import lower_reduction
-from tilewright.lower.storage import Home, Span, fill_border, needed_box, settle, whole
-from tilewright.lower.unrolling import most_copies, unroll_short_loops
+from tilewright.lower.reduction import lower_matrix, lower_reduction
+from tilewright.lower.storage import (
+    Home,
+    Span,
+    fill_border,
+    needed_box,
+    prefetches,
+    read,
+    settle,
+    targets,
+    whole,
+)
 from tilewright.schedule import Plan
-from tilewright.schedule.digits import Point
 from tilewright.schedule.legality import MOST_COPIES, extent_problems
-from tilewright.schedule.nest import Loop, Nest, Split
-from tilewright.schedule.refusal import explained
+from tilewright.schedule.nest import Loop, Nest, Point, Split
+from tilewright.schedule.plan import explained
+
+# How many copies unrolling makes, and which loops are short enough to unroll unasked.
 
 
-def lower(plan: Plan, teams: Container[str] = ()) -> Function:
+def most_copies(block: Block, kinds: tuple[str, ...] = ("unrolled", "virtual")) -> float:
+    """How often the loops of those kinds repeat the statement that they repeat most."""
+    most = 1.0
+    for statement in block:
+        if isinstance(statement, For | If | Allocate | CooperativeStage):
+            inner = (*statement.body, *(statement.otherwise if isinstance(statement, If) else ()))
+            steps = 1.0
+            if isinstance(statement, For) and statement.kind in kinds:
+                steps = index(statement.var.size).constant or math.inf
+            most = max(most, most_copies(inner, kinds) * steps)
+    return most
+
+
+def unroll_short_loops(block: Block, steps: int) -> Block:
+    most = min(steps, MOST_COPIES // most_copies(block))
+
+    def unrolled(statement: Statement) -> Block:
+        short = most_copies((statement,), ("serial", "parallel", "unrolled", "virtual")) <= most
+        if short and isinstance(statement, For) and statement.kind == "serial":
+            return (replace(statement, kind="unrolled"),)
+        return (statement,)
+
+    return map_statements(block, unrolled)
+
+
+def lower(plan: Plan, teams: Container[str] = ()) -> LoopFunction:
     """`teams` are the stages that the threads of a GPU block compute together."""
     kernel = plan.kernel
     homes: dict[Array, Home] = {
@@ -38,7 +82,7 @@ def lower(plan: Plan, teams: Container[str] = ()) -> Function:
         reason = f"nested unrolling makes {copies:.0f} copies, and the limit is {MOST_COPIES}. Unroll less."
         raise explained("lower the schedule", reason, plan)
     borders = [statement for tensor in kernel.outputs for statement in fill_border(homes[tensor])]
-    return Function(tuple(home.buffer for home in homes.values()), kernel.sizes, (*borders, *body))
+    return LoopFunction(tuple(home.buffer for home in homes.values()), kernel.sizes, (*borders, *body))
 
 
 class _Lowering:
@@ -65,7 +109,7 @@ class _Lowering:
             )
             if nest.stage.procedure:
                 body = (*lower_procedure(name, nest.stage.procedure, name in self.teams), *body)
-            body = (Team(name, work), *body) if name in self.teams else (*work, *body)
+            body = (CooperativeStage(name, work), *body) if name in self.teams else (*work, *body)
             spans = box if restated else [_padded(nest, axis, span) for axis, span in zip(nest.axes, box)]
             homes: dict[Array, Home] = {
                 t: Home.of(plan.names[t], t.dtype, plan.layout(t), spans, plan.stored(name)) for t in private

@@ -8,10 +8,10 @@ from tilewright.ir.layout import Layout
 from tilewright.ir.loops import (
     Allocate,
     Block,
+    CooperativeStage,
     For,
     Statement,
     Store,
-    Team,
     access,
     map_expressions,
     map_statements,
@@ -33,7 +33,7 @@ def lower_procedure(name: str, procedure: Procedure, on_gpu: bool) -> Block:
     homes: dict[Array, Home] = {
         t: Home.of(t.name, t.dtype, Layout.plain(t.rank), whole(t.shape)) for t in procedure.scratch
     }
-    block = (Team(f"{name}.steps", _on_threads(procedure)),) if on_gpu else _on_cores(procedure)
+    block = (CooperativeStage(f"{name}.steps", _on_threads(procedure)),) if on_gpu else _on_cores(procedure)
     block = settle(map_expressions(map_statements(block, _safe_store), rewriter(_safe_load)), homes)
     for home in homes.values():
         block = (Allocate(home.buffer, block),)

@@ -7,17 +7,29 @@ from functools import partial
 from typing import TypeAlias
 
 from tilewright.ir.bounds import highest
-from tilewright.ir.expr import FALSE, Hole, all_of, cast, const, op
+from tilewright.ir.expr import FALSE, TRUE, Hole, all_of, cast, const, op
 from tilewright.ir.index import Index, Size, Var, index, known, maximum, size
-from tilewright.ir.loops import Allocate, Block, Buffer, Combine, For, Scope, Store, access, when
+from tilewright.ir.loops import (
+    Access,
+    Allocate,
+    Block,
+    Buffer,
+    Combine,
+    For,
+    MatrixProduct,
+    Scope,
+    Store,
+    access,
+    nested,
+    when,
+)
 from tilewright.ir.node import Expr, substitute
-from tilewright.ir.stage import narrow_operands
-from tilewright.lower.accesses import read, targets
-from tilewright.lower.storage import scratch
+from tilewright.ir.stage import half_operands, narrow_operands
+from tilewright.lower.storage import read, scratch, targets
 from tilewright.schedule import Plan
-from tilewright.schedule.digits import Point
-from tilewright.schedule.nest import Loop, Nest
-from tilewright.target.instructions import INSTRUCTIONS
+from tilewright.schedule.nest import Loop, Nest, Point
+from tilewright.schedule.plan import explained
+from tilewright.target.instructions import INSTRUCTIONS, MATRIX_INSTRUCTIONS
 
 Enter: TypeAlias = Callable[[Point, Sequence[Loop], Callable[[Point], Block]], Block]
 
@@ -179,3 +191,54 @@ def _allocate(buffers: Sequence[Buffer], body: Block) -> Block:
     for buffer in buffers:
         body = (Allocate(buffer, body),)
     return body
+
+
+# A stage whose last three loops are a matrix instruction. The threads of thread.x share its sums.
+
+
+def lower_matrix(plan: Plan, start: Point, enter: Enter) -> Block:
+    nest = start.nest
+    name, tile = nest.matrix_instruction, nest.order[nest.tile_start :]
+    instruction, operands, reduction = (
+        MATRIX_INSTRUCTIONS[name],
+        half_operands(nest.stage),
+        nest.stage.reduction,
+    )
+    assert operands and reduction
+    rows, columns, depth = (int(start.extents[loop].range[1]) for loop in tile)
+    slots = [
+        Var("down", rows // instruction.rows),
+        Var("across", columns // 8),
+        Var("half", 2),
+        Var("pair", 2),
+    ]
+    sums = scratch("sums", "float32", [slot.size for slot in slots], "local")
+
+    def update(point: Point) -> Block:
+        axes = Var("row", rows), Var("column", columns), Var("depth", depth)
+        for loop, var in zip(tile, axes):
+            point = point.enter(loop, var)
+        left, right = sorted(read(plan, point, operands), key=lambda x: axes[0] not in x.free)
+        plain = all(isinstance(x, Access) and x.predicate is TRUE for x in (left, right))
+        if not plain or any(nest.reduces(limit.loop) for limit in point.limits):
+            raise explained(f"use {name}", "it cannot skip a tail or an edge. Pad with as_matmul.", plan)
+        if axes[1] in left.free or axes[0] in right.free:
+            reason = "one operand must not depend on its columns, and the other not on its rows."
+            raise explained(f"use {name}", reason, plan)
+        return (MatrixProduct(name, access(sums, [0] * len(slots)), left, right, axes),)
+
+    def finish(point: Point) -> Block:
+        lane, (down, across, half, pair) = Var("lane", instruction.threads), slots
+        point = point.enter(tile[0], down * instruction.rows + lane // 32 * 16 + half * 8 + lane % 32 // 4)
+        point = point.enter(tile[1], across * 8 + lane % 4 * 2 + pair)
+        totals: dict[Expr, Expr] = {reduction.totals[0]: access(sums, slots)}
+        values = tuple(substitute(value, totals) for value in read(plan, point, nest.stage.values))
+        store = For(pair, (Store(targets(plan, point), values),), "vector")
+        return (For(lane, nested([down, half, across], (store,)), "thread", "thread.x"),)
+
+    def whole_tile(point: Point) -> Block:
+        clear = nested(slots, (Store((access(sums, slots),), (const(0, "float32"),)),))
+        sweep = enter(point, nest.loops[nest.sweep_start : nest.tile_start], update)
+        return (Allocate(sums, (*clear, *sweep, *finish(point))),)
+
+    return enter(start, nest.loops[: nest.sweep_start], whole_tile)

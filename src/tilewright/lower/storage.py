@@ -1,20 +1,37 @@
-"""Where tensors are kept: the box of a stage that is needed, its buffer, and stored borders."""
+"""Where tensors are kept, and how they are reached: regions, buffers, loads, stores and prefetches."""
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import reduce
 
-from tilewright.ir.bounds import highest, lowest, never_negative
-from tilewright.ir.expr import Array, conjuncts, const, op
+from tilewright.ir.bounds import highest, lowest, never_negative, within
+from tilewright.ir.expr import Array, Load, all_of, conjuncts, const, in_range, itemsize, op
 from tilewright.ir.index import Index, Size, Var, index, maximum, minimum, product, size
 from tilewright.ir.layout import Layout
-from tilewright.ir.loops import Access, Block, Buffer, For, Scope, Store, access, accesses, map_expressions
-from tilewright.ir.node import Expr, rewriter
+from tilewright.ir.loops import (
+    Access,
+    Block,
+    Buffer,
+    For,
+    Prefetch,
+    Scope,
+    Store,
+    access,
+    accesses,
+    map_expressions,
+)
+from tilewright.ir.node import Expr, rewriter, substitute
+from tilewright.ir.stage import Tensor, is_inside
+from tilewright.schedule import Plan
+from tilewright.schedule.nest import Limit, Point
 from tilewright.schedule.plan import Storage
 
 _WORTH_SHARING = 32768  # elements of a buffer, below which one thread fills its border
 _FILL_LANES = 16
+
+_LINE = 64
+_MOST_LINES = 32  # in one step; more would only fill the queue of outstanding misses
 
 
 @dataclass(frozen=True)
@@ -131,3 +148,103 @@ def _fill(buffer: Buffer, leading: list[Index], spans: Sequence[tuple[Index, Siz
     for var in loops[-2::-1]:
         loop = For(var, (loop,))
     return loop
+
+
+# Loads and stores at one point of a nest, each with no more of a predicate than it needs.
+
+
+def read(plan: Plan, point: Point, exprs: Sequence[Expr]) -> tuple[Expr, ...]:
+    """Expressions over a stage's axes, as expressions over the loops with every load made safe."""
+    axes = point.axes
+
+    def rule(expr: Expr) -> Expr:
+        if not (isinstance(expr, Load) and isinstance(expr.array, Tensor)):
+            return expr
+        inside = _needs_no_fill(plan, expr, expr.array)
+        masks = []
+        for limit in point.limits:
+            overrun = point.nest.roots[limit.loop]
+            moved = [(d, substitute(at, axes)) for d, at in enumerate(expr.indices) if at.free & overrun]
+            if not all(_has_storage(plan, expr.array, d, at) for d, at in moved):
+                masks.append(limit.condition)
+        return op("select", inside, access(expr.array, expr.indices, all_of([inside, *masks])), expr.outside)
+
+    visit, memo = rewriter(rule), dict[Expr, Expr]()
+    return tuple(substitute(visit(expr), axes, memo) for expr in exprs)
+
+
+def targets(plan: Plan, point: Point) -> tuple[Expr, ...]:
+    """The elements that the stage defines at this point."""
+    stage, axes = point.nest.stage, point.axes
+    element = stage.axes if point.nest.stored_at is None else point.nest.stored_at
+    indices = [at for x in element if isinstance(at := substitute(x, axes), Index)]
+    limits = [limit for limit in point.limits if not point.nest.reduces(limit.loop)]
+    if point.nest.stored_at is not None:  # a step past the end may name any element
+        counts = all_of([substitute(point.nest.stored_if, axes), *(limit.condition for limit in limits)])
+        return tuple(access(tensor, indices, counts) for tensor in stage.outputs)
+    return tuple(
+        access(
+            tensor, indices, all_of([x.condition for x in limits if not _spills(plan, tensor, indices, x)])
+        )
+        for tensor in stage.outputs
+    )
+
+
+def _needs_no_fill(plan: Plan, load: Load, tensor: Tensor) -> Expr:
+    """Where memory holds the load's value: inside the tensor, or in a border of the right fill."""
+    layout = plan.layout(tensor)
+    if not layout.border or const(layout.fill, load.dtype) is not load.outside:
+        return is_inside(load)
+    spans = [(layout.margins(d), n) for d, n in enumerate(tensor.shape)]
+    return all_of([in_range(at, -before, n + after) for at, ((before, after), n) in zip(load.indices, spans)])
+
+
+def _has_storage(plan: Plan, tensor: Tensor, axis: int, at: Expr) -> bool:
+    """Whether reading there is harmless even in a step that does not count."""
+    assert isinstance(at, Index)
+    if tensor not in (*plan.kernel.inputs, *plan.kernel.outputs):
+        return never_negative(at)  # a stage's storage reaches as far as anything reads
+    layout = plan.layout(tensor)
+    return within(at, -layout.margins(axis)[0], layout.capacity(axis, tensor.shape[axis]))
+
+
+def _spills(plan: Plan, tensor: Tensor, indices: Sequence[Index], limit: Limit) -> bool:
+    """Whether every step that breaks the limit would store into spare room, and nowhere else."""
+    if tensor not in plan.kernel.outputs:
+        return limit.tail == "pad"
+    layout = plan.layout(tensor)
+    return any(
+        at - n is limit.value - limit.extent
+        and not any(layout.margins(axis))
+        and within(at, 0, layout.capacity(axis, n))
+        for axis, (at, n) in enumerate(zip(indices, tensor.shape))
+    )
+
+
+# Spread the fetching of an input's next span evenly over the work on this one.
+
+
+def prefetches(homes: Mapping[Array, Home], point: Point, loop: str) -> Iterator[Prefetch]:
+    """The hints to give at the top of `loop`, which `point` has just entered."""
+    nest = point.nest
+    for ahead in nest.lookaheads:
+        load = next((x for x in nest.stage.loads if x.array is ahead.tensor), None)
+        if ahead.at != loop or load is None or not all(isinstance(v, Var) for v in load.free):
+            continue
+        home, between = homes[ahead.tensor], nest.order[nest.order.index(ahead.span) + 1 :]
+        inside = point
+        for name in between:
+            inside = inside.enter(name, Var(name, point.extents[name]))
+        indices = [at for x in load.indices if isinstance(at := substitute(x, inside.axes), Index)]
+        offset = home.buffer.offset(home.layout.position(indices))
+        start = lowest(offset, point.scope)
+        length = (highest(offset, point.scope) - start).range[1] + 1
+        step, steps = index(0), 1.0
+        for name in between[: between.index(loop) + 1]:
+            most = point.extents[name].range[1]
+            step, steps = step * int(min(most, 2**31)) + point.entered[name], steps * most
+        if math.isinf(length * steps):
+            continue
+        share, line = math.ceil(length / steps), _LINE // itemsize(load.dtype)
+        for part in range(0, min(share, _MOST_LINES * line), line):
+            yield Prefetch(home.buffer, start + int(length) + step * share + part)

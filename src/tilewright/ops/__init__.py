@@ -22,56 +22,64 @@ from tilewright.ops.activations import (
     softsign,
     swish,
 )
-from tilewright.ops.adaptive_pooling import (
-    adaptive_average_pool,
-    adaptive_max_pool,
-    global_average_pool,
-    global_max_pool,
-)
-from tilewright.ops.arithmetic import (
+from tilewright.ops.convolution import conv, conv_transpose, depthwise_conv
+from tilewright.ops.elementwise import (
     absolute,
     add,
-    cast,
-    ceil,
-    clip,
-    div,
-    floor,
-    fmod,
-    maximum,
-    minimum,
-    mod,
-    mul,
-    negative,
-    power,
-    reciprocal,
-    rint,
-    sign,
-    sqrt,
-    sub,
-)
-from tilewright.ops.channel_norms import batch_norm, group_norm, instance_norm, local_response_norm
-from tilewright.ops.convolution import conv, depthwise_conv
-from tilewright.ops.gathering import gather, gather_elements
-from tilewright.ops.logic import (
     bitwise_and,
     bitwise_not,
     bitwise_or,
     bitwise_xor,
+    cast,
+    ceil,
+    clip,
+    div,
     equal,
+    floor,
+    fmod,
     greater,
     greater_equal,
     is_inf,
     is_nan,
     less,
     less_equal,
+    maximum,
+    minimum,
+    mod,
+    mul,
+    negative,
     not_equal,
+    power,
+    reciprocal,
+    rint,
+    sign,
+    sqrt,
+    sub,
     where,
 )
+from tilewright.ops.indexing import gather, gather_elements
 from tilewright.ops.matrices import batch_matmul, dense, matmul
 from tilewright.ops.movement import concat, pad, repeat, tile, triangle
-from tilewright.ops.normalisation import layer_norm, log_softmax, rms_norm, softmax
-from tilewright.ops.pooling import average_pool, max_pool
-from tilewright.ops.pooling_gradients import average_pool_grad, max_pool_grad
+from tilewright.ops.normalisation import (
+    batch_norm,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    local_response_norm,
+    log_softmax,
+    rms_norm,
+    softmax,
+)
+from tilewright.ops.pooling import (
+    adaptive_average_pool,
+    adaptive_max_pool,
+    average_pool,
+    average_pool_grad,
+    global_average_pool,
+    global_max_pool,
+    max_pool,
+    max_pool_grad,
+)
 from tilewright.ops.reductions import (
     argmax,
     argmin,
@@ -84,9 +92,19 @@ from tilewright.ops.reductions import (
     reduce_prod,
     reduce_sum,
 )
-from tilewright.ops.reshaping import broadcast_to, expand_dims, identity, reshape, squeeze, transpose
+from tilewright.ops.reshaping import (
+    broadcast_to,
+    expand_dims,
+    flip,
+    identity,
+    reshape,
+    slice,
+    split,
+    squeeze,
+    take,
+    transpose,
+)
 from tilewright.ops.resizing import resize
-from tilewright.ops.slicing import flip, slice, split, take
 from tilewright.ops.transcendental import (
     acos,
     acosh,
@@ -104,7 +122,6 @@ from tilewright.ops.transcendental import (
     tan,
     tanh,
 )
-from tilewright.ops.transposed_convolution import conv_transpose
 
 __all__ = [
     "absolute",

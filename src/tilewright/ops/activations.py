@@ -5,7 +5,7 @@ import math
 from tilewright import te
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
-from tilewright.ops.broadcasting import TensorOrNumber, pointwise
+from tilewright.ops.arguments import TensorOrNumber, pointwise
 from tilewright.ops.transcendental import expm1, log1p
 
 

@@ -1,17 +1,17 @@
 """Convolutions over any number of spatial axes."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tilewright import te
 from tilewright.errors import ExpressionError
 from tilewright.ir.index import Size
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
-from tilewright.ops.agreement import MayDifferError
-from tilewright.ops.arguments import Pads, PerAxis, of_tensors, whole
-from tilewright.ops.images import compute_image, image_shape, stored
-from tilewright.ops.windows import Window
+from tilewright.ops.arguments import MayDifferError, Pads, PerAxis, of_tensors, per_axis, whole
+from tilewright.ops.windows import Window, compute_image, image_shape, stored
 
 T = TypeVar("T")
 
@@ -115,3 +115,103 @@ def _convolve(
         return te.sum(x.padded(source, 0) * weight(k, c, taps), over)
 
     return compute_image((batch, outputs, *window.places(sizes)), layout, element, name, "k")
+
+
+# The transposed convolution, written as a gather: each output sums the inputs that reach it.
+
+
+@of_tensors
+def conv_transpose(
+    x: Tensor,
+    weights: Tensor,
+    *,
+    strides: PerAxis = 1,
+    pads: Pads = 0,
+    dilations: PerAxis = 1,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    layout: str = "NCHW",
+) -> Tensor:
+    """`weights` is (channels, outputs / groups, ...), or for NHWC (..., channels, outputs / groups).
+
+    A pad crops the result, and a negative one extends it. `output_padding` extends it at the end.
+    """
+    (batch, channels, *sizes), groups = image_shape(x, layout), whole("groups", groups)
+    inputs, width, taps = weight_shape(x, weights, layout)
+    if channels != inputs or channels % groups != 0:
+        raise misfit(x, weights, layout, groups, "channels", "outputs / groups")
+    window = Window.of(taps, strides, pads, dilations, signed_pads=True)
+    extras = per_axis("output_padding", output_padding, len(sizes), least=0)
+    shape = [
+        (n - 1) * slide.stride + slide.span - slide.before - slide.after + extra
+        for n, slide, extra in zip(sizes, window.slides, extras)
+    ]
+    if any(isinstance(n, int) and n < 1 for n in shape):
+        raise ExpressionError(f"the pads {pads} leave nothing of the result. They crop it: use smaller ones.")
+    depth = channels // groups
+    c, steps = te.reduce_axis(depth, "c"), window.reach_axes()
+
+    def element(n: Term, k: Term, *at: Term) -> Term:
+        place, tap, lands = window.reach(at, steps)
+        channel = k // width * depth + c
+        value = te.select(lands, x.padded(stored([n, channel, *place], layout), 0), 0)
+        return te.sum(value * weights.padded(weight_order(channel, k % width, tap, layout), 0), [c, *steps])
+
+    return compute_image((batch, width * groups, *shape), layout, element, "conv_transpose", "k")
+
+
+# A strided transposed convolution as ordinary ones.
+#
+# An output's position modulo the strides, its phase, decides which taps reach it. So each phase is a
+# convolution at stride 1, and phases with as many taps are together one, with that many times the channels.
+
+
+class Phases(NamedTuple):
+    """Along one axis, `number` phases from `first`, each of which has so many `taps`."""
+
+    first: int
+    number: int
+    taps: int
+
+
+def phase_groups(window: Sequence[int], strides: Sequence[int]) -> list[tuple[Phases, ...]]:
+    """The phases of each convolution. Taps of 0 would make them all one, but let a NaN reach too far."""
+    axes = []
+    for taps, stride in zip(window, strides):
+        fewer, longer = divmod(taps, stride)
+        both = Phases(0, longer, fewer + 1), Phases(longer, stride - longer, fewer)
+        axes.append([phases for phases in both if phases.number and phases.taps])
+    return list(itertools.product(*axes))
+
+
+def phase_weights(weights: Tensor, *, strides: Sequence[int], group: Sequence[Phases]) -> Tensor:
+    """(channels, outputs, ...) to (phases * outputs, channels, ...), reversed."""
+    (channels, outputs, *_), counts = weights.shape, [phases.number for phases in group]
+
+    def element(k: Term, c: Term, *at: Term) -> Term:
+        digits = [k // outputs // math.prod(counts[d + 1 :]) % n for d, n in enumerate(counts)]
+        axes = zip(group, digits, at, strides)
+        return weights[(c, k % outputs, *(x.first + p + (x.taps - 1 - j) * s for x, p, j, s in axes))]
+
+    shape = (math.prod(counts) * outputs, channels, *(phases.taps for phases in group))
+    return te.compute(shape, element, "weights")
+
+
+def interleave_phases(
+    *parts: Tensor, window: Sequence[int], strides: Sequence[int], crops: Sequence[int], shape: Sequence[Size]
+) -> Tensor:
+    """The convolutions' results as an image of `shape`, less the first `crops` of each spatial axis."""
+
+    def element(n: Term, k: Term, *at: Term) -> Term:
+        places = [(i + crop) // stride for i, crop, stride in zip(at, crops, strides)]
+        result = te.const(0, parts[0].dtype)
+        for part, group in zip(parts, phase_groups(window, strides)):
+            number, is_here = te.const(0, "int64"), te.const(True, "bool")
+            for i, crop, stride, phases in zip(at, crops, strides, group):
+                phase = (i + crop) % stride - phases.first
+                number = number * phases.number + phase % phases.number
+                is_here &= (phase >= 0) & (phase < phases.number)
+            result = te.select(is_here, part[(n, number * shape[1] + k, *places)], result)
+        return result
+
+    return te.compute(shape, element, "interleave")

@@ -1,14 +1,15 @@
-"""Matrix products."""
+"""Matrix products, and the parts of determinants and Fourier transforms."""
 
+import math
 from collections.abc import Sequence
 
 from tilewright import te
 from tilewright.errors import ExpressionError
+from tilewright.ir.index import Size, maximum
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
-from tilewright.ops.agreement import check_symbols_agree
-from tilewright.ops.arguments import of_tensors
-from tilewright.ops.broadcasting import broadcast_point, broadcast_shape
+from tilewright.ops.arguments import broadcast_point, broadcast_shape, check_symbols_agree, of_tensors
+from tilewright.ops.reductions import best_position
 
 
 @of_tensors
@@ -86,3 +87,84 @@ def _product(
 
     names = [f"b{d}" for d in range(len(batch))] + ["i"] * len(rows) + ["j"] * len(columns)
     return te.compute((*batch, *rows, *columns), element, name, names)
+
+
+# Steps of Gaussian elimination on the square matrices in the last two axes.
+
+
+def pivot_rows(x: Tensor) -> Tensor:
+    """The row whose first element is the largest."""
+    row = te.reduce_axis(x.shape[-2], "row")
+    return te.compute(
+        x.shape[:-2], lambda *at: best_position(abs(x[(*at, row, 0)]), row, (row,)), "pivot_rows"
+    )
+
+
+def pivots(x: Tensor, rows: Tensor) -> Tensor:
+    """The first element of those rows, negated where moving the row to the top takes a swap."""
+
+    def element(*at: Term) -> Term:
+        pivot = x[(*at, rows[at], 0)]
+        return te.select(rows[at] == 0, pivot, -pivot)
+
+    return te.compute(rows.shape, element, "pivots")
+
+
+def eliminate(x: Tensor, rows: Tensor) -> Tensor:
+    """What is left, a row and a column smaller, once those rows have cleared the first column."""
+
+    def element(*at: Term) -> Term:
+        outer, i, j = at[:-2], at[-2] + 1, at[-1] + 1
+        top = rows[outer]
+        row, pivot = te.select(i == top, 0, i), x[(*outer, top, 0)]
+        factor = te.select(pivot == 0, 0, x[(*outer, row, 0)] / pivot)
+        return x[(*outer, row, j)] - factor * x[(*outer, top, j)]
+
+    return te.compute((*x.shape[:-2], x.shape[-2] - 1, x.shape[-1] - 1), element, "eliminate")
+
+
+# The parts of a Fourier transform by matrix products. A complex number is a last axis of size 2.
+
+
+def basis(sign: Tensor, *, length: Size, shape: tuple[Size, int, Size, int]) -> Tensor:
+    """The real matrix (inputs, parts, outputs, parts) that multiplies by exp(sign * 2πi * n * k / length).
+
+    `sign` is a scalar, 1 or -1. A real result is the inverse of half a spectrum.
+    """
+
+    def element(n: Term, given: Term, k: Term, part: Term) -> Term:
+        cosine, sine = _unit(n * k, length, sign.dtype)
+        sine = sine * sign[()]
+        entry = te.select(given == part, cosine, te.select(part == 1, sine, -sine))
+        # All but the constant and the highest frequency also stand for their mirror images.
+        return entry if shape[3] == 2 else te.select((n == 0) | (2 * n == length), entry, 2 * entry)
+
+    return te.compute(shape, element, "basis")
+
+
+def rotate(x: Tensor, factors: Tensor) -> Tensor:
+    """The product of complex numbers, of which `factors` spans the last axes."""
+
+    def element(*at: Term) -> Term:
+        inner, part = at[x.rank - factors.rank : -1], at[-1]
+        across = x[(*at[:-1], 1 - part)] * factors[(*inner, 1)]
+        return x[at] * factors[(*inner, 0)] + te.select(part == 0, -across, across)
+
+    return te.compute(x.shape, element, "rotate")
+
+
+def frames(signal: Tensor, *, length: Size, step: int) -> Tensor:
+    """(batch, samples, parts) as (batch, frames, length, parts)."""
+    batch, samples, parts = signal.shape
+    shape = (batch, (samples - length) // step + 1, length, parts)
+    return te.compute(shape, lambda b, f, i, part: signal.padded([b, f * step + i, part], 0), "frames")
+
+
+def _unit(top: Term, length: Size, dtype: str) -> tuple[Term, Term]:
+    """The cosine and sine of 2π * top / length. Whole quarters are split off, so that zeros are exact."""
+    period = maximum(length, 1)
+    quarters = 4 * (top % period)
+    quadrant = quarters // period
+    angle = (quarters % period).astype(dtype) / te.const(period, dtype) * (math.pi / 2)
+    c, s = te.cos(angle), te.sin(angle)
+    return te.mux(quadrant, [c, -s, -c, s]), te.mux(quadrant, [s, c, -s, -c])

@@ -1,15 +1,28 @@
 """Operators that repeat, join or surround tensors. Their indices never depend on data."""
 
+import math
 from collections.abc import Sequence
 
 from tilewright import te
 from tilewright.errors import ExpressionError
+from tilewright.ir.expr import FLOATS
 from tilewright.ir.index import Size, maximum
+from tilewright.ir.node import Expr
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Operand, Term
-from tilewright.ops.agreement import check_symbols_agree
-from tilewright.ops.arguments import Pads, PerAxis, check_choice, of_tensors, pad_pairs, per_axis
-from tilewright.ops.axes import checked_axis, replaced, without
+from tilewright.ops.arguments import (
+    Pads,
+    PerAxis,
+    check_choice,
+    check_symbols_agree,
+    checked_axis,
+    of_tensors,
+    pad_pairs,
+    per_axis,
+    replaced,
+    without,
+)
+from tilewright.ops.reductions import row_major
 
 
 @of_tensors
@@ -114,3 +127,23 @@ def triangle(x: Tensor, *, upper: bool = True, diagonal: Size = 0) -> Tensor:
         return te.select(offset >= diagonal if upper else offset <= diagonal, x[at], 0)
 
     return te.compute(x.shape, element, "triangle")
+
+
+# Tensors that are made from sizes and scalars.
+
+
+def listed(*, elements: Sequence[Expr], shape: Sequence[int]) -> Tensor:
+    """A small tensor whose elements, in row-major order, are formulas of symbolic sizes."""
+    return te.compute(shape, lambda *at: te.mux(row_major(at, shape), elements), "listed")
+
+
+def ramp(start: Tensor, step: Tensor, *, count: Size) -> Tensor:
+    def element(i: Term) -> Term:
+        steps = i.astype(start.dtype)
+        value = start[()] + steps * step[()]
+        if start.dtype not in FLOATS:
+            return value
+        # The way from one end of the type to the other is twice its largest number.
+        return te.select(abs(value) < math.inf, value, 2 * (start[()] / 2 + steps * (step[()] / 2)))
+
+    return te.compute((count,), element, "ramp")

@@ -17,9 +17,8 @@ from tilewright.ir.index import Size, known, product
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term, fma, reinterpreted
 from tilewright.ops.arguments import Pads, PerAxis
-from tilewright.ops.images import compute_image
 from tilewright.ops.reductions import row_major
-from tilewright.ops.windows import Window
+from tilewright.ops.windows import Window, compute_image
 
 RUN, PAIRS = 16, 5  # in a run of terms, term t is paired with t + PAIRS
 _EXPONENT, _TWO_TO_127 = 0x7F800000, 0x7F000000  # as a float32's bits

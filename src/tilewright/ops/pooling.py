@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,15 +12,15 @@ import numpy as np
 from tilewright import te
 from tilewright.errors import ExpressionError
 from tilewright.ir.expr import value_of
-from tilewright.ir.index import Size, product
+from tilewright.ir.index import Size, ceil_div, product
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
 from tilewright.ops.arguments import Pads, PerAxis, check_floats, of_tensors, per_axis
-from tilewright.ops.images import compute_image, image_shape, stored
-from tilewright.ops.magnitudes import p_norm
-from tilewright.ops.reductions import best_position, row_major
+from tilewright.ops.reductions import Point, best_position, p_norm, row_major
 from tilewright.ops.reshaping import reshape
-from tilewright.ops.windows import Window
+from tilewright.ops.windows import Window, compute_image, image_shape, spatial_names, stored
+
+_NOWHERE = te.limits("int32")[1]  # the number of a tap in the padding, so that it loses every tie
 
 
 @of_tensors
@@ -35,7 +35,7 @@ def max_pool(
     layout: str = "NCHW",
 ) -> Tensor:
     """The greatest element of each window. Padding never wins."""
-    pool = Pool.of(x, window, strides, pads, dilations, ceil_mode, layout)
+    pool = PoolWindow.of(x, window, strides, pads, dilations, ceil_mode, layout)
     taps = pool.window.tap_axes()
 
     def element(*at: Term) -> Term:
@@ -58,7 +58,7 @@ def average_pool(
 ) -> Tensor:
     """`count_include_pad` counts the declared pads in the divisor, never the overhang of `ceil_mode`."""
     check_floats("average_pool", x)
-    pool = Pool.of(x, window, strides, pads, dilations, ceil_mode, layout)
+    pool = PoolWindow.of(x, window, strides, pads, dilations, ceil_mode, layout)
     taps = pool.window.tap_axes()
 
     def element(*at: Term) -> Term:
@@ -85,7 +85,7 @@ def lowest_where_empty(
 
 def max_pool_positions(x: Tensor, *, column_major: bool, **geometry: Any) -> Tensor:
     """Where each window's first maximum is among all of `x`. `column_major` reverses the spatial axes."""
-    pool = Pool.of(x, layout="NCHW", **geometry)
+    pool = PoolWindow.of(x, layout="NCHW", **geometry)
     taps, sizes, nowhere = pool.window.tap_axes(), pool.sizes, te.limits("int64")[1]
 
     def element(*at: Term) -> Term:
@@ -105,7 +105,7 @@ def max_pool_positions(x: Tensor, *, column_major: bool, **geometry: Any) -> Ten
 
 def lp_pool(x: Tensor, *, p: int, **geometry: Any) -> Tensor:
     """The p-norm of each window."""
-    pool = Pool.of(x, layout="NCHW", **geometry)
+    pool = PoolWindow.of(x, layout="NCHW", **geometry)
     taps = pool.window.tap_axes()
     return compute_image(pool.shape, "NCHW", lambda *at: p_norm(pool.read(at, taps, 0), p, taps), "lp_pool")
 
@@ -135,7 +135,7 @@ def fold(
 
 
 @dataclass(frozen=True)
-class Pool:
+class PoolWindow:
     """A window over `x`. The `shape` of the result and each point `at` of it have channels first."""
 
     x: Tensor
@@ -153,10 +153,10 @@ class Pool:
         dilations: PerAxis,
         ceil_mode: bool,
         layout: str,
-    ) -> Pool:
+    ) -> PoolWindow:
         batch, channels, *sizes = image_shape(x, layout)
         slides = Window.of(per_axis("window", window, len(sizes)), strides, pads, dilations)
-        return Pool(x, layout, slides, sizes, (batch, channels, *slides.places(sizes, ceil_mode)))
+        return PoolWindow(x, layout, slides, sizes, (batch, channels, *slides.places(sizes, ceil_mode)))
 
     def read(self, at: Sequence[Term], tap: Sequence[Term], padding: float) -> Term:
         return self.x.padded(stored([*at[:2], *self.window.source(at[2:], tap)], self.layout), padding)
@@ -175,3 +175,160 @@ class Pool:
         for factor in varying:
             divisor = divisor * factor
         return divisor
+
+
+# Pools that are given the size of their result, and fit their windows to it. Global pools ask for 1.
+
+
+@of_tensors
+def global_max_pool(x: Tensor, *, layout: str = "NCHW") -> Tensor:
+    """The greatest element of each channel. The spatial axes stay, with size 1."""
+    return _greatest("global_max_pool", x, 1, layout)
+
+
+@of_tensors
+def global_average_pool(x: Tensor, *, layout: str = "NCHW") -> Tensor:
+    """The mean of each channel. The spatial axes stay, with size 1."""
+    return _mean("global_average_pool", x, 1, layout)
+
+
+@of_tensors
+def adaptive_max_pool(x: Tensor, *, size: PerAxis, layout: str = "NCHW") -> Tensor:
+    """Along an axis of n elements, window i runs from floor(i * n / size) to ceil((i + 1) * n / size)."""
+    _check_not_empty(x, layout)
+    return _greatest("adaptive_max_pool", x, size, layout)
+
+
+@of_tensors
+def adaptive_average_pool(x: Tensor, *, size: PerAxis, layout: str = "NCHW") -> Tensor:
+    """The mean of each of the windows that `adaptive_max_pool` takes."""
+    _check_not_empty(x, layout)
+    return _mean("adaptive_average_pool", x, size, layout)
+
+
+def _check_not_empty(x: Tensor, layout: str) -> None:
+    if 0 in image_shape(x, layout)[2:]:
+        raise ExpressionError(f"an empty spatial axis of {x.shape} has no elements to pool.")
+
+
+def _greatest(name: str, x: Tensor, size: PerAxis, layout: str) -> Tensor:
+    return _pool(name, x, size, layout, te.limits(x.dtype)[0], lambda v, taps, _: te.max(v, taps))
+
+
+def _mean(name: str, x: Tensor, size: PerAxis, layout: str) -> Tensor:
+    check_floats(name, x)
+    return _pool(name, x, size, layout, 0, lambda v, taps, area: te.sum(v, taps) / area.astype(x.dtype))
+
+
+def _pool(
+    name: str,
+    x: Tensor,
+    size: PerAxis,
+    layout: str,
+    neutral: float,
+    formula: Callable[[Term, Point, Term], Term],
+) -> Tensor:
+    """A stage whose element is `formula(an element of the window, the taps in it, the window's area)`."""
+    batch, channels, *sizes = image_shape(x, layout)
+    counts = per_axis("size", size, len(sizes))
+    names = spatial_names(len(sizes))
+    taps = tuple(te.reduce_axis(_widest(n, m), f"k{axis}") for n, m, axis in zip(sizes, counts, names))
+
+    def element(b: Term, c: Term, *at: Term) -> Term:
+        source, inside, area = [b, c], te.const(True, "bool"), te.const(1, "int64")
+        for i, t, n, m in zip(at, taps, sizes, counts):
+            start = i * n // m if m > 1 else te.const(0, "int64")
+            width = ((i + 1) * n + m - 1) // m - start if m > 1 else te.const(n, "int64")
+            source.append(start + t)
+            inside, area = inside & (t < width), area * width
+        return formula(te.select(inside, x.padded(stored(source, layout), neutral), neutral), taps, area)
+
+    return compute_image((batch, channels, *counts), layout, element, name)
+
+
+def _widest(n: Size, count: int) -> Size:
+    if isinstance(n, int):
+        return max(-(-(i + 1) * n // count) - i * n // count for i in range(count))
+    return ceil_div(n, count) + (count > 1)
+
+
+# Gradients of the pools, written as gathers: each element sums over the windows that cover it.
+
+
+@of_tensors
+def max_pool_grad(
+    dy: Tensor,
+    x: Tensor,
+    *,
+    window: PerAxis,
+    strides: PerAxis = 1,
+    pads: Pads = 0,
+    dilations: PerAxis = 1,
+    ceil_mode: bool = False,
+    layout: str = "NCHW",
+) -> Tensor:
+    """Each element of `dy` goes to the first maximum of its window, in row-major order."""
+    pool = PoolWindow.of(x, window, strides, pads, dilations, ceil_mode, layout)
+    _check_shape(dy, pool)
+    taps, extents = pool.window.tap_axes(), [slide.taps for slide in pool.window.slides]
+
+    def number(tap: Sequence[Term]) -> Term:
+        return row_major(tap, extents).astype("int32")
+
+    def winning_tap(*at: Term) -> Term:
+        inside = te.const(True, "bool")
+        for i, n in zip(pool.window.source(at[2:], taps), pool.sizes):
+            inside = inside & (i >= 0) & (i < n)
+        value = pool.read(at, taps, te.limits(x.dtype)[0])
+        return best_position(value, te.select(inside, number(taps), _NOWHERE), taps)
+
+    winner = compute_image(pool.shape, layout, winning_tap, "winner")
+
+    def share(place: Point, tap: Point) -> Term:
+        return te.select(winner.padded(place, -1) == number(tap), dy.padded(place, 0), 0)
+
+    return _gathered("max_pool_grad", pool, share)
+
+
+@of_tensors
+def average_pool_grad(
+    dy: Tensor,
+    x: Tensor,
+    *,
+    window: PerAxis,
+    strides: PerAxis = 1,
+    pads: Pads = 0,
+    dilations: PerAxis = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    layout: str = "NCHW",
+) -> Tensor:
+    """Each element of `dy` is spread evenly over its window. Only the shape of `x` matters."""
+    check_floats("average_pool_grad", dy)
+    pool = PoolWindow.of(x, window, strides, pads, dilations, ceil_mode, layout)
+    _check_shape(dy, pool)
+
+    def divided(*at: Term) -> Term:
+        return dy[stored(at, layout)] / pool.divisor(at, count_include_pad, dy.dtype)
+
+    share = compute_image(pool.shape, layout, divided, "share")
+    return _gathered("average_pool_grad", pool, lambda place, _: share.padded(place, 0))
+
+
+def _check_shape(dy: Tensor, pool: PoolWindow) -> None:
+    if dy.shape != (pooled := stored(pool.shape, pool.layout)):
+        raise ExpressionError(
+            f"dy has the shape {dy.shape}, but pooling {pool.x.shape} this way gives {pooled}. "
+            "Pass the gradient of the pool's result, and the window, strides and pads of that pool."
+        )
+
+
+def _gathered(name: str, pool: PoolWindow, share: Callable[[Point, Point], Term]) -> Tensor:
+    """`share(a point of the pooled tensor, a tap)` is what that tap of that window gets, or 0 outside."""
+    steps = pool.window.reach_axes()
+
+    def element(n: Term, c: Term, *at: Term) -> Term:
+        place, tap, lands = pool.window.reach(at, steps)
+        return te.sum(te.select(lands, share(stored([n, c, *place], pool.layout), tap), 0), steps)
+
+    return compute_image((*pool.shape[:2], *pool.sizes), pool.layout, element, name)

@@ -10,9 +10,7 @@ from tilewright.ir.index import Size
 from tilewright.ir.node import Expr, rewriter
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term, reinterpreted
-from tilewright.ops.agreement import MayDifferError
-from tilewright.ops.axes import replaced
-from tilewright.ops.broadcasting import pointwise
+from tilewright.ops.arguments import MayDifferError, pointwise, replaced
 from tilewright.ops.convolution import conv
 from tilewright.ops.matrices import matmul
 

@@ -11,10 +11,8 @@ from tilewright import te
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
 from tilewright.ops import reductions
-from tilewright.ops.axes import checked_axes, without
-from tilewright.ops.broadcasting import pointwise
-from tilewright.ops.magnitudes import p_norm
-from tilewright.ops.reductions import Point, count, reduced
+from tilewright.ops.arguments import checked_axes, pointwise, without
+from tilewright.ops.reductions import Point, count, p_norm, reduced
 
 _SATURATED = 40  # from here on, exp(v) + 1 is exp(v) in every float type
 

@@ -6,7 +6,7 @@ from tilewright import te
 from tilewright.ir.index import Size, maximum, size
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
-from tilewright.ops.axes import checked_axis, replaced, without
+from tilewright.ops.arguments import checked_axis, replaced, without
 from tilewright.ops.procedures import Steps, updated
 from tilewright.ops.transcendental import log1p
 

@@ -6,18 +6,25 @@ takes 9m².
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tilewright import te
 from tilewright.ir.index import ceil_div, known
 from tilewright.ir.stage import Tensor
-from tilewright.ir.term import Term
-from tilewright.ops.filtering import Filtering, filtering
+from tilewright.ir.term import Term, shifted
 from tilewright.ops.paired import Balanced, inverse_of, paired_total, unit_of
-from tilewright.ops.tile_guard import inspected, mending
-from tilewright.ops.tiling import Pair, Tiling, transformed_products, transformed_weights
+from tilewright.ops.winograd_guard import inspected, mending
+from tilewright.ops.winograd_matrices import Filtering, filtering, interpolation
+from tilewright.ops.winograd_tiles import Pair, WinogradTiling, transformed_products, transformed_weights
 
 _LOUDEST_PAIRED = 256  # a tile's largest input, over its mean one
+
+_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
+_RANGES = {"uint8": (0, 255), "int8": (-128, 127), "int16": (-255, 255)}  # the last is a difference of bytes
 
 
 def winograd_weights(weights: Tensor, *, tile: int, strides: Pair = (1, 1), even: bool = False) -> Tensor:
@@ -66,14 +73,14 @@ def paired_winograd_conv(x: Tensor, kernel: Tensor, *weights: Tensor, **geometry
 
 def tilings(
     x: Tensor, kernel: Tensor, *, pads: Sequence[Pair], strides: Pair, tile: int, phases: bool
-) -> tuple[Tiling, Tiling]:
+) -> tuple[WinogradTiling, WinogradTiling]:
     """The convolution as the model has it, and as it is transformed.
 
     With `phases`, a stride of 2 becomes 1 in a smaller image, whose channels run over the phases down, the
     phases across, and the channels of `x`.
     """
     taps = known(kernel.shape[2]), known(kernel.shape[3])
-    direct = Tiling(x, pads, *filterings(tile, taps, strides))
+    direct = WinogradTiling(x, pads, *filterings(tile, taps, strides))
     if not phases:
         return direct, direct
     batch, channels, *sizes = x.shape
@@ -88,7 +95,7 @@ def tilings(
     starts = [(before + 1) // 2 for before, _ in pads]
     axes = zip(starts, (down, across), image.shape[2:], direct.sizes)
     halved = [(start, known(size + k - 1 - n - start)) for start, k, n, size in axes]
-    return direct, Tiling(image, halved, *filterings(tile, (down, across), (1, 1)), blind=blind)
+    return direct, WinogradTiling(image, halved, *filterings(tile, (down, across), (1, 1)), blind=blind)
 
 
 def blind_taps(pads: Sequence[Pair], taps: Sequence[int]) -> list[Pair]:
@@ -106,3 +113,54 @@ def evened(f: Filtering) -> tuple[Filtering, list[float]]:
     """With each row of g divided by a power of two near its length, and those powers."""
     units = [2.0 ** round(math.log2(math.hypot(*map(float, row)))) for row in f.g]
     return f._replace(g=[[x / type(x)(unit) for x in row] for row, unit in zip(f.g, units)]), units
+
+
+# Winograd's 3x3 convolution on narrow integers, with exactly the sums of the direct form.
+#
+# The transforms have whole coefficients once the weights' is scaled up, so their results fit 16 bits. The
+# sums are then a multiple of the true ones. They may wrap, since the odd part of that multiple has an inverse
+# modulo 2^32, and only its power of two costs range.
+
+
+def exact_tiles(dtype: str, weights: NDArray[Any]) -> list[int]:
+    """The tile sizes at which no input of that type can overflow anything."""
+    (low, high), flat = _RANGES[dtype], weights.reshape(len(weights), -1).astype(np.int64)
+    ups, downs = flat.clip(0, None).sum(1), flat.clip(None, 0).sum(1)
+    largest_sum = max((high * ups + low * downs).max(), -(low * ups + high * downs).min())
+
+    def fits(tile: int) -> bool:
+        whole, scale = _whole_matrices(tile)
+        growth = max(sum(map(abs, row)) for row in whole.g) ** 2
+        return bool(growth * int(np.abs(flat).max()) < 2**15 and largest_sum < 2 ** (31 - _twos(scale**2)))
+
+    return list(filter(fits, _POINTS))
+
+
+def integer_winograd_weights(weights: Tensor, *, tile: int) -> Tensor:
+    return transformed_weights(weights, [_whole_matrices(tile)[0]] * 2, "int16", "int16")
+
+
+def integer_winograd_conv(
+    x: Tensor, weights: Tensor, *, pads: Sequence[tuple[int, int]], tile: int, fill: int
+) -> Tensor:
+    """As `integer_conv`, on weights from `integer_winograd_weights`, at one of `exact_tiles`."""
+    whole, scale = _whole_matrices(tile)
+    twos = _twos(scale**2)
+    inverse = int(np.int64(pow(scale**2 >> twos, -1, 2**32)).astype(np.int32))
+
+    tiling = WinogradTiling(x, pads, whole, whole, fill)
+    products = transformed_products(tiling, weights, "int32")
+    return tiling.image(products, lambda sums, _: shifted("shr", sums * inverse, twos))
+
+
+def _whole_matrices(tile: int) -> tuple[Filtering, int]:
+    """The three transforms, and how many times too large they make the result along each axis."""
+    b_t, g, a_t, _ = interpolation(_POINTS[tile], 3)
+    scale = math.lcm(*(x.denominator for row in g for x in row))
+    # The point at infinity needs no scale to be whole, so its share is left to the wider sums.
+    g = [*([x * scale for x in row] for row in g[:-1]), g[-1]]
+    return Filtering(b_t, g, [[*row[:-1], row[-1] * Fraction(scale)] for row in a_t]), scale
+
+
+def _twos(n: int) -> int:
+    return (n & -n).bit_length() - 1

@@ -1,47 +1,108 @@
 """Compile a model and, where this machine can run it, measure it: all that a report is drawn from."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.assemble import Step, link
-from tilewright.assemble.memory_plan import MemoryPlan
-from tilewright.assemble.work import spec_of, work_of
+from tilewright import ops
 from tilewright.bench.rounds import foreign_cpu
 from tilewright.driver import Options, lower_source
 from tilewright.errors import Error, OpenInputsError
-from tilewright.frontend import ModelDescription, describe_model, read_model
-from tilewright.frontend.reading import Source
-from tilewright.frontend.samples import sample_inputs
+from tilewright.frontend.onnx import ModelDescription, describe_model, read_model
+from tilewright.frontend.onnx.reading import Source
+from tilewright.frontend.onnx.samples import sample_inputs
+from tilewright.graph.fusion import FusionRefusal
+from tilewright.graph.graph import Node, Value
+from tilewright.graph.group import FusionGroup
+from tilewright.graph.layouts import is_depthwise
 from tilewright.graph.partition import Partition
-from tilewright.graph.refusals import Refusal
-from tilewright.ir.index import Size, Var, resolve, symbols
-from tilewright.report.labels import kind_of, shapes_of
+from tilewright.graph.traits import traits_of
+from tilewright.ir.index import Size, Var, index, resolve, symbols
+from tilewright.ir.stage import stages_behind
+from tilewright.link import KernelCall, link
+from tilewright.link.memory import MemoryPlan
+from tilewright.link.op_counts import operands_of, spec_of, work_of
 from tilewright.report.roofline import least_time, peak_operations, reading_rate
 from tilewright.runtime import Model, Program, available_threads
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.runtime.profile import KernelProfile, profile
 from tilewright.runtime.program import KernelSpec
+from tilewright.select.model_tasks import ModelTask, find_tasks
+from tilewright.select.task import ByTask, read_by_task
 from tilewright.target import Cpu, Device, parse_target
-from tilewright.tuning.model_tasks import ModelTask, find_tasks
-from tilewright.tuning.task import ByTask, read_by_task
 
 RUNS = 15
 _IN_CACHE = 64 << 10  # bytes for each thread
 _CLOCK_SLACK = 0.03  # seconds: the system counts others' time in ticks
 
 
+# What the report calls a kernel: its kind and its shapes.
+
+
+def kind_of(group: FusionGroup, checks: Container[Value]) -> str:
+    """Named after what costs the most. Views and elementwise work count only where there is nothing else."""
+    if group.output in checks:
+        return "check"
+    if group.anchor and group.chained:
+        return _chain(group, group.anchor)
+    if group.anchor:
+        return group.anchor.op.__name__
+    traits = {node: traits_of(node) for node in group.nodes}
+    if len(reducing := [node for node, x in traits.items() if x.reduces]) > 1:
+        return "row reductions"
+    working = [node for node, x in traits.items() if not x.moves]
+    main = reducing or [node for node in working if not _is_elementwise(node)]
+    names = " + ".join(sorted({node.op.__name__ for node in main}))
+    return names or ("elementwise" if working else "copy")
+
+
+def shapes_of(group: FusionGroup, sizes: Mapping[Var, int]) -> str:
+    """A size that only a run decides is a question mark."""
+
+    def spelt(n: Size) -> str:
+        return str(resolve(n, sizes)) if all(var in sizes for var in symbols(n)) else "?"
+
+    *operands, result = (
+        "\N{MULTIPLICATION SIGN}".join(map(spelt, value.shape)) or "1"
+        for value in (*operands_of(group), group.output)
+    )
+    return f"{', '.join(operands)} → {result}".lstrip()
+
+
+def _chain(group: FusionGroup, anchor: Node) -> str:
+    """Any work on rows may lie between two matmuls, and only with a softmax are they an attention."""
+    between = group.nodes[group.nodes.index(anchor) : group.nodes.index(group.chained[-1])]
+    has_softmax = any(node.op is ops.softmax for node in between) or (
+        any(node.op is ops.exp for node in between) and any(traits_of(node).reduces for node in between[1:])
+    )
+    if anchor.op is ops.matmul and has_softmax:
+        return "attention"
+    return " + ".join(
+        "depthwise conv" if node.op is ops.conv and is_depthwise(node) else node.op.__name__
+        for node in (anchor, *group.chained)
+    )
+
+
+def _is_elementwise(node: Node) -> bool:
+    """Whether each element comes from the same place of every input, broadcasting apart."""
+    tensors, result = node.definition
+    return node.op is not ops.concat and all(
+        not stage.procedure and all(at in (*stage.axes, index(0)) for x in stage.loads for at in x.indices)
+        for stage in stages_behind([result], tensors)
+    )
+
+
 @dataclass(frozen=True)
 class KernelFacts:
     number: int
-    step: Step
+    step: KernelCall
     spec: KernelSpec
     kind: str
-    refusal: Refusal
+    refusal: FusionRefusal
     operations: int
     nbytes: int  # read and written
     seconds: float = 0  # in one run of the model, or 0 if it was not measured
@@ -133,7 +194,7 @@ def _lowered(
     options: Options,
     samples: Mapping[str, NDArray[Any]],
     given: Mapping[str, NDArray[Any]],
-) -> tuple[Partition, list[Step], str]:
+) -> tuple[Partition, list[KernelCall], str]:
     """What cannot stay open is fixed as at a first run, but a value is never made up for that."""
     because = ""
     while True:
@@ -147,7 +208,7 @@ def _lowered(
             options, because = replace(options, input_shapes=shapes, input_values=values), str(needed)
 
 
-def _facts(parts: Partition, steps: Sequence[Step], sizes: Mapping[Var, int]) -> Iterator[KernelFacts]:
+def _facts(parts: Partition, steps: Sequence[KernelCall], sizes: Mapping[Var, int]) -> Iterator[KernelFacts]:
     """The partition's groups are in their direct form, whose shapes are the model's own."""
     checks = {check.failed for graph in parts.graph.nested() for check in graph.checks}
     for number, (step, group, refusal) in enumerate(zip(steps, parts.groups, parts.refusals, strict=True)):

@@ -7,14 +7,21 @@ from dataclasses import dataclass
 import jinja2
 
 from tilewright import __version__
-from tilewright.assemble import Lowered
-from tilewright.graph.refusals import Refusal
+from tilewright.graph.fusion import FusionRefusal
 from tilewright.ir.choose import Chooser
-from tilewright.report import units
-from tilewright.report.curves import curves_of, overall, totals, without_curves
+from tilewright.link import CompiledKernel
+from tilewright.report import plots
+from tilewright.report.charts import (
+    Costs,
+    curves_of,
+    memory_of,
+    overall,
+    roofline,
+    timeline,
+    totals,
+    without_curves,
+)
 from tilewright.report.findings import RUNS, Findings, KernelFacts
-from tilewright.report.memory import memory_of
-from tilewright.report.speed import Costs, roofline, timeline
 from tilewright.runtime import Program
 from tilewright.spaces import pick
 
@@ -35,9 +42,9 @@ def render(findings: Findings, title: str, records_name: str | None = None) -> s
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {x.__name__: x for x in (units.figure, units.duration, units.volume, units.work)}
+    templates.filters |= {x.__name__: x for x in (plots.figure, plots.duration, plots.volume, plots.work)}
     templates.filters |= {
-        "counted": units.counted,
+        "counted": plots.counted,
         "percent": lambda share: f"{share:.{int(share < 0.0995)}%}",
     }
     kernels, program, records = findings.kernels, findings.program, findings.records or {}
@@ -79,14 +86,14 @@ def render(findings: Findings, title: str, records_name: str | None = None) -> s
     )
 
 
-def _by_refusal(kernels: Sequence[KernelFacts]) -> list[tuple[Refusal, list[KernelFacts]]]:
-    found: dict[Refusal, list[KernelFacts]] = {}
+def _by_refusal(kernels: Sequence[KernelFacts]) -> list[tuple[FusionRefusal, list[KernelFacts]]]:
+    found: dict[FusionRefusal, list[KernelFacts]] = {}
     for k in kernels:
         found.setdefault(k.refusal, []).append(k)
     return sorted(found.items(), key=lambda pair: -len(pair[1]))
 
 
-def _listings(kernels: Sequence[KernelFacts]) -> dict[Lowered, list[Listing]]:
+def _listings(kernels: Sequence[KernelFacts]) -> dict[CompiledKernel, list[Listing]]:
     """Every schedule. Then loops, and then source, for the first of `kernels` while there is room."""
     found = {k.step.kernel: list[Listing]() for k in kernels}
     for lowered, listed in found.items():

@@ -16,7 +16,7 @@ if sys.platform == "win32":  # before the imports, which need POSIX
     )
 
 from tilewright.runtime.atomic import write_atomically
-from tilewright.runtime.cores import available_threads
+from tilewright.runtime.host import available_threads
 from tilewright.runtime.memory import allocate
 from tilewright.runtime.model import Model, load
 from tilewright.runtime.native import Executable

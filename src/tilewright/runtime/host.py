@@ -2,12 +2,15 @@
 
 import ctypes
 import functools
+import numbers
+import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from tilewright.errors import TargetError
+from tilewright.errors import InputError, TargetError
 
 # LLVM reports few Arm features on Linux and none on macOS, so we ask the system.
 # LLVM's name: (the flag in Linux's /proc/cpuinfo, the name under macOS's hw.optional.arm)
@@ -83,3 +86,46 @@ def check_host(triple: str, features: tuple[str, ...]) -> None:
             f"the model needs instructions that this CPU ({llvm.get_host_cpu_name()}) lacks: "
             f"{', '.join(missing)}. {advice}"
         )
+
+
+# How many threads this process can keep busy.
+
+
+def available_threads() -> int:
+    """The cores that we may run on, or fewer if a container's CPU quota says so."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return min([cores, *cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
+
+
+def checked_threads(threads: object) -> int:
+    """A thread count that a user gave, as an int."""
+    if isinstance(threads, bool) or not isinstance(threads, numbers.Integral) or int(threads) < 1:
+        raise InputError(f"threads must be a whole number, 1 or more, not {threads!r}.")
+    return int(threads)
+
+
+def cgroup_quotas(membership: Path, mount: Path) -> Iterator[int]:
+    """The quota in cores of each limited group that holds us, in cgroup v1 or v2."""
+    for line in _read(membership).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            root, files = mount, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            root, files = mount / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        # An ancestor's limit binds too, and a container sees its own group at the root.
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            words = [word for file in files for word in _read(root / folder / file).split()]
+            if len(words) == 2 and all(word.isdigit() for word in words):
+                # Rounded down: a spinning worker spends quota, and a throttled one stalls the rest.
+                yield max(1, int(words[0]) // int(words[1]))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""

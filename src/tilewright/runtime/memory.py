@@ -1,9 +1,11 @@
 """Page-aligned memory for constants, arenas and scratch, and aligned memory for outputs."""
 
 import contextlib
+import ctypes
 import math
 import mmap
-from typing import Any
+from collections import deque
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -13,6 +15,13 @@ from tilewright.errors import Error
 HUGE_PAGE = 2 << 20
 CACHE_LINE = 64
 _WORTH_ALIGNING = 4096  # bytes; below this, aligning costs more than the split stores that it saves
+
+WORTH_KEEPING = 65536  # bytes
+_SPARES = 2  # a loop holds one result while it makes the next
+
+LIBC = ctypes.CDLL(None)
+LIBC.malloc.restype, LIBC.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+LIBC.free.restype, LIBC.free.argtypes = None, [ctypes.c_void_p]
 
 
 def allocate(nbytes: int) -> NDArray[np.uint8]:
@@ -55,3 +64,72 @@ def _map(nbytes: int) -> mmap.mmap:
             f"out of memory: cannot allocate {nbytes / 2**20:,.0f} MiB. "
             "Free some memory, or compile for smaller input shapes."
         ) from error
+
+
+# Memory for large outputs, which comes back when the caller drops them.
+#
+# Fresh pages cost more to touch than a decoding step's cache costs to copy. The memory is from C's
+# allocator, so that it can change places with the blocks that an entry grows.
+
+
+class Block(NamedTuple):
+    """As in `program.py`."""
+
+    start: int = 0
+    nbytes: int = 0
+    allocated: int = 0
+
+
+class _Owner:
+    """Frees a block, unless it has been taken away."""
+
+    def __init__(self, block: Block) -> None:
+        self.block, self._free = block, LIBC.free
+
+    def __del__(self) -> None:
+        self._free(self.block.allocated)
+
+
+class _Lease:
+    """The base of an array and of all its views."""
+
+    def __init__(self, block: Block, nbytes: int, spares: deque[_Owner]) -> None:
+        self._owner, self._spares = _Owner(block), spares
+        data = block.start, False
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (nbytes,), "data": data}
+
+    def __del__(self) -> None:
+        self._spares.append(self._owner)
+
+
+class Output:
+    """One output of a model. Safe to use from several threads, as a deque's ends are."""
+
+    def __init__(self, dtype: str) -> None:
+        self.dtype, self._spares = np.dtype(dtype), deque[_Owner](maxlen=_SPARES)
+
+    def nbytes(self, shape: tuple[int, ...]) -> int:
+        return math.prod(shape) * self.dtype.itemsize
+
+    def fresh(self, shape: tuple[int, ...]) -> NDArray[Any]:
+        """For an output whose shape never changes."""
+        if WORTH_KEEPING <= (nbytes := self.nbytes(shape)) < 2**62:
+            block = self.spare()
+            if not block.allocated and (allocated := LIBC.malloc(nbytes + CACHE_LINE)):
+                block = Block(allocated + -allocated % CACHE_LINE, nbytes, allocated)
+            if block.allocated:
+                return self.holding(block, shape)
+        return new_array(shape, self.dtype)
+
+    def spare(self) -> Block:
+        """Memory that an earlier result had, or else an empty block. The taker must free it."""
+        try:
+            owner = self._spares.pop()
+        except IndexError:
+            return Block()
+        block, owner.block = owner.block, Block()
+        return block
+
+    def holding(self, block: Block, shape: tuple[int, ...]) -> NDArray[Any]:
+        """An array that takes over a block."""
+        return np.asarray(_Lease(block, self.nbytes(shape), self._spares)).view(self.dtype).reshape(shape)

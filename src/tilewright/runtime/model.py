@@ -11,15 +11,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from tilewright.errors import Error, InputError, printable
 from tilewright.fork import new_lock
-from tilewright.runtime.cores import available_threads, checked_threads
 from tilewright.runtime.feeds import as_input, check_names, open_sizes
 from tilewright.runtime.gpu import GpuExecutable, GpuProgram
 from tilewright.runtime.gpu.devices import check_not_forked
 from tilewright.runtime.gpu.scripted import ScriptedExecutable
+from tilewright.runtime.host import available_threads, checked_threads
 from tilewright.runtime.link import unmap_llvm
-from tilewright.runtime.memory import allocate, new_array
+from tilewright.runtime.memory import Output, allocate, new_array
 from tilewright.runtime.native import Executable, Observer
-from tilewright.runtime.outputs import Output
 from tilewright.runtime.program import OUT_OF_MEMORY, RUN_NUMBER, Program, TensorSpec
 from tilewright.runtime.sources import SourceFile, sources_at
 from tilewright.runtime.twfile import read_prepared, write_program

@@ -8,8 +8,7 @@ from importlib import resources
 
 from tilewright.errors import Error, UnsupportedError
 from tilewright.fork import new_lock
-from tilewright.runtime.cores import available_threads, checked_threads
-from tilewright.runtime.host import host_triple, platform
+from tilewright.runtime.host import available_threads, checked_threads, host_triple, platform
 from tilewright.runtime.link import Library, compile_for_host
 
 # Arm's `yield` does nothing on most cores; `isb` idles for about as long as x86's `pause`.
@@ -22,7 +21,7 @@ _MONOTONIC_CLOCKS = {"linux": "1", "macos": "6"}
 POOL_FUNCTIONS = ("tw_parallel_for", "tw_pool_create", "tw_pool_reset", "tw_pool_destroy")
 
 
-class Pool:
+class ThreadPool:
     """The caller and `threads - 1` workers, started by the first region and joined when this is dropped."""
 
     def __init__(self, threads: int) -> None:
@@ -36,13 +35,13 @@ class Pool:
         weakref.finalize(self, code.destroy, self.address).atexit = False
 
 
-def shared_pool(threads: int) -> Pool:
+def shared_pool(threads: int) -> ThreadPool:
     """The process's pool of that size, or of as many threads as can really run at once."""
     threads = min(checked_threads(threads), available_threads())
     with _lock:
         pool = _pools.get(threads)
         if pool is None:
-            pool = _pools[threads] = Pool(threads)
+            pool = _pools[threads] = ThreadPool(threads)
         return pool
 
 
@@ -74,7 +73,7 @@ class _Code:
 
 
 _code = functools.cache(_Code)
-_pools: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
+_pools: weakref.WeakValueDictionary[int, ThreadPool] = weakref.WeakValueDictionary()
 _lock = new_lock()
 
 

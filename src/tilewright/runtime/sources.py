@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from tilewright.errors import InputError
 
+LFS_START = b"version https://git-lfs"
+LFS_EXPLANATION = "a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`."
+
 
 @dataclass(frozen=True)
 class SourceFile:
@@ -41,3 +44,6 @@ def check_not_a_source(output: object, sources: Iterable[SourceFile], advice: st
         for source in sources:
             if target.identity in (source.identity, SourceFile.at(source.path).identity):
                 raise InputError(f"writing {target.path!r} would destroy an input. {advice}")
+
+
+# What a clone holds in place of a large file, if it was made without Git LFS.

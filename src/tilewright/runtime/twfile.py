@@ -22,13 +22,12 @@ import xxhash
 from numpy.typing import NDArray
 
 from tilewright.errors import InputError, ModelError
-from tilewright.runtime import lfs
 from tilewright.runtime.atomic import write_atomically
-from tilewright.runtime.conformity import check_program
 from tilewright.runtime.gpu.program import GpuKernel, GpuKind, GpuProgram, GpuStep, Launch
 from tilewright.runtime.memory import allocate
 from tilewright.runtime.program import KernelSpec, Program, TensorSpec
-from tilewright.runtime.sources import SourceFile, check_not_a_source
+from tilewright.runtime.sources import LFS_EXPLANATION, LFS_START, SourceFile, check_not_a_source
+from tilewright.runtime.validate import check_program
 
 MAGIC = b"\x89TWR\r\n\x1a\n"  # as in PNG, a transfer in text mode changes it
 VERSION = 3  # 2 added open sizes, and 3 what each kernel is and the context's `observe`
@@ -200,8 +199,8 @@ def _gpu_step(fields: dict[str, Any]) -> GpuStep:
 
 def _read_header(file: io.BufferedReader) -> Any:
     preamble, checksum = file.read(_PREAMBLE.size), file.read(_CHECKSUM.size)
-    if preamble.startswith(lfs.START):
-        raise ModelError(f"'{file.name}' is {lfs.EXPLANATION}")
+    if preamble.startswith(LFS_START):
+        raise ModelError(f"'{file.name}' is {LFS_EXPLANATION}")
     if not MAGIC.startswith(preamble[: len(MAGIC)]):
         raise ModelError(
             f"'{file.name}' is not a Tilewright model. "

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.errors import Error, InputError
-from tilewright.runtime.memory import allocate, new_array, round_up
-from tilewright.runtime.outputs import LIBC, WORTH_KEEPING, Block, Output
-from tilewright.runtime.pool import Pool
+from tilewright.runtime.memory import LIBC, WORTH_KEEPING, Block, Output, allocate, new_array, round_up
+from tilewright.runtime.pool import ThreadPool
 from tilewright.runtime.program import BLOCK_FIELDS, Program
 
 _PAGE = 4096
@@ -39,7 +38,7 @@ class Context(ctypes.Structure):
 class Workspace:
     """`arguments` are the entry function's, and stay valid while this object lives."""
 
-    def __init__(self, program: Program, pool: Pool, guarded: bool) -> None:
+    def __init__(self, program: Program, pool: ThreadPool, guarded: bool) -> None:
         margin = 2 * _GUARD.size if guarded else 0
         arena = margin // 2
         # Scratch on pages of its own, since a core's prefetcher reads ahead to the end of a page.

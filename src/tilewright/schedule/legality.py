@@ -7,8 +7,7 @@ from tilewright.ir.index import Index
 from tilewright.ir.stage import half_operands, loads_in, narrow_operands
 from tilewright.schedule.nest import Loop, Nest, Split
 from tilewright.schedule.plan import Plan
-from tilewright.target.instructions import INSTRUCTIONS, suits
-from tilewright.target.matrix import MATRIX_INSTRUCTIONS
+from tilewright.target.instructions import INSTRUCTIONS, MATRIX_INSTRUCTIONS, suits
 
 MOST_LANES = 256
 MOST_COPIES = 2048  # of one statement, by unrolling

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NoReturn
 
+from tilewright.errors import ScheduleError
 from tilewright.ir.layout import Layout
 from tilewright.ir.loops import Scope
 from tilewright.ir.stage import Kernel, Tensor
@@ -86,3 +88,19 @@ class Plan:
         yield f"{indent}compute {name!r}"
         if nest.stage.procedure:
             yield f"run the procedure of {name!r}"
+
+
+# How a primitive says no.
+
+
+class Refusal(Exception):
+    """Holds the reason. The schedule adds what was asked and the loops, and raises ScheduleError."""
+
+
+def explained(request: str, reason: object, loops: object) -> ScheduleError:
+    outline = str(loops).replace("\n", "\n    ")
+    return ScheduleError(f"cannot {request}:\n  {reason}\n  The loops are:\n    {outline}")
+
+
+def refuse(reason: str) -> NoReturn:
+    raise Refusal(reason)

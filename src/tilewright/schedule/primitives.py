@@ -12,13 +12,11 @@ from tilewright.errors import ScheduleError
 from tilewright.ir.layout import Layout
 from tilewright.ir.loops import LoopKind, Scope
 from tilewright.ir.stage import Kernel, Tensor
-from tilewright.schedule import matmul, restaging
+from tilewright.schedule import restaging
 from tilewright.schedule.legality import problems
 from tilewright.schedule.nest import Fuse, Lookahead, Loop, Nest, Split, Tail, fresh_name
-from tilewright.schedule.plan import Plan
-from tilewright.schedule.refusal import Refusal, explained, refuse
-from tilewright.target.instructions import INSTRUCTIONS
-from tilewright.target.matrix import MATRIX_INSTRUCTIONS
+from tilewright.schedule.plan import Plan, Refusal, explained, refuse
+from tilewright.target.instructions import INSTRUCTIONS, MATRIX_INSTRUCTIONS
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -282,7 +280,7 @@ class Schedule:
         self._serial(nest, [*rows, *columns])
         if len(multiples) != 3 or not all(isinstance(n, int) and n > 0 for n in multiples):
             refuse("the multiples must be three whole numbers above 0.")
-        self.plan, names = matmul.restate(self.plan, name, rows, columns, multiples)
+        self.plan, names = restaging.restate(self.plan, name, rows, columns, multiples)
         return names
 
     @_primitive

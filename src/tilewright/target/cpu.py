@@ -1,9 +1,133 @@
 """The description of a CPU that schedules and code generation work from."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from tilewright.runtime.host import architecture
-from tilewright.target.features import INSTRUCTION_SETS, vector_unit
+
+# Every set that LLVM may pick instructions from, with those that it builds on. A target turns each
+# one on or off by name, so the code uses no more than `Cpu.required_features` says.
+INSTRUCTION_SETS: dict[str, dict[str, tuple[str, ...]]] = {
+    "x86_64": {
+        "sse2": (),
+        "sse3": ("sse2",),
+        "ssse3": ("sse3",),
+        "sse4.1": ("ssse3",),
+        "sse4.2": ("sse4.1",),
+        "sse4a": ("sse3",),
+        "popcnt": (),
+        "lzcnt": (),
+        "movbe": (),
+        "bmi": (),
+        "bmi2": (),
+        "tbm": (),
+        "gfni": ("sse2",),
+        "avx": ("sse4.2",),
+        "f16c": ("avx",),
+        "fma": ("avx",),
+        "avx2": ("avx",),
+        "avxvnni": ("avx2",),
+        "avxvnniint8": ("avx2",),
+        "avxvnniint16": ("avx2",),
+        "avxifma": ("avx2",),
+        "avxneconvert": ("avx2",),
+        "avx512f": ("avx2", "fma", "f16c"),
+        "avx512cd": ("avx512f",),
+        "avx512dq": ("avx512f",),
+        "avx512bw": ("avx512f",),
+        "avx512vl": ("avx512f",),
+        "avx512vnni": ("avx512f",),
+        "avx512ifma": ("avx512f",),
+        "avx512vpopcntdq": ("avx512f",),
+        "avx512vbmi": ("avx512bw",),
+        "avx512vbmi2": ("avx512bw",),
+        "avx512bitalg": ("avx512bw",),
+        "avx512bf16": ("avx512bw",),
+        "avx512fp16": ("avx512bw", "avx512dq", "avx512vl"),
+    },
+    "aarch64": {
+        "fp-armv8": (),
+        "neon": ("fp-armv8",),
+        "lse": (),
+        "rcpc": (),
+        "rdm": ("neon",),
+        "dotprod": ("neon",),
+        "complxnum": ("neon",),
+        "sha3": ("neon",),
+        "fullfp16": ("fp-armv8",),
+        "fp16fml": ("fullfp16", "neon"),
+        "bf16": ("neon",),
+        "i8mm": ("neon",),
+        "sve": ("fullfp16",),
+        "sve2": ("sve",),
+        "sme": ("bf16", "fullfp16"),
+    },
+}
+
+# Off unless asked for: they gain our fixed-width kernels nothing, and would tie a model to one maker.
+UNWANTED = frozenset({"sse4a", "tbm", "sve", "sve2", "sme"})
+
+# Floating point is passed in these registers, so LLVM cannot do without them.
+BASELINE = {"x86_64": "sse2", "aarch64": "neon"}
+
+# Attributes that may be named, and are passed on, but that no generated instruction depends on.
+PASSED_ON = {
+    "x86_64": (
+        *("adx", "aes", "amx-bf16", "amx-int8", "amx-tile", "clflushopt", "clwb", "crc32", "cx16"),
+        *("fsgsbase", "pclmul", "prfchw", "rdrnd", "rdseed", "sahf", "sha", "xsave", "xsavec", "xsaveopt"),
+        *("fast-gather", "prefer-256-bit", "prefer-no-gather", "prefer-no-scatter"),
+    ),
+    "aarch64": ("aes", "crc", "sha2", "v8a"),
+}
+
+# Names for several sets at once, as found in targets written for other compilers.
+BUNDLES: dict[str, dict[str, tuple[str, ...]]] = {
+    "x86_64": {},
+    "aarch64": {
+        "v8.1a": ("lse", "rdm"),
+        "v8.2a": ("lse", "rdm"),
+        "v8.3a": ("lse", "rdm", "rcpc", "complxnum"),
+        "v8.4a": ("lse", "rdm", "rcpc", "complxnum", "dotprod"),
+        "v8.5a": ("lse", "rdm", "rcpc", "complxnum", "dotprod"),
+        "v8.6a": ("lse", "rdm", "rcpc", "complxnum", "dotprod", "bf16", "i8mm"),
+    },
+}
+
+
+# Instruction sets, by LLVM's names: which exist, what each builds on, and the vectors they give.
+
+
+@dataclass(frozen=True)
+class VectorUnit:
+    name: str
+    bytes: int
+    registers: int
+
+
+_VECTOR_UNITS = {  # widest first
+    "avx512f": VectorUnit("avx512", 64, 32),
+    "avx2": VectorUnit("avx2", 32, 16),
+    "avx": VectorUnit("avx", 32, 16),
+    "neon": VectorUnit("neon", 16, 32),
+}
+
+
+def vector_unit(enabled: Collection[str]) -> VectorUnit:
+    return next((unit for name, unit in _VECTOR_UNITS.items() if name in enabled), VectorUnit("sse", 16, 16))
+
+
+def with_prerequisites(architecture: str, names: Iterable[str]) -> frozenset[str]:
+    """The named sets and all that they build on."""
+    found = set(names)
+    for name, needs in reversed(INSTRUCTION_SETS[architecture].items()):  # each follows what it needs
+        if name in found:
+            found.update(needs)
+    return frozenset(found)
+
+
+def without(architecture: str, enabled: Iterable[str], dropped: str) -> frozenset[str]:
+    """What is left when one set goes, along with all that build on it."""
+    return frozenset(name for name in enabled if dropped not in with_prerequisites(architecture, [name]))
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,12 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from tilewright.errors import TargetError
-from tilewright.runtime.cores import available_threads, checked_threads
-from tilewright.runtime.host import architecture, host_triple, platform
-from tilewright.target import features
+from tilewright.runtime.host import architecture, available_threads, checked_threads, host_triple, platform
+from tilewright.target import cpu
 from tilewright.target.cpu import Cpu
-from tilewright.target.detect import detect_host
 from tilewright.target.gpu import Gpu
-from tilewright.target.known import CHIPS, GENERIC, Chip
-from tilewright.target.options import Options, read_options, unknown
+from tilewright.target.known_cpus import CHIPS, GENERIC, Chip, detect_host
+from tilewright.target.options import TargetOptions, read_options, unknown
 from tilewright.target.parse_gpu import parse_gpu
 
 Device: TypeAlias = Cpu | Gpu
@@ -48,12 +46,12 @@ def parse_target(text: Target = "cpu", threads: int | None = None) -> Device:
     return parse_gpu(options.gpu, options) if options.gpu else _parse_cpu(options, threads)
 
 
-def _parse_cpu(options: Options, threads: int | None) -> Cpu:
+def _parse_cpu(options: TargetOptions, threads: int | None) -> Cpu:
     mtriple, cores = options.text("mtriple"), options.number("num-cores")
     triple = _full_triple(mtriple) if mtriple else None
     name, chip = _choose_chip(options.text("mcpu"), triple)
     enabled, flags = _apply_attributes(chip, options.mattr)
-    unit = features.vector_unit(enabled)
+    unit = cpu.vector_unit(enabled)
     # An x86 core has two FMA ports at most, however narrow the vectors. Without FMA, an add and a
     # multiply take one each.
     ports = 4 if chip.architecture == "aarch64" else 2 if "fma" in enabled else 1
@@ -107,22 +105,22 @@ def _choose_chip(mcpu: str | None, triple: str | None) -> tuple[str, Chip]:
 def _apply_attributes(chip: Chip, attributes: tuple[str, ...]) -> tuple[frozenset[str], tuple[str, ...]]:
     """The instruction sets that end up enabled, and the flags that tell LLVM exactly that."""
     family = chip.architecture
-    known, bundles = features.INSTRUCTION_SETS[family], features.BUNDLES[family]
-    enabled = features.with_prerequisites(family, chip.instruction_sets)
+    known, bundles = cpu.INSTRUCTION_SETS[family], cpu.BUNDLES[family]
+    enabled = cpu.with_prerequisites(family, chip.instruction_sets)
     # LLVM's tuning for Intel would split every 512-bit vector in two.
     others = {"prefer-256-bit": "-"} if family == "x86_64" else {}
     for attribute in attributes:
         sign, name = (attribute[0], attribute[1:]) if attribute[0] in "+-" else ("+", attribute)
-        if name in features.PASSED_ON[family]:
+        if name in cpu.PASSED_ON[family]:
             others[name] = sign
         elif name in known and sign == "-":
-            enabled = features.without(family, enabled, name)
+            enabled = cpu.without(family, enabled, name)
         elif name in known or (name in bundles and sign == "+"):
-            enabled = features.with_prerequisites(family, [*enabled, *bundles.get(name, [name])])
+            enabled = cpu.with_prerequisites(family, [*enabled, *bundles.get(name, [name])])
         else:
-            raise unknown(f"{family} attribute", name, [*known, *features.PASSED_ON[family]])
-    if features.BASELINE[family] not in enabled:
-        raise TargetError(f"{family} code needs {features.BASELINE[family]}, which -mattr turns off.")
+            raise unknown(f"{family} attribute", name, [*known, *cpu.PASSED_ON[family]])
+    if cpu.BASELINE[family] not in enabled:
+        raise TargetError(f"{family} code needs {cpu.BASELINE[family]}, which -mattr turns off.")
     # The instruction sets come last, so that nothing implied by the others overrides them.
     signs = others | {name: "+" if name in enabled else "-" for name in known}
     return enabled, tuple(sign + name for name, sign in signs.items())

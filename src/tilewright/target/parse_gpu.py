@@ -5,12 +5,10 @@ from dataclasses import asdict, replace
 
 from tilewright.errors import TargetError
 from tilewright.runtime import gpu as drivers
-from tilewright.runtime.gpu.limits import Limits
+from tilewright.runtime.gpu.driver import Limits
 from tilewright.runtime.gpu.program import GpuKind
-from tilewright.target.gpu import Gpu
-from tilewright.target.known_gpus import ARCHITECTURES, PORTABLE
-from tilewright.target.options import Options, unknown
-from tilewright.target.tags import GPU_TAGS
+from tilewright.target.gpu import ARCHITECTURES, PORTABLE, Gpu
+from tilewright.target.options import GPU_TAGS, TargetOptions, unknown
 
 _CODE_OBJECTS = (4, 5, 6)
 _OLDEST_CUDA = 75
@@ -25,7 +23,7 @@ _LIMITS = {  # TVM's option: our field
 }
 
 
-def parse_gpu(kind: GpuKind, options: Options) -> Gpu:
+def parse_gpu(kind: GpuKind, options: TargetOptions) -> Gpu:
     arch, card = options.text("arch") or options.text("mcpu"), GPU_TAGS.get(options.tag)
     index = options.number("device-index", least=0)
     if arch:
@@ -104,7 +102,7 @@ def _capability(arch: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def _with_code_object(gpu: Gpu, options: Options) -> Gpu:
+def _with_code_object(gpu: Gpu, options: TargetOptions) -> Gpu:
     triple = options.text("mtriple")
     if triple and not triple.startswith("amdgcn-amd-amdhsa"):
         raise unknown("ROCm triple", triple, ["amdgcn-amd-amdhsa"])
@@ -119,7 +117,7 @@ def _with_code_object(gpu: Gpu, options: Options) -> Gpu:
     return replace(gpu, code_object=version)
 
 
-def _narrowed(gpu: Gpu, options: Options) -> Gpu:
+def _narrowed(gpu: Gpu, options: TargetOptions) -> Gpu:
     limits: dict[str, int] = {}
     for option, name in _LIMITS.items():
         most = getattr(gpu, name)

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from tilewright.codegen import CpuCode, compile_object, standalone
+from tilewright.codegen import CpuCode, compile_kernel, compile_object
 from tilewright.codegen.function import SYMBOL
 from tilewright.errors import ScheduleError, TargetError, UnsupportedError
 from tilewright.ir.choose import Choices
 from tilewright.runtime import available_threads
 from tilewright.schedule import Plan
+from tilewright.select.task import Task
 from tilewright.target import Cpu, Device
 from tilewright.tuning.child import Child, TrialFailure, failure_of
 from tilewright.tuning.jobs import PATIENCE, AnyProgram
-from tilewright.tuning.task import Task
 
 _REFUSALS = (ScheduleError, TargetError, UnsupportedError)  # what only lowering or a compiler knows
 _MOST_THREADS = 4
@@ -29,7 +29,7 @@ class Built:
     program: AnyProgram
 
 
-class Builder:
+class CandidateBuilder:
     def __init__(self, device: Device) -> None:
         count = min(max(available_threads() - 1, 1), _MOST_CHILDREN) if isinstance(device, Cpu) else 0
         self._children = [Child(compile_object.__module__) for _ in range(count)]
@@ -55,7 +55,7 @@ class Builder:
     def _start(self, task: Task, choices: Choices) -> Future[Built | TrialFailure] | TrialFailure:
         try:  # on this thread, since a user's space need not be safe on another
             plan = task.schedule(choices).plan
-            code = standalone(plan, task.target)
+            code = compile_kernel(plan, task.target)
         except _REFUSALS as error:
             return failure_of(error)
 

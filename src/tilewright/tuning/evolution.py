@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from random import Random
 
 from tilewright.ir.choose import Choices, Chooser, Option
+from tilewright.select.task import Task
 from tilewright.spaces import Candidate
-from tilewright.tuning.task import Task
 
 PARENTS = 8
 

@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from typing import Protocol, TypeAlias
 
 from tilewright.ir.choose import Choices
+from tilewright.select.task import Task, read_by_task
 from tilewright.target import Cpu
 from tilewright.tuning.builder import Built
 from tilewright.tuning.jobs import PATIENCE, AnyProgram, Feeds, RaceModels
 from tilewright.tuning.progress import Progress
 from tilewright.tuning.rig import TrialFailure
-from tilewright.tuning.task import Task, read_by_task
 from tilewright.tuning.tuner import Tuner
 
 Lineup: TypeAlias = Mapping[Task, Choices]

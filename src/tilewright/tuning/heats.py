@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from tilewright.ir.index import resolve
+from tilewright.select.records import Record
+from tilewright.select.task import Task
 from tilewright.target import Gpu
 from tilewright.tuning.builder import Built
 from tilewright.tuning.jobs import PATIENCE, Race, RunKernel
 from tilewright.tuning.racing import Timing
-from tilewright.tuning.records import Record
-from tilewright.tuning.reference import Reference
+from tilewright.tuning.reference import Reference, case_of
 from tilewright.tuning.rig import Rig, TrialFailure
-from tilewright.tuning.task import Task
 
 FIRST_LOOK, SECOND_LOOK = 0.008, 0.03  # seconds of racing, for each entrant
 CLEAR_WIN = 0.985  # a challenger must be this fast in both looks, or noise would pick the winners
@@ -64,7 +64,7 @@ class Referee:
     def check(self, task: Task, built: Built) -> TrialFailure | None:
         """Compare with the reference interpreter, on random inputs."""
         plan, kernel = built.plan, built.plan.kernel
-        case = task.case(kernel, built.choices)
+        case = case_of(task, kernel, built.choices)
         job = RunKernel(built.program, [plan.layout(t).pack(case.given[t]) for t in kernel.inputs])
         try:
             flats = self.rig.measure(job)

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from tilewright.ir.choose import Choices, Chooser
+from tilewright.select.records import Record
+from tilewright.select.task import Task
 from tilewright.spaces import Candidate
-from tilewright.tuning.records import Record
 from tilewright.tuning.search import Correction, Floats
-from tilewright.tuning.task import Task
 
 _FEWEST, _FEWEST_TASKS = 60, 2  # below which a model is not worth the second that importing it takes
 _MOST = 2000  # of the latest records, which bounds the cost of a fit

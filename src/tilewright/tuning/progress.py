@@ -6,12 +6,12 @@ from collections import Counter
 from random import Random
 
 from tilewright.ir.choose import Choices, Chooser
+from tilewright.select.records import Record, best_of, timing_of
+from tilewright.select.task import ByTask, Task
 from tilewright.target import Gpu
 from tilewright.tuning.builder import Built
 from tilewright.tuning.evolution import PARENTS, offspring
-from tilewright.tuning.records import Record, best_of, timing_of
 from tilewright.tuning.search import Search
-from tilewright.tuning.task import ByTask, Task
 
 HEAT = 4  # candidates that are built and raced together
 _NEW_POINTS = (16, 200)  # bred after each heat, and before a space is taken to be exhausted

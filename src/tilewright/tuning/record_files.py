@@ -9,13 +9,13 @@ import warnings
 from collections.abc import Hashable, Iterable, Sequence
 
 from tilewright.runtime import write_atomically
-from tilewright.tuning.locked_file import locked
-from tilewright.tuning.records import (
+from tilewright.select.records import (
     Line,
     Path,
     Record,
     best_of,
     lines_of,
+    locked,
     read_lines,
     reporting,
     timing_of,

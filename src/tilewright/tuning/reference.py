@@ -8,12 +8,15 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from tilewright.ir.choose import Choices
 from tilewright.ir.evaluate import evaluate
-from tilewright.ir.expr import FLOATS, TINY, Const, Op
+from tilewright.ir.expr import FLOATS, INTEGERS, TINY, Const, Op
 from tilewright.ir.index import Var, resolve
 from tilewright.ir.node import Expr, walk
 from tilewright.ir.printer import describe_kernel
 from tilewright.ir.stage import Kernel, Tensor
+from tilewright.select.model_tasks import ModelTask
+from tilewright.select.task import Task
 
 Arrays: TypeAlias = Mapping[Tensor, NDArray[Any]]
 
@@ -28,6 +31,27 @@ class Case(NamedTuple):
     given: Arrays
     kernel: Kernel
     inputs: Arrays
+
+
+def case_of(task: Task, kernel: Kernel, choices: Choices) -> Case:
+    """How to check the kernel that these choices gave."""
+    if not isinstance(task, ModelTask):
+        inputs = random_inputs(kernel, task.sizes)
+        return Case(inputs, kernel, inputs)
+    # Every algorithm must match the direct form, which is also the quickest to interpret.
+    direct, group = task.groups[0], task.variant(choices)
+    # With random weights and scales, nearly every quantised result would saturate.
+    is_quantised = task.anchor.inputs[0].dtype in INTEGERS
+    # Another algorithm derives its weights from the real ones.
+    derived = () if group is direct else task.anchor.inputs
+    real = {
+        direct.tensors[x]: direct.data(x)
+        for x in direct.inputs
+        if direct.is_constant(x) and (is_quantised or x in derived)
+    }
+    inputs = random_inputs(plain := direct.kernel({}), task.sizes, real)
+    given = {x: inputs[direct.tensors[x]] if x in direct.inputs else group.data(x) for x in group.inputs}
+    return Case({group.tensors[x]: array for x, array in given.items()}, plain, inputs)
 
 
 def random_inputs(kernel: Kernel, sizes: Mapping[Var, int], constants: Arrays | None = None) -> Arrays:

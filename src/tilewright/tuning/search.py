@@ -14,13 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.fork import delaying_forks
-from tilewright.ir.choose import Choices
+from tilewright.ir.choose import Choices, key_of
+from tilewright.select.task import CONSIDERED
 from tilewright.spaces import Candidate
 
 Floats: TypeAlias = NDArray[np.float64]
 Correction: TypeAlias = Callable[[Sequence[Candidate]], Floats]  # to add to the logs of their estimates
 
-CONSIDERED = 400  # candidates of each algorithm, at the start
 HOPELESS = 2.0  # times the best estimate
 _REMEMBERED = 128  # of a task's quickest trials, which bounds the cost of a proposal
 _ALGORITHM_ERROR, _NOISE = 0.15, 0.025  # standard deviations of a log time
@@ -127,10 +127,6 @@ class Search:
         for column in self._options.T:
             alike *= self._likeness[:, column[others]][column]
         return np.asarray(alike + (self._options[:, :1] == self._options[others, 0]) * _ALGORITHM_ERROR**2)
-
-
-def key_of(choices: Choices) -> str:
-    return repr(sorted(choices.items()))
 
 
 def _expected_gain(lead: Floats, variance: Floats) -> Floats:

@@ -12,15 +12,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tilewright.errors import InputError, TuningError, printable
-from tilewright.tuning.builder import Builder
+from tilewright.select.records import Path, Record, append_records, read_records
+from tilewright.select.task import Task, by_task
+from tilewright.tuning.builder import CandidateBuilder
 from tilewright.tuning.finals import Finals
 from tilewright.tuning.heats import Referee
 from tilewright.tuning.learned import Experience
 from tilewright.tuning.progress import Progress
-from tilewright.tuning.records import Path, Record, append_records, read_records
 from tilewright.tuning.rig import LocalRig, Rig
 from tilewright.tuning.table import progress_table
-from tilewright.tuning.task import Task, by_task
 from tilewright.tuning.tuner import Tuner
 
 DEFAULT_SECONDS = 60.0
@@ -69,7 +69,7 @@ def run_tuning(
         append_records(path, [])
         if not (rig and tasks):
             return
-        builder, earlier = stack.enter_context(closing(Builder(rig.device))), by_task(records)
+        builder, earlier = stack.enter_context(closing(CandidateBuilder(rig.device))), by_task(records)
         progress = [Progress(tasks[number], earlier, number) for number in numbers]
         table = stack.enter_context(progress_table(progress, quiet))
 

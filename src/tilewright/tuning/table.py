@@ -12,8 +12,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from tilewright.select.records import Record
 from tilewright.tuning.progress import Progress
-from tilewright.tuning.records import Record
 
 _PLAIN_INTERVAL = 5.0  # seconds between lines
 

@@ -9,12 +9,12 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 
 from tilewright.errors import TuningError
+from tilewright.select.records import Path, Record, append_records
 from tilewright.target import Gpu
-from tilewright.tuning.builder import Builder, Built
+from tilewright.tuning.builder import Built, CandidateBuilder
 from tilewright.tuning.heats import Best, Referee
 from tilewright.tuning.learned import Experience
 from tilewright.tuning.progress import HEAT, Progress
-from tilewright.tuning.records import Path, Record, append_records
 
 _WORTH_A_TRIAL = 1e-4  # of the whole time: what a trial must be expected to save
 
@@ -29,7 +29,7 @@ class _Heat:
 @dataclass(frozen=True)
 class Tuner:
     tasks: Sequence[Progress]
-    builder: Builder
+    builder: CandidateBuilder
     referee: Referee
     experience: Experience
     path: Path

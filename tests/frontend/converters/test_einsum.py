@@ -5,7 +5,7 @@ from open_sizes import check_open_node
 
 from tilewright import ops
 from tilewright.errors import ModelError
-from tilewright.frontend import import_model
+from tilewright.frontend.onnx import import_model
 
 
 @pytest.mark.parametrize(

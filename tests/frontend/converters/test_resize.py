@@ -8,7 +8,7 @@ from onnx_builder import Builder, check_model, check_node, interpret_model, pois
 from open_sizes import check_at_sizes
 
 from tilewright import ops
-from tilewright.frontend import import_model
+from tilewright.frontend.onnx import import_model
 
 X = randn(1, 2, 5, 11)
 HALF = Fraction(1, 2)

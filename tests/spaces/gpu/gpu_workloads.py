@@ -7,9 +7,9 @@ from gpu_runner import Job
 from onnx_builder import Builder, randn
 from spaces.workloads import blocked, conv, matmul, plain, scheduled
 
-from tilewright.frontend import import_model
-from tilewright.graph.algorithms import algorithms
+from tilewright.frontend.onnx import import_model
 from tilewright.graph.partition import partition
+from tilewright.select.algorithms import algorithms
 from tilewright.spaces import candidates
 
 

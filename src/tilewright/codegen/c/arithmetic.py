@@ -4,12 +4,12 @@ Whatever would use an operand twice is a helper function, which is printed once 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.codegen.c.language import Language
-from tilewright.ir.expr import COMPARISONS, FLOATS, HALVES, TINY, itemsize
+from tilewright.ir.expr import COMPARISONS, FLOATS, HALVES, INTEGERS, TINY, itemsize
 
 _HELD_AS = dict.fromkeys(TINY, "uint8") | dict.fromkeys(HALVES, "uint16")
 _TYPES = {
@@ -21,6 +21,32 @@ _INFIX = {
     **{"shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!="},
 }
 _FUNCTIONS = {"abs": "fabs", "round": "rint"}
+
+
+# How a language of C's family spells types and scalar operations.
+
+
+@dataclass(frozen=True)
+class Language:
+    """Each text is a format string."""
+
+    language: str
+    bitcast: str  # of type, value; without one, the bits go through a union
+    function: str  # a mathematical one, of name, suffix
+    inline: str  # starts a helper function
+    integers: Mapping[str, str]  # the types that do not have a GPU's usual name
+    # Compilers fuse a product into a sum unless they are told not to, by a preamble or by these.
+    spellings: Mapping[tuple[str, str], str]  # of operands, by operation and type
+
+
+C99 = Language(
+    language="C99",
+    bitcast="",
+    function="{name}{suffix}",
+    inline="static inline",
+    integers={dtype: f"{dtype}_t" for dtype in INTEGERS},
+    spellings={("fma", "float32"): "TW_FMA(f, {}, {}, {})", ("fma", "float64"): "TW_FMA(, {}, {}, {})"},
+)
 
 
 def held_as(dtype: str) -> str:

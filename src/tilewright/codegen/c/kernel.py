@@ -8,15 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from tilewright.codegen.c.arithmetic import Arithmetic, held_as
-from tilewright.codegen.c.language import C99
-from tilewright.codegen.c.statements import Printer
-from tilewright.codegen.c.values import Values, bare
+from tilewright.codegen.c.arithmetic import C99, Arithmetic, held_as
+from tilewright.codegen.c.values import Printer, Values, bare
 from tilewright.codegen.function import SYMBOL, flattened
 from tilewright.errors import ScheduleError
-from tilewright.ir.expr import COMPARISONS, FALSE, FLOATS, TRUE, Op, cast, op
+from tilewright.ir.expr import COMPARISONS, FALSE, FLOATS, TRUE, Op, cast, op, whole_vector
 from tilewright.ir.index import Index, Size, Var, index, known, maximum, size
-from tilewright.ir.lanes import whole_vector
 from tilewright.ir.loops import (
     Access,
     Allocate,
@@ -25,9 +22,9 @@ from tilewright.ir.loops import (
     Call,
     Fail,
     For,
-    Function,
     If,
     Let,
+    LoopFunction,
     MatrixProduct,
     Prefetch,
     Statement,
@@ -88,7 +85,7 @@ class CFunction:
         return self.text.replace(SYMBOL, name, 1)
 
 
-def print_kernel(function: Function) -> CFunction:
+def print_kernel(function: LoopFunction) -> CFunction:
     written = {buffer_of(t) for x in statements(function.body) if isinstance(x, Store) for t in x.targets}
     printer = _Printer()
     values, lines = printer.values, printer.body(function.body)

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.codegen.gpu.binary import Binary
-from tilewright.errors import TargetError, UnsupportedError
-from tilewright.extras import install_command
+from tilewright.errors import TargetError, UnsupportedError, install_command
 from tilewright.fork import delaying_forks
 from tilewright.target.gpu import Gpu
 

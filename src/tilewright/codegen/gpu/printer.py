@@ -3,12 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from tilewright.codegen.c.statements import Printer
-from tilewright.codegen.c.values import bare, identifier
+from tilewright.codegen.c.values import Printer, bare, identifier
 from tilewright.codegen.elementary import expander
+from tilewright.codegen.fp16 import widener
 from tilewright.codegen.gpu.dialects import Dialect
 from tilewright.codegen.gpu.values import GpuValues
-from tilewright.codegen.halves import widener
 from tilewright.errors import UnsupportedError
 from tilewright.ir.expr import Op
 from tilewright.ir.index import known
@@ -17,11 +16,11 @@ from tilewright.ir.loops import (
     Allocate,
     Barrier,
     Block,
+    CooperativeStage,
     For,
     If,
     Instruction,
     Statement,
-    Team,
     buffer_of,
     expressions,
     inside,
@@ -133,7 +132,7 @@ class _Printer(Printer):
                     f"{values.c.stored_type(buffer.dtype)} {values.name(buffer)}[{known(buffer.elements)}];"
                 )
                 yield from self._scoped(body, alone, first)
-            case Team(_, body):
+            case CooperativeStage(_, body):
                 yield from self._scoped(body, alone)
             case Barrier():
                 yield values.dialect.barrier

@@ -7,9 +7,9 @@ A compiler that is missing, or too old for the GPU, is a `TargetError`. Source t
 import struct
 from collections.abc import Iterable
 
-from tilewright.codegen.cache import cached, entry_name
 from tilewright.codegen.gpu import hip, nvrtc
 from tilewright.codegen.gpu.binary import Binary
+from tilewright.codegen.objects import cached, entry_name
 from tilewright.errors import InputError
 from tilewright.target.gpu import Gpu
 

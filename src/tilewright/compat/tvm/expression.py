@@ -17,7 +17,7 @@ from tilewright.ir.expr import FLOATS, itemsize, value_of
 from tilewright.ir.index import Index, Size
 from tilewright.ir.term import Term, checked_dtype
 
-Value: TypeAlias = "Arithmetic | float | np.generic"
+Value: TypeAlias = "ScalarOperators | float | np.generic"
 
 
 class IntImm(int):
@@ -53,7 +53,7 @@ def lifted(function: Callable[..., Term]) -> Callable[..., PrimExpr]:
 
 
 def _operator(function: Callable[[Term, Term], Term], swap: bool = False) -> Callable[[Any, Value], Any]:
-    def method(a: Arithmetic, b: Value) -> Any:
+    def method(a: ScalarOperators, b: Value) -> Any:
         if getattr(b, "ndim", 0):
             return NotImplemented  # a whole tensor, which broadcasts
         return lifted(function)(*((b, a) if swap else (a, b)))
@@ -79,7 +79,7 @@ def _power_of_two(count: Term) -> int:
     return 1 << int(bits)
 
 
-class Arithmetic(ABC):
+class ScalarOperators(ABC):
     """Python's operators, for anything that stands for a scalar."""
 
     __array_ufunc__ = None  # a NumPy scalar on the left defers to the operators here
@@ -117,7 +117,7 @@ class Arithmetic(ABC):
         return PrimExpr(_in_type(expr.term, dtype))
 
 
-class PrimExpr(Arithmetic):
+class PrimExpr(ScalarOperators):
     """`term` may be wider than `dtype`: an int32 index stays a native index, whose range is known."""
 
     def __init__(self, term: Term, dtype: str | None = None) -> None:
@@ -146,7 +146,7 @@ class PrimExpr(Arithmetic):
         return self._compared(other, operator.ne)
 
     def _compared(self, other: object, relation: Callable[[Any, Any], Any]) -> Any:
-        if not isinstance(other, Arithmetic | int | float | np.generic):
+        if not isinstance(other, ScalarOperators | int | float | np.generic):
             return NotImplemented
         return _Comparison(lifted(relation)(self, other).term, relation(self.same_as(other), True))
 
@@ -219,7 +219,7 @@ def const(value: float, dtype: str | None = None) -> PrimExpr:
 
 def convert(value: Value) -> PrimExpr:
     """A Python int is int32 and a float is float32, though neither loses digits until it is used."""
-    if isinstance(value, Arithmetic):
+    if isinstance(value, ScalarOperators):
         return value.asobject()
     if isinstance(value, np.generic):
         return const(value.item(), value.dtype.name)

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from tilewright.compat.tvm.draft import Draft
+from tilewright.compat.tvm.draft import Draft, replay, shared_stages
 from tilewright.compat.tvm.expression import Var
 from tilewright.compat.tvm.gaps import warn
-from tilewright.compat.tvm.replay import replay, shared_stages
 from tilewright.compat.tvm.target import chosen
 from tilewright.compat.tvm.tensor import Tensor
 from tilewright.errors import InputError

@@ -10,10 +10,10 @@ from weakref import WeakKeyDictionary
 
 from tilewright import te
 from tilewright.compat.tvm.expression import (
-    Arithmetic,
     IntImm,
     IterVar,
     PrimExpr,
+    ScalarOperators,
     Value,
     convert,
     element_type,
@@ -25,7 +25,7 @@ from tilewright.errors import ExpressionError
 from tilewright.ir import stage as native
 from tilewright.ir.index import Size
 from tilewright.ir.term import Term
-from tilewright.ops.broadcasting import pointwise
+from tilewright.ops.arguments import pointwise
 
 # Views are made afresh when a script walks `input_tensors`, so what only TVM has is kept beside the stage.
 _tags: WeakKeyDictionary[native.Stage, str] = WeakKeyDictionary()
@@ -51,7 +51,7 @@ def elementwise(name: str, formula: Callable[..., Value]) -> Callable[..., Any]:
 
 def _operator(name: str, function: Callable[..., Any], swap: bool = False) -> Callable[[Any, Value], Any]:
     def method(a: Tensor, b: Value) -> Any:
-        in_formula = not a.ndim and isinstance(b, Arithmetic) and not isinstance(b, Tensor)
+        in_formula = not a.ndim and isinstance(b, ScalarOperators) and not isinstance(b, Tensor)
         apply = function if in_formula else elementwise(name, function)
         first = a.asobject() if in_formula else a
         return apply(b, first) if swap else apply(first, b)
@@ -59,7 +59,7 @@ def _operator(name: str, function: Callable[..., Any], swap: bool = False) -> Ca
     return method
 
 
-class Tensor(Arithmetic):
+class Tensor(ScalarOperators):
     def __init__(self, tensor: native.Tensor, op: Operation | None = None) -> None:
         self.native, self._op = tensor, op
         self.name, self.dtype, self.ndim = tensor.name, tensor.dtype, tensor.rank
@@ -109,7 +109,7 @@ class Tensor(Arithmetic):
         return f"Tensor(shape={self.shape}, op.name={self.name})"
 
 
-class _Slice(Arithmetic):
+class _Slice(ScalarOperators):
     """A tensor with some of its indices, so that `a[i][j]` works."""
 
     def __init__(self, tensor: Tensor, indices: tuple[Value, ...]) -> None:
@@ -118,7 +118,7 @@ class _Slice(Arithmetic):
     def asobject(self) -> PrimExpr:
         return self._tensor(*self._indices)
 
-    def __getitem__(self, indices: Value | tuple[Value, ...]) -> Arithmetic:
+    def __getitem__(self, indices: Value | tuple[Value, ...]) -> ScalarOperators:
         longer = _Slice(self._tensor, self._indices + (indices if isinstance(indices, tuple) else (indices,)))
         return longer if len(longer._indices) < self._tensor.ndim else longer.asobject()
 

@@ -1,28 +1,33 @@
 """A matrix product as the device's own instructions, on fragments in registers or on shared memory."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from dataclasses import replace
 
-from tilewright.ir.expr import cast, const, op
+from tilewright.ir.expr import Array, cast, const, is_aligned_run, op
 from tilewright.ir.index import Index, Size, Var, index, known
-from tilewright.ir.lanes import is_aligned_run
 from tilewright.ir.loops import (
     Access,
     Allocate,
+    Barrier,
     Block,
+    CooperativeStage,
+    For,
     Instruction,
     MatrixProduct,
     Statement,
     access,
+    accesses,
     address_of,
     buffer_of,
     map_statements,
     nested,
+    statements,
 )
 from tilewright.ir.node import Expr, substitute
 from tilewright.lower.storage import scratch
-from tilewright.schedule.refusal import refuse
+from tilewright.schedule.plan import refuse
 from tilewright.target.gpu import Gpu
-from tilewright.target.matrix import MATRIX_INSTRUCTIONS, matrix_instructions
+from tilewright.target.instructions import MATRIX_INSTRUCTIONS, matrix_instructions
 
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 
@@ -175,3 +180,32 @@ def _descriptor(operand: _Operand, own: Size, depth: Size, count: int) -> Expr:
     distance = (first.indices[0] - origin.indices[0]) // 8
     low = op("add", op("add", address, cast(distance, "uint32")), const(fields % 2**32, "uint32"))
     return op("or", const(fields >> 32 << 32, "uint64"), cast(low, "uint64"))
+
+
+# What Hopper needs to be told about order, since its tensor cores and its launches run by themselves.
+
+
+def with_fences(block: Block) -> Block:
+    """A barrier alone does not show the threads' writes to a tensor core that reads by itself."""
+
+    def fenced(statement: Statement) -> Block:
+        fence = Instruction("fence.proxy.async.shared::cta;")
+        return (fence, statement) if isinstance(statement, Barrier) else (statement,)
+
+    products = [x.instruction for x in statements(block) if isinstance(x, MatrixProduct)]
+    needed = any(MATRIX_INSTRUCTIONS[name].asynchronous for name in products)
+    return map_statements(block, fenced) if needed else block
+
+
+def after_the_last_launch(block: Block, constants: Container[Array]) -> Block:
+    """Wait for the launch before this one as late as possible, and then let the next one get ready."""
+    for position, statement in enumerate(block):
+        if any(buffer_of(x).scope == "global" and x.array not in constants for x in accesses((statement,))):
+            if isinstance(statement, CooperativeStage | Allocate) or (
+                isinstance(statement, For) and statement.thread
+            ):
+                inner = replace(statement, body=after_the_last_launch(statement.body, constants))
+                return (*block[:position], inner, *block[position + 1 :])
+            steps = Instruction("griddepcontrol.wait;"), Instruction("griddepcontrol.launch_dependents;")
+            return (*block[:position], *steps, *block[position:])
+    return block

@@ -1,11 +1,19 @@
-"""What lowering for a GPU gives."""
+"""What lowering for a GPU gives, and the check that a device can run it."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tilewright.ir.index import Size, Var
-from tilewright.ir.loops import Buffer, Function
+from tilewright.ir.index import Size, Var, known
+from tilewright.ir.loops import Allocate, Block, Buffer, LoopFunction, expressions, statements
+from tilewright.ir.node import walk
+from tilewright.lower.gpu.shared import total_bytes
 from tilewright.runtime.gpu.program import Triple
+from tilewright.schedule.plan import refuse
+from tilewright.target.gpu import Gpu
+
+# Far more than any device has registers for. Some drivers put a whole block's on one stack.
+MOST_LOCAL_BYTES, MOST_BLOCK_LOCAL_BYTES = 32 << 10, 2 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,7 +24,7 @@ class LaunchLoops:
     """
 
     stage: str
-    function: Function  # its buffers are those in global memory that it touches
+    function: LoopFunction  # its buffers are those in global memory that it touches
     written: frozenset[Buffer]
     constants: frozenset[Buffer]  # that no launch ever writes
     threads: Triple
@@ -41,3 +49,67 @@ class GpuFunction:
 
     def __str__(self) -> str:
         return "\n\n".join(map(str, self.launches))
+
+
+# Refuse a launch that a device cannot run, saying by how much.
+
+
+def check_sizes_are_known(body: Block) -> None:
+    for statement in statements(body):
+        if isinstance(statement, Allocate) and not isinstance((buffer := statement.buffer).nbytes, int):
+            refuse(f"the {buffer.scope} buffer {buffer.name!r} has a symbolic size. Place it further in.")
+
+
+def check_threads(threads: Sequence[int], gpu: Gpu) -> None:
+    if math.prod(threads) > gpu.max_threads or any(n > most for n, most in zip(threads, gpu.max_block)):
+        refuse(
+            f"a block has {_shown(threads)} = {math.prod(threads)} threads, and the limit is "
+            f"{gpu.max_threads} in all and {_shown(gpu.max_block)} by axis. Bind fewer steps to threads."
+        )
+
+
+def check_grid(grid: Sequence[Size], threads: Sequence[int], gpu: Gpu) -> None:
+    most = most_blocks(threads, gpu)
+    if any(isinstance(n, int) and n > limit for n, limit in zip(grid, most)):
+        refuse(f"the grid has {_shown(grid)} blocks, and the limit is {_shown(most)}. Give each block more.")
+
+
+def most_blocks(threads: Sequence[int], gpu: Gpu) -> list[int]:
+    """All but CUDA count the threads along an axis of the whole grid in 32 bits."""
+    return [n if gpu.kind == "cuda" else min(n, (2**32 - 1) // t) for n, t in zip(gpu.max_grid, threads)]
+
+
+def check_memory(launch: LaunchLoops, gpu: Gpu) -> None:
+    body, arguments = launch.function.body, len(launch.function.buffers) + len(launch.function.sizes)
+    if launch.shared_bytes > gpu.shared_bytes:
+        refuse(
+            f"it needs {launch.shared_bytes:,} bytes of shared memory, and the limit is "
+            f"{gpu.shared_bytes:,}. The buffers are {_listed(launch.shared)}. "
+            "Use smaller tiles, or place them further in."
+        )
+    local = dict.fromkeys(x.buffer for x in statements(body) if isinstance(x, Allocate))
+    most = min(MOST_LOCAL_BYTES, MOST_BLOCK_LOCAL_BYTES // math.prod(launch.threads))
+    if (nbytes := sum(known(buffer.nbytes) for buffer in local)) > most:
+        refuse(
+            f"each thread needs {nbytes:,} bytes of its own, and the limit is {most:,}. "
+            f"The buffers are {_listed(local)}. Use smaller tiles, or place them further in."
+        )
+    if arguments > gpu.max_arguments:
+        refuse(
+            f"it takes {arguments} buffers and sizes, and the limit is {gpu.max_arguments}. "
+            "Compute it in several kernels."
+        )
+
+
+def uses_float64(body: Block) -> bool:
+    return any(expr.dtype == "float64" for expr in walk(expressions(body)))
+
+
+def _shown(sizes: Iterable[Size]) -> str:
+    return " x ".join(map(str, sizes))
+
+
+def _listed(buffers: Iterable[Buffer]) -> str:
+    return ", ".join(
+        f"{b.name!r} ({total_bytes(b) if b.scope == 'shared' else known(b.nbytes):,})" for b in buffers
+    )

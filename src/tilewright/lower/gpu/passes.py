@@ -1,6 +1,7 @@
 """The passes, in their order."""
 
 from collections.abc import Container, Iterator
+from dataclasses import replace
 
 from tilewright.errors import ScheduleError, UnsupportedError
 from tilewright.ir.expr import Array, Op, value_of
@@ -9,11 +10,12 @@ from tilewright.ir.loops import (
     Allocate,
     Block,
     Buffer,
+    CooperativeStage,
     For,
-    Function,
+    LoopFunction,
+    Scope,
     Statement,
     Store,
-    Team,
     accesses,
     buffer_of,
     expressions,
@@ -21,21 +23,97 @@ from tilewright.ir.loops import (
     statements,
 )
 from tilewright.ir.node import walk
-from tilewright.lower.gpu import limits
-from tilewright.lower.gpu.combine import expand_combines
-from tilewright.lower.gpu.fragments import expand_products
-from tilewright.lower.gpu.launch import GpuFunction, LaunchLoops
-from tilewright.lower.gpu.ordering import after_the_last_launch, with_fences
+from tilewright.lower.gpu.fragments import after_the_last_launch, expand_products, with_fences
+from tilewright.lower.gpu.launch import (
+    GpuFunction,
+    LaunchLoops,
+    check_grid,
+    check_memory,
+    check_sizes_are_known,
+    check_threads,
+    uses_float64,
+)
 from tilewright.lower.gpu.pipeline import pipelined
-from tilewright.lower.gpu.scopes import with_scopes
 from tilewright.lower.gpu.shared import place_buffers, total_bytes, with_barriers
-from tilewright.lower.gpu.threads import for_one_thread, launch_axes
+from tilewright.lower.gpu.threads import expand_combines, for_one_thread, launch_axes
 from tilewright.lower.gpu.vectors import flattened, vectorised
 from tilewright.lower.kernel import lower
 from tilewright.schedule import Plan
-from tilewright.schedule.refusal import Refusal, explained
+from tilewright.schedule.nest import Nest
+from tilewright.schedule.plan import Refusal, explained, refuse
 from tilewright.target.gpu import Gpu
-from tilewright.target.matrix import copies_asynchronously
+from tilewright.target.instructions import copies_asynchronously
+
+# Decide where each stage of a plan is kept on a GPU, and refuse what threads could not agree on.
+
+
+def with_scopes(plan: Plan) -> Plan:
+    """Stages at the root are global, and the others either shared or local. A warp's is shared."""
+    for name, nest in reversed(list(plan.nests.items())):  # a stage's scope follows from its readers'
+        stored = replace(plan.stored(name), scope=_scope(plan, name))
+        if stored.scope != "shared" and (stored.copies > 1 or stored.swizzle):
+            refuse(f"{name!r} has copies or a swizzle, which only a placed, shared stage can. Use set_scope.")
+        plan = replace(plan, storage={**plan.storage, nest.stage.outputs[0]: stored})
+    for name in plan.nests:
+        _check_bindings(plan, name)
+        if plan.stored(name).copies > 1:
+            _check_fills_ahead(plan, name)
+    return plan
+
+
+def _scope(plan: Plan, name: str) -> Scope:
+    nest, asked = plan.nests[name], plan.stored(name).scope
+    if nest.place is None:
+        if asked in ("shared", "warp"):
+            refuse(f"{name!r} is shared, so it must be computed under a loop of its reader. Use compute_at.")
+        return "global"
+    spread = nest.matrix_instruction or any(
+        x.kind == "thread" and not nest.reduces(x.name) for x in nest.loops
+    )
+    above = {name, *_hosts(plan, name)}
+    helps = [
+        team
+        for reader in plan.consumers(name)
+        for team in (reader, *_hosts(plan, reader))
+        if team not in above and plan.stored(team).scope == "shared"
+    ]
+    if asked == "local" and (spread or helps):
+        why = "its loops are spread over threads" if spread else f"the shared stage {helps[0]!r} needs it"
+        refuse(f"{name!r} is local to a thread, but {why}. Use set_scope({name!r}, 'shared').")
+    return "shared" if spread or helps or asked in ("shared", "warp") else "local"
+
+
+def _hosts(plan: Plan, name: str) -> list[str]:
+    """The stages that one runs under, from the innermost out."""
+    return list(dict.fromkeys(host for host, _ in plan.enclosing(name)))
+
+
+def _axes(nest: Nest, last: str | None = None) -> list[str]:
+    """The GPU axes that a stage's loops take, down to the loop `last`."""
+    loops = nest.loops[: nest.order.index(last) + 1] if last else nest.loops
+    return [loop.tag for loop in loops if loop.kind == "thread"] + ["thread.x"] * bool(
+        nest.matrix_instruction
+    )
+
+
+def _check_bindings(plan: Plan, name: str) -> None:
+    nest = plan.nests[name]
+    if parallel := [loop.name for loop in nest.loops if loop.kind == "parallel"]:
+        refuse(f"{parallel[0]} of {name!r} is parallel, which is for a CPU's cores. Use bind.")
+    axes, stage = _axes(nest), name
+    if nest.place and any(axis.startswith("block.") for axis in axes):
+        refuse(f"{name!r} is computed within one block, so its loops cannot be bound to blocks.")
+    while plan.stored(stage).scope == "local" and (place := plan.nests[stage].place):
+        stage = place[0]
+        axes += _axes(plan.nests[stage], place[1])
+    if twice := [axis for axis in axes if axes.count(axis) > 1]:
+        refuse(f"{name!r} needs {twice[0]}, which a loop around it already has. Bind one to another axis.")
+
+
+def _check_fills_ahead(plan: Plan, name: str) -> None:
+    for other, nest in plan.nests.items():
+        if nest.place and name in (*plan.consumers(other), *_hosts(plan, other)):
+            refuse(f"{name!r} is filled ahead of its step, so it cannot read {other!r}. Inline {other!r}.")
 
 
 def lower_for_gpu(plan: Plan, gpu: Gpu) -> GpuFunction:
@@ -60,27 +138,29 @@ def lower_for_gpu(plan: Plan, gpu: Gpu) -> GpuFunction:
     return GpuFunction(function.buffers, temporaries, function.sizes, tuple(launches))
 
 
-def _roots(block: Block) -> Iterator[Team]:
+def _roots(block: Block) -> Iterator[CooperativeStage]:
     for statement in block:
         if isinstance(statement, Allocate):
             yield from _roots(statement.body)
-        elif not isinstance(statement, Team):
-            yield Team("border", (statement,))
+        elif not isinstance(statement, CooperativeStage):
+            yield CooperativeStage("border", (statement,))
         elif statement.body:
             yield statement
 
 
-def _launch(team: Team, function: Function, gpu: Gpu, constants: Container[Array]) -> LaunchLoops:
-    limits.check_sizes_are_known(team.body)
-    if not gpu.float64 and limits.uses_float64(team.body):
+def _launch(
+    team: CooperativeStage, function: LoopFunction, gpu: Gpu, constants: Container[Array]
+) -> LaunchLoops:
+    check_sizes_are_known(team.body)
+    if not gpu.float64 and uses_float64(team.body):
         raise UnsupportedError(
             f"{team.stage!r} computes in float64, which {gpu.device} lacks. Use float32, or the target 'cpu'."
         )
     axes = launch_axes(team.body)
     grid = tuple(axes[f"block.{name}"].size for name in "xyz")
     x, y, z = (known(axes[f"thread.{name}"].size) for name in "xyz")
-    limits.check_threads((x, y, z), gpu)
-    limits.check_grid(grid, (x, y, z), gpu)
+    check_threads((x, y, z), gpu)
+    check_grid(grid, (x, y, z), gpu)
 
     body = for_one_thread(map_statements(team.body, _without_shared_lifetimes), axes)
     body = vectorised(flattened(expand_combines(body, axes, gpu.warp)))
@@ -99,7 +179,7 @@ def _launch(team: Team, function: Function, gpu: Gpu, constants: Container[Array
     masks = [int(value_of(x.args[0]) or 0) for x in found if isinstance(x, Op) and x.name == "shuffle"]
     launch = LaunchLoops(
         stage=team.stage,
-        function=Function(tuple(buffers), tuple(v for v in function.sizes if v in used), body),
+        function=LoopFunction(tuple(buffers), tuple(v for v in function.sizes if v in used), body),
         written=frozenset(buffer_of(t) for x in statements(body) if isinstance(x, Store) for t in x.targets),
         constants=frozenset(buffer for buffer in buffers if buffer in constants),
         threads=(x, y, z),
@@ -109,7 +189,7 @@ def _launch(team: Team, function: Function, gpu: Gpu, constants: Container[Array
         warp=2 * max(masks, default=0),
         overlaps=overlaps,
     )
-    limits.check_memory(launch, gpu)
+    check_memory(launch, gpu)
     return launch
 
 

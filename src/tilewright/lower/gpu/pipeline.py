@@ -7,22 +7,21 @@ the device cannot copy by itself, the fill loads into registers before the compu
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
-from tilewright.ir.expr import Array, const, op
+from tilewright.ir.expr import Array, bytes_of, const, op
 from tilewright.ir.index import Index, Size, Var, index, known
-from tilewright.ir.lanes import bytes_of
 from tilewright.ir.loops import (
     Access,
     Allocate,
     Barrier,
     Block,
     Buffer,
+    CooperativeStage,
     For,
     If,
     Instruction,
     MatrixProduct,
     Statement,
     Store,
-    Team,
     access,
     accesses,
     buffer_of,
@@ -36,7 +35,7 @@ from tilewright.ir.node import Expr, rewriter
 from tilewright.lower.gpu.fragments import WAIT_FOR_EARLIER_PRODUCTS, wait_for_products
 from tilewright.lower.gpu.shared import copy_bytes
 from tilewright.lower.storage import scratch
-from tilewright.target.matrix import MATRIX_INSTRUCTIONS
+from tilewright.target.instructions import MATRIX_INSTRUCTIONS
 
 _MOST_HELD = 32  # values that one thread holds for one stage while it computes
 
@@ -46,7 +45,7 @@ def pipelined(block: Block, asynchronous: bool, constants: Container[Array]) -> 
 
     def changed(loop: Statement) -> Block:
         if isinstance(loop, For) and loop.kind in ("serial", "unrolled"):
-            fills = [x for x in loop.body if isinstance(x, Team) and set(_filled(x)) - done]
+            fills = [x for x in loop.body if isinstance(x, CooperativeStage) and set(_filled(x)) - done]
             if fills:
                 done.update(buffer for team in fills for buffer in _filled(team))
                 return _with_fills_ahead(loop, fills, asynchronous, constants)
@@ -55,15 +54,15 @@ def pipelined(block: Block, asynchronous: bool, constants: Container[Array]) -> 
     return map_statements(block, changed)
 
 
-def _filled(team: Team) -> list[Buffer]:
+def _filled(team: CooperativeStage) -> list[Buffer]:
     stores = [x for x in statements(team.body) if isinstance(x, Store)]
-    if any(isinstance(x, Team) for x in statements(team.body)):
+    if any(isinstance(x, CooperativeStage) for x in statements(team.body)):
         return []
     return [buffer for x in stores for target in x.targets if (buffer := buffer_of(target)).copies > 1]
 
 
 def _with_fills_ahead(
-    loop: For, fills: Sequence[Team], asynchronous: bool, constants: Container[Array]
+    loop: For, fills: Sequence[CooperativeStage], asynchronous: bool, constants: Container[Array]
 ) -> Block:
     var, steps = loop.var, index(loop.var.size)
     buffers = {buffer for team in fills for buffer in _filled(team)}
@@ -75,7 +74,7 @@ def _with_fills_ahead(
         work, drain = (*work[:-1], replace(last, lag=True)), wait_for_products(last)
     lead = copies - 1 - bool(drain)  # a product that lags is still reading the last step's copy
 
-    def fill(teams: Sequence[Team], step: Index) -> Block:
+    def fill(teams: Sequence[CooperativeStage], step: Index) -> Block:
         """For a step that may be past the end."""
         body = tuple(x for team in teams for x in (_by_device(team.body) if team in direct else team.body))
         return when(
@@ -99,15 +98,15 @@ def _with_fills_ahead(
             before, after = (*before, *loads), [*after, *stores]
         else:
             before += fill([team], var + lead)
-    ahead = (Team(fills[0].stage, before, ahead=True), *commit)
+    ahead = (CooperativeStage(fills[0].stage, before, ahead=True), *commit)
     work = _in_copy(work, buffers, var % copies)
-    put = (Team(fills[0].stage, tuple(after), ahead=True),) if after else ()
+    put = (CooperativeStage(fills[0].stage, tuple(after), ahead=True),) if after else ()
     # A product that runs by itself starts first.
     work = (*work, *ahead, *put, WAIT_FOR_EARLIER_PRODUCTS) if drain else (*ahead, *work, *put)
     body: Block = (*wait, Barrier(), *work)
     for buffer in held:
         body = (Allocate(buffer, body),)
-    prologue = Team(fills[0].stage, (early, start) if weights else (start,))
+    prologue = CooperativeStage(fills[0].stage, (early, start) if weights else (start,))
     return (prologue, replace(loop, body=body), *drain)
 
 
@@ -127,7 +126,7 @@ def _in_copy(block: Block, buffers: Container[Array], copy: Index) -> Block:
     return map_expressions(block, rewriter(rule))
 
 
-def _is_plain_copy(team: Team) -> bool:
+def _is_plain_copy(team: CooperativeStage) -> bool:
     stores = [x for x in statements(team.body) if isinstance(x, Store)]
     return all(
         isinstance(value, Access)

@@ -10,12 +10,12 @@ from tilewright.ir.loops import (
     Barrier,
     Block,
     Buffer,
+    CooperativeStage,
     For,
     If,
     Instruction,
     Statement,
     Store,
-    Team,
     accesses,
     buffer_of,
     statements,
@@ -55,7 +55,7 @@ def place_buffers(body: Block) -> dict[Buffer, int]:
 def _is_step(statement: Statement) -> bool:
     """Whether threads go through it with no need to wait for each other."""
     inner = itertools.islice(statements((statement,)), 1, None)
-    return not any(isinstance(x, Team | Barrier) for x in inner)
+    return not any(isinstance(x, CooperativeStage | Barrier) for x in inner)
 
 
 def _lives(body: Block) -> dict[Buffer, set[int]]:
@@ -120,7 +120,7 @@ def with_barriers(body: Block, offsets: Mapping[Buffer, int]) -> Block:
                 (first, a), (second, b) = visit(statement.body, pending), visit(statement.otherwise, pending)
                 statement, pending = If(statement.condition, first, second), a | b
             else:
-                assert isinstance(statement, For | Team | Allocate)
+                assert isinstance(statement, For | CooperativeStage | Allocate)
                 inner, after = visit(statement.body, pending)
                 if isinstance(statement, For) and statement.kind != "thread":
                     # A later step starts from what the one before it left. Barriers only add up.
@@ -134,7 +134,7 @@ def with_barriers(body: Block, offsets: Mapping[Buffer, int]) -> Block:
 
 
 def _touched(step: Statement) -> _Pending:
-    if isinstance(step, Team) and step.ahead:
+    if isinstance(step, CooperativeStage) and step.ahead:
         return _Pending()
     writes = [
         x.targets if isinstance(x, Store) else x.results

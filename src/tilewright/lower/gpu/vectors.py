@@ -2,9 +2,19 @@
 
 from collections.abc import Callable
 
-from tilewright.ir.expr import Op, all_of, cast, conjuncts, const, itemsize
+from tilewright.ir.expr import (
+    Op,
+    all_of,
+    cast,
+    conjuncts,
+    const,
+    is_aligned_run,
+    itemsize,
+    lane,
+    pack,
+    whole_vector,
+)
 from tilewright.ir.index import Var, index, known
-from tilewright.ir.lanes import is_aligned_run, lane, pack, whole_vector
 from tilewright.ir.loops import (
     Access,
     Block,

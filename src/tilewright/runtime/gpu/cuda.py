@@ -12,8 +12,16 @@ from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
 from tilewright.errors import Error, TargetError
-from tilewright.runtime.gpu.driver import Call, Copy, Driver, Runner, Timer, fault, out_of_memory
-from tilewright.runtime.gpu.limits import Limits
+from tilewright.runtime.gpu.driver import (
+    BoundLaunch,
+    Copy,
+    Driver,
+    Limits,
+    Runner,
+    Timer,
+    fault,
+    out_of_memory,
+)
 from tilewright.runtime.gpu.program import GpuKernel
 from tilewright.runtime.memory import round_up
 
@@ -87,7 +95,7 @@ class Cuda:
             _call(cu.cuMemcpyHtoDAsync, buffer, data.ctypes.data, data.size, self._stream)
         _call(cu.cuStreamSynchronize, self._stream)
 
-    def runner(self, calls: Sequence[Call]) -> Runner:
+    def runner(self, calls: Sequence[BoundLaunch]) -> Runner:
         graph = self._capture(lambda: self._launch(calls))
         places: list[tuple[NDArray[np.uint8], int] | None] = []
 
@@ -113,7 +121,7 @@ class Cuda:
 
         return run
 
-    def timer(self, calls: Sequence[Call]) -> Timer:
+    def timer(self, calls: Sequence[BoundLaunch]) -> Timer:
         start, end = (self._own(cu.cuEventDestroy, _call(cu.cuEventCreate, 0)) for _ in range(2))
         # The events are nodes of the graph, so that the time to submit it is not between them.
         as_node = int(cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
@@ -172,7 +180,7 @@ class Cuda:
         _call(cu.cuStreamSynchronize, self._stream)
         return graph
 
-    def _launch(self, calls: Sequence[Call]) -> None:
+    def _launch(self, calls: Sequence[BoundLaunch]) -> None:
         early = cu.CUlaunchAttribute()
         early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1

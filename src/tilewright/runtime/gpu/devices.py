@@ -5,11 +5,9 @@ import math
 import os
 import re
 
-from tilewright.errors import Error, TargetError
-from tilewright.extras import REQUIREMENTS, install_command
+from tilewright.errors import REQUIREMENTS, Error, TargetError, install_command
 from tilewright.fork import delaying_forks
-from tilewright.runtime.gpu.driver import Driver
-from tilewright.runtime.gpu.limits import Limits
+from tilewright.runtime.gpu.driver import Driver, Limits
 from tilewright.runtime.gpu.program import GpuKind, GpuProgram
 
 _RECOMPILE = "Compile it again with a target that describes this device."

@@ -9,16 +9,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.errors import Error
-from tilewright.runtime.gpu.limits import Limits
-from tilewright.runtime.gpu.program import GpuKernel, Triple
+from tilewright.runtime.gpu.program import GpuKernel, GpuKind, Triple
 
 Copy: TypeAlias = tuple[Any, NDArray[np.uint8]]  # a buffer, and the host's side of its first bytes: 1 or more
 Runner: TypeAlias = Callable[[Sequence[Copy], Sequence[Copy]], None]
 Timer: TypeAlias = Callable[[], float]
 
 
+# What a GPU says about itself.
+
+
+@dataclass(frozen=True)
+class Limits:
+    kind: GpuKind
+    name: str  # the product's
+    arch: str  # such as sm_90 or gfx906; empty for Metal and OpenCL, whose drivers compile source
+    warp: int  # neighbouring threads that can exchange registers; 1 where none can
+    max_threads: int  # in a block
+    max_block: Triple
+    max_grid: Triple
+    shared_bytes: int  # the most that a block can have
+    max_arguments: int  # of a kernel
+    units: int  # multiprocessors, or compute units
+    float64: bool
+
+
 @dataclass(frozen=True, eq=False)
-class Call:
+class BoundLaunch:
     """A launch, with the driver's own handles."""
 
     kernel: GpuKernel
@@ -49,10 +66,10 @@ class Driver(Protocol):
 
     def write(self, copies: Sequence[Copy]) -> None: ...
 
-    def runner(self, calls: Sequence[Call]) -> Runner:
+    def runner(self, calls: Sequence[BoundLaunch]) -> Runner:
         """A function that makes writes, then the calls, then reads. Their sizes are the same each time."""
 
-    def timer(self, calls: Sequence[Call]) -> Timer:
+    def timer(self, calls: Sequence[BoundLaunch]) -> Timer:
         """A function that makes the calls, and returns their seconds by the device's clock."""
 
     def close(self) -> None:

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from tilewright.errors import InputError
 from tilewright.runtime.gpu.devices import check_device, check_not_forked, driver_for, is_forked
-from tilewright.runtime.gpu.driver import Call, Copy, Driver, Runner, Timer
-from tilewright.runtime.gpu.observing import report_launch
+from tilewright.runtime.gpu.driver import BoundLaunch, Copy, Driver, Runner, Timer
+from tilewright.runtime.gpu.profiling import report_launch
 from tilewright.runtime.gpu.program import GpuKind, GpuProgram
 from tilewright.runtime.memory import round_up
 from tilewright.runtime.native import Observer
@@ -34,7 +34,7 @@ class GpuExecutable:
         self._poison = poison
         self._lock = threading.Lock()
         self._runner: Runner | None = None
-        self._timers: dict[tuple[tuple[Call, ...], int], Timer] = {}
+        self._timers: dict[tuple[tuple[BoundLaunch, ...], int], Timer] = {}
         self._nbytes = program.least_bytes
         self._driver = driver_for(program.kind)(program.device)
         # Not at exit, when a daemon thread may still be running a model.
@@ -86,7 +86,7 @@ class GpuExecutable:
             spans = zip(self._buffers[first_constant:], program.constant_spans)
             driver.write([(buffer, program.constants[at : at + n]) for buffer, (at, n) in spans if n])
         self._calls = tuple(
-            Call(
+            BoundLaunch(
                 program.kernels[launch.kernel],
                 functions[launch.kernel],
                 launch.grid,
@@ -116,7 +116,7 @@ class GpuExecutable:
         poison = np.full(max(sizes.values(), default=0), 0xFF, np.uint8)
         self._driver.write([(self._buffers[n], poison[:nbytes]) for n, nbytes in sizes.items()])
 
-    def _time(self, calls: tuple[Call, ...], repeats: int) -> float:
+    def _time(self, calls: tuple[BoundLaunch, ...], repeats: int) -> float:
         if repeats < 1:
             raise InputError(f"repeats must be 1 or more, not {repeats}.")
         if not calls:

@@ -12,8 +12,16 @@ import objc
 from numpy.typing import NDArray
 
 from tilewright.errors import TargetError
-from tilewright.runtime.gpu.driver import Call, Copy, Driver, Runner, Timer, fault, out_of_memory
-from tilewright.runtime.gpu.limits import Limits
+from tilewright.runtime.gpu.driver import (
+    BoundLaunch,
+    Copy,
+    Driver,
+    Limits,
+    Runner,
+    Timer,
+    fault,
+    out_of_memory,
+)
 from tilewright.runtime.gpu.program import GpuKernel
 from tilewright.runtime.memory import round_up
 
@@ -72,7 +80,7 @@ class Mtl:
             with self.current():
                 self.runner(())([copy], ())
 
-    def runner(self, calls: Sequence[Call]) -> Runner:
+    def runner(self, calls: Sequence[BoundLaunch]) -> Runner:
         stages: list[Any] = []
 
         def run(writes: Sequence[Copy], reads: Sequence[Copy]) -> None:
@@ -92,7 +100,7 @@ class Mtl:
 
         return run
 
-    def timer(self, calls: Sequence[Call]) -> Timer:
+    def timer(self, calls: Sequence[BoundLaunch]) -> Timer:
         def time() -> float:
             commands = self._queue.commandBuffer()
             _encode_calls(commands, calls)
@@ -151,7 +159,7 @@ def _encode_copies(commands: Any, copies: Sequence[tuple[Any, Any, int]]) -> Non
         encoder.endEncoding()
 
 
-def _encode_calls(commands: Any, calls: Sequence[Call]) -> None:
+def _encode_calls(commands: Any, calls: Sequence[BoundLaunch]) -> None:
     if not calls:
         return
     encoder = commands.computeCommandEncoder()  # serial: each dispatch sees what the last one wrote

@@ -10,8 +10,16 @@ from typing import Any
 import pyopencl as cl
 
 from tilewright.errors import Error, TargetError
-from tilewright.runtime.gpu.driver import Call, Copy, Driver, Runner, Timer, fault, out_of_memory
-from tilewright.runtime.gpu.limits import Limits
+from tilewright.runtime.gpu.driver import (
+    BoundLaunch,
+    Copy,
+    Driver,
+    Limits,
+    Runner,
+    Timer,
+    fault,
+    out_of_memory,
+)
 from tilewright.runtime.gpu.program import GpuKernel
 
 _MAX_BLOCKS = 2**31 - 1  # OpenCL states no limit
@@ -61,7 +69,7 @@ class OpenCl:
     def write(self, copies: Sequence[Copy]) -> None:
         self.runner(())(copies, ())
 
-    def runner(self, calls: Sequence[Call]) -> Runner:
+    def runner(self, calls: Sequence[BoundLaunch]) -> Runner:
         queue, launches = self._queue, self._bind(calls)
 
         def run(writes: Sequence[Copy], reads: Sequence[Copy]) -> None:
@@ -74,7 +82,7 @@ class OpenCl:
 
         return run
 
-    def timer(self, calls: Sequence[Call]) -> Timer:
+    def timer(self, calls: Sequence[BoundLaunch]) -> Timer:
         launches = self._bind(calls)
 
         def time() -> float:
@@ -90,7 +98,7 @@ class OpenCl:
             while self._buffers:
                 self._buffers.pop().release()
 
-    def _bind(self, calls: Sequence[Call]) -> list[Callable[[], Any]]:
+    def _bind(self, calls: Sequence[BoundLaunch]) -> list[Callable[[], Any]]:
         """A kernel object keeps its arguments, so each call has one of its own."""
         bound = {}
         for call in set(calls):

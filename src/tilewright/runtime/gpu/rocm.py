@@ -10,8 +10,16 @@ from ctypes import byref, c_float, c_int, c_size_t, c_void_p
 from typing import Any
 
 from tilewright.errors import Error, TargetError
-from tilewright.runtime.gpu.driver import Call, Copy, Driver, Runner, Timer, fault, out_of_memory
-from tilewright.runtime.gpu.limits import Limits
+from tilewright.runtime.gpu.driver import (
+    BoundLaunch,
+    Copy,
+    Driver,
+    Limits,
+    Runner,
+    Timer,
+    fault,
+    out_of_memory,
+)
 from tilewright.runtime.gpu.program import GpuKernel
 
 _NAMES = ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5")
@@ -63,7 +71,7 @@ class Hip:
     def write(self, copies: Sequence[Copy]) -> None:
         self.runner(())(copies, ())
 
-    def runner(self, calls: Sequence[Call]) -> Runner:
+    def runner(self, calls: Sequence[BoundLaunch]) -> Runner:
         launches, stream = [self._bind(call) for call in calls], self._stream
 
         def run(writes: Sequence[Copy], reads: Sequence[Copy]) -> None:
@@ -77,7 +85,7 @@ class Hip:
 
         return run
 
-    def timer(self, calls: Sequence[Call]) -> Timer:
+    def timer(self, calls: Sequence[BoundLaunch]) -> Timer:
         launches = [self._bind(call) for call in calls]
         start, end = (self._make("hipEventCreate", "hipEventDestroy") for _ in range(2))
 
@@ -104,7 +112,7 @@ class Hip:
         self._owned.append((free, handle))
         return handle
 
-    def _bind(self, call: Call) -> Callable[[], None]:
+    def _bind(self, call: BoundLaunch) -> Callable[[], None]:
         """The arguments go as one block, the only way that every release of ROCm documents."""
         values = [*(buffer.value for buffer in call.buffers), *call.sizes]
         block, nbytes = (ctypes.c_int64 * len(values))(*values), c_size_t(8 * len(values))

@@ -33,7 +33,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Device(Protocol):
+class ScriptHost(Protocol):
     def reserve(self, buffer: int, nbytes: int) -> None: ...
 
     def launch(self, template: int, x: int, y: int, z: int, *sizes: int) -> None: ...
@@ -46,7 +46,7 @@ def exchanged(position: int) -> str:
 
 
 class Interpreter:
-    def __init__(self, device: Device, sizes: list[int]) -> None:
+    def __init__(self, device: ScriptHost, sizes: list[int]) -> None:
         self.device, self.names = device, {exchanged(k): n for k, n in enumerate(sizes)}
 
     def run(self, script: Script) -> int:

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from tilewright.errors import InputError
 from tilewright.runtime.gpu.devices import check_device, check_not_forked, driver_for, find_devices
-from tilewright.runtime.gpu.driver import Call, Driver, Runner, out_of_memory
+from tilewright.runtime.gpu.driver import BoundLaunch, Driver, Runner, out_of_memory
 from tilewright.runtime.gpu.executable import close_driver
-from tilewright.runtime.gpu.observing import report_launch
+from tilewright.runtime.gpu.profiling import report_launch
 from tilewright.runtime.gpu.program import GpuProgram, Triple
 from tilewright.runtime.gpu.script import Interpreter, exchanged
 from tilewright.runtime.memory import new_array, round_up
@@ -118,10 +118,12 @@ class ScriptedExecutable:
         finally:
             self._drop(driver)
 
-    def _call(self, template: int, grid: Triple, sizes: tuple[int, ...]) -> Call:
+    def _call(self, template: int, grid: Triple, sizes: tuple[int, ...]) -> BoundLaunch:
         launch = self.program.launches[template]
         buffers = tuple(self._buffers[number] for number in launch.buffers)
-        return Call(self.program.kernels[launch.kernel], self._functions[launch.kernel], grid, buffers, sizes)
+        return BoundLaunch(
+            self.program.kernels[launch.kernel], self._functions[launch.kernel], grid, buffers, sizes
+        )
 
     def _grow(self, needed: Sequence[int], keep: bool) -> None:
         """A driver frees only everything, so all the buffers move, and the runners that name them go."""

@@ -22,7 +22,7 @@ from tilewright.spaces.gpu.strides import pack_innermost, run_along, stride_alon
 from tilewright.spaces.gpu.tilings import FMA, STAGING_SKEW, Operand, Problem, Tiling
 from tilewright.spaces.space import Candidate
 from tilewright.target import Gpu
-from tilewright.target.matrix import MATRIX_INSTRUCTIONS
+from tilewright.target.instructions import MATRIX_INSTRUCTIONS
 
 _FEWEST = 4  # rows or columns; with fewer, no operand is read often enough to be worth sharing
 _MOST_UNROLLED = 16  # terms of a step

@@ -6,7 +6,7 @@ import math
 from tilewright.spaces.gpu import machine
 from tilewright.spaces.gpu.tilings import FMA, Problem, Tiling, is_asynchronous, tilings
 from tilewright.target import Gpu
-from tilewright.target.matrix import MATRIX_INSTRUCTIONS, matrix_instructions
+from tilewright.target.instructions import MATRIX_INSTRUCTIONS, matrix_instructions
 
 
 @functools.lru_cache(256)

@@ -15,7 +15,7 @@ from tilewright.ir.choose import Choices
 from tilewright.ir.expr import Load, itemsize
 from tilewright.ir.index import Var
 from tilewright.ir.stage import loads_in, shared_axes
-from tilewright.lower.gpu.limits import most_blocks
+from tilewright.lower.gpu.launch import most_blocks
 from tilewright.lower.gpu.vectors import WIDEST
 from tilewright.schedule import Schedule
 from tilewright.spaces.general import most_steps

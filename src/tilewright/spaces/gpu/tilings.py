@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.lower.gpu.limits import most_blocks
+from tilewright.lower.gpu.launch import most_blocks
 from tilewright.target import Gpu
-from tilewright.target.matrix import MATRIX_INSTRUCTIONS, copies_asynchronously, matrix_instructions
+from tilewright.target.instructions import MATRIX_INSTRUCTIONS, copies_asynchronously, matrix_instructions
 
 FMA = "fma"
 STAGING_SKEW = 8  # elements after each row of staged sums, so that a fragment's rows meet different banks

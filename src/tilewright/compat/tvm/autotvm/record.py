@@ -7,9 +7,9 @@ from typing import TypeAlias
 from tilewright.compat.tvm.autotvm.task import DispatchContext, Task
 from tilewright.compat.tvm.gaps import lacking
 from tilewright.ir.choose import Choices
+from tilewright.select.records import read_records
+from tilewright.select.task import by_task
 from tilewright.tuning.record_files import merge_files, prune_file
-from tilewright.tuning.records import read_records
-from tilewright.tuning.task import by_task
 
 Path: TypeAlias = str | os.PathLike[str]
 

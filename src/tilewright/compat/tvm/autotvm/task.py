@@ -19,9 +19,9 @@ from tilewright.errors import InputError, ScheduleError
 from tilewright.ir.choose import Choices, Choose, Chooser
 from tilewright.lower import lower_for_gpu
 from tilewright.schedule import Schedule as NativeSchedule
+from tilewright.select.records import identity
+from tilewright.select.templates import TemplateTask
 from tilewright.target import Gpu
-from tilewright.tuning.records import identity
-from tilewright.tuning.templates import TemplateTask
 
 _templates: dict[str, Callable[..., Any]] = {}  # scripts name a template to make a task of it
 _config: ContextVar[ConfigSpace | None] = ContextVar("config", default=None)

@@ -12,9 +12,9 @@ from tilewright.compat.tvm.autotvm.measure import MeasureInput, MeasureResult
 from tilewright.compat.tvm.autotvm.space import ConfigSpace
 from tilewright.compat.tvm.autotvm.task import Task
 from tilewright.compat.tvm.gaps import warn_unused
-from tilewright.tuning.records import Record
+from tilewright.select.records import Record
+from tilewright.select.task import read_by_task
 from tilewright.tuning.session import Budget, run_tuning
-from tilewright.tuning.task import read_by_task
 
 _RUNTIME_ERROR = 4  # TVM's number for a candidate that failed as it ran
 

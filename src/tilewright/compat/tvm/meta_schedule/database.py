@@ -11,8 +11,8 @@ from tilewright.compat.tvm.gaps import absent, lacking, warn
 from tilewright.compat.tvm.target import Spelling, Target
 from tilewright.errors import TuningError
 from tilewright.kernels import kernel_task
-from tilewright.tuning.records import read_records
-from tilewright.tuning.task import read_by_task
+from tilewright.select.records import read_records
+from tilewright.select.task import read_by_task
 
 
 class JSONDatabase:

@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
-from tilewright.compat.tvm.draft import Draft, Place
+from tilewright.compat.tvm.draft import Draft, Place, placed_extents
 from tilewright.compat.tvm.expression import from_size
 from tilewright.compat.tvm.function import IRModule, PrimFunc, as_module
 from tilewright.compat.tvm.gaps import absent, warn
-from tilewright.compat.tvm.replay import placed_extents
 from tilewright.errors import ScheduleError, UnsupportedError
 from tilewright.ir.index import Index
 

@@ -1,0 +1,40 @@
+"""One function for each ONNX operator: an OnnxNode in, the Values of its outputs out."""
+
+from tilewright.frontend.onnx.converters import (
+    constants,
+    control,
+    elementwise,
+    extensions,
+    indexing,
+    matrices,
+    normalisation,
+    quantisation,
+    recurrent,
+    reductions,
+    resize,
+    sampling,
+    shapes,
+    sorting,
+    windows,
+)
+from tilewright.frontend.onnx.node import Converter
+
+OPSETS = range(7, 30)  # a later opset may give an operator another meaning
+
+CONVERTERS: dict[str, Converter] = {
+    **constants.CONVERTERS,
+    **control.CONVERTERS,
+    **elementwise.CONVERTERS,
+    **extensions.CONVERTERS,
+    **indexing.CONVERTERS,
+    **matrices.CONVERTERS,
+    **normalisation.CONVERTERS,
+    **quantisation.CONVERTERS,
+    **recurrent.CONVERTERS,
+    **reductions.CONVERTERS,
+    **resize.CONVERTERS,
+    **sampling.CONVERTERS,
+    **shapes.CONVERTERS,
+    **sorting.CONVERTERS,
+    **windows.CONVERTERS,
+}

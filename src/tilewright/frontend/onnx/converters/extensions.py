@@ -1,0 +1,205 @@
+"""ONNX Runtime's own operators, which its optimiser and its quantisers write. They are taken apart."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from tilewright import ops
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontend.onnx.converters import quantisation, recurrent, windows
+from tilewright.frontend.onnx.converters.normalisation import rms_norm
+from tilewright.frontend.onnx.converters.quantisation import along, byte_zero, centred, requantised, single
+from tilewright.frontend.onnx.node import Converter, OnnxNode, scalar
+from tilewright.graph.graph import Graph, Operator, Value
+from tilewright.ops import robust
+from tilewright.ops.quantisation import dequantise, quantise
+
+
+def gelu(op: Operator, node: OnnxNode) -> Value:
+    return node.apply(op, biased(node, node.floats(), 1))
+
+
+def quick_gelu(node: OnnxNode) -> Value:
+    x = node.floats()
+    gate = node.apply(ops.sigmoid, node.apply(ops.mul, x, scalar(node.number("alpha", 1.702), x)))
+    return node.apply(ops.mul, x, gate)
+
+
+def skip_norm(node: OnnxNode, centred: bool) -> list[Value | None]:
+    """The last result is the sum that was normalised. Those between are for training."""
+    total = biased(node, node.apply(ops.add, node.floats(0), node.floats(1)), 3 + centred)
+    op, epsilon = robust.layer_norm if centred else ops.rms_norm, node.number("epsilon", 1e-12)
+    y = node.apply(ops.mul, node.apply(op, total, axes=(-1,), epsilon=epsilon), node.floats(2))
+    y = biased(node, y, 3) if centred else y
+    return [y] if node.wants(1) or node.wants(2) else [y, None, None, total]
+
+
+def fused_matmul(node: OnnxNode) -> Value:
+    def operand(position: int, letter: str) -> Value:
+        x = node.floats(position)
+        order = list(range(len(x.shape)))
+        if node.flag(f"transBatch{letter}"):
+            if len(order) < 3:
+                raise ModelError(f"transBatch{letter} needs 3 axes or more, not {list(x.shape)}.")
+            order = [*order[1:-1], 0, order[-1]]
+        if node.flag(f"trans{letter}"):
+            order[-2:] = order[-2:][::-1]
+        return x if order == sorted(order) else node.apply(ops.transpose, x, perm=tuple(order))
+
+    y, alpha = node.apply(ops.matmul, operand(0, "A"), operand(1, "B")), node.number("alpha", 1)
+    return y if alpha == 1 else node.apply(ops.mul, y, scalar(alpha, y))
+
+
+def biased(node: OnnxNode, y: Value, position: int) -> Value:
+    return node.apply(ops.add, y, bias) if (bias := node.optional(position)) else y
+
+
+# What ONNX Runtime's quantisers write beyond the standard: dequantise, compute, quantise.
+
+
+def binary(op: Operator, node: OnnxNode) -> Value:
+    return _quantised(node, node.apply(op, _real(node, 0), _real(node, 3)), 6)
+
+
+def unary(compute: Callable[[OnnxNode, Value], Value], node: OnnxNode) -> Value:
+    return _quantised(node, compute(node, _real(node, 0)), 3)
+
+
+def pool(convert: Converter, node: OnnxNode, x: Value) -> Value:
+    last, rank = node.flag("channels_last"), len(x.shape)
+    if last:
+        x = node.apply(ops.transpose, x, perm=(0, rank - 1, *range(1, rank - 1)))
+    y = convert(node.with_inputs(x))
+    assert isinstance(y, Value)
+    return node.apply(ops.transpose, y, perm=(0, *range(2, rank), 1)) if last else y
+
+
+def leaky_relu(node: OnnxNode, x: Value) -> Value:
+    return node.apply(ops.leaky_relu, x, alpha=node.number("alpha", 0.01))
+
+
+def softmax(node: OnnxNode, x: Value) -> Value:
+    axis = node.axis(x, -1)
+    if node.integer("opset") >= 13:
+        return node.apply(ops.softmax, x, axes=axis)
+    rows = node.apply(ops.reshape, x, shape=(*x.shape[:axis], -1))
+    return node.apply(ops.reshape, node.apply(ops.softmax, rows, axes=axis), shape=x.shape)
+
+
+def concat(node: OnnxNode) -> Value:
+    parts = [_real(node, position) for position in range(2, max(len(node.proto.input), 3), 3)]
+    return _quantised(node, node.apply(ops.concat, *parts, axis=node.axis(parts[0])), 0)
+
+
+def where(node: OnnxNode) -> Value:
+    return _quantised(node, node.apply(ops.where, node.input(), _real(node, 1), _real(node, 4)), 7)
+
+
+def gemm(node: OnnxNode) -> Value:
+    swapped = node.flag("transB")
+    a, b = centred(node, 0, 2, 0), centred(node, 3, 5, 0 if swapped else 1)
+    if len(a.shape) != 2 or len(b.shape) != 2:
+        raise ModelError(f"it multiplies two matrices, not {a.shape} and {b.shape}.")
+    a = node.apply(ops.transpose, a, perm=(1, 0)) if node.flag("transA") else a
+    sums = node.apply(ops.matmul, a, node.apply(ops.transpose, b, perm=(1, 0)) if swapped else b)
+    if bias := node.optional(6):
+        sums = node.apply(ops.add, sums, bias)
+    scale = node.apply(ops.mul, single(node, 1), scalar(node.number("alpha", 1), node.floats(1)))
+    scale = node.apply(ops.mul, scale, along(node, node.floats(4), sums, 1))
+    if node.optional(7):
+        return requantised(node, sums, scale, 7)
+    return node.apply(dequantise, sums, scale, scalar(0, sums))
+
+
+def matmul_integer_to_float(node: OnnxNode) -> Value:
+    a, b = centred(node, 0, 4, -2), centred(node, 1, 5, -1)
+    scale = node.apply(ops.mul, along(node, node.floats(2), a, -2), along(node, node.floats(3), b, -1))
+    sums = node.apply(ops.matmul, a, b)
+    return biased(node, node.apply(dequantise, sums, scale, scalar(0, sums)), 6)
+
+
+def dynamic_quantize_matmul(node: OnnxNode) -> Value:
+    a, scale, zero = quantisation.dynamic_quantize_linear(node)
+    rest = node.input(1), scale, node.input(2), zero, node.optional(3), node.optional(4)
+    return matmul_integer_to_float(node.with_inputs(a, *rest))
+
+
+def matmul_n_bits(node: OnnxNode) -> Value:
+    """The weights are (outputs, blocks, bytes), with the low bits first. They are expanded here."""
+    node.ignore("accuracy_level")  # the least that may be used
+    x, bits, block = node.floats(), node.integer("bits", 4), node.integer("block_size")
+    depth, outputs = node.integer("K"), node.integer("N")
+    if bits not in (2, 4, 8) or node.optional(4):
+        raise UnsupportedError("it is supported for 2, 4 and 8 bits, with no g_idx.")
+
+    def unpacked(position: int) -> np.ndarray:
+        data = node.constant(position).reshape(outputs, -1)
+        if data.dtype != np.uint8:
+            return data
+        fields = data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8(2**bits - 1)
+        return np.reshape(fields, (outputs, -1))
+
+    scales = node.constant(2).reshape(outputs, -1, 1).astype(x.dtype)
+    zeros = unpacked(3)[:, : scales.shape[1], None] if node.optional(3) else 2 ** (bits - 1)
+    weights = (unpacked(1).reshape(outputs, -1, block).astype(x.dtype) - zeros) * scales
+    columns = Value.of(weights.reshape(outputs, -1)[:, :depth].T.astype(x.dtype), node.input(1).name)
+    return biased(node, node.apply(ops.matmul, x, columns), 5)
+
+
+def dynamic_quantize_lstm(node: OnnxNode) -> list[Value]:
+    """In floats, on the numbers that the bytes stand for. The weights are (directions, inputs, gates)."""
+
+    def weights(position: int, scales: int) -> Value:
+        q = node.input(position)
+        scale, zero = (
+            node.apply(ops.reshape, node.input(at), shape=(*q.shape[:1], 1, -1))
+            for at in (scales, scales + 1)
+        )
+        return node.apply(ops.transpose, node.apply(dequantise, q, scale, zero), perm=(0, 2, 1))
+
+    def rounded(graph: Graph, x: Value) -> Value:
+        return graph.apply(dequantise, *quantisation.dynamically_quantised(graph, x))
+
+    rest = map(node.optional, range(3, 8))
+    return recurrent.lstm(node.with_inputs(node.input(), weights(1, 8), weights(2, 10), *rest), rounded)
+
+
+def _real(node: OnnxNode, position: int) -> Value:
+    q = node.input(position)
+    return node.apply(dequantise, q, single(node, position + 1), byte_zero(node, position + 2, q.dtype))
+
+
+def _quantised(node: OnnxNode, x: Value, position: int) -> Value:
+    zero = byte_zero(node, position + 1, node.input().dtype)
+    return node.apply(quantise, node.apply(ops.div, x, single(node, position)), zero)
+
+
+_NAMED: dict[str, Converter] = {
+    "BiasGelu": partial(gelu, ops.gelu),
+    "FastGelu": partial(gelu, ops.gelu_tanh),
+    "FusedMatMul": fused_matmul,
+    "Gelu": partial(gelu, ops.gelu),
+    "QuickGelu": quick_gelu,
+    "SkipLayerNormalization": partial(skip_norm, centred=True),
+    "SkipSimplifiedLayerNormalization": partial(skip_norm, centred=False),
+    "DequantizeLinear": quantisation.dequantize_linear,
+    "DynamicQuantizeLSTM": dynamic_quantize_lstm,
+    "DynamicQuantizeMatMul": dynamic_quantize_matmul,
+    "MatMulIntegerToFloat": matmul_integer_to_float,
+    "MatMulNBits": matmul_n_bits,
+    "QGemm": gemm,
+    "QLinearAdd": partial(binary, ops.add),
+    "QLinearAveragePool": partial(unary, partial(pool, windows.CONVERTERS["AveragePool"])),
+    "QLinearConcat": concat,
+    "QLinearGlobalAveragePool": partial(unary, partial(pool, windows.CONVERTERS["GlobalAveragePool"])),
+    "QLinearLeakyRelu": partial(unary, leaky_relu),
+    "QLinearMul": partial(binary, ops.mul),
+    "QLinearSigmoid": partial(unary, lambda node, x: node.apply(ops.sigmoid, x)),
+    "QLinearSoftmax": partial(unary, softmax),
+    "QLinearWhere": where,
+    "QuantizeLinear": quantisation.quantize_linear,
+}
+
+CONVERTERS = {f"com.microsoft.{name}": converter for name, converter in _NAMED.items()}
+CONVERTERS["SimplifiedLayerNormalization"] = rms_norm  # which it puts in the default domain

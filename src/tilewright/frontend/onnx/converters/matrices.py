@@ -1,0 +1,282 @@
+"""Matrix products, and the operators that become them: Einsum and the Fourier transforms."""
+
+import math
+import re
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from onnx import AttributeProto
+
+from tilewright import ops, te
+from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontend.onnx.converters.elementwise import stretchable
+from tilewright.frontend.onnx.node import Converter, OnnxNode, scalar
+from tilewright.frontend.onnx.tensors import supported_type, type_name
+from tilewright.graph.graph import Value
+from tilewright.graph.sizes import term
+from tilewright.ir.expr import FLOATS
+from tilewright.ir.index import Size, minimum, product, size
+from tilewright.ops import matrices, reductions
+from tilewright.ops.arguments import checked_axis, without
+from tilewright.ops.matrices import diagonal
+from tilewright.ops.reshaping import strided_slice
+
+_TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
+
+_LONGEST_DIRECT = 512  # a longer transform is split in two, because its matrix grows with the square
+
+
+def matmul(node: OnnxNode) -> Value:
+    return node.apply(ops.matmul, node.input(0), node.input(1))
+
+
+def gemm(node: OnnxNode) -> Value:
+    a, b, c = node.input(0), node.input(1), node.optional(2)
+    alpha, beta = node.number("alpha", 1), node.number("beta", 1)
+    rank = len(a.shape)
+    if len(b.shape) != 2 or (rank != 2 and node.opset < 29):
+        raise ModelError(f"it multiplies two matrices, not {a.shape} and {b.shape}.")
+    if node.flag("transA") and rank > 1:
+        a = node.apply(ops.transpose, a, perm=(*range(rank - 2), rank - 1, rank - 2))
+    if node.flag("transB"):
+        b = node.apply(ops.transpose, b, perm=(1, 0))
+    product = _scaled(node, node.apply(ops.matmul, a, b), alpha)
+    if c is None or beta == 0:
+        return product
+    return node.apply(ops.add, product, _scaled(node, stretchable(node, c, product.shape, "a bias"), beta))
+
+
+def determinant(node: OnnxNode) -> Value:
+    x = node.floats()
+    if len(x.shape) < 2:
+        raise ModelError(f"it takes square matrices, not {x.shape}.")
+    n = node.known(x.shape[-1], "the size of the matrices")
+    x = node.graph.conform(x, (*x.shape[:-2], n, n))
+    result = node.apply(ops.broadcast_to, Value.of(np.array([1, 0], x.dtype)), shape=(*x.shape[:-2], 2))
+    for _ in range(n):
+        rows = node.apply(matrices.pivot_rows, x)
+        result = node.apply(reductions.times, result, node.apply(matrices.pivots, x, rows))
+        x = node.apply(matrices.eliminate, x, rows)
+    return node.apply(reductions.composed, result)
+
+
+def _scaled(node: OnnxNode, x: Value, factor: float) -> Value:
+    if factor == 1:
+        return x
+    if x.dtype not in FLOATS and not (factor.is_integer() and 0 <= factor <= te.limits(x.dtype)[1]):
+        raise UnsupportedError(f"a factor of {factor} on {x.dtype} matrices is not supported.")
+    return node.apply(ops.mul, x, scalar(factor, x))
+
+
+# Einsum as matrix products, two operands at a time, so that it gets the contractions' schedules.
+
+
+class _Operand(NamedTuple):
+    value: Value
+    labels: list[str]
+
+
+def einsum(node: OnnxNode) -> Value:
+    values = node.inputs()
+    equation = node.attribute("equation", AttributeProto.STRING).decode(errors="replace")
+    terms, wanted = _parse(equation.replace(" ", ""), [len(value.shape) for value in values])
+    sizes = _sizes(node, values, terms)
+    operands = [_plain(node, _Operand(*pair), sizes) for pair in zip(values, terms)]
+
+    def needed(*leaving: int) -> set[str]:
+        return {*wanted, *(x for i, other in enumerate(operands) if i not in leaving for x in other.labels)}
+
+    operands = [_summed(node, operand, needed(i)) for i, operand in enumerate(operands)]
+    while len(operands) > 1:
+        # The partner that shares the most axes, which avoids outer products.
+        other = max(range(1, len(operands)), key=lambda i: len({*operands[0].labels} & {*operands[i].labels}))
+        kept = needed(0, other)
+        operands[0] = _product(node, operands[0], operands.pop(other), kept, sizes)
+    return _arranged(node, operands[0], [[label] for label in wanted], sizes)
+
+
+def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:
+    """The labels of each operand and of the result. An ellipsis's axes are numbered from its end."""
+    left, arrow, right = equation.partition("->")
+    matches = [_TERM.fullmatch(term) for term in (*left.split(","), right)]
+    *given, (head, dots, tail) = [match.groups() for match in matches if match] or [("", "", "")]
+    spans = [rank - len(a) - len(b) for (a, _, b), rank in zip(given, ranks)]
+    fits = all(span == 0 or (span > 0 and term[1]) for span, term in zip(spans, given))
+    if not (all(matches) and len(given) == len(ranks) and fits):
+        raise ModelError(f"the equation {equation!r} does not fit operands of the ranks {list(ranks)}.")
+
+    def numbered(span: int) -> list[str]:
+        return [str(d) for d in range(-span, 0)]
+
+    terms = [[*a, *numbered(span), *b] for (a, _, b), span in zip(given, spans)]
+    if not arrow:
+        return terms, [*numbered(max(spans)), *sorted(x for x in left if x.isalpha() and left.count(x) == 1)]
+    if len({*head, *tail}) < len(head + tail) or not {*head, *tail} <= {*left}:
+        raise ModelError(f"the result of {equation!r} must name axes of the operands, each once.")
+    return terms, [*head, *numbered(max(spans) if dots else 0), *tail]
+
+
+def _sizes(node: OnnxNode, values: Sequence[Value], terms: Sequence[Sequence[str]]) -> dict[str, Size]:
+    """A size of 1 broadcasts, and a known size stands for a symbolic one.
+
+    A symbolic size that turns out to be 1 broadcasts only where ONNX asks for it, in an ellipsis.
+    """
+    sizes: dict[str, Size] = {}
+    for value, labels in zip(values, terms):
+        for label, n in zip(labels, value.shape):
+            if not label.isalpha():
+                (sizes[label],) = node.graph.broadcast_shape([sizes.get(label, 1)], [n])
+            elif sizes.get(label, 1) == 1 or (n != 1 and not isinstance(sizes[label], int)):
+                sizes[label] = n
+    return sizes
+
+
+def _plain(node: OnnxNode, operand: _Operand, sizes: Mapping[str, Size]) -> _Operand:
+    """The operand without axes of size 1, and with each label once."""
+    x = operand.value
+    labels = [label for label, n in zip(operand.labels, x.shape) if n != 1]
+    x = node.apply(ops.reshape, x, shape=tuple(n for n in x.shape if n != 1))
+    x = node.graph.stretch(x, [n if label.isalpha() else sizes[label] for label, n in zip(labels, x.shape)])
+    x, distinct = node.graph.conform(x, [sizes[label] for label in labels]), list(dict.fromkeys(labels))
+    if distinct != labels:
+        x = node.apply(diagonal, x, sources=tuple(map(distinct.index, labels)))
+    return _Operand(x, distinct)
+
+
+def _summed(node: OnnxNode, operand: _Operand, kept: Container[str]) -> _Operand:
+    x, labels = operand
+    axes = tuple(axis for axis, label in enumerate(labels) if label not in kept)
+    return _Operand(node.apply(ops.reduce_sum, x, axes=axes) if axes else x, [x for x in labels if x in kept])
+
+
+def _product(
+    node: OnnxNode, a: _Operand, b: _Operand, kept: Container[str], sizes: Mapping[str, Size]
+) -> _Operand:
+    depth = [label for label in a.labels if label not in kept]
+    if not depth:
+        labels = list(dict.fromkeys(a.labels + b.labels))
+        factors = (_arranged(node, x, [[k] * (k in x.labels) for k in labels], sizes) for x in (a, b))
+        return _Operand(node.apply(ops.mul, *factors), labels)
+    batch = [label for label in a.labels if label in b.labels and label in kept]
+    rows, columns = ([label for label in x.labels if label not in y.labels] for x, y in ((a, b), (b, a)))
+    leading, labels = [[label] for label in batch], batch + rows + columns
+    left = _arranged(node, a, [*leading, rows, depth], sizes)
+    result = node.apply(ops.matmul, left, _arranged(node, b, [*leading, depth, columns], sizes))
+    return _Operand(node.apply(ops.reshape, result, shape=tuple(sizes[label] for label in labels)), labels)
+
+
+def _arranged(
+    node: OnnxNode, operand: _Operand, axes: Sequence[Sequence[str]], sizes: Mapping[str, Size]
+) -> Value:
+    """The operand with one axis for each run of labels. A label that it lacks has size 1."""
+    x, labels = operand
+    x = node.apply(ops.transpose, x, perm=tuple(labels.index(k) for run in axes for k in run if k in labels))
+    return node.apply(ops.reshape, x, shape=tuple(product(sizes[label] for label in run) for run in axes))
+
+
+# DFT and STFT as matrix products, and the mel filter bank.
+
+
+def dft(node: OnnxNode) -> Value:
+    x, inverse, onesided = node.floats(), node.flag("inverse"), node.flag("onesided")
+    rank = len(x.shape)
+    (axis,) = node.constant_integers(2, [-2]) if node.opset >= 20 else [node.integer("axis", 1)]
+    if (axis := checked_axis(axis, rank)) == rank - 1:
+        raise ModelError("the last axis holds real and imaginary parts, and cannot be transformed.")
+    whole = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
+    (length,) = node.graph.extents(
+        [whole if node.optional(1) is None else node.size(1)], "the length is negative."
+    )
+    order = (*without(range(rank - 1), [axis]), axis, rank - 1)
+    y = _transformed(node, node.apply(ops.transpose, x, perm=order), length, inverse, onesided)
+    if inverse:
+        y = node.apply(ops.div, y, node.apply(ops.cast, node.graph.from_sizes([length]), dtype=x.dtype))
+    return node.apply(ops.transpose, y, perm=tuple(map(order.index, range(rank))))
+
+
+def stft(node: OnnxNode) -> Value:
+    x, step, window = node.floats(), int(node.constant_scalar(1)), node.optional(2)
+    if len(x.shape) == 2:  # PyTorch leaves out the axis of a real signal's one part
+        x = node.apply(ops.expand_dims, x, axes=2)
+    if len(x.shape) != 3 or step < 1 or (window is not None and len(window.shape) != 1):
+        raise ModelError("it needs a signal of rank 3, a positive step and a window of rank 1.")
+    length = x.shape[1] if window is None else window.shape[0]
+    if node.optional(3) is not None:  # known, so that the basis is worked out once
+        length = int(node.constant_scalar(3))
+    node.graph.require(term(length) <= x.shape[1], "the signal is shorter than a frame.")
+    frames = node.apply(matrices.frames, x, length=length, step=step)
+    if window is not None:
+        frames = node.apply(
+            ops.mul, frames, node.apply(ops.expand_dims, node.graph.conform(window, (length,)), axes=1)
+        )
+    return _transformed(node, frames, length, False, node.flag("onesided", True))
+
+
+def mel_weight_matrix(node: OnnxNode) -> Value:
+    """The specification leaves the edges of the triangles open, so they fall as in other runtimes."""
+    bands, length, rate, low, high = map(node.constant_scalar, range(5))
+    dtype = supported_type(type_name(node.integer("output_datatype", 1)), "its result")
+    if min(bands, length, rate) < 1 or not 0 <= low <= high <= rate / 2:
+        raise ModelError(f"cannot fit {bands} bands from {low} to {high} Hz at {rate} samples a second.")
+    logs = np.linspace(math.log1p(low / 700), math.log1p(high / 700), bands + 2, endpoint=False)
+    edges = (length + 1) * 700 * np.expm1(logs) // rate
+    bins, first, peak, last = np.arange(length // 2 + 1)[:, None], edges[:-2], edges[1:-1], edges[2:]
+    widths = np.where(bins < peak, peak - first, last - peak).clip(1, None)
+    return Value.of((1 - abs(bins - peak) / widths).clip(0, None).astype(dtype))
+
+
+def _transformed(node: OnnxNode, x: Value, length: Size, inverse: bool, onesided: bool) -> Value:
+    """The sums along the last axis but one, which is cut or extended with zeros to what `length` takes."""
+    *batch, given, parts = x.shape
+    if (parts := node.known(parts, "the size of the last axis")) not in (1, 2):
+        raise ModelError(f"the last axis of {x.shape} must have size 1 for real numbers, or 2 for complex.")
+    node.graph.require(term(length) >= 1, "the length of a transform must be positive.")
+    half, real = size(length // 2 + 1), inverse and onesided
+    taken, made = size(minimum(given, half if real else length)), half if onesided and not real else length
+    x = _first(node, x, taken)
+    if isinstance(length, int) and length > _LONGEST_DIRECT and taken == length and not real:
+        factor = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
+        if factor > 1:
+            return _first(node, _in_two_steps(node, x, factor, length // factor, inverse), made)
+    results = 1 if real else 2
+    matrix = _basis(node, x, inverse, length, (taken, parts, made, results))
+    matrix = node.apply(ops.reshape, matrix, shape=(taken * parts, made * results))
+    y = node.apply(ops.matmul, node.apply(ops.reshape, x, shape=(*batch, taken * parts)), matrix)
+    return node.apply(ops.reshape, y, shape=(*batch, made, results))
+
+
+def _in_two_steps(node: OnnxNode, x: Value, rows: int, columns: int, inverse: bool) -> Value:
+    """Cooley and Tukey's: transform the columns of the signal as a matrix, rotate, and transform its rows."""
+    *batch, length, parts = x.shape
+
+    def swapped(v: Value) -> Value:
+        return node.apply(ops.transpose, v, perm=(*range(len(batch)), -2, -3, -1))
+
+    y = swapped(node.apply(ops.reshape, x, shape=(*batch, rows, columns, parts)))
+    twiddles = node.apply(
+        ops.take, _basis(node, x, inverse, length, (columns, 1, rows, 2)), axis=1, position=0
+    )
+    y = node.apply(matrices.rotate, _transformed(node, y, rows, inverse, False), twiddles)
+    y = swapped(_transformed(node, swapped(y), columns, inverse, False))
+    return node.apply(ops.reshape, y, shape=(*batch, length, 2))
+
+
+def _basis(node: OnnxNode, like: Value, inverse: bool, length: Size, shape: tuple[Size, ...]) -> Value:
+    return node.apply(matrices.basis, scalar(1 if inverse else -1, like), length=length, shape=shape)
+
+
+def _first(node: OnnxNode, x: Value, count: Size) -> Value:
+    rank, shape = len(x.shape), (*x.shape[:-2], count, x.shape[-1])
+    return node.apply(strided_slice, x, starts=(0,) * rank, steps=(1,) * rank, shape=shape)
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Det": determinant,
+    "Gemm": gemm,
+    "MatMul": matmul,
+    "Einsum": einsum,
+    "DFT": dft,
+    "MelWeightMatrix": mel_weight_matrix,
+    "STFT": stft,
+}

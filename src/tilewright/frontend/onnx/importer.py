@@ -1,0 +1,230 @@
+"""Converts a model's nodes one by one, and gives every failure the name of its node."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike
+
+from tilewright.activity import counted
+from tilewright.errors import (
+    ExpressionError,
+    InputError,
+    ModelError,
+    OpenInputsError,
+    UnsupportedError,
+    printable,
+)
+from tilewright.frontend.onnx.converters import CONVERTERS, OPSETS
+from tilewright.frontend.onnx.description import Dims, ModelDescription, describe_model, resolve_shapes
+from tilewright.frontend.onnx.functions import Functions
+from tilewright.frontend.onnx.node import Item, OnnxNode
+from tilewright.frontend.onnx.precision import in_single_precision, round_for_all_readers
+from tilewright.frontend.onnx.tensors import array_of, supported_type
+from tilewright.frontend.onnx.traversal import check_node_count, label, live_nodes, operator_name, reads
+from tilewright.graph.graph import Graph, Value, check_extent
+from tilewright.graph.origins import refusal
+from tilewright.graph.simplify import without_dead_nodes
+from tilewright.graph.sizes import ContradictionError
+from tilewright.graph.symbolic import MOST_ELEMENTS
+from tilewright.ir.index import symbols
+from tilewright.runtime.feeds import typed_array
+
+_NAMES_SHOWN = 5  # for each unsupported operator
+
+
+def import_model(
+    model: onnx.ModelProto,
+    input_shapes: Mapping[str, Dims] | None = None,
+    values: Mapping[str, ArrayLike] | None = None,
+) -> Graph:
+    """The inputs in `values` become constants, and are not inputs of the graph."""
+    description, values = describe_model(model), {} if values is None else values
+    opset = _checked_opset(description)
+    dtypes = {
+        port.name: supported_type(port.dtype, f"the input {port.name!r}") for port in description.inputs
+    }
+    if len(dtypes) < len(description.inputs):
+        raise ModelError("two of the model's inputs have the same name.")
+    if not description.outputs:
+        raise ModelError("the model has no outputs.")
+    if not isinstance(values, Mapping):
+        raise InputError(f"input_values maps names to arrays, as in {{'axes': [1]}}, but it is {values!r}.")
+    known = {name: typed_array(x, name, dtypes[name]).copy() for name, x in values.items() if name in dtypes}
+    given = {} if input_shapes is None else input_shapes
+    if values and isinstance(given, Mapping):  # what is wrong with the names or the shapes is found next
+        given = {**given, **{name: known[name].shape if name in known else () for name in values}}
+    shapes = resolve_shapes(description.inputs, given)
+    graph = Graph([Value(name, shapes[name], dtype) for name, dtype in dtypes.items() if name not in values])
+    for x in graph.inputs:
+        check_extent(x, f"the input {x.name!r}")
+    # An empty input holds nothing that is unknown, so no kernel needs to read it.
+    known |= {
+        x.name: np.zeros(x.sizes, x.dtype) for x in graph.inputs if 0 in x.shape and not symbols(*x.shape)
+    }
+    arguments = {x.name: x for x in graph.inputs} | {
+        name: Value.of(array, name) for name, array in known.items()
+    }
+    scope = _Scope(Functions(model), opset, set(arguments.values()), itertools.count(1), {})
+    for port, result in zip(description.outputs, scope.run(model.graph, arguments, graph)):
+        if not isinstance(result, Value):
+            raise UnsupportedError(
+                f"the output {port.name!r} is a sequence or an empty optional, not a tensor."
+            )
+        graph.outputs.append((port.name, result))
+        graph.declared |= {n: dim for n, dim in zip(result.shape, port.dims or ()) if isinstance(dim, str)}
+    graph.declared |= {var: var.name for x in graph.inputs for var in symbols(*x.shape)}
+    round_for_all_readers(graph)
+    return without_dead_nodes(graph)
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """The values by their ONNX names. An initialiser is decoded when it is first read."""
+
+    functions: Functions
+    opset: int
+    named: set[Value]
+    converted: Iterator[int]  # counts the nodes of the whole model
+    items: dict[str, Item | onnx.TensorProto | onnx.SparseTensorProto]
+    outer: _Scope | None = None
+
+    def run(self, proto: onnx.GraphProto, arguments: Mapping[str, Item], graph: Graph) -> list[Item]:
+        """Add the nodes of `proto`, which is nested in this scope, to `graph`."""
+        stored = {t.name: t for t in proto.initializer} | {t.values.name: t for t in proto.sparse_initializer}
+        scope, nodes = replace(self, items={**stored, **arguments}, outer=self), live_nodes(proto)
+        used = {name for node in nodes for name in reads(node)} | {entry.name for entry in proto.output}
+        used.discard("")
+        around, root = graph.label, graph.root
+        # Exporters repeat themselves. Sharing the work also gives equal sizes from data one symbol.
+        done: dict[Hashable, Sequence[Item]] = {}
+        for node in nodes if around else counted(nodes, "converting nodes"):
+            check_node_count(next(self.converted))
+            graph.label = f"{around}: {label(node)}" if around else label(node)
+            try:
+                inputs = [scope.find(name) for name in node.input]
+                if (results := done.get(key := _computation(node, inputs, used))) is None:
+                    converted = OnnxNode(node, inputs, graph, self.opset, used, partial(scope.call, graph))
+                    draws, results = root.draws, scope.convert(converted, inputs)
+                    if root.draws == draws:
+                        done[key] = results
+                for name, item in zip(node.output, results):
+                    scope.define(name, item)
+            except OpenInputsError as error:
+                raise OpenInputsError(f"{label(node)}: {error}", error.values, error.shapes) from None
+            except UnsupportedError as error:
+                raise UnsupportedError(f"{label(node)}: {error}") from None
+            except (ModelError, ExpressionError) as error:
+                raise ModelError(f"{label(node)}: {error}") from None
+            except (ArithmeticError, LookupError, MemoryError, ValueError) as error:
+                # Sizes far beyond any memory, and the like, fail inside NumPy.
+                raise ModelError(f"{label(node)} is malformed: {type(error).__name__}: {error}") from error
+            finally:
+                graph.label = around
+        return [scope.find(entry.name) for entry in proto.output]
+
+    def call(
+        self, here: Graph, proto: onnx.GraphProto, arguments: Sequence[Item], graph: Graph | None = None
+    ) -> list[Item]:
+        """As `run`, with arguments by position."""
+        names = [entry.name for entry in proto.input]
+        if len(arguments) > len(names) or not {t.name for t in proto.initializer} >= {
+            *names[len(arguments) :]
+        }:
+            raise ModelError(f"its graph takes {len(names)} inputs, but is given {len(arguments)}.")
+        return self.run(proto, dict(zip(names, arguments)), graph or here)
+
+    def convert(self, node: OnnxNode, inputs: Sequence[Item]) -> Sequence[Item]:
+        proto = node.proto
+        if self.functions.local(proto) or operator_name(proto) not in CONVERTERS:
+            if not self.functions.defines(proto, self.opset):
+                raise UnsupportedError("the operator is not supported.")
+            body = self.functions.expand(proto, inputs, self.opset)
+            return replace(self, opset=body.opset, items={}, outer=None).call(node.graph, body.graph, inputs)
+        try:
+            return in_single_precision(node, inputs, _convert)
+        except (ExpressionError, ModelError, TypeError) as error:
+            # With numbers for its sizes, the node either converts or shows what is really wrong with it.
+            unknown = symbols(*(n for x in inputs if isinstance(x, Value) for n in x.shape))
+            to_blame = isinstance(error, TypeError) or any(var.name in str(error) for var in unknown)
+            if not (unknown and to_blame) or isinstance(error, ContradictionError):
+                raise
+            names = ", ".join(printable(var.name) for var in unknown)
+            raise refusal(node.graph, unknown, f"it needs to know the sizes {names}: {error}") from None
+
+    def find(self, name: str) -> Item:
+        if not name:
+            return None
+        if name not in self.items:
+            if self.outer is None:
+                raise ModelError(f"nothing in the model defines {name!r}.")
+            return self.outer.find(name)
+        if isinstance(found := self.items[name], onnx.TensorProto | onnx.SparseTensorProto):
+            self.define(name, found := Value.of(array_of(found, subject := f"the initialiser {name!r}")))
+            check_extent(found, subject)
+        return found
+
+    def define(self, name: str, item: Item) -> None:
+        self.items[name] = item
+        # A no-op gives a second name to a value, which keeps its first.
+        if name and isinstance(item, Value) and item not in self.named:
+            self.named.add(item)
+            item.name = str(name)  # it is bytes if it is not UTF-8
+
+
+def _computation(node: onnx.NodeProto, inputs: Sequence[Item], used: Container[str]) -> Hashable:
+    """Equal for two nodes of one graph only if they have the same results, unless those are random."""
+
+    def identity(x: Item) -> Hashable:
+        if isinstance(x, list):
+            return tuple(x)
+        if x is None or x.data is None or x.data.size > MOST_ELEMENTS or x.wide or x.step is not None:
+            return x
+        return x.dtype, x.shape, x.data.tobytes()
+
+    if not inputs:  # a constant, which may be large
+        return object()
+    attributes = [attribute.SerializeToString() for attribute in node.attribute]
+    wanted = [name in used for name in node.output]
+    return operator_name(node), node.overload, *map(identity, inputs), *attributes, *wanted
+
+
+def _checked_opset(description: ModelDescription) -> int:
+    if description.unsupported:
+        names: dict[str, list[str]] = {}
+        for node in description.unsupported:
+            names.setdefault(node.operator, []).append(repr(node.name))
+        lines = ["the model uses operators that are not supported:"]
+        for operator, found in names.items():
+            more = f" and {len(found) - _NAMES_SHOWN} more" if len(found) > _NAMES_SHOWN else ""
+            lines.append(
+                f"  {operator}: node{'s' * (len(found) > 1)} {', '.join(found[:_NAMES_SHOWN])}{more}"
+            )
+        if any(len(found) > _NAMES_SHOWN for found in names.values()):
+            lines.append("  Run `tilewright inspect` on the model to list every node.")
+        raise UnsupportedError("\n".join(lines))
+    if description.opset is None:
+        raise ModelError("the model does not say which ONNX opset it uses.")
+    if description.opset not in OPSETS:
+        raise UnsupportedError(
+            f"the model uses opset {description.opset}, and {OPSETS[0]} to {OPSETS[-1]} are supported. "
+            "Export it again, or convert it with onnx.version_converter."
+        )
+    return description.opset
+
+
+def _convert(node: OnnxNode) -> Sequence[Item]:
+    result = CONVERTERS[operator_name(node.proto)](node)
+    results = [result] if isinstance(result, Value) else result
+    node.check_all_read()
+    for position in range(len(results), len(node.proto.output)):
+        if node.wants(position):
+            raise UnsupportedError(
+                f"its output {position}, {node.proto.output[position]!r}, is not supported."
+            )
+    return results

@@ -1,0 +1,254 @@
+"""From a path to a ModelProto whose data can all be read, or to an error that says what is wrong."""
+
+import os
+import posixpath
+import re
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import TypeAlias
+from urllib.parse import unquote
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from tilewright import limits
+from tilewright.activity import announce
+from tilewright.errors import InputError, ModelError, install_command
+from tilewright.frontend.onnx.tensors import (
+    check_unchanged,
+    external_bytes,
+    external_fields,
+    is_external,
+    pin,
+    stored_bytes,
+)
+from tilewright.frontend.onnx.traversal import graphs_in, too_deep
+from tilewright.frontend.onnx.wire_format import OWN_FILE, WORTH_SKIPPING, nests_deeper, without_weights
+from tilewright.runtime.sources import LFS_EXPLANATION, LFS_START, SourceFile
+from tilewright.runtime.twfile import MAGIC
+
+SCHEME = "hf://"
+_ADDRESS = re.compile(r"hf://([^/@]+/[^/@]+)(?:@(refs/pr/\d+|[^/]+))?/(.*?[^/])(?:(?<=\.onnx)@(.+))?")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_SHARED_BLOB = re.compile(r"blobs/[0-9a-f]{2}/[0-9a-f]{64}")
+
+_LOOKALIKES = {
+    MAGIC: "a compiled Tilewright model, not an ONNX file. Load it with tw.load() or `tilewright run`.",
+    LFS_START: LFS_EXPLANATION,
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint, not an ONNX file. Export it to ONNX first.",
+}
+_IR_VERSION_TAG = b"\x08"  # the field that writers put first
+
+
+# Files on the Hugging Face hub, named as hf://owner/repo/folder/file.onnx.
+
+
+@dataclass(frozen=True)
+class HubFile:
+    repository: str
+    revision: str | None
+    name: str
+
+    @staticmethod
+    def at(address: str) -> "HubFile":
+        if not (match := _ADDRESS.fullmatch(address)) or (match[2] and match[4]):
+            raise InputError(
+                f"{address!r} does not name a file. Write hf://owner/repo/file.onnx, "
+                "or hf://owner/repo@revision/folder/file.onnx."
+            )
+        return HubFile(match[1], unquote(match[2] or match[4] or "") or None, match[3])
+
+    def beside(self, location: str) -> "HubFile":
+        name = posixpath.normpath(posixpath.join(posixpath.dirname(self.name), location))
+        return HubFile(self.repository, self.revision, name)
+
+    def at_commit_of(self, downloaded: Path) -> "HubFile":
+        """A branch may move between two downloads, and the weights would then be another model's."""
+        snapshot = _snapshot(downloaded)
+        return replace(self, revision=snapshot.name) if snapshot else self
+
+    def download(self) -> Path:
+        """The file in the hub's own cache."""
+        try:
+            import huggingface_hub
+        except ImportError:
+            raise ModelError(f"reading {SCHEME} needs huggingface_hub: {install_command('hub')}") from None
+        announce("fetching", f" {self.name!r} of {self.repository}, from the hub or its cache", silent=True)
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.repository, self.name, revision=self.revision))
+        except Exception as error:  # its errors, and those of its HTTP client, have no common base
+            reason = " ".join(str(error).split()) or type(error).__name__
+            raise ModelError(f"cannot download {self.name!r} from {self.repository}: {reason}") from error
+
+
+def is_cached_beside(model: Path, data: Path) -> bool:
+    """Whether the model is in a snapshot of the hub's cache, and `data` leads to one of that cache's blobs.
+
+    A snapshot's files link to their repository's blobs, and each of those may link on to a shared store.
+    """
+    if not (snapshot := _snapshot(model.parent.resolve() / model.name)):
+        return False
+    repository, blob = snapshot.parent.parent, data.resolve()
+    if blob.parent == repository / "blobs":
+        return True
+    cache = repository.parent
+    return blob.is_relative_to(cache) and bool(_SHARED_BLOB.fullmatch(blob.relative_to(cache).as_posix()))
+
+
+def _snapshot(file: Path) -> Path | None:
+    """The folder CACHE/REPOSITORY/snapshots/COMMIT that holds it."""
+    return next((x for x in file.parents if x.parent.name == "snapshots" and _COMMIT.fullmatch(x.name)), None)
+
+
+@dataclass(frozen=True)
+class OpenedModel:
+    """One version of a model, for a job that looks at it more than once."""
+
+    proto: onnx.ModelProto  # its large weights are still in their files, as pinned external data
+    files: tuple[SourceFile, ...] = ()
+
+    def check_whole(self) -> None:
+        """Once its weights are read. Files are saved in turn, so even a later change can mean a mixture."""
+        if len(self.files) > 1:
+            for file in self.files:
+                check_unchanged(file)
+
+
+Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto | OpenedModel
+
+
+def read_model(source: Source) -> onnx.ModelProto:
+    return open_model(source).proto
+
+
+def open_model(source: Source) -> OpenedModel:
+    if isinstance(source, OpenedModel):
+        return source
+    if isinstance(source, bytes | onnx.ModelProto):
+        model = _parse(source, "the model") if isinstance(source, bytes) else source
+        if not model.HasField("graph"):
+            raise ModelError("the ModelProto has no graph.")
+        for tensor in _external_tensors(model):
+            raise ModelError(
+                f"the tensor {tensor.name!r} is in an external file, and a model in memory has no folder to "
+                "find it in. Pass the model's path."
+            )
+        return OpenedModel(model)
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not a {type(source).__name__}.")
+    remote = HubFile.at(source) if isinstance(source, str) and source.startswith(SCHEME) else None
+    path = remote.download() if remote else Path(os.fsdecode(source))
+    remote = remote and remote.at_commit_of(path)
+    contents, own = _contents(path)
+    model, files = _parse(contents, repr(os.fsdecode(source))), {OWN_FILE: own}
+    for tensor in _external_tensors(model):
+        location = external_fields(tensor).get("location", "")
+        where = "data" if location == OWN_FILE else f"external data {location!r}"
+        subject = f"the {where} of the tensor {tensor.name!r}"
+        try:
+            if location not in files:
+                files[location] = SourceFile.at(_data_file(path, location, remote, subject))
+            _complete(tensor, files[location], subject)
+        except (OSError, RuntimeError, TypeError, ValueError) as error:
+            raise ModelError(f"cannot read {subject}: {error}.") from None
+    return OpenedModel(model, tuple(files.values()))
+
+
+def self_contained(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy of what `read_model` gave, which outlives its files and any change to the original."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    for tensor in _external_tensors(copy):
+        tensor.raw_data = bytes(external_bytes(tensor))
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+    return copy
+
+
+def _contents(path: Path) -> tuple[bytes, SourceFile]:
+    try:
+        with path.open("rb") as file:
+            own, status = SourceFile.at(path, file.fileno()), os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode):  # a pipe
+                return file.read(), own
+            try:
+                return file.read() if status.st_size < WORTH_SKIPPING else without_weights(file), own
+            except DecodeError:
+                file.seek(0)
+                raise _not_a_model(file.read(WORTH_SKIPPING), repr(str(path))) from None
+            finally:
+                check_unchanged(own, file.fileno())
+    except IsADirectoryError:
+        raise ModelError(f"{str(path)!r} is a directory. Name the .onnx file in it.") from None
+    except FileNotFoundError:
+        raise ModelError(f"the model {str(path)!r} does not exist.") from None
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read {str(path)!r}: {error}.") from None
+
+
+def _parse(data: bytes, name: str) -> onnx.ModelProto:
+    model = onnx.ModelProto()
+    try:
+        model.ParseFromString(data)
+        # The opsets follow the graph, so a file cut between two fields parses but lacks them.
+        whole = model.HasField("graph") and (model.opset_import or 0 < model.ir_version < 3)
+        if whole and not data.startswith(tuple(_LOOKALIKES)):
+            return model
+    except (DecodeError, UnicodeDecodeError):
+        if data.startswith(_IR_VERSION_TAG) and nests_deeper(data, limits.GRAPH_DEPTH):
+            raise too_deep("subgraphs", limits.GRAPH_DEPTH) from None
+    raise _not_a_model(data, name)
+
+
+def _not_a_model(data: bytes, name: str) -> ModelError:
+    for start, what in _LOOKALIKES.items():
+        if data.startswith(start):
+            return ModelError(f"{name} is {what}")
+    if data.startswith(_IR_VERSION_TAG):
+        return ModelError(f"{name} is a truncated or damaged ONNX file. Download or export it again.")
+    return ModelError(f"{name} is not an ONNX file." if data else f"{name} is empty.")
+
+
+def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    nodes = [node for function in model.functions for node in function.node]
+    attributes = [a for f in model.functions for a in f.attribute_proto]
+    attributes += [a for node in nodes for a in node.attribute]
+    roots = [model.graph, *(g for a in attributes for g in ([a.g] if a.HasField("g") else a.graphs))]
+    graphs = [graph for root in roots for graph in graphs_in(root)]
+    attributes += [a for graph in graphs for node in graph.node for a in node.attribute]
+    sparse = [t for graph in graphs for t in graph.sparse_initializer]
+    sparse += [a.sparse_tensor for a in attributes if a.HasField("sparse_tensor")]
+    yield from filter(is_external, (t for graph in graphs for t in graph.initializer))
+    yield from filter(is_external, (a.t for a in attributes if a.HasField("t")))
+    yield from filter(is_external, (part for t in sparse for part in (t.values, t.indices)))
+
+
+def _data_file(model: Path, location: str, remote: HubFile | None, subject: str) -> Path:
+    outside = ModelError(
+        f"{subject} is outside the model's folder, so it is not read. Copy it beside the model."
+    )
+    if os.path.isabs(location) or ".." in PurePosixPath(os.path.normpath(location)).parts:
+        raise outside
+    if remote:
+        return remote.beside(location).download()
+    path = model.parent / location
+    # A download cache may link the model and its data into one other folder.
+    inside = any(map(path.resolve().is_relative_to, (model.parent.resolve(), model.resolve().parent)))
+    if not (inside or is_cached_beside(model, path)):
+        raise outside
+    if not path.is_file():
+        raise ModelError(f"{subject} is missing. It belongs beside {str(model)!r}.")
+    with path.open("rb") as file:
+        if file.read(len(LFS_START)) == LFS_START:
+            raise ModelError(f"{subject} is {LFS_EXPLANATION}")
+    return path
+
+
+def _complete(tensor: onnx.TensorProto, file: SourceFile, subject: str) -> None:
+    fields, size = external_fields(tensor), os.path.getsize(file.path)
+    offset, length = int(fields.get("offset", 0)), int(fields.get("length", 0)) or stored_bytes(tensor)
+    if offset < 0 or length < 0 or offset + length > size:
+        raise ModelError(f"{subject} is truncated: {size} bytes do not hold {length} at offset {offset}.")
+    pin(tensor, file, offset, length)

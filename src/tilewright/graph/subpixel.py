@@ -1,0 +1,33 @@
+"""Rewrite transposed convolutions as ordinary ones, which have the blocked layouts and the register tile."""
+
+from dataclasses import replace
+
+from tilewright import ops
+from tilewright.graph.graph import Graph, Node
+from tilewright.ir.index import known, symbols
+from tilewright.ops.convolution import interleave_phases, phase_groups, phase_weights
+
+
+def split_phases(graph: Graph) -> Graph:
+    return replace(graph, nodes=[new for node in graph.nodes for new in _rewritten(node)])
+
+
+def _rewritten(node: Node) -> list[Node]:
+    if node.op is not ops.conv_transpose:
+        return [node]
+    (x, weights), strides = node.inputs, node.attrs["strides"]
+    crops = tuple(before for before, _ in node.attrs["pads"])
+    if {node.attrs["groups"], *node.attrs["dilations"]} != {1} or min(crops) < 0 or x.data is not None:
+        return [node]
+    if symbols(*weights.shape):
+        return [node]
+    part, window, ones = Graph(), weights.sizes[2:], (1,) * len(strides)
+    axes = zip(x.shape[2:], node.output.shape[2:], strides, crops)
+    afters = [max(known((size - 1 + crop) // stride + 1 - n), 0) for n, size, stride, crop in axes]
+    results = []
+    for group in phase_groups(window, strides):
+        own = part.apply(phase_weights, weights, strides=strides, group=group)
+        pads = tuple((phases.taps - 1, after) for phases, after in zip(group, afters))
+        results.append(part.apply(ops.conv, x, own, strides=ones, pads=pads, dilations=ones, groups=1))
+    attrs = {"window": window, "strides": strides, "crops": crops, "shape": node.output.shape}
+    return [*part.nodes, Node(interleave_phases, tuple(results), attrs, node.output)]

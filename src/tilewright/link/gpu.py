@@ -1,0 +1,178 @@
+"""Kernel calls to a GPU's program: numbered buffers, which intermediates share, and a script of launches."""
+
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
+from typing import Any
+
+from tilewright.codegen.gpu.code import GpuCode, copy_grid, copy_kernel, link_calls
+from tilewright.errors import UnsupportedError
+from tilewright.graph.graph import Check, Graph, Value
+from tilewright.ir.expr import Const, Load, Op
+from tilewright.ir.index import Clamped, Compound, Index, Size, Var, index, known, product, symbols, typical
+from tilewright.ir.loops import Access, Block, Call, Fail, If, Let, Store, While, access
+from tilewright.ir.node import Expr
+from tilewright.link.calls import KernelCall
+from tilewright.link.constants import pack_constants, plain_bytes, specs_of, stored_bytes
+from tilewright.link.cpu import words
+from tilewright.link.entry import EntryBuilder, Order, passed_on
+from tilewright.link.memory import MemoryPlan, plan_buffers
+from tilewright.link.op_counts import spec_of, work_of
+from tilewright.runtime.gpu import GpuProgram, Launch
+from tilewright.runtime.gpu.program import GpuStep, Script
+from tilewright.runtime.gpu.script import OPERATIONS, exchanged
+from tilewright.target import Gpu
+
+# The host's part of a GPU program whose launches depend on the run, as `runtime/gpu/script.py` reads it.
+
+
+@dataclass
+class GpuHost:
+    """`numbers` has the buffer of each value, and of each (step, temporary) of a kernel."""
+
+    numbers: Mapping[Hashable, int]
+    nbytes: Mapping[Hashable, Size]
+    templates: Mapping[KernelCall, int]  # the first of each step's launches
+    deferred: Sequence[Check]
+    copies: dict[tuple[int, int], int] = field(default_factory=dict)  # their launches, from the end
+    names: dict[Hashable, str] = field(default_factory=dict)
+
+    def size_entry(self, position: int) -> Access:
+        self.names[cell := self.new_cell()] = exchanged(position)
+        return cell
+
+    def new_cell(self) -> Access:
+        return access(words("cell"), [0])
+
+    def on_host(self, expr: Expr) -> Expr:
+        return expr
+
+    def reserve(self, value: Hashable) -> Block:
+        return () if isinstance(n := self.nbytes[value], int) else (_call("reserve", self.numbers[value], n),)
+
+    def call(self, step: KernelCall) -> Block:
+        code = step.kernel.code
+        assert isinstance(code, GpuCode)
+        launches = (
+            _call("launch", number, *map(step.in_graph, (*launch.grid, *launch.function.sizes)))
+            for number, launch in enumerate(code.function.launches, self.templates[step])
+        )
+        return (*(x for buffer in code.function.temporaries for x in self.reserve((step, buffer))), *launches)
+
+    def copy(self, source: Value, target: Value, nbytes: Size, offset: Size = 0) -> Block:
+        number = self.copies.setdefault((self.numbers[source], self.numbers[target]), -1 - len(self.copies))
+        return (
+            _call("reserve", self.numbers[target], offset + nbytes),
+            _call("launch", number, *copy_grid(nbytes), nbytes, offset),
+        )
+
+    def hand_over(self, position: int, output: Value) -> Block:
+        return ()
+
+    def defers(self, check: Check) -> bool:
+        return check in self.deferred
+
+    def script(self, block: Block) -> Script:
+        found: list[Any] = []
+        for statement in block:
+            match statement:
+                case Let(var, value):
+                    found.append(["let", self.formula(var), self.formula(value)])
+                case Store(cells, values):
+                    found += [["let", *map(self.formula, pair)] for pair in zip(cells, values)]
+                case If(condition, body, otherwise):
+                    found.append(["if", self.formula(condition), self.script(body), self.script(otherwise)])
+                case While(condition, body):
+                    found.append(["while", self.formula(condition), self.script(body)])
+                case Fail(status):
+                    found.append(["fail", status])
+                case Call(action, arguments):
+                    found.append([action, *map(self.formula, arguments)])
+        return found
+
+    def formula(self, expr: Expr) -> Any:
+        match expr:
+            case Var() | Access():
+                return self.names.setdefault(expr, f"v{len(self.names)}")
+            case Const():
+                return ["cast", expr.dtype, expr.value]
+            case Load(array=Value() as value):
+                strides = (product(value.shape[d + 1 :]) for d in range(len(value.shape)))
+                at = sum((i * stride for i, stride in zip(expr.indices, strides)), index(0))
+                return ["read", value.dtype, self.numbers[value], self.formula(at)]
+            case Op(name=name) if name in OPERATIONS:
+                return [name, expr.dtype, *map(self.formula, expr.args)]
+            case Compound(kind=kind):
+                return [kind, "size", *map(self.formula, expr.args)]
+            case Index() if not isinstance(expr, Clamped):
+                pairs = ((scale, self.formula(atom)) for atom, scale in expr.terms.items())
+                return ["sum", expr.offset, *itertools.chain(*pairs)] if expr.terms else expr.offset
+        raise UnsupportedError(f"on a GPU, a size or a condition cannot be `{expr}`. Give input_shapes.")
+
+
+def _call(action: str, *arguments: Size) -> Call:
+    return Call(action, tuple(map(index, arguments)))
+
+
+def link_for_gpu(
+    graph: Graph, steps: Sequence[KernelCall], gpu: Gpu, planned: Callable[[MemoryPlan], object] | None = None
+) -> GpuProgram:
+    weights, packed = pack_constants(steps)
+    codes = {step: step.kernel.code for step in steps if isinstance(step.kernel.code, GpuCode)}
+    given, order = (*graph.inputs, *(value for _, value in graph.outputs)), Order(steps)
+    nbytes: dict[Hashable, Size] = {value: plain_bytes(value) for value in (*given, *passed_on(graph))}
+    operands: dict[Hashable, list[Hashable]] = {}
+    for step, code in codes.items():
+        own = {(step, buffer): step.in_graph(buffer.nbytes) for buffer in code.function.temporaries}
+        nbytes.update([*own.items(), (step.group.output, stored_bytes(*step.operands[-1]))])
+        operands[step] = [*(x if x in packed else x[0] for x in step.operands), *own]
+    touches = [operands.get(items[-1], items) for items in order.touches(graph) if items]
+    guesses = {item: typical(n) for item, n in nbytes.items() if item not in given}
+    homes, temporaries = plan_buffers([*touches, [check.failed for check in graph.checks]], guesses)
+    if planned:
+        moments = [[*operands.get(items[-1], ()), *items] for items in order.touches(graph) if items]
+        planned(MemoryPlan(moments, nbytes, {}, homes))
+
+    numbers: dict[Hashable, int] = {item: number for number, item in enumerate((*given, *packed))}
+    numbers |= {item: len(given) + len(packed) + home for item, home in homes.items()}
+    calls = [code.call([numbers[item] for item in operands[step]]) for step, code in codes.items()]
+    scripted = graph.effects or symbols(*(n for x in given for n in x.shape))
+    inputs, outputs = specs_of(graph)
+    program = replace(
+        link_calls(calls, gpu, None if scripted else {}),
+        inputs=inputs,
+        outputs=outputs,
+        constants=weights,
+        constant_spans=tuple((start, known(stored_bytes(*operand))) for operand, start in packed.items()),
+        temporaries=tuple(temporaries),
+        failures=tuple((numbers[check.failed], check.message) for check in graph.checks),
+    )
+    # A fixed launch of no blocks is left out.
+    counts = (
+        sum(bool(scripted) or 0 not in map(known, x.grid) for x in c.function.launches)
+        for c in codes.values()
+    )
+    spans = dict(zip(codes, pairwise(accumulate(counts, initial=0))))
+    host = GpuHost(numbers, nbytes, {step: first for step, (first, _) in spans.items()}, graph.checks)
+    entry = EntryBuilder(order, host)
+    script = host.script(entry.whole(graph)) if scripted else None
+    described = (
+        GpuStep(spec_of(step), tuple(range(*span)), tuple(host.formula(index(n)) for n in work_of(step)))
+        for step, span in spans.items()
+    )
+    program = replace(program, steps=tuple(described))
+    if not scripted:
+        return program
+    copies = [Launch(len(program.kernels), (1, 1, 1), pair, (0, 0)) for pair in reversed(host.copies)]
+    fixed = [0] * len(temporaries)
+    for item, home in homes.items():
+        fixed[home] = max(fixed[home], n if isinstance(n := nbytes[item], int) else 0)
+    return replace(
+        program,
+        kernels=(*program.kernels, copy_kernel(gpu)) if copies else program.kernels,
+        launches=(*program.launches, *copies),
+        temporaries=tuple(fixed),
+        script=script,
+        refusals=tuple(entry.failures),
+    )

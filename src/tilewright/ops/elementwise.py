@@ -1,0 +1,273 @@
+"""Elementwise arithmetic, comparisons, logic, bit operations and casts, with broadcasting."""
+
+import math
+import operator
+from collections.abc import Callable
+
+import ml_dtypes
+
+from tilewright import te
+from tilewright.errors import ExpressionError
+from tilewright.ir.expr import FLOATS, INTEGERS, itemsize
+from tilewright.ir.stage import Tensor
+from tilewright.ir.term import Term, apply, checked_dtype, reinterpreted, shifted
+from tilewright.ops.arguments import TensorOrNumber, binary, of_tensors, pointwise
+
+Formula = Callable[[Term, Term], Term]
+
+POWERS_OF_TWO = "float8_e8m0fnu"
+
+
+def add(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    return binary("add", operator.add, a, b)
+
+
+def sub(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    return binary("sub", operator.sub, a, b)
+
+
+def mul(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    return binary("mul", operator.mul, a, b)
+
+
+def div(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    """Integers round towards zero, and give 0 for a divisor of 0."""
+    return binary("div", _by_type(operator.truediv, _quotient_towards_zero), a, b)
+
+
+def mod(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    """The remainder that has the divisor's sign."""
+    return binary("mod", _by_type(_float_mod, operator.mod), a, b)
+
+
+def fmod(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    """The remainder that has the dividend's sign."""
+    return binary("fmod", _by_type(_float_fmod, _integer_fmod), a, b)
+
+
+def power(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    return binary("power", _by_type(te.power, _integer_power), a, b)
+
+
+def half_power(x: Tensor) -> Tensor:
+    """`power(x, 0.5)`, which is the square root but at -inf and -0."""
+    return pointwise("half_power", lambda v: te.select(v == -math.inf, math.inf, te.sqrt(v) + 0), x)
+
+
+def real_power(x: Tensor, exponent: Tensor) -> Tensor:
+    """Integers to a power of floats. The fraction is dropped, and a whole exponent loses no digit."""
+
+    def formula(base: Term, by: Term) -> Term:
+        real = te.power(base.astype("float64"), by.astype("float64"))
+        whole = (te.floor(by) == by) & (by >= 0) & (by < 64) & (abs(real) < te.limits(base.dtype)[1])
+        return te.select(whole, _integer_power(base, by.astype(base.dtype)), real.astype(base.dtype))
+
+    return pointwise("power", formula, x, exponent)
+
+
+def maximum(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    return binary("maximum", te.maximum, a, b)
+
+
+def minimum(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    return binary("minimum", te.minimum, a, b)
+
+
+def clip(x: Tensor, *, low: float, high: float) -> Tensor:
+    """Where the bounds cross, `high` wins."""
+    return pointwise("clip", lambda v: te.minimum(te.maximum(v, low), high), x)
+
+
+def negative(x: Tensor) -> Tensor:
+    return pointwise("negative", operator.neg, x)
+
+
+def absolute(x: Tensor) -> Tensor:
+    return pointwise("absolute", abs, x)
+
+
+def sign(x: Tensor) -> Tensor:
+    return pointwise("sign", lambda v: te.select(v > 0, 1, te.select(v < 0, te.const(0, v.dtype) - 1, v)), x)
+
+
+def reciprocal(x: Tensor) -> Tensor:
+    return pointwise("reciprocal", lambda v: 1 / v, x)
+
+
+def sqrt(x: Tensor) -> Tensor:
+    return pointwise("sqrt", te.sqrt, x)
+
+
+def floor(x: Tensor) -> Tensor:
+    return pointwise("floor", te.floor, x)
+
+
+def ceil(x: Tensor) -> Tensor:
+    return pointwise("ceil", te.ceil, x)
+
+
+def rint(x: Tensor) -> Tensor:
+    """The nearest whole number, with ties to even."""
+    return pointwise("rint", te.round, x)
+
+
+@of_tensors
+def cast(x: Tensor, *, dtype: str) -> Tensor:
+    if x.dtype == checked_dtype(dtype):
+        return x
+    return pointwise("cast", lambda v: v != 0 if dtype == "bool" else v.astype(dtype), x)
+
+
+def _by_type(of_floats: Formula, of_integers: Formula) -> Formula:
+    return lambda a, b: of_floats(a, b) if a.dtype in FLOATS else of_integers(a, b)
+
+
+def _rounded_away(a: Term, b: Term) -> Term:
+    """Whether the language's floor division went away from zero."""
+    return (a % b != 0) & ((a < 0) ^ (b < 0))
+
+
+def _quotient_towards_zero(a: Term, b: Term) -> Term:
+    return te.select(_rounded_away(a, b), a // b + 1, a // b)
+
+
+def _integer_fmod(a: Term, b: Term) -> Term:
+    return te.select(_rounded_away(a, b), a % b - b, a % b)
+
+
+def _float_fmod(a: Term, b: Term) -> Term:
+    return apply("fmod", a, b)
+
+
+def _float_mod(a: Term, b: Term) -> Term:
+    rest = _float_fmod(a, b)
+    zero = te.select(b < 0, te.const(-0.0, a.dtype), 0)
+    return te.select(rest == 0, zero, te.select((rest < 0) ^ (b < 0), rest + b, rest))
+
+
+def _integer_power(base: Term, exponent: Term) -> Term:
+    """By squaring. Six bits are enough: beyond them only the powers of -1, 0 and 1 fit in 64 bits."""
+    result, square = te.const(1, base.dtype), base
+    for bit in range(6):
+        result = te.select((exponent & (1 << bit)) != 0, result * square, result)
+        square = square * square
+    return te.select(((exponent < 0) | (exponent > 63)) & (abs(base) != 1), 0, result)
+
+
+# Elementwise comparisons, logic and choice, with broadcasting.
+
+
+def equal(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    return binary("equal", operator.eq, a, b)
+
+
+def not_equal(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    return binary("not_equal", operator.ne, a, b)
+
+
+def less(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    return binary("less", operator.lt, a, b)
+
+
+def less_equal(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    return binary("less_equal", operator.le, a, b)
+
+
+def greater(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    return binary("greater", operator.gt, a, b)
+
+
+def greater_equal(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    return binary("greater_equal", operator.ge, a, b)
+
+
+def bitwise_and(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    return binary("bitwise_and", operator.and_, a, b)
+
+
+def bitwise_or(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    return binary("bitwise_or", operator.or_, a, b)
+
+
+def bitwise_xor(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    return binary("bitwise_xor", operator.xor, a, b)
+
+
+def bitwise_not(x: Tensor) -> Tensor:
+    return pointwise("bitwise_not", operator.invert, x)
+
+
+def is_nan(x: Tensor) -> Tensor:
+    return pointwise("is_nan", lambda v: v != v, x)
+
+
+def is_inf(x: Tensor, *, negative: bool = True, positive: bool = True) -> Tensor:
+    return pointwise("is_inf", lambda v: ((v == -math.inf) & negative) | ((v == math.inf) & positive), x)
+
+
+def where(condition: Tensor, a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    return pointwise("where", te.select, condition, a, b)
+
+
+# Operators on the bits of each element.
+
+
+def shift(x: Tensor, amounts: Tensor, *, left: bool) -> Tensor:
+    """A right shift copies the sign. An amount outside [0, bits) shifts every bit out."""
+    if x.dtype not in INTEGERS:
+        raise ExpressionError(f"only integers can be shifted, not {x.dtype}.")
+    bits, name = 8 * itemsize(x.dtype), "shl" if left else "shr"
+
+    def element(v: Term, amount: Term) -> Term:
+        emptied = shifted(name, shifted(name, v, bits - 1), 1)
+        for bit in range(bits.bit_length() - 1):
+            v = te.select((amount & (1 << bit)) != 0, shifted(name, v, 1 << bit), v)
+        return te.select((amount >= 0) & (amount < bits), v, emptied)
+
+    return binary("shift", element, x, amounts)
+
+
+def reinterpret(x: Tensor, *, dtype: str) -> Tensor:
+    """The same bits as another type of the same width."""
+    if itemsize(x.dtype) != itemsize(dtype):
+        raise ExpressionError(f"{x.dtype} and {dtype} differ in width, so they cannot share bits.")
+    if x.dtype == dtype:
+        return x
+    if {x.dtype, dtype} <= {*INTEGERS, "bool"}:
+        return pointwise("reinterpret", lambda v: v != 0 if dtype == "bool" else v.astype(dtype), x)
+    return pointwise("reinterpret", lambda v: reinterpreted(v, dtype), x)
+
+
+# Casts to the 8-bit floats, with ONNX's options for values that they cannot hold.
+
+
+def saturating_cast(x: Tensor, *, dtype: str, infinities: bool = True) -> Tensor:
+    """What is too large becomes the largest value, and so do the `infinities`."""
+    most = float(ml_dtypes.finfo(dtype).max)
+
+    def formula(v: Term) -> Term:
+        clamped = te.minimum(te.maximum(v := _widened(v), -most), most)
+        return (clamped if infinities else te.select(abs(v) == math.inf, v, clamped)).astype(dtype)
+
+    return pointwise("cast", formula, x)
+
+
+def power_of_two(x: Tensor, *, rounding: str, saturate: bool) -> Tensor:
+    """The size of each element, rounded "up", "down" or to the "nearest" bare exponent."""
+    least, most = 2.0**-127, 2.0**127
+
+    def formula(v: Term) -> Term:
+        size = abs(_widened(v))
+        clamped = te.minimum(te.maximum(size, least), most)
+        power = clamped.astype(POWERS_OF_TWO).astype(size.dtype)
+        if rounding == "up":
+            power = te.select(power < clamped, power * 2.0, power)
+        elif rounding == "down":
+            power = te.select(power > clamped, power * 0.5, power)
+        return (power if saturate else te.select(size == clamped, power, math.nan)).astype(POWERS_OF_TWO)
+
+    return pointwise("cast", formula, x)
+
+
+def _widened(v: Term) -> Term:
+    return v if v.dtype == "float64" else v.astype("float32")

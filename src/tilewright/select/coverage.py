@@ -1,0 +1,44 @@
+"""Which choices a model's tasks take from the records, and why some find none."""
+
+from collections.abc import Sequence
+
+from tilewright.select.model_tasks import ModelTask
+from tilewright.select.records import identity
+from tilewright.select.task import ByTask
+
+_MOST_NAMED = 3  # tasks, for each reason
+
+
+def coverage(tasks: Sequence[ModelTask], records: ByTask, kernels: int) -> str:
+    """How many of a model's `kernels` found a record, and a line for each reason that others did not."""
+    missing: dict[str, list[tuple[int, ModelTask]]] = {}
+    for number, task in enumerate(tasks):
+        if task.recorded(records) is None:
+            missing.setdefault(why_not(task, records), []).append((number, task))
+    tunable = sum(task.uses for task in tasks)
+    found = tunable - sum(task.uses for listed in missing.values() for _, task in listed)
+    lines = [f"{found} of {kernels} kernels found a record."]
+    for reason, listed in missing.items():
+        named = ", ".join(f"{number} ({task.title})" for number, task in listed[:_MOST_NAMED])
+        more = f" and {len(listed) - _MOST_NAMED} more" * (len(listed) > _MOST_NAMED)
+        count = sum(task.uses for _, task in listed)
+        lines.append(f"  {count} {reason}: task{'s' * (len(listed) > 1)} {named}{more}")
+    if kernels > tunable:
+        lines.append(f"  {kernels - tunable} with nothing to tune")
+    return "\n".join(lines)
+
+
+def why_not(task: ModelTask, records: ByTask) -> str:
+    if own := task.own(records):
+        if any(record.checked for record in own):
+            return "tuned only with algorithms that are now ruled out"
+        kinds = sorted({record.failure.partition(":")[0] for record in own if record.failure})
+        return f"with no good trial ({', '.join(kinds) or 'none was checked'})"
+    if any(record.checked for fixed in task.at_fixed_sizes(records) for record in fixed.own(records)):
+        return "tuned only with algorithms that need fixed sizes or are now ruled out"
+    here = identity(task.target.device, task.target.threads)
+    if places := {identity(record.device, record.threads) for record in records.get(task.key, ())}:
+        return (
+            "tuned only at other sizes" if here in places else f"tuned only for {', '.join(sorted(places))}"
+        )
+    return "never tuned at these shapes"
