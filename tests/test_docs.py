@@ -18,6 +18,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 API = (DOCS / "api.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_kernel_tutorial_runs(tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / "kernels.md").read_text(), re.DOTALL)
     monkeypatch.chdir(tmp_path)
@@ -25,6 +26,7 @@ def test_the_kernel_tutorial_runs(tmp_path, monkeypatch):
     assert (tmp_path / "matmul.tw").exists()
 
 
+@pytest.mark.slow
 def test_the_gpu_examples_run():
     exec("\n".join(re.findall(r"```python\n(.*?)```", (DOCS / "gpu.md").read_text(), re.DOTALL)), names := {})
     assert "mma.sync" in str(names["s"])
@@ -52,6 +54,7 @@ def test_the_pages_on_the_code_name_only_files_that_exist():
     assert paths and [path for path in paths if not any((root / path).exists() for root in roots)] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("language", "compiler"), [("c", "cc -std=c99"), ("cpp", "g++ -std=c++17")])
 def test_the_deployment_examples_run(tmp_path, language, compiler):
     (code,) = re.findall(rf"```{language}\n(.*?)```", (DOCS / "deployment.md").read_text(), re.DOTALL)

@@ -15,6 +15,8 @@ from tilewright.codegen.gpu import toolchain
 from tilewright.driver import Options, compile_program, lower_source
 from tilewright.target import parse_target
 
+pytestmark = pytest.mark.slow
+
 
 def relative_error(compiled, model, feeds):
     (got,), (want,) = compiled.run(feeds).values(), run_onnxruntime(model, feeds)

@@ -11,6 +11,8 @@ from small_models import assert_close
 import tilewright as tw
 from tilewright.link import cpu
 
+pytestmark = pytest.mark.slow
+
 
 def chain(layers):
     """Open rows, and a check of its own in each layer."""

@@ -7,6 +7,8 @@ import node_suite
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SHARES = 8  # so that pytest's workers can split the work
 
 # Their stored answers are not what their models compute. ONNX Runtime must miss them too, and agree with us.

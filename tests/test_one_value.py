@@ -10,6 +10,8 @@ from tilewright.codegen import CpuCode
 from tilewright.schedule import Schedule
 from tilewright.target import parse_target
 
+pytestmark = pytest.mark.slow
+
 
 def readers_of_products():
     """(model, feeds, outputs). NumPy rounds each step, and so must we."""

@@ -15,6 +15,8 @@ from tilewright.cli import main
 from tilewright.driver import Options
 from tilewright.target import parse_target
 
+pytestmark = pytest.mark.slow
+
 BENCH = ["bench", "net.onnx", "--threads", "1", "--rounds", "2"]
 
 

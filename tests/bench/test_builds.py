@@ -14,6 +14,8 @@ from tilewright.driver import Options, _tasks
 from tilewright.select.records import Record, append_records
 from tilewright.target import parse_target
 
+pytestmark = pytest.mark.slow
+
 MODEL, FEEDS = convolution(16, 6)
 
 

@@ -169,6 +169,7 @@ def test_bfloat16_is_read_from_its_bits_and_written_as_float32(cli):
     assert saved("out.npz")[0].tolist() == [-1.5, 2]
 
 
+@pytest.mark.slow
 def test_the_demo_tunes_and_checks_its_answer(cli):
     assert re.search(
         r"Before tuning: +[\d.]+ ms.*\nAfter tuning: +([\d.]+ ms|the same code).*\nThe answers are right",
@@ -290,6 +291,7 @@ def test_devices_prints_a_problem_of_several_lines_as_one_paragraph(cli, monkeyp
     assert "\n  Cannot compile: no compiler. Install one.\n" in cli("devices")
 
 
+@pytest.mark.slow
 def test_a_model_is_tuned_compiled_and_run_on_a_gpu(cli):
     following = cli("tune conv.onnx --target opencl --trials 1").splitlines()[-1]
     assert "for opencl/" in cli(following.replace("tilewright", ""))

@@ -17,6 +17,8 @@ from tilewright.cluster import client, remote_rig
 from tilewright.cluster.remote_rig import connect
 from tilewright.select.records import read_records
 
+pytestmark = pytest.mark.slow
+
 MODEL, FEEDS = convolution(32, 24)
 
 

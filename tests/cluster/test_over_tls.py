@@ -37,6 +37,8 @@ from tilewright.select.records import read_records
 from tilewright.target import parse_target
 from tilewright.tuning.rig import TrialFailure
 
+pytestmark = pytest.mark.slow
+
 MANUAL = (Path(__file__).parents[2] / "docs" / "cluster.md").read_text()
 COMMANDS = re.findall(r"^tilewright (.*)$", re.search(r"```sh\n(.*?)```", MANUAL, re.DOTALL)[1], re.MULTILINE)
 MODEL, FEEDS = classifier()

@@ -13,6 +13,7 @@ from tilewright.target import parse_target
 FORMS = [(target, lanes) for target in TARGETS for lanes in (0, 16)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "lanes"), FORMS)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_exact_operations_match_the_interpreter(dtype, target, lanes):

@@ -18,6 +18,8 @@ from tilewright.ir.stage import Kernel
 from tilewright.link.static import link_kernel
 from tilewright.schedule import Schedule
 
+pytestmark = pytest.mark.slow
+
 SEEDS = range(int(os.environ.get("TILEWRIGHT_TEST_C_SEEDS", "40")))
 BUILDS = {"sanitized": ("clang-19", ("-O0", *SANITIZED)), "optimised": ("gcc", ("-O2",))}
 

@@ -17,6 +17,8 @@ from tilewright.runtime.gpu import GpuExecutable
 from tilewright.schedule import Schedule
 from tilewright.target import parse_target
 
+pytestmark = pytest.mark.slow
+
 TARGETS = {
     "cuda": "cuda -arch=sm_75",
     "rocm": "rocm -mcpu=gfx906",

@@ -12,6 +12,8 @@ from tilewright.codegen.gpu.toolchain import compile_source, forms, image_arch, 
 from tilewright.errors import InputError, TargetError, UnsupportedError
 from tilewright.target import parse_target
 
+pytestmark = pytest.mark.slow
+
 CUDA, ROCM = parse_target("cuda -arch=sm_75"), parse_target("rocm -mcpu=gfx906")
 BOTH = pytest.mark.parametrize("gpu", [CUDA, ROCM], ids=["cuda", "rocm"])
 REVERSE = "s[t] = a[t]; BARRIER b[t] = s[63 - t];"

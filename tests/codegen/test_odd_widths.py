@@ -15,6 +15,8 @@ from tilewright.ir.expr import DTYPES
 from tilewright.schedule import Schedule
 from tilewright.target import parse_target
 
+pytestmark = pytest.mark.slow
+
 
 def short_rows():
     """(model, feeds, outputs): every length up to 17 in float32, and a few in each other type."""

@@ -12,6 +12,8 @@ from small_models import assert_close
 from tilewright.driver import lower_source
 from tilewright.target import parse_target
 
+pytestmark = pytest.mark.slow
+
 
 def run_on_arm(model, feeds, like, folder, chip="neoverse-n1"):
     return run_in_qemu(model, feeds, like, folder, chip, "aarch64", chip)

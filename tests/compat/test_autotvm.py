@@ -11,6 +11,8 @@ from tilewright.compat.tvm.autotvm.tuner import GridSearchTuner, XGBTuner
 from tilewright.select.records import read_records
 from tilewright.select.task import read_by_task
 
+pytestmark = pytest.mark.slow
+
 
 def product(rows, depth, columns):
     a, b = te.placeholder((rows, depth), name="A"), te.placeholder((depth, columns), name="B")

@@ -13,6 +13,8 @@ from tilewright.compat import tvm
 from tilewright.compat.tvm import autotvm, te, tir, topi
 from tilewright.compat.tvm import meta_schedule as ms
 
+pytestmark = pytest.mark.slow
+
 SMALL_GPU = "opencl -max_num_threads=64 -max_shared_memory_per_block=2048"
 
 

@@ -10,6 +10,8 @@ from tilewright.compat.tvm import meta_schedule as ms
 from tilewright.compat.tvm import te, tir, topi
 from tilewright.errors import ExpressionError
 
+pytestmark = pytest.mark.slow
+
 
 def numpy_pool_grad(dy, x, pool_type):
     dx = np.zeros_like(x)

@@ -123,6 +123,7 @@ def test_settings_that_do_nothing_are_named():
         te.create_prim_func([A, B, C]).with_attr("layout_free_buffers", [1])
 
 
+@pytest.mark.slow
 def test_the_page_runs(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs/tvm.md").read_text()
     monkeypatch.chdir(tmp_path)

@@ -6,6 +6,8 @@ from onnx_builder import randn
 import tilewright as tw
 from tilewright import te
 
+pytestmark = pytest.mark.slow
+
 
 def matmul(m, n, depth):
     a, b = te.placeholder((m, depth), name="a"), te.placeholder((depth, n), name="b")

@@ -17,6 +17,8 @@ from tilewright import te
 from tilewright.codegen.gpu.toolchain import compile_source
 from tilewright.target import parse_target
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 TARGETS = {
     "cuda": "nvidia/nvidia-t4",

@@ -26,6 +26,8 @@ from small_models import embedding
 import tilewright as tw
 from tilewright.runtime import Model
 
+pytestmark = pytest.mark.slow
+
 NO_DEVICE, OUT_OF_MEMORY, BAD_INPUT = 3, 4, 5
 
 

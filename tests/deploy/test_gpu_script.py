@@ -13,6 +13,8 @@ from tilewright.deploy.gpu_engine import print_script
 from tilewright.ir.expr import COMPARISONS, DTYPES, FLOATS
 from tilewright.runtime.gpu.script import OPERATIONS, Interpreter
 
+pytestmark = pytest.mark.slow
+
 RECORDER = """
 #include <stdbool.h>
 #include <stdint.h>

@@ -31,6 +31,8 @@ from small_models import classifier, decoder
 import tilewright as tw
 from tilewright.deploy.source import weights_file
 
+pytestmark = pytest.mark.slow
+
 STORED = Path(__file__).parent.parent / "stored"
 
 

@@ -15,6 +15,8 @@ from tilewright.cli import main
 from tilewright.deploy import toolchain
 from tilewright.deploy.source import FUNCTIONS
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_command_writes_a_library_that_needs_only_the_c_library(tmp_path, capsys):
     model, feeds = mixture()

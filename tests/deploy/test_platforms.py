@@ -27,6 +27,8 @@ from tilewright.runtime import read_program, write_program
 from tilewright.runtime.host import architecture, host_features, host_triple
 from tilewright.target.cpu import INSTRUCTION_SETS
 
+pytestmark = pytest.mark.slow
+
 
 def emulated(family, chip, folder):
     root = () if family == architecture(host_triple()) else ("-L", f"/usr/{family}-linux-gnu")

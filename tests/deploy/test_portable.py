@@ -21,6 +21,8 @@ from tilewright.deploy import portable_source
 from tilewright.deploy.portable_source import static_program
 from tilewright.driver import Options
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 BUILDS = {"sanitized": ("clang-19", "-O0", *SANITIZED), "optimised": ("gcc", "-O2")}
 NODE_TESTS = """if scan9_sum lstm_with_peepholes top_k scatternd_add cumsum_2d_axis_0 cast_FLOAT_to_FLOAT16

@@ -9,6 +9,8 @@ from runtime.gpu_programs import check, scale_twice
 from fake_drivers import fake_driver
 from tilewright.runtime.gpu import GpuExecutable
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_buffer_that_is_used_after_it_was_freed():
     with pytest.raises(AssertionError, match="not a live buffer"), fake_driver("cuda") as gpu:

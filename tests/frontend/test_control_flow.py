@@ -12,7 +12,7 @@ from tilewright.frontend.onnx import import_model
 F32, I64 = np.float32, np.int64
 
 
-@pytest.fixture(params=["cpu", "opencl"])
+@pytest.fixture(params=["cpu", pytest.param("opencl", marks=pytest.mark.slow)])
 def target(request):
     return request.param
 
@@ -96,6 +96,7 @@ def test_branches_of_different_ranks_are_compiled_for_the_shape_that_decides():
         assert_right(compiled, model, {"x0": randn(n, 3)})
 
 
+@pytest.mark.slow
 def test_carried_values_grow_and_swap_until_the_data_says_stop(target):
     b = Builder()
     x, trips, going = b.input(randn(2), dims=["n"]), b.input(I64(0)), b.input(True)
@@ -121,6 +122,7 @@ def test_carried_values_grow_and_swap_until_the_data_says_stop(target):
         assert [y.shape for y in outputs] == [(2,), (2,), (3,), (0,), (0, 2)]
 
 
+@pytest.mark.slow
 def test_nested_regions_read_values_of_every_graph_around_them(target):
     b = Builder()
     x = b.input(randn(1, 16, 5, 5), dims=[1, 16, "h", 5])

@@ -73,7 +73,7 @@ def test_sizes_are_also_data():
     check(model, [randn(2, 3)], [randn(1, 1)], [randn(5, 20)], [randn(4, 0)])
 
 
-@pytest.mark.parametrize("target", ["cpu", "opencl"])
+@pytest.mark.parametrize("target", ["cpu", pytest.param("opencl", marks=pytest.mark.slow)])
 def test_either_of_two_symbols_may_be_the_one_that_broadcasts(target):
     shapes = [((3, 5), (3, 5)), ((1, 5), (3, 1)), ((3, 1), (1, 19)), ((0, 1), (1, 2))]
     model = pair("Sub", ["a", "b"], ["c", "d"])
@@ -147,14 +147,14 @@ def test_slices_of_an_open_axis(start, end, step):
         ("Slice", [[2]], [[[start], [end], [step]] for start, end, step in BOUNDS]),
     ],
 )
-@pytest.mark.parametrize("target", ["cpu", "opencl"])
+@pytest.mark.parametrize("target", ["cpu", pytest.param("opencl", marks=pytest.mark.slow)])
 def test_arguments_may_come_at_run_time(op_type, fixed, runs, target):
     arguments = [np.array(a) for a in runs[0]]
     model = open_node(op_type, [2, 3, 4], *arguments[:2], *fixed, *arguments[2:])
     check(model, *([randn(2, 3, 4), *run] for run in runs), target=target)
 
 
-@pytest.mark.parametrize("target", ["cpu", "opencl"])
+@pytest.mark.parametrize("target", ["cpu", pytest.param("opencl", marks=pytest.mark.slow)])
 def test_a_size_from_data_in_the_middle_of_a_model(target):
     b = Builder()
     x = b.input(randn(9, 4), dims=["n", 4])
@@ -208,7 +208,8 @@ def test_a_convolutional_network_takes_any_batch_and_image():
     check(model, *([randn(n, 16, h, w)] for n, h, w in ((1, 12, 12), (3, 2, 33), (2, 25, 7), (1, 12, 12))))
 
 
-@pytest.mark.parametrize("target", ["cpu", "opencl"])
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["cpu", pytest.param("opencl", marks=pytest.mark.slow)])
 def test_a_saved_decoder_fills_an_empty_cache_and_then_extends_it(target, tmp_path, monkeypatch):
     tw.compile(model := decoder(), target=target).save(tmp_path / "m.tw")
     monkeypatch.setattr("tilewright.codegen.function.Emitter", None)
@@ -220,6 +221,7 @@ def test_a_saved_decoder_fills_an_empty_cache_and_then_extends_it(target, tmp_pa
         assert_close([scores, cache], run_onnxruntime(model, feeds))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("shapes", [None, {"x0": (40, 32)}])
 def test_records_apply_to_an_open_model_however_it_was_tuned(shapes, tmp_path):

@@ -36,7 +36,7 @@ def test_zero_points_of_an_open_count_may_be_one_for_all():
         poisoned(model).run({**b.feeds, "x2": np.uint8([1, 2])})
 
 
-@pytest.mark.parametrize("target", ["cpu", "opencl"])
+@pytest.mark.parametrize("target", ["cpu", pytest.param("opencl", marks=pytest.mark.slow)])
 def test_a_range_may_span_more_than_an_int64(target):
     model, feeds = one_node("Range", *(np.array(1),) * 3)
     compiled = poisoned(model, target=target)
@@ -56,7 +56,7 @@ def test_sizes_whose_product_wraps_do_not_make_a_reshape():
     assert compiled.run({"x0": randn(6), "x1": [2, -1, 1]})["n1:0"].tolist() == [2, 3, 1]
 
 
-@pytest.mark.parametrize("target", ["cpu", "opencl"])
+@pytest.mark.parametrize("target", ["cpu", pytest.param("opencl", marks=pytest.mark.slow)])
 def test_a_sum_over_an_open_axis_and_an_empty_one_is_zero(target):
     b = Builder()
     model = b.model(b.node("ReduceSum", b.input(np.float32(0), dims=[4, 3, "n", 0]), [1, 2, 3], keepdims=0))

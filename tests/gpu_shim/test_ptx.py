@@ -9,6 +9,8 @@ from gpu_shim.handwritten import launch, source
 from tilewright.codegen.gpu.toolchain import compile_source
 from tilewright.target import parse_target
 
+pytestmark = pytest.mark.slow
+
 BASE = "uint base = (uint)__cvta_generic_to_shared(s);"
 COPY = (
     """asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" :: "r"({}), "l"({}), "r"({}));"""

@@ -11,6 +11,8 @@ from tilewright.errors import InputError
 from tilewright.runtime.gpu.program import GpuKernel, GpuProgram, Launch
 from tilewright.runtime.program import TensorSpec
 
+pytestmark = pytest.mark.slow
+
 KINDS = ("cuda", "rocm", "metal")
 REVERSE = "s[t] = a[block * 64 + t]; BARRIER b[block * 64 + t] = s[63 - t] + n;"
 

@@ -57,6 +57,7 @@ def kernels(model):
     return len(partition(import_model(model)).groups)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "between",
     [

@@ -15,6 +15,8 @@ from tilewright.driver import lower_source
 from tilewright.select.algorithms import algorithms
 from tilewright.target import parse_target
 
+pytestmark = pytest.mark.slow
+
 MOST_ERROR = 1e-4  # of the sum of the terms' sizes
 HALVING, SAME = {"strides": [2, 2]}, {"pads": [1] * 4}
 # The channels and sizes of an image, the outputs and taps, the attributes, and the algorithms.

@@ -33,6 +33,7 @@ def steps_of(model, chip):
     return lower_source(model, parse_target(f"llvm -mcpu={chip}", threads=2))[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "dtype", "most_weight"),
     [("cpu", np.int8, None), *((target, np.uint8, None) for target in TARGETS)]
@@ -105,6 +106,7 @@ def test_branches_are_joined_as_bytes():
     np.testing.assert_array_equal(run(n, [y], "cpu")[y.name], found[y.name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("channels", "window", "pad"), [(3, 7, 3), (1, 5, 0)])
 def test_a_first_layer_sums_along_its_rows_with_no_interleaved_copy(target, channels, window, pad):
@@ -136,6 +138,7 @@ def test_the_byte_multiply_is_refused_for_weights_that_might_saturate():
         s.tensorize(c, "k", "vpmaddubsw")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "inputs", "weights"), [("cpu", np.int8, np.uint8), *((x, np.uint8, np.int8) for x in TARGETS)]
 )

@@ -9,6 +9,8 @@ from onnx import printer
 from onnx_builder import run_model, run_onnxruntime
 from small_models import assert_close
 
+pytestmark = pytest.mark.slow
+
 SEEDS = range(int(os.environ.get("TILEWRIGHT_TEST_GRAPHS", "80")))
 
 

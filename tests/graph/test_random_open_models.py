@@ -13,6 +13,8 @@ from small_models import assert_close
 
 import tilewright as tw
 
+pytestmark = pytest.mark.slow
+
 SEEDS = range(int(os.environ.get("TILEWRIGHT_TEST_GRAPHS", "16")))
 
 

@@ -15,6 +15,7 @@ def upsampler(x, weights, **attrs):
     return b.model(b.node("Relu", b.node("ConvTranspose", b.input(x), weights, **attrs))), b.feeds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_any_strides_pads_and_windows_match_onnx_runtime(seed):
     random = Random(seed)
@@ -31,6 +32,7 @@ def test_any_strides_pads_and_windows_match_onnx_runtime(seed):
     check_model(model, feeds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("taps", "stride"), [(3, 2), (4, 2), (5, 3), (2, 3)])
 @pytest.mark.parametrize("constant", [False, True])
 def test_a_nan_or_an_infinity_reaches_only_its_own_windows(taps, stride, constant):

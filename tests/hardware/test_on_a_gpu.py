@@ -24,7 +24,7 @@ from tilewright.runtime.gpu import find_devices
 from tilewright.select.records import read_records
 from tilewright.target import parse_target
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 COUNT = int(os.environ.get("TILEWRIGHT_TEST_CANDIDATES", "6"))
 
 

@@ -111,6 +111,7 @@ def test_a_long_chain_of_stages_builds_and_an_endless_formula_is_refused():
         tw.build([x, te.compute((5,), lambda i: sum(x[i] * n for n in range(3000)))])
 
 
+@pytest.mark.slow
 def test_a_filter_longer_than_the_default_size_builds_and_tunes(tmp_path):
     n = te.symbol("n")
     x, k = te.placeholder((n,), name="x"), te.reduce_axis(255)

@@ -7,6 +7,8 @@ import tilewright as tw
 from tilewright import te
 from tilewright.runtime.gpu import executable
 
+pytestmark = pytest.mark.slow
+
 
 def scaled(n):
     x = te.placeholder((n, 6), name="x")

@@ -14,6 +14,8 @@ from tilewright.ir.choose import Chooser
 from tilewright.kernels import kernel_task
 from tilewright.spaces import automatic
 
+pytestmark = pytest.mark.slow
+
 
 def matmul(names="abc", rows=24):
     a, b = te.placeholder((rows, 40), name=names[0]), te.placeholder((40, 48), name=names[1])

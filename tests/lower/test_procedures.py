@@ -66,12 +66,14 @@ def test_a_procedure_stays_inside_its_buffers_at_fixed_and_symbolic_sizes(define
         assert_matches_interpreter(plan, rng, sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("define", "gpu"), [*zip(KERNELS, [M1, VEGA, T4, M1, T4])])
 def test_tasks_run_across_a_gpus_threads_and_blocks(define, gpu):
     job = Job(planned(define(37, 41), gpu), gpu, np.random.default_rng(0))
     job.check(job.in_shim())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("define", KERNELS)
 def test_procedures_run_on_opencl_at_symbolic_sizes(define):
     gpu, rows, n = parse_target("opencl"), te.symbol("rows"), te.symbol("n")

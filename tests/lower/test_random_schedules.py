@@ -24,7 +24,9 @@ def case(seed):
     return maker, random_schedule(maker.make(), random)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "seed", [*SEEDS[:50], *(pytest.param(n, marks=pytest.mark.slow) for n in SEEDS[50:])]
+)
 def test_schedule_keeps_the_result(seed):
     maker, s = case(seed)
     print(s.plan.kernel, s, sep="\n")
@@ -39,6 +41,7 @@ def test_printed_trace_replays_to_the_same_loops(seed):
     assert str(lower(replayed.plan)) == str(lower(s.plan))
 
 
+@pytest.mark.slow
 def test_the_cases_cover_every_primitive_and_tail():
     seen = set()
     for maker, s in map(case, SEEDS):

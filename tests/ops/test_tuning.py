@@ -15,6 +15,8 @@ from tilewright import driver, ops
 from tilewright.target import parse_target
 from tilewright.tuning import session
 
+pytestmark = pytest.mark.slow
+
 _RICH = ("conv", "pool", "matmul", "dense", "norm", "softmax", "arg", "resize")  # in schedules to choose from
 
 

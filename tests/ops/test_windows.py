@@ -32,6 +32,7 @@ def test_grouped_transposed_convolution(attrs):
     check_node("ConvTranspose", randn(2, 4, 5, 4), randn(4, 3, 3, 4), randn(6), group=2, **attrs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_random_pools(seed):
     rng = np.random.default_rng(seed)

@@ -23,6 +23,8 @@ from tilewright.select.records import append_records
 from tilewright.select.task import by_task
 from tilewright.target import parse_target
 
+pytestmark = pytest.mark.slow
+
 ODD = "</pre></title><script>document.title='ran'</script><img src=x>\"'&amp;{{7*7}}"
 
 

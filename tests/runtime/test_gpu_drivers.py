@@ -13,6 +13,8 @@ from runtime.gpu_programs import check, scale_twice
 import tilewright as tw
 from tilewright.runtime.gpu import GpuExecutable, find_devices, opencl, rocm
 
+pytestmark = pytest.mark.slow
+
 
 def test_cuda_says_when_the_driver_is_missing_or_broken_or_old():
     def missing(flags):

@@ -19,6 +19,8 @@ from tilewright.runtime import TensorSpec
 from tilewright.runtime.gpu import FaultError, GpuExecutable, Launch, find_devices
 from tilewright.runtime.gpu.devices import runs_on
 
+pytestmark = pytest.mark.slow
+
 FAKED = ("cuda", "rocm", "metal")
 PIXELS = np.arange(SIZE, dtype=np.float32)
 each_fake = pytest.mark.parametrize("kind", FAKED)

@@ -13,6 +13,8 @@ import tilewright as tw
 from tilewright.runtime import read_program, write_program
 from tilewright.runtime.gpu import GpuProgram
 
+pytestmark = pytest.mark.slow
+
 PIXELS = np.arange(SIZE, dtype=np.float32)
 
 

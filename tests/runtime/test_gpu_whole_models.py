@@ -10,6 +10,8 @@ from small_models import assert_right, classifier, embedding
 
 import tilewright as tw
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["cuda", "rocm", "metal", "opencl"])
 def kind(request):

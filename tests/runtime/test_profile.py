@@ -18,7 +18,7 @@ from tilewright.runtime.profile import profile
 from tilewright.target import parse_target
 
 
-@pytest.mark.parametrize("target", ["cpu", "opencl"])
+@pytest.mark.parametrize("target", ["cpu", pytest.param("opencl", marks=pytest.mark.slow)])
 def test_work_follows_the_sizes_of_the_run(target):
     b = Builder()
     x = b.input(randn(2, 24), "x", ["rows", 24])
@@ -47,13 +47,14 @@ def test_winograd_counts_the_products_that_it_makes():
     assert direct / 6 < fast < direct / 2
 
 
-@pytest.mark.parametrize("target", ["cpu", "opencl"])
+@pytest.mark.parametrize("target", ["cpu", pytest.param("opencl", marks=pytest.mark.slow)])
 def test_a_kernel_in_a_loop_is_called_on_every_trip_and_later_runs_are_not_observed(target):
     model, rows = tw.compile(running_sums(), target=target), randn(7, 3)
     assert max(kernel.calls for kernel in profile(model, {"rows": rows}, runs=1)) == 7
     np.testing.assert_allclose(model.run({"rows": rows})["sums:1"], rows.cumsum(0), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["cuda", "rocm", "metal"])
 @pytest.mark.parametrize("shapes", [None, {"x": (5, 24)}])
 def test_a_gpu_is_timed_by_its_own_clock(kind, shapes, tmp_path, capsys):

@@ -11,7 +11,7 @@ from tilewright.driver import Options, lower_source
 from tilewright.select.records import VERSION
 from tilewright.target import parse_target
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error")]
 
 MODEL, FEEDS = convolution()
 CPU = parse_target("cpu", threads=2)

@@ -27,7 +27,7 @@ def assert_exact(x, weights, zero, pad, tile, target, dims=None):
     np.testing.assert_array_equal(got, convolved(x.astype(int) - zero, weights.astype(int), pad=pad))
 
 
-@pytest.mark.parametrize("target", [*TARGETS, "opencl"])
+@pytest.mark.parametrize("target", [*TARGETS, pytest.param("opencl", marks=pytest.mark.slow)])
 def test_full_range_sums_are_exact_at_odd_sizes(target):
     x, weights = integers((2, 22, 9, 7), np.uint8), integers((37, 22, 3, 3), np.int8)
     assert_exact(x, weights, 77, 1, 4, target)

@@ -41,6 +41,7 @@ def test_the_matrices_are_exact(tile, taps, stride):
     assert list(a_t @ ((g @ w) * (b_t @ x))) == list(np.correlate(x, w)[::stride])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_the_result_is_that_of_the_direct_form(name):
     model, algorithm, x = case(name)

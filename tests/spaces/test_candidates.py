@@ -89,6 +89,7 @@ def check_sample(kernel, name, tolerance=1e-5):
             assert_matches_interpreter(plan, np.random.default_rng(0), cpu=cpu, tolerance=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_convolutions_are_right(name):
     check_sample(kernel_of(CONVOLUTIONS[name]), name)
@@ -111,6 +112,7 @@ def test_pools_of_blocked_channels_are_right(name):
     check_sample(kernel, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["winograd2", "winograd4", "winograd6"])
 @pytest.mark.parametrize("name", WINOGRAD)
 def test_winograd_is_right(name, algorithm):

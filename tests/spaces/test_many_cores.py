@@ -38,6 +38,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", LAYERS)
 def test_whole_items_leave_few_threads_idle(layer):
     steps = lower_source(LAYERS[layer](), parse_target("llvm -mcpu=znver4", THREADS))[1]

@@ -53,6 +53,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*CONTRACTIONS, *OTHERS])
 def test_one_schedule_is_right_at_small_large_and_empty_sizes(name):
     found, rng = (CONTRACTIONS | OTHERS)[name], np.random.default_rng(0)

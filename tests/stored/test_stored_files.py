@@ -63,6 +63,7 @@ def test_a_version_3_model_describes_its_kernels_and_an_older_one_asks_to_be_com
             profile(tw.load(HERE / "version1.tw"), {"image": IMAGE})
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "line",

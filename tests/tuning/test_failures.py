@@ -26,6 +26,8 @@ from tilewright.tuning.child import Child, TrialFailure
 from tilewright.tuning.jobs import Race
 from tilewright.tuning.rig import LocalRig
 
+pytestmark = pytest.mark.slow
+
 MODEL, FEEDS = convolution(16, 6)
 SABOTAGE = {
     "crash": "call void @llvm.trap()\nunreachable",

@@ -21,6 +21,8 @@ from tilewright.tuning.racing import Timing
 from tilewright.tuning.rig import LocalRig
 from tilewright.tuning.session import Budget, run_tuning
 
+pytestmark = pytest.mark.slow
+
 MODEL, FEEDS = convolution(16, 6)
 CPU = parse_target("cpu", threads=1)
 

@@ -354,6 +354,7 @@ def test_a_wrong_file_is_refused_and_nothing_changes(path, capsys, command, reas
     assert path.with_name("notes.txt").read_text() == "precious"
 
 
+@pytest.mark.slow
 def test_two_tuners_share_a_file(path):
     model, feeds = convolution()
     onnx.save(model, "model.onnx")

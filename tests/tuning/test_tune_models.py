@@ -17,6 +17,8 @@ from tilewright.tuning.builder import CandidateBuilder
 from tilewright.tuning.heats import Referee
 from tilewright.tuning.rig import LocalRig
 
+pytestmark = pytest.mark.slow
+
 MODEL, FEEDS = convolution(16, 6)
 
 

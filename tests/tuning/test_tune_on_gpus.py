@@ -21,6 +21,8 @@ from tilewright.tuning.racing import Timing
 from tilewright.tuning.reference import Reference, random_inputs
 from tilewright.tuning.session import Budget, run_tuning
 
+pytestmark = pytest.mark.slow
+
 
 def doubled():
     x = te.placeholder((256,), name="x")

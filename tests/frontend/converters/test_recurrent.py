@@ -4,6 +4,8 @@ from onnx_builder import Builder, randn, run_onnxruntime
 
 import tilewright as tw
 
+pytestmark = pytest.mark.slow
+
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
 

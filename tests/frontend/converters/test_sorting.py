@@ -58,6 +58,7 @@ def test_a_long_sort_of_constants_is_left_to_the_compiled_model():
     np.testing.assert_array_equal(*model.run({}).values(), np.argsort(-x, kind="stable"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attrs", [{}, {"sorted": 0}, {"axis": 0}, {"axis": -2, "sorted": 0}])
 def test_unique_gives_values_first_places_inverse_and_counts(attrs):
     b, rng = Builder(), np.random.default_rng(1)

@@ -52,6 +52,7 @@ def test_max_pool_finds_the_first_maximum_and_never_the_padding(order):
     check_model(model, feeds, [values.astype("uint8"), positions])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "constants", "attrs"),
     [

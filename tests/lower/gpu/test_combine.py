@@ -7,6 +7,8 @@ from gpu_runner import M1, OPENCL, T4, VEGA, Job, assert_jobs_match
 import tilewright as tw
 from tilewright import ops, te
 
+pytestmark = pytest.mark.slow
+
 
 def shared_among(team, rows, axis, dtype, reduce):
     x = te.placeholder((11, 203), dtype, "x")

@@ -9,6 +9,8 @@ import pytest
 from gpu_runner import H100, M1, OPENCL, T4, VEGA, Job, assert_jobs_match
 from lower.random_kernels import KernelMaker, random_schedule
 
+pytestmark = pytest.mark.slow
+
 SEEDS = range(int(os.environ.get("TILEWRIGHT_TEST_GPU_SEEDS", "16")))
 GPUS = {"cuda": (H100, T4), "rocm": (VEGA,), "metal": (M1,), "opencl": (OPENCL,)}
 

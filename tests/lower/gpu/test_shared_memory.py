@@ -34,6 +34,7 @@ def job(s, gpu):
     return Job(s.plan, gpu, np.random.default_rng(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", GPUS)
 def test_ragged_tiles_are_right_with_any_number_of_copies(kind):
     assert_jobs_match([job(tiled_matmul(depth=5, copies=copies), GPUS[kind]) for copies in (1, 2, 3, 7)])
@@ -44,6 +45,7 @@ def test_a_step_has_a_barrier_for_reuse_only_with_one_copy(copies, barriers):
     assert job(tiled_matmul(copies=copies), T4).code.source().count("__syncthreads") == barriers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", GPUS)
 @pytest.mark.parametrize(("copies", "which"), [(1, 0), (1, 1), (2, 0)])
 def test_the_checks_catch_a_deleted_barrier(kind, copies, which):
@@ -113,6 +115,7 @@ def test_a_type_that_the_device_lacks_is_named():
         tw.build([x, ops.add(x, x)], target=M1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", GPUS)
 def test_names_stay_text(kind):
     names = ["*/ int x; /*", "kernel", "M_PI", "9\n#error", "ü", "tw_shared"]

@@ -35,6 +35,7 @@ def by_hand(
     return s
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gpu", "shape"), [(T4, "m16n8k8"), (A100, "m16n8k16")])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_any_shape_runs_on_tensor_cores_by_padding(gpu, shape, transposed):
@@ -60,6 +61,7 @@ def test_misuse_is_refused_with_the_way_out(options, target, reason):
         tw.build(by_hand(**options), target=target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("copies", [1, 3])
 def test_wgmma_never_reads_a_copy_that_is_being_filled(copies, transposed):

@@ -22,6 +22,8 @@ from tilewright.lower import lower_for_gpu
 from tilewright.schedule import Schedule
 from tilewright.spaces import automatic, candidates
 
+pytestmark = pytest.mark.slow
+
 COUNT = int(os.environ.get("TILEWRIGHT_TEST_CANDIDATES", "2"))
 SMALL = replace(OPENCL, max_threads=64, max_block=(64, 16, 4), shared_bytes=4096, max_grid=(65535,) * 3)
 
