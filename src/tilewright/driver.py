@@ -4,19 +4,14 @@ import copy
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
-import onnx
-from numpy.typing import ArrayLike
-
 from tilewright.errors import InputError, OpenInputsError, ScheduleError, UnsupportedError
-from tilewright.frontend.onnx import describe_model, import_model, open_model
-from tilewright.frontend.onnx.description import Dims
-from tilewright.frontend.onnx.reading import Source, self_contained
+from tilewright.frontend import Frontend, Shapes, Source, Values, open_model
 from tilewright.graph.origins import refusal
 from tilewright.graph.partition import Partition, partition
 from tilewright.graph.quantised import on_integer_kernels
@@ -43,8 +38,6 @@ if TYPE_CHECKING:
     from tilewright.cluster.remote_rig import RemoteRig
 
 Path: TypeAlias = str | os.PathLike[str]
-Values: TypeAlias = Mapping[str, ArrayLike]
-Shapes: TypeAlias = Mapping[str, Dims]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +69,7 @@ class _ReadRecords:
 class _FirstUse:
     """Compiles the versions of a model. It needs no file, and it can be pickled."""
 
-    proto: onnx.ModelProto
+    model: Frontend
     device: Device
     options: Options
     rig: "RemoteRig | None"
@@ -87,17 +80,7 @@ class _FirstUse:
             input_shapes={**(self.options.input_shapes or {}), **shapes},
             input_values={**(self.options.input_values or {}), **values},
         )
-        return _loaded(compile_program(self.proto, self.device, options), self.device, self.rig)
-
-    def __getstate__(self) -> tuple[dict[str, object], list[onnx.TensorProto]]:
-        """The weights go one by one, since protobuf writes no message of more than 2 GB."""
-        bare = copy.deepcopy(self.proto)
-        del bare.graph.initializer[:]
-        return vars(self) | {"proto": bare}, list(self.proto.graph.initializer)
-
-    def __setstate__(self, state: tuple[dict[str, object], list[onnx.TensorProto]]) -> None:
-        vars(self).update(state[0])
-        self.proto.graph.initializer.extend(state[1])
+        return _loaded(compile_program(self.model, self.device, options), self.device, self.rig)
 
 
 def compile(
@@ -137,14 +120,13 @@ def compile(
         return _loaded(compile_program(opened, device, options), device, rig, sources)
     except OpenInputsError as error:
         needed = OpenInputsError(str(error), error.values, error.shapes)  # its traceback holds the weights
-    kept, described = self_contained(opened.proto), describe_model(opened.proto)
-    opened.check_whole()
+    kept, (inputs, outputs) = opened.in_memory(), opened.ports()
     shapes, values = copy.deepcopy((dict(input_shapes or {}), dict(input_values or {})))
     held = None if records is None else _ReadRecords(os.fsdecode(records), read_by_task(records))
     options = replace(options, records=held, input_shapes=shapes, input_values=values)
-    inputs = [port for port in described.inputs if port.name not in values]
+    inputs = [port for port in inputs if port.name not in values]
     compiler = _FirstUse(kept, device, options, rig)
-    return SpecialisingModel(inputs, described.outputs, compiler, needed, device.threads)
+    return SpecialisingModel(inputs, outputs, compiler, needed, device.threads)
 
 
 def tune(
@@ -287,9 +269,7 @@ def _partition(model: Source, device: Device, options: Options) -> Partition:
         raise InputError(f"the precision is 'float32' or 'float16', not {precision!r}.")
     if precision == "float16" and not gpu:
         raise UnsupportedError("precision='float16' is for GPUs. Leave it out, or choose a GPU target.")
-    opened = open_model(model)
-    graph = import_model(opened.proto, options.input_shapes, options.input_values)
-    opened.check_whole()
+    graph = open_model(model).to_graph(options.input_shapes, options.input_values)
     return partition(on_integer_kernels(graph, device), gpu, half=precision == "float16")
 
 

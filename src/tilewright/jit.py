@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from tilewright.errors import InputError, ModelError, OpenInputsError
 from tilewright.fork import new_lock
-from tilewright.frontend.onnx.description import Port
+from tilewright.frontend import Port
 from tilewright.runtime import Model, TensorSpec
 from tilewright.runtime.feeds import check_names, typed_array
 
@@ -30,7 +30,7 @@ class SpecialisingModel(Model):
         threads: int,
     ) -> None:
         self._ports, self._sources = (inputs, outputs), ()  # it is never saved
-        self._specs = tuple(map(_spec, inputs)), tuple(map(_spec, outputs))
+        self._specs = tuple(x.spec for x in inputs), tuple(x.spec for x in outputs)
         self._compiler, self._threads = compiler, threads
         self._by_value, self._by_shape, self._reason = needed.values, needed.shapes, str(needed)
         self._versions: dict[Hashable, Model] = {}  # the latest to be used is the last
@@ -87,8 +87,3 @@ class SpecialisingModel(Model):
         if len(self._versions) > _MOST_KEPT:
             del self._versions[next(iter(self._versions))]
         return model
-
-
-def _spec(port: Port) -> TensorSpec:
-    dims = ("...",) if port.dims is None else tuple("?" if n is None else n for n in port.dims)
-    return TensorSpec(port.name, dims, port.dtype)

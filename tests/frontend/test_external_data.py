@@ -13,7 +13,7 @@ from onnx_builder import Builder
 
 import tilewright as tw
 from tilewright.activity import LOG
-from tilewright.frontend.onnx import import_model, open_model, read_model, tensors
+from tilewright.frontend.onnx import import_model, open_onnx, read_model, tensors
 
 SIZE = 20_000
 ONES = np.ones(SIZE, np.float32)
@@ -71,7 +71,7 @@ def test_saving_again_in_mid_compile_gives_the_old_model_or_an_error(
 @pytest.mark.parametrize("first_use", [False, True])
 @pytest.mark.parametrize("name", ["m.onnx", "w.bin"])
 def test_a_change_to_either_file_is_seen_even_if_its_time_is_set_back(tmp_path, name, first_use):
-    opened = open_model(path := saved(scaled_by(1, first_use), tmp_path / "a", True))
+    opened = open_onnx(path := saved(scaled_by(1, first_use), tmp_path / "a", True))
     before = (file := path.with_name(name)).stat()
     while file.stat().st_ctime_ns == before.st_ctime_ns:  # until the file system's clock ticks
         file.write_bytes(file.read_bytes())

@@ -14,9 +14,9 @@ from tilewright.bench.agreement import Judgement, Outputs, Standard, decoded, er
 from tilewright.bench.peers import PEERS, TITLES, Feeds, Path, Run, installed
 from tilewright.bench.rounds import Times, paired, race
 from tilewright.errors import InputError, UnsupportedError, install_command
-from tilewright.frontend.onnx import describe_model, read_model
+from tilewright.frontend.onnx import describe_model, open_onnx, read_model
 from tilewright.frontend.onnx.reading import SCHEME, HubFile
-from tilewright.frontend.onnx.samples import sample_inputs
+from tilewright.frontend.samples import sample_inputs
 from tilewright.runtime import available_threads
 from tilewright.target import Cpu, Device
 
@@ -63,7 +63,7 @@ def bench(
     threads = device.threads if isinstance(device, Cpu) else threads or available_threads()
     proto = read_model(path)
     described, constants = describe_model(proto), options.input_values or {}
-    feeds = sample_inputs(proto, given, options.input_shapes, options.input_values)
+    feeds = sample_inputs(open_onnx(proto), given, options.input_shapes, options.input_values)
     shapes = {**{name: x.shape for name, x in given.items()}, **(options.input_shapes or {})}
     say("Compiling...")
     model = driver.compile(path, target=device, **{**vars(options), "input_shapes": shapes})

@@ -11,7 +11,7 @@ from tilewright.runtime.sources import SourceFile, check_not_a_source, sources_a
 from tilewright.runtime.twfile import is_tw_file
 
 if TYPE_CHECKING:
-    from tilewright.frontend.onnx.reading import OpenedModel
+    from tilewright.frontend.onnx.reading import OnnxModel
 
 _ADVICE = "Name another file with -o."
 
@@ -34,11 +34,11 @@ def is_compiled(args: argparse.Namespace) -> bool:
     return True
 
 
-def onnx_model(args: argparse.Namespace) -> "OpenedModel":
+def onnx_model(args: argparse.Namespace) -> "OnnxModel":
     """It is opened once, so that a whole command sees one version of it."""
-    from tilewright.frontend.onnx import open_model  # so that a .tw never waits for ONNX
+    from tilewright.frontend.onnx import open_onnx  # so that a .tw never waits for ONNX
 
-    opened: OpenedModel = getattr(args, "opened", None) or open_model(args.model)
+    opened: OnnxModel = getattr(args, "opened", None) or open_onnx(args.model)
     args.opened = opened
     return opened
 

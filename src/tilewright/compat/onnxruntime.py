@@ -11,9 +11,8 @@ from numpy.typing import ArrayLike
 
 from tilewright.driver import compile
 from tilewright.errors import TargetError
-from tilewright.frontend.onnx import describe_model, open_model
-from tilewright.frontend.onnx.description import Port
-from tilewright.frontend.onnx.reading import Source
+from tilewright.frontend import Port, Source
+from tilewright.frontend.onnx import describe_model, open_onnx
 from tilewright.frontend.onnx.tensors import TYPE_CODES
 from tilewright.runtime import TensorSpec
 from tilewright.runtime.feeds import unknown_name
@@ -93,7 +92,7 @@ class InferenceSession:
         self._options = sess_options or SessionOptions()
         self._provider, target = _choose(providers or (), provider_options or ())
         threads = self._options.intra_op_num_threads or None
-        opened = open_model(path_or_bytes)
+        opened = open_onnx(path_or_bytes)
         self._model = compile(opened, **{"target": target, "threads": threads, **options})
         self._described, self._metadata = describe_model(opened.proto), _metadata(opened.proto)
         self._output_names = [spec.name for spec in self._model.outputs]

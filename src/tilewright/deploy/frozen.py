@@ -16,7 +16,7 @@ from tilewright.codegen.gpu.printer import kernel_name, print_launch
 from tilewright.deploy.kernel import fixed_sizes, program_at
 from tilewright.driver import Options, lower_source
 from tilewright.errors import InputError, TargetError, UnsupportedError
-from tilewright.frontend.onnx.reading import Source
+from tilewright.frontend import Source
 from tilewright.graph.origins import refusal
 from tilewright.ir.expr import itemsize
 from tilewright.ir.index import symbols

@@ -14,9 +14,9 @@ from tilewright.deploy.library import library_files
 from tilewright.deploy.platforms import Platform, common_platform, devices_for, named_platform, platform_of
 from tilewright.deploy.portable_source import is_portable, portable_files
 from tilewright.deploy.toolchain import find_toolchain
-from tilewright.driver import Options, Path, Shapes, Values, compile_program
+from tilewright.driver import Options, Path, compile_program
 from tilewright.errors import InputError, OpenInputsError, TargetError
-from tilewright.frontend.onnx.reading import Source, open_model
+from tilewright.frontend import Shapes, Source, Values, open_model
 from tilewright.ir.stage import Tensor
 from tilewright.jit import SpecialisingModel
 from tilewright.kernels import Function, build

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from tilewright.codegen import CpuCode, KernelCode, compile_kernel, compile_object, emit_entry
 from tilewright.codegen.entry import BLOCK_FUNCTIONS
-from tilewright.driver import Shapes
 from tilewright.errors import InputError, OpenInputsError
+from tilewright.frontend import Shapes
 from tilewright.graph.graph import Value
 from tilewright.ir.expr import op
 from tilewright.ir.index import Index, Size, Var, index, name_of, symbols

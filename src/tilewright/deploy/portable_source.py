@@ -14,7 +14,7 @@ from tilewright.deploy.kernel import fixed_sizes
 from tilewright.deploy.source import model_tables, weights_file
 from tilewright.driver import Options, lower_source
 from tilewright.errors import InputError, TargetError
-from tilewright.frontend.onnx.reading import Source
+from tilewright.frontend import Source
 from tilewright.ir.choose import Chooser
 from tilewright.ir.stage import Tensor
 from tilewright.link.static import StaticProgram, c_type, link_kernel, link_statically

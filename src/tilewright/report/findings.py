@@ -12,9 +12,9 @@ from tilewright import ops
 from tilewright.bench.rounds import foreign_cpu
 from tilewright.driver import Options, lower_source
 from tilewright.errors import Error, OpenInputsError
-from tilewright.frontend.onnx import ModelDescription, describe_model, read_model
-from tilewright.frontend.onnx.reading import Source
-from tilewright.frontend.onnx.samples import sample_inputs
+from tilewright.frontend import Source
+from tilewright.frontend.onnx import ModelDescription, describe_model, open_onnx, read_model
+from tilewright.frontend.samples import sample_inputs
 from tilewright.graph.fusion import FusionRefusal
 from tilewright.graph.graph import Node, Value
 from tilewright.graph.group import FusionGroup
@@ -146,7 +146,7 @@ def examine(
 ) -> Findings:
     """The inputs that are `given` fix their sizes, and the others are made up."""
     proto = read_model(model)
-    samples = sample_inputs(proto, given, options.input_shapes, options.input_values)
+    samples = sample_inputs(open_onnx(proto), given, options.input_shapes, options.input_values)
     shapes = {**{name: x.shape for name, x in given.items()}, **(options.input_shapes or {})}
     say("Compiling...")
     parts, steps, fixed_because = _lowered(

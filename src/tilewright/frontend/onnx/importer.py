@@ -7,25 +7,23 @@ from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
 import onnx
-from numpy.typing import ArrayLike
 
 from tilewright.activity import counted
 from tilewright.errors import (
     ExpressionError,
-    InputError,
     ModelError,
     OpenInputsError,
     UnsupportedError,
     printable,
 )
+from tilewright.frontend.interface import Shapes, Values, new_graph
 from tilewright.frontend.onnx.converters import CONVERTERS, OPSETS
-from tilewright.frontend.onnx.description import Dims, ModelDescription, describe_model, resolve_shapes
+from tilewright.frontend.onnx.description import ModelDescription, describe_model
 from tilewright.frontend.onnx.functions import Functions
 from tilewright.frontend.onnx.node import Item, OnnxNode
 from tilewright.frontend.onnx.precision import in_single_precision, round_for_all_readers
-from tilewright.frontend.onnx.tensors import array_of, supported_type
+from tilewright.frontend.onnx.tensors import array_of
 from tilewright.frontend.onnx.traversal import check_node_count, label, live_nodes, operator_name, reads
 from tilewright.graph.graph import Graph, Value, check_extent
 from tilewright.graph.origins import refusal
@@ -33,44 +31,18 @@ from tilewright.graph.simplify import without_dead_nodes
 from tilewright.graph.sizes import ContradictionError
 from tilewright.graph.symbolic import MOST_ELEMENTS
 from tilewright.ir.index import symbols
-from tilewright.runtime.feeds import typed_array
 
 _NAMES_SHOWN = 5  # for each unsupported operator
 
 
-def import_model(
-    model: onnx.ModelProto,
-    input_shapes: Mapping[str, Dims] | None = None,
-    values: Mapping[str, ArrayLike] | None = None,
-) -> Graph:
+def import_model(model: onnx.ModelProto, shapes: Shapes | None = None, values: Values | None = None) -> Graph:
     """The inputs in `values` become constants, and are not inputs of the graph."""
-    description, values = describe_model(model), {} if values is None else values
+    description = describe_model(model)
     opset = _checked_opset(description)
-    dtypes = {
-        port.name: supported_type(port.dtype, f"the input {port.name!r}") for port in description.inputs
-    }
-    if len(dtypes) < len(description.inputs):
-        raise ModelError("two of the model's inputs have the same name.")
+    graph, arguments = new_graph(description.inputs, shapes, values)
     if not description.outputs:
         raise ModelError("the model has no outputs.")
-    if not isinstance(values, Mapping):
-        raise InputError(f"input_values maps names to arrays, as in {{'axes': [1]}}, but it is {values!r}.")
-    known = {name: typed_array(x, name, dtypes[name]).copy() for name, x in values.items() if name in dtypes}
-    given = {} if input_shapes is None else input_shapes
-    if values and isinstance(given, Mapping):  # what is wrong with the names or the shapes is found next
-        given = {**given, **{name: known[name].shape if name in known else () for name in values}}
-    shapes = resolve_shapes(description.inputs, given)
-    graph = Graph([Value(name, shapes[name], dtype) for name, dtype in dtypes.items() if name not in values])
-    for x in graph.inputs:
-        check_extent(x, f"the input {x.name!r}")
-    # An empty input holds nothing that is unknown, so no kernel needs to read it.
-    known |= {
-        x.name: np.zeros(x.sizes, x.dtype) for x in graph.inputs if 0 in x.shape and not symbols(*x.shape)
-    }
-    arguments = {x.name: x for x in graph.inputs} | {
-        name: Value.of(array, name) for name, array in known.items()
-    }
-    scope = _Scope(Functions(model), opset, set(arguments.values()), itertools.count(1), {})
+    scope = _NameScope(Functions(model), opset, set(arguments.values()), itertools.count(1), {})
     for port, result in zip(description.outputs, scope.run(model.graph, arguments, graph)):
         if not isinstance(result, Value):
             raise UnsupportedError(
@@ -84,7 +56,7 @@ def import_model(
 
 
 @dataclass(frozen=True)
-class _Scope:
+class _NameScope:
     """The values by their ONNX names. An initialiser is decoded when it is first read."""
 
     functions: Functions
@@ -92,7 +64,7 @@ class _Scope:
     named: set[Value]
     converted: Iterator[int]  # counts the nodes of the whole model
     items: dict[str, Item | onnx.TensorProto | onnx.SparseTensorProto]
-    outer: _Scope | None = None
+    outer: _NameScope | None = None
 
     def run(self, proto: onnx.GraphProto, arguments: Mapping[str, Item], graph: Graph) -> list[Item]:
         """Add the nodes of `proto`, which is nested in this scope, to `graph`."""
@@ -108,7 +80,9 @@ class _Scope:
             graph.label = f"{around}: {label(node)}" if around else label(node)
             try:
                 inputs = [scope.find(name) for name in node.input]
-                if (results := done.get(key := _computation(node, inputs, used))) is None:
+                key = _computation(node, inputs, used)
+                results = done.get(key)
+                if results is None:
                     converted = OnnxNode(node, inputs, graph, self.opset, used, partial(scope.call, graph))
                     draws, results = root.draws, scope.convert(converted, inputs)
                     if root.draws == draws:
@@ -133,9 +107,8 @@ class _Scope:
     ) -> list[Item]:
         """As `run`, with arguments by position."""
         names = [entry.name for entry in proto.input]
-        if len(arguments) > len(names) or not {t.name for t in proto.initializer} >= {
-            *names[len(arguments) :]
-        }:
+        defaults = {t.name for t in proto.initializer}
+        if len(arguments) > len(names) or not defaults.issuperset(names[len(arguments) :]):
             raise ModelError(f"its graph takes {len(names)} inputs, but is given {len(arguments)}.")
         return self.run(proto, dict(zip(names, arguments)), graph or here)
 
@@ -165,7 +138,9 @@ class _Scope:
                 raise ModelError(f"nothing in the model defines {name!r}.")
             return self.outer.find(name)
         if isinstance(found := self.items[name], onnx.TensorProto | onnx.SparseTensorProto):
-            self.define(name, found := Value.of(array_of(found, subject := f"the initialiser {name!r}")))
+            subject = f"the initialiser {name!r}"
+            found = Value.of(array_of(found, subject))
+            self.define(name, found)
             check_extent(found, subject)
         return found
 
@@ -202,9 +177,8 @@ def _checked_opset(description: ModelDescription) -> int:
         lines = ["the model uses operators that are not supported:"]
         for operator, found in names.items():
             more = f" and {len(found) - _NAMES_SHOWN} more" if len(found) > _NAMES_SHOWN else ""
-            lines.append(
-                f"  {operator}: node{'s' * (len(found) > 1)} {', '.join(found[:_NAMES_SHOWN])}{more}"
-            )
+            noun = "nodes" if len(found) > 1 else "node"
+            lines.append(f"  {operator}: {noun} {', '.join(found[:_NAMES_SHOWN])}{more}")
         if any(len(found) > _NAMES_SHOWN for found in names.values()):
             lines.append("  Run `tilewright inspect` on the model to list every node.")
         raise UnsupportedError("\n".join(lines))

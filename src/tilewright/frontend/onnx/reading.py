@@ -1,13 +1,12 @@
-"""From a path to a ModelProto whose data can all be read, or to an error that says what is wrong."""
+"""Open an ONNX model from a path, the hub or memory, or say what is wrong with it or its external data."""
 
 import os
 import posixpath
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import TypeAlias
 from urllib.parse import unquote
 
 import onnx
@@ -16,6 +15,9 @@ from google.protobuf.message import DecodeError
 from tilewright import limits
 from tilewright.activity import announce
 from tilewright.errors import InputError, ModelError, install_command
+from tilewright.frontend.interface import Port, Shapes, Values
+from tilewright.frontend.onnx.description import describe_model, shortest_table
+from tilewright.frontend.onnx.importer import import_model
 from tilewright.frontend.onnx.tensors import (
     check_unchanged,
     external_bytes,
@@ -26,6 +28,7 @@ from tilewright.frontend.onnx.tensors import (
 )
 from tilewright.frontend.onnx.traversal import graphs_in, too_deep
 from tilewright.frontend.onnx.wire_format import OWN_FILE, WORTH_SKIPPING, nests_deeper, without_weights
+from tilewright.graph.graph import Graph
 from tilewright.runtime.sources import LFS_EXPLANATION, LFS_START, SourceFile
 from tilewright.runtime.twfile import MAGIC
 
@@ -42,11 +45,10 @@ _LOOKALIKES = {
 _IR_VERSION_TAG = b"\x08"  # the field that writers put first
 
 
-# Files on the Hugging Face hub, named as hf://owner/repo/folder/file.onnx.
-
-
 @dataclass(frozen=True)
 class HubFile:
+    """A file on the Hugging Face hub, named as hf://owner/repo/folder/file.onnx."""
+
     repository: str
     revision: str | None
     name: str
@@ -83,7 +85,7 @@ class HubFile:
             raise ModelError(f"cannot download {self.name!r} from {self.repository}: {reason}") from error
 
 
-def is_cached_beside(model: Path, data: Path) -> bool:
+def _is_cached_beside(model: Path, data: Path) -> bool:
     """Whether the model is in a snapshot of the hub's cache, and `data` leads to one of that cache's blobs.
 
     A snapshot's files link to their repository's blobs, and each of those may link on to a shared store.
@@ -103,28 +105,56 @@ def _snapshot(file: Path) -> Path | None:
 
 
 @dataclass(frozen=True)
-class OpenedModel:
-    """One version of a model, for a job that looks at it more than once."""
+class OnnxModel:
+    """The `Frontend` for ONNX."""
 
     proto: onnx.ModelProto  # its large weights are still in their files, as pinned external data
     files: tuple[SourceFile, ...] = ()
 
-    def check_whole(self) -> None:
+    def ports(self) -> tuple[Sequence[Port], Sequence[Port]]:
+        described = describe_model(self.proto)
+        return described.inputs, described.outputs
+
+    def to_graph(self, shapes: Shapes | None, values: Values | None) -> Graph:
+        graph = import_model(self.proto, shapes, values)
+        self._check_whole()
+        return graph
+
+    def in_memory(self) -> "OnnxModel":
+        proto = self_contained(self.proto)
+        self._check_whole()
+        return OnnxModel(proto)
+
+    def index_limit(self, name: str) -> int:
+        return shortest_table(name, self.proto.graph)
+
+    def _check_whole(self) -> None:
         """Once its weights are read. Files are saved in turn, so even a later change can mean a mixture."""
         if len(self.files) > 1:
             for file in self.files:
                 check_unchanged(file)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """The weights go one by one, since protobuf writes no message of more than 2 GB."""
+        bare = onnx.ModelProto()
+        bare.CopyFrom(self.proto)
+        del bare.graph.initializer[:]
+        return _with_weights, (bare, list(self.proto.graph.initializer), self.files)
 
-Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto | OpenedModel
+
+def _with_weights(
+    proto: onnx.ModelProto, weights: list[onnx.TensorProto], files: tuple[SourceFile, ...]
+) -> OnnxModel:
+    proto.graph.initializer.extend(weights)
+    return OnnxModel(proto, files)
 
 
-def read_model(source: Source) -> onnx.ModelProto:
-    return open_model(source).proto
+def read_model(source: object) -> onnx.ModelProto:
+    return open_onnx(source).proto
 
 
-def open_model(source: Source) -> OpenedModel:
-    if isinstance(source, OpenedModel):
+def open_onnx(source: object) -> OnnxModel:
+    if isinstance(source, OnnxModel):
         return source
     if isinstance(source, bytes | onnx.ModelProto):
         model = _parse(source, "the model") if isinstance(source, bytes) else source
@@ -135,7 +165,7 @@ def open_model(source: Source) -> OpenedModel:
                 f"the tensor {tensor.name!r} is in an external file, and a model in memory has no folder to "
                 "find it in. Pass the model's path."
             )
-        return OpenedModel(model)
+        return OnnxModel(model)
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not a {type(source).__name__}.")
     remote = HubFile.at(source) if isinstance(source, str) and source.startswith(SCHEME) else None
@@ -153,7 +183,7 @@ def open_model(source: Source) -> OpenedModel:
             _complete(tensor, files[location], subject)
         except (OSError, RuntimeError, TypeError, ValueError) as error:
             raise ModelError(f"cannot read {subject}: {error}.") from None
-    return OpenedModel(model, tuple(files.values()))
+    return OnnxModel(model, tuple(files.values()))
 
 
 def self_contained(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -236,7 +266,7 @@ def _data_file(model: Path, location: str, remote: HubFile | None, subject: str)
     path = model.parent / location
     # A download cache may link the model and its data into one other folder.
     inside = any(map(path.resolve().is_relative_to, (model.parent.resolve(), model.resolve().parent)))
-    if not (inside or is_cached_beside(model, path)):
+    if not (inside or _is_cached_beside(model, path)):
         raise outside
     if not path.is_file():
         raise ModelError(f"{subject} is missing. It belongs beside {str(model)!r}.")

@@ -19,6 +19,7 @@ from onnx import helper, numpy_helper
 
 from tilewright import limits
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontend.interface import supported_type
 from tilewright.ir.expr import DTYPES, TINY
 from tilewright.runtime.sources import SourceFile
 
@@ -117,14 +118,6 @@ def _spilled(file: BufferedReader, length: int, folder: str) -> memoryview:
 
 def type_name(code: int) -> str:
     return str(_NAMES.get(code, f"type {code}"))
-
-
-def supported_type(name: str, subject: str) -> str:
-    if name == "undefined":
-        raise ModelError(f"{subject} has no element type.")
-    if name not in DTYPES and name not in TINY:
-        raise UnsupportedError(f"{subject} is {name}. The supported types are: {', '.join(DTYPES)}.")
-    return name
 
 
 def stored_bytes(tensor: onnx.TensorProto) -> int:

@@ -10,8 +10,9 @@ from onnx import AttributeProto
 
 from tilewright import ops, te
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontend.interface import supported_type
 from tilewright.frontend.onnx.node import Converter, OnnxNode, scalar
-from tilewright.frontend.onnx.tensors import array_of, supported_type, type_name
+from tilewright.frontend.onnx.tensors import array_of, type_name
 from tilewright.graph.graph import Value
 from tilewright.graph.sizes import LARGEST
 from tilewright.ir.expr import FLOATS

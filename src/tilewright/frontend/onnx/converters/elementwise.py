@@ -7,8 +7,9 @@ import numpy as np
 
 from tilewright import ops
 from tilewright.errors import ModelError
+from tilewright.frontend.interface import supported_type
 from tilewright.frontend.onnx.node import Converter, Item, OnnxNode, scalar
-from tilewright.frontend.onnx.tensors import supported_type, type_name
+from tilewright.frontend.onnx.tensors import type_name
 from tilewright.graph.graph import Operator, Value
 from tilewright.graph.sizes import term
 from tilewright.ir.expr import FLOATS

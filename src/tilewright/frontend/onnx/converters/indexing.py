@@ -8,8 +8,9 @@ import numpy as np
 
 from tilewright import ops, te
 from tilewright.errors import ModelError
+from tilewright.frontend.interface import supported_type
 from tilewright.frontend.onnx.node import Converter, OnnxNode, scalar
-from tilewright.frontend.onnx.tensors import supported_type, type_name
+from tilewright.frontend.onnx.tensors import type_name
 from tilewright.graph.graph import Graph, Value
 from tilewright.graph.sizes import LARGEST, term
 from tilewright.ir.expr import INTEGERS

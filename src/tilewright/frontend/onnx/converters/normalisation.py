@@ -2,9 +2,10 @@
 
 from tilewright import ops
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontend.interface import supported_type
 from tilewright.frontend.onnx.converters.elementwise import stretchable
 from tilewright.frontend.onnx.node import Converter, OnnxNode, scalar
-from tilewright.frontend.onnx.tensors import supported_type, type_name
+from tilewright.frontend.onnx.tensors import type_name
 from tilewright.graph.graph import Operator, Value
 from tilewright.ops import robust
 from tilewright.ops.arguments import without

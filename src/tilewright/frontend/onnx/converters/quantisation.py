@@ -5,10 +5,11 @@ import numpy as np
 
 from tilewright import ops
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontend.interface import supported_type
 from tilewright.frontend.onnx.converters import matrices, windows
 from tilewright.frontend.onnx.converters.elementwise import converted, stretchable
 from tilewright.frontend.onnx.node import Converter, OnnxNode, scalar
-from tilewright.frontend.onnx.tensors import supported_type, type_name
+from tilewright.frontend.onnx.tensors import type_name
 from tilewright.graph.graph import Graph, Value
 from tilewright.graph.quantised import BYTES
 from tilewright.ir.expr import FLOATS, TINY

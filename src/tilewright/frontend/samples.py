@@ -5,42 +5,29 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import onnx
 from numpy.typing import ArrayLike, NDArray
 
 from tilewright.errors import InputError
-from tilewright.frontend.onnx.description import Dims, Port, describe_model, resolve_shapes
-from tilewright.frontend.onnx.tensors import supported_type
+from tilewright.frontend.interface import Frontend, Port, Shapes, Values, resolve_shapes, supported_type
 from tilewright.ir.index import Size, typical
 
-_PASSES_ON = (
-    "Cast",
-    "Expand",
-    "Flatten",
-    "Identity",
-    "Reshape",
-    "Slice",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-)
 _EARLIER_TOKENS = re.compile(r"(past|cache)\w*", re.IGNORECASE)
 
 
 def sample_inputs(
-    model: onnx.ModelProto,
+    model: Frontend,
     given: Mapping[str, NDArray[Any]],
-    shapes: Mapping[str, Dims] | None = None,
-    values: Mapping[str, ArrayLike] | None = None,
+    shapes: Shapes | None = None,
+    values: Values | None = None,
 ) -> dict[str, NDArray[Any]]:
     """All of the model's inputs: the `values` in its types, those `given`, and the rest made up."""
-    ports, rng, values = describe_model(model).inputs, np.random.default_rng(0), values or {}
+    ports, rng, values = model.ports()[0], np.random.default_rng(0), values or {}
     given = {**given, **{port.name: _typed(port, values[port.name]) for port in ports if port.name in values}}
     known = resolve_shapes(ports, {**{name: x.shape for name, x in given.items()}, **(shapes or {})})
     return {
         port.name: given[port.name]
         if port.name in given
-        else _filled(port, tuple(map(_size, known[port.name])), model.graph, rng)
+        else _filled(port, tuple(map(_size, known[port.name])), model, rng)
         for port in ports
     }
 
@@ -57,28 +44,14 @@ def _size(n: Size) -> int:
     return 0 if _EARLIER_TOKENS.fullmatch(str(n)) else typical(n)
 
 
-def _filled(
-    port: Port, shape: tuple[int, ...], graph: onnx.GraphProto, rng: np.random.Generator
-) -> NDArray[Any]:
+def _filled(port: Port, shape: tuple[int, ...], model: Frontend, rng: np.random.Generator) -> NDArray[Any]:
     """Floats are positive, for roots and logarithms. 1 is valid as an index, a mask or a count."""
     dtype, name = supported_type(port.dtype, f"the input {port.name!r}"), port.name.lower()
     if "mask" in name or dtype == "bool":
         return np.ones(shape, dtype)
     if "float" in dtype or dtype == "uint8":
         return np.asarray(rng.random(shape) * (256 if dtype == "uint8" else 1)).astype(dtype)
-    rows = _rows_looked_up(port.name, graph)
+    rows = model.index_limit(port.name)
     if "position" in name and shape:
         return np.asarray(np.indices(shape)[-1] % (rows or shape[-1] or 1), dtype)
     return np.asarray(rng.integers(0, rows, shape) if rows else np.ones(shape)).astype(dtype)
-
-
-def _rows_looked_up(name: str, graph: onnx.GraphProto) -> int:
-    """The length of the shortest table that the input indexes, or 0."""
-    tables, names, lengths = {t.name: t.dims for t in graph.initializer}, {name}, []
-    for node in graph.node:
-        if node.op_type in _PASSES_ON and names.intersection(node.input[:1]):
-            names.update(node.output)
-        elif node.op_type == "Gather" and names.intersection(node.input[1:]) and node.input[0] in tables:
-            axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
-            lengths += list(tables[node.input[0]])[axis:][:1]
-    return min(lengths, default=0)
