@@ -1,8 +1,8 @@
 """The manual is true: its tutorial runs, and it lists exactly what is public."""
 
-import importlib
 import inspect
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from onnx_builder import check_node, randn
 import tilewright as tw
 from tilewright.deploy.engine import shipped
 from tilewright.frontend.onnx.converters import CONVERTERS
+from tilewright.spaces import CPU_SPACES
 
 DOCS = Path(__file__).parent.parent / "docs"
 API = (DOCS / "api.md").read_text()
@@ -38,9 +39,9 @@ def test_the_contributors_operator_and_space_work(monkeypatch):
     monkeypatch.setitem(CONVERTERS, "Softsign", names["CONVERTERS"]["Softsign"])
     check_node("Softsign", randn(5, 37))
 
-    monkeypatch.setattr(importlib.import_module("tilewright.spaces.automatic"), "_match", names["RowSpace"])
+    spaces = replace(CPU_SPACES, matchers=(names["RowSpace"], *CPU_SPACES.matchers))
     x = tw.te.placeholder((5, 37))
-    f = tw.build([x, names["softsign"](x)])
+    f = tw.build([x, names["softsign"](x)], space=spaces.choose)
     assert "vectorize" in str(f.schedule)
     np.testing.assert_allclose(f(randn(5, 37)), randn(5, 37) / (1 + abs(randn(5, 37))), rtol=1e-6)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -176,6 +177,12 @@ class Procedure:
         return (*map(index, extents), *expressions(self.body))
 
 
+class Role(Enum):
+    """The part that a stage plays, as whatever made it says. Search spaces go by this, and never guess."""
+
+    COPY = auto()  # that a schedule asked for
+
+
 @dataclass(frozen=True, eq=False)
 class Stage:
     """Defines each of `outputs`, at the point `axes`, as the matching one of `values`.
@@ -190,6 +197,7 @@ class Stage:
     reduction: Reduction | None = None
     procedure: Procedure | None = None
     needed: Expr = TRUE
+    role: Role | None = None
 
     @property
     def is_conditional(self) -> bool:

@@ -7,7 +7,7 @@ from tilewright.ir.expr import TRUE, Load, all_of, cast, const, load, op
 from tilewright.ir.index import Index, Size, Var, ceil_div, index, product, size
 from tilewright.ir.loops import Scope
 from tilewright.ir.node import Expr, rewriter, substitute
-from tilewright.ir.stage import Stage, Tensor, as_half, factors, is_aligned, is_inside
+from tilewright.ir.stage import Role, Stage, Tensor, as_half, factors, is_aligned, is_inside
 from tilewright.schedule.nest import Fuse, Loop, Nest, Point, Split, digits_of, fresh_name
 from tilewright.schedule.plan import Plan, Storage, refuse
 
@@ -46,7 +46,8 @@ def cache_read(plan: Plan, stage: str, source: Tensor, scope: Scope) -> tuple[Pl
         return expr
 
     reader = replace(nest, stage=nest.stage.map(rewriter(redirect)))
-    return preceded(plan, stage, Nest.of(Stage((copy,), axes, (load(source, axes),))), reader, scope)
+    copying = Stage((copy,), axes, (load(source, axes),), role=Role.COPY)
+    return preceded(plan, stage, Nest.of(copying), reader, scope)
 
 
 def cache_write(plan: Plan, stage: str, scope: Scope) -> tuple[Plan, str]:

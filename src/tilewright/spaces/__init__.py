@@ -1,10 +1,72 @@
-"""Search spaces: the schedules worth trying for a kernel, matched on its structure.
+"""Search spaces: the schedules worth trying for a kernel.
 
-In: a Kernel and a target. Out: candidates ranked by an analytic cost, or the schedule for one of them.
+In: a Kernel and a device. Out: candidates ranked by an analytic cost, or the schedule for one of them.
 Every candidate is valid by construction, and the first is what an untuned model gets.
+
+A kernel's space follows from the roles of its stages, if an algorithm labelled them, and else from its
+structure. This package has the spaces for CPUs, and `gpu` has those for GPUs.
 """
 
-from tilewright.spaces.automatic import automatic, candidates
-from tilewright.spaces.space import Candidate, pick
+from typing import Any
 
-__all__ = ["Candidate", "automatic", "candidates", "pick"]
+from tilewright.ir.choose import Choose
+from tilewright.ir.expr import TRUE
+from tilewright.ir.stage import Kernel, is_inside
+from tilewright.schedule import Schedule
+from tilewright.spaces.attention import AttentionSpace, copy_operands
+from tilewright.spaces.bands import BandSpace
+from tilewright.spaces.contraction import ContractionSpace
+from tilewright.spaces.general import GeneralSpace
+from tilewright.spaces.gpu import GPU_SPACES
+from tilewright.spaces.paired import PairedSpace
+from tilewright.spaces.space import Candidate, Recomputation, Spaces, pick, ranked
+from tilewright.spaces.winograd import WinogradSpace
+from tilewright.target import Cpu, Device
+
+__all__ = ["CPU_SPACES", "Candidate", "Spaces", "automatic", "candidates", "pick"]
+
+_CHEAP = {"add", "sub", "mul", "neg", "min", "max", "select", "cast"}
+_MOST_REPEATED = 2  # cheap operations that are worth doing again to save a store and a load
+
+
+def _worth_recomputing(inlined: Recomputation) -> bool:
+    if any(user.reduction and is_inside(read) is not TRUE for user, read in inlined.reads):
+        return False  # padding costs nothing in a load, but needs a branch round a formula
+    cheap = len(inlined.operations) <= _MOST_REPEATED and _CHEAP.issuperset(inlined.operations)
+    return inlined.repeats <= (3 if cheap else 1)
+
+
+def _schedule_rest(s: Schedule, cpu: Cpu, stage: str) -> None:
+    if contraction := ContractionSpace.of(s, cpu, stage):
+        contraction.apply(ranked(contraction)[0].choices)
+    else:
+        GeneralSpace(s, cpu).schedule_alone(stage)
+
+
+CPU_SPACES = Spaces[Cpu](
+    matchers=(
+        WinogradSpace.match,
+        AttentionSpace.match,
+        BandSpace.match,
+        PairedSpace.match,
+        ContractionSpace.match,
+        GeneralSpace,
+    ),
+    worth_recomputing=_worth_recomputing,
+    schedule_rest=_schedule_rest,
+    before_inlining=copy_operands,
+)
+
+
+def _spaces_of(device: Device) -> Spaces[Any]:
+    return CPU_SPACES if isinstance(device, Cpu) else GPU_SPACES
+
+
+def automatic(s: Schedule, device: Device, choose: Choose) -> None:
+    """Schedule any kernel."""
+    _spaces_of(device).choose(s, device, choose)
+
+
+def candidates(kernel: Kernel, device: Device) -> list[Candidate]:
+    """The choices that `automatic` can be given for a kernel, best first."""
+    return _spaces_of(device).candidates(kernel, device)

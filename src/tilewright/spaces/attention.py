@@ -16,7 +16,7 @@ from tilewright.ir.choose import Choices
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Index
 from tilewright.ir.layout import Layout
-from tilewright.ir.stage import Stage, Tensor, contraction_operands
+from tilewright.ir.stage import Role, Stage, Tensor, contraction_operands
 from tilewright.schedule import Plan, Schedule
 from tilewright.spaces import machine
 from tilewright.spaces.general import GeneralSpace, is_empty
@@ -95,13 +95,14 @@ class Attention(NamedTuple):
         return Attention(first, names[1:], second)
 
 
-def copy_operands(s: Schedule) -> list[str]:
+def copy_operands(s: Schedule) -> None:
     """Give an attention the stages that pack its operands, while those still have the matmuls' own axes."""
     if not (found := Attention.find(s)):
-        return []
+        return
     first, _, second = found
     operands = (first.stage, first.left), (first.stage, first.right), (second.stage, second.right)
-    return [s.cache_read(stage, _name(s.plan, read)) for stage, read in operands]
+    for stage, read in operands:
+        s.cache_read(stage, _name(s.plan, read))
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,15 @@ class AttentionSpace:
     s: Schedule
     cpu: Cpu
     found: Attention
+
+    name = "attention"
+
+    @staticmethod
+    def match(s: Schedule, cpu: Cpu) -> AttentionSpace | None:
+        if not any(nest.stage.role is Role.COPY for nest in s.plan.nests.values()):
+            return None
+        found = Attention.find(s)
+        return AttentionSpace(s, cpu, found) if found else None
 
     def candidates(self) -> Iterator[Candidate]:
         """With `shared`, all heads are packed first, so that threads can share one head by its queries."""

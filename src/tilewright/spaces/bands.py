@@ -32,6 +32,8 @@ class BandSpace:
     first: str
     last: str
 
+    name = "depthwise_fusion"
+
     @staticmethod
     def match(s: Schedule, cpu: Cpu) -> BandSpace | None:
         plan = s.plan
@@ -52,7 +54,7 @@ class BandSpace:
         ):
             return None
         s.set_layout(first, _BLOCKED)
-        found = ContractionSpace.match(s, cpu, first)
+        found = ContractionSpace.of(s, cpu, first)
         return BandSpace(s, cpu, first, last) if found and len(found.rows) == 3 else None
 
     def candidates(self) -> Iterator[Candidate]:
@@ -86,7 +88,7 @@ class BandSpace:
         (panels, block), (bands, row) = s.split(last, blocks, vectors), s.split(last, y, band)
         s.reorder(last, n, bands, panels, block, row)
         s.parallel(last, work := s.fuse(last, n, bands, panels))
-        contraction = ContractionSpace.match(s, self.cpu, self.first)
+        contraction = ContractionSpace.of(s, self.cpu, self.first)
         assert contraction
         contraction.apply_by_lines(vectors, height)
         s.compute_at(self.first, last, work)

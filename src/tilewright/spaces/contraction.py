@@ -23,7 +23,7 @@ from tilewright.spaces import machine
 from tilewright.spaces.contraction_cost import Problem
 from tilewright.spaces.general import contiguous_axis, is_empty
 from tilewright.spaces.machine import LANES, estimate
-from tilewright.spaces.space import Candidate
+from tilewright.spaces.space import Candidate, heaviest_stage
 from tilewright.target import Cpu
 from tilewright.target.instructions import INSTRUCTIONS, suits, usable_instructions
 
@@ -43,8 +43,15 @@ class ContractionSpace:
     column: str
     group: int  # neighbouring columns that read the same elements of the narrow operand
 
+    name = "contraction"
+
     @staticmethod
-    def match(s: Schedule, cpu: Cpu, stage: str) -> ContractionSpace | None:
+    def match(s: Schedule, cpu: Cpu) -> ContractionSpace | None:
+        found = ContractionSpace.of(s, cpu, heaviest_stage(s))
+        return found and found.with_better_columns()
+
+    @staticmethod
+    def of(s: Schedule, cpu: Cpu, stage: str) -> ContractionSpace | None:
         nest = s.plan.nests[stage]
         operands, output = contraction_operands(nest.stage), nest.stage.outputs[0]
         column = contiguous_axis(s.plan.layout(output), output.shape)
@@ -86,7 +93,7 @@ class ContractionSpace:
         s.set_layout(
             stage, Layout((*digits[:axis], (axis, LANES), *digits[axis + 1 :], (axis, 1)), skew=(axis, LANES))
         )
-        blocked = ContractionSpace.match(s, self.cpu, stage)
+        blocked = ContractionSpace.of(s, self.cpu, stage)
         assert blocked
         return blocked
 

@@ -44,6 +44,8 @@ class GeneralSpace:
     s: Schedule
     cpu: Cpu
 
+    name = "general"
+
     def candidates(self) -> Iterator[Candidate]:
         """`tile` results of a stencil are summed at once. With `bands`, threads share an image by rows."""
         last = list(self.s.plan.nests)[-1]

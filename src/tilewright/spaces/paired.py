@@ -23,7 +23,7 @@ from tilewright.spaces import machine
 from tilewright.spaces.general import is_empty
 from tilewright.spaces.guards import Fallback
 from tilewright.spaces.machine import LANES, estimate
-from tilewright.spaces.space import Candidate
+from tilewright.spaces.space import Candidate, heaviest_stage
 from tilewright.target import Cpu
 
 _HEIGHTS = range(7, 18)  # of a tile: enough rows to hide the latency of two multiply-adds, in little code
@@ -107,8 +107,11 @@ class PairedSpace:
     rows: list[str]
     column: str
 
+    name = "paired"
+
     @staticmethod
-    def match(s: Schedule, cpu: Cpu, stage: str) -> PairedSpace | None:
+    def match(s: Schedule, cpu: Cpu) -> PairedSpace | None:
+        stage = heaviest_stage(s)
         if is_empty(s) or not (pairs := Pairs.find(s.plan, stage)):
             return None
         nest = s.plan.nests[stage]

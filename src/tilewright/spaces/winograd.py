@@ -24,18 +24,13 @@ from tilewright.spaces.general import is_empty
 from tilewright.spaces.guards import Fallback
 from tilewright.spaces.machine import LANES, Tile, estimate
 from tilewright.spaces.paired import PairedTile, Pairs, heights
-from tilewright.spaces.space import Candidate
+from tilewright.spaces.space import Candidate, is_transform
 from tilewright.target import Cpu
 from tilewright.target.instructions import INSTRUCTIONS, suits, usable_instructions
 
 _REQUANTISING = 10  # operations on each result
 _SCALING_CYCLES, _CROSSING_CYCLES = 4.5, 10.0  # to make a vector ready for pairing, and for each row besides
 _BY_POINT = Layout(((0, 1), (1, 1), (3, LANES), (2, 1), (3, 1)), skew=(1, LANES))
-
-
-def is_transform(stage: Stage) -> bool:
-    """Whether the stage yields several values that share their work."""
-    return isinstance(stage.values[0], Op) and stage.values[0].name == "mux"
 
 
 def _sums_rows(stage: Stage) -> bool:
@@ -87,6 +82,13 @@ class WinogradSpace:
     s: Schedule
     cpu: Cpu
     chain: Chain
+
+    name = "winograd"
+
+    @staticmethod
+    def match(s: Schedule, cpu: Cpu) -> WinogradSpace | None:
+        chain = Chain.find(s)
+        return WinogradSpace(s, cpu, chain) if chain else None
 
     def candidates(self) -> Iterator[Candidate]:
         _, _, tiles, outputs = self._shape(self.chain.products)

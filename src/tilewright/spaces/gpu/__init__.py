@@ -1,7 +1,35 @@
 """The spaces for GPUs. Each counts threads, shared memory and registers before it offers a candidate."""
 
+from tilewright.schedule import Schedule
 from tilewright.spaces.gpu.contraction import ContractionSpace
 from tilewright.spaces.gpu.general import GeneralSpace
 from tilewright.spaces.gpu.winograd import WinogradSpace
+from tilewright.spaces.space import Recomputation, Spaces, ranked
+from tilewright.target import Gpu
 
-__all__ = ["ContractionSpace", "GeneralSpace", "WinogradSpace"]
+__all__ = ["GPU_SPACES"]
+
+_MOST_LOADS = 32  # that inlining one stage may put into its readers
+_COPYING = {"cast", "select", "and", "lt", "le"}
+
+
+def _worth_recomputing(inlined: Recomputation) -> bool:
+    """Storing a stage would take a launch, and arithmetic is nearly free."""
+    if len(inlined.reads) * len(inlined.stage.loads) > _MOST_LOADS:
+        return False
+    in_reduction = any(user.reduction for user, _ in inlined.reads)
+    return _COPYING.issuperset(inlined.operations) or inlined.repeats <= 4 or not in_reduction
+
+
+def _schedule_rest(s: Schedule, gpu: Gpu, stage: str) -> None:
+    if contraction := ContractionSpace.of(s, gpu, stage):
+        contraction.apply(ranked(contraction)[0].choices)
+    else:
+        GeneralSpace(s, gpu).schedule_alone(stage)
+
+
+GPU_SPACES = Spaces[Gpu](
+    matchers=(WinogradSpace.match, ContractionSpace.match, GeneralSpace),
+    worth_recomputing=_worth_recomputing,
+    schedule_rest=_schedule_rest,
+)

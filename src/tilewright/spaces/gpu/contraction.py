@@ -20,7 +20,7 @@ from tilewright.spaces.gpu.costs import ranked_tilings
 from tilewright.spaces.gpu.general import GeneralSpace
 from tilewright.spaces.gpu.strides import pack_innermost, run_along, stride_along, usual_steps
 from tilewright.spaces.gpu.tilings import FMA, STAGING_SKEW, Operand, Problem, Tiling
-from tilewright.spaces.space import Candidate
+from tilewright.spaces.space import Candidate, heaviest_stage
 from tilewright.target import Gpu
 from tilewright.target.instructions import MATRIX_INSTRUCTIONS
 
@@ -41,8 +41,14 @@ class ContractionSpace:
     columns: list[str]
     grouped: tuple[str, int] | None  # an axis whose groups of that many are a batch, as channels can be
 
+    name = "contraction"
+
     @staticmethod
-    def match(s: Schedule, gpu: Gpu, stage: str) -> ContractionSpace | None:
+    def match(s: Schedule, gpu: Gpu) -> ContractionSpace | None:
+        return ContractionSpace.of(s, gpu, heaviest_stage(s))
+
+    @staticmethod
+    def of(s: Schedule, gpu: Gpu, stage: str) -> ContractionSpace | None:
         nest = s.plan.nests[stage]
         pair, output = factors(nest.stage), nest.stage.outputs[0]
         if not pair or not nest.stage.reduce_axes or any(axis.size == 0 for axis in nest.axes.values()):

@@ -34,6 +34,8 @@ class GeneralSpace:
     gpu: Gpu
     only: str | None = None  # the one stage to schedule, if not all
 
+    name = "general"
+
     def candidates(self) -> Iterator[Candidate]:
         """A block has `threads`, a `team` of them shares a reduction, and each takes `lanes` at once."""
         nests = self.s.plan.nests

@@ -3,6 +3,8 @@
 A thread does both halves of a separable transform in registers, for one tile of one channel.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,6 +28,13 @@ class WinogradSpace:
     s: Schedule
     gpu: Gpu
     chain: Chain
+
+    name = "winograd"
+
+    @staticmethod
+    def match(s: Schedule, gpu: Gpu) -> WinogradSpace | None:
+        chain = Chain.find(s)
+        return WinogradSpace(s, gpu, chain) if chain else None
 
     def candidates(self) -> Iterator[Candidate]:
         """The choices are those of the products."""
@@ -51,7 +60,7 @@ class WinogradSpace:
 
     def _products(self) -> Space:
         s, gpu, stage = self.s, self.gpu, self.chain.products
-        return ContractionSpace.match(s, gpu, stage) or GeneralSpace(s, gpu, stage)
+        return ContractionSpace.of(s, gpu, stage) or GeneralSpace(s, gpu, stage)
 
     def _shape(self, stage: str) -> list[int]:
         return [typical(n) for n in self.s.plan.nests[stage].stage.outputs[0].shape]
