@@ -17,6 +17,7 @@ import peers
 from race import MODELS
 
 import tilewright as tw
+from tilewright.runtime import engine_of
 
 FORK_SECONDS = 2e-6
 TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)
@@ -46,8 +47,8 @@ def loops_by_kernel(path, threads):
     with mock.patch("tilewright.runtime.native.shared_pool", return_value=pool):
         model = tw.compile(path, threads=threads, input_shapes={name: x.shape for name, x in feeds.items()})
     for _ in range(2):
-        model._run(feeds, observe)
-    return [(model._program.kernels[number], loops) for number, loops in found.items()]
+        engine_of(model).run(feeds, observe)
+    return [(engine_of(model).program.kernel_specs[number], loops) for number, loops in found.items()]
 
 
 def shared_seconds(loops, threads):

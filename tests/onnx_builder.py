@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 
 from tilewright.driver import Options, compile_program
 from tilewright.frontend.onnx import import_model, read_model
-from tilewright.runtime import Executable, Model, Program
+from tilewright.runtime import Executable, Model, Program, engine_of
 from tilewright.target import parse_target
 
 
@@ -57,9 +57,9 @@ def poisoned(model, shapes=None, **options):
     device = parse_target(options.get("target", "cpu"), options.get("threads", 2))
     records, winograd = options.get("records"), options.get("winograd", True)
     program = compile_program(model, device, Options(records=records, input_shapes=shapes, winograd=winograd))
-    compiled = Model(program)
+    compiled = Model(program.engine())
     if isinstance(program, Program):
-        compiled._engine._executable = Executable(program, device.threads, poison=True)
+        engine_of(compiled).executable = Executable(program, device.threads, poison=True)
     return compiled
 
 

@@ -9,7 +9,7 @@ from tilewright.target import parse_target
 
 
 def check_at_sizes(model, feeds):
-    compiled = Model(compile_program(model, parse_target("cpu", 2)))
+    compiled = Model(compile_program(model, parse_target("cpu", 2)).engine())
     for feed in feeds:
         for ours, theirs in zip(compiled.run(feed).values(), run_onnxruntime(model, feed), strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=2e-5, strict=True)

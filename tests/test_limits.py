@@ -14,6 +14,7 @@ from onnx_builder import Builder, check_model
 
 import tilewright as tw
 from tilewright import limits
+from tilewright.runtime import engine_of
 
 ROOT = Path(__file__).parent.parent
 
@@ -46,7 +47,7 @@ def test_a_run_that_asks_for_too_much_memory_fails_alone(outcomes):
 def test_what_is_left_to_the_run_has_the_right_value():
     count = limits.FOLDED_ELEMENTS + 1
     model = tw.compile(models.summed("Range", 0, count, 1))
-    assert model._program.constants.size < 1000
+    assert engine_of(model).program.constants.size < 1000
     assert [x.item() for x in model.run({}).values()] == [count * (count - 1) // 2]
 
 

@@ -13,6 +13,7 @@ from onnx_builder import Builder, one_node, randn
 
 import tilewright as tw
 from tilewright.compat import onnx_backend
+from tilewright.runtime import engine_of
 
 X, W = randn(3, 20), randn(20, 24)
 
@@ -45,7 +46,7 @@ def test_a_copy_is_the_same_model(models, copied):
         twin = copied(model)
         assert (repr(twin), twin.threads) == (repr(model), model.threads)
         assert_is_the_product(twin.run({"x": X}).values())
-    assert copied(models[0])._program.constants.ctypes.data % 4096 == 0
+    assert engine_of(copied(models[0])).program.constants.ctypes.data % 4096 == 0
     assert_is_the_product(copied(tw.InferenceSession(product())).run(None, {"x": X}))
     assert_is_the_product(copied(onnx_backend.prepare(product())).run([X]))
 

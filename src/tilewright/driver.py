@@ -16,10 +16,9 @@ from tilewright.graph.origins import refusal
 from tilewright.graph.partition import Partition, partition
 from tilewright.graph.quantised import on_integer_kernels
 from tilewright.ir.stage import Tensor
-from tilewright.jit import SpecialisingModel
 from tilewright.kernels import SearchSpace, kernel_task
 from tilewright.link import KernelCall, link, lower_model
-from tilewright.runtime import Model, Program
+from tilewright.runtime import Engine, Model, Program
 from tilewright.runtime.gpu.program import GpuProgram
 from tilewright.runtime.sources import SourceFile, check_not_a_source, sources_at
 from tilewright.schedule import Schedule
@@ -74,7 +73,7 @@ class _FirstUse:
     options: Options
     rig: "RemoteRig | None"
 
-    def __call__(self, shapes: Shapes, values: Values) -> Model:
+    def __call__(self, shapes: Shapes, values: Values) -> Engine:
         options = replace(
             self.options,
             input_shapes={**(self.options.input_shapes or {}), **shapes},
@@ -117,7 +116,7 @@ def compile(
     opened = open_model(model)
     sources = (*opened.files, *sources_at(records))
     try:
-        return _loaded(compile_program(opened, device, options), device, rig, sources)
+        return Model(_loaded(compile_program(opened, device, options), device, rig, sources))
     except OpenInputsError as error:
         needed = OpenInputsError(str(error), error.values, error.shapes)  # its traceback holds the weights
     kept, (inputs, outputs) = opened.in_memory(), opened.ports()
@@ -126,7 +125,9 @@ def compile(
     options = replace(options, records=held, input_shapes=shapes, input_values=values)
     inputs = [port for port in inputs if port.name not in values]
     compiler = _FirstUse(kept, device, options, rig)
-    return SpecialisingModel(inputs, outputs, compiler, needed, device.threads)
+    return Model(
+        JitEngine([x.spec for x in inputs], [x.spec for x in outputs], compiler, needed, device.threads)
+    )
 
 
 def tune(
@@ -229,12 +230,12 @@ def _loaded(
     device: Device,
     rig: "RemoteRig | None",
     sources: tuple[SourceFile, ...] = (),
-) -> Model:
+) -> Engine:
     if rig:
-        from tilewright.cluster.remote_model import RemoteModel
+        from tilewright.cluster.remote_model import RemoteEngine
 
-        return RemoteModel(program, rig, sources)
-    return Model(program, device.threads, sources)
+        return RemoteEngine(program, rig, sources)
+    return program.engine(device.threads, sources)
 
 
 def _records(path: Path | None) -> ByTask:

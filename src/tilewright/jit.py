@@ -1,78 +1,85 @@
-"""A model that is compiled at first use, for the values or the shapes of some of its inputs."""
+"""Just-in-time compiling: a model is compiled at first use, for the values or shapes of some inputs."""
 
-import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from tilewright.errors import InputError, ModelError, OpenInputsError
 from tilewright.fork import new_lock
-from tilewright.frontend import Port
-from tilewright.runtime import Model, TensorSpec
+from tilewright.runtime import Engine, TensorSpec
 from tilewright.runtime.feeds import check_names, typed_array
+from tilewright.runtime.model import Feeds, Outputs
+from tilewright.runtime.program import ProfileHook
+from tilewright.runtime.sources import SourceFile
 
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
-Compiler: TypeAlias = Callable[[Mapping[str, tuple[int, ...]], Arrays], Model]  # from shapes and values
+Compiler: TypeAlias = Callable[[Mapping[str, tuple[int, ...]], Arrays], Engine]  # from shapes and values
 
 _MOST_KEPT = 16  # each holds its own copy of the weights
 
 
-class SpecialisingModel(Model):
-    """`needed` is what the compiler asked for first. Given that, it may ask for more."""
+class JitEngine:
+    """Keeps a compiled version for each of the latest shapes and values that it was run with.
+
+    `needed` says which inputs the compiler asked for first. Given those, it may ask for more, by raising
+    another `OpenInputsError`. The engine can be pickled if the compiler can.
+    """
+
+    sources: tuple[SourceFile, ...] = ()  # it is never saved
+    where = "the device that it is compiled for"
 
     def __init__(
         self,
-        inputs: Sequence[Port],
-        outputs: Sequence[Port],
+        inputs: Sequence[TensorSpec],
+        outputs: Sequence[TensorSpec],
         compiler: Compiler,
         needed: OpenInputsError,
         threads: int,
     ) -> None:
-        self._ports, self._sources = (inputs, outputs), ()  # it is never saved
-        self._specs = tuple(x.spec for x in inputs), tuple(x.spec for x in outputs)
-        self._compiler, self._threads = compiler, threads
-        self._by_value, self._by_shape, self._reason = needed.values, needed.shapes, str(needed)
-        self._versions: dict[Hashable, Model] = {}  # the latest to be used is the last
+        self.inputs, self.outputs, self.threads = tuple(inputs), tuple(outputs), threads
+        self._compiler = compiler
+        # Not the error itself, whose traceback holds the weights.
+        self._reason, self._by_value, self._by_shape = str(needed), needed.values, needed.shapes
+        self._versions: dict[Hashable, Engine] = {}  # the latest to be used is the last
         self._choosing = new_lock()
 
     @property
-    def inputs(self) -> tuple[TensorSpec, ...]:
-        return self._specs[0]
+    def program(self) -> NoReturn:
+        raise self._needed().advising("compile and save")
 
-    @property
-    def outputs(self) -> tuple[TensorSpec, ...]:
-        return self._specs[1]
+    def run(self, feeds: Feeds, hook: ProfileHook | None = None) -> Outputs:
+        version, arrays = self._prepare(feeds)
+        return version.run(arrays, hook)
 
-    @property
-    def threads(self) -> int:
-        return self._threads
-
-    def run(self, feeds: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
-        check_names(feeds, inputs := self.inputs)
-        arrays = {spec.name: typed_array(feeds[spec.name], spec.name, spec.dtype) for spec in inputs}
-        with self._choosing:
-            model = self._version(arrays)
-        return model.run({spec.name: arrays[spec.name] for spec in model.inputs})
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        raise OpenInputsError(self._reason, self._by_value, self._by_shape).advising("compile and save")
+    def time(self, feeds: Feeds, runs: int) -> list[float]:
+        version, arrays = self._prepare(feeds)
+        return version.time(arrays, runs)
 
     def __reduce__(self) -> tuple[object, ...]:
         """The versions stay behind, since each holds a copy of the weights."""
-        needed = OpenInputsError(self._reason, self._by_value, self._by_shape)
-        return SpecialisingModel, (*self._ports, self._compiler, needed, self._threads)
+        return JitEngine, (self.inputs, self.outputs, self._compiler, self._needed(), self.threads)
 
-    def __repr__(self) -> str:
-        inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
-        return f"<Model ({inputs}) -> ({outputs}), compiled at first use>"
+    def __str__(self) -> str:
+        return "compiled at first use"
 
-    def _version(self, arrays: Arrays) -> Model:
+    def _needed(self) -> OpenInputsError:
+        return OpenInputsError(self._reason, self._by_value, self._by_shape)
+
+    def _prepare(self, feeds: Feeds) -> tuple[Engine, Arrays]:
+        """The version for some feeds, and those of them that are not constants in it."""
+        check_names(feeds, self.inputs)
+        arrays = {spec.name: typed_array(feeds[spec.name], spec.name, spec.dtype) for spec in self.inputs}
+        with self._choosing:
+            version = self._version(arrays)
+        return version, {spec.name: arrays[spec.name] for spec in version.inputs}
+
+    def _version(self, arrays: Arrays) -> Engine:
         values = {name: arrays[name].copy() for name in self._by_value}
         shapes = {name: arrays[name].shape for name in self._by_shape if name not in values}
         key = (*((name, x.shape, x.tobytes()) for name, x in values.items()), *shapes.items())
         try:
-            model = self._versions.pop(key, None) or self._compiler(shapes, values)
+            version = self._versions.pop(key, None) or self._compiler(shapes, values)
         except OpenInputsError as more:
             if {*more.values} <= {*self._by_value} and {*more.shapes} <= {*self._by_shape}:
                 raise
@@ -83,7 +90,7 @@ class SpecialisingModel(Model):
             given = [f"{name!r} = {x.tolist()}" for name, x in values.items()]
             given += [f"{name!r} of shape {list(shape)}" for name, shape in shapes.items()]
             raise InputError(f"with {', '.join(given)}: {error}") from None
-        self._versions[key] = model
+        self._versions[key] = version
         if len(self._versions) > _MOST_KEPT:
             del self._versions[next(iter(self._versions))]
-        return model
+        return version

@@ -57,7 +57,7 @@ class Library:
             f"{exported.PROGRAMS}/counted_heap.h",
         )
         with mock.patch.object(exported, "SANITIZED", counting):
-            self.folder = export_with(Model(self.program), folder, sanitize=True)
+            self.folder = export_with(Model(self.program.engine()), folder, sanitize=True)
         loaded = ctypes.CDLL(self.folder / "libmodel.so")
         self.blocks, self.calls, self.failing_call = (
             ctypes.c_long.in_dll(loaded, f"heap_{name}") for name in ("blocks", "calls", "failing_call")

@@ -60,7 +60,7 @@ def test_a_test_runner_leaves_nothing_behind(tmp_path):
 
 
 def test_several_libraries_start_opencl_at_the_same_moment(tmp_path):
-    folder = export_with(Model(scale_twice("opencl")), tmp_path / "out")
+    folder = export_with(Model(scale_twice("opencl").engine()), tmp_path / "out")
     copies = [shutil.copytree(folder, tmp_path / name) / "libmodel.so" for name in "abc"]
     source = PROGRAMS / "at_once.c"
     execute("cc", *STRICT, f"-I{folder}", source, "-pthread", "-ldl", "-o", program := tmp_path / "at_once")
@@ -110,7 +110,7 @@ def test_a_stored_program_with_a_script_is_exported(tmp_path):
 def test_opencl_says_what_it_lacks_or_cannot_compile(tmp_path):
     program = scale_twice("opencl")
     broken = replace(program, kernels=(replace(program.kernels[0], image=b"this is not OpenCL"),))
-    folder = export_with(Model(broken), tmp_path / "out")
+    folder = export_with(Model(broken.engine()), tmp_path / "out")
     for index, message in ((99, "no OpenCL device 99"), (0, r"(?s)cannot compile kernel 'scale_it'.*'this'")):
         with pytest.raises(Failure, match=message) as caught:
             Loaded(folder, device_index=index)
@@ -125,14 +125,14 @@ def test_opencl_says_what_it_lacks_or_cannot_compile(tmp_path):
 
 def test_a_missing_driver_is_a_status(tmp_path):
     with pytest.raises(Failure, match="cannot load Metal") as caught:
-        Loaded(export_with(Model(scale_twice("metal")), tmp_path / "out"))
+        Loaded(export_with(Model(scale_twice("metal").engine()), tmp_path / "out"))
     assert caught.value.status == NO_DEVICE
 
 
 @pytest.mark.parametrize(("kind", "system"), [("cuda", "macos-aarch64"), ("metal", "windows-x86_64")])
 def test_a_platform_that_has_no_such_driver_is_refused(kind, system, tmp_path):
     with pytest.raises(tw.TargetError, match=f"{system} has no {kind} driver"):
-        tw.export(Model(scale_twice(kind)), tmp_path / "out", platform=system)
+        tw.export(Model(scale_twice(kind).engine()), tmp_path / "out", platform=system)
 
 
 def test_cuda_hip_and_metal_pass_against_fake_drivers():

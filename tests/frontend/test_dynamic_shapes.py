@@ -12,6 +12,7 @@ import tilewright as tw
 from tilewright.errors import OpenInputsError
 from tilewright.frontend.onnx import import_model
 from tilewright.graph.sizes import Symbol
+from tilewright.runtime import engine_of
 
 I64 = np.int64
 END = 2**63 - 1
@@ -234,7 +235,7 @@ def test_records_apply_to_an_open_model_however_it_was_tuned(shapes, tmp_path):
 def test_memory_is_kept_between_runs_and_is_each_threads_own():
     compiled = poisoned(open_node("Softmax", ["n", 5]))
     compiled.run({"x0": randn(900, 5)})
-    (workspace,) = compiled._engine._executable._idle
+    (workspace,) = engine_of(compiled).executable._idle
     blocks = bytes(workspace._blocks)
     compiled.run({"x0": randn(30, 5)})
     assert bytes(workspace._blocks) == blocks and any(blocks)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx_builder import Builder, poisoned, randn, run_onnxruntime
 
-from tilewright.runtime.profile import profile
+from tilewright.runtime.model import profile
 
 
 def joined(widths, batch=1, nested=False, twice=False):

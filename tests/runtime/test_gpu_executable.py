@@ -212,4 +212,4 @@ def test_scalars_and_booleans_cross_to_the_device(program):
     square = dataclasses.replace(
         program, launches=(launch,), inputs=specs[:1], outputs=specs[1:], failures=()
     )
-    assert tw.Model(square).run({"a": -3.0}) == {"b": 9.0, "sign": True}
+    assert tw.Model(square.engine()).run({"a": -3.0}) == {"b": 9.0, "sign": True}

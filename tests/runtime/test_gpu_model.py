@@ -25,7 +25,7 @@ def path(tmp_path):
 
 
 def test_a_model_checks_its_feeds_and_raises_its_failures():
-    model = tw.Model(scale_twice("opencl"), threads=4)
+    model = tw.Model(scale_twice("opencl").engine(threads=4))
     assert np.array_equal(model.run({"pixels": np.repeat(PIXELS, 2)[::2]})["y"], 1.5 * PIXELS)
     assert model.threads == 1
     assert repr(model).endswith("on opencl device 0>")
@@ -37,7 +37,7 @@ def test_a_model_checks_its_feeds_and_raises_its_failures():
 
 def test_a_model_is_made_and_saved_with_no_device_but_neither_run_nor_loaded(tmp_path):
     with fake_driver("cuda", count=0):
-        model = tw.Model(scale_twice("cuda"))
+        model = tw.Model(scale_twice("cuda").engine())
         model.save(tmp_path / "m.tw")
         with pytest.raises(tw.TargetError, match="no device"):
             model.run({"pixels": PIXELS})
@@ -47,7 +47,7 @@ def test_a_model_is_made_and_saved_with_no_device_but_neither_run_nor_loaded(tmp
 
 def test_threads_that_race_to_the_first_run_open_the_device_once():
     with fake_driver("metal") as gpu, ThreadPoolExecutor(4) as threads:
-        model = tw.Model(scale_twice("metal"))
+        model = tw.Model(scale_twice("metal").engine())
         results = threads.map(lambda n: model.run({"pixels": PIXELS * n})["y"][2], range(8))
         assert list(results) == [3 * n for n in range(8)]
         assert len(gpu.held("queue")) == 1
@@ -92,5 +92,5 @@ def test_a_saved_cubin_runs_in_another_process_with_no_compiler(tmp_path):
         f"print(tw.load(sys.argv[1]).run({{'pixels': [2] * {SIZE}}})['y'][0], 'onnx' in sys.modules)"
     )
     with fake_driver("cuda"):
-        tw.Model(scale_twice("cuda")).save(tmp_path / "m.tw")
+        tw.Model(scale_twice("cuda").engine()).save(tmp_path / "m.tw")
         assert subprocess.check_output([sys.executable, "-c", script, tmp_path / "m.tw"]) == b"3.0 False\n"

@@ -14,7 +14,7 @@ X = np.arange(SIZE, dtype=np.float32)
 
 @pytest.fixture(scope="module")
 def model():
-    return Model(triple_it())
+    return Model(triple_it().engine())
 
 
 def test_outputs_are_fresh_aligned_and_writable(model):
@@ -59,7 +59,7 @@ def test_awkward_inputs_just_work(model, value):
     ],
 )
 def test_shapes_and_types_pass_through(shape, dtype, value):
-    y = Model(identity(shape, dtype)).run({"x": value})["y"]
+    y = Model(identity(shape, dtype).engine()).run({"x": value})["y"]
     assert (y.shape, y.dtype.name) == (shape, dtype)
     assert np.array_equal(y, value)
 
@@ -77,7 +77,7 @@ def test_shapes_and_types_pass_through(shape, dtype, value):
 )
 def test_a_list_that_would_lose_its_values_is_refused(dtype, value):
     with pytest.raises(InputError, match=dtype):
-        Model(identity((1,), dtype)).run({"x": value})
+        Model(identity((1,), dtype).engine()).run({"x": value})
 
 
 @pytest.mark.parametrize(
@@ -102,9 +102,9 @@ def test_bad_input_is_explained_and_the_model_stays_usable(model, feeds, message
 
 
 def test_the_default_thread_count_fits_the_machine():
-    assert Model(dataclasses.replace(triple_it(), threads=1)).threads == 1
-    assert Model(dataclasses.replace(triple_it(), threads=10_000)).threads == available_threads()
-    check(Model(triple_it(), 10_000))
+    assert Model(dataclasses.replace(triple_it(), threads=1).engine()).threads == 1
+    assert Model(dataclasses.replace(triple_it(), threads=10_000).engine()).threads == available_threads()
+    check(Model(triple_it().engine(10_000)))
 
 
 def test_a_saved_model_loads_and_outlives_its_file(model, tmp_path):

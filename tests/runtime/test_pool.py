@@ -171,7 +171,7 @@ def test_workers_end_with_the_last_model():
             return set(os.listdir("/proc/self/task"))
 
         before = threads()
-        first, second = Model(triple_it(), 2), Model(triple_it(), 2)
+        first, second = Model(triple_it().engine(2)), Model(triple_it().engine(2))
         check(first), check(second)
         del first
         assert len(threads() - before) == min(2, available_threads()) - 1
@@ -187,13 +187,13 @@ def test_forks_and_exit_are_clean_while_other_threads_run_and_link():
         from runtime.programs import check, triple_it
         from tilewright.runtime import Model, pool
 
-        models = [Model(triple_it(), 2)]
+        models = [Model(triple_it().engine(2))]
 
         def forever(action):
             while True:
                 action()
 
-        for action in (lambda: check(models[0], 1), lambda: Model(triple_it(), 2)):
+        for action in (lambda: check(models[0], 1), lambda: Model(triple_it().engine(2))):
             threading.Thread(target=forever, args=(action,), daemon=True).start()
         for seed in range(2, 14):
             with pool._lock:
@@ -202,7 +202,7 @@ def test_forks_and_exit_are_clean_while_other_threads_run_and_link():
                 signal.alarm(60)
                 if seed % 2:
                     check(models[0], seed)
-                    check(Model(triple_it(), 2), seed)
+                    check(Model(triple_it().engine(2)), seed)
                     if os.path.exists("/proc/self/task"):
                         assert len(os.listdir("/proc/self/task")) == pool.shared_pool(2).threads
                 models.clear()
@@ -218,7 +218,7 @@ def test_a_child_can_drop_a_pool_that_it_never_used():
         from runtime.programs import check, triple_it
         from tilewright.runtime import Model
 
-        model = Model(triple_it(), 2)
+        model = Model(triple_it().engine(2))
         check(model)
         if child := os.fork():
             assert os.waitpid(child, 0)[1] == 0

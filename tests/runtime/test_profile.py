@@ -14,7 +14,7 @@ import tilewright as tw
 from tilewright.cli import main
 from tilewright.driver import lower_source
 from tilewright.link.op_counts import spec_of, work_of
-from tilewright.runtime.profile import profile
+from tilewright.runtime.model import profile
 from tilewright.target import parse_target
 
 

@@ -23,7 +23,7 @@ def assert_exact(x, weights, zero, pad, tile, target, dims=None):
     )
     decision = Decision({"algorithm": f"winograd{tile}"})
     steps = lower_model(parts, {group: decision for group in parts.groups if group.anchor}, device)
-    (got,) = Model(link(parts.graph, steps, device)).run(b.feeds).values()
+    (got,) = Model(link(parts.graph, steps, device).engine()).run(b.feeds).values()
     np.testing.assert_array_equal(got, convolved(x.astype(int) - zero, weights.astype(int), pad=pad))
 
 

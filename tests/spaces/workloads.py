@@ -10,7 +10,7 @@ from tilewright.graph.layouts import add_borders
 from tilewright.graph.partition import partition
 from tilewright.ir.choose import Chooser
 from tilewright.link import link, lower_model
-from tilewright.runtime import Model
+from tilewright.runtime import Model, engine_of
 from tilewright.runtime.native import Executable
 from tilewright.schedule import Schedule
 from tilewright.select.algorithms import algorithms
@@ -79,8 +79,9 @@ def compiled(model, algorithm):
     parts, host = partition(import_model(model)), parse_target("cpu", threads=2)
     groups = [algorithms(group, True, ZEN).get(algorithm, group) for group in parts.groups]
     assert groups != parts.groups
-    result = Model(program := link(parts.graph, lower_model(replace(parts, groups=groups), {}, host), host))
-    result._engine._executable = Executable(program, host.threads, poison=True)
+    program = link(parts.graph, lower_model(replace(parts, groups=groups), {}, host), host)
+    result = Model(program.engine())
+    engine_of(result).executable = Executable(program, host.threads, poison=True)
     return lambda x: next(iter(result.run({result.inputs[0].name: x}).values()))
 
 

@@ -15,7 +15,7 @@ import tilewright as tw
 from tilewright.driver import Options, lower_source
 from tilewright.runtime import TensorSpec, read_program
 from tilewright.runtime.host import host_triple, platform
-from tilewright.runtime.profile import profile
+from tilewright.runtime.model import profile
 from tilewright.target import parse_target
 
 HERE = Path(__file__).parent

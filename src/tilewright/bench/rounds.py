@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TypedDict
 
-from tilewright.runtime import Model, Program
+from tilewright.runtime import Model, engine_of
 
 
 class Times(TypedDict):
@@ -114,7 +114,4 @@ def paired(times: Times, over: Times) -> float:
 
 def is_same_build(one: Model, other: Model) -> bool:
     """Whether two compilations of a model gave the same code, as when tuning kept every default."""
-    a, b = one._program, other._program
-    if isinstance(a, Program) or isinstance(b, Program):
-        return isinstance(a, Program) and isinstance(b, Program) and a.objects == b.objects
-    return (a.kernels, a.launches) == (b.kernels, b.launches)
+    return engine_of(one).program.same_code(engine_of(other).program)

@@ -33,7 +33,7 @@ def complete_feeds(
     sizes = {size: n for name in given for size, n in zip(specs[name].shape, given[name]) if n is not None}
     missing = [spec for spec in inputs if spec.name not in feeds]
     for spec in missing:
-        shape = spec.shape_with(sizes.get(size, 1) for size in spec.open_sizes)
+        shape = spec.shape_with(sizes.get(size, 1) for size in spec.symbolic_dims)
         feeds[spec.name] = _filled(new_array(shape, spec.dtype), mode, rng)
     return missing
 

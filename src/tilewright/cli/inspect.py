@@ -128,7 +128,7 @@ def _compiled(program: Program | GpuProgram) -> Iterator[str]:
             ),
         )
     memory = ", ".join(f"{name} {nbytes / 1e6:.2f} MB" for name, nbytes in _memory(program).items())
-    grows = any(spec.open_sizes for spec in (*program.inputs, *program.outputs))
+    grows = any(spec.symbolic_dims for spec in (*program.inputs, *program.outputs))
     yield f"Memory: {memory}" + ", and more as its open sizes need" * grows
 
 

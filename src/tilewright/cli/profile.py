@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.report.plots import counted, operation_unit
 from tilewright.report.roofline import least_time, peak_operations, reading_rate
-from tilewright.runtime import Model, Program, available_threads
-from tilewright.runtime.profile import KernelProfile
+from tilewright.runtime import Model, available_threads, engine_of
+from tilewright.runtime.model import KernelProfile
 from tilewright.target import Cpu, parse_target
 
 
 def profile_json(model: Model, kernels: Sequence[KernelProfile]) -> list[dict[str, object]]:
-    bounds = _roofline(model, kernels)[2] if isinstance(model._program, Program) else None
+    bounds = _roofline(model, kernels)[2] if engine_of(model).program.kind == "cpu" else None
     return [
         {
             "number": k.number,
@@ -28,7 +28,7 @@ def profile_json(model: Model, kernels: Sequence[KernelProfile]) -> list[dict[st
 
 
 def profile_lines(model: Model, kernels: Sequence[KernelProfile], runs: int) -> Iterator[str]:
-    if not isinstance(model._program, Program):
+    if engine_of(model).program.kind != "cpu":
         yield f"Kernels, each alone by the device's clock, and by the median of {runs} runs:"
         yield from _table(kernels, "", [""] * len(kernels))
         yield f"In all {sum(k.seconds for k in kernels) * 1e3:.3f} ms."

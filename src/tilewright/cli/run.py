@@ -19,7 +19,7 @@ from tilewright.errors import InputError, OpenInputsError, printable
 from tilewright.report.plots import counted
 from tilewright.runtime import Model, Program, read_program
 from tilewright.runtime.gpu import GpuProgram
-from tilewright.runtime.profile import profile
+from tilewright.runtime.model import profile
 
 if TYPE_CHECKING:
     from tilewright.target import Target
@@ -43,7 +43,7 @@ def _here(args: argparse.Namespace, feeds: Feeds) -> Iterator[tuple[Model, Timer
     program = _on_device(
         read_program(args.model) if is_compiled(args) else _compile(args, args.target, feeds), args.device
     )
-    model = Model(program, args.threads)
+    model = Model(program.engine(args.threads))
     gpu = isinstance(program, GpuProgram) and f"{program.kind} device {program.device}, with the copies"
     where = gpu or counted(model.threads, "thread")
     yield model, lambda runs: [run_milliseconds(model, feeds) for _ in range(runs)], where
@@ -51,8 +51,7 @@ def _here(args: argparse.Namespace, feeds: Feeds) -> Iterator[tuple[Model, Timer
 
 @contextmanager
 def _on_a_worker(args: argparse.Namespace, feeds: Feeds) -> Iterator[tuple[Model, Timer, str]]:
-    from tilewright.cluster.matching import described
-    from tilewright.cluster.remote_model import RemoteModel, rig_for
+    from tilewright.cluster.remote_model import RemoteEngine, rig_for
     from tilewright.cluster.remote_rig import connect
 
     if args.profile:
@@ -64,9 +63,12 @@ def _on_a_worker(args: argparse.Namespace, feeds: Feeds) -> Iterator[tuple[Model
     else:
         rig = connect(args.scheduler, args.target, args.threads, args.certificates)
     with closing(rig):
-        model = RemoteModel(_on_device(saved or _compile(args, rig.device, feeds), args.device), rig)
-        where = f"a worker with {described(rig.device)}"
-        yield model, lambda runs: [seconds * 1e3 for seconds in model.seconds(feeds, runs)], where
+        engine = RemoteEngine(_on_device(saved or _compile(args, rig.device, feeds), args.device), rig)
+        yield (
+            Model(engine),
+            lambda runs: [seconds * 1e3 for seconds in engine.time(feeds, runs)],
+            engine.where,
+        )
 
 
 def _run(
@@ -77,7 +79,7 @@ def _run(
     made_up = complete_feeds(model.inputs, feeds, args.input_shapes or {}, args.fill_mode)
     if made_up:
         say(f"Inputs made up ({args.fill_mode}): {', '.join(repr(spec.name) for spec in made_up)}")
-    if chosen := [f"{spec.name}:{list(feeds[spec.name].shape)}" for spec in made_up if spec.open_sizes]:
+    if chosen := [f"{spec.name}:{list(feeds[spec.name].shape)}" for spec in made_up if spec.symbolic_dims]:
         say(f'Their open sizes are as for --input-shapes "{printable(" ".join(chosen))}"')
     by_name = model.run(feeds)
     arrays = [by_name[spec.name] for spec in model.outputs]

@@ -3,20 +3,17 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from numpy.typing import NDArray
 
 from tilewright.errors import InputError
-from tilewright.runtime.model import Model, RunCounter
-from tilewright.tuning.jobs import AnyProgram, placed
-
-Outputs: TypeAlias = dict[str, NDArray[Any]]
+from tilewright.runtime.model import AnyProgram, LocalEngine, Outputs, RunCounter
 
 _MOST_KEPT = 2  # enough for an encoder and its decoder; each holds its weights
 _ONE_TURN = 5.0  # seconds of timing, after which others may have the device
 
-_loaded: dict[str, Model] = {}  # the latest to be used is the last
+_loaded: dict[str, LocalEngine] = {}  # the latest to be used is the last
 
 
 @dataclass(frozen=True)
@@ -31,21 +28,20 @@ class Run:
 
     def perform(self, ordinal: int) -> tuple[Outputs, list[float]] | str | None:
         """The outputs and the times, or what is wrong with the inputs, or None to be sent the program."""
-        if not (model := _loaded.pop(self.name, None)):
+        if not (engine := _loaded.pop(self.name, None)):
             if not self.program:
                 return None
             while len(_loaded) >= _MOST_KEPT:
                 del _loaded[next(iter(_loaded))]
-            model = Model(placed(self.program, ordinal), self.threads)
-        _loaded[self.name] = model
-        model._runs = model._runs and RunCounter(self.number)  # another worker may have had the last
+            engine = self.program.on_device(ordinal).realigned().engine(self.threads)
+        _loaded[self.name] = engine
+        engine.runs = RunCounter(self.number)  # another worker may have had the last
         try:
-            outputs = model.run(self.feeds)
+            outputs = engine.run(self.feeds)
         except InputError as error:
             return str(error)
         times: list[float] = []
         end = time.perf_counter() + _ONE_TURN
-        while len(times) < self.timed and (start := time.perf_counter()) < end:
-            model.run(self.feeds)
-            times.append(time.perf_counter() - start)
+        while len(times) < self.timed and time.perf_counter() < end:
+            times += engine.time(self.feeds, 1)
         return outputs, times

@@ -30,7 +30,7 @@ _LACKS = {"macos": ("cuda", "rocm"), "windows": ("metal",)}
 
 
 def print_script(program: GpuProgram) -> str:
-    exchanges = sum(len(spec.open_sizes) for spec in (*program.inputs, *program.outputs))
+    exchanges = sum(len(spec.symbolic_dims) for spec in (*program.inputs, *program.outputs))
     printer = _Printer({exchanged(k): f"sizes[{k}]" for k in range(exchanges)})
     given = len(printer.variables)
     lines = list(printer.block(_whole(program)))
@@ -44,12 +44,12 @@ def _whole(program: GpuProgram) -> Script:
     """Fixed launches are a script too. One that is given starts by saying how long the inputs are."""
     if program.script is None:
         return [["launch", k, *launch.grid, *launch.sizes] for k, launch in enumerate(program.launches)]
-    names = dict.fromkeys(name for spec in program.inputs for name in spec.open_sizes)
+    names = dict.fromkeys(name for spec in program.inputs for name in spec.symbolic_dims)
     sizes: dict[int | str, str] = {name: exchanged(k) for k, name in enumerate(names)}
     lengths = [
         ["reserve", k, ["mul", "size", np.dtype(x.dtype).itemsize, *(sizes.get(n, n) for n in x.shape)]]
         for k, x in enumerate(program.inputs)
-        if x.open_sizes
+        if x.symbolic_dims
     ]
     return [*lengths, *program.script]
 

@@ -18,9 +18,8 @@ from tilewright.driver import Options, Path, compile_program
 from tilewright.errors import InputError, OpenInputsError, TargetError
 from tilewright.frontend import Shapes, Source, Values, open_model
 from tilewright.ir.stage import Tensor
-from tilewright.jit import SpecialisingModel
 from tilewright.kernels import Function, build
-from tilewright.runtime import Model, Program, read_program
+from tilewright.runtime import Model, Program, engine_of, read_program
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.runtime.host import checked_threads
 from tilewright.runtime.sources import sources_at
@@ -66,7 +65,9 @@ def export(
     if isinstance(model, Function | Schedule | list | tuple):
         unused = {"winograd": not winograd, "precision": precision != "float32", "input_values": input_values}
         _refuse("this is a kernel", unused)
-    if isinstance(model, Model | Function):
+    if isinstance(model, Model):
+        sources = engine_of(model).sources
+    elif isinstance(model, Function):
         sources = model._sources
     elif isinstance(model, Schedule | list | tuple) or is_tw_file(model):
         sources = sources_at(model)
@@ -124,12 +125,13 @@ def _refuse(reason: str, options: dict[str, Any]) -> None:
 
 
 def _compiled(model: Any, threads: int | None) -> Program | GpuProgram:
-    if isinstance(model, SpecialisingModel):
+    try:
+        program = engine_of(model).program if isinstance(model, Model) else read_program(model)
+    except OpenInputsError:
         raise InputError(
             "the model is compiled at first use, which a library cannot do. "
             "Export its ONNX file instead, with the input_shapes or input_values that it asks for."
-        )
-    program = model._program if isinstance(model, Model) else read_program(model)
+        ) from None
     if threads is not None and isinstance(program, Program):
         return replace(program, threads=checked_threads(threads))
     return program

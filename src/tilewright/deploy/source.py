@@ -96,7 +96,7 @@ def library_source(name: str, engine: Engine, weights: Weights) -> str:
 
 def model_tables(name: str, engine: Engine) -> Iterator[str]:
     inputs = [spec for spec in engine.inputs if spec.name != RUN_NUMBER]
-    sizes = list(dict.fromkeys(size for spec in inputs for size in spec.open_sizes))
+    sizes = list(dict.fromkeys(size for spec in inputs for size in spec.symbolic_dims))
     numbers = {
         "NAME": c_string(name),
         "UPPER_NAME": c_string(name.upper()),
@@ -106,12 +106,12 @@ def model_tables(name: str, engine: Engine) -> Iterator[str]:
         "OUTPUTS": len(engine.outputs),
         "COUNTS_RUNS": len(engine.inputs) - len(inputs),
         "INPUT_SIZES": len(sizes),
-        "SIZES": len(sizes) + sum(len(spec.open_sizes) for spec in engine.outputs),
+        "SIZES": len(sizes) + sum(len(spec.symbolic_dims) for spec in engine.outputs),
         "MOST_DIMENSIONS": max((len(spec.shape) for spec in engine.outputs), default=0),
     }
     yield from (f"#define TW_{key} {value}\n" for key, value in numbers.items())
     yield c_array("const char *", "tw_size_names", (c_string(printable(n)) for n in sizes))
-    yield from _ports("input", inputs, (sizes.index(size) for spec in inputs for size in spec.open_sizes))
+    yield from _ports("input", inputs, (sizes.index(size) for spec in inputs for size in spec.symbolic_dims))
     yield from _ports("output", engine.outputs, itertools.count(len(sizes)))
 
 

@@ -29,7 +29,7 @@ from tilewright.link.op_counts import operands_of, spec_of, work_of
 from tilewright.report.roofline import least_time, peak_operations, reading_rate
 from tilewright.runtime import Model, Program, available_threads
 from tilewright.runtime.gpu import GpuProgram
-from tilewright.runtime.profile import KernelProfile, profile
+from tilewright.runtime.model import KernelProfile, profile
 from tilewright.runtime.program import KernelSpec
 from tilewright.select.model_tasks import ModelTask, find_tasks
 from tilewright.select.task import ByTask, read_by_task
@@ -165,7 +165,7 @@ def examine(
     say("Measuring...")
     start, taken = time.perf_counter(), foreign_cpu()
     try:
-        profiles, not_run_because = profile(Model(program), feeds, RUNS), ""
+        profiles, not_run_because = profile(Model(program.engine()), feeds, RUNS), ""
     except Error as error:
         profiles, not_run_because = [], str(error)
     others = foreign_cpu() - taken - _CLOCK_SLACK

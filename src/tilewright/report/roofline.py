@@ -9,7 +9,7 @@ from tilewright import te
 from tilewright.codegen import CpuCode
 from tilewright.ir.stage import Kernel
 from tilewright.runtime import Executable, allocate
-from tilewright.runtime.profile import KernelProfile
+from tilewright.runtime.model import KernelProfile
 from tilewright.schedule import Schedule
 from tilewright.target import Cpu
 from tilewright.target.instructions import INSTRUCTIONS

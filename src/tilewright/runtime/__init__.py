@@ -18,19 +18,22 @@ if sys.platform == "win32":  # before the imports, which need POSIX
 from tilewright.runtime.atomic import write_atomically
 from tilewright.runtime.host import available_threads
 from tilewright.runtime.memory import allocate
-from tilewright.runtime.model import Model, load
+from tilewright.runtime.model import AnyProgram, Engine, Model, engine_of, load
 from tilewright.runtime.native import Executable
 from tilewright.runtime.program import ENTRY, Program, TensorSpec
 from tilewright.runtime.twfile import read_program, write_program
 
 __all__ = [
     "ENTRY",
+    "AnyProgram",
+    "Engine",
     "Executable",
     "Model",
     "Program",
     "TensorSpec",
     "allocate",
     "available_threads",
+    "engine_of",
     "load",
     "read_program",
     "write_atomically",

@@ -70,8 +70,8 @@ def typed_array(value: ArrayLike, name: str, dtype: str) -> NDArray[Any]:
     return as_input(array, TensorSpec(name, array.shape, dtype), np.dtype(dtype))
 
 
-def open_sizes(arrays: Sequence[NDArray[Any]], inputs: Sequence[TensorSpec]) -> dict[str, int]:
-    """The value of each size that the inputs leave open, in the order that they first appear."""
+def symbolic_sizes(arrays: Sequence[NDArray[Any]], inputs: Sequence[TensorSpec]) -> dict[str, int]:
+    """The value of each of the inputs' symbolic dimensions, in the order that they first appear."""
     found: dict[str, int] = {}
     for array, spec in zip(arrays, inputs):
         for name, n in zip(spec.shape, array.shape):

@@ -1,28 +1,120 @@
-"""The compiled model that users hold."""
+"""The compiled model that users hold, and the engine that does its work.
 
-import dataclasses
+There are four engines: `CpuEngine`, `GpuEngine`, `jit.JitEngine` and the cluster's `RemoteEngine`. Whatever
+lasts from one run to the next, such as device memory or the count of runs, belongs to the engine.
+"""
+
+import copy
 import itertools
 import os
+import statistics
+import time
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tilewright.errors import Error, InputError, printable
-from tilewright.fork import new_lock
-from tilewright.runtime.feeds import as_input, check_names, open_sizes
-from tilewright.runtime.gpu import GpuExecutable, GpuProgram
-from tilewright.runtime.gpu.devices import check_not_forked
-from tilewright.runtime.gpu.scripted import ScriptedExecutable
-from tilewright.runtime.host import available_threads, checked_threads
+from tilewright.errors import InputError, UnsupportedError, printable
+from tilewright.runtime.feeds import as_input, check_names, symbolic_sizes
+from tilewright.runtime.gpu.program import GpuProgram
+from tilewright.runtime.host import checked_threads
 from tilewright.runtime.link import unmap_llvm
-from tilewright.runtime.memory import Output, allocate, new_array
-from tilewright.runtime.native import Executable, Observer
-from tilewright.runtime.program import OUT_OF_MEMORY, RUN_NUMBER, Program, TensorSpec
+from tilewright.runtime.program import FINISHED, RUN_NUMBER, KernelSpec, ProfileHook, Program, TensorSpec
 from tilewright.runtime.sources import SourceFile, sources_at
 from tilewright.runtime.twfile import read_prepared, write_program
-from tilewright.runtime.workspace import Workspace
+
+AnyProgram: TypeAlias = Program | GpuProgram
+Feeds: TypeAlias = Mapping[str, ArrayLike]
+Outputs: TypeAlias = dict[str, NDArray[Any]]
+
+
+class Engine(Protocol):
+    """Runs a model somewhere. It can be pickled, and `str` of it ends the model's `repr`."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    threads: int
+    sources: tuple[SourceFile, ...]  # the files that it came from, which saving it must not replace
+
+    @property
+    def program(self) -> AnyProgram:
+        """Raises `OpenInputsError` if the model is compiled at first use, and so has no one program."""
+
+    @property
+    def where(self) -> str:
+        """What it runs on, such as "4 threads" or "cuda device 0"."""
+
+    def run(self, feeds: Feeds, hook: ProfileHook | None = None) -> Outputs:
+        """As `Model.run`. A hook is told about each kernel."""
+
+    def time(self, feeds: Feeds, runs: int) -> list[float]:
+        """The seconds of each of so many runs, by the clock of the machine that makes them."""
+
+
+class Model:
+    """A compiled model. `run` is safe from several threads at once and, on the CPU, after a fork."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self._engine.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._engine.outputs
+
+    @property
+    def threads(self) -> int:
+        """The most threads that a run uses. It never uses more than the machine offers."""
+        return self._engine.threads
+
+    def run(self, feeds: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+        """Compute the outputs, as new arrays by name, from the inputs by name."""
+        return self._engine.run(feeds)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.tw` file, which `load` reads back with no compiling."""
+        write_program(self._engine.program, path, self._engine.sources)
+
+    def __copy__(self) -> "Model":
+        return Model(copy.copy(self._engine))
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
+        return f"<Model ({inputs}) -> ({outputs}), {self._engine}>"
+
+
+def engine_of(model: Model) -> Engine:
+    """For the rest of Tilewright. It is no attribute of `Model`, since all of those are promised to users."""
+    return model._engine
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None, *, device: int | None = None) -> Model:
+    """Load a `.tw` file. It holds native code, so load only files that you trust.
+
+    A model for a GPU goes to the first device of its kind, or to the one whose ordinal is `device`.
+    """
+
+    def linked(program: AnyProgram) -> LocalEngine:
+        if device is not None:
+            if program.kind == "cpu":
+                raise InputError(f"'{path}' was compiled for a CPU, so it takes no device. Leave that out.")
+            if isinstance(device, bool) or not isinstance(device, int | np.integer):
+                raise InputError(f"device must be a GPU's ordinal, such as 0, not {device!r}.")
+            program = program.on_device(int(device))
+        unmap_llvm()  # what importing it touched
+        engine = program.engine(threads, sources_at(path))
+        unmap_llvm()  # before the weights arrive, so that the two are never in memory together
+        return engine
+
+    engine = read_prepared(path, linked)
+    engine.open()
+    return Model(engine)
 
 
 class RunCounter:
@@ -40,151 +132,109 @@ class RunCounter:
         return RunCounter, (self._next,)
 
 
-class Model:
-    """A compiled model. `run` is safe from several threads at once and, on the CPU, after a fork."""
-
-    def __init__(
-        self, program: Program | GpuProgram, threads: int | None = None, sources: tuple[SourceFile, ...] = ()
-    ) -> None:
-        """`sources` are the files that it came from, which saving or exporting it must not replace."""
-        threads = None if threads is None else checked_threads(threads)
-        self._program, self._sources, self._wanted_threads = program, sources, threads
-        self._engine = _OnGpu(program) if isinstance(program, GpuProgram) else _OnCpu(program, threads)
-        self._input_names = {spec.name for spec in self.inputs}
-        self._inputs = [(spec, np.dtype(spec.dtype)) for spec in self.inputs]
-        self._runs = RunCounter() if len(self.inputs) < len(program.inputs) else None
-        self._is_open = any(spec.open_sizes for spec in program.inputs)
-
-    @property
-    def inputs(self) -> tuple[TensorSpec, ...]:
-        return tuple(spec for spec in self._program.inputs if spec.name != RUN_NUMBER)
-
-    @property
-    def outputs(self) -> tuple[TensorSpec, ...]:
-        return self._program.outputs
-
-    @property
-    def threads(self) -> int:
-        """The most threads that a run uses. It never uses more than the machine offers."""
-        return self._engine.threads
-
-    def run(self, feeds: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
-        """Compute the outputs, as new arrays by name, from the inputs by name."""
-        return self._run(feeds, None)
-
-    def _run(self, feeds: Mapping[str, ArrayLike], observer: Observer | None) -> dict[str, NDArray[Any]]:
-        if type(feeds) is not dict or feeds.keys() != self._input_names:
-            check_names(feeds, self.inputs)
-        inputs = [as_input(feeds[spec.name], spec, dtype) for spec, dtype in self._inputs]
-        sizes = open_sizes(inputs, self.inputs) if self._is_open else {}
-        if self._runs:
-            inputs.append(np.array(self._runs.take(), np.int64))
-        if isinstance(outputs := self._engine.run(inputs, sizes, observer), str):
-            shown = ", ".join(f"{printable(name)} is {n}" for name, n in sizes.items())
-            raise InputError(f"{outputs} In this run {shown}." if sizes else outputs)
-        return {spec.name: array for spec, array in zip(self._program.outputs, outputs)}
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a `.tw` file, which `load` reads back with no compiling."""
-        write_program(self._program, path, self._sources)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """The program travels, and is linked again where it arrives."""
-        return _unpickled, (self._program, self._wanted_threads, self._sources), {"_runs": self._runs}
-
-    def __repr__(self) -> str:
-        inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
-        return f"<Model ({inputs}) -> ({outputs}), {self._engine}>"
-
-
-def _unpickled(program: Program | GpuProgram, threads: int | None, sources: tuple[SourceFile, ...]) -> Model:
-    constants = allocate(program.constants.size)  # aligned, as they were before they travelled
-    constants[:] = program.constants
-    return Model(dataclasses.replace(program, constants=constants), threads, sources)
-
-
-class _OnCpu:
-    def __init__(self, program: Program, threads: int | None) -> None:
-        self.threads = threads or min(program.threads, available_threads())
-        self._failures = program.failures
-        self._executable = Executable(program, self.threads)
-        self._open = {k: spec for k, spec in enumerate(program.outputs) if spec.open_sizes}
-        self._outputs = [(Output(x.dtype), (0,) if x.open_sizes else x.shape_with()) for x in program.outputs]
-
-    def run(
-        self, inputs: Sequence[NDArray[Any]], sizes: Mapping[str, int], observer: Observer | None
-    ) -> list[NDArray[Any]] | str:
-        """The outputs, or why the run failed."""
-        outputs = [output.fresh(shape) for output, shape in self._outputs]
-
-        def collect(workspace: Workspace) -> None:
-            found = iter(workspace.sizes[len(sizes) :])
-            for k, spec in self._open.items():
-                outputs[k] = workspace.collect(len(inputs) + k, self._outputs[k][0], spec.shape_with(found))
-
-        pointers = [array.ctypes.data for array in (*inputs, *outputs)]
-        status = self._executable.call(pointers, [*sizes.values()], collect if self._open else None, observer)
-        if status == OUT_OF_MEMORY:
-            raise Error(
-                "out of memory while running the model. Use smaller inputs, and check any that give sizes."
-            )
-        return self._failures[status - 1] if status else outputs
-
-    def __str__(self) -> str:
-        return f"threads={self.threads}"
-
-
-class _OnGpu:
-    """Compiling and saving need no device, so it is opened when it is first needed."""
+class LocalEngine(ABC):
+    """An engine that runs one program in this process. `program.engine()` makes the right kind."""
 
     threads = 1
 
-    def __init__(self, program: GpuProgram) -> None:
-        self._program = program
-        self._executable: GpuExecutable | ScriptedExecutable | None = None
-        self._opening = new_lock()
+    def __init__(self, program: AnyProgram, threads: int | None, sources: tuple[SourceFile, ...]) -> None:
+        self.program, self.sources = program, sources
+        self.inputs, self.outputs = fed_inputs(program), program.outputs
+        self.runs = RunCounter()
+        self._wanted_threads = None if threads is None else checked_threads(threads)
+        # Worked out once, since a small model's whole run takes only microseconds.
+        self._input_names = {spec.name for spec in self.inputs}
+        self._typed_inputs = [(spec, np.dtype(spec.dtype)) for spec in self.inputs]
+        self._takes_run_number = len(self.inputs) < len(program.inputs)
+        self._is_dynamic = any(spec.symbolic_dims for spec in self.inputs)
 
-    def open(self) -> GpuExecutable | ScriptedExecutable:
-        check_not_forked(self._program.kind)
-        with self._opening:
-            kind = GpuExecutable if self._program.script is None else ScriptedExecutable
-            self._executable = self._executable or kind(self._program)
-            return self._executable
+    @property
+    @abstractmethod
+    def where(self) -> str: ...
 
-    def run(
-        self, inputs: Sequence[NDArray[Any]], sizes: Mapping[str, int], observer: Observer | None
+    @abstractmethod
+    def open(self) -> object:
+        """The executable. The first call takes the device, and so needs the program's constants."""
+
+    @abstractmethod
+    def _execute(
+        self, inputs: Sequence[NDArray[Any]], sizes: Sequence[int], hook: ProfileHook | None
     ) -> list[NDArray[Any]] | str:
-        if isinstance(executable := self._executable or self.open(), ScriptedExecutable):
-            return executable.run(inputs, [*sizes.values()], observer)
-        outputs = [new_array(spec.shape_with(), spec.dtype) for spec in self._program.outputs]
-        failure = executable.run(inputs, outputs)
-        if observer and not failure:
-            executable.observe(observer)
-        return failure or outputs
+        """The outputs, or why the run failed. The inputs have been checked."""
 
-    def __str__(self) -> str:
-        return f"on {self._program.kind} device {self._program.device}"
+    def run(self, feeds: Feeds, hook: ProfileHook | None = None) -> Outputs:
+        if type(feeds) is not dict or feeds.keys() != self._input_names:
+            check_names(feeds, self.inputs)
+        inputs = [as_input(feeds[spec.name], spec, dtype) for spec, dtype in self._typed_inputs]
+        sizes = symbolic_sizes(inputs, self.inputs) if self._is_dynamic else {}
+        if self._takes_run_number:
+            inputs.append(np.array(self.runs.take(), np.int64))
+        outputs = self._execute(inputs, [*sizes.values()], hook)
+        if isinstance(outputs, str):
+            shown = ", ".join(f"{printable(name)} is {n}" for name, n in sizes.items())
+            raise InputError(f"{outputs} In this run {shown}." if sizes else outputs)
+        return {spec.name: array for spec, array in zip(self.outputs, outputs)}
+
+    def time(self, feeds: Feeds, runs: int) -> list[float]:
+        times = []
+        for _ in range(runs):
+            start = time.perf_counter()
+            self.run(feeds)
+            times.append(time.perf_counter() - start)
+        return times
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """The program travels, and is linked again where it arrives."""
+        return _unpickled, (self.program, self._wanted_threads, self.sources), {"runs": self.runs}
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None, *, device: int | None = None) -> Model:
-    """Load a `.tw` file. It holds native code, so load only files that you trust.
+def _unpickled(program: AnyProgram, threads: int | None, sources: tuple[SourceFile, ...]) -> LocalEngine:
+    return program.realigned().engine(threads, sources)
 
-    A model for a GPU goes to the first device of its kind, or to the one whose ordinal is `device`.
-    """
 
-    def linked(program: Program | GpuProgram) -> Model:
-        if device is not None:
-            if not isinstance(program, GpuProgram):
-                raise InputError(f"'{path}' was compiled for a CPU, so it takes no device. Leave that out.")
-            if isinstance(device, bool) or not isinstance(device, int | np.integer):
-                raise InputError(f"device must be a GPU's ordinal, such as 0, not {device!r}.")
-            program = dataclasses.replace(program, device=int(device))
-        unmap_llvm()  # what importing it touched
-        model = Model(program, threads, sources_at(path))
-        unmap_llvm()  # before the weights arrive, so that the two are never in memory together
-        return model
+def fed_inputs(program: AnyProgram) -> tuple[TensorSpec, ...]:
+    """The inputs that a user gives, as opposed to those that the engine supplies."""
+    return tuple(spec for spec in program.inputs if spec.name != RUN_NUMBER)
 
-    model = read_prepared(path, linked)
-    if isinstance(model._engine, _OnGpu):
-        model._engine.open()
-    return model
+
+# Profiling: the time of each kernel, as it runs inside its whole model.
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    """Its figures are for one run of the model, over all of its calls in that run."""
+
+    number: int  # its place in the program's `kernel_specs`
+    spec: KernelSpec
+    calls: int
+    seconds: float
+    operations: int
+    weight_bytes: int
+    other_bytes: int
+
+
+def profile(model: Model, feeds: Feeds, runs: int = 10) -> list[KernelProfile]:
+    """Each kernel that runs, with its median time. One more run comes first, to warm the caches."""
+    history = [{k.number: k for k in profile_once(model, feeds)} for _ in range(runs + 1)][1:]
+    return [
+        replace(kernel, seconds=statistics.median(run[number].seconds for run in history if number in run))
+        for number, kernel in history[-1].items()
+    ]
+
+
+def profile_once(model: Model, feeds: Feeds) -> list[KernelProfile]:
+    """Each kernel of one run, in the program's order."""
+    engine = engine_of(model)
+    if (specs := engine.program.kernel_specs) is None:
+        raise UnsupportedError("this file is too old to describe its kernels. Compile the model again.")
+    events: list[tuple[tuple[int, ...], int]] = []
+    engine.run(feeds, lambda *told: events.append((told, time.perf_counter_ns())))
+    totals: dict[int, list[int]] = {}
+    for ((number, *work), start), ((_, device_time, *_), end) in itertools.pairwise(events):
+        if number != FINISHED:
+            call = 1, device_time or end - start, *work
+            totals[number] = [a + b for a, b in zip(totals.get(number, [0] * len(call)), call)]
+    return [
+        KernelProfile(number, specs[number], calls, nanoseconds / 1e9, *work)
+        for number, (calls, nanoseconds, *work) in sorted(totals.items())
+    ]

@@ -3,19 +3,62 @@
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any
 
-from tilewright.runtime.host import check_host
+from numpy.typing import NDArray
+
+from tilewright.errors import Error
+from tilewright.runtime.host import available_threads, check_host
 from tilewright.runtime.link import Library
+from tilewright.runtime.memory import Output
+from tilewright.runtime.model import LocalEngine
 from tilewright.runtime.pool import shared_pool
-from tilewright.runtime.program import ENTRY, Program
+from tilewright.runtime.program import ENTRY, OUT_OF_MEMORY, ProfileHook, Program
+from tilewright.runtime.sources import SourceFile
 from tilewright.runtime.workspace import Workspace
 
 # A CFUNCTYPE releases the GIL for the length of the call.
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4)
 _Observe = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
-Observer: TypeAlias = Callable[[int, int, int, int], None]  # the context's `observe`
+
+class CpuEngine(LocalEngine):
+    program: Program
+
+    def __init__(self, program: Program, threads: int | None, sources: tuple[SourceFile, ...]) -> None:
+        super().__init__(program, threads, sources)
+        self.threads = self._wanted_threads or min(program.threads, available_threads())
+        self.executable = Executable(program, self.threads)
+        self._dynamic_outputs = {k: spec for k, spec in enumerate(self.outputs) if spec.symbolic_dims}
+        self._memory = [(Output(x.dtype), (0,) if x.symbolic_dims else x.shape_with()) for x in self.outputs]
+
+    @property
+    def where(self) -> str:
+        return "1 thread" if self.threads == 1 else f"{self.threads} threads"
+
+    def open(self) -> "Executable":
+        return self.executable
+
+    def _execute(
+        self, inputs: Sequence[NDArray[Any]], sizes: Sequence[int], hook: ProfileHook | None
+    ) -> list[NDArray[Any]] | str:
+        outputs = [output.fresh(shape) for output, shape in self._memory]
+
+        def collect(workspace: Workspace) -> None:
+            found = iter(workspace.sizes[len(sizes) :])
+            for k, spec in self._dynamic_outputs.items():
+                outputs[k] = workspace.collect(len(inputs) + k, self._memory[k][0], spec.shape_with(found))
+
+        pointers = [array.ctypes.data for array in (*inputs, *outputs)]
+        status = self.executable.call(pointers, sizes, collect if self._dynamic_outputs else None, hook)
+        if status == OUT_OF_MEMORY:
+            raise Error(
+                "out of memory while running the model. Use smaller inputs, and check any that give sizes."
+            )
+        return self.program.failures[status - 1] if status else outputs
+
+    def __str__(self) -> str:
+        return f"threads={self.threads}"
 
 
 class Executable:
@@ -40,7 +83,7 @@ class Executable:
         pointers: Sequence[int],
         sizes: Sequence[int] = (),
         then: Callable[[Workspace], None] | None = None,
-        observer: Observer | None = None,
+        observer: ProfileHook | None = None,
     ) -> int:
         """Run once on the addresses of the inputs and then the outputs; return the status.
 

@@ -22,19 +22,28 @@ The objects define `i32 tw_main(ptr context, ptr constants, ptr arena, ptr tenso
 """
 
 import importlib
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.errors import printable
+from tilewright.runtime.memory import allocate
+from tilewright.runtime.sources import SourceFile
+
+if TYPE_CHECKING:
+    from tilewright.runtime.native import CpuEngine
 
 ENTRY = "tw_main"
 OUT_OF_MEMORY = -1
 FINISHED = -1
 BLOCK_FIELDS = 3
 RUN_NUMBER = ""  # names a last input, an int64 that counts the runs, if a program draws random numbers
+
+# As the context's `profile`. A GPU's engine gives the kernel's nanoseconds after FINISHED, where a CPU has 0.
+ProfileHook: TypeAlias = Callable[[int, int, int, int], None]
 
 
 @dataclass(frozen=True)
@@ -53,7 +62,7 @@ class TensorSpec:
         return TensorSpec, (self.name, self.shape, self.dtype)  # so that the other process learns them too
 
     @property
-    def open_sizes(self) -> list[str]:
+    def symbolic_dims(self) -> list[str]:
         return [n for n in self.shape if isinstance(n, str)]
 
     def shape_with(self, sizes: Iterable[int] = ()) -> tuple[int, ...]:
@@ -77,7 +86,7 @@ class KernelSpec:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """A compiled model, as plain data."""
+    """A model compiled for a CPU, as plain data. Its properties and methods are also `GpuProgram`'s."""
 
     triple: str
     features: tuple[str, ...]  # LLVM's names for the instruction sets that the host must have
@@ -90,4 +99,42 @@ class Program:
     failures: tuple[str, ...]
     threads: int  # the count it was scheduled for; any count gives the right answer
     blocks: int = 0
-    kernels: tuple[KernelSpec, ...] | None = field(default=None, repr=False)  # None if it never observes
+    kernels: tuple[KernelSpec, ...] | None = field(default=None, repr=False)  # None if it cannot be profiled
+
+    @property
+    def kind(self) -> str:
+        """The kind of device that runs it."""
+        return "cpu"
+
+    @property
+    def arch(self) -> str:
+        return self.triple
+
+    @property
+    def images(self) -> tuple[bytes, ...]:
+        """All of its code."""
+        return self.objects
+
+    @property
+    def kernel_specs(self) -> tuple[KernelSpec, ...] | None:
+        """By the numbers that a profile gives them. A file from before version 3 has none."""
+        return self.kernels
+
+    def same_code(self, other: object) -> bool:
+        return isinstance(other, Program) and self.objects == other.objects
+
+    def on_device(self, ordinal: int) -> "Program":
+        """For one of the machine's devices of its kind. There is only one CPU."""
+        return self
+
+    def realigned(self) -> "Program":
+        """After unpickling, which leaves the constants at any address."""
+        constants = allocate(self.constants.size)
+        constants[:] = self.constants
+        return replace(self, constants=constants)
+
+    def engine(self, threads: int | None = None, sources: tuple[SourceFile, ...] = ()) -> "CpuEngine":
+        """What runs it in this process. `sources` are the files that it came from."""
+        from tilewright.runtime.native import CpuEngine  # which imports this module
+
+        return CpuEngine(self, threads, sources)

@@ -53,7 +53,7 @@ class Workspace:
         base = self._memory.ctypes.data
         specs = (*program.inputs, *program.outputs)
         self._tensors = (ctypes.c_void_p * len(specs))()
-        self.sizes = (ctypes.c_int64 * sum(len(spec.open_sizes) for spec in specs))()
+        self.sizes = (ctypes.c_int64 * sum(len(spec.symbolic_dims) for spec in specs))()
         self._blocks = (ctypes.c_int64 * BLOCK_FIELDS * program.blocks)()
         weakref.finalize(self, _release, self._blocks).atexit = False  # a daemon thread may still be running
         functions = (ctypes.cast(function, ctypes.c_void_p) for function in (LIBC.malloc, LIBC.free))

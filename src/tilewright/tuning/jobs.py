@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tilewright.runtime import Model, Program, allocate
 from tilewright.runtime.gpu import GpuProgram
-from tilewright.runtime.profile import one_run
+from tilewright.runtime.model import profile_once
 from tilewright.tuning.benches import CpuBench, GpuBench
 from tilewright.tuning.racing import Timing, race
 
@@ -77,13 +77,13 @@ class RaceModels:
     patience: float = PATIENCE
 
     def perform(self, ordinal: int) -> list[list[dict[int, float]]]:
-        models = [Model(placed(program, ordinal)) for program in self.programs]
+        models = [Model(placed(program, ordinal).engine()) for program in self.programs]
 
         def timed(model: Model) -> dict[int, float]:
             if self.warm_up:
                 model.run(self.feeds)
             if self.by_kernel:
-                return {number: totals[1] / 1e9 for number, totals in one_run(model, self.feeds).items()}
+                return {kernel.number: kernel.seconds for kernel in profile_once(model, self.feeds)}
             return {0: _seconds(model, self.feeds)}
 
         for model in models:

@@ -94,7 +94,7 @@ class BuiltFunction:
 class LoadedFunction:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._program = program = read_program(path)
-        self._model = model = tw.Model(program)
+        self._model = model = tw.Model(program.engine())
         self.device = Device(program.kind, program.device) if isinstance(program, GpuProgram) else cpu()
         names = [spec.name for spec in (*model.inputs, *model.outputs)]
         numbered = {name: name.partition(":")[0] for name in names}

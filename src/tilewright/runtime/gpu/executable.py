@@ -15,7 +15,7 @@ from tilewright.runtime.gpu.driver import BoundLaunch, Copy, Driver, Runner, Tim
 from tilewright.runtime.gpu.profiling import report_launch
 from tilewright.runtime.gpu.program import GpuKind, GpuProgram
 from tilewright.runtime.memory import round_up
-from tilewright.runtime.native import Observer
+from tilewright.runtime.program import ProfileHook
 
 _inherited: list[Driver] = []  # a forked child must not free what is its parent's
 
@@ -72,7 +72,7 @@ class GpuExecutable:
         """As `time`, for each launch on its own."""
         return [self._time((call,), repeats) for call in self._calls]
 
-    def observe(self, observer: Observer) -> None:
+    def observe(self, observer: ProfileHook) -> None:
         """Make the last run's launches again, and report each one."""
         for launch, seconds in enumerate(self.time_launches(1)):
             report_launch(self._program, launch, seconds, int, observer)

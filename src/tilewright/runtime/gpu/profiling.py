@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.runtime.gpu.program import GpuProgram
-from tilewright.runtime.native import Observer
-from tilewright.runtime.program import FINISHED
+from tilewright.runtime.program import FINISHED, ProfileHook
 
 
 def report_launch(
-    program: GpuProgram, launch: int, seconds: float, value_of: Callable[[Any], int], observer: Observer
+    program: GpuProgram, launch: int, seconds: float, value_of: Callable[[Any], int], observer: ProfileHook
 ) -> None:
     """A step's work goes with its first launch, and FINISHED brings the device's nanoseconds."""
     for number, step in enumerate(program.steps or ()):

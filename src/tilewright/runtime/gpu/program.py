@@ -5,13 +5,17 @@ its buffers and then its sizes as 64-bit integers. In Metal, each of those has t
 """
 
 import math
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.runtime.program import KernelSpec, TensorSpec
+from tilewright.runtime.sources import SourceFile
+
+if TYPE_CHECKING:
+    from tilewright.runtime.gpu.scripted import GpuEngine
 
 GpuKind: TypeAlias = Literal["cuda", "rocm", "metal", "opencl"]
 Triple: TypeAlias = tuple[int, int, int]  # x, y, z
@@ -76,11 +80,37 @@ class GpuProgram:
     def least_bytes(self) -> list[int]:
         """Of each buffer. A script reserves more for those whose sizes are open."""
         tensors = [
-            0 if spec.open_sizes else math.prod(spec.shape_with()) * np.dtype(spec.dtype).itemsize
+            0 if spec.symbolic_dims else math.prod(spec.shape_with()) * np.dtype(spec.dtype).itemsize
             for spec in (*self.inputs, *self.outputs)
         ]
         return [*tensors, *(nbytes for _, nbytes in self.constant_spans), *self.temporaries]
 
+    # The rest is as in `Program`.
+
     @property
-    def step_specs(self) -> tuple[KernelSpec, ...] | None:
+    def arena_bytes(self) -> int:
+        return sum(self.temporaries)
+
+    @property
+    def images(self) -> tuple[bytes, ...]:
+        return tuple(kernel.image for kernel in self.kernels)
+
+    @property
+    def kernel_specs(self) -> tuple[KernelSpec, ...] | None:
         return None if self.steps is None else tuple(step.spec for step in self.steps)
+
+    def same_code(self, other: object) -> bool:
+        if not isinstance(other, GpuProgram):
+            return False
+        return (self.kernels, self.launches, self.script) == (other.kernels, other.launches, other.script)
+
+    def on_device(self, ordinal: int) -> "GpuProgram":
+        return replace(self, device=ordinal)
+
+    def realigned(self) -> "GpuProgram":
+        return self  # the constants are copied to the device
+
+    def engine(self, threads: int | None = None, sources: tuple[SourceFile, ...] = ()) -> "GpuEngine":
+        from tilewright.runtime.gpu.scripted import GpuEngine  # which imports this module
+
+        return GpuEngine(self, threads, sources)

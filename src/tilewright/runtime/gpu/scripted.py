@@ -15,14 +15,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.errors import InputError
+from tilewright.fork import new_lock
 from tilewright.runtime.gpu.devices import check_device, check_not_forked, driver_for, find_devices
 from tilewright.runtime.gpu.driver import BoundLaunch, Driver, Runner, out_of_memory
-from tilewright.runtime.gpu.executable import close_driver
+from tilewright.runtime.gpu.executable import GpuExecutable, close_driver
 from tilewright.runtime.gpu.profiling import report_launch
 from tilewright.runtime.gpu.program import GpuProgram, Triple
 from tilewright.runtime.gpu.script import Interpreter, exchanged
 from tilewright.runtime.memory import new_array, round_up
-from tilewright.runtime.native import Observer
+from tilewright.runtime.model import LocalEngine
+from tilewright.runtime.program import ProfileHook
+from tilewright.runtime.sources import SourceFile
 
 T = TypeVar("T")
 _Launch = tuple[int, Triple, tuple[int, ...]]  # the template, the grid and the sizes
@@ -31,6 +34,42 @@ _Copies = list[tuple[int, NDArray[np.uint8]]]  # by the buffer's number
 _MOST_KEPT = 8
 _LONGEST_BATCH = 4096  # launches
 _MOST_BYTES = 2**47
+
+
+class GpuEngine(LocalEngine):
+    """Compiling and saving need no device, so it is opened when it is first needed."""
+
+    program: GpuProgram
+
+    def __init__(self, program: GpuProgram, threads: int | None, sources: tuple[SourceFile, ...]) -> None:
+        super().__init__(program, threads, sources)
+        self._executable: GpuExecutable | ScriptedExecutable | None = None
+        self._opening = new_lock()
+
+    @property
+    def where(self) -> str:
+        return f"{self.program.kind} device {self.program.device}"
+
+    def open(self) -> "GpuExecutable | ScriptedExecutable":
+        check_not_forked(self.program.kind)
+        with self._opening:
+            kind = GpuExecutable if self.program.script is None else ScriptedExecutable
+            self._executable = self._executable or kind(self.program)
+            return self._executable
+
+    def _execute(
+        self, inputs: Sequence[NDArray[Any]], sizes: Sequence[int], hook: ProfileHook | None
+    ) -> list[NDArray[Any]] | str:
+        if isinstance(executable := self._executable or self.open(), ScriptedExecutable):
+            return executable.run(inputs, sizes, hook)
+        outputs = [new_array(spec.shape_with(), spec.dtype) for spec in self.outputs]
+        failure = executable.run(inputs, outputs)
+        if hook and not failure:
+            executable.observe(hook)
+        return failure or outputs
+
+    def __str__(self) -> str:
+        return f"on {self.where}"
 
 
 class ScriptedExecutable:
@@ -61,7 +100,7 @@ class ScriptedExecutable:
             raise
 
     def run(
-        self, inputs: Sequence[NDArray[Any]], sizes: Sequence[int], observer: Observer | None = None
+        self, inputs: Sequence[NDArray[Any]], sizes: Sequence[int], observer: ProfileHook | None = None
     ) -> list[NDArray[Any]] | str:
         """The outputs, or why the run failed. With an observer, each launch is made and timed alone."""
         program, key = self.program, tuple(sizes)
