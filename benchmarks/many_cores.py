@@ -44,7 +44,7 @@ def loops_by_kernel(path, threads):
             found[current[0]] = [*loops, (1, rest if rest > 20e-6 * (len(loops) + 0.25) else 0)]
 
     pool = SimpleNamespace(threads=1, address=0, parallel_for=ctypes.cast(parallel_for, ctypes.c_void_p))
-    with mock.patch("tilewright.runtime.native.shared_pool", return_value=pool):
+    with mock.patch("tilewright.runtime.cpu.shared_pool", return_value=pool):
         model = tw.compile(path, threads=threads, input_shapes={name: x.shape for name, x in feeds.items()})
     for _ in range(2):
         engine_of(model).run(feeds, observe)

@@ -16,11 +16,12 @@ from tilewright.graph.origins import refusal
 from tilewright.graph.partition import Partition, partition
 from tilewright.graph.quantised import on_integer_kernels
 from tilewright.ir.stage import Tensor
+from tilewright.jit import JitEngine
 from tilewright.kernels import SearchSpace, kernel_task
 from tilewright.link import KernelCall, link, lower_model
 from tilewright.runtime import Engine, Model, Program
+from tilewright.runtime.files import SourceFile, check_not_a_source, sources_at
 from tilewright.runtime.gpu.program import GpuProgram
-from tilewright.runtime.sources import SourceFile, check_not_a_source, sources_at
 from tilewright.schedule import Schedule
 from tilewright.select.coverage import coverage
 from tilewright.select.decisions import decide

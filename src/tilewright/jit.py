@@ -9,9 +9,9 @@ from tilewright.errors import InputError, ModelError, OpenInputsError
 from tilewright.fork import new_lock
 from tilewright.runtime import Engine, TensorSpec
 from tilewright.runtime.feeds import check_names, typed_array
+from tilewright.runtime.files import SourceFile
 from tilewright.runtime.model import Feeds, Outputs
 from tilewright.runtime.program import ProfileHook
-from tilewright.runtime.sources import SourceFile
 
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
 Compiler: TypeAlias = Callable[[Mapping[str, tuple[int, ...]], Arrays], Engine]  # from shapes and values

@@ -22,7 +22,7 @@ from pathlib import Path
 import pytest
 
 from fake_drivers.machine import DEVICES, Machine
-from tilewright.runtime.gpu import devices
+from tilewright.runtime.gpu import driver
 
 _START_UP = """\
 import sys
@@ -47,7 +47,7 @@ def fake_driver(kind, *, count=1, memory=1 << 30, faulty_launch=None, **limits):
         patch.syspath_prepend(folder)
         patch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
         patch.setenv("TILEWRIGHT_CACHE", folder)  # a kernel found in another cache would have no source
-        patch.setattr(devices, "_first_users", dict(devices._first_users))
+        patch.setattr(driver, "_first_users", dict(driver._first_users))
         _record_sources(kind, machine, patch)
         _install(kind, machine, patch)
         yield machine

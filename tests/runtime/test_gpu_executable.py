@@ -17,7 +17,7 @@ import tilewright as tw
 from tilewright.errors import install_command
 from tilewright.runtime import TensorSpec
 from tilewright.runtime.gpu import FaultError, GpuExecutable, Launch, find_devices
-from tilewright.runtime.gpu.devices import runs_on
+from tilewright.runtime.gpu.driver import runs_on
 
 pytestmark = pytest.mark.slow
 

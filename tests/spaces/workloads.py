@@ -11,7 +11,7 @@ from tilewright.graph.partition import partition
 from tilewright.ir.choose import Chooser
 from tilewright.link import link, lower_model
 from tilewright.runtime import Model, engine_of
-from tilewright.runtime.native import Executable
+from tilewright.runtime.cpu import Executable
 from tilewright.schedule import Schedule
 from tilewright.select.algorithms import algorithms
 from tilewright.spaces import automatic

@@ -7,7 +7,7 @@ import pytest
 import tilewright as tw
 from tilewright import ops, te
 from tilewright.errors import TargetError
-from tilewright.runtime import available_threads, native
+from tilewright.runtime import available_threads, cpu
 from tilewright.target import parse_target
 from tilewright.target.gpu import ARCHITECTURES
 from tilewright.target.known_cpus import CHIPS
@@ -67,8 +67,8 @@ def test_a_bad_target_is_explained(target, message):
 
 
 def test_more_cores_than_the_machine_has_start_no_more_threads(monkeypatch):
-    pools, shared_pool = [], native.shared_pool
-    monkeypatch.setattr(native, "shared_pool", lambda n: pools.append(shared_pool(n)) or pools[-1])
+    pools, shared_pool = [], cpu.shared_pool
+    monkeypatch.setattr(cpu, "shared_pool", lambda n: pools.append(shared_pool(n)) or pools[-1])
     a, b = te.placeholder((97, 64), name="a"), te.placeholder((64, 80), name="b")
     kernel = tw.build([a, b, ops.matmul(a, b)], target="llvm --num-cores=4096")
     assert (kernel(np.ones((97, 64), "float32"), np.ones((64, 80), "float32")) == 64).all()

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tilewright.cli.files import onnx_model
 from tilewright.errors import InputError
 from tilewright.runtime import read_program, write_atomically
-from tilewright.runtime.sources import LFS_EXPLANATION, LFS_START
+from tilewright.runtime.files import LFS_EXPLANATION, LFS_START
 from tilewright.runtime.twfile import is_tw_file
 
 _NPY = b"\x93NUMPY"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tilewright.errors import InputError
-from tilewright.runtime.sources import SourceFile, check_not_a_source, sources_at
+from tilewright.runtime.files import SourceFile, check_not_a_source, sources_at
 from tilewright.runtime.twfile import is_tw_file
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from tilewright.errors import TargetError
 from tilewright.runtime import Program
 from tilewright.runtime.gpu import GpuProgram
-from tilewright.runtime.gpu.devices import check_device
+from tilewright.runtime.gpu.driver import check_device
 from tilewright.runtime.host import check_host
 from tilewright.select.records import identity
 from tilewright.target import Cpu, Device, Gpu, Target, parse_target

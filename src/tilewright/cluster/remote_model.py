@@ -15,10 +15,10 @@ from tilewright.cluster.running import Run
 from tilewright.errors import Error, InputError, UnsupportedError
 from tilewright.runtime import AnyProgram, Model, allocate, read_program
 from tilewright.runtime.feeds import as_input, check_names
+from tilewright.runtime.files import SourceFile, sources_at
 from tilewright.runtime.host import checked_threads
 from tilewright.runtime.model import Feeds, Outputs, RunCounter, fed_inputs
 from tilewright.runtime.program import ProfileHook
-from tilewright.runtime.sources import SourceFile, sources_at
 from tilewright.tuning.rig import TrialFailure
 
 

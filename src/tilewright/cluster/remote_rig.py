@@ -18,8 +18,8 @@ from tilewright.cluster.certificates import Folder, certificate_files
 from tilewright.cluster.client import Link, Lost
 from tilewright.cluster.matching import Demand, Offer, for_target, likeness, the_one_group
 from tilewright.errors import Error, TargetError, TuningError
+from tilewright.runtime.files import sources_at
 from tilewright.runtime.host import checked_threads
-from tilewright.runtime.sources import sources_at
 from tilewright.target import Device, Target
 from tilewright.tuning.jobs import Job
 

@@ -19,8 +19,7 @@ import xxhash
 
 from tilewright.deploy.source import MAGIC as WEIGHTS_MAGIC
 from tilewright.errors import InputError
-from tilewright.runtime.atomic import copy_permissions, draft_folder, lock_file
-from tilewright.runtime.sources import SourceFile, check_not_a_source
+from tilewright.runtime.files import SourceFile, check_not_a_source, copy_permissions, draft_folder, lock_file
 
 _IN_USE = ".switch"  # a stage's suffix while links may lead into it. As a draft, it might be removed.
 _STAGE = re.compile(rf"\.tilewright-[0-9a-f]{{16}}{re.escape(_IN_USE)}")

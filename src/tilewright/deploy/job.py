@@ -20,9 +20,9 @@ from tilewright.frontend import Shapes, Source, Values, open_model
 from tilewright.ir.stage import Tensor
 from tilewright.kernels import Function, build
 from tilewright.runtime import Model, Program, engine_of, read_program
+from tilewright.runtime.files import sources_at
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.runtime.host import checked_threads
-from tilewright.runtime.sources import sources_at
 from tilewright.runtime.twfile import is_tw_file
 from tilewright.schedule import Schedule
 from tilewright.target import Cpu, Device, Target

@@ -14,7 +14,7 @@ from tilewright.ir.expr import DTYPES, TINY
 from tilewright.ir.index import Size, Var, symbols
 from tilewright.runtime import TensorSpec
 from tilewright.runtime.feeds import typed_array, unknown_name
-from tilewright.runtime.sources import SourceFile
+from tilewright.runtime.files import SourceFile
 
 Dims: TypeAlias = Sequence[int | str | None]  # a name, None or -1 is a symbolic dimension
 Shapes: TypeAlias = Mapping[str, Dims]

@@ -18,9 +18,9 @@ from tilewright.ir.index import Index, Var, index, resolve
 from tilewright.ir.node import substitute
 from tilewright.ir.stage import Kernel, Tensor
 from tilewright.runtime import Executable, Program, TensorSpec, write_program
+from tilewright.runtime.files import SourceFile
 from tilewright.runtime.gpu import GpuExecutable, GpuProgram
 from tilewright.runtime.memory import new_array
-from tilewright.runtime.sources import SourceFile
 from tilewright.schedule import Schedule
 from tilewright.target import Device, Gpu
 

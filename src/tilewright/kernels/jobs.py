@@ -15,7 +15,7 @@ from tilewright.ir.stage import Kernel, Tensor
 from tilewright.kernels.function import Function, check_not_negative, find_sizes
 from tilewright.link import CompiledKernel, without_spills
 from tilewright.runtime.feeds import unknown_name
-from tilewright.runtime.sources import sources_at
+from tilewright.runtime.files import sources_at
 from tilewright.schedule import Schedule
 from tilewright.select.task import read_by_task
 from tilewright.select.templates import RankedTask, TemplateTask

@@ -15,11 +15,11 @@ if sys.platform == "win32":  # before the imports, which need POSIX
         "From there, `tilewright export --platform windows-x86_64` builds a library for Windows itself."
     )
 
-from tilewright.runtime.atomic import write_atomically
+from tilewright.runtime.cpu import Executable
+from tilewright.runtime.files import write_atomically
 from tilewright.runtime.host import available_threads
 from tilewright.runtime.memory import allocate
 from tilewright.runtime.model import AnyProgram, Engine, Model, engine_of, load
-from tilewright.runtime.native import Executable
 from tilewright.runtime.program import ENTRY, Program, TensorSpec
 from tilewright.runtime.twfile import read_program, write_program
 

@@ -19,11 +19,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from tilewright.errors import InputError, UnsupportedError, printable
 from tilewright.runtime.feeds import as_input, check_names, symbolic_sizes
+from tilewright.runtime.files import SourceFile, sources_at
 from tilewright.runtime.gpu.program import GpuProgram
 from tilewright.runtime.host import checked_threads
 from tilewright.runtime.link import unmap_llvm
 from tilewright.runtime.program import FINISHED, RUN_NUMBER, KernelSpec, ProfileHook, Program, TensorSpec
-from tilewright.runtime.sources import SourceFile, sources_at
 from tilewright.runtime.twfile import read_prepared, write_program
 
 AnyProgram: TypeAlias = Program | GpuProgram

@@ -30,11 +30,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.errors import printable
+from tilewright.runtime.files import SourceFile
 from tilewright.runtime.memory import allocate
-from tilewright.runtime.sources import SourceFile
 
 if TYPE_CHECKING:
-    from tilewright.runtime.native import CpuEngine
+    from tilewright.runtime.cpu import CpuEngine
 
 ENTRY = "tw_main"
 OUT_OF_MEMORY = -1
@@ -135,6 +135,6 @@ class Program:
 
     def engine(self, threads: int | None = None, sources: tuple[SourceFile, ...] = ()) -> "CpuEngine":
         """What runs it in this process. `sources` are the files that it came from."""
-        from tilewright.runtime.native import CpuEngine  # which imports this module
+        from tilewright.runtime.cpu import CpuEngine  # which imports this module
 
         return CpuEngine(self, threads, sources)

@@ -10,10 +10,13 @@ so that a newer file is told apart from a damaged one. Checksums catch accidents
 
 import contextlib
 import dataclasses
+import functools
 import io
 import json
 import os
 import struct
+import types
+import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, get_args
 
@@ -21,13 +24,20 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from tilewright import limits
 from tilewright.errors import InputError, ModelError
-from tilewright.runtime.atomic import write_atomically
+from tilewright.runtime.files import (
+    LFS_EXPLANATION,
+    LFS_START,
+    SourceFile,
+    check_not_a_source,
+    write_atomically,
+)
 from tilewright.runtime.gpu.program import GpuKernel, GpuKind, GpuProgram, GpuStep, Launch
 from tilewright.runtime.memory import allocate
 from tilewright.runtime.program import KernelSpec, Program, TensorSpec
-from tilewright.runtime.sources import LFS_EXPLANATION, LFS_START, SourceFile, check_not_a_source
-from tilewright.runtime.validate import check_program
+
+_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 MAGIC = b"\x89TWR\r\n\x1a\n"  # as in PNG, a transfer in text mode changes it
 VERSION = 3  # 2 added open sizes, and 3 what each kernel is and the context's `observe`
@@ -36,6 +46,50 @@ _PREAMBLE = struct.Struct("<8sIIQ")
 _CHECKSUM = struct.Struct("<Q")
 _CHUNK = 256 << 10  # hashed while the read has left it in the cache
 T = TypeVar("T")
+
+
+# Whether a program from a file is well formed. That it describes its code is taken on trust.
+
+
+def check_program(program: Program | GpuProgram) -> None:
+    """Raises ValueError or TypeError."""
+    if wrong := _wrong_field(program):
+        raise ValueError(f"its {wrong} cannot be")
+    for spec in (*program.inputs, *program.outputs):
+        if (dtype := np.dtype(spec.dtype)).name != spec.dtype or dtype.hasobject or not dtype.itemsize:
+            raise ValueError(f"no tensor is of type {spec.dtype}")
+    if isinstance(program, Program):
+        if not program.threads or program.blocks > limits.NODES:
+            raise ValueError("its threads or blocks cannot be")
+        return
+    kernels, buffers = len(program.kernels), len(program.least_bytes)
+    used = [*(n for x in program.launches for n in x.buffers), *(n for n, _ in program.failures)]
+    if any(x.kernel >= kernels for x in program.launches) or any(n >= buffers for n in used):
+        raise ValueError("it uses a kernel or a buffer that it lacks")
+    if any(start + length > program.constants.size for start, length in program.constant_spans):
+        raise ValueError("it uses constants that it lacks")
+
+
+def _wrong_field(record: Any) -> str | None:
+    hints = _hints(type(record)).items()
+    return next((name for name, hint in hints if not _conforms(getattr(record, name), hint)), None)
+
+
+def _conforms(value: Any, hint: Any) -> bool:
+    """Whatever is an int is a count or a size."""
+    if hint is int:
+        return type(value) is int and 0 <= value < 2**63
+    if hint in (str, bool, types.NoneType):
+        return type(value) is hint
+    if dataclasses.is_dataclass(hint):
+        return not _wrong_field(value)
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        return any(_conforms(value, part) for part in parts)
+    if origin is tuple and type(value) is tuple:
+        parts = parts[:1] * len(value) if parts[-1] is ... else parts
+        return len(parts) == len(value) and all(map(_conforms, value, parts))
+    return origin not in (tuple, list) or type(value) is origin
 
 
 def is_tw_file(path: object) -> bool:

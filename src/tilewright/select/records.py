@@ -20,7 +20,7 @@ from typing import IO, Any, Literal, TypeAlias
 from tilewright.errors import InputError, TuningError
 from tilewright.ir.choose import Choices
 from tilewright.limits import RECORD_BYTES
-from tilewright.runtime.sources import LFS_EXPLANATION, LFS_START
+from tilewright.runtime.files import LFS_EXPLANATION, LFS_START
 from tilewright.target.options import GPU_KINDS
 
 VERSION = 2  # which added verdicts. Other records are still written as 1, so earlier releases read them.

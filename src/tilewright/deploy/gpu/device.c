@@ -1,4 +1,4 @@
-/* Whether a device can run the program, as runtime/gpu/devices.py decides it. */
+/* Whether a device can run the program, as runtime/gpu/driver.py decides it. */
 
 #define TW_GPU_EXPORT_AGAIN "Export the model again with a target that describes this device."
 

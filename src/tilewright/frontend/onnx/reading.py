@@ -29,7 +29,7 @@ from tilewright.frontend.onnx.tensors import (
 from tilewright.frontend.onnx.traversal import graphs_in, too_deep
 from tilewright.frontend.onnx.wire_format import OWN_FILE, WORTH_SKIPPING, nests_deeper, without_weights
 from tilewright.graph.graph import Graph
-from tilewright.runtime.sources import LFS_EXPLANATION, LFS_START, SourceFile
+from tilewright.runtime.files import LFS_EXPLANATION, LFS_START, SourceFile
 from tilewright.runtime.twfile import MAGIC
 
 SCHEME = "hf://"

@@ -21,7 +21,7 @@ from tilewright import limits
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontend.interface import supported_type
 from tilewright.ir.expr import DTYPES, TINY
-from tilewright.runtime.sources import SourceFile
+from tilewright.runtime.files import SourceFile
 
 _WORTH_SPILLING = 4 << 20  # bytes
 _ROOM_LEFT = 1 << 30  # bytes of the temporary folder, for other programs

@@ -10,8 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.errors import InputError
-from tilewright.runtime.gpu.devices import check_device, check_not_forked, driver_for, is_forked
-from tilewright.runtime.gpu.driver import BoundLaunch, Copy, Driver, Runner, Timer
+from tilewright.runtime.gpu.driver import (
+    BoundLaunch,
+    Copy,
+    Driver,
+    Runner,
+    Timer,
+    check_device,
+    check_not_forked,
+    driver_for,
+    is_forked,
+)
 from tilewright.runtime.gpu.profiling import report_launch
 from tilewright.runtime.gpu.program import GpuKind, GpuProgram
 from tilewright.runtime.memory import round_up

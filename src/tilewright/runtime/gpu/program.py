@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.runtime.files import SourceFile
 from tilewright.runtime.program import KernelSpec, TensorSpec
-from tilewright.runtime.sources import SourceFile
 
 if TYPE_CHECKING:
     from tilewright.runtime.gpu.scripted import GpuEngine

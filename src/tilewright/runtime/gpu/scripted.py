@@ -16,8 +16,17 @@ from numpy.typing import NDArray
 
 from tilewright.errors import InputError
 from tilewright.fork import new_lock
-from tilewright.runtime.gpu.devices import check_device, check_not_forked, driver_for, find_devices
-from tilewright.runtime.gpu.driver import BoundLaunch, Driver, Runner, out_of_memory
+from tilewright.runtime.files import SourceFile
+from tilewright.runtime.gpu.driver import (
+    BoundLaunch,
+    Driver,
+    Runner,
+    check_device,
+    check_not_forked,
+    driver_for,
+    find_devices,
+    out_of_memory,
+)
 from tilewright.runtime.gpu.executable import GpuExecutable, close_driver
 from tilewright.runtime.gpu.profiling import report_launch
 from tilewright.runtime.gpu.program import GpuProgram, Triple
@@ -25,7 +34,6 @@ from tilewright.runtime.gpu.script import Interpreter, exchanged
 from tilewright.runtime.memory import new_array, round_up
 from tilewright.runtime.model import LocalEngine
 from tilewright.runtime.program import ProfileHook
-from tilewright.runtime.sources import SourceFile
 
 T = TypeVar("T")
 _Launch = tuple[int, Triple, tuple[int, ...]]  # the template, the grid and the sizes
