@@ -21,8 +21,9 @@ import torchvision
 from torch.fx.experimental.optimization import fuse
 
 import tilewright as tw
-from tilewright.codegen import GpuCode
-from tilewright.driver import Options, compile_program
+from tilewright.backends import compile_kernel
+from tilewright.compiler import Options
+from tilewright.driver import compile_program
 from tilewright.runtime.gpu import GpuExecutable
 from tilewright.target import parse_target
 
@@ -78,7 +79,7 @@ def race_matmul(size, dtype, seconds, records):
         if tuned:
             tw.tune(tensors, target="cuda", records=records, seconds=seconds, quiet=True)
         plan = tw.build(tensors, target="cuda", records=records if tuned else None).schedule.plan
-        program = GpuCode(plan, parse_target("cuda")).program({})
+        program = compile_kernel(plan, parse_target("cuda")).program({})
         race(
             f"matmul {size} | {dtype} | {'tuned' if tuned else 'untuned'}",
             program,

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import peers
 
-from tilewright.driver import Options, lower_source
-from tilewright.link.op_counts import spec_of, work_of
+from tilewright.compiler import Options
+from tilewright.driver import compilation_of
+from tilewright.link.op_counts import op_counts, spec_of
 from tilewright.target import parse_target
 
 CHIPS = ("haswell", "znver3", "neoverse-n1", "neoverse-v1", "apple-m1")
@@ -51,10 +52,10 @@ def cycles(loop, cpu, mca):
 
 def report(path, chip, args):
     cpu, shapes = parse_target(f"llvm -mcpu={chip}", 2), {k: x.shape for k, x in peers.inputs(path).items()}
-    steps = lower_source(path, cpu, Options(input_shapes=shapes))[1]
+    steps = compilation_of(path, cpu, Options(input_shapes=shapes)).lower()
     work, first = collections.Counter(), {}
     for step in steps:
-        work[first.setdefault(step.kernel, step)] += work_of(step)[0]
+        work[first.setdefault(step.kernel, step)] += op_counts(step)[0]
     for step, operations in work.most_common(args.kernels):
         loops = innermost_loops(step.kernel.code.source("asm"))
         loop = max(loops, key=lambda lines: products(lines) ** 2 / len(lines), default=[""])

@@ -17,7 +17,8 @@ from random import Random
 
 import numpy as np
 
-from tilewright import driver
+from tilewright.compiler import Options
+from tilewright.driver import compilation_of
 from tilewright.ir.choose import key_of
 from tilewright.select.task import Task
 from tilewright.spaces import Candidate
@@ -41,7 +42,7 @@ def build(models):
     random, pools = Random(0), {}
     with closing(CandidateBuilder(DEVICE)) as builder:
         for name, count in MODELS.items():
-            _, tasks = driver._tasks(models / f"{name}.onnx", DEVICE, driver.Options())
+            tasks = compilation_of(models / f"{name}.onnx", DEVICE, Options()).tasks
             tasks = [task for task in tasks if len(considered(task)) > POOL and task.key not in pools]
             for task in random.sample(tasks, min(count, len(tasks))):
                 default, *others = considered(task)

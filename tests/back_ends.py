@@ -9,7 +9,8 @@ from fake_drivers import fake_driver
 from onnx_builder import poisoned
 
 import tilewright as tw
-from tilewright.driver import Options, compile_program
+from tilewright.compiler import Options
+from tilewright.driver import compile_program
 from tilewright.runtime.host import host_features
 from tilewright.target import parse_target
 

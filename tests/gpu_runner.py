@@ -6,7 +6,7 @@ import gpu_shim
 import numpy as np
 from kernel_runner import assert_close, random_inputs
 
-from tilewright.codegen import GpuCode
+from tilewright.backends import compile_kernel
 from tilewright.codegen.gpu.binary import Binary
 from tilewright.ir.evaluate import evaluate
 from tilewright.ir.index import resolve
@@ -25,7 +25,7 @@ class Job:
 
     def __init__(self, plan, gpu, rng, sizes=None):
         self.plan, self.sizes, kernel = plan, sizes or {}, plan.kernel
-        self.code = GpuCode(plan, gpu)
+        self.code = compile_kernel(plan, gpu)
         self.code._binaries = [Binary(text.encode()) for text in self.code.texts]
         self.program = self.code.program(self.sizes)
         self.arrays = random_inputs(kernel, rng, self.sizes)
@@ -36,7 +36,7 @@ class Job:
         return gpu_shim.run(self.program, texts, self.inputs)
 
     def on_device(self):
-        program = GpuCode(self.plan, self.code.gpu).program(self.sizes)
+        program = compile_kernel(self.plan, self.code.gpu).program(self.sizes)
         outputs = [np.empty(spec.shape, spec.dtype) for spec in program.outputs]
         GpuExecutable(program, poison=True).run(self.inputs, outputs)
         return outputs

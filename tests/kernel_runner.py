@@ -5,7 +5,7 @@ import mmap
 
 import numpy as np
 
-from tilewright.codegen import CpuCode
+from tilewright.backends import compile_kernel
 from tilewright.ir.evaluate import evaluate
 from tilewright.ir.index import resolve
 from tilewright.runtime import Executable
@@ -31,7 +31,7 @@ def fenced(count, dtype, at_end):
 def run_plan(plan, arrays, sizes=None, cpu=HOST):
     """The kernel's outputs. It runs twice, with the fence first after each buffer and then before it."""
     kernel, sizes = plan.kernel, sizes or {}
-    program = CpuCode(plan, cpu).program(sizes)
+    program = compile_kernel(plan, cpu).program(sizes)
     executable = Executable(program, cpu.threads, poison=True)
     for at_end in (True, False):
         buffers = [fenced(spec.shape[0], spec.dtype, at_end) for spec in (*program.inputs, *program.outputs)]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from compiling import calls_of
 from fake_drivers import fake_driver
 from onnx_builder import Builder, randn, run_onnxruntime
 from small_models import assert_right, classifier
@@ -12,7 +13,8 @@ from spaces.gpu.gpu_workloads import residual
 import tilewright as tw
 from tilewright import ops, te
 from tilewright.codegen.gpu import toolchain
-from tilewright.driver import Options, compile_program, lower_source
+from tilewright.compiler import Options
+from tilewright.driver import compile_program
 from tilewright.target import parse_target
 
 pytestmark = pytest.mark.slow
@@ -64,7 +66,7 @@ def test_rows_that_fall_as_a_size_grows_still_get_tiles():
 
 
 def test_float16_convolutions_use_tensor_cores_with_no_spills():
-    _, steps = lower_source(residual(64, 28), parse_target("nvidia/nvidia-t4"), Options(precision="float16"))
+    steps = calls_of(residual(64, 28), parse_target("nvidia/nvidia-t4"), Options(precision="float16"))
     wide = [step.kernel.code for step in steps if step.group.anchor][:2]
     assert all("mma.sync" in code.source("ptx") and not code.spilled_bytes for code in wide)
 

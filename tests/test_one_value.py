@@ -6,7 +6,7 @@ from back_ends import BACK_ENDS, run_on
 from onnx_builder import Builder, randn
 
 from tilewright import te
-from tilewright.codegen import CpuCode
+from tilewright.backends import compile_kernel
 from tilewright.schedule import Schedule
 from tilewright.target import parse_target
 
@@ -52,4 +52,4 @@ def test_a_sum_fuses_only_the_products_that_are_its_own_term(own):
     s = Schedule([a, b, te.compute((), lambda: te.sum(a[k] * b[k] if own else products[k], k))])
     if not own:
         s.compute_inline(products)
-    assert ("vfmadd" in CpuCode(s.plan, parse_target("llvm -mcpu=haswell")).source("asm")) == own
+    assert ("vfmadd" in compile_kernel(s.plan, parse_target("llvm -mcpu=haswell")).source("asm")) == own

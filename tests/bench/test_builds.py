@@ -6,11 +6,12 @@ from types import SimpleNamespace
 
 import onnx
 import pytest
+from compiling import tasks_of
 from small_models import convolution
 
 import tilewright as tw
 from tilewright.bench.rounds import is_same_build
-from tilewright.driver import Options, _tasks
+from tilewright.compiler import Options
 from tilewright.select.records import Record, append_records
 from tilewright.target import parse_target
 
@@ -20,7 +21,7 @@ MODEL, FEEDS = convolution(16, 6)
 
 
 def records_of(candidate, path, device):
-    (task,) = _tasks(MODEL, device, Options())[1]
+    (task,) = tasks_of(MODEL, device, Options())
     choices = task.candidates[candidate].choices
     append_records(path, [Record(task.key, device.device, device.threads, choices, 1e-3, checked=True)])
     return path

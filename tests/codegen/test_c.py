@@ -15,7 +15,7 @@ from tilewright.ir.evaluate import evaluate
 from tilewright.ir.expr import DTYPES
 from tilewright.ir.index import resolve
 from tilewright.ir.stage import Kernel
-from tilewright.link.static import link_kernel
+from tilewright.link.c import link_kernel_for_c
 from tilewright.schedule import Schedule
 
 pytestmark = pytest.mark.slow
@@ -32,7 +32,7 @@ def both_ways(tables, build):
         outputs = te.compute_many(
             arrays[0].shape, lambda i, fs=formulas, xs=inputs: [f(*(x[i] for x in xs)) for f in fs], "y"
         )
-        jobs.append((link_kernel(Schedule(Kernel(inputs, outputs)).plan, {}), arrays))
+        jobs.append((link_kernel_for_c(Schedule(Kernel(inputs, outputs)).plan, {}), arrays))
         expected.append(evaluate(outputs, dict(zip(inputs, arrays))))
     return zip(run_static(jobs, *BUILDS[build]), expected)
 
@@ -44,7 +44,7 @@ def test_a_random_schedule_keeps_the_result(first, build):
     inputs = [random_inputs(s.plan.kernel, np.random.default_rng(first), maker.sizes) for maker, s in cases]
     jobs = [
         (
-            link_kernel(s.plan, maker.sizes),
+            link_kernel_for_c(s.plan, maker.sizes),
             [s.plan.layout(t).pack(x) for t, x in zip(s.plan.kernel.inputs, xs)],
         )
         for (maker, s), xs in zip(cases, inputs)
@@ -82,4 +82,4 @@ def test_a_loop_bound_to_a_gpu_is_refused():
     s = Schedule([a, te.compute((8,), lambda i: a[i] + 1.0, "y")])
     s.bind("y", "i", "thread.x")
     with pytest.raises(ScheduleError, match=r"bound to thread\.x, which the target 'c' lacks"):
-        link_kernel(s.plan, {})
+        link_kernel_for_c(s.plan, {})

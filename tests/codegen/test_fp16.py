@@ -7,7 +7,7 @@ from host_targets import FOREIGN, TARGETS
 
 import tilewright as tw
 from tilewright import te
-from tilewright.codegen.code import CpuCode
+from tilewright.backends import compile_kernel
 from tilewright.ir.expr import DTYPES, HALVES, TINY
 from tilewright.ir.stage import Kernel
 from tilewright.target import parse_target
@@ -62,7 +62,7 @@ def test_no_conversion_calls_a_library(target, lanes):
     s = tw.Schedule(Kernel(inputs, outputs))
     if lanes > 1:
         s.vectorize("y", s.split("y", "i", lanes)[1])
-    assembly = CpuCode(s.plan, parse_target(target)).source("asm")
+    assembly = compile_kernel(s.plan, parse_target(target)).source("asm")
     assert not {"call", "callq", "bl"} & {*assembly.split()}
 
 

@@ -7,7 +7,7 @@ import pytest
 from codegen.operations import assert_identical, exact_operations, pairs, with_constants
 
 from tilewright import te
-from tilewright.codegen.gpu.code import GpuCode
+from tilewright.backends import compile_kernel
 from tilewright.errors import UnsupportedError
 from tilewright.ir.evaluate import evaluate
 from tilewright.ir.expr import DTYPES, FLOATS, bitcast
@@ -57,7 +57,7 @@ def both_ways(formulas, arrays, kind):
     s.bind("y", threads, "thread.x")
     s.unroll("y", "row")
     rows, copies = (
-        x.reshape(len(formulas), -1) for x in run(GpuCode(s.plan, parse_target(TARGETS[kind])), arrays)
+        x.reshape(len(formulas), -1) for x in run(compile_kernel(s.plan, parse_target(TARGETS[kind])), arrays)
     )
     assert copies[0].tobytes() == arrays[0].tobytes()
     expected = evaluate(te.compute_many(arrays[0].shape, results), dict(zip(inputs, arrays)))

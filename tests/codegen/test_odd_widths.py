@@ -10,7 +10,7 @@ from codegen.operations import exact_operations
 from onnx_builder import Builder
 
 from tilewright import te
-from tilewright.codegen import CpuCode
+from tilewright.backends import compile_kernel
 from tilewright.ir.expr import DTYPES
 from tilewright.schedule import Schedule
 from tilewright.target import parse_target
@@ -55,7 +55,7 @@ def test_every_cast_compiles_between_a_plain_load_and_a_plain_store(lanes, unit)
         ]
     )
     s.vectorize("y", "i")
-    code = CpuCode(s.plan, parse_target(f"llvm -mcpu={CPUS[unit][0]}"))
+    code = compile_kernel(s.plan, parse_target(f"llvm -mcpu={CPUS[unit][0]}"))
     assert not re.search(rf"(trunc|ext|itofp) <{lanes} x", code.source("llvm"))
     assert code.object[1]
 
@@ -72,7 +72,7 @@ def test_every_operation_and_access_compiles_at_an_odd_width(dtype, unit):
 
     s = Schedule([a, places, *te.compute_many((n,), results, "y")])
     s.vectorize("y", s.split("y", "i", lanes, tail="mask")[1])
-    code = CpuCode(s.plan, parse_target(f"llvm -mcpu={CPUS[unit][0]}"))
+    code = compile_kernel(s.plan, parse_target(f"llvm -mcpu={CPUS[unit][0]}"))
     masked = [line for line in code.source("llvm").splitlines() if "llvm.masked" in line]
     assert masked and not any(f"<{lanes} x" in line for line in masked)
     assert code.object[1]

@@ -5,11 +5,11 @@ import re
 import numpy as np
 import pytest
 from back_ends import run_in_qemu
+from compiling import calls_of
 from onnx_builder import Builder, randn, run_model, run_onnxruntime
 from quantised_models import network
 from small_models import assert_close
 
-from tilewright.driver import lower_source
 from tilewright.target import parse_target
 
 pytestmark = pytest.mark.slow
@@ -54,7 +54,7 @@ def test_the_main_loop_has_no_spill_and_multiplies_by_lanes(integer):
     b, (operator, inputs, weights) = Builder(), ("ConvInteger", "i1", "i1") if integer else ("Conv", "f", "f")
     image, filters = b.input(np.ones((1, 64, 56, 56), inputs)), np.ones((128, 64, 3, 3), weights)
     model = b.model(b.node(operator, image, filters, strides=[2, 2], pads=[1] * 4))
-    steps = lower_source(model, parse_target("llvm -mcpu=neoverse-v1", 2))[1]
+    steps = calls_of(model, parse_target("llvm -mcpu=neoverse-v1", 2))
     (text,) = [step.kernel.code.source("asm") for step in steps if step.group.anchor]
     blocks = re.split(r"\n\.LBB|\n\tb\.\w+\t", text)
     loop = max(blocks, key=lambda block: len(re.findall(r"fmla|sdot", block)))

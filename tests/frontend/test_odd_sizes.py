@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from compiling import calls_of
 from onnx_builder import Builder, one_node, poisoned, randn
 from open_sizes import check_at_sizes, check_open_node
 
 import tilewright as tw
-from tilewright.driver import lower_source
 from tilewright.ir.index import index, resolve, symbols
 from tilewright.target import parse_target
 
@@ -67,7 +67,7 @@ def test_a_sum_over_an_open_axis_and_an_empty_one_is_zero(target):
 def test_a_kernel_of_several_stages_takes_memory_in_proportion_to_its_sizes(shape):
     b = Builder()
     model = b.model(b.node("Softmax", b.input(np.float32(0), dims=["a", "b"]), axis=0))
-    (step,) = lower_source(model, parse_target("cpu", 2))[1]
+    (step,) = calls_of(model, parse_target("cpu", 2))
     nbytes = index(step.kernel.code.code.workspace_bytes)
     sizes = {var: shape["ab".index(var.name)] for var in symbols(nbytes)}
     assert resolve(nbytes, sizes) <= 16 * shape[0] * (shape[1] + 16)

@@ -3,11 +3,11 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from compiling import calls_of
 from onnx import TensorProto
 from onnx_builder import Builder, check_node, one_node, randn, run_model, run_onnxruntime
 
 import tilewright as tw
-from tilewright.driver import lower_source
 from tilewright.errors import UnsupportedError
 from tilewright.ir.expr import HALVES
 from tilewright.target import parse_target
@@ -106,7 +106,7 @@ def two_layers(dtype, widen=False):
 
 
 def anchored_steps(model, target):
-    _, steps = lower_source(model, parse_target(target))
+    steps = calls_of(model, parse_target(target))
     return [step for step in steps if step.group.anchor]
 
 

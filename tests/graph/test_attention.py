@@ -1,10 +1,8 @@
 import numpy as np
 import pytest
+from compiling import partitioned
 from onnx_builder import Builder, check_model, randn, run_model, run_onnxruntime
 from open_sizes import check_at_sizes
-
-from tilewright.frontend.onnx import import_model
-from tilewright.graph.partition import partition
 
 
 def softmax(b, x):
@@ -54,7 +52,7 @@ def attention(b, between, queries=13, keys=21, dims=(None, None)):
 
 
 def kernels(model):
-    return len(partition(import_model(model)).groups)
+    return len(partitioned(model).groups)
 
 
 @pytest.mark.slow
@@ -103,7 +101,7 @@ def test_heads_that_share_keys_and_values_are_fused():
     b = Builder(23)
     q, k, v = (b.input(randn(1, heads, 9, 16)) for heads in (6, 2, 2))
     model = b.model(b.node("Attention", q, k, v, is_causal=1))
-    assert any(group.chained for group in partition(import_model(model)).groups)
+    assert any(group.chained for group in partitioned(model).groups)
     np.testing.assert_allclose(run_model(model, b.feeds)[0], run_onnxruntime(model, b.feeds)[0], atol=1e-5)
 
 

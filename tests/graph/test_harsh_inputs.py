@@ -7,12 +7,12 @@ is exact stays exact.
 import numpy as np
 import pytest
 from back_ends import C_COMPILERS, GPUS, run_on
+from compiling import calls_of
 from numpy.lib.stride_tricks import sliding_window_view
 from onnx_builder import Builder, randn, run_model
 from spaces.workloads import compiled, offered
 
-from tilewright.driver import lower_source
-from tilewright.select.algorithms import algorithms
+from tilewright.select.algorithms import variants
 from tilewright.target import parse_target
 
 pytestmark = pytest.mark.slow
@@ -114,16 +114,16 @@ def test_so_is_one_of_open_sizes(algorithm):
 @pytest.mark.parametrize("back_end", ["sse", "avx2", "neon", C_COMPILERS[0], *GPUS])
 def test_so_is_that_of_each_back_end(back_end, tmp_path, monkeypatch):
     x, weights = harsh_images((8, 9, 10)), randn(8, 8, 3, 3)
-    monkeypatch.setattr("tilewright.select.model_tasks.algorithms", only_winograd)
+    monkeypatch.setattr("tilewright.select.selector.variants", only_winograd)
     model = layer(x, weights, **SAME)
-    steps = lower_source(model, parse_target("cpu"))[1]
+    steps = calls_of(model, parse_target("cpu"))
     assert [step.group.anchor.op.__name__ for step in steps if step.group.anchor] == ["winograd_conv"]
     (got,) = run_on(back_end, model, {"x0": x}, [np.empty_like(x)], tmp_path)
     assert_as_direct(got, x, weights, **SAME)
 
 
 def only_winograd(*arguments):
-    return {"winograd4": algorithms(*arguments)["winograd4"]}
+    return {"winograd4": variants(*arguments)["winograd4"]}
 
 
 @pytest.mark.parametrize("terms", [32, 200, 1100])
@@ -178,7 +178,7 @@ def test_a_product_is_not_paired_if_some_outputs_all_but_ignore_some_terms():
 def test_a_layer_that_stays_direct_does_not_hold_back_its_like():
     b = Builder()
     x = b.node("Conv", b.input(randn(1, 64, 28, 28)), STRUCTURED["one sign"], **SAME)
-    steps = lower_source(b.model(b.node("Conv", x, randn(64, 64, 3, 3), **SAME)), parse_target("cpu"))[1]
+    steps = calls_of(b.model(b.node("Conv", x, randn(64, 64, 3, 3), **SAME)), parse_target("cpu"))
     first, second = (step.group.anchor.op.__name__ for step in steps if step.group.anchor)
     assert first == "conv" and "winograd" in second
 

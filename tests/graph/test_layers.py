@@ -3,20 +3,18 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from compiling import calls_of, partitioned
 from onnx_builder import Builder, check_model, randn
 from open_sizes import check_at_sizes
 
-from tilewright.driver import Options, compile_program, lower_source
-from tilewright.frontend.onnx import import_model
-from tilewright.graph.partition import partition
-from tilewright.select.gemv_variants import find_shortcuts
+from tilewright.driver import compile_program
 from tilewright.target import parse_target
 
 CPU = parse_target("cpu", 2)
 
 
 def anchors(model):
-    return [group.anchor for group in partition(import_model(model)).groups if group.anchor]
+    return [group.anchor for group in partitioned(model).groups if group.anchor]
 
 
 def weight_bytes(model):
@@ -39,7 +37,7 @@ def test_a_gemm_between_reshapes_keeps_its_epilogue():
     x = b.input(randn(2, 5, 24))
     flat = b.node("Gemm", b.node("Reshape", x, [10, 24]), randn(24, 24), randn(24))
     model = b.model(b.node("Add", b.node("Relu", b.node("Reshape", flat, [2, 5, 24])), x))
-    assert len(partition(import_model(model)).groups) == 1
+    assert len(partitioned(model).groups) == 1
     check_model(model, b.feeds)
 
 
@@ -79,7 +77,7 @@ def test_open_rows_get_a_kernel_for_one_row_that_shares_the_weights():
     past = b.input(randn(1, 4, 130), "past", ["batch", "past", 130])
     weights = randn(160, 130).astype(ml_dtypes.bfloat16).astype("float32")
     model = b.model(b.node("Concat", past, b.node("Tanh", b.node("MatMul", x, weights / 16)), axis=1))
-    assert len(find_shortcuts(lower_source(model, CPU, Options())[1], CPU)) == 1
+    assert len([call for call in calls_of(model, CPU) if call.gemv]) == 1
     assert weight_bytes(model) < 4 * weights.size
     sizes = (1, 1), (1, 2), (3, 1), (2, 17)
     check_at_sizes(model, [{"x": randn(n, m, 160), "past": randn(n, 4, 130)} for n, m in sizes])

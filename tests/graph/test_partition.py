@@ -2,13 +2,12 @@
 
 import numpy as np
 import pytest
+from compiling import partitioned
 from onnx_builder import Builder, randn, run_model, run_onnxruntime
 from small_models import assert_close
 
 import tilewright as tw
-from tilewright.frontend.onnx import import_model
 from tilewright.graph.layouts import BLOCK, add_borders
-from tilewright.graph.partition import partition
 
 
 @pytest.fixture
@@ -19,7 +18,7 @@ def b():
 def checked(b, *outputs):
     model = b.model(*outputs)
     assert_close(run_model(model, b.feeds), run_onnxruntime(model, b.feeds))
-    return partition(import_model(model))
+    return partitioned(model)
 
 
 def kernels(b, *outputs):

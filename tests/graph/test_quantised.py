@@ -4,13 +4,13 @@ import re
 
 import numpy as np
 import pytest
+from compiling import calls_of
 from host_targets import TARGETS
 from onnx_builder import Builder, check_model, randn, run_model
 from quantised_models import Network, convolved, integers, network, saturated
 
 import tilewright as tw
 from tilewright import te
-from tilewright.driver import lower_source
 from tilewright.select.records import read_records
 from tilewright.target import parse_target
 
@@ -30,7 +30,7 @@ def assert_layers_are_right(n, found):
 
 
 def steps_of(model, chip):
-    return lower_source(model, parse_target(f"llvm -mcpu={chip}", threads=2))[1]
+    return calls_of(model, parse_target(f"llvm -mcpu={chip}", threads=2))
 
 
 @pytest.mark.slow

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from compiling import partitioned
 from onnx_builder import Builder, randn
 
 from tilewright.frontend.onnx import import_model
 from tilewright.graph.fusion import FusionRefusal, fuse
-from tilewright.graph.partition import partition
 
 
 def product(b, x):
@@ -44,7 +44,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_the_first_kernel_ends_for_the_right_reason(case):
     b, (refusal, build) = Builder(), CASES[case]
-    parts = partition(import_model(b.model(*build(b, b.input(randn(8, 8))))))
+    parts = partitioned(b.model(*build(b, b.input(randn(8, 8)))))
     assert (parts.refusals[0], parts.refusals[-1]) == (refusal, FusionRefusal.RESULT)
     assert len(parts.refusals) == len(parts.groups)
 

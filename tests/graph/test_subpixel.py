@@ -4,10 +4,8 @@ from random import Random
 
 import numpy as np
 import pytest
+from compiling import partitioned
 from onnx_builder import Builder, check_model, randn, run_model, run_onnxruntime
-
-from tilewright.frontend.onnx import import_model
-from tilewright.graph.partition import partition
 
 
 def upsampler(x, weights, **attrs):
@@ -28,7 +26,7 @@ def test_any_strides_pads_and_windows_match_onnx_runtime(seed):
         pads=[random.randint(0, 1) for _ in range(2 * rank)],
         output_padding=[random.randrange(stride) for stride in strides],
     )
-    assert "conv_transpose" not in str(partition(import_model(model, None)).graph)
+    assert "conv_transpose" not in str(partitioned(model).graph)
     check_model(model, feeds)
 
 

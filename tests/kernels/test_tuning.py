@@ -10,9 +10,9 @@ from lower.random_kernels import KernelMaker
 
 import tilewright as tw
 from tilewright import te
+from tilewright.backends import automatic
 from tilewright.ir.choose import Chooser
 from tilewright.kernels import kernel_task
-from tilewright.spaces import automatic
 
 pytestmark = pytest.mark.slow
 

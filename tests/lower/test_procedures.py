@@ -6,7 +6,7 @@ from gpu_runner import M1, T4, VEGA, Job
 from kernel_runner import HOST, assert_matches_interpreter, run_plan
 
 from tilewright import ops, te
-from tilewright.codegen import CpuCode
+from tilewright.backends import automatic, compile_kernel
 from tilewright.errors import ScheduleError
 from tilewright.ir.choose import Chooser
 from tilewright.ir.evaluate import evaluate
@@ -15,7 +15,6 @@ from tilewright.ir.stage import Kernel
 from tilewright.ops import indexing, scans, sorting
 from tilewright.ops.procedures import updated
 from tilewright.schedule import Schedule
-from tilewright.spaces import automatic
 from tilewright.target import parse_target
 
 
@@ -103,8 +102,8 @@ def test_a_store_outside_the_result_does_nothing():
 
 
 def test_only_long_tasks_are_shared_among_cores():
-    assert "parallel for task" in CpuCode(planned(top(8, 4096)), HOST).source()
-    assert "parallel for task" not in CpuCode(planned(top(2, 16)), HOST).source()
+    assert "parallel for task" in compile_kernel(planned(top(8, 4096)), HOST).source()
+    assert "parallel for task" not in compile_kernel(planned(top(2, 16)), HOST).source()
 
 
 @pytest.mark.parametrize(

@@ -2,18 +2,17 @@
 
 import numpy as np
 import pytest
+from compiling import partitioned
 from graph.test_attention import attention, gated, softmax, written_out
 from onnx_builder import Builder, randn
 from spaces.workloads import bottleneck
 
-from tilewright.driver import Options, _partition
 from tilewright.report.findings import kind_of, shapes_of
 from tilewright.report.plots import operation_unit
-from tilewright.target import parse_target
 
 
 def labels(model):
-    parts = _partition(model, parse_target("llvm -mcpu=haswell", 1), Options())
+    parts = partitioned(model, "llvm -mcpu=haswell -num-cores=1")
     checks = {check.failed for check in parts.graph.checks}
     return {kind_of(group, checks): shapes_of(group, {}) for group in parts.groups}
 

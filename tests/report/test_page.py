@@ -14,7 +14,7 @@ from onnx_builder import Builder, randn
 from small_models import classifier, decoder, embedding, running_sums
 
 from tilewright.cli import main
-from tilewright.driver import Options
+from tilewright.compiler import Options
 from tilewright.report import page
 from tilewright.report.charts import Costs, curves_of, memory_of, overall
 from tilewright.report.findings import examine

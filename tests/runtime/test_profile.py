@@ -5,6 +5,7 @@ import re
 import numpy as np
 import onnx
 import pytest
+from compiling import calls_of
 from fake_drivers import fake_driver
 from fake_drivers.machine import LAUNCH_SECONDS
 from onnx_builder import Builder, randn
@@ -12,8 +13,7 @@ from small_models import classifier, convolution, embedding, running_sums
 
 import tilewright as tw
 from tilewright.cli import main
-from tilewright.driver import lower_source
-from tilewright.link.op_counts import spec_of, work_of
+from tilewright.link.op_counts import op_counts, spec_of
 from tilewright.runtime.model import profile
 from tilewright.target import parse_target
 
@@ -82,6 +82,6 @@ def test_the_command_prints_shares_that_add_up(tmp_path, capsys, name):
 
 def test_paired_products_count_the_multiplications_that_are_made():
     b, cpu = Builder(), parse_target("llvm -mcpu=znver4", 1)
-    (step,) = lower_source(b.model(b.node("MatMul", b.input(randn(128, 512)), randn(512, 512))), cpu)[1]
+    (step,) = calls_of(b.model(b.node("MatMul", b.input(randn(128, 512)), randn(512, 512))), cpu)
     assert (spec_of(step).operators, spec_of(step).arithmetic) == (("paired_matmul",), "float32")
-    assert work_of(step)[0] == pytest.approx(2 * 128 * 512 * 512 * 11 / 16, rel=0.01)
+    assert op_counts(step)[0] == pytest.approx(2 * 128 * 512 * 512 * 11 / 16, rel=0.01)

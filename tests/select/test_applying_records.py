@@ -3,11 +3,12 @@
 import json
 
 import pytest
+from compiling import calls_of
 from onnx_builder import run_model, run_onnxruntime
 from small_models import assert_close, convolution
 
 import tilewright as tw
-from tilewright.driver import Options, lower_source
+from tilewright.compiler import Options
 from tilewright.select.records import VERSION
 from tilewright.target import parse_target
 
@@ -40,7 +41,7 @@ def algorithm(path, winograd=True):
     """The convolution's, once the model has been found right."""
     ours = run_model(MODEL, FEEDS, records=path, winograd=winograd)
     assert_close(ours, run_onnxruntime(MODEL, FEEDS))
-    _, steps = lower_source(MODEL, CPU, Options(records=path, winograd=winograd))
+    steps = calls_of(MODEL, CPU, Options(records=path, winograd=winograd))
     (anchor,) = (s.group.anchor for s in steps if s.group.anchor)
     return f"winograd{anchor.attrs['tile']}" if "tile" in anchor.attrs else "direct"
 

@@ -6,10 +6,7 @@ from host_targets import TARGETS
 from onnx_builder import Builder, run_model
 from quantised_models import convolved, integers
 
-from tilewright.frontend.onnx import import_model
-from tilewright.graph.partition import partition
-from tilewright.graph.quantised import on_integer_kernels
-from tilewright.link import Decision, link, lower_model
+from tilewright.driver import compilation_of
 from tilewright.ops.winograd import exact_tiles
 from tilewright.runtime import Model
 from tilewright.target import parse_target
@@ -18,12 +15,9 @@ from tilewright.target import parse_target
 def assert_exact(x, weights, zero, pad, tile, target, dims=None):
     b, device = Builder(), parse_target(target)
     model = b.model(b.node("ConvInteger", b.input(x, dims=dims), weights, x.dtype.type(zero), pads=[pad] * 4))
-    parts = partition(
-        on_integer_kernels(import_model(model), device), gpu=device if target == "opencl" else None
-    )
-    decision = Decision({"algorithm": f"winograd{tile}"})
-    steps = lower_model(parts, {group: decision for group in parts.groups if group.anchor}, device)
-    (got,) = Model(link(parts.graph, steps, device).engine()).run(b.feeds).values()
+    compilation = compilation_of(model, device)
+    calls = compilation.lower({task: {"algorithm": f"winograd{tile}"} for task in compilation.tasks})
+    (got,) = Model(compilation.link(calls).engine()).run(b.feeds).values()
     np.testing.assert_array_equal(got, convolved(x.astype(int) - zero, weights.astype(int), pad=pad))
 
 

@@ -8,8 +8,8 @@ from kernel_runner import assert_matches_interpreter
 from onnx_builder import randn, run_onnxruntime
 from spaces.workloads import compiled, conv, kernel_of, offered, scheduled
 
+from tilewright.backends import candidates
 from tilewright.ops.winograd_matrices import filtering
-from tilewright.spaces import candidates
 from tilewright.target import parse_target
 
 HOST = parse_target("cpu", threads=2)

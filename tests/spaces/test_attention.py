@@ -3,10 +3,10 @@ import pytest
 from kernel_runner import assert_matches_interpreter
 
 from tilewright import ops, te
+from tilewright.backends import automatic, candidates
 from tilewright.ir.choose import Chooser
 from tilewright.ir.stage import Kernel
 from tilewright.schedule import Schedule
-from tilewright.spaces import automatic, candidates
 from tilewright.target import parse_target
 
 

@@ -4,14 +4,13 @@ from random import Random
 
 import numpy as np
 import pytest
+from compiling import partitioned
 from kernel_runner import assert_matches_interpreter
 from onnx_builder import Builder, randn, run_model, run_onnxruntime
 from spaces.workloads import bottleneck, kernel_of, scheduled
 
-from tilewright.frontend.onnx import import_model
+from tilewright.backends import candidates
 from tilewright.graph import depthwise_fusion
-from tilewright.graph.partition import partition
-from tilewright.spaces import candidates
 from tilewright.target import parse_target
 
 HOST = parse_target("cpu", threads=2)
@@ -26,7 +25,7 @@ MODELS = {
 
 
 def chained(model, **options):
-    return [len(group.chained) for group in partition(import_model(model), **options).groups if group.anchor]
+    return [len(group.chained) for group in partitioned(model, **options).groups if group.anchor]
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -44,7 +43,7 @@ def test_a_large_image_is_not_stored_between_them():
     assert chained(model) == [1]
     feeds = {model.graph.input[0].name: x}
     np.testing.assert_allclose(run_model(model, feeds)[0], run_onnxruntime(model, feeds)[0], atol=1e-4)
-    assert chained(model, gpu=parse_target("cuda -arch=sm_80")) == chained(MODELS["prime sizes"]) == [0, 0]
+    assert chained(model, target="cuda -arch=sm_80") == chained(MODELS["prime sizes"]) == [0, 0]
 
 
 def test_an_image_that_something_else_reads_is_stored():

@@ -10,7 +10,7 @@ from kernel_runner import assert_matches_interpreter
 from onnx_builder import randn
 from spaces.workloads import blocked, conv, kernel_of, matmul, plain, scheduled
 
-from tilewright.spaces import candidates
+from tilewright.backends import candidates
 from tilewright.target import parse_target
 
 SAMPLES = int(os.environ.get("TILEWRIGHT_TEST_CANDIDATES", "1"))  # for each target, beside the default

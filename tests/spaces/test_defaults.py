@@ -7,12 +7,12 @@ import pytest
 from onnx_builder import Builder, randn, run_model
 from spaces.workloads import conv, kernel_of, matmul, scheduled
 
-from tilewright.codegen import CpuCode
+from tilewright.backends import candidates, compile_kernel
 from tilewright.ir.choose import Chooser
 from tilewright.ir.layout import Layout
 from tilewright.lower import lower
 from tilewright.schedule import Schedule
-from tilewright.spaces import Candidate, candidates, pick
+from tilewright.spaces import Candidate, pick
 from tilewright.target import parse_target
 
 CONV = conv((1, 64, 28, 28), (64, 64, 3, 3), pads=[1] * 4)
@@ -50,7 +50,7 @@ def innermost_loops(text):
 @pytest.mark.parametrize("name", KERNELS)
 def test_the_inner_loop_is_mostly_whole_vector_multiply_adds(name, chip):
     cpu = parse_target(f"llvm -mcpu={chip}", threads=2)
-    text = CpuCode(scheduled(kernel_of(*KERNELS[name]), cpu, {}).plan, cpu).source("asm")
+    text = compile_kernel(scheduled(kernel_of(*KERNELS[name]), cpu, {}).plan, cpu).source("asm")
     shares = [len(re.findall(MULTIPLY_ADDS[chip], loop)) / loop.count("\n") for loop in innermost_loops(text)]
     assert max(shares) > 0.4
 

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 import pytest
+from compiling import calls_of
 from onnx_builder import Builder, randn
 from spaces.workloads import conv, matmul
 
-from tilewright.driver import lower_source
 from tilewright.ir.index import known
 from tilewright.ir.loops import For, statements
 from tilewright.target import parse_target
@@ -41,7 +41,7 @@ LAYERS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("layer", LAYERS)
 def test_whole_items_leave_few_threads_idle(layer):
-    steps = lower_source(LAYERS[layer](), parse_target("llvm -mcpu=znver4", THREADS))[1]
+    steps = calls_of(LAYERS[layer](), parse_target("llvm -mcpu=znver4", THREADS))
     (function,) = [step.kernel.code.function for step in steps if step.group.anchor or step.group.chained]
     items = [
         known(x.var.size) for x in statements(function.body) if isinstance(x, For) and x.kind == "parallel"

@@ -8,7 +8,7 @@ from kernel_runner import assert_matches_interpreter
 from onnx_builder import Builder, randn, run_model, run_onnxruntime
 from spaces.workloads import compiled, conv, kernel_of, matmul, offered, scheduled
 
-from tilewright.spaces import candidates
+from tilewright.backends import candidates
 from tilewright.target import parse_target
 
 HOST = parse_target("cpu", threads=2)

@@ -9,14 +9,13 @@ from spaces.test_candidates import SAMPLES
 from spaces.workloads import scheduled
 
 from tilewright import ops, te
-from tilewright.codegen import CpuCode
+from tilewright.backends import candidates, compile_kernel
 from tilewright.ir.evaluate import evaluate
 from tilewright.ir.index import resolve
 from tilewright.ir.layout import Layout
 from tilewright.ir.stage import Kernel
 from tilewright.ops.winograd import winograd_conv
 from tilewright.runtime import Executable
-from tilewright.spaces import candidates
 
 N, M, K = te.symbol("n"), te.symbol("m"), te.symbol("k")
 BLOCKS = Layout(((0, 1), (1, 16), (2, 1), (3, 1), (1, 1)))
@@ -61,7 +60,7 @@ def test_one_schedule_is_right_at_small_large_and_empty_sizes(name):
     assert ("vectors" in best.choices) == (name in CONTRACTIONS)
     for candidate in [best, *Random(name).sample(others, min(len(others), SAMPLES - 1))]:
         plan = scheduled(found, HOST, candidate.choices).plan
-        code = CpuCode(plan, HOST)
+        code = compile_kernel(plan, HOST)
         for numbers in ((1, 1, 1), (2, 7, 1), (1, 2, 18), (3, 29, 71)):
             sizes = dict(zip((N, M, K), numbers))
             arrays, (result,) = random_inputs(found, rng, sizes), found.outputs

@@ -3,18 +3,16 @@
 from dataclasses import replace
 
 import numpy as np
+from compiling import partitioned, tasks_of, variants_of
 from onnx_builder import Builder, randn
 
-from tilewright.frontend.onnx import import_model
+from tilewright.backends import automatic
+from tilewright.compiler import Compilation, Options
 from tilewright.graph.layouts import add_borders
-from tilewright.graph.partition import partition
 from tilewright.ir.choose import Chooser
-from tilewright.link import link, lower_model
 from tilewright.runtime import Model, engine_of
 from tilewright.runtime.cpu import Executable
 from tilewright.schedule import Schedule
-from tilewright.select.algorithms import algorithms
-from tilewright.spaces import automatic
 from tilewright.target import parse_target
 
 ZEN = parse_target("llvm -mcpu=znver4", threads=2)  # which is offered every algorithm
@@ -53,9 +51,9 @@ def blocked(op_type, shape, *constants, **attrs):
 
 def kernel_of(model, algorithm="direct", anchor=0):
     """The kernel of one of the model's main computations, or else its last, laid out as in the model."""
-    parts = partition(import_model(model))
+    parts = partitioned(model)
     group = ([group for group in parts.groups if group.anchor] or parts.groups[-1:])[anchor]
-    group = algorithms(group, True, ZEN)[algorithm]
+    group = variants_of(group, ZEN)[algorithm]
     return group.kernel(
         add_borders(parts.layouts, [group, *(g for g in parts.groups if g.output is not group.output)])
     )
@@ -70,16 +68,17 @@ def scheduled(kernel, cpu, choices):
 
 def offered(model, device=ZEN, winograd=True):
     """The algorithms of a model's one main computation."""
-    (group,) = (group for group in partition(import_model(model)).groups if group.anchor)
-    return set(algorithms(group, winograd, device))
+    (task,) = tasks_of(model, device, Options(winograd=winograd))
+    return set(task.variants)
 
 
 def compiled(model, algorithm):
     """A function from the model's one input to its output, by that algorithm, with poisoned memory."""
-    parts, host = partition(import_model(model)), parse_target("cpu", threads=2)
-    groups = [algorithms(group, True, ZEN).get(algorithm, group) for group in parts.groups]
+    parts, host = partitioned(model), parse_target("cpu", threads=2)
+    groups = [variants_of(group, ZEN).get(algorithm, group) for group in parts.groups]
     assert groups != parts.groups
-    program = link(parts.graph, lower_model(replace(parts, groups=groups), {}, host), host)
+    compilation = Compilation(replace(parts, groups=groups), host, Options(winograd=False))
+    program = compilation.link(compilation.lower())
     result = Model(program.engine())
     engine_of(result).executable = Executable(program, host.threads, poison=True)
     return lambda x: next(iter(result.run({result.inputs[0].name: x}).values()))

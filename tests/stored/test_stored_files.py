@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from compiling import calls_of
 from small_models import assert_close, classifier
 
 import tilewright as tw
-from tilewright.driver import Options, lower_source
+from tilewright.compiler import Options
 from tilewright.runtime import TensorSpec, read_program
 from tilewright.runtime.host import host_triple, platform
 from tilewright.runtime.model import profile
@@ -74,8 +75,8 @@ def test_each_version_1_record_still_applies(tmp_path, line):
     """A key that is spelt differently now, or a choice that is no longer offered, is a warning."""
     record, path = json.loads(line), tmp_path / "one.jsonl"
     path.write_text(line)
-    lower_source(classifier()[0], TARGET, Options(records=path))
+    calls_of(classifier()[0], TARGET, Options(records=path))
     record["choices"]["marker"] = 1  # shows that the record is the one followed
     path.write_text(json.dumps(record))
     with pytest.warns(UserWarning, match="the recorded marker is not on offer"):
-        lower_source(classifier()[0], TARGET, Options(records=path))
+        calls_of(classifier()[0], TARGET, Options(records=path))

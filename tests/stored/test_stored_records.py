@@ -9,10 +9,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+from compiling import tasks_of
 from small_models import classifier
 from stored.tuned_kernels import TASKS
 
-from tilewright.driver import Options, _tasks, compile_program
+from tilewright.compiler import Options
+from tilewright.driver import compile_program
 from tilewright.ir.choose import Chooser
 from tilewright.select.records import read_records
 from tilewright.select.task import by_task, read_by_task
@@ -46,7 +48,7 @@ def test_a_verdict_applies_and_has_no_time_whole_or_pruned(tmp_path, name, count
     whole = STORED.with_name(name)
     written = map(json.loads, whole.read_text().splitlines())
     verdicts = {line["task"]: line["choices"] for line in written if line["kind"] != "trial"}
-    _, tasks = _tasks(classifier()[0], parse_target("llvm -mcpu=haswell", threads=2), Options())
+    tasks = tasks_of(classifier()[0], parse_target("llvm -mcpu=haswell", threads=2), Options())
     prune_file(pruned := shutil.copy(whole, tmp_path))
     for path in (whole, pruned):
         bests = [task.best(read_by_task(path)) for task in tasks]

@@ -4,13 +4,14 @@ Each is tuned for a device that is offered all its algorithms.
 """
 
 import numpy as np
+from compiling import tasks_of
 from graph.test_attention import attention, softmax
 from onnx_builder import Builder, randn
 from quantised_models import integers
 from spaces.workloads import ZEN, bottleneck, conv, matmul
 
 from tilewright import te
-from tilewright.driver import Options, _tasks
+from tilewright.compiler import Options
 from tilewright.kernels import kernel_task
 from tilewright.target import parse_target
 
@@ -43,7 +44,7 @@ def in_strips(s, target, choose):
 
 
 def _of_model(model, device=ZEN, precision="float32"):
-    (task,) = _tasks(model, device, Options(precision=precision))[1]
+    (task,) = tasks_of(model, device, Options(precision=precision))
     return task
 
 

@@ -12,12 +12,13 @@ from contextlib import closing
 from functools import partial
 
 import pytest
+from compiling import calls_of
 from probe_jobs import Mistake
 from small_models import assert_right, classifier, convolution
 
 import tilewright as tw
 from tilewright.codegen import CpuCode, compile_object
-from tilewright.driver import Options, lower_source
+from tilewright.compiler import Options
 from tilewright.runtime import ENTRY
 from tilewright.select.records import append_records, read_records
 from tilewright.target import parse_target
@@ -130,7 +131,7 @@ def test_a_task_with_no_good_trial_keeps_its_default_and_the_others_go_on(path, 
     ):
         trials = tune(path, 7, model)
     assert [record.checked for record in trials] == [False] * 5 + [True] * 2
-    lower_source(model, parse_target("cpu", 1), Options(records=path), said.append)
+    calls_of(model, parse_target("cpu", 1), Options(records=path), said.append)
     assert "1 with no good trial (wrong answer)" in said[0]
     assert_right(tw.compile(model, records=path, threads=1), model, feeds)
 

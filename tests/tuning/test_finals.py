@@ -5,10 +5,12 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+from compiling import tasks_of
 from small_models import assert_right, convolution
 
 import tilewright as tw
-from tilewright import driver
+from tilewright.compiler import Options
+from tilewright.driver import compilation_of
 from tilewright.kernels import kernel_task
 from tilewright.select.records import append_records, read_records
 from tilewright.select.task import read_by_task
@@ -59,9 +61,10 @@ class Scripted:
 
 def tuned(path, rig):
     """The choices of the three trials, and those that compiling takes."""
-    options = driver.Options(winograd=False)
-    parts, (task,) = driver._tasks(MODEL, CPU, options)
-    finals = replace(model_race(parts, [task], CPU), lineups=3)
+    options = Options(winograd=False)
+    compilation = compilation_of(MODEL, CPU, options)
+    (task,) = compilation.tasks
+    finals = replace(model_race(compilation), lineups=3)
     run_tuning([task], path, Budget(trials=3), rig=rig, finals=finals)
     return [r.choices for r in read_records(path) if r.kind == "trial"], task.recorded(read_by_task(path))
 
@@ -91,7 +94,7 @@ def test_a_verdict_has_no_time_and_the_table_shows_no_gain_for_it(tmp_path, real
 
 
 def test_tuning_carries_on_from_a_verdict_whose_trials_are_gone(tmp_path, real, capsys):
-    _, (task,) = driver._tasks(MODEL, CPU, driver.Options(winograd=False))
+    (task,) = tasks_of(MODEL, CPU, Options(winograd=False))
     choices = task.candidates[-1].choices
     append_records(tmp_path / "r", [replace(task.record(choices), seconds=1e-4, checked=True, kind="model")])
     run_tuning([task], tmp_path / "r", Budget(trials=1), rig=Scripted(real, []))
@@ -100,7 +103,7 @@ def test_tuning_carries_on_from_a_verdict_whose_trials_are_gone(tmp_path, real, 
 
 
 def test_an_algorithm_that_is_no_longer_on_offer_takes_no_part_in_further_tuning(tmp_path, real):
-    _, (task,) = driver._tasks(MODEL, CPU, driver.Options(winograd=False))
+    (task,) = tasks_of(MODEL, CPU, Options(winograd=False))
     gone = replace(task.record({"algorithm": "fourier"}), seconds=1e-9, checked=True)
     append_records(tmp_path / "r", [gone, gone.overruled_by(task.record({"algorithm": "fourier", "n": 2}))])
     trials, compiled = tuned(tmp_path / "r", Scripted(real, [(0.9, 0.99), (0.9,)], (0.95, 0.9), 0.9))

@@ -5,12 +5,14 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from compiling import calls_of, tasks_of
 from host_targets import FOREIGN
 from onnx_builder import Builder, one_node, randn
 from small_models import assert_right, bfloat16_weights, classifier, convolution, embedding, stored_in
 
 import tilewright as tw
-from tilewright.driver import Options, _tasks, list_tasks, lower_source
+from tilewright.compiler import Options
+from tilewright.driver import list_tasks
 from tilewright.ir.expr import HALVES, TINY
 from tilewright.target import parse_target
 from tilewright.tuning.builder import CandidateBuilder
@@ -81,7 +83,7 @@ def test_only_the_tasks_that_are_named_are_tuned_and_compiling_says_so(path):
     pools = [n for n, line in enumerate(listed) if "pool" in line]
     records = tune(path, 2, model, tasks=pools)
     assert {record["task"].partition("(")[0] for record in records} == {"max_pool", "global_average_pool"}
-    lower_source(model, device, Options(records=path), said.append)
+    calls_of(model, device, Options(records=path), said.append)
     assert said[0].startswith("2 of ") and "never tuned at these shapes: tasks 0 (conv" in said[0]
 
 
@@ -111,7 +113,7 @@ def test_every_stored_type_is_timed_and_checked():
     cpu, failures = parse_target("cpu", 1), {}
     with closing(LocalRig(cpu)) as rig, closing(CandidateBuilder(cpu)) as builder:
         for dtype in (*TINY, *HALVES):
-            (task,) = _tasks(stored_in(dtype), cpu, Options())[1]
+            (task,) = tasks_of(stored_in(dtype), cpu, Options())
             (built,) = builder.build(task, [task.candidates[0].choices])
             assert built.program.outputs[0].dtype == dtype
             failures[dtype] = Referee(rig).heat(task, None, [built])[0].failure
@@ -161,5 +163,5 @@ def test_a_record_whose_algorithm_needs_fixed_sizes_is_not_called_missing(path):
     path.write_text(json.dumps(record | {"choices": {"algorithm": "paired"}}) + "\n")
     said = []
     with pytest.warns(UserWarning, match="untuned"):
-        lower_source(model, parse_target("cpu", 1), Options(records=path), said.append)
+        calls_of(model, parse_target("cpu", 1), Options(records=path), said.append)
     assert "1 tuned only with algorithms that need fixed sizes" in said[0]

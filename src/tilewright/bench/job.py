@@ -13,6 +13,7 @@ from tilewright import driver
 from tilewright.bench.agreement import Judgement, Outputs, Standard, decoded, error, judge, standard_for
 from tilewright.bench.peers import PEERS, TITLES, Feeds, Path, Run, installed
 from tilewright.bench.rounds import Times, paired, race
+from tilewright.compiler import Options
 from tilewright.errors import InputError, UnsupportedError, install_command
 from tilewright.frontend.onnx import describe_model, open_onnx, read_model
 from tilewright.frontend.onnx.reading import SCHEME, HubFile
@@ -44,7 +45,7 @@ class Outcome:
 def bench(
     path: str,
     device: Device,
-    options: driver.Options,
+    options: Options,
     given: Mapping[str, NDArray[Any]],
     *,
     threads: int | None,

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from tilewright.cli.files import is_compiled
 from tilewright.cli.options import options_of
 from tilewright.cli.printing import print_json, tensors_json
-from tilewright.driver import lower_source
+from tilewright.driver import compilation_of
 from tilewright.errors import InputError, OpenInputsError, UnsupportedError, printable
 from tilewright.frontend.onnx import ModelDescription, describe_model, import_model, read_model
 from tilewright.ir.expr import DTYPES, TINY
@@ -134,12 +134,12 @@ def _compiled(program: Program | GpuProgram) -> Iterator[str]:
 
 def _form(args: argparse.Namespace) -> Iterator[str]:
     device = parse_target(args.target, args.threads)
-    parts, steps = lower_source(args.model, device, options_of(args))
+    compilation = compilation_of(args.model, device, options_of(args))
     if args.show == "graph":
-        yield str(parts.graph)
+        yield str(compilation.graph)
         return
     first: dict[CompiledKernel, int] = {}
-    for number, step in enumerate(steps):
+    for number, step in enumerate(compilation.lower()):
         names = " + ".join(node.op.__name__ for node in step.group.nodes)
         yield f"# kernel {number}: {step.group.output.name!r} = {names}"
         if first.setdefault(step.kernel, number) == number:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from tilewright.driver import Options
+from tilewright.compiler import Options
 
 
 def options_of(args: argparse.Namespace) -> Options:

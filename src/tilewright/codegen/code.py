@@ -1,7 +1,8 @@
-"""A kernel for a CPU in each of its forms, and alone as a program on its buffers as they lie in memory."""
+"""What a kernel's code offers on any back end, and that code for a CPU."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
+from typing import Protocol
 
 from tilewright.codegen.entry import emit_entry
 from tilewright.codegen.function import SYMBOL, emit_kernel
@@ -9,23 +10,45 @@ from tilewright.codegen.objects import assembly, cached_object, compile_object
 from tilewright.errors import TargetError
 from tilewright.ir.index import Var, index, resolve
 from tilewright.ir.loops import Call, LoopFunction, access, byte_buffer
-from tilewright.lower import lower
 from tilewright.runtime import Program, TensorSpec, allocate
-from tilewright.schedule import Plan
+from tilewright.runtime.gpu import GpuProgram
 from tilewright.target import Cpu
 from tilewright.target.instructions import INSTRUCTIONS
+
+
+class KernelCode(Protocol):
+    """What any back end makes of a kernel's loops."""
+
+    @property
+    def forms(self) -> tuple[str, ...]:
+        """The texts that `source` can give."""
+
+    @property
+    def instructions(self) -> Collection[str]:
+        """The dot-product instructions that it uses."""
+
+    def source(self, form: str) -> str: ...
+
+    def build(self) -> object:
+        """Run the native compiler, unless it has run."""
+
+
+class RunnableCode(KernelCode, Protocol):
+    def program(self, sizes: Mapping[Var, int]) -> Program | GpuProgram:
+        """The kernel alone, with its buffers as they lie in memory for inputs and outputs."""
 
 
 class CpuCode:
     """The kernel is compiled once, when first needed. Only the call of it depends on symbolic sizes."""
 
     forms = ("loops", "llvm", "asm")
-    spilled_bytes = 0
 
-    def __init__(self, plan: Plan, cpu: Cpu, cache: bool = False) -> None:
-        self.function = lower(plan)
+    def __init__(self, function: LoopFunction, inputs: int, cpu: Cpu, cache: bool = False) -> None:
+        """The function's first buffers are its `inputs`."""
+        self.function = function
         self.code = emit_kernel(self.function, cpu.converts_halves)
-        self._inputs, self._cpu, self._cache = len(plan.kernel.inputs), cpu, cache
+        self._inputs, self._cpu, self._cache = inputs, cpu, cache
+        self.instructions = self.code.instructions
         usable = [name for name, found in INSTRUCTIONS.items() if found.feature in cpu.required_features]
         for name in self.code.instructions.difference(usable):  # LLVM would end the process
             raise TargetError(
@@ -38,6 +61,9 @@ class CpuCode:
         """The kernel's symbol and its object file."""
         text, cpu = self.code.text, self._cpu
         return cached_object(text, cpu) if self._cache else (SYMBOL, compile_object(text, cpu))
+
+    def build(self) -> tuple[str, bytes]:
+        return self.object
 
     def source(self, form: str = "loops") -> str:
         if form == "loops":

@@ -13,8 +13,9 @@ from tilewright.codegen import GpuCode
 from tilewright.codegen.gpu import toolchain
 from tilewright.codegen.gpu.dialects import DIALECTS, is_reserved
 from tilewright.codegen.gpu.printer import kernel_name, print_launch
+from tilewright.compiler import Options
 from tilewright.deploy.kernel import fixed_sizes, program_at
-from tilewright.driver import Options, lower_source
+from tilewright.driver import compilation_of
 from tilewright.errors import InputError, TargetError, UnsupportedError
 from tilewright.frontend import Source
 from tilewright.graph.origins import refusal
@@ -22,7 +23,7 @@ from tilewright.ir.expr import itemsize
 from tilewright.ir.index import symbols
 from tilewright.ir.stage import Tensor
 from tilewright.kernels import build
-from tilewright.link import link
+from tilewright.lower import lower_for_gpu
 from tilewright.lower.gpu import LaunchLoops
 from tilewright.runtime import TensorSpec
 from tilewright.runtime.gpu import GpuProgram
@@ -74,15 +75,18 @@ def _of_kernel(
     what: Schedule | list[Tensor] | tuple[Tensor, ...], gpu: Gpu, options: Options
 ) -> tuple[GpuProgram, list[GpuCode]]:
     plan = build(what, target=gpu, records=options.records).schedule.plan
-    code, sizes = GpuCode(plan, gpu, cache=True), fixed_sizes(plan.kernel, options.input_shapes, _FIXED)
+    code, sizes = (
+        GpuCode(lower_for_gpu(plan, gpu), len(plan.kernel.inputs), gpu, cache=True),
+        fixed_sizes(plan.kernel, options.input_shapes, _FIXED),
+    )
     program = program_at(sizes, plan, code)
     assert isinstance(program, GpuProgram)
     return program, [code]
 
 
 def _of_model(model: Source, gpu: Gpu, options: Options) -> tuple[GpuProgram, list[GpuCode]]:
-    parts, steps = lower_source(model, gpu, options)
-    graph = parts.graph
+    compilation = compilation_of(model, gpu, options)
+    graph, steps = compilation.graph, compilation.lower()
     if graph.regions:
         raise UnsupportedError(
             f"{_FIXED} and a fixed order, but {graph.regions[0].label} branches or repeats. "
@@ -92,7 +96,7 @@ def _of_model(model: Source, gpu: Gpu, options: Options) -> tuple[GpuProgram, li
     if unknown := unknown or [var for step in steps for var in step.group.sizes]:
         names = ", ".join(dict.fromkeys(repr(var.name) for var in unknown))
         raise refusal(graph, unknown, f"{_FIXED}, but only a run knows {names}.")
-    program = link(graph, steps, gpu)
+    program = compilation.link(steps)
     assert isinstance(program, GpuProgram)
     if program.script is not None:
         raise UnsupportedError(

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, Unpack
 
+from tilewright.compiler import OptionKeywords, Options, Path, takes_options
 from tilewright.deploy.cpu_engine import cpu_engine
 from tilewright.deploy.engine import checked_name
 from tilewright.deploy.folder import Files, checked_folder, write_folder
@@ -12,11 +13,11 @@ from tilewright.deploy.gpu_engine import gpu_engine
 from tilewright.deploy.kernel import kernel_program
 from tilewright.deploy.library import library_files
 from tilewright.deploy.platforms import Platform, common_platform, devices_for, named_platform, platform_of
-from tilewright.deploy.portable_source import is_portable, portable_files
+from tilewright.deploy.portable_source import portable_files
 from tilewright.deploy.toolchain import find_toolchain
-from tilewright.driver import Options, Path, compile_program
+from tilewright.driver import compile_program
 from tilewright.errors import InputError, OpenInputsError, TargetError
-from tilewright.frontend import Shapes, Source, Values, open_model
+from tilewright.frontend import Source, open_model
 from tilewright.ir.stage import Tensor
 from tilewright.kernels import Function, build
 from tilewright.runtime import Model, Program, engine_of, read_program
@@ -26,10 +27,12 @@ from tilewright.runtime.host import checked_threads
 from tilewright.runtime.twfile import is_tw_file
 from tilewright.schedule import Schedule
 from tilewright.target import Cpu, Device, Target
+from tilewright.target.parse import is_portable
 
 Exportable: TypeAlias = Source | Model | Function | Schedule | list[Tensor] | tuple[Tensor, ...]
 
 
+@takes_options
 def export(
     model: Exportable,
     output: Path,
@@ -40,10 +43,7 @@ def export(
     frozen: bool = False,
     records: Path | None = None,
     threads: int | None = None,
-    input_shapes: Shapes | None = None,
-    winograd: bool = True,
-    precision: str = "float32",
-    input_values: Values | None = None,
+    **keywords: Unpack[OptionKeywords],
 ) -> None:
     """Write a model or a kernel to the folder `output`, as a library for C, C++ and Swift.
 
@@ -55,15 +55,13 @@ def export(
     folder, name = checked_folder(output), checked_name(name)
     system = None if platform is None else named_platform(platform)
     targets = list(target) if isinstance(target, list | tuple) else [target]
-    options = Options(
-        records=records,
-        input_shapes=input_shapes,
-        winograd=winograd,
-        precision=precision,
-        input_values=input_values,
-    )
+    options = Options(records=records, **keywords)
     if isinstance(model, Function | Schedule | list | tuple):
-        unused = {"winograd": not winograd, "precision": precision != "float32", "input_values": input_values}
+        unused = {
+            "winograd": not options.winograd,
+            "precision": options.precision != "float32",
+            "input_values": options.input_values,
+        }
         _refuse("this is a kernel", unused)
     if isinstance(model, Model):
         sources = engine_of(model).sources

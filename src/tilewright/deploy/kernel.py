@@ -3,7 +3,8 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tilewright.codegen import CpuCode, KernelCode, compile_kernel, compile_object, emit_entry
+from tilewright.backends import compile_kernel
+from tilewright.codegen import CpuCode, RunnableCode, compile_object, emit_entry
 from tilewright.codegen.entry import BLOCK_FUNCTIONS
 from tilewright.errors import InputError, OpenInputsError
 from tilewright.frontend import Shapes
@@ -14,8 +15,9 @@ from tilewright.ir.loops import Block, Call, Fail, Let, LoopFunction, Statement,
 from tilewright.ir.node import Expr
 from tilewright.ir.stage import Kernel, Tensor
 from tilewright.kernels.function import check_not_negative, find_sizes, shape_of
-from tilewright.link.constants import plain_bytes
+from tilewright.link.calls import plain_bytes
 from tilewright.link.cpu import CpuHost
+from tilewright.lower import lower
 from tilewright.runtime import Program, TensorSpec, allocate
 from tilewright.runtime.feeds import unknown_name
 from tilewright.runtime.gpu import GpuProgram
@@ -46,7 +48,7 @@ def fixed_sizes(kernel: Kernel, shapes: Shapes | None, reason: str) -> dict[Var,
     return sizes
 
 
-def program_at(sizes: Mapping[Var, int], plan: Plan, code: KernelCode) -> Program | GpuProgram:
+def program_at(sizes: Mapping[Var, int], plan: Plan, code: RunnableCode) -> Program | GpuProgram:
     """With the tensors' own names and shapes."""
     inputs, outputs = (
         tuple(TensorSpec(plan.names[t], shape_of(t, sizes), t.dtype) for t in tensors)
@@ -64,7 +66,7 @@ def kernel_program(plan: Plan, device: Device, shapes: Shapes | None) -> Program
 
 
 def _with_open_sizes(plan: Plan, cpu: Cpu) -> Program:
-    kernel, code = plan.kernel, CpuCode(plan, cpu, cache=True)
+    kernel, code = plan.kernel, CpuCode(lower(plan), len(plan.kernel.inputs), cpu, cache=True)
     inputs, outputs = (
         [Value(plan.names[t], t.shape, t.dtype) for t in side] for side in (kernel.inputs, kernel.outputs)
     )

@@ -2,42 +2,37 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.backends import automatic
+from tilewright.compiler import Options
 from tilewright.deploy.engine import Engine, c_array, c_string, for_model, shipped
 from tilewright.deploy.folder import Files
 from tilewright.deploy.kernel import fixed_sizes
 from tilewright.deploy.source import model_tables, weights_file
-from tilewright.driver import Options, lower_source
-from tilewright.errors import InputError, TargetError
+from tilewright.driver import compilation_of
+from tilewright.errors import InputError
 from tilewright.frontend import Source
 from tilewright.ir.choose import Chooser
 from tilewright.ir.stage import Tensor
-from tilewright.link.static import StaticProgram, c_type, link_kernel, link_statically
+from tilewright.link.c import StaticProgram, c_type, link_kernel_for_c
 from tilewright.schedule import Schedule
-from tilewright.spaces import automatic
-from tilewright.target import Cpu, parse_target
-from tilewright.target.options import read_options
+from tilewright.target.parse import parse_portable
 
 _ON_A_LINE = 16
 _SPELLED = {"nan": "NAN", "inf": "INFINITY", "-inf": "-INFINITY", str(-(2**63)): "INT64_MIN"}
 
-_MODEST = "x86-64"  # sixteen registers of 16 bytes, and small caches
 
 MOST_EMBEDDED_BYTES = 16 << 20  # a C compiler needs some 50 times as much memory to read them
 _LONGEST_MESSAGE = 1000  # C promises only so long a string, and an error holds no more
 _PARTS = ("native/ports.c", "native/checksum.c", "portable/runtime.c")
 
 
-# Weights as a C constant. They are numbers and not bytes, so they suit any byte order.
-
-
 def embedded_weights(program: StaticProgram) -> str:
-    """One struct, whose members lie where the weights file has them."""
+    """The weights as a C struct of numbers, which suit any byte order. Each lies as in the weights file."""
     starts = [*program.constant_types, program.constants.size]
     arrays = [
         program.constants[start:end].view(dtype)
@@ -61,13 +56,6 @@ def _lines(array: NDArray[Any]) -> Iterator[str]:
     return (",".join(words[at : at + _ON_A_LINE]) + ",\n" for at in range(0, len(words), _ON_A_LINE))
 
 
-# Schedule a model or a kernel for a processor that only the user's C compiler will know.
-
-
-def is_portable(target: object) -> bool:
-    return isinstance(target, str) and target.lower().split()[:1] == ["c"]
-
-
 def static_program(
     what: Source | Schedule | list[Tensor] | tuple[Tensor, ...], target: str, options: Options
 ) -> StaticProgram:
@@ -75,24 +63,16 @@ def static_program(
         raise InputError(
             "tuning records time our own machine code, which the target 'c' does not use. Leave them out."
         )
-    cpu = _model_of_processor(target)
+    device = parse_portable(target)
     if isinstance(what, list | tuple):
-        automatic(what := Schedule(what), cpu, Chooser())
+        what = Schedule(what)
+        automatic(what, device, Chooser())
     if isinstance(what, Schedule):
-        reason = "the target 'c' has only static memory"
-        return link_kernel(what.plan, fixed_sizes(what.plan.kernel, options.input_shapes, reason))
-    parts, steps = lower_source(what, cpu, options)
-    return link_statically(parts.graph, steps)
-
-
-def _model_of_processor(target: str) -> Cpu:
-    """It has a real one's registers and caches, for the cost model, but no instruction beyond C's."""
-    given = dict(read_options(f"llvm {target.strip()[1:]}").pairs)
-    if others := [f"-{key}" for key in given if key != "mcpu"]:
-        raise TargetError(f"the target 'c' takes only -mcpu=NAME, which sizes its tiles. Remove {others[0]}.")
-    cpu = parse_target({"mcpu": given.get("mcpu", _MODEST)}, threads=1)
-    assert isinstance(cpu, Cpu)
-    return replace(cpu, features=())
+        sizes = fixed_sizes(what.plan.kernel, options.input_shapes, "the target 'c' has only static memory")
+        return link_kernel_for_c(what.plan, sizes)
+    compilation = compilation_of(what, device, options)
+    program: StaticProgram = compilation.link(compilation.lower())
+    return program
 
 
 def portable_files(

@@ -25,7 +25,7 @@ from tilewright.ops.quantisation import (
     whole_steps,
 )
 from tilewright.ops.reshaping import strided_slice
-from tilewright.target import Cpu, Device
+from tilewright.target import Cpu
 from tilewright.target.instructions import usable_instructions
 
 BYTES = ("uint8", "int8")
@@ -50,10 +50,8 @@ class Multiplier:
     depth: int = 1
 
     @staticmethod
-    def of(device: Device) -> "Multiplier":
-        if not isinstance(device, Cpu):
-            return Multiplier("uint8")
-        dots = [dot for dot in usable_instructions(device).values() if dot.operands[1] == "int8"]
+    def of(cpu: Cpu) -> "Multiplier":
+        dots = [dot for dot in usable_instructions(cpu).values() if dot.operands[1] == "int8"]
         return (
             Multiplier(dots[0].operands[0], bool(dots[0].widened_by), 4)
             if dots
@@ -135,11 +133,11 @@ def _whole(numbers: int | NDArray[Any]) -> Value:
     return Value.of(np.asarray(numbers).astype(np.int32))
 
 
-def on_integer_kernels(graph: Graph, device: Device) -> Graph:
+def on_integer_kernels(graph: Graph, multiplier: Multiplier) -> Graph:
     """The graph itself, with its nodes and those of its regions replaced."""
     for body in graph.nested():
         if any(node.op in (dequantise, recentre) for node in body.nodes):
-            rewriter = _Rewriter(replace(body, nodes=[]), Multiplier.of(device))
+            rewriter = _Rewriter(replace(body, nodes=[]), multiplier)
             for node in body.nodes:
                 rewriter.add(node)
             body.nodes = _stay_real(_dequantise_late(rewriter.graph), rewriter.inexact).nodes

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.codegen import GpuCode, compile_kernel
+from tilewright.backends import compile_kernel
 from tilewright.errors import InputError
 from tilewright.ir.expr import FLOATS
 from tilewright.ir.index import Index, Var, index, resolve
@@ -146,7 +146,7 @@ class Function:
             compile_kernel(schedule.plan, target, cache=True),
             isinstance(target, Gpu),
         )
-        _ = self._native.binaries if isinstance(self._native, GpuCode) else self._native.object  # compile now
+        self._native.build()
         # Not a method's cache, which would hold `self` in a cycle, and its threads with it.
         self._load = functools.lru_cache(_SHAPES_KEPT_ON_GPU if self._on_gpu else _SHAPES_KEPT)(
             functools.partial(_load, self._native.program, self._kernel)

@@ -6,21 +6,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
-from tilewright.codegen import compile_kernel
+from tilewright.backends import automatic, backend_of, candidates
 from tilewright.errors import InputError, ScheduleError, UnsupportedError
 from tilewright.ir.choose import Choose, Chooser
 from tilewright.ir.index import resolve
 from tilewright.ir.printer import describe_kernel, format_shape
 from tilewright.ir.stage import Kernel, Tensor
 from tilewright.kernels.function import Function, check_not_negative, find_sizes
-from tilewright.link import CompiledKernel, without_spills
 from tilewright.runtime.feeds import unknown_name
 from tilewright.runtime.files import sources_at
 from tilewright.schedule import Schedule
 from tilewright.select.task import read_by_task
 from tilewright.select.templates import RankedTask, TemplateTask
-from tilewright.spaces import automatic, candidates
-from tilewright.target import Device, Gpu, Target, parse_target
+from tilewright.target import Device, Target, parse_target
 
 SearchSpace: TypeAlias = Callable[[Schedule, Device, Choose], object]
 
@@ -64,8 +62,9 @@ def build(
         # Level 2 would be the decorator's frame.
         warnings.warn(f"{task.no_record_in(records)} Was it tuned in another `space`?", stacklevel=3)
     s = task.schedule(choices or {}, report=True)
-    if isinstance(device, Gpu) and space is None and choices is None:
-        s = without_spills(CompiledKernel(s, compile_kernel(s.plan, device, cache=True))).schedule
+    backend = backend_of(device)
+    if backend.avoid_spills and space is None and choices is None:
+        s = backend.avoid_spills(backend.compile(s, device)).schedule
     return Function(s, device, sources_at(records))
 
 

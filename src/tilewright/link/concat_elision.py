@@ -5,35 +5,34 @@ from collections.abc import Sequence
 from tilewright import ops
 from tilewright.graph.graph import Graph, Value
 from tilewright.ir.index import known
-from tilewright.link.calls import KernelCall
-from tilewright.link.constants import stored_bytes
+from tilewright.link.calls import KernelCall, stored_bytes
 from tilewright.link.memory import ALIGNMENT
 
 
-def find_slices(
-    graph: Graph, steps: Sequence[KernelCall]
+def elide_concats(
+    graph: Graph, calls: Sequence[KernelCall]
 ) -> tuple[dict[Value, tuple[Value, int]], list[KernelCall]]:
-    """For each such part, the outermost whole and its offset in bytes. Then the steps that must still run."""
+    """For each such part, the outermost whole and its offset in bytes. Then the calls that must still run."""
     own = {node.output for node in graph.nodes}.difference(graph.results)
-    stored = own.intersection(step.group.output for step in steps)
+    stored = own.intersection(call.group.output for call in calls)
     slices: dict[Value, tuple[Value, int]] = {}
     free = set()
-    for step in reversed(steps):
-        whole, parts = step.group.output, step.group.nodes[0].inputs
+    for call in reversed(calls):
+        whole, parts = call.group.output, call.group.nodes[0].inputs
         if (
             stored.issuperset([whole, *parts])
             and slices.keys().isdisjoint(parts)
-            and (starts := _starts(step))
+            and (starts := _starts(call))
         ):
             outermost, base = slices.get(whole, (whole, 0))
             slices |= {part: (outermost, base + start) for part, start in zip(parts, starts)}
-            free.add(step)
-    return slices, [step for step in steps if step not in free]
+            free.add(call)
+    return slices, [call for call in calls if call not in free]
 
 
-def _starts(step: KernelCall) -> list[int]:
-    """Where each part starts, if the step only joins parts that would lie one after another as they are."""
-    (node, *others), (*parts, (whole, layout)) = step.group.nodes, step.operands
+def _starts(call: KernelCall) -> list[int]:
+    """Where each part starts, if the call only joins parts that would lie one after another as they are."""
+    (node, *others), (*parts, (whole, layout)) = call.group.nodes, call.operands
     if others or node.op is not ops.concat or node.symbols or len(parts) != len(node.inputs):
         return []
     axis = node.attrs.get("axis", 0) % len(whole.shape)

@@ -1,10 +1,9 @@
 """Kernel calls to a CPU's program: one arena, and one native function that calls each kernel."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import typing
+from collections.abc import Hashable, Mapping, Sequence
 from functools import reduce
 
-from tilewright.activity import announce, counted
 from tilewright.codegen import CpuCode, compile_object, emit_entry
 from tilewright.codegen.entry import BLOCK_FUNCTIONS, COPY, OBSERVE, OBSERVE_FUNCTION, RESERVE
 from tilewright.codegen.function import CONTEXT, TENSORS, pointer_to
@@ -27,25 +26,17 @@ from tilewright.ir.loops import (
     byte_buffer,
 )
 from tilewright.ir.node import Expr, rewriter
-from tilewright.link.calls import KernelCall
-from tilewright.link.concat_elision import find_slices
-from tilewright.link.constants import pack_constants, plain_bytes, specs_of, stored_bytes
+from tilewright.link.calls import Constants, KernelCall, plain_bytes, specs_of, stored_bytes
+from tilewright.link.concat_elision import elide_concats
 from tilewright.link.entry import EntryBuilder, Order, passed_on
-from tilewright.link.memory import MemoryPlan, plan_arena, plan_buffers
-from tilewright.link.op_counts import spec_of, work_of
+from tilewright.link.memory import MemoryPlan, Planned, plan_arena, plan_buffers
+from tilewright.link.op_counts import op_counts, spec_of
 from tilewright.runtime import Program
 from tilewright.runtime.program import BLOCK_FIELDS, FINISHED, OUT_OF_MEMORY
-from tilewright.select.gemv_variants import find_shortcuts
 from tilewright.target import Cpu
 
 _SCRATCH, _STRIDE, _THREADS, _SIZES, _BLOCKS = 2, 3, 4, 7, 8  # fields of the context
 _PAGE = 4096
-
-
-# Where a CPU's program keeps each value, and how it calls a kernel.
-#
-# What has a known size lies in the arena. The rest takes turns in blocks, which grow when a run needs more
-# and keep their memory for the next run.
 
 
 def words(name: str) -> Buffer:
@@ -53,10 +44,11 @@ def words(name: str) -> Buffer:
 
 
 class CpuHost:
-    """`given` are the inputs and outputs, and `nbytes` has the size of all that the caller does not hold.
+    """Where a CPU's program keeps each value, and how it calls a kernel.
 
-    The calls of the `observed` steps are announced to the context's `observe`, each by its position.
-    A step's shortcut runs in its place, and in its workspace, when the shortcut's sizes are 1.
+    What has a known size lies in the arena. The rest share blocks, which grow when a run needs more and keep
+    their memory for the next run. `given` are the inputs and outputs, and `nbytes` has the size of all that
+    the caller does not hold. Each of the `profiled` calls is announced to the profiler, by its position.
     """
 
     def __init__(
@@ -66,11 +58,9 @@ class CpuHost:
         touches: list[list[Hashable]],
         packed: Mapping[tuple[Value, Layout], Access],
         roomy: int,
-        observed: Sequence[KernelCall] = (),
-        shortcuts: Mapping[KernelCall, KernelCall] = {},
+        profiled: Sequence[KernelCall] = (),
     ) -> None:
-        self._shortcuts = shortcuts
-        self._observed = {step: number for number, step in enumerate(observed)}
+        self._profiled = {call: number for number, call in enumerate(profiled)}
         self.arena, self.given = byte_buffer("arena"), {value: byte_buffer(value.name) for value in given}
         self.nbytes, self.packed, self.views = nbytes, packed, dict[Buffer, Expr]()
         fixed = {item: n for item, n in nbytes.items() if isinstance(n, int)}
@@ -98,7 +88,8 @@ class CpuHost:
         return access(self._sizes, [position])
 
     def new_cell(self) -> Access:
-        self.views[cell := words("cell")] = access(self.arena, [self.arena_bytes])
+        cell = words("cell")
+        self.views[cell] = access(self.arena, [self.arena_bytes])
         self.arena_bytes += 8
         return access(cell, [0])
 
@@ -123,38 +114,35 @@ class CpuHost:
         room = self.reserve(target, offset + nbytes, kept=offset)
         return (*room, Call(COPY, (self.start(target, offset), self.start(source), index(nbytes))))
 
-    def call(self, step: KernelCall) -> Block:
-        usual = self._run(step, step)
-        if not (shortcut := self._shortcuts.get(step)):
-            return (*self.reserve(step), *usual)
-        applies = all_of([op("eq", var, index(1)) for var in shortcut.group.ones])
-        return (*self.reserve(step), If(applies, self._run(step, shortcut), usual))
+    def call(self, call: KernelCall) -> Block:
+        usual = self._run(call, call)
+        if not call.gemv:
+            return (*self.reserve(call), *usual)
+        applies = all_of([op("eq", var, index(1)) for var in call.gemv.group.ones])
+        return (*self.reserve(call), If(applies, self._run(call, call.gemv), usual))
 
-    def _run(self, step: KernelCall, version: KernelCall) -> Block:
-        code = version.kernel.code
-        assert isinstance(code, CpuCode)
-        operands = [self.packed[x] if x in self.packed else self.start(x[0]) for x in step.operands]
+    def _run(self, call: KernelCall, version: KernelCall) -> Block:
+        code = _code_of(version)
+        operands = [self.packed[x] if x in self.packed else self.start(x[0]) for x in call.operands]
         sizes = [index(version.in_graph(var)) for var in code.function.sizes]
         return (
             *self.reserve_scratch(version.in_graph(code.code.scratch_bytes)),
-            *self._announced(step, Call(code.object[0], (*operands, self.start(step), *sizes))),
+            *self._announced(call, Call(code.object[0], (*operands, self.start(call), *sizes))),
         )
 
     def hand_over(self, position: int, output: Value) -> Block:
-        return (
-            (Store((access(TENSORS, [position]),), (self.address(output),)),)
-            if output in self.numbers
-            else ()
-        )
+        if output not in self.numbers:
+            return ()
+        return (Store((access(TENSORS, [position]),), (self.address(output),)),)
 
     def defers(self, check: Check) -> bool:
         return False
 
-    def _announced(self, step: KernelCall, call: Call) -> Block:
-        if step not in self._observed:
-            return (call,)
-        before, after = (self._observed[step], *work_of(step)), (FINISHED, 0, 0, 0)
-        return Call(OBSERVE, tuple(map(index, before))), call, Call(OBSERVE, tuple(map(index, after)))
+    def _announced(self, call: KernelCall, native: Call) -> Block:
+        if call not in self._profiled:
+            return (native,)
+        before, after = (self._profiled[call], *op_counts(call)), (FINISHED, 0, 0, 0)
+        return Call(OBSERVE, tuple(map(index, before))), native, Call(OBSERVE, tuple(map(index, after)))
 
     def reserve_scratch(self, nbytes: Size) -> Block:
         """Give each thread at least that much. It takes the block after the planned ones."""
@@ -181,6 +169,15 @@ class CpuHost:
         return If(overflows, fail), If(short, (grow, If(short, fail)))
 
 
+def _code_of(call: KernelCall) -> CpuCode:
+    return typing.cast(CpuCode, call.kernel.code)
+
+
+def _workspace_bytes(call: KernelCall) -> Size:
+    own = call.in_graph(_code_of(call).code.workspace_bytes)
+    return size(maximum(own, _workspace_bytes(call.gemv))) if call.gemv else own
+
+
 def _roughly(n: Index) -> Expr:
     """A size in floating point, where it cannot wrap."""
     if isinstance(n, Compound) and n.kind in ("mul", "min", "max"):
@@ -192,61 +189,48 @@ def _roughly(n: Index) -> Expr:
 
 
 def link_for_cpu(
-    graph: Graph, steps: Sequence[KernelCall], cpu: Cpu, planned: Callable[[MemoryPlan], object] | None = None
+    graph: Graph, calls: Sequence[KernelCall], weights: Constants, cpu: Cpu, planned: Planned | None = None
 ) -> Program:
-    described = steps
-    slices, steps = find_slices(graph, steps)
-    shortcuts = find_shortcuts(steps, cpu)
-    with ThreadPoolExecutor(1) as packer:  # LLVM and NumPy both work without the GIL
-        packing = packer.submit(pack_constants, steps)
-        every = (*steps, *shortcuts.values())
-        codes = {step: step.kernel.code for step in every if isinstance(step.kernel.code, CpuCode)}
-        objects = list(dict(code.object for code in counted(codes.values(), "compiling kernels")).values())
-    weights, packed = packing.result()
-    announce("linking")
+    slices, running = elide_concats(graph, calls)
+    variants = [call.gemv for call in running if call.gemv]
+    codes = {call: _code_of(call) for call in (*running, *variants)}
+    objects = dict(code.object for code in codes.values()).values()
     tensors = [*graph.inputs, *(value for _, value in graph.outputs)]
     given = {*graph.inputs, *(value for value in tensors if not symbols(*value.shape))}
     elsewhere = {*given, *slices}
 
-    nbytes: dict[Hashable, Size] = {s: s.in_graph(code.code.workspace_bytes) for s, code in codes.items()}
-    nbytes |= {step: size(maximum(nbytes[step], nbytes.pop(other))) for step, other in shortcuts.items()}
-    nbytes |= {
-        s.group.output: stored_bytes(*s.operands[-1]) for s in described if s.group.output not in elsewhere
-    }
+    nbytes: dict[Hashable, Size] = {call: _workspace_bytes(call) for call in running}
+    for call in calls:
+        if call.group.output not in elsewhere:
+            nbytes[call.group.output] = stored_bytes(*call.operands[-1])
     nbytes |= {value: plain_bytes(value) for value in passed_on(graph)}
-    order, constants = Order(steps), byte_buffer("constants")
+    order, constants = Order(running), byte_buffer("constants")
     wholes: dict[Hashable, Hashable] = {part: whole for part, (whole, _) in slices.items()}
-    host = CpuHost(
-        tensors,
-        nbytes,
-        touches := [[wholes.get(item, item) for item in items] for items in order.touches(graph)],
-        {operand: access(constants, [at]) for operand, at in packed.items()},
-        roomy=cpu.l3 * 7 // 8 if cpu.threads > 1 else 0,
-        observed=described,
-        shortcuts=shortcuts,
-    )
+    touches = [[wholes.get(item, item) for item in items] for items in order.touches(graph)]
+    packed = {operand: access(constants, [at]) for operand, at in weights.offsets.items()}
+    roomy = cpu.l3 * 7 // 8 if cpu.threads > 1 else 0
+    host = CpuHost(tensors, nbytes, touches, packed, roomy, profiled=calls)
     if planned:
         planned(MemoryPlan(touches, nbytes, host.offsets, host.numbers))
-    host.offsets = host.offsets | {
-        part: host.offsets[whole] + start for part, (whole, start) in slices.items()
-    }
+    parts: dict[Hashable, int] = {part: host.offsets[whole] + at for part, (whole, at) in slices.items()}
+    host.offsets = host.offsets | parts
     entry = EntryBuilder(order, host)
     function = LoopFunction((constants, host.arena, *host.given.values()), (), entry.whole(graph))
-    texts = [
-        emit_entry(function, host.views),
-        OBSERVE_FUNCTION + BLOCK_FUNCTIONS * bool(host.blocks or graph.regions),
-    ]
-    scratch = [step.in_graph(code.code.scratch_bytes) for step, code in codes.items()]
+    support = OBSERVE_FUNCTION
+    if host.blocks or graph.regions:
+        support += BLOCK_FUNCTIONS
+    texts = emit_entry(function, host.views), support
+    scratch = [call.in_graph(code.code.scratch_bytes) for call, code in codes.items()]
     return Program(
         cpu.triple,
         cpu.required_features,
         (*objects, *(compile_object(text, cpu) for text in texts)),
         *specs_of(graph),
-        constants=weights,
+        constants=weights.memory,
         arena_bytes=host.arena_bytes,
         scratch_bytes=max((n for n in scratch if isinstance(n, int)), default=0),
         failures=tuple(entry.failures),
         threads=cpu.threads,
         blocks=host.blocks,
-        kernels=tuple(map(spec_of, described)),
+        kernels=tuple(map(spec_of, calls)),
     )

@@ -13,29 +13,25 @@ from tilewright.ir.expr import all_of, load, op
 from tilewright.ir.index import Size, Var, index
 from tilewright.ir.loops import Access, Block, Fail, If, Let, Statement, Store, While, when
 from tilewright.ir.node import Expr
-from tilewright.link.calls import KernelCall
-from tilewright.link.constants import plain_bytes
+from tilewright.link.calls import KernelCall, plain_bytes
 
 Action: TypeAlias = KernelCall | Effect | Check
 
 
-# The order in which a graph's steps and effects run, and how long each value must stay in memory.
-
-
 @dataclass(frozen=True)
 class Order:
-    """`steps` are those of all the graphs of a model."""
+    """The order in which a graph's calls and effects run. `calls` are those of the whole model."""
 
-    steps: Sequence[KernelCall]
+    calls: Sequence[KernelCall]
 
     def of(self, graph: Graph) -> Iterator[Action]:
-        """Each effect comes as soon as it can, which is before every step that was added after it."""
+        """Each effect comes as soon as it can, which is before every call that was added after it."""
         own = {node.output for node in graph.nodes}
-        if graph.parent is None:  # a pass may have given a step's output another type
+        if graph.parent is None:  # a pass may have given a call's output another type
             own = self._positions.keys() - {
                 node.output for inner in graph.nested() if inner is not graph for node in inner.nodes
             }
-        steps = deque(self.steps[n] for n in sorted(self._positions[x] for x in own if x in self._positions))
+        calls = deque(self.calls[n] for n in sorted(self._positions[x] for x in own if x in self._positions))
         missing = own | {value for region in graph.regions for value in region.outputs}
         effects = deque((effect, needs(effect)) for effect in graph.effects)
         waiting: dict[Value, list[Check]] = {}
@@ -44,11 +40,12 @@ class Order:
         yield from (check for check in graph.checks if check.failed not in missing)
         while True:
             if effects and missing.isdisjoint(effects[0][1]):
-                yield (effect := effects.popleft()[0])
+                effect = effects.popleft()[0]
+                yield effect
                 made = effect.outputs if isinstance(effect, Region) else ()
-            elif steps:
-                made = (steps[0].group.output,)
-                yield steps.popleft()
+            elif calls:
+                made = (calls[0].group.output,)
+                yield calls.popleft()
             else:
                 return
             missing.difference_update(made)
@@ -56,10 +53,10 @@ class Order:
 
     @cached_property
     def _positions(self) -> dict[Value, int]:
-        return {step.group.output: number for number, step in enumerate(self.steps)}
+        return {call.group.output: number for number, call in enumerate(self.calls)}
 
     def touches(self, graph: Graph) -> Iterator[list[Hashable]]:
-        """What is in use at each moment. A step stands for its workspace."""
+        """What is in use at each moment. A call stands for its workspace."""
         for action in self.of(graph):
             if isinstance(action, KernelCall):
                 yield [*action.group.inputs, action.group.output, action]
@@ -95,7 +92,7 @@ class Host(Protocol):
 
     def reserve(self, value: Value) -> Block: ...
 
-    def call(self, step: KernelCall) -> Block: ...
+    def call(self, call: KernelCall) -> Block: ...
 
     def copy(self, source: Value, target: Value, nbytes: Size, offset: Size = 0) -> Block:
         """It makes room in the target, whose first `offset` bytes stay."""
@@ -114,7 +111,7 @@ class EntryBuilder:
     failures: dict[str, int] = field(default_factory=dict)  # each message's status
 
     def whole(self, graph: Graph) -> Block:
-        """The sizes that are exchanged are the inputs' symbols, and then the open sizes of the outputs."""
+        """The sizes that are exchanged are the inputs' symbols, and then the outputs' dynamic ones."""
         host = self.host
         given = dict.fromkeys(n for value in graph.inputs for n in value.shape if isinstance(n, Var))
         found = [n for _, value in graph.outputs for n in value.shape if not isinstance(n, int)]
@@ -129,7 +126,7 @@ class EntryBuilder:
         for action in self.order.of(graph):
             match action:
                 case KernelCall():
-                    yield from self._step(action)
+                    yield from self._call(action)
                 case Symbol(var, expr):
                     yield Let(var, self.host.on_host(expr))
                 case Requirement(expr, message):
@@ -145,9 +142,9 @@ class EntryBuilder:
         status = self.failures.setdefault(message, len(self.failures) + 1)
         return when(condition, tuple, lambda: (Fail(status),))
 
-    def _step(self, step: KernelCall) -> Block:
-        has_elements = all_of([op("lt", index(0), index(n)) for n in step.group.output.shape])
-        return (*self.host.reserve(step.group.output), *when(has_elements, lambda: self.host.call(step)))
+    def _call(self, call: KernelCall) -> Block:
+        has_elements = all_of([op("lt", index(0), index(n)) for n in call.group.output.shape])
+        return (*self.host.reserve(call.group.output), *when(has_elements, lambda: self.host.call(call)))
 
     def _branch(self, branch: Branch) -> Block:
         assert branch.control is not None

@@ -1,7 +1,8 @@
 """Kernel calls to a GPU's program: numbered buffers, which intermediates share, and a script of launches."""
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import typing
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any
@@ -13,12 +14,11 @@ from tilewright.ir.expr import Const, Load, Op
 from tilewright.ir.index import Clamped, Compound, Index, Size, Var, index, known, product, symbols, typical
 from tilewright.ir.loops import Access, Block, Call, Fail, If, Let, Store, While, access
 from tilewright.ir.node import Expr
-from tilewright.link.calls import KernelCall
-from tilewright.link.constants import pack_constants, plain_bytes, specs_of, stored_bytes
+from tilewright.link.calls import Constants, KernelCall, plain_bytes, specs_of, stored_bytes
 from tilewright.link.cpu import words
 from tilewright.link.entry import EntryBuilder, Order, passed_on
-from tilewright.link.memory import MemoryPlan, plan_buffers
-from tilewright.link.op_counts import spec_of, work_of
+from tilewright.link.memory import MemoryPlan, Planned, plan_buffers
+from tilewright.link.op_counts import op_counts, spec_of
 from tilewright.runtime.gpu import GpuProgram, Launch
 from tilewright.runtime.gpu.program import GpuStep, Script
 from tilewright.runtime.gpu.script import OPERATIONS, exchanged
@@ -116,10 +116,10 @@ def _call(action: str, *arguments: Size) -> Call:
 
 
 def link_for_gpu(
-    graph: Graph, steps: Sequence[KernelCall], gpu: Gpu, planned: Callable[[MemoryPlan], object] | None = None
+    graph: Graph, steps: Sequence[KernelCall], constants: Constants, gpu: Gpu, planned: Planned | None = None
 ) -> GpuProgram:
-    weights, packed = pack_constants(steps)
-    codes = {step: step.kernel.code for step in steps if isinstance(step.kernel.code, GpuCode)}
+    weights, packed = constants
+    codes = {step: typing.cast(GpuCode, step.kernel.code) for step in steps}
     given, order = (*graph.inputs, *(value for _, value in graph.outputs)), Order(steps)
     nbytes: dict[Hashable, Size] = {value: plain_bytes(value) for value in (*given, *passed_on(graph))}
     operands: dict[Hashable, list[Hashable]] = {}
@@ -158,7 +158,7 @@ def link_for_gpu(
     entry = EntryBuilder(order, host)
     script = host.script(entry.whole(graph)) if scripted else None
     described = (
-        GpuStep(spec_of(step), tuple(range(*span)), tuple(host.formula(index(n)) for n in work_of(step)))
+        GpuStep(spec_of(step), tuple(range(*span)), tuple(host.formula(index(n)) for n in op_counts(step)))
         for step, span in spans.items()
     )
     program = replace(program, steps=tuple(described))

@@ -1,9 +1,9 @@
 """Give every intermediate a place, reusing memory as soon as its last reader has run."""
 
 import bisect
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from tilewright.ir.index import Size
 
@@ -18,9 +18,9 @@ def aligned(nbytes: int) -> int:
 def plan_arena(steps: Sequence[Sequence[T]], sizes: Mapping[T, int], roomy: int) -> tuple[dict[T, int], int]:
     """Each item's offset, and the arena's size. A step lists the items that it touches.
 
-    Threads share tensors of one size in the same way. If memory is only reused at the same size, a
-    core overwrites lines that it already owns, and taking them from another core can cost a third of a
-    small model's time. So that plan is taken whenever it needs at most `roomy` bytes.
+    If the arena then fits in `roomy` bytes, a tensor reuses only the slot of a dead tensor of the same size.
+    Threads then write the same addresses as before, and cache lines do not move between cores, which can
+    cost a third of a small model's time.
     """
     plan = _plan(steps, sizes, same_size=True)
     return plan if plan[1] <= roomy else _plan(steps, sizes, same_size=False)
@@ -79,14 +79,14 @@ def _lowest_gap(live: Sequence[tuple[int, int]], nbytes: int) -> int:
     return start
 
 
-# Where a program keeps its intermediates, for those who ask.
-
-
 @dataclass(frozen=True)
 class MemoryPlan:
-    """An item is a value or a kernel's workspace. It is in the arena, or takes its turn in a buffer."""
+    """Where a program keeps its values and its kernels' workspaces: in the arena, or in shared buffers."""
 
-    touches: Sequence[Sequence[Hashable]]  # the items in use at each moment, with the step if it is one
+    touches: Sequence[Sequence[Hashable]]  # the items in use at each moment, with the call if it is one
     nbytes: Mapping[Hashable, Size]
     offsets: Mapping[Hashable, int]
     buffers: Mapping[Hashable, int]
+
+
+Planned: TypeAlias = Callable[[MemoryPlan], object]  # hears the plan, for a report

@@ -1,9 +1,8 @@
-"""What each step is and how much it must compute and move, for a profile."""
+"""What each call is and how much it must compute and move, for a profile."""
 
 from collections.abc import Iterator
 from weakref import WeakKeyDictionary
 
-from tilewright.codegen import CpuCode
 from tilewright.graph.graph import Value
 from tilewright.graph.group import FusionGroup
 from tilewright.ir.expr import Op, itemsize
@@ -14,13 +13,12 @@ from tilewright.ir.stage import Kernel, Stage, Tensor
 from tilewright.link.calls import CompiledKernel, KernelCall
 from tilewright.runtime.program import KernelSpec
 
-_work: WeakKeyDictionary[CompiledKernel, tuple[Size, ...]] = WeakKeyDictionary()
+_counts: WeakKeyDictionary[CompiledKernel, tuple[Size, ...]] = WeakKeyDictionary()
 
 
-def spec_of(step: KernelCall) -> KernelSpec:
-    group, code = step.group, step.kernel.code
-    instructions = code.code.instructions if isinstance(code, CpuCode) else ()
-    sums = [term.dtype for term, _ in _sums_of_products(step.kernel.schedule.plan.kernel)]
+def spec_of(call: KernelCall) -> KernelSpec:
+    group, instructions = call.group, call.kernel.code.instructions
+    sums = [term.dtype for term, _ in _sums_of_products(call.kernel.schedule.plan.kernel)]
     operands = [_original(group, value) for value in operands_of(group)]
     shapes = [format_shape(value.shape) or "1" for value in (*operands, group.output)]
     return KernelSpec(
@@ -39,15 +37,15 @@ def operands_of(group: FusionGroup) -> tuple[Value, ...]:
     return tuple(value for value in group.inputs if value in largest)
 
 
-def work_of(step: KernelCall) -> tuple[Size, Size, Size]:
+def op_counts(call: KernelCall) -> tuple[Size, Size, Size]:
     """The multiplications and additions in its sums of products, the bytes of weights, and other bytes."""
-    if step.kernel not in _work:
-        _work[step.kernel] = _work_in(step.kernel.schedule.plan.kernel)
-    operations, weights, others = map(step.in_graph, _work[step.kernel])
+    if call.kernel not in _counts:
+        _counts[call.kernel] = _count(call.kernel.schedule.plan.kernel)
+    operations, weights, others = map(call.in_graph, _counts[call.kernel])
     return operations, weights, others
 
 
-def _work_in(kernel: Kernel) -> tuple[Size, ...]:
+def _count(kernel: Kernel) -> tuple[Size, ...]:
     products = [count for _, count in _sums_of_products(kernel)]
     weights = [_bytes_read(kernel, x) for x in kernel.inputs if x in kernel.constants]
     others = [_bytes_read(kernel, x) for x in kernel.inputs if x not in kernel.constants]
@@ -72,14 +70,14 @@ def _sums_of_products(kernel: Kernel) -> Iterator[tuple[Expr, Size]]:
                 yield term, count
 
 
-def _products(term: Expr, steps: dict[Var, Size]) -> Size:
+def _products(term: Expr, extents: dict[Var, Size]) -> Size:
     match term:
         case Op(name="mul"):
-            return product(steps.values())
+            return product(extents.values())
         case Op(name="add", args=(a, b)):
-            return size(index(_products(a, steps)) + _products(b, steps))
+            return size(index(_products(a, extents)) + _products(b, extents))
         case Op(name="select", args=(Op(name="lt", args=(Var() as axis, Index() as n)), a, _)) if not n.terms:
-            return _products(a, steps | {axis: minimum(n, axis.size)})
+            return _products(a, extents | {axis: minimum(n, axis.size)})
     return 0
 
 

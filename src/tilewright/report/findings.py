@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from tilewright import ops
 from tilewright.bench.rounds import foreign_cpu
-from tilewright.driver import Options, lower_source
+from tilewright.compiler import Compilation, Options
+from tilewright.driver import compilation_of
 from tilewright.errors import Error, OpenInputsError
 from tilewright.frontend import Source
 from tilewright.frontend.onnx import ModelDescription, describe_model, open_onnx, read_model
@@ -19,19 +20,19 @@ from tilewright.graph.fusion import FusionRefusal
 from tilewright.graph.graph import Node, Value
 from tilewright.graph.group import FusionGroup
 from tilewright.graph.layouts import is_depthwise
-from tilewright.graph.partition import Partition
+from tilewright.graph.passes import Partition
 from tilewright.graph.traits import traits_of
 from tilewright.ir.index import Size, Var, index, resolve, symbols
 from tilewright.ir.stage import stages_behind
-from tilewright.link import KernelCall, link
+from tilewright.link import KernelCall
 from tilewright.link.memory import MemoryPlan
-from tilewright.link.op_counts import operands_of, spec_of, work_of
+from tilewright.link.op_counts import op_counts, operands_of, spec_of
 from tilewright.report.roofline import least_time, peak_operations, reading_rate
 from tilewright.runtime import Model, Program, available_threads
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.runtime.model import KernelProfile, profile
 from tilewright.runtime.program import KernelSpec
-from tilewright.select.model_tasks import ModelTask, find_tasks
+from tilewright.select.model_tasks import ModelTask
 from tilewright.select.task import ByTask, read_by_task
 from tilewright.target import Cpu, Device, parse_target
 
@@ -149,19 +150,19 @@ def examine(
     samples = sample_inputs(open_onnx(proto), given, options.input_shapes, options.input_values)
     shapes = {**{name: x.shape for name, x in given.items()}, **(options.input_shapes or {})}
     say("Compiling...")
-    parts, steps, fixed_because = _lowered(
+    compilation, steps, fixed_because = _lowered(
         model, device, replace(options, input_shapes=shapes), samples, given
     )
     plans: list[MemoryPlan] = []
-    program = link(parts.graph, steps, device, plans.append)
+    program = compilation.link(steps, plans.append)
     feeds = {spec.name: samples[spec.name] for spec in program.inputs if spec.name in samples}
     sizes = {
         var: n
-        for value in parts.graph.inputs
+        for value in compilation.graph.inputs
         for var, n in zip(value.shape, np.shape(feeds.get(value.name, 0)))
         if isinstance(var, Var)
     }
-    kernels = list(_facts(parts, steps, sizes))
+    kernels = list(_facts(compilation.partition, steps, sizes))
     say("Measuring...")
     start, taken = time.perf_counter(), foreign_cpu()
     try:
@@ -177,7 +178,7 @@ def examine(
         program,
         *_measured(kernels, profiles, here if isinstance(here, Cpu) else None),
         plan=plans[0],
-        tasks=find_tasks(parts, device, options.winograd),
+        tasks=compilation.tasks,
         records=None if options.records is None else read_by_task(options.records),
         feeds=samples,
         made_up=[name for name in feeds if name not in given],
@@ -194,12 +195,13 @@ def _lowered(
     options: Options,
     samples: Mapping[str, NDArray[Any]],
     given: Mapping[str, NDArray[Any]],
-) -> tuple[Partition, list[KernelCall], str]:
+) -> tuple[Compilation, list[KernelCall], str]:
     """What cannot stay open is fixed as at a first run, but a value is never made up for that."""
     because = ""
     while True:
         try:
-            return *lower_source(model, device, options), because
+            compilation = compilation_of(model, device, options)
+            return compilation, compilation.lower(), because
         except OpenInputsError as needed:
             shapes = {**(options.input_shapes or {}), **{name: samples[name].shape for name in needed.shapes}}
             values = {**(options.input_values or {}), **{x: given[x] for x in needed.values if x in given}}
@@ -212,7 +214,7 @@ def _facts(parts: Partition, steps: Sequence[KernelCall], sizes: Mapping[Var, in
     """The partition's groups are in their direct form, whose shapes are the model's own."""
     checks = {check.failed for graph in parts.graph.nested() for check in graph.checks}
     for number, (step, group, refusal) in enumerate(zip(steps, parts.groups, parts.refusals, strict=True)):
-        operations, *nbytes = (_at(n, sizes) for n in work_of(step))
+        operations, *nbytes = (_at(n, sizes) for n in op_counts(step))
         spec = replace(spec_of(step), shapes=shapes_of(group, sizes))
         yield KernelFacts(number, step, spec, kind_of(group, checks), refusal, operations, sum(nbytes))
 

@@ -8,6 +8,7 @@ import numpy as np
 from tilewright import te
 from tilewright.codegen import CpuCode
 from tilewright.ir.stage import Kernel
+from tilewright.lower import lower
 from tilewright.runtime import Executable, allocate
 from tilewright.runtime.model import KernelProfile
 from tilewright.schedule import Schedule
@@ -80,7 +81,7 @@ def peak_bytes(cpu: Cpu, working_set: int) -> float:
 
 def _best_seconds(s: Schedule, cpu: Cpu) -> float:
     s.parallel("out", "t")
-    program = CpuCode(s.plan, cpu, cache=True).program({})
+    program = CpuCode(lower(s.plan), len(s.plan.kernel.inputs), cpu, cache=True).program({})
     specs = (*program.inputs, *program.outputs)
     buffers = [allocate(spec.shape_with()[0] * np.dtype(spec.dtype).itemsize) for spec in specs]
     for buffer in buffers:

@@ -47,6 +47,11 @@ class Plan:
     def names(self) -> dict[Tensor, str]:
         return {tensor: name for name, tensor in self.tensors.items()}
 
+    @property
+    def operand_layouts(self) -> list[Layout]:
+        """Of the kernel's inputs, and then of its outputs."""
+        return [self.layout(tensor) for tensor in (*self.kernel.inputs, *self.kernel.outputs)]
+
     def layout(self, tensor: Tensor) -> Layout:
         return self.layouts.get(tensor) or Layout.plain(tensor.rank)
 

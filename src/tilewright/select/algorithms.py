@@ -1,23 +1,37 @@
-"""Other definitions of a group's main computation, to be chosen among by cost or by measurement."""
+"""Other mathematics for a group's main computation, to be chosen among by cost or by measurement."""
 
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+from tilewright.graph.graph import Node
 from tilewright.graph.group import FusionGroup
 from tilewright.select.pairing import in_pairs
 from tilewright.select.winograd import Restated, filtered, filtered_integers
-from tilewright.target import Cpu, Device
+from tilewright.target import Cpu, Device, Gpu
 
-DIRECT = "direct"
+DIRECT = "direct"  # the operator as it is defined, which is always on offer
+
+Algorithms: TypeAlias = Callable[[Node, Any], Iterable[Restated]]  # for a main computation and a device
 
 
-def algorithms(group: FusionGroup, winograd: bool, device: Device | None = None) -> dict[str, FusionGroup]:
-    """The group under each algorithm that applies to it, by name. Some apply only on certain devices."""
+def cpu_algorithms(main: Node, cpu: Cpu) -> Iterator[Restated]:
+    yield from filtered(main, any_window=True, pairs=cpu.has_spare_adders)
+    yield from filtered_integers(main)
+    if cpu.has_spare_adders and (paired := in_pairs(main)):
+        yield Restated("paired", *paired)
+
+
+def gpu_algorithms(main: Node, gpu: Gpu) -> Iterator[Restated]:
+    yield from filtered(main, any_window=False, pairs=False)
+    yield from filtered_integers(main)
+
+
+def variants(group: FusionGroup, algorithms: Algorithms, device: Device) -> dict[str, FusionGroup]:
+    """The group under each algorithm that applies to it, by name."""
     found, main = {DIRECT: group}, group.anchor
-    if not winograd or not main or group.half or group.chained:
+    if not main or group.half or group.chained:
         return found
-    pairs = isinstance(device, Cpu) and device.has_spare_adders
-    others = [*filtered(main, isinstance(device, Cpu), pairs), *filtered_integers(main)]
-    if pairs and (paired := in_pairs(main)):
-        others.append(Restated("paired", *paired))
-    for name, replacement, derived in others:
+    for name, replacement, derived in algorithms(main, device):
         nodes = tuple(replacement if node is main else node for node in group.nodes)
         found[name] = FusionGroup(nodes, replacement, {**group.derived, **{x.output: x for x in derived}})
     return found

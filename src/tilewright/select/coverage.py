@@ -20,12 +20,24 @@ def coverage(tasks: Sequence[ModelTask], records: ByTask, kernels: int) -> str:
     lines = [f"{found} of {kernels} kernels found a record."]
     for reason, listed in missing.items():
         named = ", ".join(f"{number} ({task.title})" for number, task in listed[:_MOST_NAMED])
-        more = f" and {len(listed) - _MOST_NAMED} more" * (len(listed) > _MOST_NAMED)
+        if len(listed) > _MOST_NAMED:
+            named += f" and {len(listed) - _MOST_NAMED} more"
         count = sum(task.uses for _, task in listed)
-        lines.append(f"  {count} {reason}: task{'s' * (len(listed) > 1)} {named}{more}")
+        lines.append(f"  {count} {reason}: {'tasks' if len(listed) > 1 else 'task'} {named}")
     if kernels > tunable:
         lines.append(f"  {kernels - tunable} with nothing to tune")
     return "\n".join(lines)
+
+
+def why_none(tasks: Sequence[ModelTask], records: ByTask) -> str | None:
+    """What the records lack, if no task has any."""
+    if not tasks or any(task.own(records) or task.recorded(records) for task in tasks):
+        return None
+    here = identity(tasks[0].target.device, tasks[0].target.threads)
+    held = sorted({identity(x.device, x.threads) for listed in records.values() for x in listed})
+    if here in held or not held:
+        return "this model at these shapes"
+    return f"{here}, only for {', '.join(held)}"
 
 
 def why_not(task: ModelTask, records: ByTask) -> str:

@@ -6,45 +6,44 @@ import copy
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
-from tilewright.graph.graph import Node, Value
+from tilewright.graph.graph import Node
 from tilewright.graph.group import FusionGroup
-from tilewright.graph.partition import Partition
+from tilewright.graph.passes import Partition
 from tilewright.ir.choose import Choices, Chooser
 from tilewright.ir.index import Index, Var
 from tilewright.ir.printer import format_shape
 from tilewright.ir.stage import Stage, stages_behind
 from tilewright.schedule import Schedule
-from tilewright.select.algorithms import DIRECT, algorithms
+from tilewright.select.algorithms import DIRECT
 from tilewright.select.task import ByTask, Task
-from tilewright.spaces import Candidate, automatic, candidates
+from tilewright.spaces import Candidate, Spaces
 from tilewright.target import Device
 
-_MOST_ASKED = 3  # of a task's groups, for their algorithms
 
+def task_key(group: FusionGroup, symbolic: str = "") -> str:
+    """What a model's records are kept under. It is stored, so a change here needs a migration of old records.
 
-# What a model's records are kept under. It is stored, so a change here needs a migration of old records.
-
-
-def task_key(group: FusionGroup, open_size: str = "") -> str:
-    """An open size is spelt as `open_size`, or else as its formula."""
+    A symbolic dimension is spelt as `symbolic`, or else as its formula.
+    """
     assert group.anchor
-    calls = (_call(node, open_size) for node in (group.anchor, *group.chained))
-    return " then ".join(calls) + " in float16" * group.half
+    calls = (_call(node, symbolic) for node in (group.anchor, *group.chained))
+    return " then ".join(calls) + (" in float16" if group.half else "")
 
 
-def _call(node: Node, open_size: str) -> str:
+def _call(node: Node, symbolic: str) -> str:
     inputs = [
-        f"{'const ' if v.data is not None else ''}{v.dtype}{_spelt(v.shape, open_size)}" for v in node.inputs
+        f"{'const ' if v.data is not None else ''}{v.dtype}{_spelt(v.shape, symbolic)}" for v in node.inputs
     ]
-    attrs = [f"{name}={_spelt(value, open_size)}" for name, value in sorted(node.attrs.items())]
+    attrs = [f"{name}={_spelt(value, symbolic)}" for name, value in sorted(node.attrs.items())]
     return f"{node.op.__name__}({', '.join(inputs + attrs)})"
 
 
-def _spelt(value: object, open_size: str) -> str:
+def _spelt(value: object, symbolic: str) -> str:
     if isinstance(value, list | tuple):
-        return f"[{','.join(_spelt(item, open_size) for item in value)}]"
-    return open_size if open_size and isinstance(value, Index) else str(value)
+        return f"[{','.join(_spelt(item, symbolic) for item in value)}]"
+    return symbolic if symbolic and isinstance(value, Index) else str(value)
 
 
 class ModelTask(Task):
@@ -53,30 +52,34 @@ class ModelTask(Task):
     def __init__(
         self,
         groups: list[FusionGroup],
+        variants: dict[str, FusionGroup],
         readers: list[FusionGroup],
         model: Partition,
         target: Device,
-        variants: dict[str, FusionGroup],
+        spaces: Spaces[Any],
     ) -> None:
-        """`variants` are the first group's, as are `readers`, which decide its result's border."""
+        """`variants` are the first group's, as are `readers`, which decide its result's halo."""
         assert groups[0].anchor
         self.groups, self.readers, self.model, self.target = groups, readers, model, target
-        self.anchor, self.uses = groups[0].anchor, len(groups)
+        self.anchor, self.uses, self._spaces = groups[0].anchor, len(groups), spaces
         self._main = (self.anchor, *groups[0].chained)
-        self._is_open = any(node.symbols for node in self._main)
+        self._is_dynamic = any(node.symbols for node in self._main)
         self.algorithms = self.variants = variants
         self.key, self.title = task_key(groups[0]), " then ".join(map(_title, self._main))
         self.sizes = {own: own.typical for own in groups[0].sizes.values()}
 
     def recorded(self, records: ByTask) -> Choices | None:
-        """With open sizes and no record of its own, it follows the latest tuning at fixed ones."""
+        """A dynamic shape with no record of its own follows the latest tuning at fixed sizes."""
         if (found := super().recorded(records)) is not None:
             return found
-        return next((best.choices for x in self.at_fixed_sizes(records) if (best := x.best(records))), None)
+        for fixed in self.at_fixed_sizes(records):
+            if best := fixed.best(records):
+                return best.choices
+        return None
 
     def at_fixed_sizes(self, records: ByTask) -> Iterator[Task]:
-        """With open sizes, this task at each of the fixed ones that `records` hold, the latest first."""
-        if self._is_open:
+        """With a dynamic shape, this task at each fixed size that `records` hold, the latest first."""
+        if self._is_dynamic:
             pattern = re.escape(task_key(self.groups[0], "\0")).replace("\0", r"\d+")
             for key in filter(re.compile(pattern).fullmatch, reversed(list(records))):
                 fixed = copy.copy(self)
@@ -84,7 +87,7 @@ class ModelTask(Task):
                 yield fixed
 
     def report_missed(self, chooser: Chooser) -> None:
-        if not self._is_open:  # what suited fixed sizes is not always on offer for open ones
+        if not self._is_dynamic:  # what suited fixed sizes is not always on offer for symbolic ones
             super().report_missed(chooser)
 
     @cached_property
@@ -93,7 +96,7 @@ class ModelTask(Task):
         found = [
             Candidate({"algorithm": name, **candidate.choices}, candidate.cycles)
             for name, group in self.variants.items()
-            for candidate in candidates(group.kernel(self.model.layouts), self.target)
+            for candidate in self._spaces.candidates(group.kernel(self.model.layouts), self.target)
         ]
         return sorted(found, key=lambda candidate: candidate.cycles)
 
@@ -107,33 +110,14 @@ class ModelTask(Task):
         """The first group's kernel, laid out as in the whole model and scheduled by these choices."""
         group = self.variant(choices)
         s = Schedule(group.kernel(self.model.layouts_for([group, *self.readers])))
-        automatic(s, self.target, Chooser(choices))
+        self._spaces.apply(s, self.target, choices)
         return s
 
     def variant(self, choices: Choices) -> FusionGroup:
         return self.variants[str(choices.get("algorithm", DIRECT))]
 
 
-def find_tasks(model: Partition, target: Device, winograd: bool) -> list[ModelTask]:
-    by_key: dict[str, list[FusionGroup]] = {}
-    readers: dict[Value, list[FusionGroup]] = {}
-    checks = {check.failed for graph in model.graph.nested() for check in graph.checks}
-    for group in model.groups:
-        if group.anchor and group.output not in checks:
-            by_key.setdefault(task_key(group), []).append(group)
-        for value in group.inputs:
-            readers.setdefault(value, []).append(group)
-    tasks = []
-    for groups in by_key.values():
-        # One layer whose weights keep it direct must not hold back its like.
-        offers = {group: algorithms(group, winograd, target) for group in groups[:_MOST_ASKED]}
-        first = max(offers, key=lambda group: len(offers[group]))
-        ordered = [first, *(group for group in groups if group is not first)]
-        tasks.append(ModelTask(ordered, readers.get(first.output, []), model, target, offers[first]))
-    return tasks
-
-
 def _title(node: Node) -> str:
     stride = max(node.attrs.get("strides", ()), default=1)
     shapes = " ".join(format_shape(value.shape) for value in node.inputs)
-    return f"{node.op.__name__} {shapes}" + f" /{stride}" * (stride > 1)
+    return f"{node.op.__name__} {shapes}" + (f" /{stride}" if stride > 1 else "")

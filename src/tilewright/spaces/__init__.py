@@ -7,23 +7,19 @@ A kernel's space follows from the roles of its stages, if an algorithm labelled 
 structure. This package has the spaces for CPUs, and `gpu` has those for GPUs.
 """
 
-from typing import Any
-
-from tilewright.ir.choose import Choose
 from tilewright.ir.expr import TRUE
-from tilewright.ir.stage import Kernel, is_inside
+from tilewright.ir.stage import is_inside
 from tilewright.schedule import Schedule
 from tilewright.spaces.attention import AttentionSpace, copy_operands
 from tilewright.spaces.bands import BandSpace
 from tilewright.spaces.contraction import ContractionSpace
 from tilewright.spaces.general import GeneralSpace
-from tilewright.spaces.gpu import GPU_SPACES
 from tilewright.spaces.paired import PairedSpace
 from tilewright.spaces.space import Candidate, Recomputation, Spaces, pick, ranked
 from tilewright.spaces.winograd import WinogradSpace
-from tilewright.target import Cpu, Device
+from tilewright.target import Cpu
 
-__all__ = ["CPU_SPACES", "Candidate", "Spaces", "automatic", "candidates", "pick"]
+__all__ = ["CPU_SPACES", "Candidate", "Spaces", "pick"]
 
 _CHEAP = {"add", "sub", "mul", "neg", "min", "max", "select", "cast"}
 _MOST_REPEATED = 2  # cheap operations that are worth doing again to save a store and a load
@@ -56,17 +52,3 @@ CPU_SPACES = Spaces[Cpu](
     schedule_rest=_schedule_rest,
     before_inlining=copy_operands,
 )
-
-
-def _spaces_of(device: Device) -> Spaces[Any]:
-    return CPU_SPACES if isinstance(device, Cpu) else GPU_SPACES
-
-
-def automatic(s: Schedule, device: Device, choose: Choose) -> None:
-    """Schedule any kernel."""
-    _spaces_of(device).choose(s, device, choose)
-
-
-def candidates(kernel: Kernel, device: Device) -> list[Candidate]:
-    """The choices that `automatic` can be given for a kernel, best first."""
-    return _spaces_of(device).candidates(kernel, device)

@@ -163,3 +163,30 @@ class Cpu:
     def device(self) -> str:
         """The identity that tuning records are kept under, such as "x86_64/znver4/avx512"."""
         return f"{architecture(self.triple)}/{self.name}/{vector_unit(self.required_features).name}"
+
+
+@dataclass(frozen=True)
+class PortableC(Cpu):
+    """A processor that only the user's C compiler will know.
+
+    It has registers and caches for the cost model, but no triple, and no instruction beyond C's.
+    """
+
+    triple: str = ""
+    name: str = "c"
+    features: tuple[str, ...] = ()
+    vector_bytes: int = 16
+    vector_registers: int = 16
+    fma_per_cycle: float = 1.0
+    l1: int = 32 << 10
+    l2: int = 256 << 10
+    l3: int = 8 << 20
+    threads: int = 1
+
+    @property
+    def required_features(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def device(self) -> str:
+        return "c"

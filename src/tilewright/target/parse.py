@@ -8,7 +8,7 @@ from typing import TypeAlias
 from tilewright.errors import TargetError
 from tilewright.runtime.host import architecture, available_threads, checked_threads, host_triple, platform
 from tilewright.target import cpu
-from tilewright.target.cpu import Cpu
+from tilewright.target.cpu import Cpu, PortableC
 from tilewright.target.gpu import Gpu
 from tilewright.target.known_cpus import CHIPS, GENERIC, Chip, detect_host
 from tilewright.target.options import TargetOptions, read_options, unknown
@@ -37,13 +37,29 @@ def parse_target(text: Target = "cpu", threads: int | None = None) -> Device:
         return dataclasses.replace(text, threads=threads or text.threads)
     if not isinstance(text, str | Mapping):
         raise TargetError(f"a target is a string such as 'cpu', or a dict, not {type(text).__name__}.")
-    if isinstance(text, str) and text.lower().split()[:1] == ["c"]:
+    if is_portable(text):
         raise TargetError(
             "the target 'c' is source for another compiler, so it can only be exported: `tilewright export "
             "MODEL --target c --output DIR`. To compile, tune or run here, use the target 'cpu'."
         )
     options = read_options(text)
     return parse_gpu(options.gpu, options) if options.gpu else _parse_cpu(options, threads)
+
+
+def is_portable(target: object) -> bool:
+    return isinstance(target, str) and target.lower().split()[:1] == ["c"]
+
+
+def parse_portable(target: str) -> PortableC:
+    """The target "c". With -mcpu=NAME, it has that CPU's registers and caches."""
+    given = dict(read_options(f"llvm {target.strip()[1:]}").pairs)
+    if others := [f"-{key}" for key in given if key != "mcpu"]:
+        raise TargetError(f"the target 'c' takes only -mcpu=NAME, which sizes its tiles. Remove {others[0]}.")
+    if not given:
+        return PortableC()
+    like = _parse_cpu(read_options(given), threads=1)
+    sizes = ("vector_bytes", "vector_registers", "fma_per_cycle", "l1", "l2", "l3")
+    return PortableC(**{name: getattr(like, name) for name in sizes})
 
 
 def _parse_cpu(options: TargetOptions, threads: int | None) -> Cpu:

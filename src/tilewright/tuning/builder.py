@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from tilewright.codegen import CpuCode, compile_kernel, compile_object
+from tilewright.backends import compile_kernel
+from tilewright.codegen import CpuCode, compile_object
 from tilewright.codegen.function import SYMBOL
 from tilewright.errors import ScheduleError, TargetError, UnsupportedError
 from tilewright.ir.choose import Choices

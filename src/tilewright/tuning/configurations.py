@@ -1,36 +1,28 @@
 """A model as the whole programs that tuning's last races need."""
 
-from collections.abc import Hashable, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
 
 import numpy as np
 
-from tilewright.graph.partition import Partition
+from tilewright.compiler import Compilation
 from tilewright.ir.expr import FLOATS
 from tilewright.ir.index import typical
-from tilewright.link import link
-from tilewright.link.calls import CompiledKernel, lower_model
 from tilewright.runtime.program import RUN_NUMBER
-from tilewright.select.decisions import decide
-from tilewright.select.model_tasks import ModelTask
 from tilewright.select.task import Task
-from tilewright.target import Device
 from tilewright.tuning.finals import Entry, Lineup, ModelRace
 
 
-def model_race(model: Partition, tasks: Sequence[ModelTask], device: Device) -> ModelRace:
+def model_race(compilation: Compilation) -> ModelRace:
+    model, tasks = compilation.partition, compilation.tasks
     numbers = {group: number for number, group in enumerate(model.groups)}
     copies = {group.output: number for group, number in numbers.items() if not group.anchor}
     kernels: dict[Task, list[int]] = {task: [numbers[group] for group in task.groups] for task in tasks}
     conversions: dict[Task, list[int]] = {
         task: [copies[x] for group in task.groups for x in group.inputs if x in copies] for task in tasks
     }
-    kept: dict[Hashable, Future[CompiledKernel]] = {}
 
     def build(lineup: Lineup) -> Entry:
-        steps = lower_model(model, decide(tasks, lineup), device, kept)
-        return Entry(link(model.graph, steps, device), kernels, conversions)
+        return Entry(compilation.link(compilation.lower(lineup)), kernels, conversions)
 
     # Integers are 1, which is valid as an index, a mask or a count.
     rng, shapes = np.random.default_rng(0), {x: [*map(typical, x.shape)] for x in model.graph.inputs}

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+from compiling import tasks_of
 from onnx_builder import Builder, check_model, check_node, one_node, poisoned, randn, run_model
 
 import tilewright as tw
-from tilewright.driver import Options, _tasks
+from tilewright.compiler import Options
 from tilewright.target import parse_target
 
 INF, NAN, MOST = np.inf, np.nan, np.finfo("float32").max
@@ -122,7 +123,7 @@ def test_models_keep_the_keys_of_their_records():
     x, ones = b.input(randn(1, 4, 6, 6)), np.ones(4, "f")
     outputs = [b.node(op, x, [1]) for op in ("ReduceL2", "ReduceMean")]
     model = b.model(*outputs, b.node("InstanceNormalization", x, ones, ones, epsilon=0.5))
-    assert sorted(task.key for task in _tasks(model, parse_target("cpu", 2), Options())[1]) == [
+    assert sorted(task.key for task in tasks_of(model, parse_target("cpu", 2), Options())) == [
         "layer_norm(float32[1,4,6,6], axes=[2,3], epsilon=0.5)",
         "reduce_l2(float32[1,4,6,6], axes=[1], keepdims=True)",
         "reduce_mean(float32[1,4,6,6], axes=[1], keepdims=True)",

@@ -7,8 +7,8 @@ from kernel_runner import assert_matches_interpreter
 
 import tilewright as tw
 from tilewright import ops, te
+from tilewright.backends import automatic
 from tilewright.ir.choose import Chooser
-from tilewright.spaces import automatic
 
 
 def by_hand(

@@ -3,14 +3,12 @@
 from random import Random
 
 import numpy as np
+from compiling import partitioned, variants_of
 from gpu_runner import Job
 from onnx_builder import Builder, randn
 from spaces.workloads import blocked, conv, matmul, plain, scheduled
 
-from tilewright.frontend.onnx import import_model
-from tilewright.graph.partition import partition
-from tilewright.select.algorithms import algorithms
-from tilewright.spaces import candidates
+from tilewright.backends import candidates
 
 
 def residual(channels=24, size=9):
@@ -50,9 +48,9 @@ OTHERS = {
 
 
 def kernel_for(gpu, model, anchor, algorithm, half=False):
-    parts = partition(import_model(model), gpu=gpu, half=half)
+    parts = partitioned(model, gpu, precision="float16" if half else "float32")
     group = ([group for group in parts.groups if group.anchor] or parts.groups[-1:])[anchor]
-    return algorithms(group, winograd=True)[algorithm].kernel(parts.layouts)
+    return variants_of(group, gpu)[algorithm].kernel(parts.layouts)
 
 
 def sampled_jobs(kernel, gpu, count, seed):

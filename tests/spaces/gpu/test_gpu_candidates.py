@@ -15,12 +15,11 @@ from spaces.gpu.gpu_workloads import CONTRACTIONS, OTHERS, kernel_for, sampled_j
 from spaces.workloads import conv, scheduled
 
 from tilewright import ops, te
-from tilewright.codegen import GpuCode
+from tilewright.backends import automatic, candidates, compile_kernel
 from tilewright.ir.choose import Chooser
 from tilewright.ir.stage import Kernel
 from tilewright.lower import lower_for_gpu
 from tilewright.schedule import Schedule
-from tilewright.spaces import automatic, candidates
 
 pytestmark = pytest.mark.slow
 
@@ -72,7 +71,7 @@ def test_a_large_convolution_fits_apples_threadgroups_as_printed():
     kernels = [kernel_for(M1, model, 0, name) for name in ("direct", "winograd2", "winograd4", "winograd6")]
     points = [(kernel, candidate.choices) for kernel in kernels for candidate in candidates(kernel, M1)]
     sources = {
-        GpuCode(scheduled(k, M1, c).plan, M1).source() for k, c in Random(0).sample(points, 50 * COUNT)
+        compile_kernel(scheduled(k, M1, c).plan, M1).source() for k, c in Random(0).sample(points, 50 * COUNT)
     }
     for source in sources:
         shared.append(

@@ -220,3 +220,19 @@ class _Printer(Printer):
         first = f"{kind} *const restrict {name} = {values.name(workspace)} + ({start});"
         yield from self._braced("", body, *self._with_definitions(first), mention)
         self._used[dtype] = before
+
+
+class CCode:
+    """A kernel for the target `c`, which only the user's compiler will build."""
+
+    forms = ("loops", "source")
+    instructions = ()
+
+    def __init__(self, function: LoopFunction) -> None:
+        self.function, self.printed = function, print_kernel(function)
+
+    def source(self, form: str) -> str:
+        return str(self.function) if form == "loops" else self.printed.text
+
+    def build(self) -> CFunction:
+        return self.printed

@@ -10,12 +10,10 @@ from tilewright.codegen.gpu.printer import kernel_name, print_launch
 from tilewright.ir.expr import op
 from tilewright.ir.index import Size, Var, ceil_div, resolve
 from tilewright.ir.loops import Buffer, For, If, LoopFunction, Store, access
-from tilewright.lower import lower_for_gpu
 from tilewright.lower.gpu import GpuFunction, LaunchLoops
 from tilewright.lower.gpu.launch import uses_float64
 from tilewright.runtime import TensorSpec, allocate
 from tilewright.runtime.gpu import GpuKernel, GpuProgram, Launch
-from tilewright.schedule import Plan
 from tilewright.target import Gpu
 
 _THREADS = 64
@@ -72,11 +70,13 @@ def link_calls(calls: Sequence[GpuCall], gpu: Gpu, sizes: Mapping[Var, int] | No
 class GpuCode:
     """It is compiled when its program or its registers are first asked for."""
 
-    def __init__(self, plan: Plan, gpu: Gpu, cache: bool = False) -> None:
-        self.function, self.gpu = lower_for_gpu(plan, gpu), gpu
+    instructions = ()
+
+    def __init__(self, function: GpuFunction, inputs: int, gpu: Gpu, cache: bool = False) -> None:
+        self.function, self.gpu = function, gpu
         self.texts = [print_launch(launch, DIALECTS[gpu.kind]) for launch in self.function.launches]
         self.forms = ("loops", "source", *toolchain.forms(gpu))
-        self._inputs, self._cache = len(plan.kernel.inputs), cache
+        self._inputs, self._cache = inputs, cache
         self._binaries: list[toolchain.Binary] | None = None
 
     @property
@@ -84,6 +84,9 @@ class GpuCode:
         if self._binaries is None:  # not a cached property, whose lock would let only one kernel compile
             self._binaries = [toolchain.compile_source(text, self.gpu, self._cache) for text in self.texts]
         return self._binaries
+
+    def build(self) -> list[toolchain.Binary]:
+        return self.binaries
 
     @property
     def spilled_bytes(self) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
+from tilewright.backends import automatic
 from tilewright.compat.tvm.draft import Draft, replay, shared_stages
 from tilewright.compat.tvm.expression import Var
 from tilewright.compat.tvm.gaps import warn
@@ -16,7 +17,6 @@ from tilewright.ir import stage as native
 from tilewright.ir.choose import Chooser
 from tilewright.lower import lower
 from tilewright.schedule import Schedule
-from tilewright.spaces import automatic
 from tilewright.target import Device
 
 Parameter: TypeAlias = Tensor | Var

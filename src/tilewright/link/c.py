@@ -1,30 +1,30 @@
-"""Steps to a program in C99, whose memory is all static: an arena for each type of element."""
+"""Kernel calls to a program in C99, whose memory is all static: an arena for each type of element."""
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.codegen import CpuCode
 from tilewright.codegen.c.arithmetic import C99, Arithmetic, held_as
-from tilewright.codegen.c.kernel import PREAMBLE, CFunction, print_entry, print_kernel
+from tilewright.codegen.c.kernel import PREAMBLE, CCode, CFunction, print_entry, print_kernel
 from tilewright.codegen.function import SYMBOL
 from tilewright.graph.graph import Check, Graph, Value
 from tilewright.graph.origins import refusal
 from tilewright.ir.expr import Load, itemsize, op
 from tilewright.ir.index import Size, Var, index, name_of, resolve, symbols
 from tilewright.ir.layout import Layout
-from tilewright.ir.loops import Access, Block, Buffer, Call, LoopFunction, access, buffer_of, when
+from tilewright.ir.loops import Access, Block, Buffer, Call, access, buffer_of, when
 from tilewright.ir.node import Expr, rewriter
-from tilewright.link.calls import KernelCall
-from tilewright.link.constants import pack_constants, specs_of
+from tilewright.link.calls import Constants, KernelCall, specs_of
 from tilewright.link.entry import EntryBuilder, Order, passed_on
-from tilewright.link.memory import plan_arena
+from tilewright.link.memory import Planned, plan_arena
 from tilewright.lower import lower
 from tilewright.runtime import ENTRY, TensorSpec, allocate
 from tilewright.schedule import Plan
+from tilewright.target import Cpu
 
 c_type = Arithmetic(C99).stored_type
 
@@ -45,41 +45,34 @@ class StaticProgram:
     failures: tuple[str, ...]
 
 
-def link_statically(graph: Graph, steps: Sequence[KernelCall]) -> StaticProgram:
+def link_for_c(
+    graph: Graph, calls: Sequence[KernelCall], weights: Constants, cpu: Cpu, planned: Planned | None
+) -> StaticProgram:
     """Raises `UnsupportedError` if a size has no bound."""
     given = [*graph.inputs, *(value for _, value in graph.outputs)]
     for name, value in (*((x.name, x) for x in graph.inputs), *graph.outputs):
-        _refuse_open(graph, name, [n for n in value.shape if not isinstance(n, int)])
+        _refuse_symbolic(graph, name, [n for n in value.shape if not isinstance(n, int)])
     memory = _Memory([value.dtype for value in given])
-    functions = {step.kernel: _function_of(step) for step in steps}
-    kernels = {lowered: print_kernel(function) for lowered, function in functions.items()}
+    kernels = {call.kernel: _code_of(call).printed for call in calls}
 
     stored = [(value, Layout.plain(len(value.shape))) for value in passed_on(graph)]
-    stored += [step.operands[-1] for step in steps]
+    stored += [call.operands[-1] for call in calls]
     needs: dict[Hashable, tuple[str, Size, str]] = {
         value: (held_as(value.dtype), layout.elements(value.shape), value.name)
         for value, layout in stored
         if value not in given
     }
-    for step in steps:
-        for dtype, count in kernels[step.kernel].workspace.items():
-            needs[step, dtype] = dtype, step.in_graph(count), step.group.output.name
+    for call in calls:
+        for dtype, count in kernels[call.kernel].workspace.items():
+            needs[call, dtype] = dtype, call.in_graph(count), call.group.output.name
     for _, count, name in needs.values():
-        _refuse_open(graph, name, [count] if math.isinf(index(count).range[1]) else [])
+        _refuse_symbolic(graph, name, [count] if math.isinf(index(count).range[1]) else [])
 
-    order, starts = Order(steps), dict[Hashable, Access](zip(given, memory.tensors))
-    touches = [
-        [
-            *items,
-            *(
-                (x, dtype)
-                for x in items
-                if isinstance(x, KernelCall)
-                for dtype in kernels[x.kernel].workspace
-            ),
-        ]
-        for items in order.touches(graph)
-    ]
+    order, starts = Order(calls), dict[Hashable, Access](zip(given, memory.tensors))
+    touches = list(order.touches(graph))
+    for items in touches:
+        for call in [item for item in items if isinstance(item, KernelCall)]:
+            items += [(call, dtype) for dtype in kernels[call.kernel].workspace]
     for dtype in dict.fromkeys(dtype for dtype, _, _ in needs.values()):
         nbytes = {
             item: max(int(index(count).range[1]), 0) * itemsize(dtype)
@@ -90,17 +83,18 @@ def link_statically(graph: Graph, steps: Sequence[KernelCall]) -> StaticProgram:
         first = memory.take(dtype, total // itemsize(dtype))
         starts |= {item: _moved(first, at // itemsize(dtype)) for item, at in offsets.items()}
 
-    weights, packed = pack_constants(steps)
-    starts |= {operand: memory.constant(operand[0].dtype, at) for operand, at in packed.items()}
+    starts |= {operand: memory.constant(operand[0].dtype, at) for operand, at in weights.offsets.items()}
     names = {text: f"{SYMBOL}{n}" for n, text in enumerate(dict.fromkeys(k.text for k in kernels.values()))}
-    calls = {step: (names[kernels[step.kernel].text], kernels[step.kernel].workspace) for step in steps}
-    entry = EntryBuilder(order, _StaticHost(memory, starts, calls))
+    functions = {call: (names[kernels[call.kernel].text], kernels[call.kernel].workspace) for call in calls}
+    entry = EntryBuilder(order, _StaticHost(memory, starts, functions))
     source = memory.source({names[kernel.text]: kernel for kernel in kernels.values()}, entry.whole(graph))
-    types = {at: held_as(operand[0].dtype) for operand, at in packed.items()}
-    return StaticProgram(source, *specs_of(graph), weights, types, memory.nbytes, tuple(entry.failures))
+    types = {at: held_as(operand[0].dtype) for operand, at in weights.offsets.items()}
+    return StaticProgram(
+        source, *specs_of(graph), weights.memory, types, memory.nbytes, tuple(entry.failures)
+    )
 
 
-def link_kernel(plan: Plan, sizes: Mapping[Var, int]) -> StaticProgram:
+def link_kernel_for_c(plan: Plan, sizes: Mapping[Var, int]) -> StaticProgram:
     """The kernel alone. A tensor with a layout of its own is a row of elements, as they lie in memory."""
     function, tensors = lower(plan), (*plan.kernel.inputs, *plan.kernel.outputs)
     kernel, memory = print_kernel(function), _Memory([tensor.dtype for tensor in tensors])
@@ -117,7 +111,7 @@ def link_kernel(plan: Plan, sizes: Mapping[Var, int]) -> StaticProgram:
     )
 
 
-def _refuse_open(graph: Graph, name: str, sizes: Sequence[Size]) -> None:
+def _refuse_symbolic(graph: Graph, name: str, sizes: Sequence[Size]) -> None:
     if unknown := symbols(*sizes):
         raise refusal(
             graph,
@@ -128,9 +122,8 @@ def _refuse_open(graph: Graph, name: str, sizes: Sequence[Size]) -> None:
         )
 
 
-def _function_of(step: KernelCall) -> LoopFunction:
-    assert isinstance(step.kernel.code, CpuCode)
-    return step.kernel.code.function
+def _code_of(call: KernelCall) -> CCode:
+    return cast(CCode, call.kernel.code)
 
 
 def _moved(element: Access, count: Size) -> Access:
@@ -185,11 +178,11 @@ class _Memory:
 @dataclass(frozen=True)
 class _StaticHost:
     memory: _Memory
-    starts: Mapping[Hashable, Access]  # of values, packed constants, and each step's workspace of each type
-    calls: Mapping[KernelCall, tuple[str, Iterable[str]]]  # a kernel's name, and the types of its workspaces
+    starts: Mapping[Hashable, Access]  # of values, packed constants, and each call's workspace of each type
+    functions: Mapping[KernelCall, tuple[str, Iterable[str]]]  # each one's name, and its workspaces' types
 
     def size_entry(self, position: int) -> Access:
-        raise AssertionError("no input or output has an open size")
+        raise AssertionError("no input or output has a symbolic dimension")
 
     def new_cell(self) -> Access:
         return self.memory.take("int64", 1)
@@ -207,11 +200,11 @@ class _StaticHost:
     def reserve(self, value: Value) -> Block:
         return ()
 
-    def call(self, step: KernelCall) -> Block:
-        name, dtypes = self.calls[step]
-        operands = [self.starts[x if x in self.starts else x[0]] for x in step.operands]
-        sizes = [index(step.in_graph(var)) for var in _function_of(step).sizes]
-        return (Call(name, (*operands, *(self.starts[step, dtype] for dtype in dtypes), *sizes)),)
+    def call(self, call: KernelCall) -> Block:
+        name, dtypes = self.functions[call]
+        operands = [self.starts[x if x in self.starts else x[0]] for x in call.operands]
+        sizes = [index(call.in_graph(var)) for var in _code_of(call).function.sizes]
+        return (Call(name, (*operands, *(self.starts[call, dtype] for dtype in dtypes), *sizes)),)
 
     def copy(self, source: Value, target: Value, nbytes: Size, offset: Size = 0) -> Block:
         start = _moved(self.starts[target], offset // itemsize(target.dtype))

@@ -1,0 +1,89 @@
+"""The graph passes of each kind of device, in their order. None of them has a choice to make."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from tilewright.graph.attention_fusion import fuse_attention
+from tilewright.graph.depthwise_fusion import fuse_depthwise
+from tilewright.graph.fusion import FusionRefusal, fuse
+from tilewright.graph.graph import Graph, Region, Value
+from tilewright.graph.group import FusionGroup
+from tilewright.graph.layouts import BLOCK, add_borders, block_channels, convert_inputs, convert_outputs
+from tilewright.graph.precision import before_halving, in_half_precision
+from tilewright.graph.quantised import Multiplier, on_integer_kernels
+from tilewright.graph.simplify import narrow_concatenations, simplify
+from tilewright.graph.subpixel import split_phases
+from tilewright.graph.weight_compression import narrow_weights, tie_weights
+from tilewright.ir.layout import Layout
+from tilewright.target import Cpu, Gpu
+
+
+@dataclass(frozen=True)
+class Partition:
+    """A graph as fusion groups. `layouts` lack their halos, which depend on the algorithms chosen."""
+
+    graph: Graph
+    groups: list[FusionGroup]
+    layouts: dict[Value, Layout]
+    refusals: tuple[FusionRefusal, ...]  # why each group's result is stored
+    has_halos: bool  # whether an image is stored with the padding that its readers' windows need
+
+    def layouts_for(self, groups: Iterable[FusionGroup]) -> Mapping[Value, Layout]:
+        """The final layouts of what these groups touch."""
+        return add_borders(self.layouts, groups) if self.has_halos else self.layouts
+
+
+def cpu_passes(graph: Graph, cpu: Cpu, precision: str) -> Partition:
+    def passes(graph: Graph) -> Partition:
+        graph, tied = tie_weights(narrow_weights(simplify(split_phases(graph))))
+        graph = convert_inputs(graph, fewest_channels=0)
+        reasons: dict[Value, FusionRefusal] = {}
+        groups = fuse(graph, math.inf, reasons)
+        groups = fuse_depthwise(graph, fuse_attention(graph, groups))
+        graph, groups = convert_outputs(graph, groups)
+        layouts = block_channels(graph, groups, channels_last=False) | tied
+        return Partition(graph, groups, layouts, _refusals(groups, reasons), has_halos=True)
+
+    return with_inner_graphs(passes, on_integer_kernels(graph, Multiplier.of(cpu)))
+
+
+def gpu_passes(graph: Graph, gpu: Gpu, precision: str) -> Partition:
+    most_inputs = gpu.max_arguments - 2  # a launch also takes its result, and perhaps partial ones
+
+    def passes(graph: Graph) -> Partition:
+        graph = narrow_concatenations(simplify(split_phases(graph)), most_inputs)
+        graph = convert_inputs(graph, fewest_channels=BLOCK // 2)
+        if any(node.output.half for node in graph.nodes):
+            graph = before_halving(graph, fuse(graph, most_inputs))
+        reasons: dict[Value, FusionRefusal] = {}
+        graph, groups = convert_outputs(graph, fuse(graph, most_inputs, reasons))
+        refusals = _refusals(groups, reasons)
+        layouts = block_channels(graph, groups, channels_last=True)
+        groups, layouts = in_half_precision(groups, layouts, everywhere=precision == "float16")
+        return Partition(graph, groups, layouts, refusals, has_halos=False)
+
+    return with_inner_graphs(passes, on_integer_kernels(graph, Multiplier("uint8")))
+
+
+def with_inner_graphs(passes: Callable[[Graph], Partition], graph: Graph) -> Partition:
+    """Run the passes on a graph and on the bodies of its branches and loops, whose groups come last."""
+    inner = {id(body): with_inner_graphs(passes, body) for region in graph.regions for body in region.bodies}
+    effects = [
+        replace(x, bodies=tuple(inner[id(body)].graph for body in x.bodies)) if isinstance(x, Region) else x
+        for x in graph.effects
+    ]
+    outer = passes(replace(graph, effects=effects))
+    parts = [outer, *inner.values()]
+    return replace(
+        outer,
+        groups=[group for part in parts for group in part.groups],
+        layouts={value: layout for part in parts for value, layout in part.layouts.items()},
+        refusals=tuple(refusal for part in parts for refusal in part.refusals),
+    )
+
+
+def _refusals(
+    groups: Iterable[FusionGroup], reasons: Mapping[Value, FusionRefusal]
+) -> tuple[FusionRefusal, ...]:
+    return tuple(reasons.get(group.output, FusionRefusal.LAYOUT) for group in groups)
