@@ -17,9 +17,9 @@ from small_models import decoder, embedding
 
 import tilewright as tw
 from tilewright.cli.arrays import given_inputs
-from tilewright.cli.by_name import SHAPES, VALUES
+from tilewright.cli.flags import SHAPES, VALUES
 from tilewright.cli.inspect import _compiled
-from tilewright.cli.records import _summary, tasks_json
+from tilewright.cli.tune import _summary, tasks_json
 from tilewright.driver import compile_program
 from tilewright.runtime import read_program, twfile, write_program
 from tilewright.select.records import Record, append_records, read_records

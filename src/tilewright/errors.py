@@ -69,6 +69,11 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
+def plural(n: int, noun: str) -> str:
+    """A count and its noun, as in "1 thread" or "1,024 threads"."""
+    return f"{n:,} {noun}" if n == 1 else f"{n:,} {noun}s"
+
+
 def install_command(extra: str) -> str:
     """Names an extra's packages and never the extra, since `tilewright` is not ours in the package index."""
     return shlex.join(["pip", "install", *REQUIREMENTS[extra]])

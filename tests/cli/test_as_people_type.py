@@ -13,8 +13,8 @@ from onnx_builder import Builder, one_node, randn
 from small_models import decoder
 
 import tilewright as tw
-from tilewright.cli import main, progress
-from tilewright.cli.by_name import SHAPES
+from tilewright.cli import main, printing
+from tilewright.cli.flags import SHAPES
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 123456\n"
 HOSTILE = "a\"b'\nforged \x1b[2J[bold]<i>*/ %s {0}\\\u202e"
@@ -113,8 +113,8 @@ def test_a_git_lfs_pointer_is_named_as_such(cli, path, command):
     "command",
     [
         *(
-            f"{verb} two.onnx --input-shapes IN/A:2"
-            for verb in ("tune", "compile", "inspect", "report", "bench")
+            f"{subcommand} two.onnx --input-shapes IN/A:2"
+            for subcommand in ("tune", "compile", "inspect", "report", "bench")
         ),
         "run two.onnx --input-values in/a0:[1,2]",
         "run two.tw --input-shapes in/a:2",
@@ -138,7 +138,7 @@ def printed_by(capsys, *commands):
     return "".join(capsys.readouterr())
 
 
-def test_every_verb_takes_odd_paths_and_prints_hostile_names_as_text(capsys):
+def test_every_subcommand_takes_odd_paths_and_prints_hostile_names_as_text(capsys):
     b = Builder()
     x = b.input(randn(2, 4), HOSTILE, [HOSTILE + "rows", 4])
     y = b.node("MatMul", x, b.constant(randn(4, 4), HOSTILE + "w"), name=HOSTILE + "y")
@@ -195,8 +195,8 @@ def test_a_name_that_the_terminal_cannot_encode_is_escaped(monkeypatch):
 
 
 def test_long_work_says_what_it_is_doing_in_plain_lines(capsys, monkeypatch):
-    monkeypatch.setattr(progress, "PATIENCE", 0)
-    monkeypatch.setattr(progress, "monotonic", lambda: 0)
+    monkeypatch.setattr(printing, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(printing, "monotonic", lambda: 0)
     assert main(["compile", "two.onnx"]) == 0
     assert capsys.readouterr().err.splitlines() == [
         "0 s: converting nodes: 1 of 1",

@@ -9,7 +9,7 @@ from host_targets import FOREIGN
 from small_models import classifier
 
 from tilewright.cli import main
-from tilewright.cli.flags import tasks
+from tilewright.cli.tune import task_numbers
 from tilewright.select.records import read_records
 
 
@@ -23,13 +23,13 @@ def folder(tmp_path, monkeypatch):
     ("text", "numbers"), [("0,2-4", [0, 2, 3, 4]), (" 3 , 1 - 3", [1, 2, 3]), ("7-7", [7])]
 )
 def test_numbers_and_ranges_are_read_as_tvmc_reads_them(text, numbers):
-    assert tasks(text) == numbers
+    assert task_numbers(text) == numbers
 
 
 @pytest.mark.parametrize("text", ["", "1,", "-1", "4-2", "1-2-3", "all", "0-99999999999", "\u0663"])
 def test_anything_else_is_refused(text):
     with pytest.raises(argparse.ArgumentTypeError, match="as in 0,2-4"):
-        tasks(text)
+        task_numbers(text)
 
 
 def test_listing_measures_nothing_so_the_target_may_be_any(capsys):

@@ -130,7 +130,7 @@ def test_a_saved_model_with_open_sizes_runs_at_any(cli):
     for flags, batch in (("-i in.npz", 2), ("--input-shapes image:[5,16,12,12]", 5), ("", 1)):
         assert f"float32[{batch}, 10]" in cli(f"run net.tw {flags}")
     assert '--input-shapes "image:[1, 16, 12, 12]"' in cli("run net.tw")
-    assert "more as its open sizes need" in cli("inspect net.tw")
+    assert "more as its dynamic shapes need" in cli("inspect net.tw")
 
 
 def test_values_that_decide_a_rank_come_from_a_flag_or_the_inputs(cli):
@@ -177,7 +177,7 @@ def test_the_demo_tunes_and_checks_its_answer(cli):
     )
 
 
-@pytest.mark.parametrize("verb", ["tune", "compile", "run", "inspect"])
+@pytest.mark.parametrize("subcommand", ["tune", "compile", "run", "inspect"])
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
@@ -187,10 +187,10 @@ def test_the_demo_tunes_and_checks_its_answer(cli):
         (".", "directory"),
     ],
 )
-def test_a_bad_model_file_is_one_message_and_leaves_nothing_behind(cli, verb, name, cause):
+def test_a_bad_model_file_is_one_message_and_leaves_nothing_behind(cli, subcommand, name, cause):
     Path("cut.onnx").write_bytes(MODEL.SerializeToString()[:999])
     before = set(Path().iterdir())
-    assert re.fullmatch(rf"error: .*'{name}'.*{cause}.*\n", cli(f"{verb} {name}", 1))
+    assert re.fullmatch(rf"error: .*'{name}'.*{cause}.*\n", cli(f"{subcommand} {name}", 1))
     assert set(Path().iterdir()) == before
 
 
@@ -260,6 +260,18 @@ def test_help_imports_no_llvm_and_no_onnx():
     assert not re.search(r"\| +(llvmlite|onnx|numpy)\b", done.stderr)
 
 
+def imported_by(*words):
+    done = python("-X", "importtime", "-m", "tilewright", *words)
+    assert done.returncode == 0, done.stderr
+    return set(re.findall(r"\| +([\w.]+)$", done.stderr, re.MULTILINE))
+
+
+@pytest.mark.parametrize("subcommand", ["run", "inspect"])
+def test_a_compiled_model_needs_no_compiler_and_no_onnx(subcommand):
+    imported = imported_by(subcommand, "built.tw")
+    assert "tilewright.runtime" in imported and not imported & {"onnx", "rich", "tilewright.ir"}
+
+
 def test_input_shapes_can_be_repeated_but_not_contradicted(cli):
     b = Builder()
     onnx.save(
@@ -287,7 +299,7 @@ def test_devices_prints_a_problem_of_several_lines_as_one_paragraph(cli, monkeyp
     def refuse(*_):
         raise tw.TargetError("no compiler.\n  Install one.")
 
-    monkeypatch.setattr("tilewright.cli.devices.compile_source", refuse)
+    monkeypatch.setattr("tilewright.codegen.gpu.toolchain.compile_source", refuse)
     assert "\n  Cannot compile: no compiler. Install one.\n" in cli("devices")
 
 

@@ -11,7 +11,7 @@ import pytest
 from onnx_builder import one_node, randn
 from small_models import unsupported
 
-from tilewright.cli.parser import build_parser
+from tilewright.cli import build_parser
 
 PAGE = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
 INPUTS = [
@@ -99,15 +99,15 @@ def parsers(parser):
             yield from parsers(inner)
 
 
-def test_the_manual_names_every_verb_and_flag_and_no_other():
+def test_the_manual_names_every_subcommand_and_flag_and_no_other():
     every = list(parsers(build_parser()))
     flags = {flag for x in every for action in x._actions for flag in action.option_strings if flag[1] == "-"}
     assert set(re.findall(r"(?<=[` ])--[a-z][a-z-]*", PAGE)) == flags
     assert [x.prog for x in every[1:] if not re.search(rf"[` ]{x.prog.split()[-1]}\b", PAGE)] == []
 
 
-def test_the_help_of_every_verb_has_an_example_that_parses():
-    root, *verbs = parsers(build_parser())
-    for verb in verbs:
-        assert verb.epilog.startswith(f"example: {verb.prog}")
-        root.parse_args(shlex.split(verb.epilog)[2:])
+def test_the_help_of_every_subcommand_has_an_example_that_parses():
+    root, *subcommands = parsers(build_parser())
+    for subcommand in subcommands:
+        assert subcommand.epilog.startswith(f"example: {subcommand.prog}")
+        root.parse_args(shlex.split(subcommand.epilog)[2:])

@@ -16,7 +16,7 @@ from spaces.gpu.gpu_workloads import CONTRACTIONS, OTHERS, kernel_for, sampled_j
 
 import tilewright as tw
 from tilewright import ops, te
-from tilewright.cli.resnet import resnet18
+from tilewright.cli.demo import resnet18
 from tilewright.codegen import GpuCode
 from tilewright.ir.evaluate import evaluate
 from tilewright.ir.expr import DTYPES

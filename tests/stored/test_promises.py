@@ -1,5 +1,5 @@
-"""`promised.txt` is the public surface: each name with its signature, each verb with its flags, and the C
-header's declarations. A release may add lines to it, or optional parameters to a line, and nothing else.
+"""`promised.txt` is the public surface: each name with its signature, each subcommand with its flags, and
+the C header's declarations. A release may add lines to it, or optional parameters to a line, and no more.
 
 `tw.ops` is pinned by its page, and the TVM face by TVM's own interface.
 """
@@ -13,7 +13,7 @@ import pytest
 
 import tilewright as tw
 from tilewright import cluster
-from tilewright.cli.parser import build_parser
+from tilewright.cli import build_parser
 from tilewright.compat import onnx_backend, onnxruntime
 from tilewright.deploy.engine import shipped
 
@@ -74,9 +74,9 @@ def functions_of(module):
 def command_surface(parser=None, words="tilewright"):
     for action in (parser or build_parser())._actions:
         if isinstance(action, argparse._SubParsersAction):
-            for verb, inner in action.choices.items():
-                yield f"{words} {verb}"
-                yield from command_surface(inner, f"{words} {verb}")
+            for subcommand, inner in action.choices.items():
+                yield f"{words} {subcommand}"
+                yield from command_surface(inner, f"{words} {subcommand}")
         elif action.dest != "help":
             takes = "" if action.nargs == 0 else f" <{'|'.join(action.choices or ['value'])}>"
             takes += "..." * (action.nargs in ("+", "*")) + " required" * action.required

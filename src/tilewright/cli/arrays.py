@@ -1,10 +1,10 @@
-"""Inputs and outputs in NumPy's files, which are never unpickled."""
+"""A run's arrays: read from NumPy's files, made up at random, and written back. Nothing is unpickled."""
 
 import argparse
 import io
 import os
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 
 from tilewright.cli.files import onnx_model
 from tilewright.errors import InputError
-from tilewright.runtime import read_program, write_atomically
+from tilewright.runtime import TensorSpec, read_program, write_atomically
+from tilewright.runtime.feeds import unknown_name
 from tilewright.runtime.files import LFS_EXPLANATION, LFS_START
+from tilewright.runtime.memory import new_array
 from tilewright.runtime.twfile import is_tw_file
 
 _NPY = b"\x93NUMPY"
@@ -30,25 +32,49 @@ def given_inputs(args: argparse.Namespace) -> dict[str, NDArray[Any]]:
     feeds: dict[str, NDArray[Any]] = {}
     for name, path in map(_named, args.inputs):
         found = _read(path)
-        if (
-            isinstance(found, dict)
-            and [*found] == [_UNNAMED]
-            and (name or _UNNAMED not in _input_names(args))
-        ):
+        is_unnamed = isinstance(found, dict) and list(found) == [_UNNAMED]
+        if is_unnamed and (name or _UNNAMED not in _input_names(args)):
             found = found[_UNNAMED]
         if isinstance(found, np.ndarray):
             found = {name or _input_for(path, args): found}
         elif name:
             raise InputError(f"{path!r} has names of its own. Leave out {name + '='!r}.")
-        for twice in found.keys() & feeds:
-            raise InputError(f"the input {twice!r} is given twice, the second time in {path!r}.")
+        if twice := sorted(found.keys() & feeds):
+            raise InputError(f"the input {twice[0]!r} is given twice, the second time in {path!r}.")
         feeds |= found
     return feeds
 
 
+def add_random_inputs(
+    inputs: Sequence[TensorSpec],
+    feeds: dict[str, NDArray[Any]],
+    shapes: Mapping[str, Sequence[int | None]],
+    mode: str,
+) -> list[TensorSpec]:
+    """Add to `feeds` the inputs that it lacks, and return those. A symbolic dimension defaults to 1."""
+    specs, rng = {spec.name: spec for spec in inputs}, np.random.default_rng(0)
+    given = {**shapes, **{name: array.shape for name, array in feeds.items()}}
+    for name, shape in given.items():
+        if name not in specs:
+            raise unknown_name("input", name, specs)
+        clashes = (isinstance(m, int) and n not in (m, None) for m, n in zip(specs[name].shape, shape))
+        if len(shape) != len(specs[name].shape) or any(clashes):
+            raise InputError(f"the shape {list(shape)} of {name!r} does not fit the model's {specs[name]}.")
+    for name, array in feeds.items():  # a file keeps only the width of a type such as bfloat16
+        if array.dtype == f"V{np.dtype(specs[name].dtype).itemsize}":
+            feeds[name] = array.view(specs[name].dtype)
+    sizes = {size: n for name in given for size, n in zip(specs[name].shape, given[name]) if n is not None}
+    missing = [spec for spec in inputs if spec.name not in feeds]
+    for spec in missing:
+        shape = spec.shape_with(sizes.get(size, 1) for size in spec.symbolic_dims)
+        feeds[spec.name] = _filled(new_array(shape, spec.dtype), mode, rng)
+    return missing
+
+
 def write_outputs(path: str, arrays: Sequence[NDArray[Any]]) -> None:
-    # NumPy cannot store bfloat16 or a tiny type, and float32 holds each of them exactly.
-    plain, file = [x if x.dtype.isbuiltin < 2 else x.astype(np.float32) for x in arrays], io.BytesIO()
+    # NumPy cannot store bfloat16 or a low-bit type, and float32 holds each of them exactly.
+    plain = [x if x.dtype.isbuiltin < 2 else x.astype(np.float32) for x in arrays]
+    file = io.BytesIO()
     if Path(path).suffix.lower() != ".npy":
         np.savez(file, allow_pickle=False, **{f"output_{number}": x for number, x in enumerate(plain)})
     elif len(plain) == 1:
@@ -61,7 +87,10 @@ def write_outputs(path: str, arrays: Sequence[NDArray[Any]]) -> None:
 def _named(argument: str) -> tuple[str, str]:
     """NAME=FILE or FILE. Either part may hold an equals sign, so the file is the longest that exists."""
     cuts = [(argument[:at], argument[at + 1 :]) for at, sign in enumerate(argument) if sign == "="]
-    return next((cut for cut in [("", argument), *cuts] if os.path.exists(cut[1])), ("", argument))
+    for name, path in [("", argument), *cuts]:
+        if os.path.exists(path):
+            return name, path
+    return "", argument
 
 
 def _input_names(args: argparse.Namespace) -> list[str]:
@@ -104,3 +133,14 @@ def _read(path: str) -> NDArray[Any] | dict[str, NDArray[Any]]:
         raise InputError(
             f"{path!r} is damaged, or holds more than plain arrays ({error}). {_ADVICE}"
         ) from error
+
+
+def _filled(array: NDArray[Any], mode: str, rng: np.random.Generator) -> NDArray[Any]:
+    """Random integers are 0 or 1, which are valid as indices and as masks."""
+    if mode != "random":
+        array[...] = 1 if mode == "ones" else 0
+    elif "float" in array.dtype.name:
+        array[...] = rng.uniform(-1, 1, array.shape)
+    else:
+        array[...] = rng.integers(0, 2, array.shape)
+    return array

@@ -1,20 +1,62 @@
-"""`tilewright bench`."""
+"""`tilewright bench`: race a model against other runtimes, and print the outcome."""
+
+from __future__ import annotations
 
 import argparse
-import sys
+import math
 from collections.abc import Container, Iterator
+from typing import TYPE_CHECKING
 
-from tilewright.bench.job import OURS, Outcome, bench
-from tilewright.bench.peers import TITLES, installed
-from tilewright.cli.arrays import given_inputs
-from tilewright.cli.options import options_of
-from tilewright.cli.printing import print_json
-from tilewright.errors import Error, InputError, install_command
-from tilewright.runtime.twfile import is_tw_file
-from tilewright.target import Cpu, Device, parse_target
+from tilewright.cli.flags import Subcommands, count, inputs_flag, json_flag, model_flags, options_of, seconds
+from tilewright.cli.printing import print_json, print_note
+from tilewright.errors import Error, InputError, install_command, plural
+
+if TYPE_CHECKING:
+    from tilewright.bench.job import Outcome
+    from tilewright.target import Device
 
 
-def execute(args: argparse.Namespace) -> None:
+def add_bench(commands: Subcommands) -> None:
+    parser = commands.add(
+        "bench",
+        "race a model against ONNX Runtime and OpenVINO, and compare the answers",
+        "model.onnx --tuning-records model.jsonl --threads 4",
+        _bench,
+    )
+    model_flags(parser, "an ONNX file")
+    inputs_flag(parser)
+    parser.add_argument("--rounds", type=count, default=24, metavar="N", help="at most (default: 24)")
+    parser.add_argument(
+        "--time",
+        type=seconds,
+        default=25.0,
+        metavar="SECONDS",
+        help="after which no round starts (default: 25)",
+    )
+    parser.add_argument(
+        "--tolerance",
+        type=_tolerance,
+        metavar="X",
+        help="the difference allowed, as a share of an output's largest value (default: 2e-4 for float32)",
+    )
+    json_flag(parser)
+
+
+def _tolerance(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 up, such as 1e-3")
+
+
+def _bench(args: argparse.Namespace) -> None:
+    from tilewright.bench.job import bench
+    from tilewright.cli.arrays import given_inputs
+    from tilewright.runtime.twfile import is_tw_file
+    from tilewright.target import parse_target
+
     if is_tw_file(args.model):
         raise InputError(
             f"{args.model!r} is already compiled, and the peers cannot read it. Give the ONNX file."
@@ -29,7 +71,7 @@ def execute(args: argparse.Namespace) -> None:
         rounds=args.rounds,
         seconds=args.time,
         tolerance=args.tolerance,
-        say=lambda text: print(text, file=sys.stderr),
+        say=print_note,
     )
     known = {*given, *(args.input_values or ())}
     if args.json:
@@ -44,14 +86,18 @@ def execute(args: argparse.Namespace) -> None:
 
 
 def _lines(outcome: Outcome, device: Device, given: Container[str], tuned: bool) -> Iterator[str]:
+    from tilewright.bench.job import OURS
+    from tilewright.bench.peers import TITLES, installed
+    from tilewright.target import Cpu
+
     for name, x in outcome.inputs.items():
-        yield f"Input {name!r}: {x.dtype}{list(x.shape)}" + ", made up" * (name not in given)
-    threads = f"{outcome.threads} thread{'s' * (outcome.threads > 1)}"
+        yield f"Input {name!r}: {x.dtype}{list(x.shape)}" + ("" if name in given else ", made up")
+    threads = plural(outcome.threads, "thread")
     where = f"with {threads} each" if isinstance(device, Cpu) else f"and the peers on {threads} of the CPU"
     rounds = len(outcome.times[OURS]["rounds_ms"])
     yield f"On {device.device} {where}, by the median of {rounds} paired rounds:"
     yield f"  {'':26}{'ms':>10}{'its time / ours':>17}{'difference':>12}"
-    ours = f"Tilewright {outcome.versions[OURS]}" + ", untuned" * (not tuned)
+    ours = f"Tilewright {outcome.versions[OURS]}" + ("" if tuned else ", untuned")
     yield f"  {ours:26}{outcome.times[OURS]['median_ms']:10.3f}"
     for name, speedup in outcome.speedups.items():
         title, milliseconds = f"{TITLES[name]} {outcome.versions[name]}", outcome.times[name]["median_ms"]
@@ -71,6 +117,8 @@ def _lines(outcome: Outcome, device: Device, given: Container[str], tuned: bool)
 
 
 def _as_json(outcome: Outcome, device: Device, given: Container[str]) -> dict[str, object]:
+    from tilewright.bench.job import OURS
+
     def timed(name: str) -> dict[str, object]:
         times = outcome.times[name]
         return {"median_ms": times["median_ms"], "min_ms": times["min_ms"], "rounds_ms": times["rounds_ms"]}

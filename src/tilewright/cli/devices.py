@@ -1,48 +1,71 @@
-"""`tilewright devices`."""
+"""`tilewright devices`: list what this machine can run on and compile for."""
+
+from __future__ import annotations
 
 import argparse
-import itertools
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
+from tilewright.cli.flags import Subcommands, json_flag
 from tilewright.cli.printing import print_json
-from tilewright.codegen.gpu.toolchain import compile_source
-from tilewright.errors import Error
-from tilewright.report.plots import counted
-from tilewright.runtime.gpu import find_devices
-from tilewright.runtime.gpu.program import GpuKind
-from tilewright.target import Device, Gpu, parse_target
-from tilewright.target.gpu import ARCHITECTURES
-from tilewright.target.options import GPU_KINDS
+from tilewright.errors import Error, plural
+
+if TYPE_CHECKING:
+    from tilewright.runtime.gpu.program import GpuKind
+    from tilewright.target import Device
 
 
 @dataclass
-class _BackEnd:
+class _Survey:
+    """What this machine has for one kind of device."""
+
     kind: str
     devices: dict[str, Device] = field(default_factory=dict)  # by the target that names each
     compiles_for: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
-    def add(self, target: str) -> "_BackEnd":
+    def add(self, target: str) -> None:
+        from tilewright.target import parse_target
+
         try:
             self.devices[target] = parse_target(target)
         except Error as error:
             self.problems.append(f"Cannot use {target!r}: {error}")
-        return self
 
 
-def execute(args: argparse.Namespace) -> None:
-    back_ends = itertools.chain([_BackEnd("cpu").add("cpu")], map(_back_end, GPU_KINDS))
+def add_devices(commands: Subcommands) -> None:
+    parser = commands.add(
+        "devices", "list what this machine can run on, and what to install for the rest", "", _devices
+    )
+    json_flag(parser)
+
+
+def _devices(args: argparse.Namespace) -> None:
     if args.json:
-        print_json({"back_ends": [_as_json(found) for found in back_ends]})
-    else:
-        for found in back_ends:
-            print(found.kind, *_indented(_described(found)), sep="\n", flush=True)
+        print_json({"back_ends": [_as_json(found) for found in _surveys()]})
+        return
+    for found in _surveys():
+        print(found.kind, *_indented(_described(found)), sep="\n", flush=True)
 
 
-def _back_end(kind: GpuKind) -> _BackEnd:
-    found = _BackEnd(kind)
+def _surveys() -> Iterator[_Survey]:
+    """One at a time, so that each is printed before the next driver is asked."""
+    from tilewright.target.options import GPU_KINDS
+
+    cpu = _Survey("cpu")
+    cpu.add("cpu")
+    yield cpu
+    yield from map(_survey_gpus, GPU_KINDS)
+
+
+def _survey_gpus(kind: GpuKind) -> _Survey:
+    from tilewright.codegen.gpu.toolchain import compile_source
+    from tilewright.runtime.gpu import find_devices
+    from tilewright.target.gpu import ARCHITECTURES
+
+    found = _Survey(kind)
     try:
         for index in range(len(find_devices(kind))):
             found.add(f"{kind} -device-index={index}" if index else kind)
@@ -57,7 +80,9 @@ def _back_end(kind: GpuKind) -> _BackEnd:
     return found
 
 
-def _as_json(found: _BackEnd) -> dict[str, object]:
+def _as_json(found: _Survey) -> dict[str, object]:
+    from tilewright.target import Gpu
+
     devices = [
         {"target": target, "name": _title(x), "units": x.units if isinstance(x, Gpu) else x.threads}
         for target, x in found.devices.items()
@@ -65,7 +90,7 @@ def _as_json(found: _BackEnd) -> dict[str, object]:
     return vars(found) | {"devices": devices}
 
 
-def _described(found: _BackEnd) -> Iterator[str]:
+def _described(found: _Survey) -> Iterator[str]:
     for target, device in found.devices.items():
         yield from (f"--target {target!r}: {_title(device)}", _limits(device))
     yield from found.problems
@@ -74,21 +99,24 @@ def _described(found: _BackEnd) -> Iterator[str]:
 
 
 def _title(device: Device) -> str:
+    from tilewright.target import Gpu
+
     return f"{device.name} {device.arch}".strip() if isinstance(device, Gpu) else device.device
 
 
 def _limits(device: Device) -> str:
+    from tilewright.target import Gpu
+
     if isinstance(device, Gpu):
-        extras = [
-            f"{'with' if device.float64 else 'no'} float64",
-            *["tensor cores"] * bool(device.matrix_fma_per_cycle),
-        ]
+        extras = ["with float64" if device.float64 else "no float64"]
+        if device.matrix_fma_per_cycle:
+            extras.append("tensor cores")
         return (
             f"{device.units} units, warps of {device.warp}, {device.max_threads} threads and "
             f"{device.shared_bytes >> 10} KiB shared in a block, {device.max_arguments} arguments, "
             f"{', '.join(extras)}"
         )
-    threads = counted(device.threads, "thread")
+    threads = plural(device.threads, "thread")
     caches = ", ".join(str(nbytes >> 10) for nbytes in (device.l1, device.l2, device.l3))
     return f"{threads}, vectors of {device.vector_bytes} bytes, caches of {caches} KiB"
 

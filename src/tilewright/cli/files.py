@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tilewright.cli.flags import given_options
 from tilewright.errors import InputError
 from tilewright.runtime.files import SourceFile, check_not_a_source, sources_at
 from tilewright.runtime.twfile import is_tw_file
@@ -13,6 +14,7 @@ from tilewright.runtime.twfile import is_tw_file
 if TYPE_CHECKING:
     from tilewright.frontend.onnx.reading import OnnxModel
 
+_KINDS = {".onnx", ".jsonl", ".tw", ".npz", ".npy"}
 _ADVICE = "Name another file with -o."
 
 
@@ -20,16 +22,12 @@ def is_compiled(args: argparse.Namespace) -> bool:
     """Whether the model is a `.tw` file, in which case flags for the compiler are refused."""
     if not is_tw_file(args.model):
         return False
-    flags = {
-        "--target": args.target.strip().lower() != "cpu",
-        "--precision": args.precision != "float32",
-        "--tuning-records": args.tuning_records,
-        "--input-shapes": args.input_shapes and args.command != "run",
-        "--input-values": args.input_values,
-        "--no-winograd": not args.winograd,
-        "--show": getattr(args, "show", None),
-    }
-    if given := [flag for flag, value in flags.items() if value]:
+    given = list(given_options(args))
+    if args.command == "run" and "--input-shapes" in given:  # it also sizes the made-up inputs
+        given.remove("--input-shapes")
+    if getattr(args, "show", None):
+        given.append("--show")
+    if given:
         raise InputError(f"{args.model!r} is already compiled. Use {', '.join(given)} with the ONNX file.")
     return True
 
@@ -46,7 +44,7 @@ def onnx_model(args: argparse.Namespace) -> "OnnxModel":
 def result_path(args: argparse.Namespace, given: str | None, suffix: str, *inputs: str) -> str:
     """Where a command on a model writes: by default here, under the model's name. Never over an input."""
     keys = Path(args.certificates).glob("*.pem") if getattr(args, "certificates", None) else ()
-    named = sources_at(args.model, getattr(args, "tuning_records", None), *inputs, *keys)
+    named = sources_at(args.model, args.tuning_records, *inputs, *keys)
     path = output_path(given or Path(args.model).stem + suffix, suffix, named)
     if os.path.exists(path) and not is_tw_file(args.model):
         check_not_a_source(path, onnx_model(args).files, _ADVICE)
@@ -54,11 +52,9 @@ def result_path(args: argparse.Namespace, given: str | None, suffix: str, *input
 
 
 def output_path(path: str, suffix: str, sources: Iterable[SourceFile] = ()) -> str:
-    """Never over a source, or over a file of another of our kinds."""
+    """The path, unless it would replace a source or a file of another kind, or has no folder."""
     check_not_a_source(path, sources, _ADVICE)
-    if Path(path).suffix.lower() in {".onnx", ".jsonl", ".tw", ".npz", ".npy"} - {suffix} and os.path.exists(
-        path
-    ):
+    if Path(path).suffix.lower() in _KINDS - {suffix} and os.path.exists(path):
         raise InputError(f"{path!r} exists, and is not a {suffix} file. {_ADVICE}")
     if not os.path.isdir(os.path.dirname(path) or "."):
         raise InputError(f"cannot write {path!r}: its folder does not exist. Make it, or name another.")

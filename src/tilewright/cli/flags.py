@@ -1,22 +1,47 @@
-"""The flags that several verbs share, and how their values are read."""
+"""How a subcommand is added, the flags that several share, and how their values are read."""
+
+from __future__ import annotations
 
 import argparse
+import json
 import math
 import re
-from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from tilewright.cli.by_name import SHAPES, VALUES
 from tilewright.errors import InputError
 
-Verb: TypeAlias = Callable[[str, str, str], argparse.ArgumentParser]  # from a name, a summary and an example
+if TYPE_CHECKING:
+    from tilewright.compiler import Options
+    from tilewright.target import Device
 
-_BY_NAME = {"--input-shapes": SHAPES, "--input-values": VALUES}
+
+class Subcommands:
+    """The subcommands of a parser. Parsing stores the chosen one's name in `dest`."""
+
+    def __init__(self, parser: argparse.ArgumentParser, dest: str) -> None:
+        self._parsers = parser.add_subparsers(dest=dest, required=True, metavar=dest.upper())
+
+    def add(
+        self,
+        name: str,
+        summary: str,
+        example: str,
+        execute: Callable[[argparse.Namespace], None] | None = None,
+    ) -> argparse.ArgumentParser:
+        """`example` is the words after the name. One that has subcommands of its own has no `execute`."""
+        parser = self._parsers.add_parser(name, help=summary, description=summary)
+        parser.epilog = f"example: {parser.prog} {example}".rstrip()
+        parser.set_defaults(execute=execute)
+        return parser
 
 
-def model_flags(parser: argparse.ArgumentParser, what: str, records: bool = True) -> None:
-    parser.add_argument("model", metavar="MODEL", help=what)
-    target_flags(parser)
+# How a model is compiled. Each field of `Options` has one line in each of the next three functions.
+
+
+def option_flags(parser: argparse.ArgumentParser, records: bool = True) -> None:
     parser.add_argument(
         "--precision",
         type=str.lower,
@@ -24,14 +49,55 @@ def model_flags(parser: argparse.ArgumentParser, what: str, records: bool = True
         default="float32",
         help="float16 stores a float32 model in half precision on a GPU, and still sums in float32",
     )
-    for flag, syntax in _BY_NAME.items():
-        kind = flag.removeprefix("--input-").upper()
-        parser.add_argument(flag, nargs=1, action=_AddByName, metavar=kind, help=f'as in "{syntax.example}"')
+    for flag, metavar, syntax in (("--input-shapes", "SHAPES", SHAPES), ("--input-values", "VALUES", VALUES)):
+        example = f'as in "{syntax.example}"'
+        parser.add_argument(flag, action=_AddByName, const=syntax, metavar=metavar, help=example)
     parser.add_argument(
         "--no-winograd", dest="winograd", action="store_false", help="keep convolutions direct"
     )
     if records:
         parser.add_argument("--tuning-records", metavar="FILE", help="records that `tune` wrote")
+    else:
+        parser.set_defaults(tuning_records=None)
+
+
+def options_of(args: argparse.Namespace) -> Options:
+    from tilewright.compiler import Options
+
+    return Options(
+        records=args.tuning_records,
+        input_shapes=args.input_shapes,
+        winograd=args.winograd,
+        precision=args.precision,
+        input_values=args.input_values,
+    )
+
+
+def given_options(args: argparse.Namespace) -> dict[str, list[str]]:
+    """The flags for the compiler that are not at their defaults, each with the words that follow it."""
+    given: dict[str, list[str]] = {}
+    if args.target.strip() != "cpu":
+        given["--target"] = [args.target]
+    if args.precision != "float32":
+        given["--precision"] = [args.precision]
+    if args.tuning_records:
+        given["--tuning-records"] = [args.tuning_records]
+    if args.input_shapes:
+        given["--input-shapes"] = [_spelt_by_name(args.input_shapes)]
+    if args.input_values:
+        given["--input-values"] = [_spelt_by_name(args.input_values)]
+    if not args.winograd:
+        given["--no-winograd"] = []
+    return given
+
+
+def model_flags(parser: argparse.ArgumentParser, what: str, records: bool = True) -> None:
+    parser.add_argument("model", metavar="MODEL", help=what)
+    target_flags(parser)
+    option_flags(parser, records)
+
+
+# Where it runs.
 
 
 def target_flags(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +107,43 @@ def target_flags(parser: argparse.ArgumentParser) -> None:
         default="cpu",
         help='cpu (the default), cuda, metal, rocm, opencl, or say "llvm -mcpu=znver3"',
     )
+    threads_flag(parser)
+
+
+def threads_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=count, metavar="N", help="threads to use (default: all available)")
+
+
+def scheduler_flags(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--scheduler", metavar="ADDRESS", help=f"{purpose}, as in tcp://127.0.0.1:8786")
+    certificates_flag(parser)
+
+
+def certificates_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--certificates", metavar="FOLDER", help="for mutual TLS: what `tilewright certificates` wrote"
+    )
+
+
+def is_remote(args: argparse.Namespace) -> bool:
+    if args.scheduler is None and args.certificates is not None:
+        raise InputError("certificates are for a scheduler: give its address too, with --scheduler.")
+    return args.scheduler is not None
+
+
+def device_of(args: argparse.Namespace) -> Device:
+    """The device that `--target` names: on this machine, or on the workers of `--scheduler`."""
+    from tilewright.target import parse_target
+
+    if not is_remote(args):
+        return parse_target(args.target, args.threads)
+    from tilewright.cluster.remote_rig import connect
+
+    with closing(connect(args.scheduler, args.target, args.threads, args.certificates)) as rig:
+        return rig.device
+
+
+# What goes in and what comes out.
 
 
 def inputs_flag(parser: argparse.ArgumentParser) -> None:
@@ -60,61 +162,13 @@ def json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
-def scheduler_flags(parser: argparse.ArgumentParser, purpose: str) -> None:
-    parser.add_argument("--scheduler", metavar="ADDRESS", help=f"{purpose}, as in tcp://127.0.0.1:8786")
-    certificates_flag(parser)
-
-
-def is_remote(args: argparse.Namespace) -> bool:
-    if args.scheduler is None and args.certificates is not None:
-        raise InputError("certificates are for a scheduler: give its address too, with --scheduler.")
-    return args.scheduler is not None
-
-
-def certificates_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--certificates", metavar="FOLDER", help="for mutual TLS: what `tilewright certificates` wrote"
-    )
-
-
-class _AddByName(argparse.Action):
-    """The flag may be repeated."""
-
-    def __call__(
-        self, parser: object, args: argparse.Namespace, values: Any, flag: str | None = None
-    ) -> None:
-        try:
-            found = _BY_NAME[self.option_strings[0]].read(values[0], getattr(args, self.dest) or {})
-        except InputError as error:
-            raise argparse.ArgumentError(self, str(error)) from None
-        setattr(args, self.dest, found)
+# The values of flags.
 
 
 def count(text: str) -> int:
     if not (text.isascii() and text.isdigit() and int(text) > 0):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
-
-
-def device(text: str) -> tuple[str | None, int | None]:
-    """A kind, an ordinal or both. `cl` is tvmc's name for OpenCL."""
-    match = re.fullmatch(r"(?:(cpu|cuda|rocm|metal|opencl|cl)(?::|$))?([0-9]{1,9})?", text.lower())
-    if not (match and text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a device, such as 1, cuda or cuda:1")
-    return "opencl" if match[1] == "cl" else match[1], int(match[2]) if match[2] else None
-
-
-def tasks(text: str) -> list[int] | Literal["list"]:
-    """As tvmc's: numbers and inclusive ranges, or the word "list"."""
-    if text.strip().lower() == "list":
-        return "list"
-    found: set[int] = set()
-    for part in text.split(","):
-        match = re.fullmatch(r"\s*([0-9]{1,5})\s*(?:-\s*([0-9]{1,5})\s*)?", part)
-        if not (match and (span := range(int(match[1]), int(match[2] or match[1]) + 1))):
-            raise argparse.ArgumentTypeError(f"cannot read {part!r}. Give numbers as in 0,2-4, or say list")
-        found.update(span)
-    return sorted(found)
 
 
 def seconds(text: str) -> float:
@@ -124,3 +178,55 @@ def seconds(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+
+
+@dataclass(frozen=True)
+class ByName:
+    """The syntax of shapes or values by their inputs' names, as people type them."""
+
+    pattern: str  # of what follows a name
+    convert: Callable[[str], object]
+    example: str
+
+    def read(self, text: str, earlier: Mapping[str, object]) -> dict[str, object]:
+        """A name may hold any character, so each is the shortest that leaves a whole shape or value next."""
+        entry = re.compile(rf"[\s,;]*+(.+?)\s*[:=]\s*+({self.pattern})(?:[\s,;]++|\Z)", re.DOTALL)
+        found, position = dict(earlier), 0
+        while position < len(text) or position == 0:  # an empty text is refused too
+            try:
+                match = entry.match(text, position)
+                if not match or match[1] in found:
+                    raise ValueError
+                found[match[1]], position = self.convert(match[2]), match.end()
+            except ValueError:
+                message = f'cannot read {text[position:]!r}. Name each input once, as in "{self.example}"'
+                raise InputError(message) from None
+        return found
+
+
+def _shape(text: str) -> tuple[int | None, ...]:
+    return tuple(None if n in ("?", "-1") else int(n) for n in re.findall(_SIZE, text))
+
+
+_SIZE = r"(?:[0-9]{1,18}|-1|\?)"
+_SIZES = rf"{_SIZE}(?:(?:\s*+[,xX\u00d7]\s*+|\s++){_SIZE})*"
+_INSIDE = rf"\s*+(?:{_SIZES}\s*+,?\s*+)?"
+SHAPES = ByName(rf"\[{_INSIDE}\]|\({_INSIDE}\)|{_SIZES}", _shape, "a:[1,3,224,224] b:1x-1")
+VALUES = ByName(r"\[[^\[\]]*\]|[^\s,;:=\[\]]+", json.loads, "axes:[0,2] k:5")
+
+
+def _spelt_by_name(given: Mapping[str, object]) -> str:
+    return " ".join(f"{name}:{json.dumps(value).replace('null', '?')}" for name, value in given.items())
+
+
+class _AddByName(argparse.Action):
+    """A flag that may be repeated. Its `const` is its syntax."""
+
+    def __call__(
+        self, parser: object, args: argparse.Namespace, values: Any, flag: str | None = None
+    ) -> None:
+        try:
+            found = self.const.read(values, getattr(args, self.dest) or {})
+        except InputError as error:
+            raise argparse.ArgumentError(self, str(error)) from None
+        setattr(args, self.dest, found)

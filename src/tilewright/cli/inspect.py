@@ -1,24 +1,35 @@
-"""`tilewright inspect`."""
+"""`tilewright inspect`: describe an ONNX or `.tw` file, or print one of the compiler's forms of a model."""
+
+from __future__ import annotations
 
 import argparse
 import math
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
-from tilewright.cli.files import is_compiled
-from tilewright.cli.options import options_of
+from tilewright.cli.flags import Subcommands, json_flag, model_flags, options_of
 from tilewright.cli.printing import print_json, tensors_json
-from tilewright.driver import compilation_of
-from tilewright.errors import InputError, OpenInputsError, UnsupportedError, printable
-from tilewright.frontend.onnx import ModelDescription, describe_model, import_model, read_model
-from tilewright.ir.expr import DTYPES, TINY
-from tilewright.link import CompiledKernel
-from tilewright.report.plots import counted
-from tilewright.runtime import Program, read_program
-from tilewright.runtime.gpu import GpuProgram
-from tilewright.target import parse_target
+from tilewright.errors import InputError, OpenInputsError, UnsupportedError, plural, printable
+
+if TYPE_CHECKING:
+    from tilewright.frontend.onnx import ModelDescription
+    from tilewright.link import CompiledKernel
+    from tilewright.runtime.model import AnyProgram
+
+_FORMS = ("graph", "kernels", "schedules", "loops", "source", "ptx", "llvm", "asm")
 
 
-def execute(args: argparse.Namespace) -> None:
+def add_inspect(commands: Subcommands) -> None:
+    parser = commands.add("inspect", "show what is in a model", "model.onnx --show loops", _inspect)
+    model_flags(parser, "an ONNX or .tw file")
+    parser.add_argument("--show", choices=_FORMS, help="print one of the compiler's forms of an ONNX model")
+    json_flag(parser)
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    from tilewright.cli.files import is_compiled
+    from tilewright.runtime import read_program
+
     lines: Iterable[str]
     if is_compiled(args):
         program = read_program(args.model)
@@ -37,7 +48,10 @@ def execute(args: argparse.Namespace) -> None:
 
 
 def _onnx(args: argparse.Namespace) -> tuple[dict[str, object], Iterable[str]]:
-    model = describe_model(proto := read_model(args.model))
+    from tilewright.frontend.onnx import describe_model, import_model, read_model
+
+    proto = read_model(args.model)
+    model = describe_model(proto)
     problems, needed, verdict = list(_unsupported(model)), OpenInputsError(""), []
     try:
         if not problems:  # only converting a node shows whether its attributes and types are supported
@@ -74,6 +88,8 @@ def _indented(items: Iterable[object]) -> Iterator[str]:
 
 
 def _unsupported(model: ModelDescription) -> Iterator[str]:
+    from tilewright.ir.expr import DTYPES, TINY
+
     for operator in dict.fromkeys(node.operator for node in model.unsupported):
         names = [repr(node.name) for node in model.unsupported if node.operator == operator]
         yield f"{operator}: {', '.join(names)}"
@@ -82,57 +98,54 @@ def _unsupported(model: ModelDescription) -> Iterator[str]:
             yield f"the type {port.dtype}, of {port.name!r}"
 
 
-def _compiled_json(program: Program | GpuProgram) -> dict[str, object]:
-    own: dict[str, object]
-    if isinstance(program, GpuProgram):
-        own = {"kind": program.kind, "arch": program.arch}
-    else:
-        own = {
-            "kind": "cpu",
-            "arch": program.triple,
-            "features": program.features,
-            "threads": program.threads,
-        }
+def _compiled_json(program: AnyProgram) -> dict[str, object]:
+    from tilewright.runtime import Program
+
+    needs = {"features": program.features, "threads": program.threads} if isinstance(program, Program) else {}
     ports = {"inputs": tensors_json(program.inputs), "outputs": tensors_json(program.outputs)}
-    return {"format": "tw", **own, **ports, "bytes": _memory(program)}
+    return {
+        "format": "tw",
+        "kind": program.kind,
+        "arch": program.arch,
+        **needs,
+        **ports,
+        "bytes": _memory(program),
+    }
 
 
-def _memory(program: Program | GpuProgram) -> dict[str, int]:
-    if isinstance(program, GpuProgram):
-        code, arena = [kernel.image for kernel in program.kernels], sum(program.temporaries)
+def _memory(program: AnyProgram) -> dict[str, int]:
+    code = sum(map(len, program.images))
+    return {"code": code, "weights": program.constants.size, "arena": program.arena_bytes}
+
+
+def _compiled(program: AnyProgram) -> Iterator[str]:
+    from tilewright.runtime import Program
+
+    if isinstance(program, Program):
+        yield f"Compiled model for {program.triple}, {plural(program.threads, 'thread')}"
+        yield f"Needs: {' '.join(program.features)}"
     else:
-        code, arena = list(program.objects), program.arena_bytes
-    return {"code": sum(map(len, code)), "weights": program.constants.size, "arena": arena}
-
-
-def _compiled(program: Program | GpuProgram) -> Iterator[str]:
-    if isinstance(program, GpuProgram):
         yield f"Compiled model for {program.kind} {program.arch}".strip()
         threads = max((math.prod(kernel.threads) for kernel in program.kernels), default=0)
         shared = max((kernel.shared_bytes for kernel in program.kernels), default=0)
-        yield (
-            f"Needs: {threads} threads and {shared} bytes shared in a block"
-            + ", float64" * program.needs_float64
-        )
+        needs = f"Needs: {threads} threads and {shared} bytes shared in a block"
+        yield f"{needs}, float64" if program.needs_float64 else needs
         yield f"Launches: {len(program.launches)}, of {len(program.kernels)} kernels"
-    else:
-        yield f"Compiled model for {program.triple}, {counted(program.threads, 'thread')}"
-        yield f"Needs: {' '.join(program.features)}"
     for title, specs in (("Inputs:", program.inputs), ("Outputs:", program.outputs)):
-        yield from (
-            title,
-            *(
-                f"  {spec.name!r}: {spec.dtype}[{', '.join(map(str, spec.shape))}]"
-                for spec in specs
-                if spec.name
-            ),
-        )
+        yield title
+        for spec in specs:
+            if spec.name:
+                yield f"  {spec.name!r}: {spec.dtype}[{', '.join(map(str, spec.shape))}]"
     memory = ", ".join(f"{name} {nbytes / 1e6:.2f} MB" for name, nbytes in _memory(program).items())
-    grows = any(spec.symbolic_dims for spec in (*program.inputs, *program.outputs))
-    yield f"Memory: {memory}" + ", and more as its open sizes need" * grows
+    if any(spec.symbolic_dims for spec in (*program.inputs, *program.outputs)):
+        memory += ", and more as its dynamic shapes need"
+    yield f"Memory: {memory}"
 
 
 def _form(args: argparse.Namespace) -> Iterator[str]:
+    from tilewright.driver import compilation_of
+    from tilewright.target import parse_target
+
     device = parse_target(args.target, args.threads)
     compilation = compilation_of(args.model, device, options_of(args))
     if args.show == "graph":

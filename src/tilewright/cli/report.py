@@ -1,21 +1,36 @@
-"""`tilewright report`."""
+"""`tilewright report`: write the HTML page about a model."""
 
 import argparse
 import os
-import sys
 
-from tilewright.cli.arrays import given_inputs, input_paths
-from tilewright.cli.files import onnx_model, result_path
-from tilewright.cli.options import options_of
+from tilewright.cli.flags import Subcommands, inputs_flag, model_flags, options_of
+from tilewright.cli.printing import print_note
 from tilewright.errors import InputError
-from tilewright.report.findings import examine
-from tilewright.report.page import render
-from tilewright.runtime import write_atomically
-from tilewright.runtime.twfile import is_tw_file
-from tilewright.target import parse_target
 
 
-def execute(args: argparse.Namespace) -> None:
+def add_report(commands: Subcommands) -> None:
+    parser = commands.add(
+        "report",
+        "write a page about a model's time, tuning, fusion, memory and kernels",
+        "model.onnx --tuning-records model.jsonl -o model.html",
+        _report,
+    )
+    model_flags(parser, "an ONNX file")
+    inputs_flag(parser)
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help="the page to write (default: MODEL.html, here)"
+    )
+
+
+def _report(args: argparse.Namespace) -> None:
+    from tilewright.cli.arrays import given_inputs, input_paths
+    from tilewright.cli.files import onnx_model, result_path
+    from tilewright.report.findings import examine
+    from tilewright.report.page import render
+    from tilewright.runtime import write_atomically
+    from tilewright.runtime.twfile import is_tw_file
+    from tilewright.target import parse_target
+
     if is_tw_file(args.model):
         raise InputError(
             f"{args.model!r} is already compiled, and keeps no schedules. Give the ONNX file, "
@@ -23,11 +38,9 @@ def execute(args: argparse.Namespace) -> None:
         )
     path = result_path(args, args.output, ".html", *input_paths(args))
     device, given = parse_target(args.target, args.threads), given_inputs(args)
-    findings = examine(
-        onnx_model(args), device, options_of(args), given, lambda text: print(text, file=sys.stderr)
-    )
+    findings = examine(onnx_model(args), device, options_of(args), given, print_note)
     if findings.not_run_because:
-        print(f"warning: the page has no times, because {findings.not_run_because}", file=sys.stderr)
+        print_note(f"warning: the page has no times, because {findings.not_run_because}")
     # A page gets passed around, so it names files without their folders.
     names = (name and os.path.basename(name) for name in (args.model, args.tuning_records))
     page = render(findings, *names).encode(errors="replace")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tilewright.graph.graph import Value
 from tilewright.link import KernelCall
-from tilewright.report.findings import Findings, KernelFacts, Roofs
+from tilewright.report.findings import Findings, KernelFacts
 from tilewright.report.plots import (
     Axis,
     Mark,
@@ -21,6 +21,7 @@ from tilewright.report.plots import (
     volume,
     work,
 )
+from tilewright.report.roofline import Roofline
 from tilewright.select.coverage import why_not
 from tilewright.select.model_tasks import ModelTask
 from tilewright.select.records import Record, timing_of
@@ -98,7 +99,7 @@ def timeline(costs: Costs) -> Plot:
     return Plot(x, y, bars, legend=costs.legend(costs.kernels))
 
 
-def roofline(costs: Costs, roofs: Roofs) -> Plot | None:
+def roofline_plot(costs: Costs, roofline: Roofline) -> Plot | None:
     """Of the kernels that sum products, since only their operations are counted."""
     if not (kernels := [k for k in costs.dearest_first if k.operations and k.seconds and k.nbytes]):
         return None
@@ -113,8 +114,9 @@ def roofline(costs: Costs, roofs: Roofs) -> Plot | None:
         )
         for k in kernels
     ]
-    peaks = {name: rate / 1e9 for name, rate in roofs.operations.items()}
-    slopes, top = {name: rate / 1e9 for name, rate in roofs.nbytes.items()}, max(peaks.values())
+    peaks = {name: rate / 1e9 for name, rate in roofline.peaks.items()}
+    slopes = {"the caches": roofline.cache_rate / 1e9, "the weights": roofline.weight_rate / 1e9}
+    top = max(peaks.values())
     corners = [top / slope for slope in slopes.values()]
     x = Axis.log(
         "Operations for each byte moved", [*(dot.x for dot in dots), min(corners) / 2, max(corners) * 2]

@@ -27,17 +27,16 @@ from tilewright.ir.stage import stages_behind
 from tilewright.link import KernelCall
 from tilewright.link.memory import MemoryPlan
 from tilewright.link.op_counts import op_counts, operands_of, spec_of
-from tilewright.report.roofline import least_time, peak_operations, reading_rate
+from tilewright.report.roofline import Roofline
 from tilewright.runtime import Model, Program, available_threads
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.runtime.model import KernelProfile, profile
 from tilewright.runtime.program import KernelSpec
 from tilewright.select.model_tasks import ModelTask
 from tilewright.select.task import ByTask, read_by_task
-from tilewright.target import Cpu, Device, parse_target
+from tilewright.target import Cpu, Device
 
 RUNS = 15
-_IN_CACHE = 64 << 10  # bytes for each thread
 _CLOCK_SLACK = 0.03  # seconds: the system counts others' time in ticks
 
 
@@ -112,18 +111,12 @@ class KernelFacts:
 
 
 @dataclass(frozen=True)
-class Roofs:
-    operations: Mapping[str, float]  # a second, by the arithmetic
-    nbytes: Mapping[str, float]  # a second, by where they are read from
-
-
-@dataclass(frozen=True)
 class Findings:
     described: ModelDescription
     device: Device
     program: Program | GpuProgram
     kernels: Sequence[KernelFacts]
-    roofs: Roofs | None
+    roofline: Roofline | None
     plan: MemoryPlan
     tasks: Sequence[ModelTask]
     records: ByTask | None
@@ -171,12 +164,13 @@ def examine(
         profiles, not_run_because = [], str(error)
     others = foreign_cpu() - taken - _CLOCK_SLACK
     was_busy = others > max(available_threads() - device.threads, 0.25) * (time.perf_counter() - start)
-    here = parse_target("cpu", min(device.threads, available_threads())) if isinstance(device, Cpu) else None
+    roofline = Roofline.of(profiles, device.threads) if profiles and isinstance(device, Cpu) else None
     return Findings(
         describe_model(proto),
         device,
         program,
-        *_measured(kernels, profiles, here if isinstance(here, Cpu) else None),
+        _measured(kernels, profiles, roofline),
+        roofline,
         plan=plans[0],
         tasks=compilation.tasks,
         records=None if options.records is None else read_by_task(options.records),
@@ -220,23 +214,16 @@ def _facts(parts: Partition, steps: Sequence[KernelCall], sizes: Mapping[Var, in
 
 
 def _measured(
-    kernels: Sequence[KernelFacts], profiles: Sequence[KernelProfile], cpu: Cpu | None
-) -> tuple[list[KernelFacts], Roofs | None]:
-    found, weights = list(kernels), sum(k.weight_bytes // k.calls for k in profiles)
+    kernels: Sequence[KernelFacts], profiles: Sequence[KernelProfile], roofline: Roofline | None
+) -> list[KernelFacts]:
+    found = list(kernels)
     for k in profiles:
-        least, limit = least_time(k, cpu, weights) if cpu else (0, "")
+        least, limit = roofline.least_time(k) if roofline else (0, "")
         work = k.weight_bytes + k.other_bytes
         found[k.number] = replace(
             found[k.number], operations=k.operations, nbytes=work, seconds=k.seconds, least=least, limit=limit
         )
-    if not (cpu and profiles):
-        return found, None
-    kinds = sorted({k.spec.arithmetic for k in profiles if k.operations})
-    rates = {
-        "the caches": reading_rate(cpu, _IN_CACHE * cpu.threads),
-        "the weights": reading_rate(cpu, weights),
-    }
-    return found, Roofs({kind: peak_operations(cpu, kind) for kind in kinds}, rates)
+    return found
 
 
 def _at(n: Size, sizes: Mapping[Var, int]) -> int:

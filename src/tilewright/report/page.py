@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import jinja2
 
 from tilewright import __version__
+from tilewright.errors import plural
 from tilewright.graph.fusion import FusionRefusal
 from tilewright.ir.choose import Chooser
 from tilewright.link import CompiledKernel
@@ -16,7 +17,7 @@ from tilewright.report.charts import (
     curves_of,
     memory_of,
     overall,
-    roofline,
+    roofline_plot,
     timeline,
     totals,
     without_curves,
@@ -44,7 +45,7 @@ def render(findings: Findings, title: str, records_name: str | None = None) -> s
     )
     templates.filters |= {x.__name__: x for x in (plots.figure, plots.duration, plots.volume, plots.work)}
     templates.filters |= {
-        "counted": plots.counted,
+        "plural": plural,
         "percent": lambda share: f"{share:.{int(share < 0.0995)}%}",
     }
     kernels, program, records = findings.kernels, findings.program, findings.records or {}
@@ -67,7 +68,7 @@ def render(findings: Findings, title: str, records_name: str | None = None) -> s
         runs=RUNS,
         costs=costs,
         timeline=costs.total and timeline(costs),
-        roofline=findings.roofs and roofline(costs, findings.roofs),
+        roofline=findings.roofline and roofline_plot(costs, findings.roofline),
         curves=curves,
         overall=curves and overall(curves),
         untuned=without_curves(findings.tasks, records, curves),

@@ -106,10 +106,6 @@ def work(operations: float, unit: str) -> str:
     return _scaled(operations, ((1e9, f"G{unit}"), (1e6, f"M{unit}"), (1e3, f"k{unit}"), (1, unit)))
 
 
-def counted(n: int, noun: str) -> str:
-    return f"{n:,} {noun}{'s' * (n != 1)}"
-
-
 def _scaled(value: float, units: tuple[tuple[float, str], ...]) -> str:
     scale, unit = next((pair for pair in units if value >= pair[0]), units[-1])
     return f"{figure(value / scale)}\N{NO-BREAK SPACE}{unit}"
