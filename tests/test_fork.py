@@ -147,7 +147,7 @@ print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 
 def test_a_child_leaves_its_parents_temporary_folder():
-    from tilewright.compat.tvm.contrib.temporary import tempdir
+    from tilewright.compat.tvm.contrib.utils import tempdir
 
     folder = tempdir()
     assert forked(lambda: folder.remove() is None)() and folder.path.exists()

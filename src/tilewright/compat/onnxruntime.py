@@ -157,7 +157,8 @@ def _choose(providers: Sequence[Provider], options: Sequence[Mapping[str, Any]])
         if name == _CPU:
             break
         target = f"{_TARGETS.get(name)} -device-index={settings.get('device_id', 0)}"
-        if not (reason := _absence(target) if name in _TARGETS else "Tilewright has nothing like it."):
+        reason = _absence(target) if name in _TARGETS else "Tilewright has nothing like it."
+        if not reason:
             return name, target
         warnings.warn(f"{name} is passed over: {reason}", stacklevel=3)
     return _CPU, "cpu"
@@ -167,8 +168,9 @@ def _arguments(specs: Sequence[TensorSpec], ports: Sequence[Port]) -> list[NodeA
     """The shapes that the model declares, as ONNX Runtime gives them, or else those that we found."""
     declared, arguments = {port.name: port.dims for port in ports}, []
     for spec in specs:
-        dims = declared[spec.name]
-        shape = dims if dims is not None else () if "..." in spec.shape else spec.shape
+        shape = declared[spec.name]
+        if shape is None:
+            shape = () if "..." in spec.shape else spec.shape
         element = onnx.TensorProto.DataType.Name(TYPE_CODES.get(spec.dtype, 0)).lower()
         arguments.append(NodeArg(spec.name, f"tensor({element})", list(shape)))
     return arguments

@@ -1,7 +1,7 @@
 """A script's directives, kept so that they can be given to a native schedule in an order that it accepts.
 
 A native primitive is checked at once, while TVM lets a script vectorize before it reorders, or place a
-stage before it splits the host. So only the directives that shape loops are applied as they come. That
+stage before it splits the consumer. So only the directives that shape loops are applied as they come. That
 names the loops and catches most mistakes on their own line. Marks and placements wait for `replay`.
 """
 
@@ -42,7 +42,7 @@ class Directive:
     def apply(self, s: Schedule) -> Any:
         result = getattr(s, self.primitive)(*self.names, *self.arguments)
         if self.primitive == "reverse_compute_at":
-            s.compute_root(self.names[1])  # until the end, so that its host's loops can still change
+            s.compute_root(self.names[1])  # until the end, so that its consumer's loops can still change
         return result
 
 
@@ -55,10 +55,8 @@ class Draft:
         self.places: dict[str, Place] = {}
         self.inlined: set[str] = set()
         self.unroll_limits: dict[Place, int] = {}
-        self.alignments: dict[
-            str, tuple[int, int, int]
-        ] = {}  # an axis, and a factor and offset for its stride
-        self.moves: list[dict[Place, Place]] = []  # loops that have changed stage, for those who hold them
+        self.alignments: dict[str, tuple[int, int, int]] = {}  # an axis, and its stride's factor and offset
+        self.moves: list[dict[Place, Place]] = []  # loops that changed stage, so that handles can follow
         self.hidden: set[Place] = set()  # loops of one step, which TVM would have dropped
 
     @property
@@ -140,6 +138,8 @@ class Draft:
 
     def rfactor(self, stage: str, loop: str, axis: int) -> str:
         nest = self.nest(stage)
+        if axis < 0:
+            axis += len(nest.stage.axes) + 1
         self._check_unmarked(stage, [name for name in nest.order if nest.reduces(name)])
         return self._add(Directive("rfactor", (stage,), (loop, axis)))
 
@@ -148,7 +148,8 @@ class Draft:
             raise ScheduleError(f"{producer!r} is already placed. Move its consumer {stage!r} first.")
         loops = self.nest(producer).order
         self._do(Directive("reverse_compute_at", (stage, producer), (loop,)))
-        self._move(ceded := loops[: loops.index(loop) + 1], producer, stage)
+        ceded = loops[: loops.index(loop) + 1]
+        self._move(ceded, producer, stage)
         self.hidden |= {(producer, name) for name in ceded}
         self.places[producer] = stage, loop
 
@@ -160,8 +161,8 @@ class Draft:
         self.compute_root(stage)
         self.inlined.add(stage)
 
-    def compute_at(self, stage: str, host: str, loop: str) -> None:
-        place = self._present(host, loop)
+    def compute_at(self, stage: str, parent: str, loop: str) -> None:
+        place = self._present(parent, loop)
         self.compute_root(stage)
         self.places[stage] = place
 
@@ -222,9 +223,9 @@ class Draft:
         self.hidden = {change.get(place, place) for place in self.hidden}
         self._carry(change, change)
 
-    def _carry(self, guests: dict[Place, Place], limits: dict[Place, Place]) -> None:
-        """Keep what hangs on loops that have been replaced."""
-        self.places = {stage: guests.get(place, place) for stage, place in self.places.items()}
+    def _carry(self, attached: dict[Place, Place], limits: dict[Place, Place]) -> None:
+        """Move attached stages and unroll limits from replaced loops to their successors."""
+        self.places = {stage: attached.get(place, place) for stage, place in self.places.items()}
         self.unroll_limits = {limits.get(place, place): n for place, n in self.unroll_limits.items()}
 
 
@@ -238,10 +239,10 @@ def _scope(scope: str) -> str:
 
 T = TypeVar("T")
 Marks: TypeAlias = Mapping[Place, tuple[str, ...]]
-Rooms: TypeAlias = Mapping[str, Sequence[Size]]  # for each placed stage, the shape of its storage
+Regions: TypeAlias = Mapping[str, Sequence[Size]]  # for each placed stage, the shape of its storage
 
 _LANES = 32  # of each vector that an overlong vectorized loop is cut into
-_MOST_SUMS = 256  # that a GPU's thread keeps in registers
+_MOST_ACCUMULATORS = 256  # that a GPU's thread keeps in registers
 
 
 def replay(draft: Draft, arguments: Sequence[Tensor]) -> Schedule:
@@ -253,21 +254,21 @@ def replay(draft: Draft, arguments: Sequence[Tensor]) -> Schedule:
         if names[stage] not in s.plan.nests:
             warn(f"{stage!r} is inlined and has no loops, so the directives for them have no effect.")
     places, marks = _places(draft, names), _renamed(draft.marks, names, s.plan)
-    limits, rooms = _renamed(draft.unroll_limits, names, s.plan), _rooms(s, places, marks)
+    limits, regions = _renamed(draft.unroll_limits, names, s.plan), _regions(s, places, marks)
     for stage, alignment in draft.alignments.items():
         if names[stage] in s.plan.nests:
-            _align(s, names[stage], rooms, *alignment)
+            _align(s, names[stage], regions, *alignment)
     if draft.binds:
         for (stage, _), limit in limits.items():
             s.auto_unroll(stage, limit)
-        limits = dict.fromkeys(_register_tiles(s.plan), _MOST_SUMS)
+        limits = dict.fromkeys(_microkernel_loops(s.plan), _MOST_ACCUMULATORS)
     for place, limit in limits.items():
-        marks = _auto_unrolled(s.plan, place, limit, marks, places, rooms) | marks
+        marks = _auto_unrolled(s.plan, place, limit, marks, places, regions) | marks
     fitted = {}
     for (stage, loop), mark in marks.items():
-        marked = _as_vector(s, stage, loop, rooms) if mark == ("vectorize",) else loop
+        marked = _as_vector(s, stage, loop, regions) if mark == ("vectorize",) else loop
         fitted[stage, marked] = mark
-        places = {guest: (stage, marked) if at == (stage, loop) else at for guest, at in places.items()}
+        places = {child: (stage, marked) if at == (stage, loop) else at for child, at in places.items()}
     _finish(s, places, fitted)
     return s
 
@@ -277,12 +278,12 @@ def placed_extents(draft: Draft, arguments: Sequence[Tensor], stage: str) -> dic
     if stage not in draft.places:
         return draft.nest(stage).extents()
     s, names = _shape(draft, arguments)
-    rooms = _rooms(s, _places(draft, names), _renamed(draft.marks, names, s.plan))
-    return _extents(s.plan, names[stage], rooms)
+    regions = _regions(s, _places(draft, names), _renamed(draft.marks, names, s.plan))
+    return _extents(s.plan, names[stage], regions)
 
 
 def _places(draft: Draft, names: Mapping[str, str]) -> dict[str, Place]:
-    return {names[guest]: (names[host], loop) for guest, (host, loop) in draft.places.items()}
+    return {names[stage]: (names[parent], loop) for stage, (parent, loop) in draft.places.items()}
 
 
 def _renamed(by_place: Mapping[Place, T], names: Mapping[str, str], plan: Plan) -> dict[Place, T]:
@@ -291,7 +292,7 @@ def _renamed(by_place: Mapping[Place, T], names: Mapping[str, str], plan: Plan) 
 
 
 def _with_storage(draft: Draft, arguments: Sequence[Tensor]) -> list[Tensor]:
-    """A native output is computed whole at the root, so an argument that is not gets a twin that is."""
+    """A native output is computed whole, at the root. An inlined or placed argument gets a twin for that."""
     moved = [draft.original.nests.get(stage) for stage in (*draft.places, *draft.inlined)]
     stages = {nest.stage for nest in moved if nest}
     found = list(arguments)
@@ -341,17 +342,17 @@ def _finish(s: Schedule, places: Mapping[str, Place], marks: Marks) -> None:
         getattr(s, mark[0])(stage, loop, *mark[1:])
 
 
-def _rooms(s: Schedule, places: Mapping[str, Place], marks: Marks) -> Rooms:
-    """Read off the storage that lowering gives each placed stage. Bindings count: a block shares a box."""
+def _regions(s: Schedule, places: Mapping[str, Place], marks: Marks) -> Regions:
+    """The storage that lowering gives each placed stage. Bindings matter, since threads share a region."""
     if not places:
         return {}
     placed = copy.copy(s)
     _finish(placed, places, {place: mark for place, mark in marks.items() if mark[0] == "bind"})
-    rooms: dict[str, Sequence[Size]] = {}
+    regions: dict[str, Sequence[Size]] = {}
     for statement in statements(lower(placed.plan, shared_stages(placed.plan)).body):
         if isinstance(statement, Allocate) and statement.buffer.name in places:
-            rooms.setdefault(statement.buffer.name, statement.buffer.shape)
-    return rooms
+            regions.setdefault(statement.buffer.name, statement.buffer.shape)
+    return regions
 
 
 def shared_stages(plan: Plan) -> list[str]:
@@ -362,32 +363,34 @@ def shared_stages(plan: Plan) -> list[str]:
     ]
 
 
-def _extents(plan: Plan, stage: str, rooms: Rooms) -> dict[str, Index]:
+def _extents(plan: Plan, stage: str, regions: Regions) -> dict[str, Index]:
     nest = plan.nests[stage]
-    box = {name: minimum(n, axis.size) for (name, axis), n in zip(nest.axes.items(), rooms.get(stage, ()))}
-    return nest.sized(box).extents(box)
+    sizes = {
+        name: minimum(n, axis.size) for (name, axis), n in zip(nest.axes.items(), regions.get(stage, ()))
+    }
+    return nest.sized(sizes).extents(sizes)
 
 
-def _align(s: Schedule, stage: str, rooms: Rooms, axis: int, factor: int, offset: int) -> None:
+def _align(s: Schedule, stage: str, regions: Regions, axis: int, factor: int, offset: int) -> None:
     """Lengthen an axis's stride until it leaves `offset` when divided by `factor`."""
     for tensor in s.plan.nests[stage].stage.outputs:
         plain = Layout.plain(tensor.rank)
-        stride = plain.strides(rooms.get(stage, tensor.shape))[axis]
+        stride = plain.strides(regions.get(stage, tensor.shape))[axis]
         if not isinstance(stride, int):
             raise ScheduleError(f"{stage!r} has the symbolic stride {stride}, so it cannot be aligned.")
         s.set_layout(tensor, replace(plain, skew=(axis, (offset - stride) % factor)))
 
 
-def _register_tiles(plan: Plan) -> Iterator[Place]:
+def _microkernel_loops(plan: Plan) -> Iterator[Place]:
     """Where each reduction's inner spatial loops start. GPU scripts expect to have them unrolled."""
     for stage, nest in plan.nests.items():
         last = max((n for n, loop in enumerate(nest.order) if nest.reduces(loop)), default=len(nest.order))
         yield from ((stage, loop) for loop in nest.order[last + 1 : last + 2])
 
 
-def _as_vector(s: Schedule, stage: str, loop: str, rooms: Rooms) -> str:
+def _as_vector(s: Schedule, stage: str, loop: str, regions: Regions) -> str:
     """The loop to vectorize, once it has the extent and the position that native rules ask for."""
-    if _extents(s.plan, stage, rooms)[loop].range[1] > MOST_LANES:
+    if _extents(s.plan, stage, regions)[loop].range[1] > MOST_LANES:
         loop = s.split(stage, loop, _LANES)[1]
     if s.loops(stage)[-1] != loop:
         # TVM runs the loops inside a vectorized one on whole vectors, which is this order.
@@ -401,20 +404,20 @@ def _auto_unrolled(
     limit: int,
     marks: Marks,
     places: Mapping[str, Place],
-    rooms: Rooms,
+    regions: Regions,
 ) -> dict[Place, tuple[str, ...]]:
     """The innermost loops from `start` in that take at most `limit` steps together."""
     stage, order = start[0], plan.nests[start[0]].order
     loops = [(stage, loop) for loop in order[order.index(start[1]) :]]
     found: dict[Place, tuple[str, ...]] = {}
-    for guest, place in places.items():
-        if place in loops and plan.nests[guest].order:
-            found |= _auto_unrolled(plan, (guest, plan.nests[guest].order[0]), limit, marks, places, rooms)
+    for child, place in places.items():
+        if place in loops and plan.nests[child].order:
+            found |= _auto_unrolled(plan, (child, plan.nests[child].order[0]), limit, marks, places, regions)
     steps = 1.0
     for place in reversed(loops):
         mark = marks.get(place, ("unroll",))
         if mark != ("vectorize",):
-            steps *= _extents(plan, place[0], rooms)[place[1]].range[1]
+            steps *= _extents(plan, place[0], regions)[place[1]].range[1]
             if mark != ("unroll",) or steps > min(limit, MOST_COPIES) or place in places.values():
                 break
             found[place] = mark

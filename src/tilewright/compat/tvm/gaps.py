@@ -1,4 +1,4 @@
-"""How the face says that it lacks something, or does it differently from TVM."""
+"""Errors and warnings for what TVM has and this package lacks, and modules under TVM's dotted names."""
 
 import inspect
 import sys
@@ -34,8 +34,13 @@ def stand_in(name: str, advice: str) -> ModuleType:
             raise AttributeError(attribute)
         raise UnsupportedError(f"tvm.{name} is not supported. {advice}")
 
+    return module_of(name, __getattr__=refuse, __path__=[])
+
+
+def module_of(name: str, **members: object) -> ModuleType:
+    """One of TVM's modules that is too small to have a file here."""
     module = ModuleType(f"{_PACKAGE}.{name}")
-    vars(module).update(__getattr__=refuse, __path__=[])
+    vars(module).update(members)
     return also_at(name, module)
 
 

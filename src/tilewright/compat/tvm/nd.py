@@ -77,7 +77,7 @@ def device(dev_type: object, dev_id: int = 0) -> Device:
     """From a device's name or number, or from a target."""
     word = dev_type.kind.name if isinstance(dev_type, Target) else str(dev_type).partition(" ")[0]
     aliases = {"llvm": "cpu", "gpu": "cuda", "cl": "opencl"} | {str(n): k for k, n in _DLPACK_TYPES.items()}
-    kind = read_options(word).gpu or "cpu" if "/" in word else aliases.get(word, word)
+    kind = (read_options(word).gpu or "cpu") if "/" in word else aliases.get(word, word)  # a tag has a slash
     if kind not in _DLPACK_TYPES:
         raise InputError(f"unknown device {dev_type!r}. Choose from: cpu, {', '.join(GPU_KINDS)}.")
     return Device(kind, dev_id)

@@ -46,11 +46,11 @@ class BuiltFunction:
         self.native, self._params, self.device = native, params, where
 
     def __call__(self, *args: Any) -> None:
-        inputs, outputs = self._sorted(args)
+        inputs, outputs = self._by_role(args)
         self.native(*inputs, out=outputs)
 
     def time(self, args: Sequence[Any], number: int, repeat: int) -> list[float]:
-        inputs, outputs = self._sorted(args)
+        inputs, outputs = self._by_role(args)
         return self.native.time(*inputs, out=outputs, number=number, repeat=repeat)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -69,12 +69,13 @@ class BuiltFunction:
         )
         write_program(replace(program, inputs=inputs, outputs=outputs), path)
 
-    def _sorted(self, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def _by_role(self, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         arrays = _unwrapped(args, [parameter.name for parameter in self._params], self.device)
         inputs, outputs = list[Any](), list[Any]()
         for parameter, array in zip(self._params, arrays):
             if isinstance(parameter, Tensor):
-                (outputs if parameter.native.stage else inputs).append(array)
+                side = outputs if parameter.native.stage else inputs
+                side.append(array)
             elif parameter.scalar:
                 inputs.append(np.array(array, parameter.dtype))
             else:
@@ -166,8 +167,8 @@ class Module:
         function = self.get_function(func_name)
 
         def evaluate(*args: Any) -> BenchmarkResult:
-            enough = min_repeat_ms and math.ceil(min_repeat_ms / 1e3 / function.time(args, 1, 1)[0])
-            return BenchmarkResult(function.time(args, max(number, int(enough)), repeat))
+            enough = math.ceil(min_repeat_ms / 1e3 / function.time(args, 1, 1)[0]) if min_repeat_ms else 0
+            return BenchmarkResult(function.time(args, max(number, enough), repeat))
 
         return evaluate
 

@@ -27,7 +27,7 @@ from tilewright.ir.index import Size
 from tilewright.ir.term import Term
 from tilewright.ops.arguments import pointwise
 
-# Views are made afresh when a script walks `input_tensors`, so what only TVM has is kept beside the stage.
+# Walking `input_tensors` makes new `Tensor` objects, so a tag is kept by its native stage.
 _tags: WeakKeyDictionary[native.Stage, str] = WeakKeyDictionary()
 
 

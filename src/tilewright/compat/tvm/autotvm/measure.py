@@ -1,12 +1,10 @@
-"""Measuring options. The native tuner builds in this process, and races candidates in one worker."""
+"""Measuring options. The native tuner builds in this process, and measures candidates in one worker."""
 
 from typing import Any, NamedTuple
 
 from tilewright.compat.tvm.gaps import lacking, warn_unused
 
-_REASON = (
-    "the tuner races each candidate against the best so far, for as long as it takes to tell them apart."
-)
+_REASON = "the tuner times each candidate against the best so far, until it can tell them apart."
 
 
 class MeasureInput(NamedTuple):

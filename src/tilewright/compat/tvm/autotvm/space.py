@@ -20,11 +20,8 @@ _ANNOTATIONS = {"try": "none", "none": "none", "unroll": "unroll", "vec": "vec"}
 
 __all__ = ["AnnotateEntity", "ConfigSpace", "OtherOptionEntity", "ReorderEntity", "SplitEntity"]
 
-# A register tile's width along the axis that is contiguous, and its size along any other.
+# A microkernel's width along the axis that is contiguous, and its size along any other.
 _WIDTH, _HEIGHT = 16, 4
-
-
-# The values that a template's knobs take, and the lists that they are taken from.
 
 
 @dataclass(frozen=True)
@@ -106,7 +103,7 @@ def splits(
 ) -> list[SplitEntity]:
     """The first is the default, so those nearest to the `ideal(count)` inner loops come first."""
     if policy == "candidate":
-        return [entity for size in candidate if filter(entity := SplitEntity(list(size)))]
+        return [entity for entity in map(SplitEntity, map(list, candidate)) if filter(entity)]
     divisors = {d for n in range(1, math.isqrt(length) + 1) if length % n == 0 for d in (n, length // n)}
     powers = {2**bits for bits in range(length.bit_length())}
     policies = {"factors": divisors, "power2": powers, "verbose": divisors | powers}
@@ -123,8 +120,10 @@ def splits(
         longer = ([*size, factor] for size in found for factor in factors)
         found = [s for s in longer if (length % math.prod(s) == 0 if exact else math.prod(s) <= length)]
     best = ideal(num_outputs - 1)
+    # By the distance from the ideal, in which inner loops weigh more.
     found.sort(key=lambda s: sum(abs(math.log(n / m)) * (d + 1) for d, (n, m) in enumerate(zip(s, best))))
-    return [entity for size in found if filter(entity := SplitEntity([-1, *size]))]
+    entities = (SplitEntity([-1, *size]) for size in found)
+    return [entity for entity in entities if filter(entity)]
 
 
 def orders(
@@ -147,7 +146,8 @@ def orders(
 
 
 def annotate_entities(count: int, policy: str) -> list[AnnotateEntity]:
-    if not _ANNOTATIONS.keys() >= set(words := policy.split("_")):
+    words = policy.split("_")
+    if any(word not in _ANNOTATIONS for word in words):
         raise UnsupportedError(f"the annotation policy {policy!r} is not supported. Try 'try_unroll_vec'.")
     points = itertools.product([_ANNOTATIONS[word] for word in words], repeat=count)
     return [AnnotateEntity(point) for point in points if point.count("vec") <= 1]

@@ -117,7 +117,8 @@ def template(task_name: str, func: Callable[..., Any] | None = None) -> Any:
             task = Task(task_name, args, None)
             for context in reversed(_contexts.get()):
                 if (choices := context.choices(task)) is not None:
-                    result = task.run(ConfigSpace(chooser := Chooser(choices)), args)
+                    chooser = Chooser(choices)
+                    result = task.run(ConfigSpace(chooser), args)
                     task.native.report_missed(chooser)
                     return result
             _warn_untuned(task)
@@ -146,7 +147,8 @@ def get_config() -> ConfigSpace:
 def _default(task: Task, args: Sequence[Any]) -> Any:
     """Every knob's first option or, if that makes a schedule that is refused, a point that does not."""
     try:
-        s = task.schedule(result := task.run(ConfigSpace(is_fallback=True), args))
+        result = task.run(ConfigSpace(is_fallback=True), args)
+        s = task.schedule(result)
         if isinstance(task.target.native, Gpu):
             lower_for_gpu(s.plan, task.target.native)
     except ScheduleError:

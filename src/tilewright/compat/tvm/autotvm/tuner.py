@@ -60,7 +60,7 @@ class Tuner:
             self._take_from(path)
             with contextlib.suppress(_NoProgress):
                 run_tuning([self.task.native], path, Budget(trials=n_trial), quiet=True, on_trial=on_trial)
-            self._take_from(path)  # an early stop may have come before the last heat's winner was reported
+            self._take_from(path)  # an early stop may have come before the last batch's winner was reported
 
     def _take_from(self, path: str | os.PathLike[str]) -> None:
         if os.path.exists(path) and (best := self.task.native.best(read_by_task(path))):

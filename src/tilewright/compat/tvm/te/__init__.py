@@ -8,7 +8,7 @@ from tilewright.compat.tvm.expression import const
 from tilewright.compat.tvm.function import create_prim_func
 from tilewright.compat.tvm.gaps import also_at, lacking
 from tilewright.compat.tvm.intrinsics import *  # noqa: F403
-from tilewright.compat.tvm.reducers import comm_reducer, max, min, reduce_axis, sum
+from tilewright.compat.tvm.intrinsics import reduce_axis
 from tilewright.compat.tvm.te.schedule import Schedule, Stage, create_schedule, thread_axis
 from tilewright.compat.tvm.tensor import ComputeOp, PlaceholderOp, Tensor, compute, placeholder
 
@@ -18,17 +18,13 @@ __all__ = [
     "Schedule",
     "Stage",
     "Tensor",
-    "comm_reducer",
     "compute",
     "const",
     "create_prim_func",
     "create_schedule",
-    "max",
-    "min",
     "placeholder",
     "reduce_axis",
     "size_var",
-    "sum",
     "thread_axis",
     "var",
 ]

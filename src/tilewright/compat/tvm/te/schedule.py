@@ -13,7 +13,7 @@ from tilewright.errors import ScheduleError, UnsupportedError
 from tilewright.ir.index import Var
 from tilewright.ir.stage import stages_behind
 
-NATIVE_WAY = "tw.Schedule has prefetch, tensorize and set_layout of its own."
+_NATIVE_WAY = "tw.Schedule has prefetch, tensorize and set_layout of its own."
 _MOST_THREADS = 1024
 
 
@@ -84,12 +84,11 @@ class Stage:
 
     def storage_align(self, axis: IterVar, factor: int, offset: int) -> None:
         axes, loop = list(self._draft.nest(self._name).axes), self._loop(axis)
-        self._draft.storage_align(
-            self._name, axes.index(loop) if loop in axes else -1, int(factor), int(offset)
-        )
+        position = axes.index(loop) if loop in axes else -1  # which the draft refuses
+        self._draft.storage_align(self._name, position, int(factor), int(offset))
 
     def set_store_predicate(self, predicate: object) -> None:
-        """Scripts use it to have one thread store what several have reduced, which needs no asking here."""
+        """Scripts use it so that one thread stores what several have reduced. Lowering always does that."""
         if not self._draft.nest(self._name).stage.reduction:
             raise UnsupportedError(f"{self._name!r} is no reduction, so a predicate would drop its results.")
 
@@ -103,7 +102,7 @@ class Stage:
         self._draft.compute_root(self._name)
 
     def __getattr__(self, name: str) -> Any:
-        absent("te.Stage", name, NATIVE_WAY)
+        absent("te.Stage", name, _NATIVE_WAY)
 
     def _redefine(self) -> Tensor:
         """After a directive that changes the formula, `op` has the loops of that moment as its axes."""
@@ -166,8 +165,7 @@ class Schedule:
 
     def rfactor(self, tensor: Tensor, axis: IterVar, factor_axis: int = 0) -> Any:
         stage = self[tensor]
-        position = factor_axis + (tensor.ndim + 1) * (factor_axis < 0)
-        op = self._added(self.draft.rfactor(stage._name, stage._loop(axis), position)).op
+        op = self._added(self.draft.rfactor(stage._name, stage._loop(axis), factor_axis)).op
         stage._redefine()
         return op.output(0) if op.num_outputs == 1 else [op.output(slot) for slot in range(op.num_outputs)]
 
@@ -176,7 +174,7 @@ class Schedule:
         return self
 
     def __getattr__(self, name: str) -> Any:
-        absent("te.Schedule", name, NATIVE_WAY)
+        absent("te.Schedule", name, _NATIVE_WAY)
 
     def _name(self, tensor: Tensor) -> str:
         for plan in (self.draft.shaped.plan, self.draft.original):

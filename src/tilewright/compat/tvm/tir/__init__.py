@@ -7,7 +7,6 @@ from tilewright.compat.tvm.expression import IntImm, IterVar, PrimExpr, Value, V
 from tilewright.compat.tvm.function import PrimFunc
 from tilewright.compat.tvm.gaps import lacking
 from tilewright.compat.tvm.intrinsics import *  # noqa: F403
-from tilewright.compat.tvm.reducers import comm_reducer, max, min, sum
 from tilewright.compat.tvm.tir.schedule import Schedule
 from tilewright.errors import ScheduleError
 
@@ -27,11 +26,7 @@ __all__ = [
     "SizeVar",
     "Var",
     "build",
-    "comm_reducer",
     "const",
-    "max",
-    "min",
-    "sum",
 ]
 __all__ += intrinsics.__all__
 

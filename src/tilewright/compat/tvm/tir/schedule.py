@@ -76,15 +76,14 @@ class Schedule:
         return self._blocks[name]
 
     def get_loops(self, block: BlockRV | str) -> list[LoopRV]:
-        """The loops around a block, those of its hosts included."""
+        """The loops around a block, with those of the stages that it is attached to."""
         found = self._block(block)
         own = [(found.stage, loop) for loop in self._loops(found.stage)]
         age = len(self._draft.moves)
         if found.is_init:
             own = [place for place in own if not self._draft.nest(found.stage).reduces(place[1])]
-        return [LoopRV(at, age) for at in self._enclosing(found.stage)] + [
-            LoopRV(at, age, found.is_init) for at in own
-        ]
+        around = [LoopRV(at, age) for at in self._enclosing(found.stage)]
+        return around + [LoopRV(at, age, found.is_init) for at in own]
 
     def get_producers(self, block: BlockRV | str) -> list[BlockRV]:
         stage, plan = self._block(block).stage, self._draft.shaped.plan
@@ -106,13 +105,16 @@ class Schedule:
         given = [int(factor) for factor in factors if factor is not None]
         if not factors or len(given) < len(factors) - 1 or min(given, default=1) < 1:
             raise ScheduleError(f"the factors {list(factors)} must be from 1 up, with at most one None.")
-        if len(given) == len(factors) and math.prod(given) < (extent := self._extents(stage)[name]).range[1]:
-            raise ScheduleError(
-                f"the factors {given} do not cover {name}, of extent {extent}. Make one None."
-            )
-        free = list(factors).index(None) if None in factors else 0
+        if None not in factors:
+            extent = self._extents(stage)[name]
+            if math.prod(given) < extent.range[1]:
+                raise ScheduleError(
+                    f"the factors {given} do not cover {name}, of extent {extent}. Make one None."
+                )
+        free = list(factors).index(None) if None in factors else 0  # the loop that takes what is left
         inner, outer = list[str](), list[str]()
-        for factor in reversed(given[free - len(factors) + len(given) + 1 :]):
+        after = given[free:] if None in factors else given[1:]
+        for factor in reversed(after):
             name, piece = self._draft.split(stage, name, factor)
             inner.insert(0, piece)
         for factor in given[:free]:
@@ -187,13 +189,12 @@ class Schedule:
     ) -> None:
         stage = self._block(block).stage
         rank = len(self._draft.nest(stage).stage.axes)
-        self._draft.storage_align(stage, axis + rank * (axis < 0), factor, offset)
+        self._draft.storage_align(stage, axis + rank if axis < 0 else axis, factor, offset)
 
     def rfactor(self, loop: LoopRV, factor_axis: int) -> BlockRV:
         stage, name = self._shapeable([loop])[0]
-        position = factor_axis + (len(self._draft.nest(stage).stage.axes) + 1) * (factor_axis < 0)
         order = self._draft.nest(stage).order
-        partial = self._draft.rfactor(stage, name, position)
+        partial = self._draft.rfactor(stage, name, factor_axis)
         if set(order) == set(self._draft.nest(partial).order):
             self._draft.reorder(partial, order)  # TVM's partial block has the loops of the original
         return self._named(f"{self._of(stage).name}_rf", partial)
@@ -228,9 +229,8 @@ class Schedule:
         if len(producers) != 1 or len(self.get_consumers(producers[0])) != 1:
             raise ScheduleError(f"{found.name!r} must have one producer, and be its only consumer.")
         stage = producers[0].stage
-        if any(step.names[0] == stage for step in self._draft.steps) or stage in dict(
-            self._draft.marks.keys()
-        ):
+        is_marked = any(owner == stage for owner, _ in self._draft.marks)
+        if is_marked or any(step.names[0] == stage for step in self._draft.steps):
             raise UnsupportedError(f"{stage!r} is already scheduled. Call reverse_compute_inline first.")
         self._draft.inline_now(stage)
         producers[0].stage = found.stage
@@ -241,8 +241,8 @@ class Schedule:
         if not self._draft.nest(found.stage).stage.reduction:
             raise ScheduleError(f"{found.name!r} is not a reduction, so there is nothing to decompose.")
         warn(
-            "decompose_reduction changes nothing: lowering always starts a reduction's sums outside the "
-            "loops that update them."
+            "decompose_reduction changes nothing: lowering always starts a reduction's accumulators outside "
+            "the loops that update them."
         )
         self._blocks[f"{found.name}_update"] = found
         init = self._blocks[f"{found.name}_init"] = BlockRV(f"{found.name}_init", found.stage, is_init=True)
@@ -278,10 +278,10 @@ class Schedule:
     def _enclosing(self, stage: str) -> list[Place]:
         if stage not in self._draft.places:
             return []
-        host, last = self._draft.places[stage]
-        order = self._draft.nest(host).order
-        outer = [loop for loop in self._loops(host) if order.index(loop) <= order.index(last)]
-        return self._enclosing(host) + [(host, loop) for loop in outer]
+        parent, last = self._draft.places[stage]
+        order = self._draft.nest(parent).order
+        outer = [loop for loop in self._loops(parent) if order.index(loop) <= order.index(last)]
+        return self._enclosing(parent) + [(parent, loop) for loop in outer]
 
     def _place(self, loop: LoopRV) -> Place:
         place = loop.place
@@ -291,12 +291,14 @@ class Schedule:
 
     def _shapeable(self, loops: Sequence[LoopRV]) -> list[Place]:
         if any(loop.is_init for loop in loops):
-            raise UnsupportedError("a reduction's sums start in the loops of its update. Schedule those.")
+            raise UnsupportedError(
+                "a reduction's accumulators start in the loops of its update. Schedule those."
+            )
         return [self._place(loop) for loop in loops]
 
     def _mark(self, loop: LoopRV, primitive: str) -> None:
         if loop.is_init:
-            warn(f"{primitive} of an init block changes nothing: the sums start in loops like the update's.")
+            warn(f"{primitive} of an init block changes nothing: accumulators start in the update's loops.")
         else:
             self._draft.mark(*self._place(loop), primitive)
 

@@ -1,8 +1,8 @@
 """`tvm.topi`: TVM's signatures and defaults over `tw.ops`."""
 
-from tilewright.compat.tvm.gaps import also_at, lacking, stand_in
+from tilewright.compat.tvm.gaps import also_at, lacking, module_of, stand_in
 from tilewright.compat.tvm.tensor import Tensor
-from tilewright.compat.tvm.topi import constants, generic, image, nn, pointwise, results, transform
+from tilewright.compat.tvm.topi import generic, image, nn, pointwise, results, transform
 from tilewright.compat.tvm.topi.pointwise import cast, clip
 from tilewright.compat.tvm.topi.reduction import all, any, argmax, argmin, max, min, prod, sum
 from tilewright.compat.tvm.topi.transform import *  # noqa: F403
@@ -31,7 +31,7 @@ def matmul(a: Tensor, b: Tensor, transp_a: bool = False, transp_b: bool = False)
 
 
 globals().update(pointwise.OPERATORS)
-utils = also_at("topi.utils", constants)
+utils = module_of("topi.utils", get_const_int=results.get_const_int, get_const_tuple=results.get_const_tuple)
 x86, arm_cpu = also_at("topi.x86", generic), also_at("topi.arm_cpu", generic)
 cuda, gpu, rocm = (also_at(f"topi.{name}", generic) for name in ("cuda", "gpu", "rocm"))
 testing = stand_in("topi.testing", "Compare with NumPy.")

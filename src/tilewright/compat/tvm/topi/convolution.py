@@ -53,11 +53,11 @@ def pad_pairs(padding: Padding, kernel: Sequence[int]) -> list[tuple[int, int]]:
 
 
 def _padded(data: Tensor, kernel: Tensor, padding: Padding, dilation: PerAxis, layout: str) -> Tensor:
-    first = native_layout(layout) == "NCHW"
-    taps = kernel.native.shape[2:] if first else kernel.native.shape[:-2]
+    channels_first = native_layout(layout) == "NCHW"
+    taps = kernel.native.shape[2:] if channels_first else kernel.native.shape[:-2]
     spans = [(known(k) - 1) * d + 1 for k, d in zip(taps, per_axis("dilation", dilation, len(taps)))]
     pads = pad_pairs(padding, spans)
-    padded = ops.pad(data.native, pads=[0, 0, *pads] if first else [0, *pads, 0])
+    padded = ops.pad(data.native, pads=[0, 0, *pads] if channels_first else [0, *pads, 0])
     return result(padded, "pad_temp", data, tag="injective,pad")
 
 

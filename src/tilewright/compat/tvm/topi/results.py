@@ -1,7 +1,9 @@
 """Between TVM's arguments and results and those of `tw.ops`."""
 
+from collections.abc import Iterable
+
 from tilewright import ops
-from tilewright.compat.tvm.expression import element_type
+from tilewright.compat.tvm.expression import PrimExpr, Value, convert, element_type, from_size, to_size
 from tilewright.compat.tvm.tensor import Tensor, tagged
 from tilewright.errors import UnsupportedError
 from tilewright.ir import stage as native
@@ -29,3 +31,12 @@ def native_layout(layout: str) -> str:
             "Blocked layouts are chosen by schedules, not written into operators."
         )
     return _LAYOUTS[layout]
+
+
+def get_const_int(expr: Value) -> int:
+    return int(convert(expr))
+
+
+def get_const_tuple(in_tuple: Iterable[Value]) -> tuple[int | PrimExpr, ...]:
+    """A symbolic size stays as it is."""
+    return tuple(n if isinstance(n, int) else from_size(n) for n in map(to_size, in_tuple))

@@ -13,17 +13,15 @@ from tilewright.ir import stage as native
 from tilewright.ir.index import known
 
 __all__ = [
-    *(
-        "broadcast_to",
-        "concatenate",
-        "expand_dims",
-        "flip",
-        "full",
-        "full_like",
-        "gather",
-        "repeat",
-        "reshape",
-    ),
+    "broadcast_to",
+    "concatenate",
+    "expand_dims",
+    "flip",
+    "full",
+    "full_like",
+    "gather",
+    "repeat",
+    "reshape",
     "split",
     "squeeze",
     "stack",
@@ -47,7 +45,7 @@ def transpose(a: Tensor, axes: Sequence[int] | None = None) -> Tensor:
 
 
 def expand_dims(a: Tensor, axis: int, num_newaxis: int = 1) -> Tensor:
-    first = axis + (a.ndim + 1) * (axis < 0)
+    first = axis + a.ndim + 1 if axis < 0 else axis
     return _moved(ops.expand_dims(a.native, axes=list(range(first, first + num_newaxis))), "expand_dims", a)
 
 

@@ -1,4 +1,4 @@
-"""A directory that lasts as long as its object."""
+"""`tvm.contrib`, of which scripts about kernels need only a temporary directory."""
 
 import os
 import shutil
@@ -6,8 +6,12 @@ import tempfile
 import weakref
 from pathlib import Path
 
+from tilewright.compat.tvm.gaps import lacking, module_of, stand_in
+
 
 class TempDirectory:
+    """A directory that lasts as long as this object."""
+
     def __init__(self) -> None:
         self.temp_dir = tempfile.mkdtemp()
         self.path = Path(self.temp_dir)
@@ -25,4 +29,7 @@ def _remove(folder: str, maker: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-tempdir = TempDirectory
+utils = module_of("contrib.utils", TempDirectory=TempDirectory, tempdir=TempDirectory)
+cc = stand_in("contrib.cc", "Save a kernel with export_library, and open it with runtime.load_module.")
+graph_executor = stand_in("contrib.graph_executor", "Run a model with tw.compile('model.onnx').run(inputs).")
+__getattr__ = lacking(__name__, "Kernels take and fill any DLPack tensor, and call no other library.")
