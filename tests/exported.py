@@ -13,8 +13,8 @@ from onnx_builder import Builder, randn
 
 import tilewright as tw
 from tilewright.deploy import job
+from tilewright.deploy.library import Toolchain
 from tilewright.deploy.platforms import PLATFORMS
-from tilewright.deploy.toolchain import Toolchain
 
 PROGRAMS = Path(__file__).parent / "deploy" / "programs"
 STRICT = ("-Wall", "-Wextra", "-Werror")

@@ -11,7 +11,7 @@ from exported import lookup
 import tilewright as tw
 from tilewright.deploy import job, source
 from tilewright.deploy.folder import MANIFEST, exported_files, write_folder
-from tilewright.deploy.toolchain import Toolchain
+from tilewright.deploy.library import Toolchain
 
 FIRST = {"a.h": b"old", "lib.so": b"\0old", "gone.c": b"old"}
 SECOND = {"a.h": b"new", "lib.so": [b"\0", b"new"], "swift/deep/a.swift": b"new"}

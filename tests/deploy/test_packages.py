@@ -12,7 +12,7 @@ from onnx_builder import Builder
 import tilewright as tw
 from tilewright import te
 from tilewright.cli import main
-from tilewright.deploy import toolchain
+from tilewright.deploy import library
 from tilewright.deploy.source import FUNCTIONS
 
 pytestmark = pytest.mark.slow
@@ -116,7 +116,7 @@ def test_without_zig_the_system_compiler_serves_for_this_machine(tmp_path, monke
         assert_same(loaded.run({"ids": np.int64([2])}), [np.float32([[4, 5]])])
     with pytest.raises(tw.TargetError, match=r"macos-aarch64 needs zig.*pip install 'ziglang"):
         tw.export(lookup(), tmp_path / "mac", platform="macos-arm64")
-    monkeypatch.setattr(toolchain.shutil, "which", lambda _: None)
+    monkeypatch.setattr(library.shutil, "which", lambda _: None)
     with pytest.raises(tw.TargetError, match="pip install 'ziglang"):
         tw.export(lookup(), tmp_path / "none")
     assert [path.name for path in tmp_path.iterdir()] == ["here"]

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 from compiling import partitioned, tasks_of, variants_of
 from onnx_builder import Builder, randn
-from tilewright.runtime.cpu import Executable
 
 from tilewright.backends import automatic
 from tilewright.compiler import Compilation, Options
 from tilewright.graph.layouts import add_borders
 from tilewright.ir.choose import Chooser
 from tilewright.runtime import Model, engine_of
+from tilewright.runtime.cpu import Executable
 from tilewright.schedule import Schedule
 from tilewright.target import parse_target
 

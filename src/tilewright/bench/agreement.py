@@ -16,8 +16,8 @@ from tilewright.ir.expr import TINY
 Outputs: TypeAlias = Sequence[NDArray[Any]]
 
 TOLERANCE = 2e-4
-_IN_HALVES, _QUANTISED = 1e-2, 5e-2
-_HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
+_FP16_TOLERANCE, _QUANTISED_TOLERANCE = 1e-2, 5e-2
+_FP16_TYPES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 _MASK, _APART = 5e3, 100  # a mask's value is at least this large, and so many times any other
 _OUTLIER = 3  # times the peers' difference from each other, beyond which rounding does not explain ours
 
@@ -52,12 +52,12 @@ def standard_for(
     if tolerance is not None:
         return Standard(tolerance, quantised, is_given=True)
     if quantised:
-        return Standard(_QUANTISED, quantised)
+        return Standard(_QUANTISED_TOLERANCE, quantised)
     types = [precision, *results, *(port.dtype for port in (*described.inputs, *described.outputs))]
-    halves = any("float16" in x for x in types) or any(
-        t.data_type in _HALVES for t in model.graph.initializer
-    )
-    return Standard(_IN_HALVES if halves else TOLERANCE)
+    has_fp16_weights = any(t.data_type in _FP16_TYPES for t in model.graph.initializer)
+    if has_fp16_weights or any("float16" in name for name in types):
+        return Standard(_FP16_TOLERANCE)
+    return Standard()
 
 
 def decoded(answer: Outputs, ours: Outputs) -> list[NDArray[Any]]:
@@ -93,9 +93,10 @@ def judge(ours: Outputs, answers: Mapping[str, Outputs], standard: Standard) -> 
         gap = f"The largest relative difference is {errors[nearest]:.1e}"
         return Judgement("agree", f"The answers agree with {nearest}'s. {gap}, and {allowed}.")
     doubt = None
-    for n in range(len(ours)):  # one output that the peers dispute excuses no other
+    for n in range(len(ours)):  # each alone, since the peers may disagree on only some
         theirs = [answer[n : n + 1] for answer in answers.values()]
-        if (gap_to := min(error(ours[n : n + 1], x, standard) for x in theirs)) <= standard.tolerance:
+        gap_to = min(error(ours[n : n + 1], x, standard) for x in theirs)
+        if gap_to <= standard.tolerance:
             continue
         found = f"output {n} differs from the nearest peer's {_amount(gap_to)}"
         spreads = [error(a, b, standard) for a, b in itertools.combinations(theirs, 2)]
@@ -130,15 +131,15 @@ def _difference(got: NDArray[Any], want: NDArray[Any], standard: Standard) -> fl
         if got.dtype == bool or got.itemsize > 2 or not (standard.quantised or standard.is_given):
             return math.inf
     is_in_steps = standard.quantised and "float" not in got.dtype.name
-    least_range = 1 if got.dtype.name in TINY else 1 / _QUANTISED  # so that one step of a byte is allowed
+    least_range = 1 if got.dtype.name in TINY else 1 / _QUANTISED_TOLERANCE  # allows one step
     got, want = got.astype(np.float64), want.astype(np.float64)
     finite = np.isfinite(want)
     if not (np.isfinite(got[finite]).all() and np.array_equal(got[~finite], want[~finite], equal_nan=True)):
         return math.inf
     gaps, sizes = np.abs(got[finite] - want[finite]), np.abs(want[finite])
-    if is_in_steps:  # their zero may be anywhere
+    if is_in_steps:  # the zero point is unknown, so compare with the range
         return float(gaps.max() / max(np.ptp(want), least_range))
-    # Beside a mask's -1e9, any scores at all would agree. So those have a scale of their own.
+    # Relative to a mask's -1e9, any scores would agree. So the unmasked values are scaled separately.
     masked = sizes >= _MASK
     others = sizes.max(where=~masked, initial=1)
     if masked.any() and sizes[masked].min() > _APART * others:

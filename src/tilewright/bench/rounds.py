@@ -60,13 +60,13 @@ def race(
 
     Thread pools spin after a call, which slows whoever runs next. So a turn waits for the process to go
     idle, warms up untimed (waking its own threads, refilling the caches), and only then is timed.
-    Calls that all take over 0.15 s are not warmed. It ends after `budget` seconds, if all have led.
+    Calls that all take over 0.15 s are not warmed. It ends after `budget` seconds, once each has gone first.
     A round in which other processes took over 0.15 of a core is dropped for all contestants.
 
     Compare by `ratio`: the median over rounds of a contestant's time over the first contestant's. Many
     short rounds cancel the machine's drift far better than a few long ones.
 
-    Distrust the figures if `clean_rounds` is 0 (then none was dropped), or if `settled` is False for
+    Distrust the figures if `clean_rounds` is 0 (all rounds are then kept), or if `settled` is False for
     any contestant (its threads never went to sleep). `cores` is CPU time over wall time.
     """
     names = list(runs)
@@ -109,9 +109,9 @@ def paired(times: Times, over: Times) -> float:
     return statistics.median(a / b for a, b in zip(times["rounds_ms"], over["rounds_ms"]))
 
 
-# Two copies of one build can differ in speed by a quarter, so only builds that differ are compared.
-
-
 def is_same_build(one: Model, other: Model) -> bool:
-    """Whether two compilations of a model gave the same code, as when tuning kept every default."""
+    """Whether two compilations of a model gave the same code, as when tuning kept every default.
+
+    Two copies of one build can differ in speed by a quarter, so only builds that differ are worth racing.
+    """
     return engine_of(one).program.same_code(engine_of(other).program)

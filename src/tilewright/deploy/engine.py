@@ -1,4 +1,4 @@
-"""What one kind of device adds to the common C runtime. `native/engine.h` is the other half."""
+"""What one kind of device adds to the C runtime (see `native/engine.h`), and helpers that write C."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -28,7 +28,9 @@ amdhip64 sem cnd mtx tss svc clnt dispatch objc os"""
 
 
 @dataclass(frozen=True, eq=False)
-class Engine:
+class EngineCode:
+    """The C source, objects and weights that run one model inside a library."""
+
     device: str  # one of DEVICE_TYPES
     inputs: tuple[TensorSpec, ...]  # the program's, so the last may be RUN_NUMBER
     outputs: tuple[TensorSpec, ...]
@@ -57,10 +59,8 @@ def c_array(kind: str, name: str, items: Iterable[object]) -> str:
     return f"static {kind} const {name}[] = {{{', '.join([*listed, zero])}}};\n"
 
 
-# A model's name, which goes into symbols, modules and file names.
-
-
 def checked_name(name: object) -> str:
+    """A model's name goes into symbols, modules and file names, so it must be free in all of them."""
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9]){0,63}", name):
         raise InputError(
             f"the name {name!r} cannot start a C function's. Use up to 64 letters and digits, with single "

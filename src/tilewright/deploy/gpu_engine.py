@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.codegen.c.arithmetic import C99, Arithmetic
 from tilewright.codegen.c.values import Values, bare
 from tilewright.codegen.fp16 import widener
-from tilewright.deploy.engine import Engine, c_array, c_string, shipped
+from tilewright.deploy.engine import EngineCode, c_array, c_string, shipped
 from tilewright.deploy.platforms import Platform
 from tilewright.errors import TargetError
 from tilewright.ir.expr import Hole, Op, bitcast, cast, const, itemsize, op
@@ -129,11 +129,11 @@ class _Printer(Values):
         return super()._compute(expr)
 
 
-def gpu_engine(program: GpuProgram, platform: Platform) -> Engine:
+def gpu_engine(program: GpuProgram, platform: Platform) -> EngineCode:
     if program.kind in _LACKS.get(platform.system, ()):
         raise TargetError(f"{platform} has no {program.kind} driver. Choose another target or platform.")
     files = [shipped(f"gpu/{name}") for name in ("driver.h", f"{program.kind}.c", "device.c", "engine.c")]
-    return Engine(
+    return EngineCode(
         program.kind,
         program.inputs,
         program.outputs,

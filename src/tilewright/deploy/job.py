@@ -11,10 +11,9 @@ from tilewright.deploy.folder import Files, checked_folder, write_folder
 from tilewright.deploy.frozen import frozen_files
 from tilewright.deploy.gpu_engine import gpu_engine
 from tilewright.deploy.kernel import kernel_program
-from tilewright.deploy.library import library_files
+from tilewright.deploy.library import find_toolchain, library_files
 from tilewright.deploy.platforms import Platform, common_platform, devices_for, named_platform, platform_of
 from tilewright.deploy.portable_source import portable_files
-from tilewright.deploy.toolchain import find_toolchain
 from tilewright.driver import compile_program
 from tilewright.errors import InputError, OpenInputsError, TargetError
 from tilewright.frontend import Source, open_model

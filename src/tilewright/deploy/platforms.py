@@ -1,4 +1,4 @@
-"""The systems that a library can be built for."""
+"""The systems that a library can be built for, and the devices that an export's targets mean on them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -37,7 +37,8 @@ PLATFORMS = {
 
 
 def named_platform(name: object) -> Platform:
-    if not isinstance(name, str) or (found := PLATFORMS.get(name.replace("arm64", "aarch64"))) is None:
+    found = PLATFORMS.get(name.replace("arm64", "aarch64")) if isinstance(name, str) else None
+    if found is None:
         raise TargetError(f"cannot export for the platform {name!r}. Choose from: {', '.join(PLATFORMS)}.")
     return found
 
@@ -50,9 +51,6 @@ def platform_of(triple: str) -> Platform:
             "The target `c` gives source for any other tool chain."
         )
     return PLATFORMS[f"{system}-{architecture}"]
-
-
-# From the targets and the platform that an export is given, to devices and the system that they are in.
 
 
 def devices_for(targets: Sequence[Target], platform: Platform | None, threads: int | None) -> list[Device]:
@@ -75,7 +73,8 @@ def common_platform(triples: Sequence[str], wanted: Platform | None) -> Platform
 
 def _device(target: Target, platform: Platform | None, threads: int | None) -> Device:
     """A platform stands in for a missing triple, and for a missing CPU."""
-    if platform is None or not isinstance(target, str | Mapping) or (options := read_options(target)).gpu:
+    if platform is None or not isinstance(target, str | Mapping) or read_options(target).gpu:
         return parse_target(target, threads)
+    options = read_options(target)
     fields = {"mtriple": platform.triple, **dict(options.pairs), "mattr": options.mattr}
     return parse_target({"mcpu": platform.cpu, **fields}, threads)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tilewright.backends import automatic
 from tilewright.compiler import Options
-from tilewright.deploy.engine import Engine, c_array, c_string, for_model, shipped
+from tilewright.deploy.engine import EngineCode, c_array, c_string, for_model, shipped
 from tilewright.deploy.folder import Files
 from tilewright.deploy.kernel import fixed_sizes
 from tilewright.deploy.source import model_tables, weights_file
@@ -95,7 +95,7 @@ def portable_files(
 
 def _source(program: StaticProgram, name: str, weights_table: str) -> str:
     public = dict.fromkeys(re.findall(r"\b(tw|TW)_(\w+)", shipped("package/model.h")))
-    engine = Engine("cpu", program.inputs, program.outputs, program.source, (program.constants,))
+    engine = EngineCode("cpu", program.inputs, program.outputs, program.source, (program.constants,))
     return "".join(
         [
             f"/* A model compiled by Tilewright. {name}.h says how to use it. */\n",

@@ -1,4 +1,4 @@
-"""A library's C source: the common runtime, the model's tables and an engine, as one translation unit."""
+"""A library's weights file, and its C source: the runtime, the model's tables and an engine, as one unit."""
 
 import itertools
 import re
@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tilewright.deploy.engine import DEVICE_TYPES, Engine, c_array, c_string, shipped
+from tilewright.deploy.engine import DEVICE_TYPES, EngineCode, c_array, c_string, shipped
 from tilewright.errors import UnsupportedError, printable
 from tilewright.ir.expr import DTYPES, TINY, itemsize
 from tilewright.runtime import TensorSpec
@@ -27,20 +27,23 @@ FUNCTIONS = tuple(re.findall(r"^tw_status tw_(\w+)\(", shipped("package/model.h"
 _STRUCTS = re.findall(r"^typedef struct tw_(\w+)", shipped("package/model.h"), re.MULTILINE)
 _HEADERS = ("errno", "stdarg", "stdio", "stdlib", "string")
 _PARTS = ("engine.h", "ports.c", "checksum.c", "system.c", "weights.c", "runtime.c")
-# DLPack's codes, by the start of a type's name.
+# DLPack's codes, by the start of a type's name. The first that matches counts.
 _CODES = {
-    **{
-        "float8_e4m3fnuz": 11,
-        "float8_e4m3fn": 10,
-        "float8_e5m2fnuz": 13,
-        "float8_e5m2": 12,
-        "float8_e8m0": 14,
-    },
-    **{"float4": 17, "int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6},
+    "float8_e4m3fnuz": 11,
+    "float8_e4m3fn": 10,
+    "float8_e5m2fnuz": 13,
+    "float8_e5m2": 12,
+    "float8_e8m0": 14,
+    "float4": 17,
+    "float": 2,
+    "bfloat": 4,
+    "int": 0,
+    "uint": 1,
+    "bool": 6,
 }
 
 
-# The weights file. Only the library that it was exported with reads it, so that holds its table of contents.
+# The weights file. Its table of contents is compiled into the one library that can read it.
 #
 #     header    magic, version, and an identity, which is a checksum of the table; then zeros
 #     sections  one for each array that differs from those before it, padded with zeros
@@ -61,7 +64,8 @@ def weights_file(arrays: Sequence[NDArray[np.uint8]]) -> Weights:
     for array in arrays:
         digest, padding = xxhash.xxh64(array.data), bytes(-array.size % _UNIT)
         digest.update(padding)
-        size, checksum = key = array.size + len(padding), digest.intdigest()
+        size, checksum = array.size + len(padding), digest.intdigest()
+        key = size, checksum
         if key not in offsets:
             offsets[key], end = end, end + size
             chunks += [array.data, padding]
@@ -77,7 +81,7 @@ def weights_file(arrays: Sequence[NDArray[np.uint8]]) -> Weights:
     )
 
 
-def library_source(name: str, engine: Engine, weights: Weights) -> str:
+def library_source(name: str, engine: EngineCode, weights: Weights) -> str:
     return "".join(
         [
             "#define _GNU_SOURCE\n#define _DARWIN_C_SOURCE\n",
@@ -94,7 +98,7 @@ def library_source(name: str, engine: Engine, weights: Weights) -> str:
     )
 
 
-def model_tables(name: str, engine: Engine) -> Iterator[str]:
+def model_tables(name: str, engine: EngineCode) -> Iterator[str]:
     inputs = [spec for spec in engine.inputs if spec.name != RUN_NUMBER]
     sizes = list(dict.fromkeys(size for spec in inputs for size in spec.symbolic_dims))
     numbers = {
@@ -116,7 +120,7 @@ def model_tables(name: str, engine: Engine) -> Iterator[str]:
 
 
 def _ports(side: str, specs: Sequence[TensorSpec], positions: Iterator[int]) -> Iterator[str]:
-    """`positions` says where each open size in turn lies among a call's sizes."""
+    """`positions` says where each symbolic dimension in turn lies among a call's sizes."""
     ports = []
     for k, spec in enumerate(specs):
         shape, names, places = (f"tw_{side}{k}_{part}" for part in ("shape", "names", "sizes"))

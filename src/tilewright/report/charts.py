@@ -27,10 +27,8 @@ from tilewright.select.model_tasks import ModelTask
 from tilewright.select.records import Record, timing_of
 from tilewright.select.task import ByTask
 
-_COLOURS, _REST = 6, "rest"
-
-_WORKSPACE = "rest"
-
+_COLOURS = 6  # for the costliest kinds of kernel
+_REST = "rest"  # the colour of the other kinds, and of workspaces
 _MOST_DOTS = 120  # for a task
 _SLOWEST_SHOWN = 3  # times the first trial's time; a slower trial lies on the top edge
 
@@ -42,7 +40,7 @@ class Costs:
     kernels: Sequence[KernelFacts]
     is_time: bool
     each: Sequence[float]
-    by_kind: Sequence[tuple[str, float]]  # the dearest first
+    by_kind: Sequence[tuple[str, float]]  # the costliest first
     colours: Mapping[str, str]
     unit: str  # of operations
 
@@ -67,7 +65,7 @@ class Costs:
         return Counter(k.kind for k in self.kernels)
 
     @property
-    def dearest_first(self) -> list[KernelFacts]:
+    def costliest_first(self) -> list[KernelFacts]:
         return sorted(self.kernels, key=lambda k: -self.each[k.number])
 
     def text(self, cost: float) -> str:
@@ -81,39 +79,27 @@ class Costs:
 
 def timeline(costs: Costs) -> Plot:
     scale, title = (1e3, "Time (ms)") if costs.is_time else (1e-6, f"Operations (M{costs.unit})")
-    bars = [
-        Mark(
-            k.number + 0.1,
-            0,
-            costs.colours[k.kind],
-            _tip(k, costs.text(cost)),
-            0.8,
-            cost * scale,
-            0,
-            k.number,
-        )
-        for k, cost in zip(costs.kernels, costs.each)
-        if cost
-    ]
+    bars = []
+    for k, cost in zip(costs.kernels, costs.each):
+        if cost:
+            colour, tip = costs.colours[k.kind], _tip(k, costs.text(cost))
+            bars.append(Mark(k.number + 0.1, 0, colour, tip, width=0.8, height=cost * scale, kernel=k.number))
     x, y = Axis.linear("Kernel", len(costs.each), whole=True), Axis.linear(title, max(costs.each) * scale)
     return Plot(x, y, bars, legend=costs.legend(costs.kernels))
 
 
 def roofline_plot(costs: Costs, roofline: Roofline) -> Plot | None:
     """Of the kernels that sum products, since only their operations are counted."""
-    if not (kernels := [k for k in costs.dearest_first if k.operations and k.seconds and k.nbytes]):
+    kernels = [k for k in costs.costliest_first if k.operations and k.seconds and k.nbytes]
+    if not kernels:
         return None
-    dots = [
-        Mark(
-            k.operations / k.nbytes,
-            rate := k.operations / k.seconds / 1e9,
-            costs.colours[k.kind],
-            _tip(k, f"{duration(k.seconds)}, {figure(rate)} G{costs.unit}/s"),
-            radius=round(3 + 6 * math.sqrt(k.seconds / kernels[0].seconds), 1),
-            kernel=k.number,
-        )
-        for k in kernels
-    ]
+    dots = []
+    for k in kernels:
+        rate = k.operations / k.seconds / 1e9
+        tip = _tip(k, f"{duration(k.seconds)}, {figure(rate)} G{costs.unit}/s")
+        radius = round(3 + 6 * math.sqrt(k.seconds / kernels[0].seconds), 1)
+        colour = costs.colours[k.kind]
+        dots.append(Mark(k.operations / k.nbytes, rate, colour, tip, radius=radius, kernel=k.number))
     peaks = {name: rate / 1e9 for name, rate in roofline.peaks.items()}
     slopes = {"the caches": roofline.cache_rate / 1e9, "the weights": roofline.weight_rate / 1e9}
     top = max(peaks.values())
@@ -125,7 +111,8 @@ def roofline_plot(costs: Costs, roofline: Roofline) -> Plot | None:
     lines, legend = [], costs.legend(kernels)
     for n, (name, peak) in enumerate(sorted(peaks.items(), key=lambda pair: -pair[1])):
         start = max(peak / max(slopes.values()), x.low)
-        lines.append(Polyline([(start, peak), (x.high, peak)], style := "line faint" if n else "line"))
+        style = "line faint" if n else "line"
+        lines.append(Polyline([(start, peak), (x.high, peak)], style))
         legend.append((style, f"{figure(peak)} G{operation_unit([name])}/s in {name}"))
     for style, (name, slope) in zip(("line dotted", "line dashed"), slopes.items()):
         start = max(x.low, y.low / slope)
@@ -138,7 +125,7 @@ def _tip(k: KernelFacts, figures: str) -> str:
     return f"{k.number}: {k.kind} {k.spec.shapes}, {figures}"
 
 
-# The memory plan as pictures: where each intermediate lies, and for how long.
+# The memory plan: where each intermediate lies, and for how long.
 
 
 @dataclass(frozen=True)
@@ -165,11 +152,12 @@ def memory_of(findings: Findings, colours: Mapping[str, str]) -> Memory:
     now = 0
     for items in plan.touches:
         kernel = next((by_step[item] for item in items if isinstance(item, KernelCall)), None)
+        after = now + 1 if kernel else now
         for item in filter(sizes.get, items):
             first = lives[item][0] if item in lives else now
-            lives[item] = first, max(now + bool(kernel), first + 1)
+            lives[item] = first, max(after, first + 1)
             makers.setdefault(item, kernel)
-        now += bool(kernel)
+        now = after
     end = max([now, *(stop for _, stop in lives.values())])
     changes = [0] * (end + 1)
     for item, (first, stop) in lives.items():
@@ -181,8 +169,8 @@ def memory_of(findings: Findings, colours: Mapping[str, str]) -> Memory:
     boxes, legend = [], {}
     for item, (first, stop) in lives.items():
         maker, is_value = makers[item], isinstance(item, Value)
-        colour = colours[maker.kind] if maker and is_value else _WORKSPACE
-        legend[colour] = maker.kind if maker and colour != _WORKSPACE else "workspaces and others"
+        colour = colours[maker.kind] if maker and is_value else _REST
+        legend[colour] = maker.kind if maker and colour != _REST else "workspaces and others"
         tip = f"{item.name if isinstance(item, Value) else 'workspace'}, {volume(sizes[item])}"
         link = maker.number if maker else None
         boxes.append(
@@ -273,7 +261,8 @@ def without_curves(
 def totals(curves: Sequence[Curve]) -> tuple[float | None, float]:
     """The tasks' seconds untuned, if all of those are known, and now."""
     untuned = [seconds * curve.task.uses for curve in curves if (seconds := curve.untuned)]
-    return sum(untuned) if len(untuned) == len(curves) else None, sum(c.now * c.task.uses for c in curves)
+    before = sum(untuned) if len(untuned) == len(curves) else None
+    return before, sum(curve.now * curve.task.uses for curve in curves)
 
 
 def overall(curves: Sequence[Curve]) -> Plot:
@@ -282,7 +271,8 @@ def overall(curves: Sequence[Curve]) -> Plot:
         (record.time, n, k) for k, curve in enumerate(curves) for n, record in enumerate(curve.records, 1)
     )
     leads, latest = [dict(curve.chosen) for curve in curves], [(0, curve.first) for curve in curves]
-    points = [(0.0, total := sum(curve.first * curve.task.uses for curve in curves) * 1e3)]
+    total = sum(curve.first * curve.task.uses for curve in curves) * 1e3
+    points = [(0.0, total)]
     for count, (_, n, k) in enumerate(events, 1):
         if n in leads[k] and n > latest[k][0]:
             total += (leads[k][n] - latest[k][1]) * curves[k].task.uses * 1e3

@@ -23,7 +23,6 @@ from tilewright.report.charts import (
     without_curves,
 )
 from tilewright.report.findings import RUNS, Findings, KernelFacts
-from tilewright.runtime import Program
 from tilewright.spaces import pick
 
 LISTED_BYTES = 2_000_000  # of loops and source on one page
@@ -43,34 +42,29 @@ def render(findings: Findings, title: str, records_name: str | None = None) -> s
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {x.__name__: x for x in (plots.figure, plots.duration, plots.volume, plots.work)}
-    templates.filters |= {
-        "plural": plural,
-        "percent": lambda share: f"{share:.{int(share < 0.0995)}%}",
-    }
+    filters = (plural, plots.figure, plots.percent, plots.duration, plots.volume, plots.work)
+    templates.filters |= {x.__name__: x for x in filters}
     kernels, program, records = findings.kernels, findings.program, findings.records or {}
     costs, curves = Costs.of(kernels), curves_of(findings.tasks, records)
     firsts = {k.step.kernel: k.number for k in reversed(kernels)}
-    # As they were compiled, which is the nearest where a recorded choice is not on offer.
+    # The choices as compiled: where a recorded option is no longer offered, that is the nearest one.
     chosen = {
         task: pick(task.candidates, Chooser(choices))
         for task in findings.tasks
         if (choices := task.recorded(records)) is not None
     }
-    on_cpu = isinstance(program, Program)
-    code = program.objects if isinstance(program, Program) else [kernel.image for kernel in program.kernels]
     return templates.get_template("page.html").render(
         f=findings,
         title=title,
         records_name=records_name,
         version=__version__,
-        on_cpu=on_cpu,
+        on_cpu=program.kind == "cpu",
         runs=RUNS,
         costs=costs,
-        timeline=costs.total and timeline(costs),
-        roofline=findings.roofline and roofline_plot(costs, findings.roofline),
+        timeline=timeline(costs) if costs.total else None,
+        roofline=roofline_plot(costs, findings.roofline) if findings.roofline else None,
         curves=curves,
-        overall=curves and overall(curves),
+        overall=overall(curves) if curves else None,
         untuned=without_curves(findings.tasks, records, curves),
         totals=totals(curves),
         tunable=sum(task.uses for task in findings.tasks),
@@ -80,10 +74,10 @@ def render(findings: Findings, title: str, records_name: str | None = None) -> s
         patterns=Counter(k.spec.operators for k in kernels if len(k.spec.operators) > 1).most_common(),
         refusals=_by_refusal(kernels),
         memory=memory_of(findings, costs.colours),
-        code_bytes=sum(map(len, code)),
+        code_bytes=sum(map(len, program.images)),
         firsts=firsts,
         called={item for items in findings.plan.touches for item in items},
-        listings=_listings(costs.dearest_first),
+        listings=_listings(costs.costliest_first),
     )
 
 
@@ -97,12 +91,13 @@ def _by_refusal(kernels: Sequence[KernelFacts]) -> list[tuple[FusionRefusal, lis
 def _listings(kernels: Sequence[KernelFacts]) -> dict[CompiledKernel, list[Listing]]:
     """Every schedule. Then loops, and then source, for the first of `kernels` while there is room."""
     found = {k.step.kernel: list[Listing]() for k in kernels}
-    for lowered, listed in found.items():
-        listed.append(Listing("schedules", str(lowered.schedule)))
+    for kernel, listed in found.items():
+        listed.append(Listing("schedules", str(kernel.schedule)))
     room = LISTED_BYTES
     for position in (0, 1):
-        for lowered, listed in found.items():
-            text = lowered.code.source(form := lowered.code.forms[position])
+        for kernel, listed in found.items():
+            form = kernel.code.forms[position]
+            text = kernel.code.source(form)
             listed.append(Listing(form, text if len(text) <= room else None))
             room -= len(listed[-1].text or "")
     return found

@@ -1,4 +1,7 @@
-"""Charts as plain geometry. A place is in percent of the plot, so text keeps its size on any screen."""
+"""Charts as plain geometry, and quantities as text.
+
+A place is in percent of the plot, so text keeps its size on any screen.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -24,7 +27,9 @@ class Axis:
         """From 0. An axis of `whole` numbers ends at `high`, and another at a round number above it."""
         high = high or 1
         power = 10 ** math.floor(math.log10(high / 5))
-        step = max(next(n * power for n in (1, 2, 5, 10) if n * power * 5 >= high), whole)
+        step = next(n * power for n in (1, 2, 5, 10) if n * power * 5 >= high)
+        if whole:
+            step = max(step, 1)
         count = math.floor(high / step) if whole else math.ceil(high / step)
         return Axis(title, 0, high if whole else count * step, tuple(n * step for n in range(count + 1)))
 
@@ -84,9 +89,14 @@ def stairs(points: Iterable[tuple[float, float]], end: float) -> list[tuple[floa
 
 def figure(value: float) -> str:
     """Three significant digits, with no exponent."""
-    return (
-        f"{value:,.0f}" if value >= 100 else np.format_float_positional(value, 3, fractional=False, trim="-")
-    )
+    if value >= 100:
+        return f"{value:,.0f}"
+    return np.format_float_positional(value, 3, fractional=False, trim="-")
+
+
+def percent(share: float) -> str:
+    """With a decimal below 10%."""
+    return f"{share:.1%}" if share < 0.0995 else f"{share:.0%}"
 
 
 def duration(seconds: float) -> str:
@@ -98,7 +108,7 @@ def volume(nbytes: float) -> str:
 
 
 def operation_unit(arithmetics: Iterable[str]) -> str:
-    """For kernels that sum products in these types or instructions. Those on integers are no FLOPs."""
+    """For kernels that sum products in these types or instructions. Integer operations are not FLOPs."""
     return "FLOP" if all(name in ("", *FLOATS) for name in arithmetics) else "OP"
 
 

@@ -1,4 +1,4 @@
-/* Whether weights are this model's, and whole. weights.py gives the format. Nothing here calls the system. */
+/* Whether weights are this model's, and whole. source.py gives the format. Nothing here calls the system. */
 
 #define TW_WEIGHTS_NAME TW_NAME ".weights"
 #define TW_HEADER_BYTES (sizeof tw_weights_header - 1)

@@ -98,7 +98,7 @@ static tw_status tw_choose_variant(const tw_variant **chosen, tw_error *error) {
     }
     return tw_fail(error, TW_NO_DEVICE,
         "the model needs instructions that this CPU lacks: %s. Export it again, with one more target that "
-                                                                                  "describes this machine.",
+        "describes this machine.",
         missing.message + 2);
 }
 
@@ -156,7 +156,7 @@ static tw_status tw_engine_run(tw_engine *engine, tw_call *call, tw_error *error
     for (size_t k = 0; k != TW_OUTPUTS && !status; k++) {
         void *data;
         size_t bytes = 0;
-        if (tw_is_open(&tw_outputs[k])) status = tw_place_output(call, k, &data, &bytes, error);
+        if (tw_is_dynamic(&tw_outputs[k])) status = tw_place_output(call, k, &data, &bytes, error);
         if (!status && bytes) memcpy(data, call->tensors[TW_FIRST_OUTPUT + k], bytes);
     }
     tw_make_idle(engine, workspace);

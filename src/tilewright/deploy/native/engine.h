@@ -5,14 +5,14 @@
  *
  * The tables are TW_INPUTS and TW_OUTPUTS, the counts of `tw_inputs` and `tw_outputs`, which are ports;
  * TW_COUNTS_RUNS, which is 1 if the program has a hidden last input; and TW_INPUT_SIZES and TW_SIZES,
- * the counts of the inputs' open sizes and of all of them.
+ * the counts of the inputs' symbolic dimensions and of all of them.
  */
 
 #define TW_TENSORS (TW_INPUTS + TW_COUNTS_RUNS + TW_OUTPUTS)
 
 /* One run, with its arguments checked. Both arrays are as in runtime/program.py. */
 typedef struct tw_call {
-    void *tensors[TW_TENSORS + 1]; /* dense, aligned and not null; but null for an output with open sizes */
+    void *tensors[TW_TENSORS + 1]; /* dense, aligned and not null; but null for an output of dynamic shape */
     int64_t sizes[TW_SIZES + 1];
 } tw_call;
 
@@ -23,8 +23,8 @@ typedef struct tw_engine tw_engine;
 /* `options` is whole, and no number in it is negative. */
 static tw_status tw_engine_create(const tw_options *options, tw_engine **engine, tw_error *error);
 
-/* Several threads may be in this at once. For each output with open sizes, it writes those to `call->sizes`,
- * asks `tw_place_output` where the elements go, and copies them there. */
+/* Several threads may be in this at once. For each output of dynamic shape, it writes the sizes to
+ * `call->sizes`, asks `tw_place_output` where the elements go, and copies them there. */
 static tw_status tw_engine_run(tw_engine *engine, tw_call *call, tw_error *error);
 
 static void tw_engine_destroy(tw_engine *engine);

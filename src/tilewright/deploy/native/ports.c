@@ -41,7 +41,7 @@ static tw_text tw_show_shape(const int64_t *shape, const char *const *names, int
     return text;
 }
 
-static int tw_is_open(const tw_port *port) {
+static int tw_is_dynamic(const tw_port *port) {
     for (int32_t i = 0; i < port->ndim; i++)
         if (port->size_names[i]) return 1;
     return 0;
@@ -175,8 +175,8 @@ static tw_tensor tw_tensor_of(const tw_port *port, const void *data, const int64
 tw_status tw_wrap(
     const tw_port *port, const void *data, const int64_t *shape, tw_tensor *tensor, tw_error *error) {
     if (!port || !tensor) return tw_is_null(port ? "tensor" : "port", error);
-    if (!shape && tw_is_open(port))
-        return tw_fail(error, TW_BAD_ARGUMENT, "'%s' has open sizes, %s, so give its shape.", port->name,
+    if (!shape && tw_is_dynamic(port))
+        return tw_fail(error, TW_BAD_ARGUMENT, "'%s' has a dynamic shape, %s, so give its shape.", port->name,
             tw_show_shape(port->shape, port->size_names, port->ndim).chars);
     size_t bytes;
     tw_tensor made = tw_tensor_of(port, data, shape ? shape : port->shape);

@@ -57,7 +57,7 @@ static int tw_has(const tw_feature *feature) {
 }
 #endif
 
-/* Sets how floats round, flush and trap, and returns how they did. Threads start with their maker's. */
+/* Sets how floats round, flush and trap, and returns how they did. New threads inherit the mode. */
 #ifdef __x86_64__
 #define TW_PLAIN_FLOATS 0x1F80
 static uint64_t tw_swap_float_mode(uint64_t mode) {
@@ -98,7 +98,7 @@ static void tw_read_group(const char *mount, const char *group, const char *name
     fclose(file);
 }
 
-/* As in runtime/cores.py: the least quota, in whole cores, of a group and its ancestors. */
+/* As in runtime/host.py: the least quota, in whole cores, of a group and its ancestors. */
 static int64_t tw_within_quota(int64_t cores, int unified, char *group) {
     for (char *last = group; last;) {
         long quota = 0, period = 0, none;
@@ -135,7 +135,7 @@ static int64_t tw_available_threads(void) {
 #endif
 #endif
 
-/* One of the programs that a library chooses among. cpu.py writes the table. */
+/* One of the programs that a library chooses among. cpu_engine.py writes the table. */
 typedef struct tw_variant {
     int32_t (*entry)(void *context, void *constants, void *arena, void **tensors);
     const tw_feature *features; /* up to one with no name */

@@ -100,7 +100,7 @@ static tw_status tw_bind(tw_request *request, size_t position, const tw_port *po
     int is_input = position + 1 <= TW_FIRST_OUTPUT;
     if (given && binding->bytes && tw_is_dense(port, given)) {
         *data = tw_first_element(given);
-        if (is_input || tw_is_open(port) || !tw_overlaps(request, position, *data)) return TW_OK;
+        if (is_input || tw_is_dynamic(port) || !tw_overlaps(request, position, *data)) return TW_OK;
     }
     tw_status status = tw_new_tensor(port, shape, &binding->copy, &binding->bytes, error);
     *data = binding->copy.data;
@@ -137,8 +137,7 @@ static tw_status tw_find_sizes(const tw_tensor *inputs, int64_t *sizes, tw_error
             if (sources[number] && sizes[number] != inputs[k].shape[i])
                 return tw_fail(error, TW_BAD_ARGUMENT,
                     "the size '%s' is %lld in the input '%s' but %lld in '%s'. The model gives both one "
-                                                                                     "name, so they must be "
-                                                                                     "equal.",
+                    "name, so they must be equal.",
                     port->size_names[i], (long long)sizes[number], sources[number],
                     (long long)inputs[k].shape[i], port->name);
             sources[number] = port->name, sizes[number] = inputs[k].shape[i];
@@ -162,7 +161,7 @@ static tw_status tw_bind_all(
             request->bindings[at].given = &outputs[k];
             status = tw_check_tensor("output", port, &outputs[k], &request->bindings[at].bytes, error);
         }
-        if (!status && !tw_is_open(port))
+        if (!status && !tw_is_dynamic(port))
             status = tw_bind(request, at, port, port->shape, &request->call.tensors[at], error);
     }
     return status ? status : tw_find_sizes(inputs, request->call.sizes, error);
@@ -211,10 +210,10 @@ tw_status tw_run(tw_instance *instance, const void *const *inputs, size_t input_
     if (status) return status;
     for (size_t k = 0; k < input_count + output_count; k++) {
         const tw_port *port = k < input_count ? &tw_inputs[k] : &tw_outputs[k - input_count];
-        if (tw_is_open(port))
+        if (tw_is_dynamic(port))
             return tw_fail(error, TW_BAD_ARGUMENT,
-                "'%s' has open sizes, %s, which a pointer cannot give. Use " TW_NAME "_wrap, and " TW_NAME
-                "_run_tensors or " TW_NAME "_run_allocating.",
+                "'%s' has a dynamic shape, %s, which a pointer cannot give. Use " TW_NAME "_wrap, and "
+                TW_NAME "_run_tensors or " TW_NAME "_run_allocating.",
                 port->name, tw_show_shape(port->shape, port->size_names, port->ndim).chars);
         tensors[k] = tw_tensor_of(port, k < input_count ? inputs[k] : outputs[k - input_count], port->shape);
     }

@@ -70,7 +70,7 @@ public struct Port {
 
     public var name: String { String(cString: raw.pointee.name) }
     public var typeName: String { String(cString: raw.pointee.type_name) }
-    /// With nil where a size is open.
+    /// With nil for a symbolic dimension.
     public var shape: [Int?] {
         (0..<Int(raw.pointee.ndim)).map { raw.pointee.shape[$0] < 0 ? nil : Int(raw.pointee.shape[$0]) }
     }

@@ -4,7 +4,7 @@
  *     ./a.out input.bin output.bin
  *
  * The -Wl flag tells the program where the library is; LD_LIBRARY_PATH would do as well.
- * An input's last open size follows from the length of its file. Any others are 1, unless they are given
+ * An input's last dynamic size follows from the length of its file. Any others are 1, unless they are given
  * before the files, as in batch=2.
  */
 #include <stdio.h>

@@ -75,7 +75,7 @@ typedef struct tw_port {
     const char *type_name; /* NumPy's, such as "float32" */
     tw_dtype dtype;
     int32_t ndim;
-    const int64_t *shape;          /* -1 where a size is open */
+    const int64_t *shape;          /* -1 for a symbolic dimension */
     const char *const *size_names; /* NULL where a size is fixed. Inputs' sizes of one name are equal. */
     size_t element_bytes;
 } tw_port;
@@ -110,7 +110,7 @@ tw_status tw_destroy(tw_instance *instance);
 
 /* ---- Running. Inputs and outputs come in the order of their ports. */
 
-/* On plain pointers to row-major elements, for a model with no open size. */
+/* On plain pointers to row-major elements, for a model with no dynamic shape. */
 tw_status tw_run(tw_instance *instance, const void *const *inputs, size_t input_count,
     void *const *outputs, size_t output_count, tw_error *error);
 

@@ -1,7 +1,7 @@
 // A model compiled by Tilewright, for C++17. It wraps @name@.h, and throws Error where that returns a status.
 //
 //     tilewright::@name@::Instance instance;
-//     auto outputs = instance.run({image});  // or, where sizes are open, {{ids, {1, 12}}}
+//     auto outputs = instance.run({image});  // or, with dynamic shapes, {{ids, {1, 12}}}
 //     const float *scores = outputs[0].data<float>();
 #ifndef TW_HPP_INCLUDED
 #define TW_HPP_INCLUDED
@@ -95,7 +95,7 @@ private:
     tw_tensor tensor_{};
 };
 
-// An argument, which refers to the caller's elements. It needs a shape only where a size is open.
+// An argument, which refers to the caller's elements. It needs a shape only if that is dynamic.
 class View {
 public:
     View(const tw_tensor &tensor) : tensor_(tensor) {}

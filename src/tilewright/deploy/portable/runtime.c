@@ -66,7 +66,7 @@ static tw_status tw_find_weights(const tw_options *options, const unsigned char 
 tw_status tw_create(const tw_options *given, tw_instance **instance, tw_error *error) {
     tw_options options = TW_DEFAULT_OPTIONS;
     const unsigned char *weights = NULL;
-    (void)tw_size_names, (void)tw_input_sizes, (void)tw_output_sizes; /* no size is open */
+    (void)tw_size_names, (void)tw_input_sizes, (void)tw_output_sizes; /* every shape is static */
     if (!instance) return tw_is_null("instance", error);
     *instance = NULL;
     tw_status status = tw_read_options(given, &options, error);
