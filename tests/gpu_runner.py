@@ -7,7 +7,7 @@ import numpy as np
 from kernel_runner import assert_close, random_inputs
 
 from tilewright.backends import compile_kernel
-from tilewright.codegen.gpu.binary import Binary
+from tilewright.codegen.gpu.toolchain import Binary
 from tilewright.ir.evaluate import evaluate
 from tilewright.ir.index import resolve
 from tilewright.runtime.gpu import GpuExecutable

@@ -16,11 +16,11 @@ from numpy.typing import DTypeLike
 
 from tilewright.errors import ExpressionError
 from tilewright.ir.evaluate import keeps_identity
-from tilewright.ir.expr import FLOATS, HALVES, Hole, Op, cast, op
+from tilewright.ir.expr import FLOATS, FP16_TYPES, Hole, Op, cast, op
 from tilewright.ir.index import Index, Size, Var, size
 from tilewright.ir.node import Expr
 from tilewright.ir.stage import Reducer, Reduction, Stage, Tensor, is_products, loads_in
-from tilewright.ir.term import Operand, Term, apply, checked_dtype, stray_read, unify
+from tilewright.ir.term import Operand, Term, apply, checked_dtype, unguarded_read, unify
 
 __all__ = [
     "Tensor",
@@ -63,7 +63,7 @@ class _Total(Hole):
 
 
 def symbol(name: str) -> Index:
-    """A size that is known only when the kernel runs. It is at least 1."""
+    """A symbolic dimension: a size that is known only when the kernel runs. It is at least 1."""
     return Var(_name(name))
 
 
@@ -112,8 +112,8 @@ def compute_many(
     results = formula(*map(Term, variables))
     if not isinstance(results, list | tuple) or not results:
         raise ExpressionError(f"the formula of {name!r} must give a tuple of values. For one, use compute().")
-    if stray := stray_read(results):
-        raise ExpressionError(f"in {name!r}, {stray}")
+    if unguarded := unguarded_read(results):
+        raise ExpressionError(f"in {name!r}, {unguarded}")
     values = tuple(unify(value)[0] for value in results)
     reductions = {v.reduction for value in values for v in value.free if isinstance(v, _Total)}
     if len(reductions) > 1:
@@ -188,16 +188,16 @@ def reduce(
     reduction = Reduction(reducer, tuple(axes), exprs, totals, reducer.is_sum and is_products(exprs[0]))
     for total in totals:
         total.reduction = reduction
-    return tuple(Term(total, stray_read(terms)) for total in totals)
+    return tuple(Term(total, unguarded_read(terms)) for total in totals)
 
 
 def sum(term: Term, over: Axes) -> Term:
-    """A sum of halves is taken in float32, and so is a product that is its term, as tensor cores do."""
-    if isinstance(term, Term) and term.dtype in HALVES:
+    """16-bit floats are summed in float32. If the term is a product, so is that, as on tensor cores."""
+    if isinstance(term, Term) and term.dtype in FP16_TYPES:
         wide = cast(term.expr, "float32")
         if isinstance(term.expr, Op) and term.expr.name == "mul":
             wide = op("mul", *(cast(factor, "float32") for factor in term.expr.args))
-        return sum(Term(wide, term.stray), over).astype(term.dtype)
+        return sum(Term(wide, term.unguarded), over).astype(term.dtype)
     return reduce(lambda a, b: [a[0] + b[0]], [0], [term], over, "sum")[0]
 
 
@@ -206,15 +206,13 @@ def prod(term: Term, over: Axes) -> Term:
 
 
 def max(term: Term, over: Axes) -> Term:
-    return reduce(lambda a, b: [maximum(a[0], b[0])], [limits(unify(term)[0].dtype)[0]], [term], over, "max")[
-        0
-    ]
+    lowest, _ = limits(unify(term)[0].dtype)
+    return reduce(lambda a, b: [maximum(a[0], b[0])], [lowest], [term], over, "max")[0]
 
 
 def min(term: Term, over: Axes) -> Term:
-    return reduce(lambda a, b: [minimum(a[0], b[0])], [limits(unify(term)[0].dtype)[1]], [term], over, "min")[
-        0
-    ]
+    _, highest = limits(unify(term)[0].dtype)
+    return reduce(lambda a, b: [minimum(a[0], b[0])], [highest], [term], over, "min")[0]
 
 
 def limits(dtype: DTypeLike) -> tuple[float, float]:
@@ -239,7 +237,7 @@ def select(condition: Operand, a: Operand, b: Operand) -> Term:
     (test,) = unify(condition)
     if test.dtype != "bool":
         raise ExpressionError(f"the condition `{test}` is {test.dtype}, not bool. Compare it with something.")
-    return Term(op("select", test, *unify(a, b)), stray_read([condition]))
+    return Term(op("select", test, *unify(a, b)), unguarded_read([condition]))
 
 
 def mux(which: Operand, options: Sequence[Operand]) -> Term:
@@ -289,13 +287,13 @@ def _parameters(formula: Callable[..., object]) -> list[str]:
 
 def _check_bound(name: str, exprs: Sequence[Expr], bound: Sequence[Expr]) -> None:
     for expr in exprs:
-        for stray in expr.free.difference(bound):
-            if isinstance(stray, Hole):
+        for free in expr.free.difference(bound):
+            if isinstance(free, Hole):
                 raise ExpressionError(
                     f"{name!r} nests reductions. Give the inner one a compute() of its own."
                 )
-            if isinstance(stray, Var) and stray.extent is not None:
+            if isinstance(free, Var) and free.extent is not None:
                 raise ExpressionError(
-                    f"{name!r} uses the axis `{stray}` outside a reduction over it. "
-                    f"Put that part inside sum(..., over={stray}) or another reducer."
+                    f"{name!r} uses the axis `{free}` outside a reduction over it. "
+                    f"Put that part inside sum(..., over={free}) or another reducer."
                 )

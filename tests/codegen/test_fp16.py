@@ -8,7 +8,7 @@ from host_targets import FOREIGN, TARGETS
 import tilewright as tw
 from tilewright import te
 from tilewright.backends import compile_kernel
-from tilewright.ir.expr import DTYPES, HALVES, TINY
+from tilewright.ir.expr import DTYPES, FP16_TYPES, LOW_BIT_TYPES
 from tilewright.ir.stage import Kernel
 from tilewright.target import parse_target
 
@@ -20,8 +20,8 @@ def converted(values, dtype, target):
 
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("dtype", HALVES)
-def test_every_half_widens_exactly(dtype, target):
+@pytest.mark.parametrize("dtype", FP16_TYPES)
+def test_every_fp16_value_widens_exactly(dtype, target):
     every = np.arange(2**16, dtype="uint16").view(dtype)
     ours, expected = converted(every, "float32", target), every.astype("float32")
     np.testing.assert_array_equal(ours, expected)
@@ -31,7 +31,7 @@ def test_every_half_widens_exactly(dtype, target):
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("source", ["float32", "float64"])
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("dtype", FP16_TYPES)
 def test_narrowing_rounds_once_with_ties_to_even(dtype, target, source):
     below = np.arange(np.array(np.inf, dtype).view("uint16"), dtype="uint16")
     values = below.view(dtype).astype("float64")
@@ -57,7 +57,7 @@ def test_an_integer_rounds_once_to_bfloat16():
 @pytest.mark.parametrize("target", [*TARGETS, FOREIGN, "llvm -mcpu=sapphirerapids", "llvm -mcpu=apple-m1"])
 def test_no_conversion_calls_a_library(target, lanes):
     inputs = tuple(te.placeholder((48,), dtype) for dtype in DTYPES)
-    pairs = [(x, dtype) for x in inputs for dtype in DTYPES if {x.dtype, dtype} & {*HALVES}]
+    pairs = [(x, dtype) for x in inputs for dtype in DTYPES if {x.dtype, dtype} & {*FP16_TYPES}]
     outputs = te.compute_many((48,), lambda i: [x[i].astype(dtype) for x, dtype in pairs], "y")
     s = tw.Schedule(Kernel(inputs, outputs))
     if lanes > 1:
@@ -66,17 +66,17 @@ def test_no_conversion_calls_a_library(target, lanes):
     assert not {"call", "callq", "bl"} & {*assembly.split()}
 
 
-@pytest.mark.parametrize("dtype", HALVES)
-def test_a_matmul_of_halves_sums_in_float32(dtype):
+@pytest.mark.parametrize("dtype", FP16_TYPES)
+def test_a_matmul_of_fp16_accumulates_in_float32(dtype):
     a, b = te.placeholder((5, 4096), dtype), te.placeholder((4096, 40), dtype)
     product = tw.build([a, b, tw.ops.matmul(a, b)])(np.ones(a.shape, dtype), np.ones(b.shape, dtype))
     assert product.dtype == dtype and (product == 4096).all()
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
-@pytest.mark.parametrize("dtype", TINY)
-def test_tiny_types_convert_as_ml_dtypes_does(dtype):
-    every = np.arange(2 ** TINY[dtype], dtype="uint8").view(dtype)
+@pytest.mark.parametrize("dtype", LOW_BIT_TYPES)
+def test_low_bit_types_convert_as_ml_dtypes_does(dtype):
+    every = np.arange(2 ** LOW_BIT_TYPES[dtype], dtype="uint8").view(dtype)
     values = every.astype("float32")
     np.testing.assert_array_equal(converted(every, "float32", "cpu"), values)
     if "int" in dtype:

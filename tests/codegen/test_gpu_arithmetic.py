@@ -101,7 +101,7 @@ def test_mathematical_functions_match_the_interpreter(kind, dtype):
 
 
 @cases(["float8_e4m3fn", "int4"])
-def test_tiny_types_convert_as_in_the_interpreter(kind, dtype):
+def test_low_bit_types_convert_as_in_the_interpreter(kind, dtype):
     def there_and_back(x):
         return te.select(x > 9.0, te.const(1, dtype), x.astype(dtype)).astype("float32")
 

@@ -9,7 +9,7 @@ from onnx_builder import Builder, check_node, one_node, randn, run_model, run_on
 
 import tilewright as tw
 from tilewright.errors import UnsupportedError
-from tilewright.ir.expr import HALVES
+from tilewright.ir.expr import FP16_TYPES
 from tilewright.target import parse_target
 
 NODES = [
@@ -25,7 +25,7 @@ NODES = [
 ]
 
 
-@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("dtype", FP16_TYPES)
 @pytest.mark.parametrize(("operator", "shapes", "attrs"), NODES, ids=[node[0] for node in NODES])
 def test_a_node_rounds_once(operator, shapes, attrs, dtype):
     inputs = [(randn(*shape) + 3).astype(dtype) for shape in shapes]
@@ -51,7 +51,7 @@ def test_casts_and_comparisons_see_rounded_values():
     ]
 
 
-@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("dtype", FP16_TYPES)
 @pytest.mark.parametrize("constant", [False, True])
 @pytest.mark.parametrize("rounded_by", ["Cast", "Equal"])
 def test_a_half_that_one_reader_rounds_is_rounded_for_all(dtype, constant, rounded_by):

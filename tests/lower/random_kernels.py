@@ -7,7 +7,7 @@ import math
 from tilewright import te
 from tilewright.errors import ScheduleError
 from tilewright.ir.layout import Layout
-from tilewright.ir.stage import Kernel, narrow_operands
+from tilewright.ir.stage import Kernel, integer_operands
 from tilewright.lower import lower_for_gpu
 from tilewright.schedule import Schedule
 from tilewright.target import parse_target
@@ -166,7 +166,7 @@ def random_layout(random, rank, border):
 
 def _tensorize(s, stage, random):
     nest = s.plan.nests[stage]
-    names = [name for name in HOST_INSTRUCTIONS if narrow_operands(nest.stage, INSTRUCTIONS[name].operands)]
+    names = [name for name in HOST_INSTRUCTIONS if integer_operands(nest.stage, INSTRUCTIONS[name].operands)]
     name = random.choice(names or HOST_INSTRUCTIONS)
     reduced = [loop for loop in nest.order if nest.reduces(loop)]
     spatial = [loop for loop in nest.order if loop not in reduced]

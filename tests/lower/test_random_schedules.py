@@ -54,7 +54,7 @@ def test_the_cases_cover_every_primitive_and_tail():
                     seen.add(f"{split.tail} of a symbolic extent")
                 elif whole > split.factor and whole % split.factor:
                     seen.add(split.tail)
-            seen |= {"blocked reduction"} if nest.passes else set()
+            seen |= {"blocked reduction"} if nest.k_blocks else set()
             if nest.loops and nest.loops[-1].kind == "vector" and nest.reduces(nest.order[-1]):
                 seen.add("vector reduction")
             if nest.place and has_recomputed_halo(s.plan, name):

@@ -32,13 +32,13 @@ def test_tile_puts_both_inner_loops_inside():
     assert "for j.inner < 8" in checked_loops(s)
 
 
-def test_compute_at_stores_only_the_box_that_a_step_reads():
+def test_compute_at_stores_only_the_region_that_a_step_reads():
     s = matmul_relu()
     s.compute_at("c", "d", s.tile("d", "i", "j", 4, 8)[1])
     assert "c: float32[4, 8]" in checked_loops(s)
 
 
-def test_a_placed_stage_is_vectorized_by_the_extent_of_its_box():
+def test_an_attached_stage_is_vectorized_by_the_extent_of_its_region():
     s = matmul_relu(columns=300)
     down, across, _, _ = s.tile("d", "i", "j", 4, 8)
     s.compute_at("c", "d", across)
@@ -89,7 +89,7 @@ def test_rfactor_lets_a_reduction_run_in_parallel():
     assert "total.partial: float32[7]" in loops and "parallel for k.outer < 7" in loops
 
 
-def test_a_blocked_vector_reduction_keeps_every_lane_through_a_narrower_last_pass():
+def test_a_blocked_vector_reduction_keeps_every_lane_through_a_narrower_last_k_block():
     x, k = te.placeholder((5, 13), name="x"), te.reduce_axis(13, "k")
     s = tw.Schedule([x, te.compute((5,), lambda i: te.sum(x[i, k], over=k), "y")])
     outer, lane = s.split("y", "k", 8, tail="peel")

@@ -13,7 +13,7 @@ from small_models import assert_right, bfloat16_weights, classifier, convolution
 import tilewright as tw
 from tilewright.compiler import Options
 from tilewright.driver import list_tasks
-from tilewright.ir.expr import HALVES, TINY
+from tilewright.ir.expr import FP16_TYPES, LOW_BIT_TYPES
 from tilewright.target import parse_target
 from tilewright.tuning.builder import CandidateBuilder
 from tilewright.tuning.heats import Referee
@@ -112,12 +112,12 @@ def test_weights_that_are_kept_in_bfloat16_are_tuned(path):
 def test_every_stored_type_is_timed_and_checked():
     cpu, failures = parse_target("cpu", 1), {}
     with closing(LocalRig(cpu)) as rig, closing(CandidateBuilder(cpu)) as builder:
-        for dtype in (*TINY, *HALVES):
+        for dtype in (*LOW_BIT_TYPES, *FP16_TYPES):
             (task,) = tasks_of(stored_in(dtype), cpu, Options())
             (built,) = builder.build(task, [task.candidates[0].choices])
             assert built.program.outputs[0].dtype == dtype
             failures[dtype] = Referee(rig).heat(task, None, [built])[0].failure
-    assert failures == dict.fromkeys((*TINY, *HALVES))
+    assert failures == dict.fromkeys((*LOW_BIT_TYPES, *FP16_TYPES))
 
 
 def test_a_model_with_nothing_to_tune_says_so_and_leaves_a_usable_file(path):

@@ -11,7 +11,7 @@ import onnx
 from numpy.typing import NDArray
 
 from tilewright.frontend.onnx import describe_model
-from tilewright.ir.expr import TINY
+from tilewright.ir.expr import LOW_BIT_TYPES
 
 Outputs: TypeAlias = Sequence[NDArray[Any]]
 
@@ -48,7 +48,7 @@ def standard_for(
     """
     described, results = describe_model(model), [x.dtype.name for x in outputs]
     quantised = any("Quantize" in name or "QLinear" in name for name in described.operators)
-    quantised |= any(name in TINY for name in results)
+    quantised |= any(name in LOW_BIT_TYPES for name in results)
     if tolerance is not None:
         return Standard(tolerance, quantised, is_given=True)
     if quantised:
@@ -64,7 +64,7 @@ def decoded(answer: Outputs, ours: Outputs) -> list[NDArray[Any]]:
     """A copy of a peer's answer. For a type that NumPy lacks, a peer gives the bits under another name."""
     found = [np.array(x) for x in answer]
     for n, (x, own) in enumerate(zip(found, ours)):
-        bits = TINY.get(own.dtype.name, 16 if own.dtype.name == "bfloat16" else 0)
+        bits = LOW_BIT_TYPES.get(own.dtype.name, 16 if own.dtype.name == "bfloat16" else 0)
         if bits and x.dtype != own.dtype and x.nbytes == math.ceil(own.size * bits / 8):
             code = onnx.helper.np_dtype_to_tensor_dtype(own.dtype)
             found[n] = onnx.numpy_helper.to_array(
@@ -131,7 +131,7 @@ def _difference(got: NDArray[Any], want: NDArray[Any], standard: Standard) -> fl
         if got.dtype == bool or got.itemsize > 2 or not (standard.quantised or standard.is_given):
             return math.inf
     is_in_steps = standard.quantised and "float" not in got.dtype.name
-    least_range = 1 if got.dtype.name in TINY else 1 / _QUANTISED_TOLERANCE  # allows one step
+    least_range = 1 if got.dtype.name in LOW_BIT_TYPES else 1 / _QUANTISED_TOLERANCE  # allows one step
     got, want = got.astype(np.float64), want.astype(np.float64)
     finite = np.isfinite(want)
     if not (np.isfinite(got[finite]).all() and np.array_equal(got[~finite], want[~finite], equal_nan=True)):

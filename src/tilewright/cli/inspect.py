@@ -88,13 +88,13 @@ def _indented(items: Iterable[object]) -> Iterator[str]:
 
 
 def _unsupported(model: ModelDescription) -> Iterator[str]:
-    from tilewright.ir.expr import DTYPES, TINY
+    from tilewright.ir.expr import DTYPES, LOW_BIT_TYPES
 
     for operator in dict.fromkeys(node.operator for node in model.unsupported):
         names = [repr(node.name) for node in model.unsupported if node.operator == operator]
         yield f"{operator}: {', '.join(names)}"
     for port in (*model.inputs, *model.outputs):
-        if port.dtype not in (*DTYPES, *TINY, "undefined"):
+        if port.dtype not in (*DTYPES, *LOW_BIT_TYPES, "undefined"):
             yield f"the type {port.dtype}, of {port.name!r}"
 
 

@@ -19,9 +19,8 @@ def operate(b: Builder, name: str, *operands: LlvmValue) -> LlvmValue:
     if name == "mux":
         result = operands[-1]
         for number, option in enumerate(operands[1:-1]):
-            result = operate(
-                b, "select", operate(b, "eq", operands[0], literal(number, "int64")), option, result
-            )
+            chosen = operate(b, "eq", operands[0], literal(number, "int64"))
+            result = operate(b, "select", chosen, option, result)
         return result
     if operands[0].dtype in FLOATS and name in ("min", "max"):
         return _float_extreme(b, name, *operands)
@@ -42,7 +41,7 @@ def convert(b: Builder, x: LlvmValue, dtype: str) -> LlvmValue:
 def _convert(b: Builder, x: LlvmValue, dtype: str) -> LlvmValue:
     source = x.dtype
     if "float16" in (source, dtype):
-        return _convert_half(b, x, dtype)
+        return _convert_fp16(b, x, dtype)
     if dtype == "bool":
         return operate(b, "ne", x, literal(0, source))
     if source in FLOATS and dtype not in FLOATS:
@@ -55,14 +54,15 @@ def _convert(b: Builder, x: LlvmValue, dtype: str) -> LlvmValue:
     widens = source == "bool" or itemsize(source) < itemsize(dtype)
     if source in FLOATS:
         return reinterpret(b, "fpext" if widens else "fptrunc", x, dtype)
-    return reinterpret(b, ("sext" if _sign(source) == "s" else "zext") if widens else "trunc", x, dtype)
+    extension = "sext" if _sign(source) == "s" else "zext"
+    return reinterpret(b, extension if widens else "trunc", x, dtype)
 
 
 def reinterpret(b: Builder, instruction: str, x: LlvmValue, dtype: str) -> LlvmValue:
     return b.pure(f"{instruction} {x} to {type_name(dtype, x.lanes)}", dtype, x.lanes, x)
 
 
-def _convert_half(b: Builder, x: LlvmValue, dtype: str) -> LlvmValue:
+def _convert_fp16(b: Builder, x: LlvmValue, dtype: str) -> LlvmValue:
     """Between float32 and the bits of a float16, on a CPU that has an instruction for it."""
     half = f"<{x.lanes} x half>" if x.lanes else "half"
     first, second = ("fptrunc", "bitcast") if dtype == "float16" else ("bitcast", "fpext")
@@ -93,7 +93,7 @@ def _on_floats(b: Builder, name: str, x: LlvmValue, *rest: LlvmValue) -> LlvmVal
     if name in _INTRINSICS:
         return b.call(f"llvm.{_INTRINSICS[name]}.{type_suffix(x.dtype, x.lanes)}", x.dtype, x.lanes, x, *rest)
     # The rest (pow, sin, cos, and every float64 function) call the C library, a lane at a time.
-    function = name + "f" * (x.dtype == "float32")
+    function = f"{name}f" if x.dtype == "float32" else name
     if not x.lanes:
         return b.call(function, x.dtype, 0, x, *rest)
     result = LlvmValue("poison", x.dtype, x.lanes)
@@ -119,7 +119,9 @@ def _on_integers(b: Builder, name: str, x: LlvmValue, *rest: LlvmValue) -> LlvmV
             return operate(b, "select", operate(b, "lt", x, zero), operate(b, "sub", zero, x), x)
         case "div" | "mod":
             return _floor_divide(b, name, x, rest[0])
-    return binary(b, {"s": "ashr", "u": "lshr"}[sign] if name == "shr" else name, x, rest[0])
+        case "shr":
+            return binary(b, "ashr" if sign == "s" else "lshr", x, rest[0])
+    return binary(b, name, x, rest[0])
 
 
 def _floor_divide(b: Builder, name: str, x: LlvmValue, y: LlvmValue) -> LlvmValue:
@@ -134,6 +136,5 @@ def _floor_divide(b: Builder, name: str, x: LlvmValue, y: LlvmValue) -> LlvmValu
     if name == "mod":
         return operate(b, "select", overshot, operate(b, "add", rest, safe), rest)
     quotient = operate(b, "sub", binary(b, f"{sign}div", x, safe), convert(b, overshot, x.dtype))
-    return operate(
-        b, "select", by_zero, zero, operate(b, "select", by_minus_one, operate(b, "neg", x), quotient)
-    )
+    quotient = operate(b, "select", by_minus_one, operate(b, "neg", x), quotient)
+    return operate(b, "select", by_zero, zero, quotient)

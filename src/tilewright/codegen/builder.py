@@ -1,7 +1,8 @@
-"""LLVM text for one function, with values numbered and hoisted as they are made.
+"""LLVM text for one function, optimised as it is made.
 
-LLVM runs almost no passes on our code, which keeps compiling quick. So each pure instruction goes
-here to the outermost scope that has its operands, and is made only once.
+LLVM runs almost no passes on our code, which keeps compiling quick. So the builder does common
+subexpression elimination, by value numbering, and loop-invariant code motion: each pure instruction is
+made once, in the outermost scope that has its operands.
 """
 
 from __future__ import annotations
@@ -16,9 +17,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.ir.expr import HALVES, TINY, itemsize
+from tilewright.ir.expr import FP16_TYPES, LOW_BIT_TYPES, itemsize
 
 _FLOATS = {"float32": "float", "float64": "double"}
+_SUFFIXES = {"float32": "f32", "float64": "f64", "ptr": "p0"}
 
 
 @cache
@@ -33,7 +35,7 @@ def type_name(dtype: str, lanes: int = 0) -> str:
 
 def type_suffix(dtype: str, lanes: int = 0) -> str:
     """A type as it is spelt in an intrinsic's name."""
-    scalar = f"f{8 * itemsize(dtype)}" if dtype in _FLOATS else "p0" if dtype == "ptr" else type_name(dtype)
+    scalar = _SUFFIXES.get(dtype) or type_name(dtype)
     return f"v{lanes}{scalar}" if lanes else scalar
 
 
@@ -56,7 +58,7 @@ def literal(number: float, dtype: str) -> LlvmValue:
         return LlvmValue("0x" + struct.pack(">d", number).hex().upper(), dtype)
     if dtype == "bool":
         return LlvmValue("true" if number else "false", dtype)
-    if dtype in HALVES or dtype in TINY:  # held as their bits
+    if dtype in FP16_TYPES or dtype in LOW_BIT_TYPES:  # held as their bits
         number = np.array(number, dtype).view(f"i{itemsize(dtype)}").item()
     half = 1 << (8 * itemsize(dtype) - 1)
     return LlvmValue(str((int(number) + half) % (2 * half) - half), dtype)
@@ -76,7 +78,7 @@ class LlvmModule:
 
 
 @dataclass
-class _Scope:
+class _BlockScope:
     lines: list[str] = field(default_factory=list)
     values: dict[tuple[str, int], LlvmValue] = field(default_factory=dict)
 
@@ -84,7 +86,7 @@ class _Scope:
 class Builder:
     def __init__(self, module: LlvmModule) -> None:
         self.module = module
-        self._scopes = [_Scope()]
+        self._scopes = [_BlockScope()]
         self._allocas: list[str] = []
 
     @property
@@ -181,9 +183,12 @@ class Builder:
         with self._scope() as second:
             otherwise()
         self.do(f"br {condition}, label %{label}.then, label %{label}.else", f"{label}.then:", *first)
-        self.do(
-            f"br label %{label}.end", f"{label}.else:", *second, f"br label %{label}.end", f"{label}.end:"
-        )
+        self.do(f"br label %{label}.end", f"{label}.else:", *second)
+        self.do(f"br label %{label}.end", f"{label}.end:")
+
+    def leave(self, status: str) -> None:
+        """Return early. LLVM wants whatever follows to be in a block of its own, which nothing reaches."""
+        self.do(f"ret i32 {status}", f"{self.fresh()[1:]}:")
 
     def finish(self, header: str, ending: str) -> None:
         lines = [*self._allocas, *self._scopes[0].lines, ending]
@@ -192,13 +197,14 @@ class Builder:
 
     @contextmanager
     def _scope(self) -> Iterator[list[str]]:
-        self._scopes.append(_Scope())
+        self._scopes.append(_BlockScope())
         yield self._scopes[-1].lines
         self._scopes.pop()
 
     def _numbered(self, text: str, dtype: str, lanes: int, depth: int, version: int) -> LlvmValue:
         scope = self._scopes[depth]
-        if (found := scope.values.get((text, version))) is None:
+        found = scope.values.get((text, version))
+        if found is None:
             found = scope.values[text, version] = LlvmValue(self.fresh(), dtype, lanes, depth)
             scope.lines.append(f"{found.name} = {text}")
         return found if found.dtype == dtype else found._replace(dtype=dtype)

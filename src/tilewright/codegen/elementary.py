@@ -47,8 +47,8 @@ def expander(names: Container[str]) -> Callable[[Expr], Expr]:
 def _exp(x: Term) -> Term:
     """The series times 2^n, in two factors so that a subnormal result is rounded only once.
 
-    At the lower bound both factors are 0. So a mask's many zeros need no underflow, which some CPUs take
-    very long over.
+    At the lower bound both factors are 0. So the many zeros of an attention mask come about with no
+    underflow, which is very slow on some CPUs.
     """
     bounded = te.maximum(te.minimum(x, 89.0), -254 * math.log(2))
     biased = fma(bounded, math.log2(math.e), _ROUNDER + 254)  # with the bias of both factors
@@ -62,11 +62,11 @@ def _exp(x: Term) -> Term:
 
 def _decompose(x: Term) -> tuple[Term, Term]:
     """The n and the mantissa for which a positive x is mantissa * 2^n."""
-    tiny = x < 2.0**-126
-    bits = reinterpreted(te.select(tiny, x * 2.0**24, x), "int32")
+    subnormal = x < 2.0**-126
+    bits = reinterpreted(te.select(subnormal, x * 2.0**24, x), "int32")
     exponent = shifted("shr", bits - 0x3F3504F3, 23)  # so that the mantissa is in [sqrt(1/2), sqrt(2))
     mantissa = reinterpreted(bits - shifted("shl", exponent, 23), "float32")
-    return exponent.astype("float32") - te.select(tiny, 24.0, 0.0), mantissa
+    return exponent.astype("float32") - te.select(subnormal, 24.0, 0.0), mantissa
 
 
 def _log(x: Term) -> Term:

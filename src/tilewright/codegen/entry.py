@@ -1,4 +1,4 @@
-"""A program's entry as LLVM IR. A long one is cut into functions, since LLVM's time on one is quadratic."""
+"""A program's entry as LLVM IR. A long one is outlined in parts, since LLVM's time on one is quadratic."""
 
 from collections.abc import Mapping
 from itertools import groupby
@@ -16,6 +16,7 @@ K = TypeVar("K")
 
 RESERVE, COPY = "tw_reserve", "tw_copy"
 
+# What an entry calls for memory whose size only a run knows. `runtime/program.py` has the contract.
 # A block that must grow gets half as much again, so that a growing cache or stack seldom moves.
 # If that memory is not to be had, the block stays as it was.
 BLOCK_FUNCTIONS = f"""
@@ -57,10 +58,10 @@ done:
 }}
 """
 
-OBSERVE = "tw_observe"
-
-OBSERVE_FUNCTION = f"""
-define void @{OBSERVE}(ptr %context, i64 %kernel, i64 %operations, i64 %weights, i64 %others) nounwind {{
+# What an entry calls to tell a profiler, if there is one, about each kernel.
+PROFILE = "tw_observe"
+PROFILE_FUNCTION = f"""
+define void @{PROFILE}(ptr %context, i64 %kernel, i64 %operations, i64 %weights, i64 %others) nounwind {{
   %field = getelementptr ptr, ptr %context, i64 9
   %observe = load ptr, ptr %field
   %absent = icmp eq ptr %observe, null
@@ -119,9 +120,7 @@ class _EntryEmitter(Emitter):
         part.b.finish(f"internal i32 @{name}({', '.join(map(str, passed))})", "ret i32 0")
         b.do(f"{status} = call i32 @{name}({', '.join(map(str, passed.values()))})")
         b.do(f"{status}.failed = icmp ne i32 {status}, 0")
-        b.branch(
-            LlvmValue(f"{status}.failed", "bool"), lambda: b.do(f"ret i32 {status}", f"{b.fresh()[1:]}:")
-        )
+        b.branch(LlvmValue(f"{status}.failed", "bool"), lambda: b.leave(status))
         self.values.forget_loads()
 
 
@@ -136,9 +135,3 @@ class _Parameters(dict[K, LlvmValue]):
         self[key] = parameter = LlvmValue(f"%given{len(self._passed)}", argument.dtype)
         self._passed[parameter] = argument
         return parameter
-
-
-# The functions that an entry calls for memory whose size only a run knows. See `runtime/program.py`.
-
-
-# The function through which an entry tells a profiler about each kernel. See `runtime/program.py`.

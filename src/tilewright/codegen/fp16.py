@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tilewright import te
 from tilewright.codegen.low_bit import decoded, encoded, rounded_bits
-from tilewright.ir.expr import HALVES, TINY, Const, Op, bitcast, cast, itemsize, op
+from tilewright.ir.expr import FP16_TYPES, LOW_BIT_TYPES, Const, Op, bitcast, cast, itemsize, op
 from tilewright.ir.node import Expr
 from tilewright.ir.term import Term, reinterpreted, shifted
 
@@ -15,9 +15,9 @@ def widener(native: bool) -> Callable[[Expr], Expr]:
     """A rewrite rule. It leaves selections and, if the device has them, float16's casts with float32."""
 
     def wide(x: Expr) -> Expr:
-        if x.dtype in TINY:
+        if x.dtype in LOW_BIT_TYPES:
             return decoded(Term(x)).expr
-        if x.dtype not in HALVES:
+        if x.dtype not in FP16_TYPES:
             return x
         if isinstance(x, Const) or (x.dtype == "float16" and native):
             return cast(x, "float32")
@@ -26,9 +26,9 @@ def widener(native: bool) -> Callable[[Expr], Expr]:
         return _from_float16(_bits(x)).expr
 
     def converted(x: Expr, dtype: str) -> Expr:
-        if dtype in TINY:
+        if dtype in LOW_BIT_TYPES:
             return encoded(Term(x) if "int" in dtype else _as_float32(Term(x)), dtype).expr
-        if dtype not in HALVES:
+        if dtype not in FP16_TYPES:
             return cast(x, dtype)
         single = _as_float32(Term(x))
         if dtype == "float16" and native:
@@ -37,11 +37,9 @@ def widener(native: bool) -> Callable[[Expr], Expr]:
         return reinterpreted(bits.astype("uint16"), dtype).expr
 
     def widen(expr: Expr) -> Expr:
-        if not isinstance(expr, Op) or not any(
-            x.dtype in HALVES or x.dtype in TINY for x in (expr, *expr.args)
-        ):
+        if not isinstance(expr, Op) or expr.name in ("select", "mux", "shuffle", "bitcast"):
             return expr
-        if expr.name in ("select", "mux", "shuffle", "bitcast"):
+        if not any(x.dtype in FP16_TYPES or x.dtype in LOW_BIT_TYPES for x in (expr, *expr.args)):
             return expr
         args = [wide(arg) for arg in expr.args]
         return converted(args[0] if expr.name == "cast" else op(expr.name, *args), expr.dtype)
@@ -50,15 +48,14 @@ def widener(native: bool) -> Callable[[Expr], Expr]:
 
 
 def _as_float32(x: Term) -> Term:
-    """What float32 cannot hold is rounded to an odd last bit, so that rounding again is as rounding once."""
+    """Round to odd, which avoids double rounding when the result is narrowed further."""
     nearest = x.astype("float32")
     if x.dtype == "float32" or itemsize(x.dtype) < 4:
         return nearest
     back = nearest.astype(x.dtype)
     overshot = te.select(x < 0, back < x, back > x)
-    return reinterpreted(
-        (reinterpreted(nearest, "int32") - overshot.astype("int32")) | (back != x).astype("int32"), "float32"
-    )
+    truncated = reinterpreted(nearest, "int32") - overshot.astype("int32")
+    return reinterpreted(truncated | (back != x).astype("int32"), "float32")
 
 
 def _to_bfloat16(x: Term) -> Term:

@@ -38,12 +38,13 @@ from tilewright.ir.node import Expr, rewriter
 SYMBOL = "tw_kernel"  # stands for a kernel's name until its text is known
 _STACK_BYTES = 8192  # the largest buffer that goes on the stack, where LLVM can keep it in registers
 _FRAME_BYTES = 131072  # of all such buffers in one function
+_READ_DATA_INTO_L2 = "i32 0, i32 2, i32 1"
 CONTEXT_ARGUMENT = LlvmValue("%context", "ptr")
 CONTEXT, TENSORS = (Buffer(name, (0,), "int64", (1,), 0) for name in ("context", "tensors"))
 
 
 @dataclass(frozen=True)
-class Code:
+class LlvmKernel:
     """A kernel, `void SYMBOL(context, buffers..., workspace, sizes...)`, and the memory that it needs."""
 
     text: str
@@ -52,19 +53,17 @@ class Code:
     instructions: frozenset[str]  # that it was tensorized with
 
 
-def emit_kernel(function: LoopFunction, converts_halves: bool) -> Code:
+def emit_kernel(function: LoopFunction, converts_fp16: bool) -> LlvmKernel:
     emitter = Emitter(LlvmModule(), StackArea(LlvmValue("%workspace", "ptr")), StackArea(None))
     pointers = [LlvmValue(f"%buffer{i}", "ptr") for i in range(len(function.buffers))]
     sizes = [LlvmValue(f"%size{i}", "int64") for i in range(len(function.sizes))]
     emitter.values.pointers.update(zip(function.buffers, pointers))
     emitter.values.variables.update(zip(function.sizes, sizes))
-    emitter.block(flattened(function.body, converts_halves))
+    emitter.block(flattened(function.body, converts_fp16))
     parameters = ", ".join(map(str, [CONTEXT_ARGUMENT, *pointers, emitter.memory.base, *sizes]))
     emitter.b.finish(f"void @{SYMBOL}({parameters})", "ret void")
-    module = emitter.b.module
-    return Code(
-        str(module), size(emitter.memory.peak), size(emitter.scratch.peak), frozenset(module.instructions)
-    )
+    module, workspace, scratch = emitter.b.module, size(emitter.memory.peak), size(emitter.scratch.peak)
+    return LlvmKernel(str(module), workspace, scratch, frozenset(module.instructions))
 
 
 class Pointer(Expr):
@@ -78,13 +77,15 @@ def pointer_to(address: Expr) -> Expr:
     return Pointer.intern("ptr", (address,))
 
 
-def flattened(block: Block, converts_halves: bool = False) -> Block:
+def flattened(block: Block, converts_fp16: bool = False) -> Block:
+    """With each access by one offset, and with 16-bit arithmetic and float32's functions written out."""
+
     def rule(expr: Expr) -> Expr:
         if isinstance(expr, Access) and isinstance(expr.array, Buffer):
             return access(expr.array, [expr.array.offset(expr.indices)], expr.predicate)
         return expander(EXPANSIONS)(expr)
 
-    return map_expressions(map_expressions(block, rewriter(widener(converts_halves))), rewriter(rule))
+    return map_expressions(map_expressions(block, rewriter(widener(converts_fp16))), rewriter(rule))
 
 
 class StackArea:
@@ -114,9 +115,8 @@ class Emitter:
                 case For():
                     self._loop(statement)
                 case If(condition, body, otherwise):
-                    b.branch(
-                        self.scalar(condition), partial(self.block, body), partial(self.block, otherwise)
-                    )
+                    test = self.scalar(condition)
+                    b.branch(test, partial(self.block, body), partial(self.block, otherwise))
                 case While(condition, body):
                     b.repeat(partial(self.scalar, condition), partial(self.block, body))
                 case Let(var, value):
@@ -132,9 +132,7 @@ class Emitter:
                     assert isinstance(offset, Index)
                     b.declare("void", "llvm.prefetch.p0", "ptr", "i32", "i32", "i32")
                     line = self.argument(access(buffer, [offset]))
-                    b.do(
-                        f"call void @llvm.prefetch.p0({line}, i32 0, i32 2, i32 1)"
-                    )  # data, to read, into L2
+                    b.do(f"call void @llvm.prefetch.p0({line}, {_READ_DATA_INTO_L2})")
                 case Call(symbol, arguments):
                     passed = [CONTEXT_ARGUMENT, *map(self.argument, arguments)]
                     b.declare("void", symbol, *(value.type for value in passed))
@@ -143,7 +141,7 @@ class Emitter:
                 case MatrixProduct(instruction):
                     raise ScheduleError(f"{instruction} is a GPU's instruction. Build for a CUDA target.")
                 case Fail(status):
-                    b.do(f"ret i32 {status}", f"{b.fresh()[1:]}:")
+                    b.leave(str(status))
         for statement in block:
             if isinstance(statement, Let):
                 self.values.variables.pop(statement.var, None)
@@ -181,7 +179,8 @@ class Emitter:
         var, variables = loop.var, self.values.variables
         match loop.kind:
             case "serial":
-                with self.b.loop(literal(0, "int64"), self.scalar(index(var.size))) as variables[var]:
+                with self.b.loop(literal(0, "int64"), self.scalar(index(var.size))) as counter:
+                    variables[var] = counter
                     self.block(loop.body)
             case "unrolled":
                 for step in range(known(var.size)):
@@ -221,12 +220,10 @@ class Emitter:
         task.values.pointers.update(zip(self.values.pointers, seen))
         task.values.variables.update(zip(self.values.variables, seen[len(self.values.pointers) :]))
         share = binary(task.b, "mul", LlvmValue("%thread", "int64"), task.field(context, 3, "int64"))
-        self.scratch.base = task.b.pure(
-            f"getelementptr i8, {task.field(context, 2, 'ptr')}, {share}", "ptr", 0
-        )
-        with task.b.loop(LlvmValue("%begin", "int64"), LlvmValue("%end", "int64")) as task.values.variables[
-            loop.var
-        ]:
+        scratch = task.field(context, 2, "ptr")
+        self.scratch.base = task.b.pure(f"getelementptr i8, {scratch}, {share}", "ptr", 0)
+        with task.b.loop(LlvmValue("%begin", "int64"), LlvmValue("%end", "int64")) as step:
+            task.values.variables[loop.var] = step
             task.block(loop.body)
         task.b.finish(f"internal void @{name}(ptr %closure, i64 %begin, i64 %end, i64 %thread)", "ret void")
         run, pool = self.field(CONTEXT_ARGUMENT, 0, "ptr"), self.field(CONTEXT_ARGUMENT, 1, "ptr")
@@ -235,22 +232,18 @@ class Emitter:
 
     def _allocate(self, statement: Allocate) -> None:
         buffer, memory, pointers = statement.buffer, self.memory, self.values.pointers
-        before = memory.used
-        nbytes = buffer.nbytes
-        if (
-            buffer not in self._stack
-            and isinstance(nbytes, int)
-            and nbytes <= min(_STACK_BYTES, self._stack_left)
-        ):
+        before, nbytes = memory.used, buffer.nbytes
+        room = min(_STACK_BYTES, self._stack_left)
+        if buffer not in self._stack and isinstance(nbytes, int) and nbytes <= room:
             self._stack[buffer] = self.b.alloca(stored_type(buffer.dtype), known(buffer.elements))
             self._stack_left -= nbytes
         if buffer in self._stack:  # the copies of an unrolled loop take turns in it
             pointers[buffer] = self._stack[buffer]
         else:
             assert memory.base is not None
-            text = f"getelementptr i8, {memory.base}, {(offset := self.scalar(before))}"
-            pointers[buffer] = self.b.pure(text, "ptr", 0, offset)
-            memory.used += ceil_div(buffer.nbytes, 64) * 64
+            offset = self.scalar(before)
+            pointers[buffer] = self.b.pure(f"getelementptr i8, {memory.base}, {offset}", "ptr", 0, offset)
+            memory.used += ceil_div(nbytes, 64) * 64
             memory.peak = maximum(memory.peak, memory.used)
         self.values.forget_loads()
         self.block(statement.body)

@@ -6,13 +6,13 @@ import ml_dtypes
 import numpy as np
 
 from tilewright import te
-from tilewright.ir.expr import TINY
+from tilewright.ir.expr import LOW_BIT_TYPES
 from tilewright.ir.term import Term, reinterpreted, shifted
 
 
 def decoded(x: Term) -> Term:
     """As an int32 or a float32."""
-    width = TINY[x.dtype]
+    width = LOW_BIT_TYPES[x.dtype]
     bits = reinterpreted(x, "uint8").astype("int32") & (2**width - 1)
     if "int" in x.dtype:
         return bits if x.dtype.startswith("u") else te.select(bits < 2 ** (width - 1), bits, bits - 2**width)
@@ -32,7 +32,7 @@ def decoded(x: Term) -> Term:
 
 def encoded(x: Term, dtype: str) -> Term:
     """Of an int32 or a float32."""
-    bits = x & (2 ** TINY[dtype] - 1) if "int" in dtype else _float_bits(x, dtype)
+    bits = x & (2 ** LOW_BIT_TYPES[dtype] - 1) if "int" in dtype else _float_bits(x, dtype)
     return reinterpreted(bits.astype("uint8"), dtype)
 
 
@@ -50,7 +50,9 @@ def _float_bits(x: Term, dtype: str) -> Term:
     normal = rounded_bits((bits & 0x7FFFFFFF) - _rebias(dtype), 23 - info.nmant)
     size = te.minimum(te.select(abs(x) < float(info.tiny), steps, normal), _code(math.inf, dtype))
     negative = bits < 0 if _code(-0.0, dtype) else (bits < 0) & (size != 0)
-    return te.select(x != x, _code(math.nan, dtype), te.select(negative, size | 2 ** (TINY[dtype] - 1), size))
+    return te.select(
+        x != x, _code(math.nan, dtype), te.select(negative, size | 2 ** (LOW_BIT_TYPES[dtype] - 1), size)
+    )
 
 
 def _rebias(dtype: str) -> int:

@@ -1,11 +1,10 @@
-"""LLVM IR to object files, and the cache that keeps them on disk."""
+"""LLVM IR to object files, and the kernel cache that keeps them on disk."""
 
-import contextlib
 import functools
 import hashlib
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +33,7 @@ def assembly(text: str, cpu: Cpu) -> str:
 
 @contextmanager
 def _optimised(text: str, cpu: Cpu) -> Iterator[tuple[Any, Any]]:
-    """Only SROA runs, to put the register tiles in registers. More passes take longer and gain nothing."""
+    """Only SROA runs, to put the accumulators in registers. More passes take longer and gain nothing."""
     machine = _machine(cpu.triple, cpu.name, cpu.features)
     context = llvm.create_context()
     with llvm.parse_assembly(text, context) as module:  # closed here: it must not outlive its context
@@ -49,7 +48,7 @@ def _optimised(text: str, cpu: Cpu) -> Iterator[tuple[Any, Any]]:
 
 @contextmanager
 def _in_source_order() -> Iterator[None]:
-    """On Arm, LLVM's scheduler hoists the loads of later steps until it must spill a tile's sums.
+    """On Arm, LLVM's scheduler hoists the loads of later steps until it must spill the accumulators.
 
     The switch is the whole process's, so it is only ever off under LLVM's lock.
     """
@@ -70,9 +69,6 @@ def _machine(triple: str, name: str, features: tuple[str, ...]) -> Any:
     )
 
 
-# Compiled kernels on disk. The cache only saves time: if it is damaged or read-only, we compile.
-
-
 def cached_object(text: str, cpu: Cpu) -> tuple[str, bytes]:
     """A kernel's symbol, which is named after its text, and its object file."""
     symbol = entry_name(_RECIPE, llvmlite.__version__, cpu.triple, cpu.name, cpu.features, text)
@@ -85,12 +81,13 @@ def entry_name(*identity: object) -> str:
 
 
 def cached(name: str, make: Callable[[], bytes]) -> bytes:
-    with contextlib.suppress(OSError, RuntimeError):
+    """The cache only saves time: if it is damaged or read-only, we compile."""
+    with suppress(OSError, RuntimeError):
         stored = (_folder() / name).read_bytes()
         if stored[:_DIGEST_BYTES] == _seal(name, stored[_DIGEST_BYTES:]):
             return stored[_DIGEST_BYTES:]
     image = make()
-    with contextlib.suppress(OSError, RuntimeError, Error):
+    with suppress(OSError, RuntimeError, Error):
         _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         write_atomically(_folder() / name, [_seal(name, image), image], durable=False)
     return image

@@ -23,7 +23,7 @@ def stored_type(dtype: str) -> str:
 
 
 def _soonest_first(roots: Sequence[Expr]) -> list[Op]:
-    """Each operation as soon as its loads are in, so that values which share them do not hold them all."""
+    """Order each operation right after its last load, which keeps few loaded values live at once."""
     loads, ready = itertools.count(1), dict[Expr, int]()
 
     def visit(expr: Expr) -> int:
@@ -69,7 +69,8 @@ class LlvmValues:
         b, lanes = self.b, self._lanes(target)
         value = b.splat(convert(b, value, "uint8") if value.dtype == "bool" else value, lanes or value.lanes)
         pointer, align = self.address(target, value.lanes), itemsize(target.dtype)
-        self._written[target.array] = self._clock = self._clock + 1
+        self._clock += 1
+        self._written[target.array] = self._clock
         mask = self._value(target.predicate)
         if not (mask.lanes or pointer.lanes):
             b.branch(mask, lambda: b.do(f"store {value}, {pointer}, align {align}"))
@@ -103,7 +104,7 @@ class LlvmValues:
         return found
 
     def _index(self, expr: Expr) -> LlvmValue:
-        """It lives as long as its variables. Each statement of a tile repeats those of open sizes."""
+        """Cached across statements, since with dynamic shapes all those of a microkernel repeat it."""
         if (key := (expr, *map(self.variables.get, expr.free))) not in self._indices:
             self._indices[key] = self._compute(expr)
         return self._indices[key]
@@ -166,7 +167,8 @@ class LlvmValues:
         loaded = lanes
         if pointer.lanes or mask.lanes:
             pointer, mask = b.widen(pointer), b.widen(b.splat(mask, lanes))
-            zeros = LlvmValue("zeroinitializer", dtype, loaded := mask.lanes)
+            loaded = mask.lanes
+            zeros = LlvmValue("zeroinitializer", dtype, loaded)
             name = self._masked("gather" if pointer.lanes else "load", zeros, pointer)
             b.declare(zeros.type, name, pointer.type, "i32", mask.type, zeros.type)
             text = f"call {zeros.type} @{name}({pointer}, i32 {align}, {mask}, {zeros})"
@@ -177,9 +179,7 @@ class LlvmValues:
                 b.module.declarations[f"{name} = private constant {data}, align 64"] = None
                 pointer = operate(b, "select", mask, pointer, LlvmValue(name, "ptr"))
             text = f"load {type_name(dtype, lanes)}, {pointer}, align {align}"
-        value = b.resize(
-            b.read(text, dtype, loaded, self._written.get(element.array, self._forgotten)), lanes
-        )
+        value = b.resize(b.read(text, dtype, loaded, self._version(element.array)), lanes)
         return convert(b, value, "bool") if element.dtype == "bool" else value
 
     def _word(self, parts: Sequence[Expr]) -> LlvmValue:
@@ -188,12 +188,16 @@ class LlvmValues:
         if isinstance(first, Access) and not others:
             lanes = self._lanes(first)
             text = f"load {type_name('int32', lanes)}, {self.address(first)}, align 1"
-            return b.read(text, "int32", lanes, self._written.get(first.array, self._forgotten))
+            return b.read(text, "int32", lanes, self._version(first.array))
         word, bits = literal(0, "int32"), 32 // len(parts)
         for step, part in enumerate(parts):
             wide = reinterpret(b, "zext", self._value(part), "int32")
             word = binary(b, "or", word, binary(b, "shl", wide, literal(step * bits, "int32")))
         return word
+
+    def _version(self, array: Array) -> int:
+        """Changes whenever the array may have, so that an earlier load is not reused."""
+        return self._written.get(array, self._forgotten)
 
     def _varying(self, offset: Index) -> dict[Atom, int]:
         return {atom: c for atom, c in offset.terms.items() if self.lane in atom.free}

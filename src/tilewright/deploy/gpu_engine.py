@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.codegen.c.arithmetic import C99, Arithmetic
-from tilewright.codegen.c.values import Values, bare
+from tilewright.codegen.c.arithmetic import C99, CArithmetic
+from tilewright.codegen.c.values import CValues, bare
 from tilewright.codegen.fp16 import widener
 from tilewright.deploy.engine import EngineCode, c_array, c_string, shipped
 from tilewright.deploy.platforms import Platform
@@ -54,9 +54,9 @@ def _whole(program: GpuProgram) -> Script:
     return [*lengths, *program.script]
 
 
-class _Printer(Values):
+class _Printer(CValues):
     def __init__(self, variables: dict[str, str]) -> None:
-        super().__init__(Arithmetic(C99))
+        super().__init__(CArithmetic(C99))
         self.variables = variables
 
     def block(self, script: Script) -> Iterator[str]:

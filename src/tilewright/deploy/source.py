@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tilewright.deploy.engine import DEVICE_TYPES, EngineCode, c_array, c_string, shipped
 from tilewright.errors import UnsupportedError, printable
-from tilewright.ir.expr import DTYPES, TINY, itemsize
+from tilewright.ir.expr import DTYPES, LOW_BIT_TYPES, itemsize
 from tilewright.runtime import TensorSpec
 from tilewright.runtime.program import RUN_NUMBER
 
@@ -134,7 +134,7 @@ def _ports(side: str, specs: Sequence[TensorSpec], positions: Iterator[int]) -> 
 
 
 def _dlpack_type(spec: TensorSpec) -> str:
-    if spec.dtype not in (*DTYPES, *TINY):
+    if spec.dtype not in (*DTYPES, *LOW_BIT_TYPES):
         raise UnsupportedError(f"cannot export {spec.name!r}: DLPack has no type for {spec.dtype}.")
     code = next(code for start, code in _CODES.items() if spec.dtype.startswith(start))
-    return f"{{{code}, {TINY.get(spec.dtype) or 8 * itemsize(spec.dtype)}, 1}}"
+    return f"{{{code}, {LOW_BIT_TYPES.get(spec.dtype) or 8 * itemsize(spec.dtype)}, 1}}"

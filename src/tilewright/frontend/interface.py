@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from tilewright.errors import InputError, ModelError, OpenInputsError, UnsupportedError, printable
 from tilewright.graph.graph import Graph, Value, check_extent
-from tilewright.ir.expr import DTYPES, TINY
+from tilewright.ir.expr import DTYPES, LOW_BIT_TYPES
 from tilewright.ir.index import Size, Var, symbols
 from tilewright.runtime import TensorSpec
 from tilewright.runtime.feeds import typed_array, unknown_name
@@ -93,7 +93,7 @@ def new_graph(
 def supported_type(name: str, subject: str) -> str:
     if name == "undefined":
         raise ModelError(f"{subject} has no element type.")
-    if name not in DTYPES and name not in TINY:
+    if name not in DTYPES and name not in LOW_BIT_TYPES:
         raise UnsupportedError(f"{subject} is {name}. The supported types are: {', '.join(DTYPES)}.")
     return name
 

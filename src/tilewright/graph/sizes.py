@@ -11,7 +11,7 @@ from typing import Any
 from tilewright import te
 from tilewright.errors import ModelError
 from tilewright.graph.symbolic import folded, with_symbols
-from tilewright.ir.expr import FALSE, TRUE, Op, const, op
+from tilewright.ir.expr import FALSE, TRUE, Op, const, op, slack
 from tilewright.ir.index import Compound, Index, Size, Var, index, name_of, size, typical
 from tilewright.ir.node import Expr, rewriter
 from tilewright.ir.term import Term
@@ -114,7 +114,7 @@ class Sizes:
             self.facts.true.add(expr)
             match expr:
                 case Op(name="le" | "lt", args=(Index() as a, Index() as b)):
-                    self.facts.natural.add(b - a - (expr.name == "lt"))
+                    self.facts.natural.add(slack(expr.name, a, b))
             self.effects.append(Requirement(expr, self.labelled(message)))
 
     def require_natural(self, n: Size, message: str = "") -> None:

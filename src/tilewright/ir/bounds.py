@@ -1,4 +1,4 @@
-"""Symbolic bounds of an index as its loop variables sweep their ranges, and proofs from them."""
+"""Interval analysis: symbolic bounds of an index over its loop variables' ranges, and proofs from them."""
 
 import itertools
 import math
@@ -28,8 +28,10 @@ def never_negative(value: Size) -> bool:
     value = index(value)
     if value.range[0] >= 0:
         return True
-    symbolic = any(isinstance(v, Var) and (v.extent is None or v.extent.terms) for v in value.free)
-    return symbolic and ((low := lowest(value)).range[0] >= 0 or _holds_without_rounding(low))
+    if not any(isinstance(v, Var) and (v.extent is None or v.extent.terms) for v in value.free):
+        return False  # with no symbolic size, the range has said all that there is to know
+    low = lowest(value)
+    return low.range[0] >= 0 or _holds_without_rounding(low)
 
 
 def _holds_without_rounding(value: Index) -> bool:
@@ -43,7 +45,8 @@ def _holds_without_rounding(value: Index) -> bool:
     parts = [(value, common)]
     for atom, d in divisors.items():
         scale = value.terms[atom] * common
-        parts += [(atom, -scale), (atom.parts[0] - (d - 1) * (scale > 0), scale // d)]
+        worst = atom.parts[0] - (d - 1) if scale > 0 else atom.parts[0]
+        parts += [(atom, -scale), (worst, scale // d)]
     return bool(divisors) and total(parts).range[0] > -common
 
 
@@ -65,9 +68,9 @@ def remainders(value: Index, divisor: int) -> set[int] | None:
 
 def _bound(value: Index, keep: Container[Var], upper: bool) -> Index:
     # An extent mentions only older variables, so the newest goes first and what it brings in cancels.
-    value = _sweep(value, None, upper)
-    while swept := [v for v in value.free if isinstance(v, Var) and v.extent is not None and v not in keep]:
-        value = _sweep(value, max(swept, key=lambda v: v.serial), upper)
+    value = _eliminate(value, None, upper)
+    while loose := [v for v in value.free if isinstance(v, Var) and v.extent is not None and v not in keep]:
+        value = _eliminate(value, max(loose, key=lambda v: v.serial), upper)
     return value
 
 
@@ -76,16 +79,17 @@ def _moves(value: Index, var: Var | None) -> bool:
     return value.reads if var is None else var in value.free
 
 
-def _sweep(value: Index, var: Var | None, upper: bool) -> Index:
+def _eliminate(value: Index, var: Var | None, upper: bool) -> Index:
+    """A bound that does not mention `var` or, for None, data."""
     moving = {a: c for a, c in value.terms.items() if _moves(a, var)}
     if len(moving) > 1:
         for atom in moving:
             if cases := value.cases(atom):
                 pick = minimum if cases[0] else maximum
-                return pick(_sweep(cases[1], var, upper), _sweep(cases[2], var, upper))
+                return pick(_eliminate(cases[1], var, upper), _eliminate(cases[2], var, upper))
         if (merged := _merge_quotients(value, moving, upper)) is not None:
-            return _sweep(merged, var, upper)
-    ends = [(_sweep_atom(a, var, upper == (c > 0)), c) for a, c in moving.items()]
+            return _eliminate(merged, var, upper)
+    ends = [(_eliminate_atom(a, var, upper == (c > 0)), c) for a, c in moving.items()]
     return total([(value, 1), *((a, -c) for a, c in moving.items()), *ends]) if moving else value
 
 
@@ -101,7 +105,7 @@ def _merge_quotients(value: Index, moving: dict[Atom, int], upper: bool) -> Inde
     return None
 
 
-def _sweep_atom(atom: Atom, var: Var | None, upper: bool) -> Index:
+def _eliminate_atom(atom: Atom, var: Var | None, upper: bool) -> Index:
     if isinstance(atom, Var | Clamped):
         assert atom.extent is not None
         return atom.extent - 1 if upper else index(0)
@@ -110,28 +114,25 @@ def _sweep_atom(atom: Atom, var: Var | None, upper: bool) -> Index:
     match atom.kind:
         case "min" | "max":
             pick = minimum if atom.kind == "min" else maximum
-            return pick(_sweep(first, var, upper), _sweep(second, var, upper))
+            return pick(_eliminate(first, var, upper), _eliminate(second, var, upper))
         case "mod":
-            return _sweep(second, var, True) - 1 if upper else index(0)
+            return _eliminate(second, var, True) - 1 if upper else index(0)
         case "div" if not _moves(second, var):
-            return _sweep(first, var, upper) // second
+            return _eliminate(first, var, upper) // second
         case "div":  # the divisor is at least 1
-            end = _sweep(first, var, upper)
+            end = _eliminate(first, var, upper)
             return maximum(end, 0) if upper else minimum(end, 0)
     corners = [index(1)]
     for part in atom.parts:
-        ends = dict.fromkeys((_sweep(part, var, False), _sweep(part, var, True)))
+        ends = dict.fromkeys((_eliminate(part, var, False), _eliminate(part, var, True)))
         corners = [corner * end for corner in corners for end in ends]
     if all(part.range[0] >= 0 for part in atom.parts) and (upper or not corners[0].terms):
         return corners[-1] if upper else maximum(corners[0], 0)
     return reduce(maximum if upper else minimum, corners)
 
 
-# Prove that an index leaves its axis, so that the read can be refused where it is written.
-
-
-def overreach(at: Index, extent: Size) -> str:
-    """How the index is known to leave [0, extent), or nothing if that is not known."""
+def out_of_bounds(at: Index, extent: Size) -> str:
+    """Words for an error that say how the index leaves [0, extent), or "" if that cannot be proved."""
     axes = [v for v in at.free if isinstance(v, Var) and v.extent is not None]
     if within(at, 0, extent) or any(axis.size == 0 for axis in axes):
         return ""

@@ -35,10 +35,7 @@ class Chooser:
         listed, goal = list(options), self.wanted.get(name)
         if not listed:
             raise ScheduleError(f"the choice {name!r} has no options.")
-        spelt = [
-            int(x) if isinstance(x, numbers.Integral) else x if isinstance(x, str) else repr(x)
-            for x in listed
-        ]
+        spelt = [_as_recorded(option) for option in listed]
 
         def distance(position: int) -> float:
             option = spelt[position]
@@ -56,6 +53,12 @@ class Chooser:
     def missed(self) -> list[str]:
         """The wanted choices that were not on offer."""
         return [name for name, option in self.wanted.items() if self.taken.get(name) != option]
+
+
+def _as_recorded(option: object) -> Option:
+    if isinstance(option, numbers.Integral):
+        return int(option)
+    return option if isinstance(option, str) else repr(option)
 
 
 def key_of(choices: Choices) -> str:

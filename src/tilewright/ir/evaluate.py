@@ -20,7 +20,7 @@ from tilewright.ir.loops import Access, Allocate, Block, For, If, Let, Store, Wh
 from tilewright.ir.node import Expr, substitute
 from tilewright.ir.stage import Procedure, Reducer, Reduction, Stage, Tensor, stages_behind
 
-Values: TypeAlias = NDArray[Any]
+Data: TypeAlias = NDArray[Any]
 
 _MOST_HELD = 2**24  # terms of a reduction that are in memory at once
 _MOST_STEPS = 2**13
@@ -41,10 +41,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(
-    outputs: Sequence[Tensor], inputs: Mapping[Tensor, Values], sizes: Mapping[Var, int] | None = None
-) -> list[Values]:
+    outputs: Sequence[Tensor], inputs: Mapping[Tensor, Data], sizes: Mapping[Var, int] | None = None
+) -> list[Data]:
     """The outputs' values, which may be read-only views of the inputs."""
-    arrays: dict[Array, Values] = dict(inputs.items())
+    arrays: dict[Array, Data] = dict(inputs.items())
     with np.errstate(all="ignore"):
         for stage in stages_behind(outputs, inputs):
             arrays.update(zip(stage.outputs, _run(stage, arrays, sizes or {})))
@@ -69,13 +69,13 @@ def keeps_identity(reducer: Reducer) -> bool:
 class _Grid:
     """Evaluates expressions at every point of some axes, each of which is one NumPy dimension."""
 
-    def __init__(self, axes: Sequence[Var], arrays: Mapping[Array, Values], sizes: Mapping[Var, int]) -> None:
+    def __init__(self, axes: Sequence[Var], arrays: Mapping[Array, Data], sizes: Mapping[Var, int]) -> None:
         self.axes, self.arrays, self.sizes = list(axes), arrays, sizes
         self.shape = tuple(max(resolve(axis.size, sizes), 0) for axis in axes)
-        self.values: dict[Expr, Values] = {var: np.array(n, np.int64) for var, n in sizes.items()}
+        self.values: dict[Expr, Data] = {var: np.array(n, np.int64) for var, n in sizes.items()}
         self.values.update(zip(axes, np.indices(self.shape, np.int64, sparse=True)))
 
-    def __call__(self, expr: Expr) -> Values:
+    def __call__(self, expr: Expr) -> Data:
         if expr not in self.values:
             self.values[expr] = np.asarray(self._compute(expr), expr.dtype)
         return self.values[expr]
@@ -102,7 +102,7 @@ class _Grid:
         offset = np.int64((expr.offset + 2**63) % 2**64 - 2**63)
         return sum((self(atom) * scale for atom, scale in expr.terms.items()), offset)
 
-    def _load(self, read: Load) -> Values:
+    def _load(self, read: Load) -> Data:
         array = self.arrays[read.array]
         if not array.size:
             return self(read.outside)
@@ -117,11 +117,11 @@ class _Grid:
             shape = [n if axis in read.free else 1 for axis, n in zip(self.axes, self.shape)]
             return strided(array[corner], shape, strides)
         inside = reduce(np.logical_and, [(self(at) >= 0) & (self(at) < n) for at, n in spans])
-        found: Values = array[tuple(np.clip(self(at), 0, n - 1) for at, n in spans)]
+        found: Data = array[tuple(np.clip(self(at), 0, n - 1) for at, n in spans)]
         return found if inside.all() else np.where(inside, found, self(read.outside))
 
 
-def _run(stage: Stage, arrays: Mapping[Array, Values], sizes: Mapping[Var, int]) -> list[Values]:
+def _run(stage: Stage, arrays: Mapping[Array, Data], sizes: Mapping[Var, int]) -> list[Data]:
     grid = _Grid(stage.axes, arrays, sizes)
     if stage.reduction:
         wide = _Grid((*stage.axes, *stage.reduce_axes), arrays, sizes)
@@ -136,21 +136,21 @@ def _run(stage: Stage, arrays: Mapping[Array, Values], sizes: Mapping[Var, int])
 class _Tasks(_Grid):
     """Runs all of a procedure's tasks in step. `active` marks those that have reached a statement."""
 
-    def __init__(
-        self, procedure: Procedure, arrays: Mapping[Array, Values], sizes: Mapping[Var, int]
-    ) -> None:
+    def __init__(self, procedure: Procedure, arrays: Mapping[Array, Data], sizes: Mapping[Var, int]) -> None:
         arrays = dict(arrays)
         for tensor in procedure.scratch:
             arrays[tensor] = np.zeros([resolve(n, sizes) for n in tensor.shape], tensor.dtype)
         super().__init__(procedure.tasks, arrays, sizes)
         self.body, self.bound = procedure.body, self.values
-        self.variables: dict[Array, Values] = {}
+        self.variables: dict[Array, Data] = {}
 
     def run(self) -> None:
         self._block(self.body, np.ones(self.shape, bool))
 
-    def _block(self, block: Block, active: Values) -> None:
-        for statement in block if active.any() else ():
+    def _block(self, block: Block, active: Data) -> None:
+        if not active.any():
+            return
+        for statement in block:
             match statement:
                 case For(var, body):
                     extent = self._now(var.extent or var)
@@ -173,14 +173,14 @@ class _Tasks(_Grid):
                 case Store((Load() as target,), (value,)):
                     self._store(target, self._now(value), active)
 
-    def _store(self, target: Load, value: Values, active: Values) -> None:
+    def _store(self, target: Load, value: Data, active: Data) -> None:
         array, indices = self.arrays[target.array], [self(at) for at in target.indices]
         for at, n in zip(indices, array.shape):
             active = active & (at >= 0) & (at < n)
         *indices, value = (np.broadcast_to(x, self.shape)[active] for x in (*indices, value))
         array[None][(np.zeros(len(value), int), *indices)] = value
 
-    def _now(self, expr: Expr) -> Values:
+    def _now(self, expr: Expr) -> Data:
         self.values = dict(self.bound)  # whatever else was computed may have changed
         return self(expr)
 
@@ -190,14 +190,14 @@ class _Tasks(_Grid):
         return np.array(self._load(expr)) if isinstance(expr, Load) else super()._compute(expr)
 
 
-def _reduce(reduction: Reduction, grid: _Grid, kept: int) -> list[Values]:
+def _reduce(reduction: Reduction, grid: _Grid, kept: int) -> list[Data]:
     reducer, term = reduction.reducer, reduction.terms[0]
     if 0 in grid.shape:
         return [grid(identity) for identity in reducer.identity]
     if reducer.is_sum and isinstance(term, Op) and term.name == "mul" and term.dtype in FLOATS:
         return [_contract([grid(factor) for factor in term.args], grid.shape, kept)]
     if math.prod(grid.shape) > _MOST_HELD and max(grid.shape[kept:], default=0) > 1:
-        return _merge(reducer, *(_reduce(*half, kept) for half in _halves(reduction, grid, kept)))
+        return _merge(reducer, *(_reduce(*half, kept) for half in _bisected(reduction, grid, kept)))
     rows = [np.broadcast_to(grid(t), grid.shape).reshape(*grid.shape[:kept], -1) for t in reduction.terms]
     while (count := rows[0].shape[-1]) > 1:
         half = count // 2
@@ -207,7 +207,7 @@ def _reduce(reduction: Reduction, grid: _Grid, kept: int) -> list[Values]:
     return _merge(reducer, [np.broadcast_to(grid(i), first[0].shape) for i in reducer.identity], first)
 
 
-def _halves(reduction: Reduction, grid: _Grid, kept: int) -> Iterator[tuple[Reduction, _Grid]]:
+def _bisected(reduction: Reduction, grid: _Grid, kept: int) -> Iterator[tuple[Reduction, _Grid]]:
     """The reduction over each half of its longest axis."""
     length, position = max((n, d) for d, n in enumerate(grid.shape) if d >= kept)
     for start, count in ((0, length // 2), (length // 2, length - length // 2)):
@@ -217,13 +217,13 @@ def _halves(reduction: Reduction, grid: _Grid, kept: int) -> Iterator[tuple[Redu
         yield replace(reduction, terms=terms), _Grid(axes, grid.arrays, grid.sizes)
 
 
-def _merge(reducer: Reducer, left: Sequence[Values], right: Sequence[Values]) -> list[Values]:
+def _merge(reducer: Reducer, left: Sequence[Data], right: Sequence[Data]) -> list[Data]:
     grid = _Grid((), {}, {})
     grid.values.update(zip((*reducer.left, *reducer.right), (*left, *right)))
     return [np.broadcast_to(grid(expr), left[0].shape) for expr in reducer.merged]
 
 
-def _contract(factors: Sequence[Values], shape: Sequence[int], kept: int) -> Values:
+def _contract(factors: Sequence[Data], shape: Sequence[int], kept: int) -> Data:
     """A sum of products, without ever holding all the products."""
     operands: list[Any] = []
     used: set[int] = set()
@@ -237,7 +237,7 @@ def _contract(factors: Sequence[Values], shape: Sequence[int], kept: int) -> Val
     return np.reshape(result, [shape[d] if d in used else 1 for d in range(kept)])
 
 
-def _mux(selector: Values, options: Sequence[Values]) -> Values:
+def _mux(selector: Data, options: Sequence[Data]) -> Data:
     chosen = np.where((selector >= 0) & (selector < len(options)), selector, len(options) - 1)
     result = np.empty(np.broadcast_shapes(selector.shape, *(o.shape for o in options)), options[0].dtype)
     for number, option in enumerate(options):
@@ -245,7 +245,7 @@ def _mux(selector: Values, options: Sequence[Values]) -> Values:
     return result
 
 
-def _cast(values: Values, dtype: str) -> Values:
+def _cast(values: Data, dtype: str) -> Data:
     if values.dtype.name in FLOATS and dtype in INTEGERS:
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         wide = np.nan_to_num(values.astype(np.float64), nan=0.0, posinf=np.inf, neginf=-np.inf)

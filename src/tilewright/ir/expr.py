@@ -6,7 +6,7 @@
 * A float16 or bfloat16 operation is the float32 one, rounded.
 * `min` and `max` give NaN if either side is NaN. `round` takes ties to even.
 * A cast from float to integer drops the fraction and saturates, and takes NaN to 0.
-* A cast to a tiny type is that of `ml_dtypes`: an integer wraps, and a float that no integer holds gives 0.
+* A cast to a low-bit type is that of `ml_dtypes`: an integer wraps, and a float out of its range gives 0.
 * A load outside its array gives the load's `outside` value, so no expression can read stray memory.
 """
 
@@ -25,12 +25,12 @@ from tilewright.ir.bounds import never_negative
 from tilewright.ir.index import Index, Size, Var, index, known, maximum, minimum
 from tilewright.ir.node import Expr
 
-HALVES = ("float16", np.dtype(ml_dtypes.bfloat16).name)  # importing it teaches NumPy the name
-FLOATS = (*HALVES, "float32", "float64")
+FP16_TYPES = ("float16", np.dtype(ml_dtypes.bfloat16).name)  # importing it teaches NumPy the name
+FLOATS = (*FP16_TYPES, "float32", "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 DTYPES = (*FLOATS, *INTEGERS, "bool")
-# Types that are only stored, a byte to an element, and cast. These are their widths in a file.
-TINY = {
+# These are only cast and stored, a byte to an element. The numbers are their widths in a file, in bits.
+LOW_BIT_TYPES = {
     **dict.fromkeys(
         ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"), 8
     ),
@@ -124,13 +124,15 @@ def load(array: Array, indices: Sequence[Size], outside: Expr | None = None) -> 
 def cast(value: Expr, dtype: str) -> Expr:
     if value.dtype == dtype:
         return value
-    if dtype in TINY and "int" in dtype:
+    if dtype in LOW_BIT_TYPES and "int" in dtype:
         whole, held = cast(value, "int32"), ml_dtypes.iinfo(dtype)
         fits = op("and", op("le", const(held.min, "int32"), whole), op("le", whole, const(held.max, "int32")))
         value = op("select", fits, whole, const(0, "int32")) if "float" in value.dtype else whole
-    elif value.dtype in TINY and dtype != (exact := "int32" if "int" in value.dtype else "float32"):
-        return cast(cast(value, exact), dtype)
-    if dtype in HALVES and isinstance(value, Op) and (value.name, value.args[0].dtype) == ("cast", dtype):
+    elif value.dtype in LOW_BIT_TYPES:
+        exact = "int32" if "int" in value.dtype else "float32"
+        if dtype != exact:
+            return cast(cast(value, exact), dtype)
+    if dtype in FP16_TYPES and isinstance(value, Op) and (value.name, value.args[0].dtype) == ("cast", dtype):
         return value.args[0] if value.dtype in FLOATS else Op.intern(dtype, (value,), name="cast")
     if dtype in FLOATS and (number := value_of(value)) is not None:
         return const(number, dtype)
@@ -159,7 +161,7 @@ def in_range(value: Expr, start: Size, stop: Size) -> Expr:
 
 
 def op(name: str, *args: Expr) -> Expr:
-    """An operation on arguments whose types already agree, with what is known folded away."""
+    """An operation on arguments whose types already agree, after constant folding."""
     if (folded := _fold(name, args)) is not None:
         return folded
     return Op.intern("bool" if name in COMPARISONS else args[-1].dtype, args, name=name)
@@ -197,8 +199,12 @@ def _unless_it_wraps(result: Index) -> Index | None:
 
 def _fold_indices(name: str, a: Index, b: Index) -> Expr | None:
     match name:
-        case "add" | "sub" | "mul":
-            return _unless_it_wraps(a + b if name == "add" else a - b if name == "sub" else a * b)
+        case "add":
+            return _unless_it_wraps(a + b)
+        case "sub":
+            return _unless_it_wraps(a - b)
+        case "mul":
+            return _unless_it_wraps(a * b)
         case "min":
             return minimum(a, b)
         case "max":
@@ -206,8 +212,11 @@ def _fold_indices(name: str, a: Index, b: Index) -> Expr | None:
         case "div" | "mod" if b.range[0] > 0:
             return a // b if name == "div" else a % b
         case "lt" | "le":
-            slack = b - a - (name == "lt")
-            return TRUE if never_negative(slack) else FALSE if never_negative(-1 - slack) else None
+            spare = slack(name, a, b)
+            if never_negative(spare):
+                return TRUE
+            if never_negative(-1 - spare):
+                return FALSE
         case "eq" | "ne":
             low, high = (a - b).range
             if a is b or low > 0 or high < 0:
@@ -215,11 +224,13 @@ def _fold_indices(name: str, a: Index, b: Index) -> Expr | None:
     return None
 
 
-# Adjacent elements as one value. Its type, such as "float32x4", can also be that of an access.
+def slack(comparison: str, a: Index, b: Index) -> Index:
+    """An index that is not negative exactly when a < b, for "lt", or a <= b, for "le"."""
+    return b - a - 1 if comparison == "lt" else b - a
 
 
 class Pack(Expr):
-    """Its arguments side by side."""
+    """Its arguments side by side, as one value. Its type, such as "float32x4", can also be an access's."""
 
     def rebuild(self, args: tuple[Expr, ...]) -> Expr:
         return pack(args)
@@ -265,11 +276,11 @@ def is_aligned_run(offset: Index, var: Var) -> bool:
 
 
 def whole_vector(expr: Expr, var: Var) -> Expr:
-    """A rewrite rule: a bound that all the steps of `var` pass or fail together, as one test."""
+    """A rewrite rule: a bound that all the lanes of `var` pass or fail together becomes one scalar test."""
     if isinstance(expr, Op) and expr.name in ("lt", "le") and var in expr.free:
         low, high = expr.args
         if isinstance(low, Index) and isinstance(high, Index):
-            vectors = (high - low - (expr.name == "lt")) // var.size
+            vectors = slack(expr.name, low, high) // var.size
             if var not in vectors.free:
                 return op("le", index(0), vectors)
     return expr

@@ -1,7 +1,7 @@
 """Index arithmetic: a canonical linear form over atoms, each with a known range.
 
 An atom is a variable, or the floor quotient, remainder, minimum, maximum or product of indices.
-Shapes use the same form, so any dimension can be symbolic.
+Shapes use the same form, so any dimension can be symbolic, which gives dynamic shapes.
 """
 
 from __future__ import annotations
@@ -127,9 +127,9 @@ class Atom(Index):
 
 
 class Var(Atom):
-    """A loop variable in [0, extent) or, with no extent, a symbolic size from `least` up.
+    """A loop variable in [0, extent) or, with no extent, a symbolic dimension from `least` up.
 
-    Cost models take a symbolic size to be `typical`.
+    Cost models take a symbolic dimension to be `typical`.
     """
 
     def __init__(self, name: str, extent: Size | None = None, least: float = 1, typical: int = 64) -> None:

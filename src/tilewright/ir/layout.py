@@ -16,12 +16,15 @@ from tilewright.ir.index import Index, Size, ceil_div, index, known, size
 
 @dataclass(frozen=True)
 class Layout:
-    """An order of the axes' digits, outermost first, with an optional stored border.
+    """An order of the axes' digits, outermost first, with an optional halo and stride padding.
 
     A digit is (axis, step): it counts steps of that size, up to the axis's next larger step. So
     ((0, 1), (1, 16), (2, 1), (3, 1), (1, 1)) stores NCHW with channels in blocks of 16. The spare
-    lanes of a last block hold anything. The border, (before, after) for each axis, holds `fill`.
-    `skew`, (digit position, elements), lengthens one stride so that rows do not share cache sets.
+    lanes of a last block hold anything.
+
+    `border` is a stored halo: (before, after) elements around each axis, which hold `fill`, so that a window
+    can read past the edge with no bounds test. `skew` is stride padding: (digit position, elements)
+    lengthens that digit's stride, so that rows do not share cache sets.
     """
 
     digits: tuple[tuple[int, int], ...]
@@ -137,5 +140,5 @@ def _is_pair(value: object) -> bool:
 
 
 def strided(array: NDArray[Any], shape: Sequence[int], strides: Sequence[int]) -> NDArray[Any]:
-    """NumPy's own cannot spell the type of an 8-bit float."""
+    """NumPy's `as_strided`, which by itself fails on 8-bit floats."""
     return as_strided(array.view("uint8") if array.itemsize == 1 else array, shape, strides).view(array.dtype)

@@ -16,10 +16,11 @@ Scope: TypeAlias = Literal["global", "shared", "warp", "local"]
 
 @dataclass(eq=False)
 class Buffer(Array):
-    """Memory. Its shape is that of the layout's digits, and `elements` includes any skew.
+    """Memory. Its shape is that of the layout's digits, and `elements` includes any stride padding.
 
-    A GPU fills one with several `copies` ahead of its use. With a `swizzle` of that many bytes, the
-    16-byte pieces of each such row are permuted by the row's number, so that a column spans all banks.
+    `copies` counts the stages of a GPU's software pipeline, which fills each copy ahead of its use. With a
+    `swizzle` of that many bytes, the 16-byte pieces of each such row are permuted by the row's number, so
+    that reading a column causes no bank conflict.
     """
 
     strides: tuple[Size, ...]
@@ -96,7 +97,7 @@ class If:
 
 @dataclass(frozen=True)
 class While:
-    """Runs `body` for as long as `condition`, which is computed anew before each pass, holds."""
+    """Runs `body` for as long as `condition`, which is computed anew before each iteration, holds."""
 
     condition: Expr
     body: Block
@@ -168,7 +169,7 @@ class Barrier:
 
 @dataclass(frozen=True)
 class Combine:
-    """The threads along an axis each end up with the merge of all their `totals`.
+    """A cross-thread reduction: the threads along an axis each end up with the merge of all their `totals`.
 
     `merged` is written over `totals` and the holes `others`.
     """
@@ -181,14 +182,14 @@ class Combine:
 
 @dataclass(frozen=True)
 class MatrixProduct:
-    """sums += left * right over every `row`, `column` and `depth`, by the threads along thread.x.
+    """accumulators += left * right over every `row`, `column` and `depth`, by the threads along thread.x.
 
-    `sums` is a thread's first; `target/matrix.py` says which it holds. With `lag`, the product may still
-    be under way until the next one has started.
+    `accumulators` is a thread's first, and `MatrixInstruction` says which ones it holds. With `lag`, the
+    product may still be under way until the next one has started.
     """
 
     instruction: str
-    sums: Expr
+    accumulators: Expr
     left: Expr
     right: Expr
     axes: tuple[Var, Var, Var]  # row, column, depth
@@ -267,8 +268,8 @@ def expressions(block: Block) -> Iterator[Expr]:
                 yield from (*targets, *values)
             case Call(_, arguments) | Combine(arguments):
                 yield from arguments
-            case MatrixProduct(_, sums, left, right):
-                yield from (sums, left, right)
+            case MatrixProduct(_, accumulators, left, right):
+                yield from (accumulators, left, right)
 
 
 def accesses(block: Block) -> Iterator[Access]:
@@ -315,8 +316,10 @@ def map_expressions(block: Block, change: Callable[[Expr], Expr]) -> Block:
                 return Call(symbol, tuple(map(change, arguments)))
             case Combine(totals, others, merged, thread):
                 return Combine(tuple(map(change, totals)), others, tuple(map(change, merged)), thread)
-            case MatrixProduct(_, sums, left, right):
-                return replace(statement, sums=change(sums), left=change(left), right=change(right))
+            case MatrixProduct(_, accumulators, left, right):
+                return replace(
+                    statement, accumulators=change(accumulators), left=change(left), right=change(right)
+                )
             case Instruction(text, results, operands, updates):
                 return Instruction(text, tuple(map(change, results)), tuple(map(change, operands)), updates)
         return statement

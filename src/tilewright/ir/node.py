@@ -1,4 +1,4 @@
-"""The base of every expression. Nodes are interned, so equal expressions are the same object."""
+"""The base of every expression. Nodes are interned (hash-consed), so equal expressions are one object."""
 
 from __future__ import annotations
 

@@ -73,7 +73,7 @@ def format_expr(expr: Expr, names: Names | None = None, binding: int = 0) -> str
             symbol, level = _INFIX[name]
             if name == "div" and "float" in expr.dtype:
                 symbol = "/"
-            parts = [format_expr(arg, names, level + (i > 0)) for i, arg in enumerate(expr.args)]
+            parts = [format_expr(arg, names, level + 1 if i else level) for i, arg in enumerate(expr.args)]
             text = f" {symbol} ".join(parts)
         case _:
             assert isinstance(expr, Index)
@@ -81,8 +81,10 @@ def format_expr(expr: Expr, names: Names | None = None, binding: int = 0) -> str
                 format_expr(atom, names, 5) if c == 1 else f"{c} * {format_expr(atom, names, 7)}"
                 for atom, c in expr.terms.items()
             ]
-            text = " + ".join(parts + [str(expr.offset)] * (expr.offset != 0 or not parts))
-            text, level = text.replace("+ -1 * ", "- ").replace("+ -", "- "), 5 if parts else 9
+            level = 5 if parts else 9
+            if expr.offset or not parts:
+                parts.append(str(expr.offset))
+            text = " + ".join(parts).replace("+ -1 * ", "- ").replace("+ -", "- ")
     return f"({text})" if level < binding else text
 
 
@@ -158,7 +160,7 @@ def _declaration(array: Array) -> str:
 
 
 def _shared(roots: Sequence[Expr], given: Names | None = None) -> tuple[list[str], Names]:
-    """A `let` for each operation that is used twice, which keeps the text as small as the DAG."""
+    """A `let` for each common subexpression, which keeps the text as small as the DAG."""
     uses = Counter(arg for expr in walk(roots) for arg in expr.args)
     lines: list[str] = []
     names = dict(given or {})
@@ -210,14 +212,14 @@ def _block(block: Block, indent: str) -> Iterator[str]:
             case Fail(status):
                 yield f"{indent}fail {status}"
             case CooperativeStage(stage, body, ahead):
-                yield f"{indent}together {_name(stage)}{', ahead' * ahead}:"
+                yield f"{indent}together {_name(stage)}{', ahead' if ahead else ''}:"
                 yield from _block(body, indent + "  ")
             case Barrier():
                 yield f"{indent}barrier"
             case Combine(totals, _, _, thread):
                 yield f"{indent}combine {', '.join(map(format_expr, totals))} along {thread}"
-            case MatrixProduct(instruction, sums, left, right, axes):
+            case MatrixProduct(instruction, accumulators, left, right, axes):
                 product = f"{format_expr(left)} * {format_expr(right)} for {_ranges(axes)}"
-                yield f"{indent}{format_expr(sums)}... += {instruction}({product})"
+                yield f"{indent}{format_expr(accumulators)}... += {instruction}({product})"
             case Instruction(text, results, operands):
                 yield f"{indent}{text} {', '.join(map(format_expr, (*results, *operands)))}"

@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 from numpy.typing import NDArray
 
 from tilewright.errors import ExpressionError
-from tilewright.ir.bounds import overreach
+from tilewright.ir.bounds import out_of_bounds
 from tilewright.ir.expr import (
     FLOATS,
-    HALVES,
+    FP16_TYPES,
     INTEGERS,
     TRUE,
     Array,
@@ -32,7 +32,7 @@ from tilewright.ir.index import Clamped, Index, Size, Var, clamped, index
 from tilewright.ir.layout import Layout
 from tilewright.ir.loops import Block, expressions, map_expressions
 from tilewright.ir.node import Expr, rewriter, substitute, walk
-from tilewright.ir.term import Operand, Term, number, stray_read, unify
+from tilewright.ir.term import Operand, Term, number, unguarded_read, unify
 
 
 @dataclass(eq=False)
@@ -51,14 +51,14 @@ class Tensor(Array):
         Any other must stay inside, except under a select, where a read outside gives 0.
         """
         operands = indices if isinstance(indices, tuple) else (indices,)
-        found, stray = self._indices(operands), stray_read(operands)
+        found, unguarded = self._indices(operands), unguarded_read(operands)
         for axis, (at, extent) in enumerate(zip(found, self.shape)):
-            if 0 not in self.shape and (how := overreach(at, extent)):
-                stray = (
+            if 0 not in self.shape and (how := out_of_bounds(at, extent)):
+                unguarded = (
                     f"index `{at}` {how} outside axis {axis} of {self.name!r}, whose size is {extent}. "
                     "Guard the read with select(), or use .padded(indices, value)."
                 )
-        return Term(load(self, found), stray)
+        return Term(load(self, found), unguarded)
 
     def padded(self, indices: Sequence[Operand], outside: float) -> Term:
         """An element, or `outside` beyond the edges."""
@@ -67,7 +67,7 @@ class Tensor(Array):
         inside = all_of(
             [in_range(at.args[0], 0, n) for at, n in zip(found, self.shape) if isinstance(at, Clamped)]
         )
-        return Term(op("select", inside, load(self, found, fill), fill), stray_read(indices))
+        return Term(op("select", inside, load(self, found, fill), fill), unguarded_read(indices))
 
     def _indices(self, indices: Sequence[Operand]) -> list[Index]:
         if len(indices) != self.rank:
@@ -122,8 +122,8 @@ class Reducer:
 class Reduction:
     """`terms` merged over `axes`, in any order. The stage's values see the result through the holes `totals`.
 
-    A `fused` sum adds products that were written as its own term, so it need not round them. Any other
-    product, such as one that was inlined into it, may have other readers, and they must all agree.
+    A `fused` sum may use fused multiply-adds, since its products were written as its own term. Any other
+    product, such as one that was inlined into it, is rounded: it may have other readers, which must agree.
     """
 
     reducer: Reducer
@@ -132,9 +132,11 @@ class Reduction:
     totals: tuple[Hole, ...]
     fused: bool = False
 
-    def added_to(self, sums: Sequence[Expr], terms: Sequence[Expr]) -> tuple[Expr, ...]:
-        """One step, given what `self.terms` are at that step."""
-        return (_multiply_add(terms[0], sums[0]),) if self.fused else self.reducer.merge(sums, terms)
+    def added_to(self, accumulators: Sequence[Expr], terms: Sequence[Expr]) -> tuple[Expr, ...]:
+        """The accumulators after one step, given what `self.terms` are at that step."""
+        if self.fused:
+            return (_multiply_add(terms[0], accumulators[0]),)
+        return self.reducer.merge(accumulators, terms)
 
 
 def is_products(term: Expr) -> bool:
@@ -285,24 +287,19 @@ def contraction_operands(stage: Stage) -> tuple[Load, Load] | None:
     match factors(stage):
         case (Load() as a, Load() as b) if a is not b:
             return a, b
-        case (Load(dtype="float32") as a, Op(name="cast", args=(Load() as b,))) if b.dtype in HALVES:
+        case (Load(dtype="float32") as a, Op(name="cast", args=(Load() as b,))) if b.dtype in FP16_TYPES:
             return a, b
         case (Op(name="cast", dtype="int32", args=(Load() as a,)), Op(name="cast", args=(Load() as b,))):
             return (a, b) if a is not b and {a.dtype, b.dtype} <= set(INTEGERS) else None
-    return half_operands(stage)
+    return fp16_operands(stage)
 
 
-def narrow_operands(stage: Stage, dtypes: tuple[str, str]) -> tuple[Expr, Expr] | None:
+def integer_operands(stage: Stage, dtypes: tuple[str, str]) -> tuple[Expr, Expr] | None:
     """a and b of those types, if the stage sums int32(a) * int32(b)."""
     match factors(stage):
         case (Op(name="cast", dtype="int32", args=(a,)), Op(name="cast", args=(b,))):
             return next((pair for pair in ((a, b), (b, a)) if (pair[0].dtype, pair[1].dtype) == dtypes), None)
     return None
-
-
-def is_small(data: NDArray[Any]) -> bool:
-    """Whether these are int8 weights of which any two, each times a uint8, sum within an int16."""
-    return data.dtype == "int8" and bool(data.min(initial=0) >= -64 and data.max(initial=0) <= 64)
 
 
 def factors(stage: Stage) -> tuple[Expr, ...]:
@@ -314,24 +311,29 @@ def factors(stage: Stage) -> tuple[Expr, ...]:
     return ()
 
 
-def as_half(expr: Expr) -> Expr | None:
+def as_fp16(expr: Expr) -> Expr | None:
     """The float16 expression that this one merely widens."""
     match expr:
         case Op(name="cast", dtype="float32", args=(narrow,)) if narrow.dtype == "float16":
             return narrow
-        case Op(name="select", args=(condition, a, b)) if (x := as_half(a)) and (y := as_half(b)):
+        case Op(name="select", args=(condition, a, b)) if (x := as_fp16(a)) and (y := as_fp16(b)):
             return op("select", condition, x, y)
         case Const(dtype="float32", value=0):
             return cast(expr, "float16")
     return None
 
 
-def half_operands(stage: Stage) -> tuple[Load, Load] | None:
+def fp16_operands(stage: Stage) -> tuple[Load, Load] | None:
     """a and b, if the stage sums float32(a) * float32(b) of two float16 elements."""
-    match [as_half(factor) for factor in factors(stage)]:
+    match [as_fp16(factor) for factor in factors(stage)]:
         case [Load() as a, Load() as b]:
             return a, b
     return None
+
+
+def is_small(data: NDArray[Any]) -> bool:
+    """Whether these are int8 weights of which any two, each times a uint8, sum within an int16."""
+    return data.dtype == "int8" and bool(data.min(initial=0) >= -64 and data.max(initial=0) <= 64)
 
 
 def stages_behind(outputs: Iterable[Tensor], inputs: Iterable[Tensor] = ()) -> list[Stage]:

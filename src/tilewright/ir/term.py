@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tilewright.errors import ExpressionError
-from tilewright.ir.expr import DTYPES, FLOATS, INTEGERS, TINY, bitcast, cast, const, op
+from tilewright.ir.expr import DTYPES, FLOATS, INTEGERS, LOW_BIT_TYPES, bitcast, cast, const, op
 from tilewright.ir.index import Index
 from tilewright.ir.node import Expr
 
@@ -34,16 +34,16 @@ class Term:
 
     __array_ufunc__ = None  # a NumPy scalar on the left defers to the operators here
 
-    def __init__(self, expr: Expr, stray: str = "") -> None:
+    def __init__(self, expr: Expr, unguarded: str = "") -> None:
         self.expr = expr
-        self.stray = stray  # describes a read out of bounds that no select has guarded yet
+        self.unguarded = unguarded  # describes a read out of bounds that no select has guarded yet
 
     @property
     def dtype(self) -> str:
         return self.expr.dtype
 
     def astype(self, dtype: DTypeLike) -> Term:
-        return Term(cast(self.expr, checked_dtype(dtype)), self.stray)
+        return Term(cast(self.expr, checked_dtype(dtype)), self.unguarded)
 
     __add__, __radd__ = _operator("add"), _operator("add", swap=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", swap=True)
@@ -108,12 +108,12 @@ class Term:
 
 def reinterpreted(x: Term, dtype: str) -> Term:
     """The same bits as another type."""
-    return Term(bitcast(x.expr, dtype), x.stray)
+    return Term(bitcast(x.expr, dtype), x.unguarded)
 
 
 def shifted(name: str, x: Term, places: int) -> Term:
     """`name` is "shl", or "shr", which copies the sign of a signed type."""
-    return Term(op(name, x.expr, const(places, x.dtype)), x.stray)
+    return Term(op(name, x.expr, const(places, x.dtype)), x.unguarded)
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Term:
@@ -125,20 +125,18 @@ def checked_dtype(dtype: DTypeLike) -> str:
     """The name of a type, given as that or as NumPy's type."""
     is_numpy = isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic))
     name = np.dtype(dtype).name if is_numpy else dtype
-    if not isinstance(name, str) or name not in (*DTYPES, *TINY):
+    if not isinstance(name, str) or name not in (*DTYPES, *LOW_BIT_TYPES):
         raise ExpressionError(f"{name!r} is not an element type. Choose from: {', '.join(DTYPES)}.")
     return name
 
 
-def stray_read(operands: Iterable[object]) -> str:
-    return next((x.stray for x in operands if isinstance(x, Term) and x.stray), "")
+def unguarded_read(operands: Iterable[object]) -> str:
+    return next((x.unguarded for x in operands if isinstance(x, Term) and x.unguarded), "")
 
 
 def unify(*operands: Operand) -> tuple[Expr, ...]:
     """The operands as expressions of one type."""
-    plain = [
-        x.expr if isinstance(x, Term) else x.item() if isinstance(x, np.generic) else x for x in operands
-    ]
+    plain = [_unwrapped(x) for x in operands]
     if typed := [x.dtype for x in plain if isinstance(x, Expr) and x.dtype not in ("int64", "bool")]:
         # A symbolic size is like a Python number, and takes the other side's type.
         plain = [
@@ -149,9 +147,21 @@ def unify(*operands: Operand) -> tuple[Expr, ...]:
         shown = " and ".join(f"`{x}` is {x.dtype}" for x in plain if isinstance(x, Expr))
         raise ExpressionError(f"mixed types: {shown}. Convert one side with .astype().")
     if not types:
-        kinds = {type(x) for x in plain}
-        types = ["float32" if float in kinds else "int64" if int in kinds else "bool"]
+        types = [_type_of_numbers(plain)]
     return tuple(x if isinstance(x, Expr) else number(x, types[0]) for x in plain)
+
+
+def _unwrapped(operand: Operand) -> Expr | float:
+    if isinstance(operand, Term):
+        return operand.expr
+    return operand.item() if isinstance(operand, np.generic) else operand
+
+
+def _type_of_numbers(numbers: Iterable[object]) -> str:
+    kinds = set(map(type, numbers))
+    if float in kinds:
+        return "float32"
+    return "int64" if int in kinds else "bool"
 
 
 def apply(name: str, *operands: Operand) -> Term:
@@ -161,7 +171,7 @@ def apply(name: str, *operands: Operand) -> Term:
             f"{name} does not take {args[0].dtype}, the type of `{args[0]}`. "
             f"Convert it with .astype() to one of: {', '.join(accepted)}."
         )
-    return Term(op(name, *args), stray_read(operands))
+    return Term(op(name, *args), unguarded_read(operands))
 
 
 def number(value: object, dtype: str) -> Expr:

@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.codegen.c.arithmetic import C99, Arithmetic, held_as
+from tilewright.codegen.c.arithmetic import C99, CArithmetic, held_as
 from tilewright.codegen.c.kernel import PREAMBLE, CCode, CFunction, print_entry, print_kernel
 from tilewright.codegen.function import SYMBOL
 from tilewright.graph.graph import Check, Graph, Value
@@ -26,7 +26,7 @@ from tilewright.runtime import ENTRY, TensorSpec, allocate
 from tilewright.schedule import Plan
 from tilewright.target import Cpu
 
-c_type = Arithmetic(C99).stored_type
+c_type = CArithmetic(C99).stored_type
 
 
 @dataclass(frozen=True, eq=False)

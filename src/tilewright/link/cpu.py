@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from functools import reduce
 
 from tilewright.codegen import CpuCode, compile_object, emit_entry
-from tilewright.codegen.entry import BLOCK_FUNCTIONS, COPY, OBSERVE, OBSERVE_FUNCTION, RESERVE
+from tilewright.codegen.entry import BLOCK_FUNCTIONS, COPY, PROFILE, PROFILE_FUNCTION, RESERVE
 from tilewright.codegen.function import CONTEXT, TENSORS, pointer_to
 from tilewright.graph.graph import Check, Graph, Value
 from tilewright.graph.sizes import LARGEST
@@ -142,7 +142,7 @@ class CpuHost:
         if call not in self._profiled:
             return (native,)
         before, after = (self._profiled[call], *op_counts(call)), (FINISHED, 0, 0, 0)
-        return Call(OBSERVE, tuple(map(index, before))), native, Call(OBSERVE, tuple(map(index, after)))
+        return Call(PROFILE, tuple(map(index, before))), native, Call(PROFILE, tuple(map(index, after)))
 
     def reserve_scratch(self, nbytes: Size) -> Block:
         """Give each thread at least that much. It takes the block after the planned ones."""
@@ -216,7 +216,7 @@ def link_for_cpu(
     host.offsets = host.offsets | parts
     entry = EntryBuilder(order, host)
     function = LoopFunction((constants, host.arena, *host.given.values()), (), entry.whole(graph))
-    support = OBSERVE_FUNCTION
+    support = PROFILE_FUNCTION
     if host.blocks or graph.regions:
         support += BLOCK_FUNCTIONS
     texts = emit_entry(function, host.views), support

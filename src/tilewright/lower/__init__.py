@@ -1,7 +1,8 @@
 """A schedule's plan to loops.
 
-In: a `Plan`. Out: a `Function` whose buffers are the kernel's inputs and then its outputs. For a
-GPU, `gpu/` takes that on to launches.
+In: a `Plan`. Out: a `LoopFunction` whose buffers are the kernel's inputs and then its outputs.
+`kernel` walks the loop nests, `storage` does bounds inference and makes loads and stores safe, and
+`reduction` builds the microkernel and its K loop. For a GPU, `gpu/` takes the loops on to launches.
 """
 
 from tilewright.lower.gpu import GpuFunction, lower_for_gpu

@@ -1,7 +1,7 @@
 """Walk a plan's nests from the outside in, placing each stage and its storage where the plan says.
 
-A loop's body is lowered first. What it reads of a stage placed there then gives that stage's box, so
-storage covers every access by construction.
+Bounds inference is not a pass of its own. A loop's body is lowered first, and what it reads of a stage
+attached there gives that stage's region, so storage covers every access by construction.
 """
 
 import math
@@ -27,13 +27,13 @@ from tilewright.ir.loops import (
 from tilewright.lower.procedure import lower_procedure
 from tilewright.lower.reduction import lower_matrix, lower_reduction
 from tilewright.lower.storage import (
-    Home,
+    Allocation,
     Span,
-    fill_border,
-    needed_box,
+    bind_buffers,
+    fill_halo,
+    infer_region,
     prefetches,
     read,
-    settle,
     targets,
     whole,
 )
@@ -42,86 +42,65 @@ from tilewright.schedule.legality import MOST_COPIES, extent_problems
 from tilewright.schedule.nest import Loop, Nest, Point, Split
 from tilewright.schedule.plan import explained
 
-# How many copies unrolling makes, and which loops are short enough to unroll unasked.
 
-
-def most_copies(block: Block, kinds: tuple[str, ...] = ("unrolled", "virtual")) -> float:
-    """How often the loops of those kinds repeat the statement that they repeat most."""
-    most = 1.0
-    for statement in block:
-        if isinstance(statement, For | If | Allocate | CooperativeStage):
-            inner = (*statement.body, *(statement.otherwise if isinstance(statement, If) else ()))
-            steps = 1.0
-            if isinstance(statement, For) and statement.kind in kinds:
-                steps = index(statement.var.size).constant or math.inf
-            most = max(most, most_copies(inner, kinds) * steps)
-    return most
-
-
-def unroll_short_loops(block: Block, steps: int) -> Block:
-    most = min(steps, MOST_COPIES // most_copies(block))
-
-    def unrolled(statement: Statement) -> Block:
-        short = most_copies((statement,), ("serial", "parallel", "unrolled", "virtual")) <= most
-        if short and isinstance(statement, For) and statement.kind == "serial":
-            return (replace(statement, kind="unrolled"),)
-        return (statement,)
-
-    return map_statements(block, unrolled)
-
-
-def lower(plan: Plan, teams: Container[str] = ()) -> LoopFunction:
-    """`teams` are the stages that the threads of a GPU block compute together."""
+def lower(plan: Plan, cooperative: Container[str] = ()) -> LoopFunction:
+    """`cooperative` names the stages that the threads of a GPU block compute together."""
     kernel = plan.kernel
-    homes: dict[Array, Home] = {
-        tensor: Home.of(plan.names[tensor], tensor.dtype, plan.layout(tensor), whole(tensor.shape))
+    allocations: dict[Array, Allocation] = {
+        tensor: Allocation.of(plan.names[tensor], tensor.dtype, plan.layout(tensor), whole(tensor.shape))
         for tensor in (*kernel.inputs, *kernel.outputs)
     }
-    body = settle(_Lowering(plan, homes, teams).place(None, (), frozenset()), homes)
-    if (copies := most_copies(body)) > MOST_COPIES:
+    body = bind_buffers(_Lowering(plan, allocations, cooperative).place(None, (), frozenset()), allocations)
+    if (copies := _most_copies(body)) > MOST_COPIES:
         reason = f"nested unrolling makes {copies:.0f} copies, and the limit is {MOST_COPIES}. Unroll less."
         raise explained("lower the schedule", reason, plan)
-    borders = [statement for tensor in kernel.outputs for statement in fill_border(homes[tensor])]
-    return LoopFunction(tuple(home.buffer for home in homes.values()), kernel.sizes, (*borders, *body))
+    halos = [statement for tensor in kernel.outputs for statement in fill_halo(allocations[tensor])]
+    return LoopFunction(
+        tuple(allocation.buffer for allocation in allocations.values()), kernel.sizes, (*halos, *body)
+    )
 
 
 class _Lowering:
-    def __init__(self, plan: Plan, homes: dict[Array, Home], teams: Container[str]) -> None:
-        self.plan, self.homes, self.teams = plan, homes, teams
+    def __init__(self, plan: Plan, allocations: dict[Array, Allocation], cooperative: Container[str]) -> None:
+        self.plan, self.allocations, self.cooperative = plan, allocations, cooperative
         self.threads: set[Var] = set()  # the variables that differ within a block
 
     def place(self, place: tuple[str, str] | None, body: Block, scope: frozenset[Var]) -> Block:
         """Put the stages that are computed at `place` ahead of the body that uses them."""
         plan = self.plan
-        for name in reversed(plan.guests(place)):
+        for name in reversed(plan.attached_at(place)):
             nest = plan.nests[name]
-            private = [tensor for tensor in nest.stage.outputs if tensor not in self.homes]
-            still = scope - self.threads if name in self.teams else scope
-            box = needed_box(private, body, still) if private else None
-            if plan.is_output(name) or (box is not None and nest.is_whole):
+            private = [tensor for tensor in nest.stage.outputs if tensor not in self.allocations]
+            is_cooperative = name in self.cooperative
+            # A cooperative stage's region spans all the threads of a block.
+            fixed = scope - self.threads if is_cooperative else scope
+            region = infer_region(private, body, fixed) if private else None
+            if plan.is_output(name) or (region is not None and nest.is_whole):
                 shape = whole(nest.stage.outputs[0].shape)
-                box = [_covering(span, read) for span, read in zip(shape, box or shape)]
-            if box is None:
+                region = [_covering(span, read) for span, read in zip(shape, region or shape)]
+            if region is None:
                 continue
-            restated = nest.stored_at is not None
-            work = self.stage(
-                name, whole([axis.size for axis in nest.stage.axes]) if restated else box, still
-            )
+            if nest.stored_at is None:
+                work = self.stage(name, region, fixed)
+                spans = [_padded(nest, axis, span) for axis, span in zip(nest.axes, region)]
+            else:  # as_matmul gave it axes that are not its tensor's
+                work = self.stage(name, whole([axis.size for axis in nest.stage.axes]), fixed)
+                spans = region
             if nest.stage.procedure:
-                body = (*lower_procedure(name, nest.stage.procedure, name in self.teams), *body)
-            body = (CooperativeStage(name, work), *body) if name in self.teams else (*work, *body)
-            spans = box if restated else [_padded(nest, axis, span) for axis, span in zip(nest.axes, box)]
-            homes: dict[Array, Home] = {
-                t: Home.of(plan.names[t], t.dtype, plan.layout(t), spans, plan.stored(name)) for t in private
+                body = (*lower_procedure(name, nest.stage.procedure, is_cooperative), *body)
+            body = (CooperativeStage(name, work), *body) if is_cooperative else (*work, *body)
+            allocations: dict[Array, Allocation] = {
+                t: Allocation.of(plan.names[t], t.dtype, plan.layout(t), spans, plan.stored(name))
+                for t in private
             }
-            for home in homes.values():
-                body = (Allocate(home.buffer, settle(body, homes)),)
+            for allocation in allocations.values():
+                body = (Allocate(allocation.buffer, bind_buffers(body, allocations)),)
         return body
 
-    def stage(self, name: str, box: Sequence[Span], scope: frozenset[Var]) -> Block:
+    def stage(self, name: str, region: Sequence[Span], scope: frozenset[Var]) -> Block:
         nest = self.plan.nests[name]
-        origins = {axis: span.start for axis, span in zip(nest.stage.axes, box)}
-        counts = {axis: span.count for axis, span in zip(nest.axes, box)}
+        origins = {axis: span.start for axis, span in zip(nest.stage.axes, region)}
+        counts = {axis: span.count for axis, span in zip(nest.axes, region)}
         start = Point(nest.sized(counts), origins, counts, scope)
 
         for problem in extent_problems(nest, start.extents):
@@ -136,9 +115,9 @@ class _Lowering:
             body = partial(lower_reduction, self.plan, start, partial(self.loops, name))
         else:
             body = partial(self.loops, name, start, nest.loops, define)
-        # A box that was clipped to its tensor may be empty, and the product of two negatives is not.
-        block = when(all_of([op("lt", index(0), span.count) for span in box]), body)
-        return unroll_short_loops(block, nest.auto_unroll) if nest.auto_unroll else block
+        # Counts that were clipped to the tensor may be negative, and fusing two of those would give steps.
+        block = when(all_of([op("lt", index(0), span.count) for span in region]), body)
+        return _unroll_short_loops(block, nest.auto_unroll) if nest.auto_unroll else block
 
     def loops(self, name: str, point: Point, loops: Sequence[Loop], inner: Callable[[Point], Block]) -> Block:
         """Enter each of `loops` in turn, with `inner` giving the innermost body."""
@@ -152,7 +131,7 @@ class _Lowering:
 
         def rest(point: Point) -> Block:
             body = self.loops(name, point, loops[1:], inner)
-            body = (*prefetches(self.homes, point, loop.name), *body)
+            body = (*prefetches(self.allocations, point, loop.name), *body)
             return self.place((name, loop.name), body, point.scope)
 
         if extent.range[1] == 1:
@@ -169,9 +148,9 @@ class _Lowering:
             return rest(point)
         nest = point.nest
         for limit in point.limits:
-            # The last pass of a blocked reduction must run, to finish the sums, even if it adds nothing.
-            in_pass = nest.reduces(limit.loop) and nest.order.index(loop.name) < nest.sweep_start
-            if limit.tail in ("guard", "shift") and not in_pass:
+            # The last K block must run even if it adds nothing, since it applies the epilogue.
+            in_k_block = nest.reduces(limit.loop) and nest.order.index(loop.name) < nest.k_loop_start
+            if limit.tail in ("guard", "shift") and not in_k_block:
                 inside = replace(point, guarded=point.guarded | {limit.loop})
                 return when(limit.condition, partial(self.tails, inside, loop, rest))
         if peeled := point.peel():
@@ -182,6 +161,31 @@ class _Lowering:
             (needed,) = read(self.plan, point, [stage.needed])
             return when(needed, partial(rest, replace(point, needed=True)))
         return rest(point)
+
+
+def _most_copies(block: Block, kinds: tuple[str, ...] = ("unrolled", "virtual")) -> float:
+    """How often the loops of those kinds repeat the statement that they repeat most."""
+    most = 1.0
+    for statement in block:
+        if isinstance(statement, For | If | Allocate | CooperativeStage):
+            inner = (*statement.body, *(statement.otherwise if isinstance(statement, If) else ()))
+            steps = 1.0
+            if isinstance(statement, For) and statement.kind in kinds:
+                steps = index(statement.var.size).constant or math.inf
+            most = max(most, _most_copies(inner, kinds) * steps)
+    return most
+
+
+def _unroll_short_loops(block: Block, steps: int) -> Block:
+    most = min(steps, MOST_COPIES // _most_copies(block))
+
+    def unrolled(statement: Statement) -> Block:
+        short = _most_copies((statement,), ("serial", "parallel", "unrolled", "virtual")) <= most
+        if short and isinstance(statement, For) and statement.kind == "serial":
+            return (replace(statement, kind="unrolled"),)
+        return (statement,)
+
+    return map_statements(block, unrolled)
 
 
 def _covering(span: Span, read: Span) -> Span:

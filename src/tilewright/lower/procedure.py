@@ -20,7 +20,7 @@ from tilewright.ir.loops import (
 )
 from tilewright.ir.node import Expr, rewriter
 from tilewright.ir.stage import Procedure, is_inside
-from tilewright.lower.storage import Home, settle, whole
+from tilewright.lower.storage import Allocation, bind_buffers, whole
 
 _WORTH_SHARING = 8192  # steps of all the tasks
 _THREADS = 32  # in a block: few, so that a few long tasks still spread over the device
@@ -30,13 +30,15 @@ _NEIGHBOURS = 64  # tasks that a core runs in step
 def lower_procedure(name: str, procedure: Procedure, on_gpu: bool) -> Block:
     if any(task.size == 0 for task in procedure.tasks):
         return ()
-    homes: dict[Array, Home] = {
-        t: Home.of(t.name, t.dtype, Layout.plain(t.rank), whole(t.shape)) for t in procedure.scratch
+    allocations: dict[Array, Allocation] = {
+        t: Allocation.of(t.name, t.dtype, Layout.plain(t.rank), whole(t.shape)) for t in procedure.scratch
     }
     block = (CooperativeStage(f"{name}.steps", _on_threads(procedure)),) if on_gpu else _on_cores(procedure)
-    block = settle(map_expressions(map_statements(block, _safe_store), rewriter(_safe_load)), homes)
-    for home in homes.values():
-        block = (Allocate(home.buffer, block),)
+    block = bind_buffers(
+        map_expressions(map_statements(block, _safe_store), rewriter(_safe_load)), allocations
+    )
+    for allocation in allocations.values():
+        block = (Allocate(allocation.buffer, block),)
     return block
 
 

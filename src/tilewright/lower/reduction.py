@@ -1,4 +1,7 @@
-"""A reducing stage's loops: a tile of sums that is started, swept along the reduction, and finished."""
+"""A reducing stage's loops: the microkernel's accumulators, the K loop that updates them, and the epilogue.
+
+With K blocking, the accumulators are saved after each block but the last, and reloaded before the next.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -24,7 +27,7 @@ from tilewright.ir.loops import (
     when,
 )
 from tilewright.ir.node import Expr, substitute
-from tilewright.ir.stage import half_operands, narrow_operands
+from tilewright.ir.stage import fp16_operands, integer_operands
 from tilewright.lower.storage import read, scratch, targets
 from tilewright.schedule import Plan
 from tilewright.schedule.nest import Loop, Nest, Point
@@ -37,95 +40,94 @@ Enter: TypeAlias = Callable[[Point, Sequence[Loop], Callable[[Point], Block]], B
 def lower_reduction(plan: Plan, start: Point, enter: Enter) -> Block:
     """`enter` lowers a run of the stage's loops around an innermost body."""
     nest = start.nest
-    first_pass = nest.order.index(nest.passes[0]) if nest.passes else nest.sweep_start
-    blocked = nest.loops[first_pass : nest.sweep_start]
+    first_block = nest.order.index(nest.k_blocks[0]) if nest.k_blocks else nest.k_loop_start
+    blocked = nest.loops[first_block : nest.k_loop_start]
 
-    def passes(point: Point) -> Block:
-        # Between passes, sums are kept by loop and not by element, so a shifted tile is not added twice.
+    def k_blocks(point: Point) -> Block:
+        # Partial sums are kept by loop step and not by element, so a shifted tile is not added twice.
         held = [loop for loop in blocked if not nest.reduces(loop.name) and loop.kind != "thread"]
-        tile = _tile_loops(nest)
+        tile = _microkernel_loops(nest)
         partials = _buffers(point, "partial", [*held, *tile], "local") if blocked else []
-        return _allocate(partials, enter(point, blocked, lambda p: _Tile(plan, p, enter).run(partials, held)))
+        return _allocate(
+            partials, enter(point, blocked, lambda p: _Accumulators(plan, p, enter).run(partials, held))
+        )
 
-    return enter(start, nest.loops[:first_pass], passes)
+    return enter(start, nest.loops[:first_block], k_blocks)
 
 
-class _Tile:
-    """The sums of one register tile. A vector loop along the reduction keeps a sum in each lane."""
+class _Accumulators:
+    """Those of one microkernel. A vector loop along the reduction keeps an accumulator in each lane."""
 
     def __init__(self, plan: Plan, point: Point, enter: Enter) -> None:
         assert point.nest.stage.reduction
         self.plan, self.point, self.enter = plan, point, enter
         self.reduction = point.nest.stage.reduction
-        self.loops = _tile_loops(point.nest)
+        self.loops = _microkernel_loops(point.nest)
         self.spatial = [loop for loop in self.loops if not point.nest.reduces(loop.name)]
-        self.sums = _buffers(point, "sums", self.loops, "local")
+        self.buffers = _buffers(point, "sums", self.loops, "local")
 
     def run(self, partials: Sequence[Buffer], held: Sequence[Loop]) -> Block:
         point, nest = self.point, self.point.nest
-        first = all_of([op("eq", point.entered[name], index(0)) for name in nest.passes])
-        last = all_of([op("eq", point.entered[name], point.extents[name] - 1) for name in nest.passes])
+        first = all_of([op("eq", point.entered[name], index(0)) for name in nest.k_blocks])
+        last = all_of([op("eq", point.entered[name], point.extents[name] - 1) for name in nest.k_blocks])
         slot = [point.entered[loop.name] for loop in held]
 
         def start() -> Block:
-            return self._each(lambda at: Store(_at(self.sums, at), self.reduction.reducer.identity))
+            return self._each(lambda at: Store(_at(self.buffers, at), self.reduction.reducer.identity))
 
         def reload() -> Block:
-            return self._each(lambda at: Store(_at(self.sums, at), _at(partials, [*slot, *at])))
+            return self._each(lambda at: Store(_at(self.buffers, at), _at(partials, [*slot, *at])))
 
-        def keep() -> Block:
-            return self._each(lambda at: Store(_at(partials, [*slot, *at]), _at(self.sums, at)))
+        def save() -> Block:
+            return self._each(lambda at: Store(_at(partials, [*slot, *at]), _at(self.buffers, at)))
 
         def finish() -> Block:
-            # A pass that overruns the reduction adds nothing, but still has to finish the sums.
+            # A K block past the end of the reduction adds nothing, but still applies the epilogue.
             overruns = {limit.loop for limit in point.limits if nest.reduces(limit.loop)}
             done = replace(point, guarded=point.guarded | overruns)
-            return (
-                *self._merge_lanes(),
-                *self._merge_threads(),
-                *self.enter(done, self.spatial, self._finish),
-            )
+            epilogue = self.enter(done, self.spatial, self._epilogue)
+            return (*self._merge_lanes(), *self._merge_threads(), *epilogue)
 
         dot = next((loop for loop in nest.loops if loop.kind == "tensorized"), None)
         update = partial(self._update_by_instruction, dot) if dot else self._update
-        sweep = self.enter(
-            point, [loop for loop in nest.loops[nest.sweep_start :] if loop is not dot], update
-        )
-        return _allocate(self.sums, (*when(first, start, reload), *sweep, *when(last, finish, keep)))
+        inner = [loop for loop in nest.loops[nest.k_loop_start :] if loop is not dot]
+        k_loop = self.enter(point, inner, update)
+        return _allocate(self.buffers, (*when(first, start, reload), *k_loop, *when(last, finish, save)))
 
     def _update(self, point: Point) -> Block:
-        sums = _at(self.sums, [point.entered[loop.name] for loop in self.loops])
-        merged = self.reduction.added_to(sums, read(self.plan, point, self.reduction.terms))
-        counts = all_of([limit.condition for limit in point.limits if point.nest.reduces(limit.loop)])
-        return (Store(sums, tuple(op("select", counts, new, old) for new, old in zip(merged, sums))),)
+        current = self._elements(point)
+        merged = self.reduction.added_to(current, read(self.plan, point, self.reduction.terms))
+        counts = _within_reduction(point)
+        return (Store(current, tuple(op("select", counts, new, old) for new, old in zip(merged, current))),)
 
     def _update_by_instruction(self, dot: Loop, point: Point) -> Block:
         wanted, extent = INSTRUCTIONS[dot.tag], point.extents[dot.name]
-        operands = narrow_operands(point.nest.stage, wanted.operands)
+        operands = integer_operands(point.nest.stage, wanted.operands)
         assert operands
         lefts, rights = [], []
         for step in range(wanted.depth):
             at = point.enter(dot.name, index(step))
-            counts = all_of([limit.condition for limit in at.limits if point.nest.reduces(limit.loop)])
-            exists = op("lt", index(step), extent)  # a peeled tail is shorter
-            a, b = (
-                read(self.plan, at, operands)
-                if exists is not FALSE
-                else (const(0, x.dtype) for x in operands)
-            )
+            if op("lt", index(step), extent) is FALSE:  # a peeled tail is shorter
+                a, b = (const(0, x.dtype) for x in operands)
+            else:
+                a, b = read(self.plan, at, operands)
             lefts.append(a)
-            rights.append(op("select", counts, b, const(0, b.dtype)))
-        (total,) = sums = _at(self.sums, [point.entered[loop.name] for loop in self.loops])
+            rights.append(op("select", _within_reduction(at), b, const(0, b.dtype)))
+        (total,) = current = self._elements(point)
         lanes = point.entered[self.loops[-1].name]
         if isinstance(lanes, Var) and lanes.size == wanted.lanes:
-            return (Store(sums, (op(f"dot.{dot.tag}", op("word", *lefts), op("word", *rights), total),)),)
-        for a, b in zip(lefts, rights):  # fewer lanes than the instruction has
-            total = op("add", total, op("mul", cast(a, "int32"), cast(b, "int32")))
-        return (Store(sums, (total,)),)
+            total = op(f"dot.{dot.tag}", op("word", *lefts), op("word", *rights), total)
+        else:  # fewer lanes than the instruction has
+            for a, b in zip(lefts, rights):
+                total = op("add", total, op("mul", cast(a, "int32"), cast(b, "int32")))
+        return (Store(current, (total,)),)
 
-    def _finish(self, point: Point) -> Block:
-        sums = _at(self.sums, [point.entered.get(loop.name, index(0)) for loop in self.loops])
-        totals: dict[Expr, Expr] = dict(zip(self.reduction.totals, sums))
+    def _elements(self, point: Point) -> tuple[Expr, ...]:
+        """The epilogue does not enter a vector loop along the reduction, and so reads its lane 0."""
+        return _at(self.buffers, [point.entered.get(loop.name, index(0)) for loop in self.loops])
+
+    def _epilogue(self, point: Point) -> Block:
+        totals: dict[Expr, Expr] = dict(zip(self.reduction.totals, self._elements(point)))
         memo: dict[Expr, Expr] = {}
         values = tuple(substitute(v, totals, memo) for v in read(self.plan, point, point.nest.stage.values))
         return (Store(targets(self.plan, point), values),)
@@ -135,12 +137,12 @@ class _Tile:
         if len(self.spatial) == len(self.loops):
             return ()
         steps: Block = ()
-        *tile, lanes = map(known, self.sums[0].shape)
+        *tile, lanes = map(known, self.buffers[0].shape)
         while lanes > 1:
             half = (lanes + 1) // 2
 
             def fold(at: Sequence[Index], half: int = half) -> Store:
-                low, high = _at(self.sums, at), _at(self.sums, [*at[:-1], at[-1] + half])
+                low, high = _at(self.buffers, at), _at(self.buffers, [*at[:-1], at[-1] + half])
                 return Store(low, self.reduction.reducer.merge(low, high))
 
             steps += self._each(fold, [*tile, lanes - half])
@@ -152,22 +154,27 @@ class _Tile:
         axes = [loop.tag for loop in nest.loops if loop.kind == "thread" and nest.reduces(loop.name)]
         if not axes:
             return ()
-        tile = [range(known(n) if d < len(self.spatial) else 1) for d, n in enumerate(self.sums[0].shape)]
-        totals = [_at(self.sums, list(map(index, at))) for at in itertools.product(*tile)]
+        tile = [range(known(n) if d < len(self.spatial) else 1) for d, n in enumerate(self.buffers[0].shape)]
+        totals = [_at(self.buffers, list(map(index, at))) for at in itertools.product(*tile)]
         others = [tuple(Hole("other", total.dtype) for total in group) for group in totals]
         merged = list(map(self.reduction.reducer.merge, totals, others))
         return tuple(Combine(sum(totals, ()), sum(others, ()), sum(merged, ()), axis) for axis in axes)
 
     def _each(self, statement: Callable[[Sequence[Index]], Store], shape: Sequence[Size] = ()) -> Block:
-        variables = [Var(loop.name, n) for loop, n in zip(self.loops, shape or self.sums[0].shape)]
+        variables = [Var(loop.name, n) for loop, n in zip(self.loops, shape or self.buffers[0].shape)]
         body: Block = (statement(variables),)
         for loop, var in zip(self.loops[::-1], variables[::-1]):
             body = (For(var, body, loop.kind),)
         return body
 
 
-def _tile_loops(nest: Nest) -> list[Loop]:
-    return [loop for loop in nest.loops[nest.tile_start :] if loop.kind != "tensorized"]
+def _within_reduction(point: Point) -> Expr:
+    """False for the steps of a split's tail that are past the end of the reduction."""
+    return all_of([limit.condition for limit in point.limits if point.nest.reduces(limit.loop)])
+
+
+def _microkernel_loops(nest: Nest) -> list[Loop]:
+    return [loop for loop in nest.loops[nest.microkernel_start :] if loop.kind != "tensorized"]
 
 
 def _buffers(point: Point, name: str, loops: Sequence[Loop], scope: Scope) -> list[Buffer]:
@@ -175,7 +182,7 @@ def _buffers(point: Point, name: str, loops: Sequence[Loop], scope: Scope) -> li
     assert point.nest.stage.reduction
     shape = []
     for loop in loops:
-        # The lanes of a reduction all keep their sums, even through a pass whose tail is narrower.
+        # The lanes of a reduction all keep their accumulators, even through a K block with a narrower tail.
         extent = (point.nest.extents() if point.nest.reduces(loop.name) else point.extents)[loop.name]
         fixed = loop.kind in ("vector", "unrolled")
         shape.append(size(maximum(int(extent.range[1]) if fixed else highest(extent), 1)))
@@ -193,26 +200,18 @@ def _allocate(buffers: Sequence[Buffer], body: Block) -> Block:
     return body
 
 
-# A stage whose last three loops are a matrix instruction. The threads of thread.x share its sums.
-
-
 def lower_matrix(plan: Plan, start: Point, enter: Enter) -> Block:
+    """A stage whose last three loops are a tensor-core instruction. The threads of thread.x share it."""
     nest = start.nest
-    name, tile = nest.matrix_instruction, nest.order[nest.tile_start :]
-    instruction, operands, reduction = (
-        MATRIX_INSTRUCTIONS[name],
-        half_operands(nest.stage),
-        nest.stage.reduction,
-    )
+    name, tile = nest.matrix_instruction, nest.order[nest.microkernel_start :]
+    instruction = MATRIX_INSTRUCTIONS[name]
+    operands, reduction = fp16_operands(nest.stage), nest.stage.reduction
     assert operands and reduction
     rows, columns, depth = (int(start.extents[loop].range[1]) for loop in tile)
-    slots = [
-        Var("down", rows // instruction.rows),
-        Var("across", columns // 8),
-        Var("half", 2),
-        Var("pair", 2),
-    ]
-    sums = scratch("sums", "float32", [slot.size for slot in slots], "local")
+    down, across = Var("down", rows // instruction.rows), Var("across", columns // 8)
+    half, pair = Var("half", 2), Var("pair", 2)
+    slots = [down, across, half, pair]
+    accumulators = scratch("sums", "float32", [slot.size for slot in slots], "local")
 
     def update(point: Point) -> Block:
         axes = Var("row", rows), Var("column", columns), Var("depth", depth)
@@ -225,20 +224,20 @@ def lower_matrix(plan: Plan, start: Point, enter: Enter) -> Block:
         if axes[1] in left.free or axes[0] in right.free:
             reason = "one operand must not depend on its columns, and the other not on its rows."
             raise explained(f"use {name}", reason, plan)
-        return (MatrixProduct(name, access(sums, [0] * len(slots)), left, right, axes),)
+        return (MatrixProduct(name, access(accumulators, [0] * len(slots)), left, right, axes),)
 
     def finish(point: Point) -> Block:
-        lane, (down, across, half, pair) = Var("lane", instruction.threads), slots
+        lane = Var("lane", instruction.threads)
         point = point.enter(tile[0], down * instruction.rows + lane // 32 * 16 + half * 8 + lane % 32 // 4)
         point = point.enter(tile[1], across * 8 + lane % 4 * 2 + pair)
-        totals: dict[Expr, Expr] = {reduction.totals[0]: access(sums, slots)}
+        totals: dict[Expr, Expr] = {reduction.totals[0]: access(accumulators, slots)}
         values = tuple(substitute(value, totals) for value in read(plan, point, nest.stage.values))
         store = For(pair, (Store(targets(plan, point), values),), "vector")
         return (For(lane, nested([down, half, across], (store,)), "thread", "thread.x"),)
 
     def whole_tile(point: Point) -> Block:
-        clear = nested(slots, (Store((access(sums, slots),), (const(0, "float32"),)),))
-        sweep = enter(point, nest.loops[nest.sweep_start : nest.tile_start], update)
-        return (Allocate(sums, (*clear, *sweep, *finish(point))),)
+        clear = nested(slots, (Store((access(accumulators, slots),), (const(0, "float32"),)),))
+        k_loop = enter(point, nest.loops[nest.k_loop_start : nest.microkernel_start], update)
+        return (Allocate(accumulators, (*clear, *k_loop, *finish(point))),)
 
-    return enter(start, nest.loops[: nest.sweep_start], whole_tile)
+    return enter(start, nest.loops[: nest.k_loop_start], whole_tile)

@@ -1,4 +1,8 @@
-"""Where tensors are kept, and how they are reached: regions, buffers, loads, stores and prefetches."""
+"""Where tensors are kept and how they are reached.
+
+Bounds inference gives a stage its region, and that its buffer. Each load and store then gets no more of a
+predicate than it needs.
+"""
 
 import math
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -27,16 +31,15 @@ from tilewright.schedule import Plan
 from tilewright.schedule.nest import Limit, Point
 from tilewright.schedule.plan import Storage
 
-_WORTH_SHARING = 32768  # elements of a buffer, below which one thread fills its border
+_WORTH_SHARING = 32768  # elements of a buffer, below which one thread fills its halo
 _FILL_LANES = 16
-
-_LINE = 64
+_LINE = 64  # bytes of a cache line
 _MOST_LINES = 32  # in one step; more would only fill the queue of outstanding misses
 
 
 @dataclass(frozen=True)
 class Span:
-    """Along one axis: `count` elements from `start` are computed, and `room` are allocated."""
+    """A region along one axis: `count` elements from `start` are computed, and `room` are allocated."""
 
     start: Index
     count: Index
@@ -44,8 +47,8 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Home:
-    """A buffer that holds a box of a tensor, starting at `origin`."""
+class Allocation:
+    """A buffer that holds a region of a tensor, starting at `origin`."""
 
     buffer: Buffer
     layout: Layout
@@ -54,11 +57,11 @@ class Home:
     @staticmethod
     def of(
         name: str, dtype: str, layout: Layout, spans: Sequence[Span], storage: Storage | None = None
-    ) -> "Home":
+    ) -> "Allocation":
         shape = [span.room for span in spans]
         measures = layout.strides(shape), layout.elements(shape)
         buffer = Buffer(name, layout.extents(shape), dtype, *measures, **asdict(storage or Storage()))
-        return Home(buffer, layout, [span.start for span in spans])
+        return Allocation(buffer, layout, [span.start for span in spans])
 
 
 def whole(shape: Sequence[Size]) -> list[Span]:
@@ -66,11 +69,11 @@ def whole(shape: Sequence[Size]) -> list[Span]:
 
 
 def scratch(name: str, dtype: str, shape: Sequence[Size], scope: Scope) -> Buffer:
-    return Home.of(name, dtype, Layout.plain(len(shape)), whole(shape), Storage(scope)).buffer
+    return Allocation.of(name, dtype, Layout.plain(len(shape)), whole(shape), Storage(scope)).buffer
 
 
-def needed_box(tensors: Sequence[Array], users: Block, scope: Container[Var]) -> list[Span] | None:
-    """The box that covers every access in `users`, with the variables in `scope` held still."""
+def infer_region(tensors: Sequence[Array], users: Block, scope: Container[Var]) -> list[Span] | None:
+    """Bounds inference: the region covering each access in `users`, with the variables in `scope` fixed."""
     found = [x for x in accesses(users) if x.array in tensors]
     if not found:
         return None
@@ -92,7 +95,8 @@ def needed_box(tensors: Sequence[Array], users: Block, scope: Container[Var]) ->
         if room.terms and math.isfinite(room.range[1]):  # a GPU, or a stack, needs a fixed size
             room = index(int(room.range[1]))
         count = _clipped(last, extent) - start + 1
-        count = count if count.constant else minimum(count, minimum(room, extent))
+        if not count.constant:
+            count = minimum(count, minimum(room, extent))
         spans.append(Span(start, count, size(room)))
     return spans
 
@@ -106,21 +110,21 @@ def _most(value: Index) -> Index:
     return bound if math.isinf(value.range[1]) else minimum(bound, int(value.range[1]))
 
 
-def settle(block: Block, homes: Mapping[Array, Home]) -> Block:
+def bind_buffers(block: Block, allocations: Mapping[Array, Allocation]) -> Block:
     """Turn accesses to tensors, by logical index, into accesses to their buffers."""
 
     def rule(expr: Expr) -> Expr:
-        if not (isinstance(expr, Access) and (home := homes.get(expr.array))):
+        if not (isinstance(expr, Access) and (allocation := allocations.get(expr.array))):
             return expr
-        local = [at - start for at, start in zip(expr.indices, home.origin)]
-        return access(home.buffer, home.layout.position(local), expr.predicate)
+        local = [at - start for at, start in zip(expr.indices, allocation.origin)]
+        return access(allocation.buffer, allocation.layout.position(local), expr.predicate)
 
     return map_expressions(block, rewriter(rule))
 
 
-def fill_border(home: Home) -> Block:
-    """Write a buffer's border. The arena is reused, so its producer does this on every run."""
-    buffer, layout = home.buffer, home.layout
+def fill_halo(allocation: Allocation) -> Block:
+    """Write a buffer's halo. The arena is reused, so its producer does this on every run."""
+    buffer, layout = allocation.buffer, allocation.layout
     edged = [p for p, (axis, _) in enumerate(layout.digits) if any(layout.margins(axis))]
     if not edged or 0 in buffer.shape:
         return ()
@@ -148,9 +152,6 @@ def _fill(buffer: Buffer, leading: list[Index], spans: Sequence[tuple[Index, Siz
     for var in loops[-2::-1]:
         loop = For(var, (loop,))
     return loop
-
-
-# Loads and stores at one point of a nest, each with no more of a predicate than it needs.
 
 
 def read(plan: Plan, point: Point, exprs: Sequence[Expr]) -> tuple[Expr, ...]:
@@ -182,16 +183,15 @@ def targets(plan: Plan, point: Point) -> tuple[Expr, ...]:
     if point.nest.stored_at is not None:  # a step past the end may name any element
         counts = all_of([substitute(point.nest.stored_if, axes), *(limit.condition for limit in limits)])
         return tuple(access(tensor, indices, counts) for tensor in stage.outputs)
-    return tuple(
-        access(
-            tensor, indices, all_of([x.condition for x in limits if not _spills(plan, tensor, indices, x)])
-        )
-        for tensor in stage.outputs
-    )
+    elements = []
+    for tensor in stage.outputs:
+        tests = [x.condition for x in limits if not _lands_in_padding(plan, tensor, indices, x)]
+        elements.append(access(tensor, indices, all_of(tests)))
+    return tuple(elements)
 
 
 def _needs_no_fill(plan: Plan, load: Load, tensor: Tensor) -> Expr:
-    """Where memory holds the load's value: inside the tensor, or in a border of the right fill."""
+    """Where memory holds the load's value: inside the tensor, or in a halo of the right fill."""
     layout = plan.layout(tensor)
     if not layout.border or const(layout.fill, load.dtype) is not load.outside:
         return is_inside(load)
@@ -208,7 +208,7 @@ def _has_storage(plan: Plan, tensor: Tensor, axis: int, at: Expr) -> bool:
     return within(at, -layout.margins(axis)[0], layout.capacity(axis, tensor.shape[axis]))
 
 
-def _spills(plan: Plan, tensor: Tensor, indices: Sequence[Index], limit: Limit) -> bool:
+def _lands_in_padding(plan: Plan, tensor: Tensor, indices: Sequence[Index], limit: Limit) -> bool:
     """Whether every step that breaks the limit would store into spare room, and nowhere else."""
     if tensor not in plan.kernel.outputs:
         return limit.tail == "pad"
@@ -221,22 +221,19 @@ def _spills(plan: Plan, tensor: Tensor, indices: Sequence[Index], limit: Limit) 
     )
 
 
-# Spread the fetching of an input's next span evenly over the work on this one.
-
-
-def prefetches(homes: Mapping[Array, Home], point: Point, loop: str) -> Iterator[Prefetch]:
-    """The hints to give at the top of `loop`, which `point` has just entered."""
+def prefetches(allocations: Mapping[Array, Allocation], point: Point, loop: str) -> Iterator[Prefetch]:
+    """The hints for the top of `loop`, which `point` has just entered. Each step gives an even share."""
     nest = point.nest
-    for ahead in nest.lookaheads:
-        load = next((x for x in nest.stage.loads if x.array is ahead.tensor), None)
-        if ahead.at != loop or load is None or not all(isinstance(v, Var) for v in load.free):
+    for hint in nest.prefetches:
+        load = next((x for x in nest.stage.loads if x.array is hint.tensor), None)
+        if hint.at != loop or load is None or not all(isinstance(v, Var) for v in load.free):
             continue
-        home, between = homes[ahead.tensor], nest.order[nest.order.index(ahead.span) + 1 :]
+        allocation, between = allocations[hint.tensor], nest.order[nest.order.index(hint.span) + 1 :]
         inside = point
         for name in between:
             inside = inside.enter(name, Var(name, point.extents[name]))
         indices = [at for x in load.indices if isinstance(at := substitute(x, inside.axes), Index)]
-        offset = home.buffer.offset(home.layout.position(indices))
+        offset = allocation.buffer.offset(allocation.layout.position(indices))
         start = lowest(offset, point.scope)
         length = (highest(offset, point.scope) - start).range[1] + 1
         step, steps = index(0), 1.0
@@ -247,4 +244,4 @@ def prefetches(homes: Mapping[Array, Home], point: Point, loop: str) -> Iterator
             continue
         share, line = math.ceil(length / steps), _LINE // itemsize(load.dtype)
         for part in range(0, min(share, _MOST_LINES * line), line):
-            yield Prefetch(home.buffer, start + int(length) + step * share + part)
+            yield Prefetch(allocation.buffer, start + int(length) + step * share + part)

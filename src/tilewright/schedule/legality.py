@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from tilewright.ir.index import Index
-from tilewright.ir.stage import half_operands, loads_in, narrow_operands
+from tilewright.ir.stage import fp16_operands, integer_operands, loads_in
 from tilewright.schedule.nest import Loop, Nest, Split
 from tilewright.schedule.plan import Plan
 from tilewright.target.instructions import INSTRUCTIONS, MATRIX_INSTRUCTIONS, suits
@@ -16,64 +16,64 @@ MOST_COPIES = 2048  # of one statement, by unrolling
 def problems(plan: Plan, changed: Iterable[str]) -> Iterator[str]:
     """Why a plan is not valid, given that only the loops of the `changed` stages are new."""
     for name in changed:
-        yield from _loop_problems(nest := plan.nests[name])
+        nest = plan.nests[name]
+        yield from _loop_problems(nest)
         for tag in (loop.tag for loop in nest.loops if loop.tag in INSTRUCTIONS):
             if not suits(INSTRUCTIONS[tag], nest.stage, plan.kernel):
                 yield f"{tag} would saturate, unless it reads a model's own weights of 7 bits."
     # Consumers first: checking a placement follows those of the stage's consumers.
     for name, nest in reversed(list(plan.nests.items())):
-        if nest.place and (problem := placement_problem(plan, name, nest.place)):
-            legal = ", ".join(["root", *(f"{loop} of {host!r}" for host, loop in legal_places(plan, name))])
+        if nest.place and (problem := _placement_problem(plan, name, nest.place)):
+            legal = ", ".join(
+                ["root", *(f"{loop} of {parent!r}" for parent, loop in _legal_places(plan, name))]
+            )
             yield f"{problem}\n  Legal places for {name!r}: {legal}."
             return
     for name, nest in plan.nests.items():
-        if any(ahead.tensor not in nest.stage.reads for ahead in nest.lookaheads):
+        if any(hint.tensor not in nest.stage.reads for hint in nest.prefetches):
             yield f"{name!r} would no longer read the tensor that it prefetches. Prefetch last."
         above = [*plan.enclosing(name), *((name, loop) for loop in nest.order)]
         parallel = [
-            f"{loop} of {host!r}"
-            for host, loop in above
-            if plan.nests[host].loops[plan.nests[host].order.index(loop)].kind == "parallel"
+            f"{loop} of {parent!r}"
+            for parent, loop in above
+            if Loop(loop, "parallel") in plan.nests[parent].loops
         ]
         if len(parallel) > 1:
             yield f"{' and '.join(parallel)} would both be parallel. Fuse them, or keep only the outer one."
 
 
-def legal_places(plan: Plan, stage: str) -> list[tuple[str, str]]:
-    places = [(host, loop) for host, nest in plan.nests.items() for loop in nest.order]
-    return [place for place in places if not placement_problem(plan, stage, place)]
+def _legal_places(plan: Plan, stage: str) -> list[tuple[str, str]]:
+    places = [(parent, loop) for parent, nest in plan.nests.items() for loop in nest.order]
+    return [place for place in places if not _placement_problem(plan, stage, place)]
 
 
-def placement_problem(plan: Plan, stage: str, place: tuple[str, str]) -> str | None:
-    host, loop = place
+def _placement_problem(plan: Plan, stage: str, place: tuple[str, str]) -> str | None:
+    parent, loop = place
     order = list(plan.nests)
-    if host not in plan.nests or loop not in plan.nests[host].order:
-        return f"{stage!r} is computed at {loop} of {host!r}, which would be gone. Place stages last."
+    if parent not in plan.nests or loop not in plan.nests[parent].order:
+        return f"{stage!r} is computed at {loop} of {parent!r}, which would be gone. Place stages last."
     if plan.is_output(stage):
         return f"{stage!r} is an output, so all of it is computed once, at the root."
     if plan.nests[stage].stored_at is not None:
         return f"as_matmul has replaced the axes of {stage!r}, so all of it is computed at the root."
-    for name in (stage, host):
+    for name in (stage, parent):
         if plan.nests[name].stage.procedure:
             return f"{name!r} ends in a procedure, which works on whole tensors at the root."
-    if order.index(host) <= order.index(stage):
-        return f"{host!r} does not use {stage!r}."
-    nest = plan.nests[host]
+    if order.index(parent) <= order.index(stage):
+        return f"{parent!r} does not use {stage!r}."
+    nest = plan.nests[parent]
     depth = nest.order.index(loop)
     if nest.loops[depth].kind == "vector":
         return f"nothing can be computed inside the vector loop {loop}."
-    if nest.stage.reduction and depth >= nest.tile_start:
-        return f"{loop} is in the register tile of {host!r}, which runs once for each step of its reduction."
+    if nest.stage.reduction and depth >= nest.microkernel_start:
+        return f"{loop} is in the microkernel of {parent!r}, which runs once for each step of its reduction."
     for consumer in plan.consumers(stage):
-        if consumer != host and place not in plan.enclosing(consumer):
-            return f"{consumer!r} also reads {stage!r}, and it runs outside {loop} of {host!r}."
-    finishing = {read.array for read in loads_in(nest.stage.values)}
-    if (
-        nest.stage.reduction
-        and depth >= nest.sweep_start
-        and finishing & set(plan.nests[stage].stage.outputs)
-    ):
-        return f"{host!r} reads {stage!r} after its reduction loop {loop} has ended."
+        if consumer != parent and place not in plan.enclosing(consumer):
+            return f"{consumer!r} also reads {stage!r}, and it runs outside {loop} of {parent!r}."
+    read_by_epilogue = {read.array for read in loads_in(nest.stage.values)}
+    in_k_loop = nest.stage.reduction and depth >= nest.k_loop_start
+    if in_k_loop and read_by_epilogue.intersection(plan.nests[stage].stage.outputs):
+        return f"{parent!r} reads {stage!r} after its reduction loop {loop} has ended."
     return None
 
 
@@ -86,7 +86,8 @@ def extent_problems(nest: Nest, extents: Mapping[str, Index]) -> Iterator[str]:
             yield f"{loop.name} has the symbolic extent {extents[loop.name]}. Split off a fixed part first."
         if loop.kind == "vector" and most > MOST_LANES:
             yield f"{loop.name} has {most} steps, and a vector at most {MOST_LANES} lanes. Split it."
-        copies *= max(most, 1) if loop.kind in ("unrolled", "virtual") else 1
+        if loop.kind in ("unrolled", "virtual"):
+            copies *= max(most, 1)
     if copies > MOST_COPIES:
         yield f"unrolling would make {copies:.0f} copies, and the limit is {MOST_COPIES}. Split first."
     for split in nest.relations:
@@ -110,9 +111,9 @@ def _matrix_problems(nest: Nest, extents: Mapping[str, Index]) -> Iterator[str]:
 
 def _instruction_problems(nest: Nest, loop: Loop) -> Iterator[str]:
     wanted, last, extents = INSTRUCTIONS[loop.tag], nest.loops[-1], nest.extents()
-    if not narrow_operands(nest.stage, wanted.operands):
+    if not integer_operands(nest.stage, wanted.operands):
         fitting = [
-            name for name, other in INSTRUCTIONS.items() if narrow_operands(nest.stage, other.operands)
+            name for name, other in INSTRUCTIONS.items() if integer_operands(nest.stage, other.operands)
         ]
         yield (
             f"{loop.tag} sums int32({wanted.operands[0]}) * int32({wanted.operands[1]}), "
@@ -127,20 +128,20 @@ def _instruction_problems(nest: Nest, loop: Loop) -> Iterator[str]:
 
 
 def _loop_problems(nest: Nest) -> Iterator[str]:
-    if nest.place is None:  # a placed stage's extents are those of its box, which lowering finds and checks
+    if nest.place is None:  # an attached stage's extents are its region's, which lowering infers and checks
         yield from extent_problems(nest, nest.extents())
     for loop in nest.loops:
         shared = loop.kind in ("parallel", "thread", "virtual") and nest.reduces(loop.name)
         if shared and not loop.tag.startswith("thread."):
             yield f"{loop.name} is a reduction loop, whose steps depend on each other. Pick a spatial loop."
-        elif shared and loop.name in nest.passes:
+        elif shared and loop.name in nest.k_blocks:
             yield f"threads share the reduction loop {loop.name}, so no serial spatial loop can be inside it."
         if loop.kind == "vector" and loop is not nest.loops[-1]:
             yield f"the vector loop {loop.name} must be innermost, but {nest.order[-1]} is. Reorder first."
         if loop.kind == "tensorized" and loop.tag in MATRIX_INSTRUCTIONS:
-            if loop not in nest.loops[-3:] or not nest.matrix_instruction or nest.passes:
+            if loop not in nest.loops[-3:] or not nest.matrix_instruction or nest.k_blocks:
                 yield f"{loop.tag} takes the last three loops, directly inside all other reduction loops."
-            if not half_operands(nest.stage):
+            if not fp16_operands(nest.stage):
                 yield f"{loop.tag} takes float32 sums of float16 products, and the stage is not that."
         elif loop.kind == "tensorized":
             yield from _instruction_problems(nest, loop)
@@ -152,8 +153,8 @@ def _loop_problems(nest: Nest) -> Iterator[str]:
                     f"the tail of {split.parent} is peeled, so {split.inner} must stay inside {split.outer}. "
                     "Split with tail='guard' to order them freely."
                 )
-    for ahead in nest.lookaheads:
-        if ahead.at not in nest.order or ahead.span not in nest.order:
-            yield f"a prefetch uses {ahead.span} and {ahead.at}, and one would be gone. Prefetch last."
-        elif not nest.order.index(ahead.span) < nest.order.index(ahead.at) < nest.tile_start:
-            yield f"to prefetch, {ahead.at} must be inside {ahead.span} and outside the register tile."
+    for hint in nest.prefetches:
+        if hint.at not in nest.order or hint.span not in nest.order:
+            yield f"a prefetch uses {hint.span} and {hint.at}, and one would be gone. Prefetch last."
+        elif not nest.order.index(hint.span) < nest.order.index(hint.at) < nest.microkernel_start:
+            yield f"to prefetch, {hint.at} must be inside {hint.span} and outside the microkernel."

@@ -1,4 +1,7 @@
-"""One stage's loops. A loop is a digit of an axis, or of several fused axes, in mixed radix."""
+"""One stage's loop nest. A loop is a digit of an axis, or of several fused axes, in mixed radix.
+
+A `Nest` is the loops. A `Point` goes back from their values to those of the axes, and finds the tails.
+"""
 
 from __future__ import annotations
 
@@ -52,8 +55,8 @@ class Fuse:
 
 
 @dataclass(frozen=True)
-class Lookahead:
-    """Each step of the loop `at` prefetches a share of what follows the span that `span` reads."""
+class PrefetchHint:
+    """Each step of the loop `at` prefetches its share of what the next step of the loop `span` will read."""
 
     tensor: Tensor
     at: str
@@ -62,15 +65,17 @@ class Lookahead:
 
 @dataclass(frozen=True)
 class Nest:
-    """A stage, its loops from the outermost in, and the (stage, loop) that it is computed under."""
+    """A stage, its loops from the outermost in, and its `place`: the (stage, loop) that it is attached to."""
 
     stage: Stage
     axes: Mapping[str, Var]
     loops: tuple[Loop, ...]
     relations: tuple[Split | Fuse, ...] = ()
     place: tuple[str, str] | None = None
-    lookaheads: tuple[Lookahead, ...] = ()
-    ceded: tuple[str, ...] = ()  # outer loops that its host has taken over, which here run once
+    prefetches: tuple[PrefetchHint, ...] = ()
+    ceded: tuple[
+        str, ...
+    ] = ()  # outer loops that reverse_compute_at gave to its consumer; here they run once
     stored_at: tuple[Index, ...] | None = None  # the element that a point defines, if not the point itself
     stored_if: Expr = TRUE
     auto_unroll: int = 0  # inner loops of at most this many steps in all are unrolled
@@ -119,7 +124,7 @@ class Nest:
         """Every loop's extent, where those in `given` are not what the stage and its splits say."""
         given = given or {}
         found = {name: given.get(name, index(axis.size)) for name, axis in self.axes.items()}
-        # A reduction that may be empty still takes one step, under a guard, so that it has a last pass.
+        # A reduction that may be empty still takes one step, under a guard, so that its epilogue runs.
         found |= {name: maximum(found[name], 1) for name in self.axes if self.reduces(name)}
         for relation in self.relations:
             if isinstance(relation, Split):
@@ -151,47 +156,42 @@ class Nest:
         return self.loops[-1].tag if self.loops and self.loops[-1].kind == "tensorized" else ""
 
     @cached_property
-    def tile_start(self) -> int:
-        """Where the register tile starts: the innermost loops, whose sums are all held at once."""
+    def microkernel_start(self) -> int:
+        """Where the microkernel starts: the innermost loops, whose accumulators are all in registers."""
         start = len(self.loops)
         if self.matrix_instruction:
             return start - 3
-        while start and (
-            self.loops[start - 1].kind in ("vector", "tensorized")
-            or (self.loops[start - 1].kind == "unrolled" and not self.reduces(self.order[start - 1]))
-        ):
+        for loop in reversed(self.loops):
+            unrolled_spatial = loop.kind == "unrolled" and not self.reduces(loop.name)
+            if not (unrolled_spatial or loop.kind in ("vector", "tensorized")):
+                break
             start -= 1
         return start
 
     @cached_property
-    def sweep_start(self) -> int:
-        """Where the reduction loops that run directly around the register tile start."""
-        start = self.tile_start
+    def k_loop_start(self) -> int:
+        """Where the K loop starts: the reduction loops that run directly around the microkernel."""
+        start = self.microkernel_start
         while start and self.reduces(self.order[start - 1]):
             start -= 1
         return start
 
     @cached_property
-    def passes(self) -> list[str]:
-        """The reduction loops further out, between whose steps the sums are kept in memory."""
-        return [name for name in self.order[: self.sweep_start] if self.reduces(name)]
+    def k_blocks(self) -> list[str]:
+        """The loops over K blocks: reduction loops further out. Partial sums are saved between steps."""
+        return [name for name in self.order[: self.k_loop_start] if self.reduces(name)]
 
 
 def _at_most(extent: Size, most: float) -> Index:
-    """Arithmetic on the extent of a clipped box can forget how small that is."""
-    return (
-        minimum(extent, math.ceil(most))
-        if most + 1 <= index(extent).range[1] and math.isfinite(most)
-        else index(extent)
-    )
+    """Arithmetic on the extent of a clipped region can forget how small that is."""
+    if math.isfinite(most) and most + 1 <= index(extent).range[1]:
+        return minimum(extent, math.ceil(most))
+    return index(extent)
 
 
 def fresh_name(name: str, taken: Iterable[str]) -> str:
     taken = set(taken)
     return next(n for n in (name, *(f"{name}_{i}" for i in range(2, len(taken) + 3))) if n not in taken)
-
-
-# From the values of a nest's loops back to those of its axes, and what each split's tail needs.
 
 
 @dataclass(frozen=True)
@@ -213,8 +213,8 @@ class Point:
     """A place inside a nest: the loops entered so far, and the tails chosen on the way."""
 
     nest: Nest
-    origins: Mapping[Var, Index]  # where the box that is being computed starts
-    given: Mapping[str, Index]  # extents: those of the box, and of peeled inner loops
+    origins: Mapping[Var, Index]  # where the region that is being computed starts
+    given: Mapping[str, Index]  # extents: those of the region, and of peeled inner loops
     scope: frozenset[Var]  # every loop variable in scope, those of enclosing stages included
     entered: Mapping[str, Index] = field(default_factory=dict)
     pinned: Mapping[str, Index] = field(default_factory=dict)  # outer loops known to be at their last step
@@ -257,7 +257,7 @@ class Point:
                     rest = index(max(known))
                 else:  # a masked vector is quickest at its full width
                     is_vector = Loop(split.inner, "vector") in self.nest.loops
-                    rest = maximum(minimum(left, split.factor - (not is_vector)), 1)
+                    rest = maximum(minimum(left, split.factor if is_vector else split.factor - 1), 1)
                 pinned = self.pinned if whole.terms else {**self.pinned, split.outer: whole // split.factor}
                 return (
                     op("le", index(split.factor), left),
@@ -283,11 +283,8 @@ class Point:
                 if relation.fused in values:
                     values.update(digits_of(values[relation.fused], relation.parts, extents))
             elif relation.outer in values and relation.inner in values:
-                whole, start = (
-                    extents[relation.parent],
-                    self.pinned.get(relation.outer, values[relation.outer]),
-                )
-                start *= relation.factor
+                whole = extents[relation.parent]
+                start = self.pinned.get(relation.outer, values[relation.outer]) * relation.factor
                 ragged = relation.tail != "peel" and self._has_tail(relation)
                 if ragged and relation.tail == "shift":
                     start = maximum(minimum(start, whole - relation.factor), 0)

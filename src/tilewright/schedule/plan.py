@@ -1,4 +1,4 @@
-"""A whole kernel's schedule, as an immutable value."""
+"""A whole kernel's schedule as an immutable value, and the error that shows one."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class Plan:
         outputs = set(self.nests[stage].stage.outputs)
         return [name for name, nest in self.nests.items() if outputs.intersection(nest.stage.reads)]
 
-    def guests(self, place: tuple[str, str] | None) -> list[str]:
+    def attached_at(self, place: tuple[str, str] | None) -> list[str]:
         """The stages computed at a (stage, loop), or for None at the root."""
         return [name for name, nest in self.nests.items() if nest.place == place]
 
@@ -73,13 +73,13 @@ class Plan:
         """Each (stage, loop) that a stage runs under, from the innermost out."""
         place = self.nests[stage].place
         while place:
-            host = self.nests[place[0]]
-            for loop in host.order[host.order.index(place[1]) :: -1]:
+            parent = self.nests[place[0]]
+            for loop in parent.order[parent.order.index(place[1]) :: -1]:
                 yield place[0], loop
-            place = host.place
+            place = parent.place
 
     def __str__(self) -> str:
-        return "\n".join(line for name in self.guests(None) for line in self._outline(name, ""))
+        return "\n".join(line for name in self.attached_at(None) for line in self._outline(name, ""))
 
     def _outline(self, name: str, indent: str) -> Iterator[str]:
         nest = self.nests[name]
@@ -88,18 +88,15 @@ class Plan:
             marker = "" if loop.kind == "serial" else f"{loop.tag or loop.kind} "
             yield f"{indent}{marker}for {loop.name} < {extents[loop.name]}"
             indent += "  "
-            for guest in self.guests((name, loop.name)):
-                yield from self._outline(guest, indent)
+            for attached in self.attached_at((name, loop.name)):
+                yield from self._outline(attached, indent)
         yield f"{indent}compute {name!r}"
         if nest.stage.procedure:
             yield f"run the procedure of {name!r}"
 
 
-# How a primitive says no.
-
-
-class Refusal(Exception):
-    """Holds the reason. The schedule adds what was asked and the loops, and raises ScheduleError."""
+class IllegalPlan(Exception):
+    """How a primitive or a pass says no. Its caller adds what was asked, and raises ScheduleError."""
 
 
 def explained(request: str, reason: object, loops: object) -> ScheduleError:
@@ -108,4 +105,4 @@ def explained(request: str, reason: object, loops: object) -> ScheduleError:
 
 
 def refuse(reason: str) -> NoReturn:
-    raise Refusal(reason)
+    raise IllegalPlan(reason)

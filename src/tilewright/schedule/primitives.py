@@ -14,8 +14,8 @@ from tilewright.ir.loops import LoopKind, Scope
 from tilewright.ir.stage import Kernel, Tensor
 from tilewright.schedule import restaging
 from tilewright.schedule.legality import problems
-from tilewright.schedule.nest import Fuse, Lookahead, Loop, Nest, Split, Tail, fresh_name
-from tilewright.schedule.plan import Plan, Refusal, explained, refuse
+from tilewright.schedule.nest import Fuse, Loop, Nest, PrefetchHint, Split, Tail, fresh_name
+from tilewright.schedule.plan import IllegalPlan, Plan, explained, refuse
 from tilewright.target.instructions import INSTRUCTIONS, MATRIX_INSTRUCTIONS
 
 P = ParamSpec("P")
@@ -44,7 +44,7 @@ def _primitive(method: Callable[Concatenate[Schedule, P], R]) -> Callable[Concat
             changed = [name for name, nest in self.plan.nests.items() if nest is not before.nests.get(name)]
             for problem in problems(self.plan, changed):
                 refuse(problem)
-        except Refusal as refusal:
+        except IllegalPlan as refusal:
             self.plan = before
             raise explained(call, refusal, before) from None
         except BaseException:
@@ -83,7 +83,7 @@ class Schedule:
         """A stage's loops, from the outermost in."""
         try:
             nest = self._nest(stage)[1]
-        except Refusal as refusal:
+        except IllegalPlan as refusal:
             raise ScheduleError(str(refusal)) from None
         return [loop for loop in nest.order if loop not in nest.ceded]
 
@@ -106,7 +106,8 @@ class Schedule:
         shift: move the last tile back to end at the edge, computing some elements twice.
         pad: as mask, but lengthen the stage's own storage so that its stores need no mask.
         """
-        if (count := factor if parts is None else parts) is None or None not in (factor, parts):
+        count = factor if parts is None else parts
+        if count is None or (factor is not None and parts is not None):
             refuse("give either a factor or a number of parts.")
         return self._split(stage, loop, count, tail, in_parts=parts is not None)
 
@@ -115,10 +116,8 @@ class Schedule:
         self, stage: Name, y: str, x: str, height: int, width: int, tail: Tail = "guard"
     ) -> tuple[str, str, str, str]:
         """Split two loops, and put both inner parts inside both outer ones. Returns them in that order."""
-        (down, row), (across, column) = (
-            self._split(stage, y, height, tail),
-            self._split(stage, x, width, tail),
-        )
+        down, row = self._split(stage, y, height, tail)
+        across, column = self._split(stage, x, width, tail)
         self._reorder(stage, (down, across, row, column))
         return down, across, row, column
 
@@ -140,8 +139,8 @@ class Schedule:
     def reorder(self, stage: Name, *loops: str) -> None:
         """Put the named loops in this order, in the places that they hold between them.
 
-        A reduction loop that ends up outside a serial spatial loop makes a blocked reduction: the
-        first pass starts the sums, later ones reload them, and the last one finishes them.
+        A reduction loop that ends up outside a serial spatial loop blocks the reduction (K blocking).
+        Partial sums are then saved and reloaded between blocks, and the epilogue runs after the last.
         """
         self._reorder(stage, loops)
 
@@ -157,7 +156,7 @@ class Schedule:
 
     @_primitive
     def unroll(self, stage: Name, loop: str) -> None:
-        """Copy the body for each step. Innermost spatial loops of a reduction become its register tile."""
+        """Copy the body for each step. Innermost spatial loops of a reduction become its microkernel."""
         self._mark(stage, loop, "unrolled")
 
     @_primitive
@@ -186,12 +185,11 @@ class Schedule:
         """
         if instruction not in (known := (*INSTRUCTIONS, *MATRIX_INSTRUCTIONS)):
             refuse(f"the instruction must be one of: {', '.join(known)}.")
-        nest = self._nest(stage)[1]
-        loops = (
-            nest.order[self._positions(nest, [loop])[0] :] if instruction in MATRIX_INSTRUCTIONS else [loop]
-        )
-        if instruction in MATRIX_INSTRUCTIONS and len(loops) != 3:
-            refuse(f"{instruction} starts at the third loop from the end, which is its rows.")
+        nest, loops = self._nest(stage)[1], [loop]
+        if instruction in MATRIX_INSTRUCTIONS:
+            loops = nest.order[self._positions(nest, [loop])[0] :]
+            if len(loops) != 3:
+                refuse(f"{instruction} starts at the third loop from the end, which is its rows.")
         for name in loops:
             self._mark(stage, name, "tensorized", instruction)
 
@@ -205,7 +203,10 @@ class Schedule:
 
     @_primitive
     def compute_at(self, stage: Name, host: Name, loop: str) -> None:
-        """In each step of a loop, compute the box of `stage` that the step reads. Halos are recomputed."""
+        """Attach `stage` to a loop of `host`, which is a stage that reads it, directly or through others.
+
+        Each step of the loop computes the region of `stage` that it reads, so halos are recomputed.
+        """
         (name, nest), (host_name, host_nest) = self._nest(stage), self._nest(host)
         self._positions(host_nest, [loop])
         self._set(name, replace(nest, place=(host_name, loop), ceded=()))
@@ -232,7 +233,7 @@ class Schedule:
         """Put a stage's formula in place of each load from it.
 
         A reduction can be inlined into a stage that reads one element of it and does not reduce. That
-        stage gains the reduction's loops, and its own formula becomes the epilogue of the register tile.
+        stage gains the reduction's loops, and its own formula becomes the epilogue of the microkernel.
         """
         self.plan = restaging.inline(self.plan, self._nest(stage)[0])
 
@@ -254,7 +255,7 @@ class Schedule:
 
     @_primitive
     def rfactor(self, stage: Name, loop: str, axis: int = 0) -> str:
-        """Reduce in two steps, so that a reduction loop can run in parallel.
+        """Reduce in two steps, so that a reduction loop can run in parallel (split-K).
 
         A new stage, whose name is returned, has `loop` as its spatial axis number `axis` and reduces over
         the other reduction loops. `stage` then reduces over `loop` alone.
@@ -270,7 +271,7 @@ class Schedule:
         columns: Sequence[str],
         multiples: tuple[int, int, int] = (1, 1, 1),
     ) -> tuple[str, str, str]:
-        """Restate a sum of products, such as a convolution, as a batch of matrix products.
+        """Restate a sum of products, such as a convolution, as a batch of matrix products (implicit GEMM).
 
         Returns three new stages: left[b, m, k], right[b, k, n] and product[b, m, n]. Each new axis fuses
         loops in their present order: m the `rows`, n the `columns`, k the reduction and b the rest.
@@ -280,7 +281,7 @@ class Schedule:
         self._serial(nest, [*rows, *columns])
         if len(multiples) != 3 or not all(isinstance(n, int) and n > 0 for n in multiples):
             refuse("the multiples must be three whole numbers above 0.")
-        self.plan, names = restaging.restate(self.plan, name, rows, columns, multiples)
+        self.plan, names = restaging.as_matmul(self.plan, name, rows, columns, multiples)
         return names
 
     @_primitive
@@ -290,14 +291,14 @@ class Schedule:
 
     @_primitive
     def double_buffer(self, stage: Name, copies: int = 2) -> None:
-        """Keep several copies of a shared stage, and fill the next steps' while this step's is read."""
+        """Software pipelining: keep several copies of a shared stage, and fill them ahead of their use."""
         if not isinstance(copies, SupportsIndex) or not 1 <= copies <= _MOST_BUFFERS:
             refuse(f"the copies must be a whole number from 1 to {_MOST_BUFFERS}.")
         self._store(stage, copies=int(copies))
 
     @_primitive
     def swizzle(self, stage: Name, row_bytes: int) -> None:
-        """Permute the 16-byte pieces in each row of a shared stage, so that a column meets no bank twice."""
+        """Permute the 16-byte pieces in each row of a shared stage, to avoid bank conflicts."""
         if row_bytes not in (32, 64, 128):
             refuse("a swizzled row has 32, 64 or 128 bytes.")
         self._store(stage, swizzle=int(row_bytes))
@@ -308,7 +309,8 @@ class Schedule:
         found, kernel = self._tensor(tensor), self.plan.kernel
         if found in (*kernel.inputs, *kernel.outputs) and found not in kernel.constants:
             refuse("the caller decides how an argument is stored. Lay out a cache_read or cache_write of it.")
-        if problem := layout.problem(found.rank) if isinstance(layout, Layout) else "it is not a Layout":
+        problem = layout.problem(found.rank) if isinstance(layout, Layout) else "it is not a Layout"
+        if problem:
             refuse(f"that is no layout for it: {problem}.")
         if layout.border and found not in kernel.constants:
             refuse("only a constant can be given a border here. Define a stage that pads.")
@@ -322,7 +324,7 @@ class Schedule:
         self._positions(nest, [at, span])
         if source not in self.plan.kernel.inputs:
             refuse("that tensor is computed here, so it is already in cache. Only inputs are prefetched.")
-        self._set(name, replace(nest, lookaheads=(*nest.lookaheads, Lookahead(source, at, span))))
+        self._set(name, replace(nest, prefetches=(*nest.prefetches, PrefetchHint(source, at, span))))
 
     def _split(
         self, stage: Name, loop: str, factor: int, tail: Tail, in_parts: bool = False
@@ -339,17 +341,16 @@ class Schedule:
             refuse("only a whole axis of a stage that is not an output can be padded. Use tail='mask'.")
         outer, inner = (fresh_name(f"{loop}.{part}", nest.roots) for part in ("outer", "inner"))
         loops = (*nest.loops[:position], Loop(outer), Loop(inner), *nest.loops[position + 1 :])
-        relations = (*nest.relations, Split(loop, outer, inner, int(factor), tail, int(factor) * in_parts))
-        self._set(name, replace(nest, loops=loops, relations=relations).sized())
+        split = Split(loop, outer, inner, int(factor), tail, parts=int(factor) if in_parts else 0)
+        self._set(name, replace(nest, loops=loops, relations=(*nest.relations, split)).sized())
         return outer, inner
 
     def _reorder(self, stage: Name, loops: Sequence[str]) -> None:
         name, nest = self._nest(stage)
         positions = self._positions(nest, loops)
         moved = dict(zip(sorted(positions), positions))
-        self._set(
-            name, replace(nest, loops=tuple(nest.loops[moved.get(p, p)] for p in range(len(nest.loops))))
-        )
+        reordered = tuple(nest.loops[moved.get(p, p)] for p in range(len(nest.loops)))
+        self._set(name, replace(nest, loops=reordered))
 
     def _mark(self, stage: Name, loop: str, kind: LoopKind, tag: str = "") -> None:
         name, nest = self._nest(stage)

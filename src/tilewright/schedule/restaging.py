@@ -7,7 +7,7 @@ from tilewright.ir.expr import TRUE, Load, all_of, cast, const, load, op
 from tilewright.ir.index import Index, Size, Var, ceil_div, index, product, size
 from tilewright.ir.loops import Scope
 from tilewright.ir.node import Expr, rewriter, substitute
-from tilewright.ir.stage import Role, Stage, Tensor, as_half, factors, is_aligned, is_inside
+from tilewright.ir.stage import Role, Stage, Tensor, as_fp16, factors, is_aligned, is_inside
 from tilewright.schedule.nest import Fuse, Loop, Nest, Point, Split, digits_of, fresh_name
 from tilewright.schedule.plan import Plan, Storage, refuse
 
@@ -47,7 +47,7 @@ def cache_read(plan: Plan, stage: str, source: Tensor, scope: Scope) -> tuple[Pl
 
     reader = replace(nest, stage=nest.stage.map(rewriter(redirect)))
     copying = Stage((copy,), axes, (load(source, axes),), role=Role.COPY)
-    return preceded(plan, stage, Nest.of(copying), reader, scope)
+    return _preceded(plan, stage, Nest.of(copying), reader, scope)
 
 
 def cache_write(plan: Plan, stage: str, scope: Scope) -> tuple[Plan, str]:
@@ -58,8 +58,8 @@ def cache_write(plan: Plan, stage: str, scope: Scope) -> tuple[Plan, str]:
     axes = tuple(Var(name, axis.size) for name, axis in zip(nest.axes, nest.stage.axes))
     copy = Nest.of(Stage(outputs, axes, tuple(load(cache, axes) for cache in caches)))
     writer = replace(nest, stage=replace(nest.stage, outputs=caches))
-    plan = _rehosted(plan, stage, caches[0].name, nest.order)
-    return preceded(plan, stage, writer, replace(copy, place=nest.place), scope)
+    plan = _reattached(plan, stage, caches[0].name, nest.order)
+    return _preceded(plan, stage, writer, replace(copy, place=nest.place), scope)
 
 
 def rfactor(plan: Plan, stage: str, loop: str, position: int) -> tuple[Plan, str]:
@@ -85,11 +85,11 @@ def rfactor(plan: Plan, stage: str, loop: str, position: int) -> tuple[Plan, str
         op("select", counts, substitute(term, values), identity)
         for term, identity in zip(reduction.terms, reduction.reducer.identity)
     )
-    own.insert(position, kept := variables.pop(loop))
+    kept = variables.pop(loop)
+    own.insert(position, kept)
+    shape = tuple(axis.size for axis in own)
     partials = tuple(
-        Tensor(
-            fresh_name(f"{stage}.partial{slot or ''}", plan.tensors), tuple(a.size for a in own), term.dtype
-        )
+        Tensor(fresh_name(f"{stage}.partial{slot or ''}", plan.tensors), shape, term.dtype)
         for slot, term in enumerate(terms)
     )
     first = Stage(partials, tuple(own), terms)
@@ -106,7 +106,7 @@ def rfactor(plan: Plan, stage: str, loop: str, position: int) -> tuple[Plan, str
         loops=tuple(x for x in nest.loops if x.name == loop or x.name not in digits),
         relations=_spatial_relations(nest),
     )
-    return preceded(plan, stage, Nest.of(first), second, "global")
+    return _preceded(plan, stage, Nest.of(first), second, "global")
 
 
 def reverse_compute_at(plan: Plan, stage: str, producer: str, loop: str) -> Plan:
@@ -120,7 +120,7 @@ def reverse_compute_at(plan: Plan, stage: str, producer: str, loop: str) -> Plan
             f"{stage!r} must be elementwise over {producer!r}. "
             f"Otherwise tile {stage!r} itself, and use compute_at({producer!r}, {stage!r}, ...)."
         )
-    if nest.relations or nest.lookaheads or any(x.kind != "serial" for x in nest.loops):
+    if nest.relations or nest.prefetches or any(x.kind != "serial" for x in nest.loops):
         refuse(f"the loops of {stage!r} would be replaced, and it is already scheduled. Move it first.")
     if source.ceded or source.place not in (None, nest.place):
         refuse(f"{producer!r} is already placed. Move its consumer first.")
@@ -135,24 +135,18 @@ def reverse_compute_at(plan: Plan, stage: str, producer: str, loop: str) -> Plan
         replace(r, tail="mask") if isinstance(r, Split) and r.tail == "pad" else r
         for r in _spatial_relations(source)
     )
-    plan = _rehosted(plan, producer, stage, outer)
-    # Over a single step's box, the producer's own outer loops run once.
-    changed = {
-        stage: replace(
-            nest,
-            axes=dict(zip(source.axes, nest.stage.axes)),
-            loops=(*source.loops[: len(outer)], *inner),
-            relations=relations,
-            ceded=(),
-        ),
-        producer: replace(
-            source,
-            loops=(*map(Loop, outer), *source.loops[len(outer) :]),
-            place=(stage, loop),
-            ceded=tuple(outer),
-        ),
-    }
-    return replace(plan, nests={**plan.nests, **changed})
+    plan = _reattached(plan, producer, stage, outer)
+    # Over a single step's region, the producer's own outer loops run once.
+    consumer = replace(
+        nest,
+        axes=dict(zip(source.axes, nest.stage.axes)),
+        loops=(*source.loops[: len(outer)], *inner),
+        relations=relations,
+        ceded=(),
+    )
+    loops = (*map(Loop, outer), *source.loops[len(outer) :])
+    attached = replace(source, loops=loops, place=(stage, loop), ceded=tuple(outer))
+    return replace(plan, nests={**plan.nests, stage: consumer, producer: attached})
 
 
 def _check_no_procedure(plan: Plan, stage: str) -> None:
@@ -176,7 +170,7 @@ def _like(plan: Plan, tensors: Sequence[Tensor], suffix: str, shape: tuple[Size,
     )
 
 
-def _rehosted(plan: Plan, old: str, new: str, loops: Sequence[str]) -> Plan:
+def _reattached(plan: Plan, old: str, new: str, loops: Sequence[str]) -> Plan:
     """Stages that were computed at those loops of `old` follow them to `new`."""
     moved = {
         name: replace(nest, place=(new, nest.place[1]))
@@ -186,7 +180,7 @@ def _rehosted(plan: Plan, old: str, new: str, loops: Sequence[str]) -> Plan:
     return replace(plan, nests={**plan.nests, **moved})
 
 
-def preceded(plan: Plan, stage: str, new: Nest, changed: Nest, scope: Scope) -> tuple[Plan, str]:
+def _preceded(plan: Plan, stage: str, new: Nest, changed: Nest, scope: Scope) -> tuple[Plan, str]:
     """The plan with a new stage just ahead of one that has changed to read it, and the new one's name."""
     outputs = new.stage.outputs
     nests: dict[str, Nest] = {}
@@ -197,21 +191,20 @@ def preceded(plan: Plan, stage: str, new: Nest, changed: Nest, scope: Scope) -> 
     return replace(plan, nests=nests, tensors=tensors, storage=storage), outputs[0].name
 
 
-# A sum of products restated as a padded batch of matrix products. For a convolution, an implicit GEMM.
-
-
-def restate(
+def as_matmul(
     plan: Plan, stage: str, rows: Sequence[str], columns: Sequence[str], multiples: Sequence[int]
 ) -> tuple[Plan, tuple[str, str, str]]:
+    """A sum of products as a padded batch of matrix products. For a convolution, that is an implicit GEMM."""
     nest = plan.nests[stage]
-    if not (reduction := nest.stage.reduction) or not factors(nest.stage):
+    reduction = nest.stage.reduction
+    if not reduction or not factors(nest.stage):
         refuse(f"{stage!r} is not a sum of products of two terms.")
     if nest.stored_at is not None or nest.place or any(loop.kind != "serial" for loop in nest.loops):
         refuse(f"the loops of {stage!r} would be replaced, and it is already scheduled. Restate it first.")
     if any(map(nest.reduces, (*rows, *columns))) or any(axis.size == 0 for axis in nest.axes.values()):
         refuse("rows and columns are spatial loops, and no axis may be empty.")
-    roles = {name: "m" if name in rows else "n" if name in columns else "b" for name in nest.order}
-    roles |= {name: "k" for name in nest.order if nest.reduces(name)}
+    roles = {name: "k" if nest.reduces(name) else "b" for name in nest.order}
+    roles |= dict.fromkeys(columns, "n") | dict.fromkeys(rows, "m")
     groups = {role: tuple(name for name in nest.order if roles[name] == role) for role in "bmnk"}
     extents = nest.extents()
     true = {role: product(extents[name] for name in loops) for role, loops in groups.items()}
@@ -235,15 +228,13 @@ def restate(
         return all_of([op("lt", axis, index(counts[axis.name])) for axis in axes])
 
     def new_stage(suffix: str, axes: Sequence[Var], value: Expr) -> Stage:
-        shape = tuple(axis.size for axis in axes)
-        return Stage(
-            (Tensor(fresh_name(f"{stage}.{suffix}", plan.tensors), shape, value.dtype),), (*axes,), (value,)
-        )
+        name, shape = fresh_name(f"{stage}.{suffix}", plan.tensors), tuple(axis.size for axis in axes)
+        return Stage((Tensor(name, shape, value.dtype),), tuple(axes), (value,))
 
     def operand(suffix: str, factor: Expr, own: str) -> Stage | None:
         at = variables() | {role: Var(role, true[role]) for role in "mn" if role not in own}
         # Total loads stay safe in the padding, where a digit runs past its axis.
-        value = substitute(as_half(factor) or factor, axes_at(at))
+        value = substitute(as_fp16(factor) or factor, axes_at(at))
         if any(at[role] in value.free for role in "mn" if role not in own):
             return None
         axes = [at[role] for role in own]
@@ -270,5 +261,5 @@ def restate(
     stored_at = tuple(x for axis in nest.stage.axes if isinstance(x := values[axis], Index))
     changed = replace(Nest.of(epilogue), stored_at=stored_at, stored_if=is_real(spatial))
     for new in (left, right, sums):
-        plan, _ = preceded(plan, stage, Nest.of(new), changed, "global")
+        plan, _ = _preceded(plan, stage, Nest.of(new), changed, "global")
     return plan, (left.outputs[0].name, right.outputs[0].name, sums.outputs[0].name)

@@ -1,12 +1,12 @@
-"""The description of a CPU that schedules and code generation work from."""
+"""The description of a CPU that schedules and code generation work from, and its instruction sets."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from tilewright.runtime.host import architecture
 
-# Every set that LLVM may pick instructions from, with those that it builds on. A target turns each
-# one on or off by name, so the code uses no more than `Cpu.required_features` says.
+# Every set that LLVM may pick instructions from, by LLVM's name, with those that it builds on. A target
+# turns each one on or off, so the code uses no more than `Cpu.required_features` says.
 INSTRUCTION_SETS: dict[str, dict[str, tuple[str, ...]]] = {
     "x86_64": {
         "sse2": (),
@@ -94,9 +94,6 @@ BUNDLES: dict[str, dict[str, tuple[str, ...]]] = {
 }
 
 
-# Instruction sets, by LLVM's names: which exist, what each builds on, and the vectors they give.
-
-
 @dataclass(frozen=True)
 class VectorUnit:
     name: str
@@ -150,7 +147,7 @@ class Cpu:
         return tuple(name for name in known if f"+{name}" in self.features)
 
     @property
-    def converts_halves(self) -> bool:
+    def converts_fp16(self) -> bool:
         """Whether it has instructions between float16 and float32."""
         return architecture(self.triple) == "aarch64" or "f16c" in self.required_features
 

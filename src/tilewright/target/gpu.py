@@ -1,4 +1,7 @@
-"""The description of a GPU that schedules and code generation work from."""
+"""The description of a GPU that schedules and code generation work from.
+
+Each architecture that a target may name is described by a typical card.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -62,9 +65,6 @@ class Gpu(Limits):
     def threads(self) -> int:
         """Of the host, which only launches kernels."""
         return 1
-
-
-# The GPU architectures that a target may name, each described by a typical card.
 
 
 def _typical(kind: GpuKind, arch: str, row: tuple[int, ...], warp: int, unit_registers: int) -> Gpu:

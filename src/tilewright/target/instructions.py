@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tilewright.ir.expr import Load, value_of
-from tilewright.ir.stage import Kernel, Stage, narrow_operands
+from tilewright.ir.stage import Kernel, Stage, integer_operands
 from tilewright.target.cpu import Cpu
 from tilewright.target.gpu import Gpu
 
@@ -57,7 +57,7 @@ def usable_instructions(cpu: Cpu) -> dict[str, DotInstruction]:
 
 def suits(dot: DotInstruction, stage: Stage, kernel: Kernel) -> bool:
     """Whether the instruction gives the stage's sums exactly."""
-    if not (operands := narrow_operands(stage, dot.operands)):
+    if not (operands := integer_operands(stage, dot.operands)):
         return False
     b = operands[1]
     return not dot.widened_by or (isinstance(b, Load) and b.array in kernel.small and not value_of(b.outside))

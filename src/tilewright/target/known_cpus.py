@@ -86,9 +86,6 @@ CHIPS = {
 GENERIC = {"x86_64": "x86-64", "aarch64": "generic"}
 
 
-# Describe the CPU that we are running on.
-
-
 @functools.cache
 def detect_host() -> tuple[str, Chip]:
     """The host's name for LLVM, and what it really offers: a virtual machine may hide features."""

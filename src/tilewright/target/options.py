@@ -1,4 +1,7 @@
-"""Read a target, as flags, a tag, JSON or a dict, into options."""
+"""Read a target, as flags, a tag, JSON or a dict, into options.
+
+Tags name whole machines, and are spelt as TVM's are.
+"""
 
 import difflib
 import json
@@ -50,9 +53,6 @@ _WITHOUT_EFFECT = (
 )
 
 Pairs = list[tuple[str, str]]
-
-
-# Names for whole machines, spelt as TVM's target tags are.
 
 
 class Card(NamedTuple):
@@ -193,8 +193,9 @@ def _read_fields(fields: Mapping[str, object]) -> tuple[str, Pairs]:
     fields = {str(key).lower(): value for key, value in fields.items()}
     kind, tag = (str(fields.get(key) or "").lower() for key in ("kind", "tag"))
     names_a_card = tag in GPU_TAGS and GPU_TAGS[tag].kind == kind
-    return tag if names_a_card else kind or tag or "cpu", [
+    pairs = [
         (key, ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value))
         for key, value in fields.items()
         if key != "kind" and value is not None
     ]
+    return (tag if names_a_card else kind or tag or "cpu"), pairs

@@ -70,7 +70,8 @@ def _parse_cpu(options: TargetOptions, threads: int | None) -> Cpu:
     unit = cpu.vector_unit(enabled)
     # An x86 core has two FMA ports at most, however narrow the vectors. Without FMA, an add and a
     # multiply take one each.
-    ports = 4 if chip.architecture == "aarch64" else 2 if "fma" in enabled else 1
+    x86_ports = 2 if "fma" in enabled else 1
+    ports = 4 if chip.architecture == "aarch64" else x86_ports
     return Cpu(
         triple=triple or _implied_triple(name, chip),
         name=name,
@@ -105,7 +106,8 @@ def _implied_triple(name: str, chip: Chip) -> str:
 def _choose_chip(mcpu: str | None, triple: str | None) -> tuple[str, Chip]:
     triple_or_host = triple or host_triple()
     foreign = platform(triple_or_host) != platform(host_triple())
-    name = mcpu.lower() if mcpu else "generic" if foreign else "native"
+    default = "generic" if foreign else "native"
+    name = (mcpu or default).lower()
     if name == "generic":
         name = GENERIC.get(architecture(triple_or_host), name)
     if name != "native" and name not in CHIPS:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tilewright.ir.choose import Choices
 from tilewright.ir.evaluate import evaluate
-from tilewright.ir.expr import FLOATS, INTEGERS, TINY, Const, Op
+from tilewright.ir.expr import FLOATS, INTEGERS, LOW_BIT_TYPES, Const, Op
 from tilewright.ir.index import Var, resolve
 from tilewright.ir.node import Expr, walk
 from tilewright.ir.printer import describe_kernel
@@ -130,7 +130,7 @@ def _rounded_alike(got: NDArray[Any], want: NDArray[Any], roundings: int) -> boo
 
     Only where the result is rounded again, as after a residual sum, can that step be scaled up.
     """
-    if want.dtype.name not in ("uint8", "int8", "uint16", "int16", *TINY):
+    if want.dtype.name not in ("uint8", "int8", "uint16", "int16", *LOW_BIT_TYPES):
         return False
     gaps = np.abs(_steps(got) - _steps(want))
     # A float32 is out by a few parts in 2**24 of the largest value, which is this share of a step.
@@ -141,7 +141,7 @@ def _rounded_alike(got: NDArray[Any], want: NDArray[Any], roundings: int) -> boo
 
 def _steps(values: NDArray[Any]) -> NDArray[Any]:
     """Each value's place among all those of its type."""
-    if values.dtype.name not in TINY:
+    if values.dtype.name not in LOW_BIT_TYPES:
         return values.astype(np.int32)
     levels = np.unique(np.arange(256, dtype=np.uint8).view(values.dtype).astype(np.float32))
     return np.searchsorted(levels, values.astype(np.float32))

@@ -23,7 +23,7 @@ def shared_among(team, rows, axis, dtype, reduce):
 
 
 @pytest.mark.parametrize("gpu", [T4, VEGA, M1, OPENCL], ids=lambda gpu: gpu.kind)
-def test_teams_of_any_size_merge_their_totals(gpu):
+def test_blocks_of_any_size_merge_their_totals(gpu):
     cases = [
         (128, 2, "thread.x", "float32", lambda x: ops.reduce_sum(x, axes=[1])),
         (8, 8, "thread.x", "int8", lambda x: ops.argmax(x, axes=[1])),

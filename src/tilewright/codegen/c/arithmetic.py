@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.ir.expr import COMPARISONS, FLOATS, HALVES, INTEGERS, TINY, itemsize
+from tilewright.ir.expr import COMPARISONS, FLOATS, FP16_TYPES, INTEGERS, LOW_BIT_TYPES, itemsize
 
-_HELD_AS = dict.fromkeys(TINY, "uint8") | dict.fromkeys(HALVES, "uint16")
+_HELD_AS = dict.fromkeys(LOW_BIT_TYPES, "uint8") | dict.fromkeys(FP16_TYPES, "uint16")
 _TYPES = {
     **{"float32": "float", "float64": "double", "bool": "bool", "int16": "short", "int32": "int"},
     **{"uint8": "uchar", "uint16": "ushort", "uint32": "uint"},
@@ -23,12 +23,9 @@ _INFIX = {
 _FUNCTIONS = {"abs": "fabs", "round": "rint"}
 
 
-# How a language of C's family spells types and scalar operations.
-
-
 @dataclass(frozen=True)
 class Language:
-    """Each text is a format string."""
+    """How a language of C's family spells types and scalar operations. Each text is a format string."""
 
     language: str
     bitcast: str  # of type, value; without one, the bits go through a union
@@ -54,7 +51,7 @@ def held_as(dtype: str) -> str:
     return "uint8" if dtype == "bool" else _HELD_AS.get(dtype, dtype)
 
 
-class Arithmetic:
+class CArithmetic:
     """Every text that it takes or gives can stand as an operand with no more brackets."""
 
     def __init__(self, language: Language) -> None:
@@ -71,7 +68,7 @@ class Arithmetic:
     def literal(self, value: float, dtype: str) -> str:
         if dtype == "bool":
             return "true" if value else "false"
-        if dtype in (*HALVES, *TINY) or (dtype in FLOATS and not math.isfinite(value)):
+        if dtype in (*FP16_TYPES, *LOW_BIT_TYPES) or (dtype in FLOATS and not math.isfinite(value)):
             unsigned = f"uint{8 * itemsize(dtype)}"
             bits = self.literal(int(np.array(value, dtype).view(unsigned)), unsigned)
             return bits if itemsize(dtype) < 4 else self.bitcast(bits, unsigned, dtype)
@@ -100,7 +97,9 @@ class Arithmetic:
             case "mux":
                 return f"({''.join(f'{a} == {n} ? {x} : ' for n, x in enumerate(args[1:-1]))}{b})"
             case "min" | "max":
-                wins = ("a < b" if name == "min" else "b < a") + " || a != a" * (dtype in FLOATS)
+                wins = "a < b" if name == "min" else "b < a"
+                if dtype in FLOATS:
+                    wins += " || a != a"
                 return self._call(name, dtype, f"return {wins} ? a : b;", dtype, args)
             case "and" | "or" if dtype == "bool":
                 return f"({a} {_INFIX[name] * 2} {b})"
@@ -112,9 +111,8 @@ class Arithmetic:
             return self._on_integers(name, dtype, args)
         if name == "neg":
             return f"(-{a})"
-        function = self.language.function.format(
-            name=_FUNCTIONS.get(name, name), suffix="f" * (dtype == "float32")
-        )
+        suffix = "f" if dtype == "float32" else ""
+        function = self.language.function.format(name=_FUNCTIONS.get(name, name), suffix=suffix)
         return f"{function}({', '.join(args)})"
 
     def compare(self, name: str, dtype: str, args: Sequence[str]) -> str:
@@ -141,12 +139,10 @@ class Arithmetic:
         match name:
             case "neg":
                 return self._call(name, dtype, f"return {negated};", dtype, args)
+            case "abs" if signed:
+                return self._call(name, dtype, f"return a < 0 ? {negated} : a;", dtype, args)
             case "abs":
-                return (
-                    self._call(name, dtype, f"return a < 0 ? {negated} : a;", dtype, args)
-                    if signed
-                    else args[0]
-                )
+                return args[0]
             case "div" | "mod":
                 exact = f"a {'/' if name == 'div' else '%'} b"
                 if signed:

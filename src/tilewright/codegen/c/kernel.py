@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from tilewright.codegen.c.arithmetic import C99, Arithmetic, held_as
-from tilewright.codegen.c.values import Printer, Values, bare
+from tilewright.codegen.c.arithmetic import C99, CArithmetic, held_as
+from tilewright.codegen.c.values import CPrinter, CValues, bare
 from tilewright.codegen.function import SYMBOL, flattened
 from tilewright.errors import ScheduleError
 from tilewright.ir.expr import COMPARISONS, FALSE, FLOATS, TRUE, Op, cast, op, whole_vector
@@ -87,20 +87,19 @@ class CFunction:
 
 def print_kernel(function: LoopFunction) -> CFunction:
     written = {buffer_of(t) for x in statements(function.body) if isinstance(x, Store) for t in x.targets}
-    printer = _Printer()
+    printer = _C99Printer()
     values, lines = printer.values, printer.body(function.body)
-    arrays = [
-        f"{'const ' * (b in function.buffers and b not in written)}{values.c.stored_type(b.dtype)} "
-        f"*restrict {values.name(b)}"
-        for b in (*function.buffers, *printer.workspaces.values())
-    ]
+    arrays = []
+    for buffer in (*function.buffers, *printer.workspaces.values()):
+        const = "const " if buffer in function.buffers and buffer not in written else ""
+        arrays.append(f"{const}{values.c.stored_type(buffer.dtype)} *restrict {values.name(buffer)}")
     sizes = [f"int64_t {values.name(var)}" for var in function.sizes]
     return printer.finish("void", [*arrays, *sizes], lines)
 
 
 def print_entry(body: Block, parameters: Sequence[str], arrays: Mapping[Buffer, str]) -> CFunction:
     """Steps that call kernels, and give a status. `arrays` has the C for each buffer."""
-    printer = _Printer()
+    printer = _C99Printer()
     printer.values.named.update(arrays.items())
     return printer.finish("int", parameters, [*printer.body(body), "return 0;"])
 
@@ -147,9 +146,9 @@ def _without_dots(expr: Expr) -> Expr:
     return reduce(lambda a, b: op("add", a, b), products, sums)
 
 
-class _Values(Values):
+class _C99Values(CValues):
     def _compute(self, expr: Expr) -> str:
-        """A model may ask what has one answer, such as `x < 0` of an unsigned x, and compilers warn."""
+        """Integers are compared in a helper, or compilers would warn of `x < 0` for an unsigned x."""
         if isinstance(expr, Op) and expr.name in COMPARISONS:
             dtype = expr.args[0].dtype
             if dtype not in FLOATS and not all(isinstance(arg, Index) for arg in expr.args):
@@ -157,9 +156,9 @@ class _Values(Values):
         return super()._compute(expr)
 
 
-class _Printer(Printer):
+class _C99Printer(CPrinter):
     def __init__(self) -> None:
-        super().__init__(_Values(Arithmetic(C99)))
+        super().__init__(_C99Values(CArithmetic(C99)))
         self.workspaces: dict[str, Buffer] = {}
         self._used: dict[str, Index] = {}
         self._peaks: dict[str, Index] = {}

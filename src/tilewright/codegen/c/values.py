@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from tilewright.codegen.c.arithmetic import Arithmetic
+from tilewright.codegen.c.arithmetic import CArithmetic
 from tilewright.ir.expr import FALSE, TRUE, Array, Const, Lane, Op, const
 from tilewright.ir.index import Clamped, Compound, Index, Var, index
 from tilewright.ir.loops import (
@@ -36,10 +36,10 @@ def is_narrow(value: Index) -> bool:
     return abs(value.offset) + sum(abs(c) * max(map(abs, a.range)) for a, c in value.terms.items()) < 2**31
 
 
-class Values:
+class CValues:
     """`lines` collects the definitions that the texts so far rely on. An access has one index, its offset."""
 
-    def __init__(self, arithmetic: Arithmetic) -> None:
+    def __init__(self, arithmetic: CArithmetic) -> None:
         self.c = arithmetic
         self.lines: list[str] = []
         self.named: dict[object, str] = {}
@@ -62,11 +62,8 @@ class Values:
             text = self._compute(expr)
             # All of a warp must reach a shuffle, so it cannot stand in one arm of a selection.
             once = isinstance(expr, Op) and expr.name in ("shuffle", "mux")
-            if (
-                expr.args
-                and not isinstance(expr, Lane)
-                and (once or self._uses[expr] > 1 or len(text) > _LONGEST)
-            ):
+            is_trivial = not expr.args or isinstance(expr, Lane)
+            if not is_trivial and (once or self._uses[expr] > 1 or len(text) > _LONGEST):
                 text = self.define(self.type(expr), text)
             self._memo[expr] = text
         return self._memo[expr]
@@ -121,31 +118,31 @@ class Values:
                 return f"({kind}){c.operate('max', 'int64', [inside, '0'])}"
             case Compound(kind="mul"):
                 return f"(({kind}){' * '.join(map(self.text, expr.parts))})"
-            case Compound(parts=(first, second)):
-                dtype = "int32" if is_narrow(first) and is_narrow(second) else "int64"
-                a, b, divisor = self.text(first), self.text(second), second.constant or 0
-                if expr.kind in ("min", "max"):
-                    text = c.operate(expr.kind, dtype, [a, b])
-                elif divisor.bit_count() == 1 and divisor < 2**31:
-                    text = (
-                        f"({a} >> {divisor.bit_length() - 1})"
-                        if expr.kind == "div"
-                        else f"({a} & {divisor - 1})"
-                    )
-                elif divisor and first.range[0] >= 0:
-                    text = f"({kind})(({c.type('u' + dtype)}){a} {'/' if expr.kind == 'div' else '%'} {b})"
-                else:
-                    text = c.operate(expr.kind, dtype, [a, b])
-                return text
+            case Compound():
+                return self._compound(expr)
         if not expr.terms:
             return c.literal(expr.offset, "int32" if kind == "int" else "int64")
         widened = "" if kind == "int" else f"({kind})"
-        parts = [
-            f"{'-' if n < 0 else '+'} {widened}{self.text(atom)}{f' * {abs(n)}' * (abs(n) != 1)}"
-            for atom, n in expr.terms.items()
-        ]
-        parts += [f"{'-' if expr.offset < 0 else '+'} {abs(expr.offset)}"] * (expr.offset != 0)
+        parts = []
+        for atom, n in expr.terms.items():
+            factor = "" if abs(n) == 1 else f" * {abs(n)}"
+            parts.append(f"{'-' if n < 0 else '+'} {widened}{self.text(atom)}{factor}")
+        if expr.offset:
+            parts.append(f"{'-' if expr.offset < 0 else '+'} {abs(expr.offset)}")
         return f"({' '.join(parts).removeprefix('+ ')})"
+
+    def _compound(self, expr: Compound) -> str:
+        """A quotient or a remainder by a constant gets strength reduction, and needs no helper."""
+        first, second = expr.parts
+        dtype = "int32" if is_narrow(first) and is_narrow(second) else "int64"
+        a, b, divisor = self.text(first), self.text(second), second.constant
+        if divisor and expr.kind in ("div", "mod"):
+            divides = expr.kind == "div"
+            if divisor.bit_count() == 1 and divisor < 2**31:
+                return f"({a} >> {divisor.bit_length() - 1})" if divides else f"({a} & {divisor - 1})"
+            if first.range[0] >= 0:
+                return f"({self.type(expr)})(({self.c.type('u' + dtype)}){a} {'/' if divides else '%'} {b})"
+        return self.c.operate(expr.kind, dtype, [a, b])
 
     def _fresh(self, stem: str) -> str:
         self._counts[stem] += 1
@@ -158,13 +155,10 @@ def bare(text: str) -> str:
     return text[1:-1] if len(text) > 1 and 0 not in depths[:-1] else text
 
 
-# The statements that every language of C's family has.
+class CPrinter:
+    """Prints statements. A dialect prints its own in `_statement`, and passes on the rest."""
 
-
-class Printer:
-    """A back end prints its own statements in `_statement`, and passes on the rest."""
-
-    def __init__(self, values: Values) -> None:
+    def __init__(self, values: CValues) -> None:
         self.values = values
 
     def block(self, block: Block) -> Iterator[str]:
@@ -182,19 +176,18 @@ class Printer:
                 name, stop = values.name(var), self._text(extent)
                 yield from self._with_definitions(*self._pragmas(statement))
                 stop = stop if stop.isalnum() else f"({stop})"
-                yield from self._braced(
-                    f"for ({values.type(extent)} {name} = 0; {name} < {stop}; ++{name}) ", body
-                )
+                head = f"for ({values.type(extent)} {name} = 0; {name} < {stop}; ++{name}) "
+                yield from self._braced(head, body)
             case If(condition, body, otherwise):
                 test = self._text(condition)
                 yield from self._with_definitions()
                 yield from self._braced(f"if ({test}) ", body)
-                yield from self._braced("else ", otherwise) if otherwise else ()
+                if otherwise:
+                    yield from self._braced("else ", otherwise)
             case While(condition, body):
                 test = self._text(condition)
-                yield from self._braced(
-                    "while (true) ", body, *self._with_definitions(f"if (!({test})) break;")
-                )
+                first = self._with_definitions(f"if (!({test})) break;")
+                yield from self._braced("while (true) ", body, *first)
             case Let(var, value):
                 kind, text = values.type(var), self._text(value)
                 yield from self._with_definitions(f"const {kind} {values.name(var)} = ({kind})({text});")
@@ -205,7 +198,10 @@ class Printer:
         return []
 
     def _scoped(self, body: Block, alone: bool, *first: str) -> Iterator[str]:
-        yield from (*first, *self.block(body)) if alone else self._braced("", body, *first)
+        if alone:
+            yield from (*first, *self.block(body))
+        else:
+            yield from self._braced("", body, *first)
 
     def _braced(self, head: str, body: Block, *first: str) -> Iterator[str]:
         yield from (f"{head}{{", *(f"  {line}" for line in (*first, *self.block(body))), "}")

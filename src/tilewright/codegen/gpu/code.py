@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.codegen.gpu import toolchain
-from tilewright.codegen.gpu.binary import Binary
 from tilewright.codegen.gpu.dialects import DIALECTS
 from tilewright.codegen.gpu.printer import kernel_name, print_launch
+from tilewright.codegen.gpu.toolchain import Binary
 from tilewright.ir.expr import op
 from tilewright.ir.index import Size, Var, ceil_div, resolve
 from tilewright.ir.loops import Buffer, For, If, LoopFunction, Store, access

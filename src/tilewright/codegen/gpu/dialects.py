@@ -64,7 +64,7 @@ class Dialect(Language):
     thread: str
     barrier: str
     shuffle: str  # the 32 bits of `value` in the lane whose number differs by the bits of `mask`
-    halves: Mapping[str, str]  # the bodies of tw_widen(h) and tw_narrow(x)
+    fp16: Mapping[str, str]  # the bodies of tw_widen(h) and tw_narrow(x)
     implicit: tuple[str, ...] = ()  # parameters that the driver fills
     lacks: frozenset[str] = field(default_factory=frozenset)  # functions, which we write out
 
@@ -89,16 +89,13 @@ _HIP_VECTORS = "".join(
     for scalar in ("float", "uint")
     for n in (2, 4)
 )
-
-
-def _vector_names() -> str:
-    return "".join(f"typedef {scalar}{n} tw_{scalar}{n};\n" for scalar in ("float", "uint") for n in (2, 4))
+_VECTORS = "".join(f"typedef {scalar}{n} tw_{scalar}{n};\n" for scalar in ("float", "uint") for n in (2, 4))
 
 
 DIALECTS: dict[GpuKind, Dialect] = {
     "cuda": Dialect(
         language="CUDA C",
-        preamble=_UNSIGNED + _vector_names() + _BIT_CAST.format(inline=_CUDA_INLINE),
+        preamble=_UNSIGNED + _VECTORS + _BIT_CAST.format(inline=_CUDA_INLINE),
         spellings={("mul", "float32"): "__fmul_rn({}, {})", ("mul", "float64"): "__dmul_rn({}, {})"},
         kernel='extern "C" __global__ void __launch_bounds__({threads}) {name}({parameters})',
         buffer="{type}* {restrict}{name}",
@@ -114,7 +111,7 @@ DIALECTS: dict[GpuKind, Dialect] = {
         bitcast="tw_bits<{type}>({value})",
         function="{name}{suffix}",
         inline=_CUDA_INLINE,
-        halves={
+        fp16={
             "widen": 'float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h)); return x;',
             "narrow": 'ushort h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x)); return h;',
         },
@@ -144,7 +141,7 @@ DIALECTS: dict[GpuKind, Dialect] = {
         bitcast="tw_bits<{type}>({value})",
         function="__builtin_{name}{suffix}",
         inline=_HIP_INLINE,
-        halves={
+        fp16={
             "widen": "return (float)tw_bits<_Float16>(h);",
             "narrow": "return tw_bits<ushort>((_Float16)x);",
         },
@@ -154,7 +151,7 @@ DIALECTS: dict[GpuKind, Dialect] = {
     "metal": Dialect(
         language="Metal",
         preamble="#include <metal_stdlib>\nusing namespace metal;\n#pragma METAL fp contract(off)\n"
-        + _vector_names(),
+        + _VECTORS,
         spellings={},
         kernel="[[max_total_threads_per_threadgroup({threads})]] kernel void {name}({parameters})",
         buffer="device {type}* {name} [[buffer({slot})]]",
@@ -170,7 +167,7 @@ DIALECTS: dict[GpuKind, Dialect] = {
         bitcast="as_type<{type}>({value})",
         function="{name}",
         inline="static inline",
-        halves={"widen": "return (float)as_type<half>(h);", "narrow": "return as_type<ushort>((half)x);"},
+        fp16={"widen": "return (float)as_type<half>(h);", "narrow": "return as_type<ushort>((half)x);"},
         integers=_SHADER_INTEGERS,
         implicit=(
             "uint3 tw_block [[threadgroup_position_in_grid]]",
@@ -180,7 +177,7 @@ DIALECTS: dict[GpuKind, Dialect] = {
     ),
     "opencl": Dialect(
         language="OpenCL C",
-        preamble="#pragma OPENCL FP_CONTRACT OFF\n" + _vector_names(),
+        preamble="#pragma OPENCL FP_CONTRACT OFF\n" + _VECTORS,
         spellings={},
         kernel="__kernel __attribute__((reqd_work_group_size({x}, {y}, {z}))) void {name}({parameters})",
         buffer="__global {type}* {restrict}{name}",
@@ -196,7 +193,7 @@ DIALECTS: dict[GpuKind, Dialect] = {
         bitcast="as_{type}({value})",
         function="{name}",
         inline="static inline",
-        halves={
+        fp16={
             "widen": "return vload_half(0, (const half*)&h);",
             "narrow": "ushort h; vstore_half_rte(x, 0, (half*)&h); return h;",
         },
@@ -205,8 +202,6 @@ DIALECTS: dict[GpuKind, Dialect] = {
 }
 
 
-# The names that a kernel cannot have, because its language or our own source uses them.
-
-
 def is_reserved(name: str, kind: GpuKind) -> bool:
+    """Whether a kernel cannot have this name, because its language or our own source uses it."""
     return any(re.fullmatch(word, name) for words in (_EVERYWHERE, *_WORDS[kind]) for word in words.split())

@@ -10,7 +10,6 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from tilewright.codegen.gpu.binary import Binary
 from tilewright.errors import TargetError, UnsupportedError
 from tilewright.target.gpu import Gpu
 
@@ -34,11 +33,11 @@ def options(arch: str, gpu: Gpu) -> tuple[str, ...]:
     return (f"--offload-arch={arch}", f"-mcode-object-version={gpu.code_object}", "-O3", "-std=c++17")
 
 
-def build(text: str, options: Sequence[str]) -> Binary:
+def build(text: str, options: Sequence[str]) -> tuple[bytes, int, int]:
     library = _hiprtc()
     image = _by_clang(text, options) if library is None else _by_hiprtc(library, text, options)
     # Scalar registers spill into vector ones, which are counted already.
-    return Binary(image, _figure(image, ".vgpr_count"), 4 * _figure(image, ".vgpr_spill_count"))
+    return image, _figure(image, ".vgpr_count"), 4 * _figure(image, ".vgpr_spill_count")
 
 
 def translate(text: str, options: Sequence[str], form: str) -> str:
@@ -63,9 +62,8 @@ def _by_hiprtc(library: ctypes.CDLL, text: str, options: Sequence[str]) -> bytes
         getattr(library, f"hiprtcGet{what}")(program, room)
         return room.raw[: size.value]
 
-    if status := library.hiprtcCreateProgram(
-        ctypes.byref(program), text.encode(), b"kernel.hip", 0, None, None
-    ):
+    status = library.hiprtcCreateProgram(ctypes.byref(program), text.encode(), b"kernel.hip", 0, None, None)
+    if status:
         raise TargetError(f"hiprtcCreateProgram failed with status {status}. Check the install of ROCm.")
     try:
         words = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))

@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.codegen.gpu.binary import Binary
 from tilewright.errors import TargetError, UnsupportedError, install_command
 from tilewright.fork import delaying_forks
 from tilewright.target.gpu import Gpu
@@ -29,10 +28,10 @@ def options(arch: str, gpu: Gpu) -> tuple[str, ...]:
     return (f"--gpu-architecture={arch}", "--std=c++17", "--ptxas-options=-v", *uncached)
 
 
-def build(text: str, options: Sequence[str]) -> Binary:
+def build(text: str, options: Sequence[str]) -> tuple[bytes, int, int]:
     image, log = _compile(text, options, "CUBIN")
     registers, spills = (re.findall(rf"(\d+) {what}", log) for what in ("registers", "bytes spill stores"))
-    return Binary(image, max(map(int, registers), default=0), sum(map(int, spills)))
+    return image, max(map(int, registers), default=0), sum(map(int, spills))
 
 
 def translate(text: str, options: Sequence[str], form: str) -> str:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from tilewright.codegen.c.values import Printer, bare, identifier
+from tilewright.codegen.c.values import CPrinter, bare, identifier
 from tilewright.codegen.elementary import expander
 from tilewright.codegen.fp16 import widener
 from tilewright.codegen.gpu.dialects import Dialect
@@ -49,7 +49,7 @@ def print_launch(launch: LaunchLoops, dialect: Dialect, name: str = "") -> str:
             )
     if dialect.language.startswith("OpenCL"):
         body = map_statements(body, _closed_by_barriers)
-    printer = _Printer(GpuValues(dialect, launch.shared))
+    printer = _GpuPrinter(GpuValues(dialect, launch.shared))
     signature = _signature(launch, printer.values, name or kernel_name(launch))
     lines = list(printer.block(body))
     lines[:0] = _shared(launch, printer.values)
@@ -82,16 +82,16 @@ def _closed_by_barriers(statement: Statement) -> Block:
 
 def _signature(launch: LaunchLoops, values: GpuValues, name: str) -> str:
     dialect, function = values.dialect, launch.function
-    parameters = [
-        dialect.buffer.format(
-            type="const " * (buffer not in launch.written) + values.c.stored_type(buffer.dtype),
-            # The promise would let a load move up, past the wait for the launch before this one.
-            restrict=dialect.restrict * (not launch.overlaps or buffer in launch.constants),
-            name=values.name(buffer),
-            slot=slot,
+    parameters = []
+    for slot, buffer in enumerate(function.buffers):
+        kind = values.c.stored_type(buffer.dtype)
+        if buffer not in launch.written:
+            kind = f"const {kind}"
+        # `restrict` would let a load move up, past the wait for the launch before this one.
+        restrict = "" if launch.overlaps and buffer not in launch.constants else dialect.restrict
+        parameters.append(
+            dialect.buffer.format(type=kind, restrict=restrict, name=values.name(buffer), slot=slot)
         )
-        for slot, buffer in enumerate(function.buffers)
-    ]
     parameters += [
         dialect.size.format(name=values.name(var), slot=slot)
         for slot, var in enumerate(function.sizes, len(parameters))
@@ -116,7 +116,7 @@ def _shared(launch: LaunchLoops, values: GpuValues) -> Iterator[str]:
             yield f"{pointer} const {values.name(buffer)} = ({pointer})(tw_shared + {start // 16});"
 
 
-class _Printer(Printer):
+class _GpuPrinter(CPrinter):
     values: GpuValues
 
     def _statement(self, statement: Statement, alone: bool) -> Iterator[str]:
@@ -128,10 +128,8 @@ class _Printer(Printer):
                 first = f"const {values.type(var)} {values.name(var, axis)} = ({values.type(var)}){number};"
                 yield from self._scoped(body, alone, first)
             case Allocate(buffer, body):
-                first = (
-                    f"{values.c.stored_type(buffer.dtype)} {values.name(buffer)}[{known(buffer.elements)}];"
-                )
-                yield from self._scoped(body, alone, first)
+                kind, count = values.c.stored_type(buffer.dtype), known(buffer.elements)
+                yield from self._scoped(body, alone, f"{kind} {values.name(buffer)}[{count}];")
             case CooperativeStage(_, body):
                 yield from self._scoped(body, alone)
             case Barrier():
@@ -145,7 +143,8 @@ class _Printer(Printer):
         if loop.kind == "unrolled":
             self.values.unrolled.add(loop.var)
             return ["#pragma unroll"]
-        return ["#pragma unroll 1"] * any(isinstance(x, Barrier) for x in statements(loop.body))
+        waits = any(isinstance(x, Barrier) for x in statements(loop.body))
+        return ["#pragma unroll 1"] if waits else []
 
     def _instruction(self, instruction: Instruction) -> list[str]:
         values, outputs, inputs = self.values, [], []

@@ -6,17 +6,25 @@ A compiler that is missing, or too old for the GPU, is a `TargetError`. Source t
 
 import struct
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from tilewright.codegen.gpu import hip, nvrtc
-from tilewright.codegen.gpu.binary import Binary
 from tilewright.codegen.objects import cached, entry_name
 from tilewright.errors import InputError
 from tilewright.target.gpu import Gpu
 
-__all__ = ["Binary", "compile_source", "forms", "image_arch", "translate"]
-
+# Each has FORMS, `version`, `options`, `translate`, and `build`, which gives the fields of a `Binary`.
 _COMPILERS = {"cuda": nvrtc, "rocm": hip}
 _FIGURES = struct.Struct("<II")
+
+
+@dataclass(frozen=True)
+class Binary:
+    """What a vendor's compiler makes of one kernel."""
+
+    image: bytes = field(repr=False)  # a cubin, an HSACO, or the text itself where the driver compiles
+    registers: int = 0  # of one thread, as the vendor's compiler reports; 0 where that is not known
+    spilled_bytes: int = 0
 
 
 def compile_source(text: str, gpu: Gpu, cache: bool = False) -> Binary:
@@ -26,7 +34,7 @@ def compile_source(text: str, gpu: Gpu, cache: bool = False) -> Binary:
     options = compiler.options(image_arch([text], gpu), gpu)
 
     def make() -> bytes:
-        binary: Binary = compiler.build(text, options)
+        binary = Binary(*compiler.build(text, options))
         return _FIGURES.pack(binary.registers, binary.spilled_bytes) + binary.image
 
     entry = cached(entry_name(compiler.version(), options, text), make) if cache else make()

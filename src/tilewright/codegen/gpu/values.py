@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from tilewright.codegen.c.arithmetic import Arithmetic
-from tilewright.codegen.c.values import Values, bare
+from tilewright.codegen.c.arithmetic import CArithmetic
+from tilewright.codegen.c.values import CValues, bare
 from tilewright.codegen.gpu.dialects import Dialect
 from tilewright.ir.expr import TRUE, Lane, Pack, bytes_of, const, itemsize, lanes_of, pack
 from tilewright.ir.index import Var, index, total
@@ -16,10 +16,9 @@ _PACKED = {
 }
 
 
-# What a GPU adds to C's arithmetic: packed values, conversions of float16, and shuffles.
+class GpuArithmetic(CArithmetic):
+    """Adds packed values, conversions of float16, and shuffles."""
 
-
-class GpuArithmetic(Arithmetic):
     def __init__(self, dialect: Dialect) -> None:
         super().__init__(dialect)
         self.dialect = dialect
@@ -34,9 +33,9 @@ class GpuArithmetic(Arithmetic):
 
     def convert(self, value: str, source: str, dtype: str) -> str:
         if source == "float16":
-            return self._call("widen", source, self.dialect.halves["widen"], dtype, [value], "h")
+            return self._call("widen", source, self.dialect.fp16["widen"], dtype, [value], "h")
         if dtype == "float16":
-            return self._call("narrow", source, self.dialect.halves["narrow"], dtype, [value], "x")
+            return self._call("narrow", source, self.dialect.fp16["narrow"], dtype, [value], "x")
         return super().convert(value, source, dtype)
 
     def pack(self, dtype: str, values: Sequence[str]) -> str:
@@ -60,10 +59,10 @@ class GpuArithmetic(Arithmetic):
             return self.dialect.shuffle.format(value=word, mask=mask)
 
         kind, wide = self.type(dtype), self.type("uint64")
-        if itemsize(dtype) < 8:
-            bits = dtype == "float32"
-            word = moved(self.bitcast("a", dtype, "uint32") if bits else "(uint)a")
-            body = f"return {self.bitcast(word, 'uint32', dtype) if bits else f'({kind}){word}'};"
+        if dtype == "float32":
+            body = f"return {self.bitcast(moved(self.bitcast('a', dtype, 'uint32')), 'uint32', dtype)};"
+        elif itemsize(dtype) < 8:
+            body = f"return ({kind}){moved('(uint)a')};"
         else:
             halves = f"uint low = {moved('(uint)w')}, high = {moved('(uint)(w >> 32)')};"
             whole = self.bitcast(f"({wide})high << 32 | low", "uint64", dtype)
@@ -71,7 +70,7 @@ class GpuArithmetic(Arithmetic):
         return self._call(f"shuffle{mask}", dtype, body, dtype, [value])
 
 
-class GpuValues(Values):
+class GpuValues(CValues):
     c: GpuArithmetic
 
     def __init__(self, dialect: Dialect, shared: Mapping[Buffer, int]) -> None:
@@ -92,7 +91,7 @@ class GpuValues(Values):
         offset, name = access.indices[0], self.name(access.array)
         if buffer_of(access).scope != "global":
             return f"({name} + {self._offset(access)})"
-        # Added after the rest is widened to 64 bits, what unrolling makes constant joins the instruction.
+        # What unrolling makes constant is added last, in 64 bits, so that it becomes an immediate offset.
         fixed = total([(a, c) for a, c in offset.terms.items() if a.free <= self.unrolled], offset.offset)
         return f"({' + '.join([name, *(self.text(x) for x in (offset - fixed, fixed) if x.constant != 0)])})"
 
@@ -133,7 +132,7 @@ class GpuValues(Values):
         return self._speculated(access) or self.element(access)
 
     def _speculated(self, read: Access) -> str:
-        """A gather is quicker if it reads element 0 for nothing than if each load has a branch."""
+        """Where the predicate is false, read element 0 and ignore it. That is quicker than a branch."""
         buffer = buffer_of(read)
         if read.predicate is TRUE or buffer.scope != "global" or read.dtype != buffer.dtype:
             return ""

@@ -20,7 +20,7 @@ from tilewright.frontend.onnx.tensors import TYPE_CODES, type_name
 from tilewright.graph.graph import Graph, Node, Value, needs
 from tilewright.graph.precision import rounded_alike
 from tilewright.graph.simplify import without_dead_nodes
-from tilewright.ir.expr import FLOATS, HALVES, TINY
+from tilewright.ir.expr import FLOATS, FP16_TYPES, LOW_BIT_TYPES
 
 # These depend on the very type, or read so little of a large table that widening it would be a waste.
 _TRUE_TYPES = {"BitCast", "Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "Gather", "Shape", "Size"}
@@ -34,22 +34,27 @@ def in_single_precision(
 ) -> Sequence[Item]:
     operator, types = node.proto.op_type, {x.dtype for x in inputs if isinstance(x, Value)}
     wanted = (
-        _types(node.proto, inputs, node.opset) if types & {*HALVES} and operator not in _TRUE_TYPES else []
+        _types(node.proto, inputs, node.opset)
+        if types & {*FP16_TYPES} and operator not in _TRUE_TYPES
+        else []
     )
     if not wanted:
         try:
             return convert(node)
         except ExpressionError:
-            for name in types & TINY.keys():
+            for name in types & LOW_BIT_TYPES.keys():
                 raise UnsupportedError(f"it is not supported for {name}. Cast that first.") from None
             raise
     exact = operator in _DISCONTINUOUS or not set(wanted) <= {*FLOATS}
     node.replace_inputs(
-        [_widened(node.graph, x, exact) if isinstance(x, Value) and x.dtype in HALVES else x for x in inputs]
+        [
+            _widened(node.graph, x, exact) if isinstance(x, Value) and x.dtype in FP16_TYPES else x
+            for x in inputs
+        ]
     )
     return [
         _rounded(node.graph, x, dtype)
-        if isinstance(x, Value) and x.dtype in FLOATS and dtype in HALVES
+        if isinstance(x, Value) and x.dtype in FLOATS and dtype in FP16_TYPES
         else x
         for x, dtype in zip(convert(node), wanted)
     ]
@@ -109,5 +114,5 @@ def _types(node: onnx.NodeProto, inputs: Sequence[Item], opset: int) -> list[str
         given = {name: helper.make_tensor_type_proto(TYPE_CODES[t], None) for name, t in types.items()}
         found = shape_inference.infer_node_outputs(schema, node, given)
     codes = {name: result.tensor_type.elem_type for name, result in found.items()}
-    half = next(dtype for dtype in types.values() if dtype in HALVES)
+    half = next(dtype for dtype in types.values() if dtype in FP16_TYPES)
     return [type_name(codes[name]) if codes.get(name) else half for name in node.output]

@@ -20,7 +20,7 @@ from onnx import helper, numpy_helper
 from tilewright import limits
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontend.interface import supported_type
-from tilewright.ir.expr import DTYPES, TINY
+from tilewright.ir.expr import DTYPES, LOW_BIT_TYPES
 from tilewright.runtime.files import SourceFile
 
 _WORTH_SPILLING = 4 << 20  # bytes
@@ -123,7 +123,7 @@ def type_name(code: int) -> str:
 def stored_bytes(tensor: onnx.TensorProto) -> int:
     """The size of a tensor's raw data, or 0 if its type is not supported."""
     name = type_name(tensor.data_type)
-    bits = TINY.get(name, 8 * np.dtype(name).itemsize if name in DTYPES else 0)
+    bits = LOW_BIT_TYPES.get(name, 8 * np.dtype(name).itemsize if name in DTYPES else 0)
     return -(-math.prod(tensor.dims) * bits // 8)
 
 
@@ -134,7 +134,7 @@ def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, subject: str) ->
     try:
         if not is_external(tensor):
             array = numpy_helper.to_array(tensor)
-        elif TINY.get(dtype, 8) < 8:
+        elif LOW_BIT_TYPES.get(dtype, 8) < 8:
             data = bytes(external_bytes(tensor))
             array = numpy_helper.to_array(
                 onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)

@@ -1,4 +1,7 @@
-"""A matrix product as the device's own instructions, on fragments in registers or on shared memory."""
+"""Tensor cores: a matrix product as `mma.sync` on fragments in registers, or as `wgmma` on shared memory.
+
+Hopper's products and launches run asynchronously, so the fences and waits that they need are here too.
+"""
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
@@ -30,6 +33,7 @@ from tilewright.target.gpu import Gpu
 from tilewright.target.instructions import MATRIX_INSTRUCTIONS, matrix_instructions
 
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+WAIT_FOR_EARLIER_PRODUCTS = Instruction("wgmma.wait_group.sync.aligned 1;")
 
 
 def expand_products(block: Block, thread: Var, gpu: Gpu) -> Block:
@@ -46,7 +50,8 @@ def expand_products(block: Block, thread: Var, gpu: Gpu) -> Block:
                 f"{name} takes all of thread.x, as {needed} threads, but a loop binds {thread.size} to it."
             )
         left, right = (
-            _Operand(x, own, product.axes[2]) for x, own in zip((product.left, product.right), product.axes)
+            _SharedTile(x, own, product.axes[2])
+            for x, own in zip((product.left, product.right), product.axes)
         )
         if MATRIX_INSTRUCTIONS[name].asynchronous:
             return _by_descriptors(product, left, right)
@@ -55,18 +60,15 @@ def expand_products(block: Block, thread: Var, gpu: Gpu) -> Block:
     return map_statements(block, expanded)
 
 
-WAIT_FOR_EARLIER_PRODUCTS = Instruction("wgmma.wait_group.sync.aligned 1;")
-
-
 def wait_for_products(product: MatrixProduct) -> Block:
-    """The empty instruction keeps the compiler from reading a sum before the wait."""
+    """The empty instruction keeps the compiler from reading an accumulator before the wait."""
     rows, columns, _ = (known(axis.size) for axis in product.axes)
     slot = Var("slot", rows * columns // MATRIX_INSTRUCTIONS[product.instruction].threads)
-    hold = Instruction("", _sums(product, slot, 1), updates=True)
+    hold = Instruction("", _accumulators(product, slot, 1), updates=True)
     return (Instruction("wgmma.wait_group.sync.aligned 0;"), *nested([slot], (hold,)))
 
 
-class _Operand:
+class _SharedTile:
     """A tile in shared memory. `own` runs over its rows, or over its columns."""
 
     def __init__(self, element: Expr, own: Var, depth: Var) -> None:
@@ -96,16 +98,21 @@ class _Operand:
         return is_aligned_run(moved, step)
 
 
-def _sums(product: MatrixProduct, start: Size, count: int) -> tuple[Expr, ...]:
-    assert isinstance(product.sums, Access)
-    return tuple(access(product.sums.array, [product.sums.indices[0] + start + n]) for n in range(count))
+def _accumulators(product: MatrixProduct, start: Size, count: int) -> tuple[Expr, ...]:
+    assert isinstance(product.accumulators, Access)
+    return tuple(
+        access(product.accumulators.array, [product.accumulators.indices[0] + start + n])
+        for n in range(count)
+    )
 
 
 def _registers(start: int, count: int) -> str:
     return "{" + ", ".join(f"%{n}" for n in range(start, start + count)) + "}"
 
 
-def _by_fragments(product: MatrixProduct, left: _Operand, right: _Operand, lane: Var, depth: int) -> Block:
+def _by_fragments(
+    product: MatrixProduct, left: _SharedTile, right: _SharedTile, lane: Var, depth: int
+) -> Block:
     rows, columns, steps = (known(axis.size) // 16 for axis in product.axes)
     down, across, step, side = Var("down", rows), Var("across", columns), Var("step", steps), Var("side", 2)
     a, b = (
@@ -113,11 +120,11 @@ def _by_fragments(product: MatrixProduct, left: _Operand, right: _Operand, lane:
         for x, n in ((left, rows), (right, columns))
     )
 
-    def fetch(operand: _Operand, tile: Var, into: Sequence[Expr], own: Index, deep: Index) -> Block:
+    def fetch(operand: _SharedTile, tile: Var, into: Sequence[Expr], own: Index, deep: Index) -> Block:
         """Four 8 x 8 matrices. Each eighth of the warp names one, by which half of each axis it is in."""
         own, deep = tile * 16 + own * 8, step * 16 + deep * 8
         row = operand.at(own, deep + lane % 8) if operand.transposed else operand.at(own + lane % 8, deep)
-        shape = "m8n8.x4" + ".trans" * operand.transposed
+        shape = "m8n8.x4.trans" if operand.transposed else "m8n8.x4"
         text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {_registers(0, 4)}, [%4];"
         return nested([tile], (Instruction(text, tuple(into), (row,)),))
 
@@ -127,16 +134,20 @@ def _by_fragments(product: MatrixProduct, left: _Operand, right: _Operand, lane:
     groups = (0, 4), (4, depth // 4), (4 + depth // 4, depth // 8), (0, 4)
     operands = ", ".join(_registers(*group) for group in groups)
     text = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.f16.f16.f32 {operands};"
-    sums = _sums(product, ((down * columns + across) * 2 + side) * 4, 4)
+    accumulators = _accumulators(product, ((down * columns + across) * 2 + side) * 4, 4)
     body = (
         *fetch(left, down, lefts, lane // 8 % 2, lane // 16),
         *fetch(right, across, rights, lane // 16, lane // 8 % 2),
-        *(x for part in parts for x in nested([down, across, side], (Instruction(text, sums, part, True),))),
+        *(
+            x
+            for part in parts
+            for x in nested([down, across, side], (Instruction(text, accumulators, part, True),))
+        ),
     )
     return nested([step], (Allocate(a, (Allocate(b, body),)),))
 
 
-def _by_descriptors(product: MatrixProduct, left: _Operand, right: _Operand) -> Block:
+def _by_descriptors(product: MatrixProduct, left: _SharedTile, right: _SharedTile) -> Block:
     rows, columns, depth = (known(axis.size) for axis in product.axes)
     down, step, held = Var("down", rows // 64), Var("step", depth // 16), columns // 2
     text = (
@@ -146,21 +157,21 @@ def _by_descriptors(product: MatrixProduct, left: _Operand, right: _Operand) -> 
     tiles = _descriptor(left, down * 64, step * 16, 64), _descriptor(right, 0, step * 16, columns)
     issue = (
         Instruction("wgmma.fence.sync.aligned;"),
-        *nested([step, down], (Instruction(text, _sums(product, down * held, held), tiles, True),)),
+        *nested([step, down], (Instruction(text, _accumulators(product, down * held, held), tiles, True),)),
         Instruction("wgmma.commit_group.sync.aligned;"),
     )
     return issue if product.lag else (*issue, *wait_for_products(product))
 
 
-def _descriptor(operand: _Operand, own: Size, depth: Size, count: int) -> Expr:
+def _descriptor(operand: _SharedTile, own: Size, depth: Size, count: int) -> Expr:
     """Where `count` x 16 elements are. The device takes them as rows of a swizzle's length, in eights."""
     width, first = operand.buffer.swizzle // 2, operand.at(own, depth)
     leading = operand.stride(width, 0) if operand.transposed and count > width > 0 else 16
 
     def expected(i: int, k: int) -> int:
-        return (
-            (k * width + i % width) * 2 + i // width * leading if operand.transposed else (i * width + k) * 2
-        )
+        if operand.transposed:
+            return (k * width + i % width) * 2 + i // width * leading
+        return (i * width + k) * 2
 
     start = [first.indices[0].offset, *(n for atom, n in first.indices[0].terms.items() if atom.range[1])]
     if (
@@ -182,11 +193,8 @@ def _descriptor(operand: _Operand, own: Size, depth: Size, count: int) -> Expr:
     return op("or", const(fields >> 32 << 32, "uint64"), cast(low, "uint64"))
 
 
-# What Hopper needs to be told about order, since its tensor cores and its launches run by themselves.
-
-
 def with_fences(block: Block) -> Block:
-    """A barrier alone does not show the threads' writes to a tensor core that reads by itself."""
+    """A barrier alone does not show the threads' writes to a tensor core that reads asynchronously."""
 
     def fenced(statement: Statement) -> Block:
         fence = Instruction("fence.proxy.async.shared::cta;")
@@ -197,14 +205,14 @@ def with_fences(block: Block) -> Block:
     return map_statements(block, fenced) if needed else block
 
 
-def after_the_last_launch(block: Block, constants: Container[Array]) -> Block:
-    """Wait for the launch before this one as late as possible, and then let the next one get ready."""
+def as_dependent_launch(block: Block, constants: Container[Array]) -> Block:
+    """Programmatic dependent launch: wait for the last launch as late as possible, then start the next."""
     for position, statement in enumerate(block):
         if any(buffer_of(x).scope == "global" and x.array not in constants for x in accesses((statement,))):
             if isinstance(statement, CooperativeStage | Allocate) or (
                 isinstance(statement, For) and statement.thread
             ):
-                inner = replace(statement, body=after_the_last_launch(statement.body, constants))
+                inner = replace(statement, body=as_dependent_launch(statement.body, constants))
                 return (*block[:position], inner, *block[position + 1 :])
             steps = Instruction("griddepcontrol.wait;"), Instruction("griddepcontrol.launch_dependents;")
             return (*block[:position], *steps, *block[position:])

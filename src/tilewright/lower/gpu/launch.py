@@ -1,4 +1,4 @@
-"""What lowering for a GPU gives, and the check that a device can run it."""
+"""What lowering for a GPU gives, and the checks that a device can run it, which say by how much it cannot."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -49,9 +49,6 @@ class GpuFunction:
 
     def __str__(self) -> str:
         return "\n\n".join(map(str, self.launches))
-
-
-# Refuse a launch that a device cannot run, saying by how much.
 
 
 def check_sizes_are_known(body: Block) -> None:

@@ -1,4 +1,4 @@
-"""The passes, in their order."""
+"""The driver of GPU lowering: infer each stage's storage scope, lower, and run the passes on each launch."""
 
 from collections.abc import Container, Iterator
 from dataclasses import replace
@@ -23,7 +23,7 @@ from tilewright.ir.loops import (
     statements,
 )
 from tilewright.ir.node import walk
-from tilewright.lower.gpu.fragments import after_the_last_launch, expand_products, with_fences
+from tilewright.lower.gpu.fragments import as_dependent_launch, expand_products, with_fences
 from tilewright.lower.gpu.launch import (
     GpuFunction,
     LaunchLoops,
@@ -40,14 +40,12 @@ from tilewright.lower.gpu.vectors import flattened, vectorised
 from tilewright.lower.kernel import lower
 from tilewright.schedule import Plan
 from tilewright.schedule.nest import Nest
-from tilewright.schedule.plan import Refusal, explained, refuse
+from tilewright.schedule.plan import IllegalPlan, explained, refuse
 from tilewright.target.gpu import Gpu
 from tilewright.target.instructions import copies_asynchronously
 
-# Decide where each stage of a plan is kept on a GPU, and refuse what threads could not agree on.
 
-
-def with_scopes(plan: Plan) -> Plan:
+def _with_scopes(plan: Plan) -> Plan:
     """Stages at the root are global, and the others either shared or local. A warp's is shared."""
     for name, nest in reversed(list(plan.nests.items())):  # a stage's scope follows from its readers'
         stored = replace(plan.stored(name), scope=_scope(plan, name))
@@ -70,30 +68,33 @@ def _scope(plan: Plan, name: str) -> Scope:
     spread = nest.matrix_instruction or any(
         x.kind == "thread" and not nest.reduces(x.name) for x in nest.loops
     )
-    above = {name, *_hosts(plan, name)}
-    helps = [
-        team
+    above = {name, *_enclosing_stages(plan, name)}
+    shared_users = [
+        user
         for reader in plan.consumers(name)
-        for team in (reader, *_hosts(plan, reader))
-        if team not in above and plan.stored(team).scope == "shared"
+        for user in (reader, *_enclosing_stages(plan, reader))
+        if user not in above and plan.stored(user).scope == "shared"
     ]
-    if asked == "local" and (spread or helps):
-        why = "its loops are spread over threads" if spread else f"the shared stage {helps[0]!r} needs it"
+    if asked == "local" and (spread or shared_users):
+        why = (
+            "its loops are spread over threads"
+            if spread
+            else f"the shared stage {shared_users[0]!r} needs it"
+        )
         refuse(f"{name!r} is local to a thread, but {why}. Use set_scope({name!r}, 'shared').")
-    return "shared" if spread or helps or asked in ("shared", "warp") else "local"
+    return "shared" if spread or shared_users or asked in ("shared", "warp") else "local"
 
 
-def _hosts(plan: Plan, name: str) -> list[str]:
+def _enclosing_stages(plan: Plan, name: str) -> list[str]:
     """The stages that one runs under, from the innermost out."""
-    return list(dict.fromkeys(host for host, _ in plan.enclosing(name)))
+    return list(dict.fromkeys(stage for stage, _ in plan.enclosing(name)))
 
 
 def _axes(nest: Nest, last: str | None = None) -> list[str]:
     """The GPU axes that a stage's loops take, down to the loop `last`."""
     loops = nest.loops[: nest.order.index(last) + 1] if last else nest.loops
-    return [loop.tag for loop in loops if loop.kind == "thread"] + ["thread.x"] * bool(
-        nest.matrix_instruction
-    )
+    axes = [loop.tag for loop in loops if loop.kind == "thread"]
+    return [*axes, "thread.x"] if nest.matrix_instruction else axes
 
 
 def _check_bindings(plan: Plan, name: str) -> None:
@@ -112,7 +113,7 @@ def _check_bindings(plan: Plan, name: str) -> None:
 
 def _check_fills_ahead(plan: Plan, name: str) -> None:
     for other, nest in plan.nests.items():
-        if nest.place and name in (*plan.consumers(other), *_hosts(plan, other)):
+        if nest.place and name in (*plan.consumers(other), *_enclosing_stages(plan, other)):
             refuse(f"{name!r} is filled ahead of its step, so it cannot read {other!r}. Inline {other!r}.")
 
 
@@ -120,7 +121,7 @@ def lower_for_gpu(plan: Plan, gpu: Gpu) -> GpuFunction:
     """Raises ScheduleError if the device could not run it. Nothing is compiled."""
     stage = "the schedule"
     try:
-        plan = with_scopes(plan)
+        plan = _with_scopes(plan)
         for nest in plan.nests.values():
             if dots := [x.tag for x in nest.loops if x.kind == "tensorized" and not nest.matrix_instruction]:
                 raise ScheduleError(f"{dots[0]} is a CPU's instruction, which {gpu.device} lacks.")
@@ -128,10 +129,10 @@ def lower_for_gpu(plan: Plan, gpu: Gpu) -> GpuFunction:
         given = zip(plan.kernel.inputs, function.buffers)
         constants = {buffer for tensor, buffer in given if tensor in plan.kernel.constants}
         launches = []
-        for team in _roots(function.body):
-            stage = repr(team.stage)
-            launches.append(_launch(team, function, gpu, constants))
-    except Refusal as refusal:
+        for root in _roots(function.body):
+            stage = repr(root.stage)
+            launches.append(_launch(root, function, gpu, constants))
+    except IllegalPlan as refusal:
         raise explained(f"build {stage} for {gpu.device}", refusal, plan) from None
     touched = dict.fromkeys(buffer for launch in launches for buffer in launch.function.buffers)
     temporaries = tuple(buffer for buffer in touched if buffer not in function.buffers)
@@ -149,26 +150,27 @@ def _roots(block: Block) -> Iterator[CooperativeStage]:
 
 
 def _launch(
-    team: CooperativeStage, function: LoopFunction, gpu: Gpu, constants: Container[Array]
+    root: CooperativeStage, function: LoopFunction, gpu: Gpu, constants: Container[Array]
 ) -> LaunchLoops:
-    check_sizes_are_known(team.body)
-    if not gpu.float64 and uses_float64(team.body):
+    check_sizes_are_known(root.body)
+    if not gpu.float64 and uses_float64(root.body):
         raise UnsupportedError(
-            f"{team.stage!r} computes in float64, which {gpu.device} lacks. Use float32, or the target 'cpu'."
+            f"{root.stage!r} computes in float64, which {gpu.device} lacks. Use float32, or the target 'cpu'."
         )
-    axes = launch_axes(team.body)
+    axes = launch_axes(root.body)
     grid = tuple(axes[f"block.{name}"].size for name in "xyz")
     x, y, z = (known(axes[f"thread.{name}"].size) for name in "xyz")
     check_threads((x, y, z), gpu)
     check_grid(grid, (x, y, z), gpu)
 
-    body = for_one_thread(map_statements(team.body, _without_shared_lifetimes), axes)
+    body = for_one_thread(map_statements(root.body, _without_shared_lifetimes), axes)
     body = vectorised(flattened(expand_combines(body, axes, gpu.warp)))
     body = pipelined(body, copies_asynchronously(gpu), constants)
     offsets = place_buffers(body)
     body = expand_products(with_fences(with_barriers(body, offsets)), axes["thread.x"], gpu)
-    if overlaps := gpu.capability >= 90:
-        body = after_the_last_launch(body, constants)
+    overlaps = gpu.capability >= 90
+    if overlaps:
+        body = as_dependent_launch(body, constants)
 
     found = list(walk(expressions(body)))
     used = frozenset().union(*(expr.free for expr in expressions(body)))
@@ -178,7 +180,7 @@ def _launch(
     buffers: list[Buffer] = sorted(touched, key=lambda b: (*function.buffers, b).index(b))
     masks = [int(value_of(x.args[0]) or 0) for x in found if isinstance(x, Op) and x.name == "shuffle"]
     launch = LaunchLoops(
-        stage=team.stage,
+        stage=root.stage,
         function=LoopFunction(tuple(buffers), tuple(v for v in function.sizes if v in used), body),
         written=frozenset(buffer_of(t) for x in statements(body) if isinstance(x, Store) for t in x.targets),
         constants=frozenset(buffer for buffer in buffers if buffer in constants),

@@ -1,7 +1,7 @@
-"""Fill the copies of a shared stage some steps ahead of the loop that reads them.
+"""Software pipelining: fill the copies of a shared stage some steps ahead of the loop that reads them.
 
 Each step waits for its own copy, passes one barrier, starts the fill of a later copy, and computes. Where
-the device cannot copy by itself, the fill loads into registers before the computing and stores after it.
+the device has no `cp.async`, the fill loads into registers before the computing and stores after it.
 """
 
 from collections.abc import Container, Sequence
@@ -47,16 +47,16 @@ def pipelined(block: Block, asynchronous: bool, constants: Container[Array]) -> 
         if isinstance(loop, For) and loop.kind in ("serial", "unrolled"):
             fills = [x for x in loop.body if isinstance(x, CooperativeStage) and set(_filled(x)) - done]
             if fills:
-                done.update(buffer for team in fills for buffer in _filled(team))
+                done.update(buffer for stage in fills for buffer in _filled(stage))
                 return _with_fills_ahead(loop, fills, asynchronous, constants)
         return (loop,)
 
     return map_statements(block, changed)
 
 
-def _filled(team: CooperativeStage) -> list[Buffer]:
-    stores = [x for x in statements(team.body) if isinstance(x, Store)]
-    if any(isinstance(x, CooperativeStage) for x in statements(team.body)):
+def _filled(stage: CooperativeStage) -> list[Buffer]:
+    stores = [x for x in statements(stage.body) if isinstance(x, Store)]
+    if any(isinstance(x, CooperativeStage) for x in statements(stage.body)):
         return []
     return [buffer for x in stores for target in x.targets if (buffer := buffer_of(target)).copies > 1]
 
@@ -65,23 +65,25 @@ def _with_fills_ahead(
     loop: For, fills: Sequence[CooperativeStage], asynchronous: bool, constants: Container[Array]
 ) -> Block:
     var, steps = loop.var, index(loop.var.size)
-    buffers = {buffer for team in fills for buffer in _filled(team)}
+    buffers = {buffer for stage in fills for buffer in _filled(stage)}
     copies = min(buffer.copies for buffer in buffers)
-    work = tuple(x for x in loop.body if not any(x is team for team in fills))
+    work = tuple(x for x in loop.body if not any(x is stage for stage in fills))
     drain: Block = ()
     last = work[-1]
     if copies > 2 and isinstance(last, MatrixProduct) and _can_lag(last, buffers):
         work, drain = (*work[:-1], replace(last, lag=True)), wait_for_products(last)
-    lead = copies - 1 - bool(drain)  # a product that lags is still reading the last step's copy
+    lead = copies - 2 if drain else copies - 1  # a product that lags is still reading the last step's copy
 
-    def fill(teams: Sequence[CooperativeStage], step: Index) -> Block:
+    def fill(stages: Sequence[CooperativeStage], step: Index) -> Block:
         """For a step that may be past the end."""
-        body = tuple(x for team in teams for x in (_by_device(team.body) if team in direct else team.body))
+        body = tuple(
+            x for stage in stages for x in (_as_async_copies(stage.body) if stage in direct else stage.body)
+        )
         return when(
             op("lt", step, steps), lambda: with_values(_in_copy(body, buffers, var % copies), {var: step})
         )
 
-    direct = [team for team in fills if asynchronous and _is_plain_copy(team)]
+    direct = [stage for stage in fills if asynchronous and _is_plain_copy(stage)]
     commit: Block = (Instruction("cp.async.commit_group;"),) if direct else ()
     wait: Block = (Instruction(f"cp.async.wait_group {lead - 1};"),) if direct else ()
     # Weights come first: they can be on their way while the launch before this one is still running.
@@ -92,16 +94,16 @@ def _with_fills_ahead(
 
     held: list[Buffer] = []
     before, after = fill(direct, var + lead), list[Statement]()
-    for team in (team for team in fills if team not in direct):
-        if _fits_registers(team.body):
-            loads, stores = _by_registers(fill([team], var + lead), [], held)
+    for stage in (stage for stage in fills if stage not in direct):
+        if _fits_registers(stage.body):
+            loads, stores = _by_registers(fill([stage], var + lead), [], held)
             before, after = (*before, *loads), [*after, *stores]
         else:
-            before += fill([team], var + lead)
+            before += fill([stage], var + lead)
     ahead = (CooperativeStage(fills[0].stage, before, ahead=True), *commit)
     work = _in_copy(work, buffers, var % copies)
     put = (CooperativeStage(fills[0].stage, tuple(after), ahead=True),) if after else ()
-    # A product that runs by itself starts first.
+    # An asynchronous product starts first, so that the fills overlap it.
     work = (*work, *ahead, *put, WAIT_FOR_EARLIER_PRODUCTS) if drain else (*ahead, *work, *put)
     body: Block = (*wait, Barrier(), *work)
     for buffer in held:
@@ -126,8 +128,8 @@ def _in_copy(block: Block, buffers: Container[Array], copy: Index) -> Block:
     return map_expressions(block, rewriter(rule))
 
 
-def _is_plain_copy(team: CooperativeStage) -> bool:
-    stores = [x for x in statements(team.body) if isinstance(x, Store)]
+def _is_plain_copy(stage: CooperativeStage) -> bool:
+    stores = [x for x in statements(stage.body) if isinstance(x, Store)]
     return all(
         isinstance(value, Access)
         and (buffer_of(value).scope, buffer_of(target).scope) == ("global", "shared")
@@ -137,7 +139,7 @@ def _is_plain_copy(team: CooperativeStage) -> bool:
     )
 
 
-def _by_device(block: Block) -> Block:
+def _as_async_copies(block: Block) -> Block:
     def copy(target: Expr, value: Expr) -> Block:
         assert isinstance(target, Access) and isinstance(value, Access)
         nbytes = bytes_of(value.dtype)

@@ -1,4 +1,4 @@
-"""Give each shared buffer its place, and put a barrier wherever threads could meet in one."""
+"""Shared memory: allocate buffers by their live ranges, and insert a barrier wherever threads could race."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -22,32 +22,32 @@ from tilewright.ir.loops import (
 )
 
 
-def alignment(buffer: Buffer) -> int:
+def _alignment(buffer: Buffer) -> int:
     """A swizzle repeats every eight rows, counted from address 0."""
     return 8 * buffer.swizzle or 16
 
 
 def copy_bytes(buffer: Buffer) -> int:
-    return -(-known(buffer.nbytes) // alignment(buffer)) * alignment(buffer)
+    return -(-known(buffer.nbytes) // _alignment(buffer)) * _alignment(buffer)
 
 
 def total_bytes(buffer: Buffer) -> int:
     return buffer.copies * copy_bytes(buffer)
 
 
-def shared_buffers(block: Block) -> list[Buffer]:
+def _shared_buffers(block: Block) -> list[Buffer]:
     return list(dict.fromkeys(buffer for x in accesses(block) if (buffer := buffer_of(x)).scope == "shared"))
 
 
 def place_buffers(body: Block) -> dict[Buffer, int]:
     """Offsets in bytes. Buffers that are never in use at the same time overlap."""
-    lives, offsets = _lives(body), dict[Buffer, int]()
-    for buffer in sorted(lives, key=lambda buffer: -alignment(buffer)):
+    lives, offsets = _live_ranges(body), dict[Buffer, int]()
+    for buffer in sorted(lives, key=lambda buffer: -_alignment(buffer)):
         start = 0
         for other in sorted(offsets, key=offsets.__getitem__):
             if not lives[buffer].isdisjoint(lives[other]) and offsets[other] < start + total_bytes(buffer):
                 end = offsets[other] + total_bytes(other)
-                start = max(start, -(-end // alignment(buffer)) * alignment(buffer))
+                start = max(start, -(-end // _alignment(buffer)) * _alignment(buffer))
         offsets[buffer] = start
     return offsets
 
@@ -58,7 +58,7 @@ def _is_step(statement: Statement) -> bool:
     return not any(isinstance(x, CooperativeStage | Barrier) for x in inner)
 
 
-def _lives(body: Block) -> dict[Buffer, set[int]]:
+def _live_ranges(body: Block) -> dict[Buffer, set[int]]:
     """For each buffer, the numbers of the steps during which it holds something."""
     touches: dict[Buffer, set[int]] = {}
     loops: list[set[int]] = []
@@ -68,7 +68,7 @@ def _lives(body: Block) -> dict[Buffer, set[int]]:
         for statement in block:
             if _is_step(statement):
                 yield (number := next(numbers))
-                for buffer in shared_buffers((statement,)):
+                for buffer in _shared_buffers((statement,)):
                     touches.setdefault(buffer, set()).add(number)
                 continue
             steps = set(visit((*getattr(statement, "body", ()), *getattr(statement, "otherwise", ()))))
@@ -94,7 +94,7 @@ class _Pending:
 
 
 def with_barriers(body: Block, offsets: Mapping[Buffer, int]) -> Block:
-    def meet(some: frozenset[Buffer], others: frozenset[Buffer]) -> bool:
+    def overlap(some: frozenset[Buffer], others: frozenset[Buffer]) -> bool:
         return any(
             offsets[a] < offsets[b] + total_bytes(b) and offsets[b] < offsets[a] + total_bytes(a)
             for a in some
@@ -108,11 +108,7 @@ def with_barriers(body: Block, offsets: Mapping[Buffer, int]) -> Block:
                 pending = _Pending()
             elif _is_step(statement):
                 step = _touched(statement)
-                if (
-                    meet(pending.written, step.read)
-                    or meet(pending.written, step.written)
-                    or meet(pending.read, step.written)
-                ):
+                if overlap(pending.written, step.read | step.written) or overlap(pending.read, step.written):
                     result.append(Barrier())
                     pending = _Pending()
                 pending |= step
@@ -141,7 +137,7 @@ def _touched(step: Statement) -> _Pending:
         for x in statements((step,))
         if isinstance(x, Store | Instruction)
     ]
-    touched = frozenset(shared_buffers((step,)))
+    touched = frozenset(_shared_buffers((step,)))
     return _Pending(
         touched, touched.intersection(buffer_of(target) for targets in writes for target in targets)
     )

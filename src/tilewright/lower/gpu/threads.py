@@ -73,9 +73,10 @@ def _bound(block: Block, axes: Mapping[str, Var], idle: frozenset[str], varying:
                 result.append(Store(tuple(_only_if(first, target) for target in targets), values))
             case For(var, body, "thread", axis):
                 exists = op("lt", axes[axis], index(var.size))
-                result += (
-                    _under(exists, (statement,)) if axis.startswith("thread.") else _if(exists, statement)
-                )
+                if exists is TRUE or axis.startswith("thread."):
+                    result += _under(exists, (statement,))
+                else:  # all the threads of a block agree on it
+                    result.append(If(exists, (statement,)))
             case For(var, body, "virtual"):
                 result += _interleaved(var, body)
             case For(var, body) if _is_collective(statement) and varying & index(var.size).free:
@@ -100,10 +101,6 @@ def _only_if(condition: Expr, target: Expr) -> Expr:
 
 def _is_collective(statement: Statement) -> bool:
     return any(isinstance(inner, CooperativeStage | Combine) for inner in statements((statement,)))
-
-
-def _if(condition: Expr, statement: Statement) -> Block:
-    return (statement,) if condition is TRUE else (If(condition, (statement,)),)
 
 
 def _under(condition: Expr, block: Block) -> Block:
@@ -161,15 +158,13 @@ def _one_for_each(var: Var, buffer: Buffer, body: Block) -> tuple[Buffer, Block]
     return wider, map_expressions(body, rewriter(rule))
 
 
-# Merge the threads' totals: by shuffles within a warp, and through shared memory beyond it.
-
-
 def shuffled_lanes(axis: str, threads: Sequence[int], warp: int) -> int:
     """How many neighbours along an axis merge by shuffles, which need every warp to be full."""
     return math.gcd(threads[0], warp) if axis == "thread.x" and math.prod(threads) % warp == 0 else 1
 
 
 def expand_combines(body: Block, axes: Mapping[str, Var], warp: int) -> Block:
+    """Cross-thread reductions: by shuffles within a warp, and by a tree in shared memory beyond it."""
     threads = [axes[f"thread.{name}"] for name in "xyz"]
 
     def expanded(statement: Statement) -> Block:

@@ -77,7 +77,7 @@ def _at(var: Var, step: int, given: dict[Expr, Expr] | None = None) -> Callable[
 
 
 def _worth_jamming(var: Var, store: Store) -> bool:
-    """As one statement, the steps share a transform's work, and all load before any stores."""
+    """Unroll-and-jam: as one statement, the steps share a transform's work, and load before any stores."""
     written = {buffer_of(target) for target in store.targets}
     found = list(walk(store.values))
     if any(isinstance(x, Access) and x.array in written for x in found):

@@ -12,7 +12,7 @@ from tilewright.ir.choose import Choices
 from tilewright.ir.expr import Load, itemsize
 from tilewright.ir.layout import Layout
 from tilewright.ir.node import Expr
-from tilewright.ir.stage import as_half, factors, loads_in
+from tilewright.ir.stage import as_fp16, factors, loads_in
 from tilewright.lower.gpu.vectors import WIDEST
 from tilewright.schedule import Schedule
 from tilewright.spaces.contraction import group_size
@@ -122,7 +122,7 @@ class ContractionSpace:
             math.prod(map(self._extent, x)) for x in (self.rows, self.columns, self._reduced)
         )
         batch = math.prod(map(usual_steps, nest.axes.values())) // (rows * columns * depth)
-        halves = all(map(as_half, (self.left, self.right)))
+        halves = all(map(as_fp16, (self.left, self.right)))
         left, right = (
             self._operand(self.left, self.rows, halves),
             self._operand(self.right, self.columns, halves),
@@ -153,7 +153,7 @@ class ContractionSpace:
 
     def _operand(self, factor: Expr, own: list[str], halves: bool) -> Operand:
         plan, axes, read = self.s.plan, self.s.plan.nests[self.stage].axes, self._main_load(factor)
-        size, as_stored = itemsize((value := as_half(factor) or factor).dtype), value is read
+        size, as_stored = itemsize((value := as_fp16(factor) or factor).dtype), value is read
         deep, side = ([x for x in names if self._extent(x) > 1][-1:] for names in (self._reduced, own))
         if self._is_packed(read):
             is_deep = halves and self.gpu.matrix_fma_per_cycle > 0

@@ -12,7 +12,7 @@ from tilewright.frontend.onnx.node import Converter, OnnxNode, scalar
 from tilewright.frontend.onnx.tensors import type_name
 from tilewright.graph.graph import Graph, Value
 from tilewright.graph.quantised import BYTES
-from tilewright.ir.expr import FLOATS, TINY
+from tilewright.ir.expr import FLOATS, LOW_BIT_TYPES
 from tilewright.ir.index import ceil_div
 from tilewright.ops.arguments import replaced
 from tilewright.ops.quantisation import byte_range, dequantise, quantise, recentre, spread_blocks
@@ -27,18 +27,18 @@ def quantize_linear(node: OnnxNode) -> Value:
         raise ModelError(f"its zero point is {zero.dtype}, but its output_dtype is {dtype}.")
     precision = _type(node, "precision", scale.dtype if scale.dtype in FLOATS else "float32")
     ratio = node.apply(ops.div, _cast(node, x, precision), _cast(node, scale, precision))
-    if dtype in TINY and "int" not in dtype:
+    if dtype in LOW_BIT_TYPES and "int" not in dtype:
         ratio = _cast(node, ratio, "float32")
         return converted(
             node, node.apply(ops.add, ratio, _cast(node, zero, "float32")) if zero else ratio, dtype
         )
     node.ignore("saturate")  # it applies only to floats
-    if dtype not in (*_WORDS, *TINY):
+    if dtype not in (*_WORDS, *LOW_BIT_TYPES):
         raise UnsupportedError(f"it cannot give {dtype}.")
     ratio = _cast(node, node.apply(ops.rint, ratio) if precision == "float64" else ratio, "float32")
-    held = "int8" if dtype in TINY else dtype
+    held = "int8" if dtype in LOW_BIT_TYPES else dtype
     q = node.apply(quantise, ratio, _cast(node, zero or _zero(held), held))
-    if dtype in TINY:
+    if dtype in LOW_BIT_TYPES:
         limits = ml_dtypes.iinfo(np.dtype(dtype))
         q = node.apply(ops.minimum, node.apply(ops.maximum, q, scalar(limits.min, q)), scalar(limits.max, q))
     return _cast(node, q, dtype)
@@ -50,13 +50,13 @@ def dequantize_linear(node: OnnxNode) -> Value:
     if zero and zero.dtype != q.dtype:
         raise ModelError(f"its zero point is {zero.dtype}, but its input is {q.dtype}.")
     scale = _cast(node, scale, "float64" if dtype == "float64" else "float32")
-    if q.dtype in TINY and "int" not in q.dtype:
+    if q.dtype in LOW_BIT_TYPES and "int" not in q.dtype:
         x = _cast(node, q, scale.dtype)
         x = node.apply(ops.sub, x, _cast(node, zero, scale.dtype)) if zero else x
         return _cast(node, node.apply(ops.mul, x, scale), dtype)
-    if q.dtype not in (*_WORDS, *TINY, "int32"):
+    if q.dtype not in (*_WORDS, *LOW_BIT_TYPES, "int32"):
         raise UnsupportedError(f"it cannot take {q.dtype}.")
-    held = "int8" if q.dtype in TINY else q.dtype
+    held = "int8" if q.dtype in LOW_BIT_TYPES else q.dtype
     x = node.apply(dequantise, _cast(node, q, held), scale, _cast(node, zero or _zero(held), held))
     if x.data is not None and scale.data is not None and held in BYTES:
         x.step = scale.data.ravel()
