@@ -16,6 +16,8 @@ from pathlib import Path
 from random import Random
 
 import numpy as np
+from tilewright.tuning.learned import Experience
+from tilewright.tuning.progress import HEAT, Progress
 
 from tilewright.compiler import Options
 from tilewright.driver import compilation_of
@@ -23,13 +25,10 @@ from tilewright.ir.choose import key_of
 from tilewright.select.task import Task
 from tilewright.spaces import Candidate
 from tilewright.target import parse_target
-from tilewright.tuning.builder import CandidateBuilder
-from tilewright.tuning.heats import CLEAR_WIN, FIRST_LOOK
-from tilewright.tuning.jobs import Race
-from tilewright.tuning.learned import Experience
-from tilewright.tuning.progress import HEAT, Progress
-from tilewright.tuning.rig import LocalRig
+from tilewright.tuning.measurer import CLEAR_WIN, FIRST_LOOK, CandidateBuilder
+from tilewright.tuning.runner import LocalRunner
 from tilewright.tuning.search import HOPELESS
+from tilewright.tuning.timing import Race
 
 DEVICE = parse_target("cpu", threads=1)
 MODELS = {"resnet50": 8, "minilm": 3, "mobilenetv2": 3, "resnet18": 2}  # and how many kernels of each
@@ -66,7 +65,7 @@ def considered(task):
 def measure(pools):
     """Each candidate's time over the default's, from passes that are far apart and shuffled."""
     random, ratios = Random(0), np.ones((len(pools), POOL, PASSES))
-    with closing(LocalRig(DEVICE)) as rig:
+    with closing(LocalRunner(DEVICE)) as rig:
         for turn, (number, pool) in itertools.product(range(PASSES), enumerate(pools)):
             for heat in np.array_split(random.sample(range(1, POOL), POOL - 1), POOL // (2 * HEAT)):
                 entrants = ([pool[part][n] for n in (0, *heat)] for part in ("programs", "constant"))

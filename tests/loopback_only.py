@@ -9,7 +9,6 @@ import sys
 
 HEAVY = (
     "onnx",
-    "sklearn",
     "tilewright.codegen",
     "tilewright.frontend",
     "tilewright.spaces",

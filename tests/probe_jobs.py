@@ -1,4 +1,4 @@
-"""Jobs for a rig that tell where and when they ran, or that misbehave."""
+"""Jobs for a runner that tell where and when they ran, or that misbehave."""
 
 import os
 import signal
@@ -13,9 +13,9 @@ import numpy as np
 class Nap:
     seconds: float = 0
     luggage: bytes = b""
-    patience: float = 120
+    timeout: float = 120
 
-    def perform(self, ordinal):
+    def perform(self, timer):
         start = time.monotonic()
         time.sleep(self.seconds)
         return start, time.monotonic(), os.getppid(), self.luggage
@@ -23,17 +23,17 @@ class Nap:
 
 @dataclass(frozen=True)
 class Crash:
-    patience: float = 120
+    timeout: float = 120
 
-    def perform(self, ordinal):
+    def perform(self, timer):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 @dataclass(frozen=True)
 class Mistake:
-    patience: float = 120
+    timeout: float = 120
 
-    def perform(self, ordinal):
+    def perform(self, timer):
         np.dtype("posit8")
 
 
@@ -43,11 +43,11 @@ class StopTheFirstWorker:
 
     marker: Path
     signal: int
-    patience: float = 120
+    timeout: float = 120
 
-    def perform(self, ordinal):
+    def perform(self, timer):
         if not self.marker.exists():
             self.marker.write_text(str(os.getpid()))
             os.kill(os.getppid(), self.signal)
-            time.sleep(self.patience)
+            time.sleep(self.timeout)
         return os.getppid()

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import warnings
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -33,14 +32,10 @@ from tilewright.runtime.files import SourceFile, check_not_a_source, sources_at
 from tilewright.runtime.gpu.program import GpuProgram
 from tilewright.schedule import Schedule
 from tilewright.select.task import read_by_task
-from tilewright.target import Cpu, Device, Target, parse_target
-from tilewright.tuning.configurations import model_race
-from tilewright.tuning.finals import Rematch
-from tilewright.tuning.rig import LocalRig, Rig
-from tilewright.tuning.session import Budget, run_tuning
+from tilewright.target import Device, Target, parse_target
 
 if TYPE_CHECKING:
-    from tilewright.cluster.remote_rig import RemoteRig
+    from tilewright.cluster.remote_runner import RemoteRunner
 
 
 @dataclass
@@ -50,7 +45,7 @@ class _FirstUse:
     model: Frontend
     device: Device
     options: Options
-    rig: "RemoteRig | None"
+    runner: "RemoteRunner | None"
 
     def __call__(self, shapes: Shapes, values: Values) -> Engine:
         options = replace(
@@ -58,7 +53,7 @@ class _FirstUse:
             input_shapes={**(self.options.input_shapes or {}), **shapes},
             input_values={**(self.options.input_values or {}), **values},
         )
-        return _loaded(compile_program(self.model, self.device, options), self.device, self.rig)
+        return _loaded(compile_program(self.model, self.device, options), self.device, self.runner)
 
 
 @takes_options
@@ -82,12 +77,12 @@ def compile(
     With the address of a `scheduler`, the model is compiled for its workers and runs on them.
     """
     options = Options(records=records, **keywords)
-    rig = _connect(scheduler, certificates, target, threads)
-    device = rig.device if rig else parse_target(target, threads)
+    runner = _connect(scheduler, certificates, target, threads)
+    device = runner.device if runner else parse_target(target, threads)
     opened = open_model(model)
     sources = (*opened.files, *sources_at(records))
     try:
-        return Model(_loaded(compile_program(opened, device, options), device, rig, sources))
+        return Model(_loaded(compile_program(opened, device, options), device, runner, sources))
     except OpenInputsError as error:
         needed = OpenInputsError(str(error), error.values, error.shapes)  # its traceback holds the weights
     kept, (inputs, outputs) = opened.in_memory(), opened.ports()
@@ -95,7 +90,7 @@ def compile(
     held = None if records is None else RecordsSnapshot(os.fsdecode(records), read_by_task(records))
     options = replace(options, records=held, input_shapes=shapes, input_values=values)
     inputs = [port for port in inputs if port.name not in values]
-    compiler = _FirstUse(kept, device, options, rig)
+    compiler = _FirstUse(kept, device, options, runner)
     return Model(
         JitEngine([x.spec for x in inputs], [x.spec for x in outputs], compiler, needed, device.threads)
     )
@@ -127,6 +122,9 @@ def tune(
     Without `trials`, it also stops when little is left to gain.
     It carries on from what the file already holds. Progress goes to standard error unless `quiet`.
     """
+    from tilewright.tuning.runner import LocalRunner
+    from tilewright.tuning.tuner import Budget, run_tuning
+
     options = Options(**keywords)
     budget, is_kernel = Budget(seconds, trials), isinstance(model, list | tuple)
     if isinstance(model, Schedule):
@@ -135,32 +133,15 @@ def tune(
         raise InputError("a kernel's types are those of its tensors. Make float16 placeholders instead.")
     if not is_kernel and space is not None:
         raise InputError("a space tunes a list of tensors, as in tune([a, b, c], space=f, records=...).")
-    rig: Rig = _connect(scheduler, certificates, target, threads) or LocalRig(parse_target(target, threads))
-    with closing(rig):
-        device, run = rig.device, partial(run_tuning, rig=rig, chosen=tasks, quiet=quiet)
+    runner = _connect(scheduler, certificates, target, threads) or LocalRunner(parse_target(target, threads))
+    with closing(runner):
+        run = partial(run_tuning, path=records, budget=budget, runner=runner, chosen=tasks, quiet=quiet)
         if isinstance(model, list | tuple):
-            run([kernel_task(model, device, space, options.input_shapes)], records, budget, finals=Rematch())
-            return
-        opened = open_model(model)
-        check_not_a_source(records, opened.files, "Name another file for the records.")
-        compilation = _to_tune(opened, device, options)
-        found, race = compilation.tasks, model_race(compilation)
-        cold = min(race.weight_bytes, 4 * device.l3) if isinstance(device, Cpu) else 0
-        run(found, records, budget, finals=race, cold_bytes=cold)
-    if not found:
-        warnings.warn("nothing to tune: the model has no convolution, matmul or pooling", stacklevel=2)
-
-
-def list_tasks(model: Source, device: Device, options: Options = DEFAULTS) -> list[str]:
-    """A line for each task, after the number that `tune` selects it by."""
-    tasks = _to_tune(model, device, options).tasks
-    total = sum(task.candidates[0].cycles * task.uses for task in tasks) or 1
-    rows = (
-        f"{number:3} {task.uses:5} {task.candidates[0].cycles * task.uses / total:15.0%} "
-        f"{len(task.candidates):11}  {task.title}"
-        for number, task in enumerate(tasks)
-    )
-    return ["  #  uses  estimated time  candidates  task", *rows] if tasks else ["The model has no tasks."]
+            run([kernel_task(model, runner.device, space, options.input_shapes)])
+        else:
+            opened = open_model(model)
+            check_not_a_source(records, opened.files, "Name another file for the records.")
+            run(compilation_to_tune(opened, runner.device, options))
 
 
 def compile_program(
@@ -183,29 +164,29 @@ def _graph_of(model: Source, device: Device, options: Options) -> Graph:
 def _loaded(
     program: Program | GpuProgram,
     device: Device,
-    rig: "RemoteRig | None",
+    runner: "RemoteRunner | None",
     sources: tuple[SourceFile, ...] = (),
 ) -> Engine:
-    if rig:
+    if runner:
         from tilewright.cluster.remote_model import RemoteEngine
 
-        return RemoteEngine(program, rig, sources)
+        return RemoteEngine(program, runner, sources)
     return program.engine(device.threads, sources)
 
 
 def _connect(
     scheduler: str | None, certificates: Path | None, target: Target, threads: int | None
-) -> "RemoteRig | None":
+) -> "RemoteRunner | None":
     if scheduler is None:
         if certificates is not None:
             raise InputError("certificates are for a scheduler: give its address too.")
         return None
-    from tilewright.cluster.remote_rig import connect
+    from tilewright.cluster.remote_runner import connect
 
     return connect(scheduler, target, threads, certificates)
 
 
-def _to_tune(model: Source, device: Device, options: Options) -> Compilation:
+def compilation_to_tune(model: Source, device: Device, options: Options) -> Compilation:
     try:
         return compilation_of(model, device, options)
     except OpenInputsError as needed:

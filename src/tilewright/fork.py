@@ -20,7 +20,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 # Native modules cannot be imported twice, so an import of these packages is allowed to finish.
-_AWAITED_PACKAGES = ("tilewright", "numpy", "onnx", "google", "llvmlite", "ml_dtypes", "sklearn", "cuda")
+_AWAITED_PACKAGES = ("tilewright", "numpy", "onnx", "google", "llvmlite", "ml_dtypes", "cuda")
 _IMPORT_TIMEOUT = 10.0  # seconds, since the importer may be waiting for the thread that forks
 
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()

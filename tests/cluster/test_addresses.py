@@ -9,7 +9,7 @@ from small_models import convolution
 
 import tilewright as tw
 from tilewright.cli import main
-from tilewright.cluster.addresses import listening_address, scheduler_address
+from tilewright.cluster.security import listening_address, scheduler_address
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import pytest
 
 import tilewright as tw
 from tilewright.cluster import make_certificates
-from tilewright.cluster.certificates import security_of
+from tilewright.cluster.security import security_of
 
 ROLES = ("client", "scheduler", "worker")
 

@@ -13,8 +13,8 @@ from probe_jobs import Nap, StopTheFirstWorker
 from small_models import assert_right, convolution
 
 import tilewright as tw
-from tilewright.cluster import client, remote_rig
-from tilewright.cluster.remote_rig import connect
+from tilewright.cluster import client, remote_runner
+from tilewright.cluster.remote_runner import connect
 from tilewright.select.records import read_records
 
 pytestmark = pytest.mark.slow
@@ -40,10 +40,10 @@ def until(condition):
 
 def test_a_job_moves_on_from_a_worker_that_is_killed_or_stopped(servers, tmp_path):
     _, address, workers = started(servers, 3)
-    with closing(connect(address)) as rig:
+    with closing(connect(address)) as runner:
         for number in (signal.SIGKILL, signal.SIGTERM):
             with pytest.warns(UserWarning, match="lost the worker"):
-                last = rig.measure(StopTheFirstWorker(marker := tmp_path / number.name, number))
+                last = runner.measure(StopTheFirstWorker(marker := tmp_path / number.name, number))
             job = int(marker.read_text())
             until(lambda job=job: not psutil.pid_exists(job) or psutil.Process(job).status() == "zombie")
     assert sorted(worker.wait() for worker in workers if worker.pid != last) == [-signal.SIGKILL, 0]
@@ -74,14 +74,14 @@ def test_tuning_outlives_one_worker_and_resumes_after_losing_them_all(servers):
 
 def test_a_new_worker_takes_over_and_a_lost_scheduler_ends_all(servers):
     scheduler, address, (first,) = started(servers, 1)
-    with closing(connect(address)) as rig:
+    with closing(connect(address)) as runner:
         servers.address(second := servers.start(f"worker --scheduler {address} --threads 1"))
         first.kill()
         with pytest.warns(UserWarning, match="lost the worker"):
-            assert rig.measure(Nap())[2] == second.pid
+            assert runner.measure(Nap())[2] == second.pid
         scheduler.kill()
         with pytest.raises(tw.TuningError, match=r"the scheduler at .* has gone"):
-            rig.measure(Nap())
+            runner.measure(Nap())
     said = second.stdout.read()
     assert (second.wait(), "has gone" in said) == (1, True)
     assert said.endswith("imported:\n")  # a worker needs no compiler
@@ -98,9 +98,9 @@ def test_no_worker_a_busy_port_and_other_versions_are_named(servers, monkeypatch
     with pytest.raises(tw.TargetError, match=f"it has Tilewright 0.0.1, and this is {tw.__version__}"):
         connect(address)
     servers.address(servers.start(f"worker --scheduler {address}"))
-    monkeypatch.setattr(remote_rig, "version", lambda name: "1999.1")
-    with pytest.warns(UserWarning) as caught, closing(connect(address)) as rig:
-        assert rig.slots == 1
+    monkeypatch.setattr(remote_runner, "version", lambda name: "1999.1")
+    with pytest.warns(UserWarning) as caught, closing(connect(address)) as runner:
+        assert runner.slots == 1
     said = " ".join(str(warning.message) for warning in caught)
     assert "it has Tilewright 0.0.1" in said and "this machine has 1999.1" in said
 

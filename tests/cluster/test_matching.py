@@ -8,8 +8,8 @@ import pytest
 from host_targets import FOREIGN
 
 import tilewright as tw
-from tilewright.cluster.device_lock import turn_on
 from tilewright.cluster.matching import Offer, for_target, the_one_group
+from tilewright.cluster.worker import device_lock
 from tilewright.target import parse_target
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -93,11 +93,11 @@ def test_only_different_gpus_are_timed_at_once(tmp_path, monkeypatch, first, sec
 
     def gets_a_turn():
         try:
-            with turn_on(second):
+            with device_lock(second):
                 return True
         except tw.TuningError:
             return False
 
-    with turn_on(first):
+    with device_lock(first):
         assert gets_a_turn() == together
     assert gets_a_turn()

@@ -31,11 +31,11 @@ from small_models import (
 
 import tilewright as tw
 from tilewright.cli import main
-from tilewright.cluster import make_certificates, remote_model, remote_rig
-from tilewright.cluster.remote_rig import connect
+from tilewright.cluster import make_certificates, remote_model, remote_runner
+from tilewright.cluster.remote_runner import connect
 from tilewright.select.records import read_records
 from tilewright.target import parse_target
-from tilewright.tuning.rig import TrialFailure
+from tilewright.tuning.runner import TrialFailure
 
 pytestmark = pytest.mark.slow
 
@@ -140,36 +140,36 @@ def test_two_tuners_and_two_workers_time_one_job_at_a_time_on_one_cpu(cluster):
     with closing(connect(**cluster.where)) as a, closing(connect(**cluster.where)) as b:
         assert (a.slots, b.slots) == (2, 2)
         with ThreadPoolExecutor(4) as pool:
-            naps = sorted(pool.map(lambda rig: rig.measure(Nap(0.05)), [a, b] * 6))
+            naps = sorted(pool.map(lambda runner: runner.measure(Nap(0.05)), [a, b] * 6))
     assert all(earlier[1] <= later[0] for earlier, later in pairwise(naps))
     assert {nap[2] for nap in naps} == {process.pid for process in cluster.processes[1:3]}
 
 
 def test_a_crash_or_a_hang_costs_its_job_and_no_worker(cluster):
-    with closing(connect(**cluster.where)) as rig:
-        for job, kind in ((Crash(), "crash"), (Nap(100, patience=0.2), "hang")):
+    with closing(connect(**cluster.where)) as runner:
+        for job, kind in ((Crash(), "crash"), (Nap(100, timeout=0.2), "hang")):
             with pytest.raises(TrialFailure, match=kind):
-                rig.measure(job)
-        assert {rig.measure(Nap())[2] for _ in range(2)} == {
+                runner.measure(job)
+        assert {runner.measure(Nap())[2] for _ in range(2)} == {
             process.pid for process in cluster.processes[1:3]
         }
 
 
 def test_a_worker_tunes_bfloat16_weights_and_tells_a_jobs_own_error(cluster, tmp_path):
-    with closing(connect(**cluster.where)) as rig:
-        for _ in range(rig.slots):  # each worker then starts a process that has seen no model
+    with closing(connect(**cluster.where)) as runner:
+        for _ in range(runner.slots):  # each worker then starts a process that has seen no model
             with pytest.raises(TrialFailure, match=r"^error: TypeError .*'posit8' not understood$"):
-                rig.measure(Mistake())
+                runner.measure(Mistake())
     tw.tune(bfloat16_weights()[0], records=tmp_path / "r", trials=1, quiet=True, **cluster.where)
     (record,) = read_records(tmp_path / "r")
     assert "const bfloat16" in record.task and record.checked
 
 
 def test_a_large_job_travels_in_pieces(cluster, monkeypatch):
-    monkeypatch.setattr(remote_rig, "_PIECE", 1000)
+    monkeypatch.setattr(remote_runner, "_PIECE", 1000)
     luggage = np.random.default_rng(0).bytes(10_000)
-    with closing(connect(**cluster.where)) as rig:
-        assert rig.measure(Nap(luggage=luggage))[3] == luggage
+    with closing(connect(**cluster.where)) as runner:
+        assert runner.measure(Nap(luggage=luggage))[3] == luggage
 
 
 @pytest.mark.parametrize(
@@ -199,11 +199,11 @@ def test_a_workers_address_is_not_taken_for_a_schedulers(cluster):
 
 def test_a_model_travels_only_once(cluster, monkeypatch):
     model, sent = tw.compile(MODEL, **cluster.where), []
-    measure = remote_rig.RemoteRig.measure
+    measure = remote_runner.RemoteRunner.measure
     monkeypatch.setattr(
-        remote_rig.RemoteRig,
+        remote_runner.RemoteRunner,
         "measure",
-        lambda rig, job, stay: sent.append(job.program) or measure(rig, job, stay),
+        lambda runner, job, stay: sent.append(job.program) or measure(runner, job, stay),
     )
     for _ in range(3):
         assert_right(model, MODEL, FEEDS)

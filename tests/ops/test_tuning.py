@@ -11,9 +11,9 @@ import pytest
 from ops.cases import MAKERS, random_case
 
 import tilewright as tw
-from tilewright import driver, ops
+from tilewright import ops
 from tilewright.target import parse_target
-from tilewright.tuning import session
+from tilewright.tuning import runner, tuner
 
 pytestmark = pytest.mark.slow
 
@@ -30,11 +30,11 @@ def shared_processes():
     """Starting the two that compile and measure would take longer than each of these tunings."""
     cpu = parse_target()
     with (
-        closing(session.LocalRig(cpu)) as rig,
-        closing(session.Builder(cpu)) as builder,
+        closing(runner.LocalRunner(cpu)) as local,
+        closing(tuner.CandidateBuilder(cpu)) as builder,
         pytest.MonkeyPatch.context() as patch,
     ):
-        for module, kept in ((driver, rig), (session, builder)):
+        for module, kept in ((runner, local), (tuner, builder)):
             patch.setattr(kept, "close", lambda: None)
             patch.setattr(module, type(kept).__name__, lambda device, kept=kept: kept)
         yield

@@ -19,7 +19,7 @@ from tilewright.report import page
 from tilewright.report.charts import Costs, curves_of, memory_of, overall
 from tilewright.report.findings import examine
 from tilewright.report.plots import Axis
-from tilewright.select.records import append_records
+from tilewright.select.records import Record, append_records
 from tilewright.select.task import by_task
 from tilewright.target import parse_target
 
@@ -38,6 +38,10 @@ def findings():
     return examine(classifier()[0], parse_target("cpu", 1), Options(), {}, print)
 
 
+def record_of(task, choices, **fields):
+    return Record(task.key, task.target.device, task.target.threads, choices, **fields)
+
+
 def report(model, *flags, name="net.onnx"):
     onnx.save(model, name)
     assert main(["report", name, "--threads", "1", "-o", "page.html", *flags]) == 0
@@ -53,7 +57,7 @@ def history(task):
     """Four trials, the default's first. The quickest was never checked, so it does not count."""
     results = [(4e-3, True), (1e-3, False), (None, False), (2e-3, True)]
     return [
-        replace(task.record(candidate.choices), seconds=s, checked=ok, failure=None if s else "crash")
+        record_of(task, candidate.choices, seconds=s, checked=ok, failure=None if s else "crash")
         for candidate, (s, ok) in zip(task.candidates, results)
     ]
 
@@ -87,7 +91,7 @@ def test_a_curve_follows_only_checked_records(findings):
 
 def test_a_verdict_for_the_default_or_a_pruned_file_shows_no_gain(findings):
     default, *_, winner = trials = history(task := findings.tasks[0])
-    verdict = winner.overruled_by(task.record(default.choices))
+    verdict = winner.overruled_by(record_of(task, default.choices))
 
     def said(*records):
         return words(page.render(replace(findings, records=by_task(records)), "net", "r.jsonl"))

@@ -18,6 +18,7 @@ from tilewright.driver import compile_program
 from tilewright.ir.choose import Chooser
 from tilewright.select.records import read_records
 from tilewright.select.task import by_task, read_by_task
+from tilewright.spaces import pick
 from tilewright.target import parse_target
 from tilewright.tuning.record_files import prune_file
 
@@ -61,6 +62,6 @@ def test_every_kind_of_kernel_keeps_its_key_its_algorithms_and_its_choices(name)
     task = TASKS[name]()
     for record in OF_KERNELS[task.key]:
         assert task.recorded({task.key: [record]}) == record.choices
-        point = task.point(chooser := Chooser(record.choices))
-        assert not chooser.missed and record.choices.items() <= point.choices.items()
+        choices = pick(task.candidates, chooser := Chooser(record.choices))
+        assert not chooser.missed and record.choices.items() <= choices.items()
         assert str(task.schedule(record.choices)) != str(task.schedule(task.candidates[0].choices))

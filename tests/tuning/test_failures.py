@@ -22,10 +22,9 @@ from tilewright.compiler import Options
 from tilewright.runtime import ENTRY
 from tilewright.select.records import append_records, read_records
 from tilewright.target import parse_target
-from tilewright.tuning import builder, heats
-from tilewright.tuning.child import Child, TrialFailure
-from tilewright.tuning.jobs import Race
-from tilewright.tuning.rig import LocalRig
+from tilewright.tuning import measurer
+from tilewright.tuning.runner import LocalRunner, TrialFailure, WorkerProcess
+from tilewright.tuning.timing import TimeKernels
 
 pytestmark = pytest.mark.slow
 
@@ -92,9 +91,9 @@ def is_running(pid):
 
 
 @pytest.mark.parametrize("kind", SABOTAGE)
-def test_a_bad_challenger_costs_one_trial_and_never_wins(path, monkeypatch, capsys, kind):
+def test_a_bad_candidate_costs_one_trial_and_never_wins(path, monkeypatch, capsys, kind):
     sabotage(monkeypatch, kind, [2])
-    monkeypatch.setattr(heats, "_LEAST_PATIENCE", 2.0 if kind == "hang" else 60.0)
+    monkeypatch.setattr(measurer, "_LEAST_TIMEOUT", 2.0 if kind == "hang" else 60.0)
     trials = tune(path, 4, quiet=False)
     (bad,) = (record for record in trials if record.failure)
     assert len(trials) == 4 and bad.failure.startswith(kind) and not bad.checked and not bad.seconds
@@ -112,13 +111,13 @@ def test_a_default_that_fails_gives_way_to_the_next(path, monkeypatch):
 
 
 def test_llvm_ending_its_process_costs_one_trial(path, monkeypatch):
-    real, turns = Child.ask, iter([True])
+    real, turns = WorkerProcess.call, iter([True])
 
-    def ask(child, request, patience):
-        aborts = getattr(request, "func", None) is builder.compile_object and next(turns, False)
-        return real(child, os.abort if aborts else request, patience)
+    def call(process, request, timeout):
+        aborts = getattr(request, "func", None) is measurer.compile_object and next(turns, False)
+        return real(process, os.abort if aborts else request, timeout)
 
-    monkeypatch.setattr(Child, "ask", ask)
+    monkeypatch.setattr(WorkerProcess, "call", call)
     bad, good = tune(path, 2)
     assert bad.failure.startswith("crash") and bad.failure.endswith("while compiling") and good.checked
 
@@ -143,9 +142,9 @@ def test_it_is_an_error_if_every_trial_fails(path, monkeypatch):
 
 
 def test_an_error_while_measuring_is_told_once_and_its_trials_are_tried_again(path, monkeypatch, capfd):
-    real, model = LocalRig.measure, classifier()[0]
+    real, model = LocalRunner.measure, classifier()[0]
     with monkeypatch.context() as patch, pytest.raises(tw.TuningError) as caught:
-        patch.setattr(LocalRig, "measure", lambda rig, job: real(rig, Mistake()))
+        patch.setattr(LocalRunner, "measure", lambda runner, job: real(runner, Mistake()))
         tune(path, 2, model, quiet=False)
     said = "".join([*capfd.readouterr(), str(caught.value)])
     assert said.count("TypeError at probe_jobs.py") == said.count("'posit8' not understood") == 1
@@ -171,29 +170,32 @@ def test_a_default_that_was_killed_in_an_earlier_run_is_tried_again(path):
     ids=["last words", "slow to end"],
 )
 def test_a_crash_is_told_as_the_process_itself_ended(capfd, code, said):
-    with closing(Child("os")) as child:
-        child.ask(partial(os.write, 2, b"of an earlier trial"), 60)
+    with closing(WorkerProcess("os")) as process:
+        process.call(partial(os.write, 2, b"of an earlier trial"), 60)
         with pytest.raises(TrialFailure, match=f"^crash: .*{said}"):
-            child.ask(partial(exec, f"import os, time; {code}"), 60)
+            process.call(partial(exec, f"import os, time; {code}"), 60)
     assert not capfd.readouterr().err
 
 
 def test_a_process_that_cannot_start_gives_its_error():
-    with closing(Child("not_there")) as child, pytest.raises(tw.TuningError, match="named 'not_there'"):
-        child.wait_until_ready()
+    with (
+        closing(WorkerProcess("not_there")) as process,
+        pytest.raises(tw.TuningError, match="named 'not_there'"),
+    ):
+        process.wait_until_ready()
 
 
-def test_killing_the_measuring_process_in_a_race_loses_no_trial(path, monkeypatch):
-    real, races, killed = LocalRig.measure, iter(range(10**6)), []
+def test_killing_the_measuring_process_in_a_batch_loses_no_trial(path, monkeypatch):
+    real, timings, killed = LocalRunner.measure, iter(range(10**6)), []
 
-    def measure(rig, job):
-        if isinstance(job, Race) and next(races) == 1:
-            killed.append(rig._child._process)
+    def measure(runner, job):
+        if isinstance(job, TimeKernels) and next(timings) == 1:
+            killed.append(runner._process._process)
             threading.Timer(0.2, killed[0].kill).start()
             job = dataclasses.replace(job, programs=job.programs[:1], seconds=60)
-        return real(rig, job)
+        return real(runner, job)
 
-    monkeypatch.setattr(LocalRig, "measure", measure)
+    monkeypatch.setattr(LocalRunner, "measure", measure)
     trials = tune(path, 3)
     assert killed[0].returncode == -signal.SIGKILL
     assert len(trials) == 3 and all(record.seconds for record in trials)
@@ -219,23 +221,23 @@ def test_a_killed_tuner_leaves_its_trials_and_no_process_and_resumes(path, how):
     assert len({json.dumps(record.choices) for record in after}) == len(after) == len(before) + 3
 
 
-def test_kernels_with_unlike_operands_race_each_other():
+def test_kernels_with_unlike_operands_are_timed_together():
     x, w, more = (tw.te.placeholder((n,)) for n in (64, 64, 4096))
     one = [x, w, tw.te.compute((64,), lambda i: x[i] * w[i])]
     other = [x, more, w, tw.te.compute((64,), lambda i: x[i] * w[i] + more[64 * i])]
     programs = [tw.build(tensors, threads=1)._native.program({}) for tensors in (one, other)]
-    with closing(LocalRig(parse_target("cpu", 1))) as rig:
-        first, second = rig.measure(Race(programs, [[False, True], [False, True, True]], 0, 0))
+    with closing(LocalRunner(parse_target("cpu", 1))) as runner:
+        first, second = runner.measure(TimeKernels(programs, [[False, True], [False, True, True]], 0, 0))
     assert first.ratio == 1 and second.seconds > 0
 
 
-def test_closing_a_rig_ends_a_hung_kernel_at_once():
+def test_closing_a_runner_ends_a_hung_kernel_at_once():
     x = tw.te.placeholder((4,))
     program = tw.build([x, tw.ops.relu(x)], threads=1)._native.program({})
-    with closing(LocalRig(parse_target("cpu", 1))) as rig:
-        rig.measure(Race([program], [[False]], 0, 0))
-        threading.Timer(0.2, rig.close).start()
+    with closing(LocalRunner(parse_target("cpu", 1))) as runner:
+        runner.measure(TimeKernels([program], [[False]], 0, 0))
+        threading.Timer(0.2, runner.close).start()
         with pytest.raises(tw.TuningError, match="stopped"):  # and not a crash, since the signal was ours
-            rig.measure(Race([spoilt(program, "hang")], [[False]], 0, 0))
+            runner.measure(TimeKernels([spoilt(program, "hang")], [[False]], 0, 0))
         with pytest.raises(tw.TuningError, match="stopped"):
-            rig.measure(Race([program], [[False]], 0, 0))
+            runner.measure(TimeKernels([program], [[False]], 0, 0))

@@ -12,12 +12,11 @@ from small_models import assert_right, bfloat16_weights, classifier, convolution
 
 import tilewright as tw
 from tilewright.compiler import Options
-from tilewright.driver import list_tasks
 from tilewright.ir.expr import FP16_TYPES, LOW_BIT_TYPES
 from tilewright.target import parse_target
-from tilewright.tuning.builder import CandidateBuilder
-from tilewright.tuning.heats import Referee
-from tilewright.tuning.rig import LocalRig
+from tilewright.tuning.measurer import CandidateBuilder, Measurer
+from tilewright.tuning.runner import LocalRunner
+from tilewright.tuning.table import list_tasks
 
 pytestmark = pytest.mark.slow
 
@@ -78,7 +77,7 @@ def test_the_shortest_budget_still_gives_a_record_and_the_table(path, capsys):
 
 def test_only_the_tasks_that_are_named_are_tuned_and_compiling_says_so(path):
     model, device, said = classifier()[0], parse_target("cpu", 1), []
-    listed = list_tasks(model, device)[1:]
+    listed = list_tasks(tasks_of(model, device, Options()))[1:]
     assert [line.split()[0] for line in listed] == [str(n) for n in range(len(listed))]
     pools = [n for n, line in enumerate(listed) if "pool" in line]
     records = tune(path, 2, model, tasks=pools)
@@ -111,12 +110,12 @@ def test_weights_that_are_kept_in_bfloat16_are_tuned(path):
 
 def test_every_stored_type_is_timed_and_checked():
     cpu, failures = parse_target("cpu", 1), {}
-    with closing(LocalRig(cpu)) as rig, closing(CandidateBuilder(cpu)) as builder:
+    with closing(LocalRunner(cpu)) as runner, closing(CandidateBuilder(cpu)) as builder:
         for dtype in (*LOW_BIT_TYPES, *FP16_TYPES):
             (task,) = tasks_of(stored_in(dtype), cpu, Options())
             (built,) = builder.build(task, [task.candidates[0].choices])
             assert built.program.outputs[0].dtype == dtype
-            failures[dtype] = Referee(rig).heat(task, None, [built])[0].failure
+            failures[dtype] = Measurer(runner).measure(task, [built], None, 0)[0].failure
     assert failures == dict.fromkeys((*LOW_BIT_TYPES, *FP16_TYPES))
 
 

@@ -16,10 +16,9 @@ from tilewright.ir.stage import Kernel
 from tilewright.kernels import kernel_task
 from tilewright.select.task import read_by_task
 from tilewright.target import parse_target
-from tilewright.tuning.jobs import RunKernel
-from tilewright.tuning.racing import Timing
 from tilewright.tuning.reference import Reference, random_inputs
-from tilewright.tuning.session import Budget, run_tuning
+from tilewright.tuning.timing import RunKernel, Timing
+from tilewright.tuning.tuner import Budget, run_tuning
 
 pytestmark = pytest.mark.slow
 
@@ -98,7 +97,7 @@ def test_cuda_candidates_are_built_on_other_threads_and_each_only_once(tmp_path,
             return [Timing(n * 1e-6, n / threads[0]) for n in threads]
 
     task = kernel_task(doubled(), ByBlockSize.device, by_blocks, None)
-    run_tuning([task], tmp_path / "r", Budget(trials=9), rig=ByBlockSize(), quiet=True)
+    run_tuning([task], tmp_path / "r", Budget(trials=9), runner=ByBlockSize(), quiet=True)
     assert task.recorded(read_by_task(tmp_path / "r")) == {"threads": 16}
     assert len(built_by) == 4 and threading.current_thread() not in built_by
 

@@ -34,10 +34,10 @@ def _demo(args: argparse.Namespace) -> None:
     from tilewright.select.records import identity
     from tilewright.target import parse_target
     from tilewright.tuning.reference import TOLERANCE
-    from tilewright.tuning.rig import check_measurable
+    from tilewright.tuning.timing import timer_for
 
     target = parse_target(args.target, args.threads)
-    check_measurable(target)
+    timer_for(target).check_present()
     model = resnet18()
     feeds = {"image": np.random.default_rng(1).standard_normal(_INPUT_SHAPE, np.float32)}
     print(f"Compiling ResNet-18 for {identity(target.device, target.threads)}.", flush=True)

@@ -137,10 +137,10 @@ def device_of(args: argparse.Namespace) -> Device:
 
     if not is_remote(args):
         return parse_target(args.target, args.threads)
-    from tilewright.cluster.remote_rig import connect
+    from tilewright.cluster.remote_runner import connect
 
-    with closing(connect(args.scheduler, args.target, args.threads, args.certificates)) as rig:
-        return rig.device
+    with closing(connect(args.scheduler, args.target, args.threads, args.certificates)) as runner:
+        return runner.device
 
 
 # What goes in and what comes out.

@@ -111,8 +111,8 @@ def _here(args: argparse.Namespace, feeds: Feeds) -> Iterator[Engine]:
 @contextmanager
 def _on_a_worker(args: argparse.Namespace, feeds: Feeds) -> Iterator[Engine]:
     from tilewright.cli.files import is_compiled
-    from tilewright.cluster.remote_model import RemoteEngine, rig_for
-    from tilewright.cluster.remote_rig import connect
+    from tilewright.cluster.remote_model import RemoteEngine, runner_for
+    from tilewright.cluster.remote_runner import connect
     from tilewright.runtime import read_program
 
     if args.profile:
@@ -121,11 +121,11 @@ def _on_a_worker(args: argparse.Namespace, feeds: Feeds) -> Iterator[Engine]:
         raise InputError("each worker has its own device. Choose among them with --target, not --device.")
     saved = read_program(args.model) if is_compiled(args) else None
     if saved:
-        rig = rig_for(saved, args.scheduler, args.threads, args.certificates)
+        runner = runner_for(saved, args.scheduler, args.threads, args.certificates)
     else:
-        rig = connect(args.scheduler, args.target, args.threads, args.certificates)
-    with closing(rig):
-        yield RemoteEngine(_on_device(saved or _compile(args, rig.device, feeds), args.device), rig)
+        runner = connect(args.scheduler, args.target, args.threads, args.certificates)
+    with closing(runner):
+        yield RemoteEngine(_on_device(saved or _compile(args, runner.device, feeds), args.device), runner)
 
 
 def _compile(args: argparse.Namespace, target: Target, feeds: Feeds) -> AnyProgram:

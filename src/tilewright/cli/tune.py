@@ -59,12 +59,14 @@ def _tune(args: argparse.Namespace) -> None:
     from tilewright import driver
     from tilewright.cli.files import result_path
     from tilewright.select.records import read_records
+    from tilewright.tuning.table import list_tasks
 
     options = flags.options_of(args)
     if args.tasks == "list":
         if args.json:
             raise InputError("--tasks list has no JSON form. Leave out --json.")
-        print(*driver.list_tasks(args.model, flags.device_of(args), options), sep="\n")
+        model = driver.compilation_to_tune(args.model, flags.device_of(args), options)
+        print(*list_tasks(model.tasks), sep="\n")
         return
     records = result_path(args, args.output, ".jsonl")
     try:

@@ -1,4 +1,4 @@
-"""A connection to a scheduler, which calls functions on its workers and notices when they are lost."""
+"""A connection to a scheduler, which calls its workers' methods and notices when they are lost."""
 
 import asyncio
 import errno
@@ -7,26 +7,26 @@ import ssl
 import threading
 import time
 import warnings
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from tilewright.cluster.addresses import scheduler_address
-from tilewright.cluster.certificates import Folder, security_of
+from tilewright.cluster.security import Folder, scheduler_address, security_of
+from tilewright.cluster.worker import invoke
 from tilewright.errors import TuningError
 
 T = TypeVar("T")
 
 _CONNECTING, _CLOSING = 15.0, 2.0  # seconds
-_SILENCE = 30.0  # seconds, after which a scheduler is taken to be gone
-_ROLL_CALL = 1.0  # seconds between checks that a busy worker is still there
+_TIMEOUT = 30.0  # seconds, after which a scheduler is taken to be gone
+_CHECK_INTERVAL = 1.0  # seconds between checks that a busy worker is still there
 
 
-class Lost(Exception):
+class WorkerLost(Exception):
     """A worker has gone, or cannot be reached. That says nothing about what it was asked."""
 
 
-class Link:
+class Client:
     """Its coroutines run on a thread of its own. Any other thread hands them to `wait`."""
 
     def __init__(self, scheduler: str, certificates: Folder | None) -> None:
@@ -34,9 +34,9 @@ class Link:
         security = security_of("client", certificates)
         from distributed.versions import VersionMismatchWarning
 
-        self._client: Any = None
+        self._dask: Any = None
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="tilewright-link", daemon=True)
+        self._thread = threading.Thread(target=self._loop.run_forever, name="tilewright-client", daemon=True)
         self._thread.start()
         try:
             with warnings.catch_warnings():  # its table lists packages that play no part, such as pandas
@@ -59,28 +59,28 @@ class Link:
     async def workers(self) -> dict[str, Any]:
         """What the scheduler knows of each, by address."""
         try:
-            answer = await asyncio.wait_for(self._client.scheduler.identity(n_workers=-1), _SILENCE)
+            answer = await asyncio.wait_for(self._dask.scheduler.identity(n_workers=-1), _TIMEOUT)
         except (OSError, RuntimeError, AttributeError) as error:  # a client that gives up drops `scheduler`
             raise TuningError(
                 f"the scheduler at {self.address} has gone. Start it again, and then its workers."
             ) from error
         return dict(answer["workers"])
 
-    async def call(self, worker: str, function: Callable[..., Any], *args: object) -> Any:
+    async def call(self, worker: str, method: str, *args: object) -> Any:
         """It goes straight to that worker. One of Dask's tasks would wait for ever if the worker left."""
 
         async def ask() -> Any:
-            return (await self._client.run(function, *args, workers=[worker]))[worker]
+            return (await self._dask.run(invoke, method, *args, workers=[worker]))[worker]
 
         asking = asyncio.create_task(ask())
         try:
-            while not (await asyncio.wait([asking], timeout=_ROLL_CALL))[0]:
+            while not (await asyncio.wait([asking], timeout=_CHECK_INTERVAL))[0]:
                 if worker not in await self.workers() and not asking.done():
-                    raise Lost
+                    raise WorkerLost
             if isinstance(error := asking.exception(), OSError | RuntimeError | AttributeError):
                 await self.workers()  # which raises if it is the scheduler that has gone
                 if isinstance(error, OSError):
-                    raise Lost from error
+                    raise WorkerLost from error
             return asking.result()
         finally:
             asking.cancel()
@@ -97,10 +97,10 @@ class Link:
         self._loop.close()
 
     async def _open(self, security: Any) -> None:
-        from distributed import Client
+        import distributed
 
         await reach(self.address, security.get_connection_args("client"))
-        self._client = Client(
+        self._dask = distributed.Client(
             self.address,
             security=security,
             asynchronous=True,
@@ -109,15 +109,15 @@ class Link:
             direct_to_workers=False,
         )
         try:
-            await self._client
+            await self._dask
         except (OSError, ImportError) as error:
             raise TuningError(f"the scheduler at {self.address} turned us away: {error}") from error
 
     async def _shut(self) -> None:
         self._loop.set_exception_handler(lambda *_: None)  # of Dask's timers, which nobody will now await
-        if self._client is not None:
+        if self._dask is not None:
             with suppress(OSError):
-                await asyncio.wait_for(self._client.close(), _CLOSING)
+                await asyncio.wait_for(self._dask.close(), _CLOSING)
         if others := asyncio.all_tasks() - {asyncio.current_task()}:
             for task in others:
                 task.cancel()
@@ -131,12 +131,12 @@ async def reach(address: str, arguments: dict[str, Any], starting: float = 0) ->
 
     async def kind() -> object:
         scheme, _, place = address.partition("://")
-        knock = await get_backend(scheme).get_connector().connect(place, **arguments)  # which does not retry
+        probe = await get_backend(scheme).get_connector().connect(place, **arguments)  # which does not retry
         try:
-            if scheme == "tls":  # the other end's verdict on our certificate comes with its first words
-                await knock.read()
+            if scheme == "tls":  # a refusal of our certificate shows only on the first read
+                await probe.read()
         finally:
-            knock.abort()
+            probe.abort()
         comm = await connect(address, timeout=_CONNECTING, **arguments)
         try:
             await comm.write({"op": "identity"})

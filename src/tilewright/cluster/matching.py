@@ -3,21 +3,20 @@
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import TypeAlias
 
 from tilewright.errors import TargetError
-from tilewright.runtime import Program
-from tilewright.runtime.gpu import GpuProgram
-from tilewright.runtime.gpu.driver import check_device
-from tilewright.runtime.host import check_host
+from tilewright.runtime import AnyProgram
 from tilewright.select.records import identity
 from tilewright.target import Cpu, Device, Gpu, Target, parse_target
 from tilewright.target.options import read_options
 from tilewright.target.parse_gpu import parse_gpu
-from tilewright.tuning.rig import check_measurable
+from tilewright.tuning.timing import timer_for
 
 Demand: TypeAlias = Callable[[Device], Device]  # on a worker: from its device to the one to compile for
+
+_ANOTHER_KIND = "it is another kind of device."
 
 
 @dataclass(frozen=True)
@@ -30,46 +29,38 @@ def described(device: Device) -> str:
     return identity(device.device, device.threads)
 
 
-def hardware_of(device: Device) -> Device:
-    """What this machine really has, where it runs code for the device."""
-    return parse_target(
-        f"{device.kind} -device-index={device.index}" if isinstance(device, Gpu) else "cpu", 1
-    )
-
-
 def for_target(target: Target, threads: int | None, own: Device) -> Device:
     """A bare kind, such as "cpu" or "cuda", is the worker's own device, and so is the name it announced."""
-    if isinstance(target, Cpu | Gpu) or target == own.device:
-        device = parse_target(target if isinstance(target, Cpu | Gpu) else own, threads)
-    elif (options := read_options(target)).gpu != _kind(own):
-        raise TargetError("it is another kind of device.")
+    timer = timer_for(own)
+    if isinstance(target, Cpu | Gpu):
+        device = parse_target(target, threads)
+    elif target == own.device:
+        device = parse_target(own, threads)
+    elif (options := read_options(target)).gpu != timer.gpu:
+        raise TargetError(_ANOTHER_KIND)
     elif not options.pairs and options.tag in ("cpu", "llvm", options.gpu):
         device = parse_target(own, threads)
-    elif options.gpu and isinstance(own, Gpu):
-        device = parse_gpu(
-            own.kind, replace(options, pairs=[("device-index", str(own.index)), *options.pairs])
-        )
+    elif timer.gpu:
+        pairs = [("device-index", str(timer.ordinal)), *options.pairs]
+        device = parse_gpu(timer.gpu, replace(options, pairs=pairs))
     else:
         device = parse_target(target, threads or options.number("num-cores") or own.threads)
-    if _kind(device) != _kind(own):
-        raise TargetError("it is another kind of device.")
-    if isinstance(device, Gpu) and isinstance(own, Gpu) and device.index != own.index:
-        raise TargetError(f"its -device-index is {own.index}.")
+    wanted = timer_for(device)
+    if wanted.gpu != timer.gpu:
+        raise TargetError(_ANOTHER_KIND)
+    if wanted.ordinal != timer.ordinal:
+        raise TargetError(f"its -device-index is {timer.ordinal}.")
     with _only_the_cause():
-        check_measurable(device)
+        wanted.check_present()
     return _within_threads(device, own)
 
 
-def for_program(program: Program | GpuProgram, threads: int | None, own: Device) -> Device:
-    if isinstance(program, GpuProgram) and isinstance(own, Gpu) and program.kind == own.kind:
-        with _only_the_cause():
-            check_device(replace(program, device=own.index))
-        return own
-    if isinstance(program, GpuProgram) or isinstance(own, Gpu):
-        raise TargetError("it is another kind of device.")
+def for_program(program: AnyProgram, threads: int | None, own: Device) -> Device:
     with _only_the_cause():
-        check_host(program.triple, program.features)
-    return _within_threads(replace(own, threads=threads or min(program.threads, own.threads)), own)
+        device = timer_for(own).device_for(program, threads)
+    if not device:
+        raise TargetError(_ANOTHER_KIND)
+    return _within_threads(device, own)
 
 
 def like_groups(offers: Mapping[str, Offer]) -> list[list[str]]:
@@ -85,7 +76,8 @@ def like_groups(offers: Mapping[str, Offer]) -> list[list[str]]:
 
 
 def likeness(offer: Offer) -> Hashable:
-    return tuple(replace(x, index=0) if isinstance(x, Gpu) else x for x in (offer.device, offer.hardware))
+    """All that is known of it, except which of a machine's GPUs it is."""
+    return tuple(tuple((asdict(x) | {"index": 0}).values()) for x in (offer.device, offer.hardware))
 
 
 def the_one_group(offers: Mapping[str, Offer]) -> list[str]:
@@ -94,7 +86,7 @@ def the_one_group(offers: Mapping[str, Offer]) -> list[str]:
     devices = {described(offers[first].device): offers[first].device for first, *_ in groups}
     if len(devices) > 1:
         ways = (
-            f"--target {x.device!r}" + f" --threads {x.threads}" * isinstance(x, Cpu)
+            f"--target {x.device!r}" if timer_for(x).gpu else f"--target {x.device!r} --threads {x.threads}"
             for x in devices.values()
         )
         raise TargetError(
@@ -116,10 +108,6 @@ def _only_the_cause() -> Iterator[None]:
         yield
     except TargetError as error:
         raise TargetError(f'it says "{str(error).partition(". ")[0]}".') from None
-
-
-def _kind(device: Device) -> str | None:
-    return device.kind if isinstance(device, Gpu) else None
 
 
 def _within_threads(device: Device, own: Device) -> Device:

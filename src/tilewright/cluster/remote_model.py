@@ -8,10 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from tilewright.cluster.certificates import Folder
 from tilewright.cluster.matching import Offer, described, for_program, like_groups
-from tilewright.cluster.remote_rig import RemoteRig
+from tilewright.cluster.remote_runner import RemoteRunner
 from tilewright.cluster.running import Run
+from tilewright.cluster.security import Folder
 from tilewright.errors import Error, InputError, UnsupportedError
 from tilewright.runtime import AnyProgram, Model, allocate, read_program
 from tilewright.runtime.feeds import as_input, check_names
@@ -19,17 +19,19 @@ from tilewright.runtime.files import SourceFile, sources_at
 from tilewright.runtime.host import checked_threads
 from tilewright.runtime.model import Feeds, Outputs, RunCounter, fed_inputs
 from tilewright.runtime.program import ProfileHook
-from tilewright.tuning.rig import TrialFailure
+from tilewright.tuning.runner import TrialFailure
 
 
 class RemoteEngine:
     """Nothing is loaded here, so it may be for any device. A worker is sent the program when it lacks it."""
 
-    def __init__(self, program: AnyProgram, rig: RemoteRig, sources: tuple[SourceFile, ...] = ()) -> None:
-        self.program, self.sources = program, (*sources, *rig.sources)
+    def __init__(
+        self, program: AnyProgram, runner: RemoteRunner, sources: tuple[SourceFile, ...] = ()
+    ) -> None:
+        self.program, self.sources = program, (*sources, *runner.sources)
         self.inputs, self.outputs = fed_inputs(program), program.outputs
-        self.threads, self.where = rig.device.threads, f"a worker with {described(rig.device)}"
-        self._rig, self._name, self._runs = rig, uuid.uuid4().hex, RunCounter()
+        self.threads, self.where = runner.device.threads, f"a worker with {described(runner.device)}"
+        self._runner, self._name, self._runs = runner, uuid.uuid4().hex, RunCounter()
 
     def run(self, feeds: Feeds, hook: ProfileHook | None = None) -> Outputs:
         if hook:
@@ -43,7 +45,7 @@ class RemoteEngine:
         return times
 
     def __reduce__(self) -> tuple[object, ...]:
-        return RemoteEngine, (self.program, self._rig, self.sources), {"_runs": self._runs}
+        return RemoteEngine, (self.program, self._runner, self.sources), {"_runs": self._runs}
 
     def __str__(self) -> str:
         return f"on {self.where}"
@@ -52,7 +54,7 @@ class RemoteEngine:
         check_names(feeds, self.inputs)
         arrays = {spec.name: as_input(feeds[spec.name], spec, np.dtype(spec.dtype)) for spec in self.inputs}
         job = Run(self._name, None, self.threads, arrays, self._runs.take(), timed)
-        measure = partial(self._rig.measure, stay=True)
+        measure = partial(self._runner.measure, stay=True)
         try:
             answer = measure(job) or measure(replace(job, program=self.program))
         except TrialFailure as failure:
@@ -72,15 +74,17 @@ def load(
 ) -> Model:
     """A `.tw` file as a model that runs on the workers that can run it."""
     program = read_program(path)
-    return Model(RemoteEngine(program, rig_for(program, scheduler, threads, certificates), sources_at(path)))
+    return Model(
+        RemoteEngine(program, runner_for(program, scheduler, threads, certificates), sources_at(path))
+    )
 
 
-def rig_for(
+def runner_for(
     program: AnyProgram, scheduler: str, threads: int | None, certificates: Folder | None
-) -> RemoteRig:
+) -> RemoteRunner:
     threads = None if threads is None else checked_threads(threads)
     demand = partial(for_program, replace(program, constants=allocate(0)), threads)
-    return RemoteRig(scheduler, certificates, demand, "this model", _first_group)
+    return RemoteRunner(scheduler, certificates, demand, "this model", _first_group)
 
 
 def _first_group(offers: Mapping[str, Offer]) -> list[str]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tilewright.errors import InputError
 from tilewright.runtime.model import AnyProgram, LocalEngine, Outputs, RunCounter
+from tilewright.tuning.timing import Timer
 
 _MOST_KEPT = 2  # enough for an encoder and its decoder; each holds its weights
 _ONE_TURN = 5.0  # seconds of timing, after which others may have the device
@@ -24,16 +25,16 @@ class Run:
     feeds: Mapping[str, NDArray[Any]]
     number: int  # of this run, which random numbers depend on
     timed: int  # the most further runs to time
-    patience: float = 3600.0
+    timeout: float = 3600.0
 
-    def perform(self, ordinal: int) -> tuple[Outputs, list[float]] | str | None:
+    def perform(self, timer: Timer) -> tuple[Outputs, list[float]] | str | None:
         """The outputs and the times, or what is wrong with the inputs, or None to be sent the program."""
         if not (engine := _loaded.pop(self.name, None)):
             if not self.program:
                 return None
             while len(_loaded) >= _MOST_KEPT:
                 del _loaded[next(iter(_loaded))]
-            engine = self.program.on_device(ordinal).realigned().engine(self.threads)
+            engine = self.program.on_device(timer.ordinal).realigned().engine(self.threads)
         _loaded[self.name] = engine
         engine.runs = RunCounter(self.number)  # another worker may have had the last
         try:

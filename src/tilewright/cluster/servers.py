@@ -7,10 +7,17 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.cluster.addresses import LOOPBACK, PORT, is_loopback, listening_address, scheduler_address
-from tilewright.cluster.certificates import Folder, security_of
 from tilewright.cluster.client import reach
-from tilewright.cluster.worker import NAME, Station
+from tilewright.cluster.security import (
+    LOOPBACK,
+    PORT,
+    Folder,
+    is_loopback,
+    listening_address,
+    scheduler_address,
+    security_of,
+)
+from tilewright.cluster.worker import NAME, Worker
 from tilewright.errors import InputError, TuningError
 from tilewright.target import Target, parse_target
 
@@ -69,24 +76,24 @@ def run_worker(
         )
     address = listening_address(LOOPBACK if host is None else host, port, tls=certificates is not None)
     security = security_of("worker", certificates)
-    station = Station(parse_target(target, threads))
-    from distributed import Worker
+    ours = Worker(parse_target(target, threads))
+    import distributed
 
     async def serve() -> None:
         await reach(joined, security.get_connection_args("worker"), _JOINING)
         worker = await _started(
-            Worker,
+            distributed.Worker,
             address,
-            {"station": station},
+            {"tilewright": ours},
             scheduler_ip=joined,
             security=security,
             nthreads=1,
             memory_limit=0,
             death_timeout=_JOINING,
-            startup_information={NAME: lambda _: station.announcement()},
+            startup_information={NAME: lambda _: ours.announcement},
         )
-        stopping = _on_signals(worker, station.close)
-        print(f"The worker {worker.address} offers {station.announcement()['device']}", flush=True)
+        stopping = _on_signals(worker, ours.close)
+        print(f"The worker {worker.address} offers {ours.announcement['device']}", flush=True)
         await worker.finished()
         await asyncio.gather(*stopping)
         if not stopping:
@@ -98,7 +105,7 @@ def run_worker(
     try:
         _run(serve)
     finally:
-        station.close()
+        ours.close()
 
 
 def _run(serve: Callable[[], Any]) -> None:

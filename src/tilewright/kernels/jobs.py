@@ -17,7 +17,7 @@ from tilewright.runtime.feeds import unknown_name
 from tilewright.runtime.files import sources_at
 from tilewright.schedule import Schedule
 from tilewright.select.task import read_by_task
-from tilewright.select.templates import RankedTask, TemplateTask
+from tilewright.select.templates import KernelTask, RankedTask, TemplateTask
 from tilewright.target import Device, Target, parse_target
 
 SearchSpace: TypeAlias = Callable[[Schedule, Device, Choose], object]
@@ -74,7 +74,7 @@ def kernel_task(
     device: Device,
     space: SearchSpace | None,
     shapes: Mapping[str, Any] | None,
-) -> TemplateTask:
+) -> KernelTask:
     """`shapes` gives placeholders' shapes by name, which settle the symbolic sizes to measure at."""
     kernel = Kernel.of(tensors)
     named, shapes = {tensor.name: tensor for tensor in kernel.inputs}, shapes or {}
@@ -94,7 +94,7 @@ def kernel_task(
     return task
 
 
-def _task(kernel: Kernel, device: Device, space: SearchSpace | None) -> TemplateTask:
+def _task(kernel: Kernel, device: Device, space: SearchSpace | None) -> KernelTask:
     if space is not None and not callable(space):
         raise InputError(f"space must be a function f(schedule, target, choose), not {space!r}.")
 

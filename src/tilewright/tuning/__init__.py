@@ -1,7 +1,7 @@
-"""Pick schedules by measuring them.
+"""Pick schedules by measuring them. This package sits on top of the compiler, which never imports it.
 
-In: a model's tasks and a budget. Out: records, appended to a file as they come, which compiling reads.
+In: a model or a kernel's task, and a budget. Out: records, appended to a file that `select` reads.
 
-`session` runs it all. `tuner` gives heats to tasks, `search`, `learned` and `evolution` pick candidates,
-`builder` compiles them, `heats` has a `rig` race and check them, and `finals` has the last word.
+`tuner` gives each batch of trials to a task, whose `search` picks candidates with the `cost_model`. The
+`measurer` compiles them, has a `runner` do the `timing`, and checks winners against the `reference`.
 """

@@ -1,137 +1,173 @@
-"""Which candidates to measure next.
-
-The prior is the analytic estimate, times the learned model's correction. Its error is modelled as a Gaussian
-process in which candidates with like choices err alike. Trials go in turn to the candidate with the
-greatest expected gain, and to the like among those that differ from the best in one choice.
-"""
+"""One task's search: what has been tried, which candidates come next, and what they are likely to save."""
 
 import math
+import re
+import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
+from functools import cached_property
+from random import Random
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tilewright.fork import delaying_forks
-from tilewright.ir.choose import Choices, key_of
-from tilewright.select.task import CONSIDERED
-from tilewright.spaces import Candidate
+from tilewright.ir.choose import Choices, Chooser, key_of
+from tilewright.select.records import Record, best_of
+from tilewright.select.task import ByTask, Task
+from tilewright.select.templates import TemplateTask
+from tilewright.tuning.cost_model import CostModel, Features, Point, traits_of
+from tilewright.tuning.measurer import Built, Outcome
+from tilewright.tuning.timing import timer_for
 
-Floats: TypeAlias = NDArray[np.float64]
-Correction: TypeAlias = Callable[[Sequence[Candidate]], Floats]  # to add to the logs of their estimates
-
-HOPELESS = 2.0  # times the best estimate
-_REMEMBERED = 128  # of a task's quickest trials, which bounds the cost of a proposal
-_ALGORITHM_ERROR, _NOISE = 0.15, 0.025  # standard deviations of a log time
-_TRUST = 4  # the trials that the stated uncertainty counts for
-_DESCENT = 3  # one trial in so many is a step of coordinate descent
+BATCH = 4  # candidates that are compiled and timed together
+HOPELESS = 2.0  # times the best estimate: slower candidates are never tried
+# The error to expect of an estimate, as the deviation of its log. One formula serves every vendor's GPUs, and
+# all that is known of a user's space is that its options come best first.
+_CPU_SPREAD, _GPU_SPREAD, _TEMPLATE_SPREAD = 0.1, 0.3, 0.6
+_PARENTS = 8
+_OFFSPRING = (16, 200)  # bred for each batch, and before a space is taken to be exhausted
+_MOST_FAILURES = 5  # in one run, before a task with no good trial is left with its default
+# An error of the measuring process, or a kill, says nothing of the candidate. So a later run tries it again.
+_NOT_ITS_FAULT = re.compile(r"error: |crash: the process ended with (signal 9|status 1)\b")
 
 
 class Search:
-    def __init__(self, ranked: Sequence[Candidate], uncertainty: float) -> None:
-        self._uncertainty, self._limit = uncertainty, HOPELESS * ranked[0].cycles
-        self._candidates: dict[str, Candidate] = {}
+    """The default is tried first, and after it the candidates that the cost model expects to gain most."""
+
+    def __init__(self, task: Task, earlier: ByTask, model: CostModel, number: int = 0) -> None:
+        self.task, self.number = task, number  # the number is the one that `tasks` selects it by
+        self.records: list[Record] = []  # earlier runs' included
+        self.trials: list[Record] = []
+        self.best: Record | None = None  # the quickest, which candidates are timed against
+        self.built: Built | None = None  # the best record's kernel
+        self.failures: Counter[str] = Counter()  # in this run, by cause
+        self.trial_seconds = self.build_seconds = 0.1
+        self.queue: list[Choices] = []  # the next batch
+        self._gain = 0.0  # the share of the task's time that the queue's first trial is expected to save
+        self._losses = 0  # trials since the last win
+        self._model, self._model_size = model, 0  # as it was when the queue was filled
         self._times: dict[str, float | None] = {}  # logs, or None for a trial that failed or is under way
-        self._seeds: list[str] = []
-        self._correction: Correction | None = None
-        self._prior = np.zeros(0)
-        self._options = np.zeros((0, 0), int)  # a code for each candidate's option of each choice
-        self._likeness = np.zeros((0, 0))  # of two options, by their codes
-        counts: Counter[object] = Counter()
-        for candidate in ranked:
-            counts[algorithm := candidate.choices.get("algorithm")] += 1
-            if counts[algorithm] <= CONSIDERED:
-                self.add([candidate])
+        limit = HOPELESS * task.candidates[0].cycles
+        self._candidates = {key_of(c.choices): c for c in task.candidates if c.cycles <= limit}
+        self._spread = _GPU_SPREAD if timer_for(task.target).gpu else _CPU_SPREAD
+        for record in filter(task.allows, task.own(earlier)):
+            if not _NOT_ITS_FAULT.match(record.failure or ""):
+                self.note(record)
+        self.failures.clear()
+        self._random = Random(len(self.trials))
+        if isinstance(task, TemplateTask):
+            self._spread = _TEMPLATE_SPREAD
+            self._visit(self.leaders(4 * _PARENTS))  # what earlier runs bred
 
-    def add(self, candidates: Iterable[Candidate]) -> None:
-        self._candidates |= {key_of(c.choices): c for c in candidates if c.cycles <= self._limit}
+    @cached_property
+    def traits(self) -> Features:
+        return traits_of(self.task)
 
-    def seed(self, candidates: Sequence[Candidate]) -> None:
-        """These come next, once there is a time to compare them with."""
-        self.add(candidates)
-        self._seeds = [key for c in candidates if (key := key_of(c.choices)) in self._candidates]
+    @property
+    def default(self) -> Choices:
+        return self.task.candidates[0].choices
 
-    def correct(self, correction: Correction) -> None:
-        self._correction, self._prior = correction, np.zeros(0)
+    @property
+    def seconds(self) -> float:
+        """Of the best, or 0."""
+        return (self.best and self.best.seconds) or 0
 
-    def tell(self, choices: Choices, seconds: float | None) -> None:
-        """A trial's result, or None if it failed or has only begun."""
-        self._times[key_of(choices)] = math.log(seconds) if seconds else None
+    @property
+    def chosen(self) -> Record | None:
+        """What compiling takes: the best, unless a verdict overrules it."""
+        return best_of(self.records)
+
+    @property
+    def saving(self) -> float:
+        """Seconds of each inference that one more trial should save. It is infinite before any is timed."""
+        if not self.queue:
+            return 0
+        if not self.best:
+            return math.inf if self.failures.total() < _MOST_FAILURES else 0
+        return self._gain * self.seconds * self.task.uses / (1 + self._losses / BATCH)
 
     def leaders(self, count: int) -> list[Choices]:
-        """The quickest so far."""
-        return [self._candidates[key].choices for _, key in self._timed()[:count]]
+        timed = sorted((r for r in self.trials if r.seconds), key=lambda record: record.seconds or 0)
+        return [record.choices for record in timed[:count]]
 
-    def propose(self, count: int) -> tuple[list[Choices], float]:
-        """The next choices, and the share of the task's time that the likeliest trial should save."""
-        candidates, places = (
-            list(self._candidates.values()),
-            {key: n for n, key in enumerate(self._candidates)},
-        )
-        untried = np.array([key not in self._times for key in places])
-        if not untried.any():
-            return [], 0.0
-        if not (timed := self._timed()[:_REMEMBERED]):
-            return [candidates[n].choices for n in np.flatnonzero(untried)[:count]], 1.0
-        self._catch_up(candidates)
-        known = np.array([places[key] for _, key in timed])
-        errors, alike = np.array([t for t, _ in timed]) - self._prior[known], self._covariance(known)
-        with delaying_forks():  # BLAS uses threads from a hundred rows or so
-            inverse = np.linalg.inv(alike[known] + _NOISE**2 * np.eye(len(known)))
-        surprises = errors - errors.mean()
-        # Not BLAS for the large product: its threads would spin on through the next measurement.
-        weights = np.einsum("ck,kl->cl", alike, inverse)
-        mean = self._prior + errors.mean() + (weights * surprises).sum(1)
-        # Where trials differ less than was feared there is less to gain, and the other way round.
-        scale = (_TRUST + surprises @ inverse @ surprises) / (_TRUST + len(known) - 1)
-        variance = _ALGORITHM_ERROR**2 + self._uncertainty**2 - (weights * alike).sum(1)
-        beside = (self._options != self._options[known[0]]).sum(1) == 1
-        goal, gains = mean[known].min(), [1e-9]
-        picked: list[int] = []
-        explained: list[Floats] = []
-        while len(picked) < count and untried.any():
-            gain = np.where(untried, _expected_gain(goal - mean, scale * variance), -1)
-            gains.append(gain.max())
-            descends = (len(self._times) + len(picked)) % _DESCENT == _DESCENT - 1
-            seeds = [places[key] for key in self._seeds if untried[places[key]]]
-            n = seeds[0] if seeds else int(np.argmax(gain + 1e3 * (beside & untried & descends)))
-            picked.append(n)
+    def record(self, outcome: Outcome) -> Record:
+        task, features = self.task, {}
+        if candidate := self._candidates.get(key_of(outcome.choices)):
+            estimate, behind = math.log(max(candidate.cycles, 1)), self._behind(candidate.cycles)
+            features = {**self.traits, "estimate": round(estimate, 4), "behind": round(behind, 4)}
+        key, device, threads, now = task.key, task.target.device, task.target.threads, round(time.time(), 3)
+        return Record(key, device, threads, *outcome, task.measured_at, time=now, features=features)
+
+    def note(self, record: Record, built: Built | None = None) -> None:
+        wins = record.checked and (record.seconds or math.inf) < (self.seconds or math.inf)
+        self.records.append(record)
+        if wins:
+            self.best, self.built = record, built
+        if record.kind == "trial":
+            self.trials.append(record)
+            self._times[key_of(record.choices)] = math.log(record.seconds) if record.seconds else None
+            self._losses = 0 if wins else self._losses + 1
+        if record.failure:
+            self.failures[record.failure] += 1
+
+    def look_ahead(self) -> None:
+        """Fill the queue. It is left empty when every candidate has been tried."""
+        self._model_size = self._model.size
+        if self.chosen and not (self.best or self.failures):  # pruning left only a verdict
+            self.queue = [self.chosen.choices]
+            return
+        if isinstance(self.task, TemplateTask) and self.trials:
+            for count in _OFFSPRING:
+                parents = self.leaders(_PARENTS)
+                self._visit([_offspring(parents, self._random, number) for number in range(count)])
+                if self._candidates.keys() - self._times.keys():
+                    break
+        self.queue, self._gain = self._propose(BATCH if self.best else 1)
+
+    def take(self, most: int) -> list[Choices]:
+        """The next batch, whose candidates are then never proposed again."""
+        if self._model_size != self._model.size:  # other tasks have been measured meanwhile
+            self.look_ahead()
+        taken, self.queue = self.queue[:most], []
+        self._times |= dict.fromkeys(map(key_of, taken))
+        return taken
+
+    def _propose(self, count: int) -> tuple[list[Choices], float]:
+        pool = self._candidates
+        points = [Point(c.choices, self._behind(c.cycles), self._times.get(key)) for key, c in pool.items()]
+        untried = np.array([key not in self._times for key in pool])
+        if not untried.any() or all(point.log_seconds is None for point in points):
+            return [points[n].choices for n in np.flatnonzero(untried)[:count]], 1.0
+        forecast = self._model.forecast(self.task, self.traits, points, self._spread)
+        picked, gain = [], max(float(forecast.expected_gains()[untried].max()), 1e-9)
+        for _ in range(min(count, int(untried.sum()))):
+            n = int(np.argmax(np.where(untried, forecast.expected_gains(), -np.inf)))
+            picked.append(points[n].choices)
             untried[n] = False
-            # What this trial will teach is taken as known, or the rest of the heat would be its twins.
-            shared = self._covariance(np.array([n]))[:, 0] - (weights * alike[n]).sum(1)
-            shared -= sum(x * x[n] for x in explained)
-            explained.append(shared / math.sqrt(max(shared[n], 0) + _NOISE**2))
-            variance = variance - explained[-1] ** 2
-        return [candidates[n].choices for n in picked], float(max(gains))
+            forecast.assume_tried(n)
+        return picked, gain
 
-    def _timed(self) -> list[tuple[float, str]]:
-        return sorted((t, key) for key, t in self._times.items() if t is not None and key in self._candidates)
+    def _behind(self, cycles: float) -> float:
+        return math.log(max(cycles, 1) / max(self.task.candidates[0].cycles, 1))
 
-    def _catch_up(self, candidates: list[Candidate]) -> None:
-        if new := candidates[len(self._prior) :]:
-            logs = np.log([max(c.cycles, 1) for c in new])
-            self._prior = np.append(self._prior, logs + (self._correction(new) if self._correction else 0))
-        if len(self._options) < len(candidates):
-            names = dict.fromkeys(["algorithm", *(name for c in candidates for name in c.choices)])
-            codes: dict[object, int] = {}
-            self._options = np.array(
-                [[codes.setdefault(c.choices.get(n), len(codes)) for n in names] for c in candidates]
-            )
-            logs = np.array([math.log(x) if isinstance(x, int) and x > 0 else math.nan for x in codes])
-            self._likeness = 0.55 + 0.3 * np.nan_to_num(np.exp(-np.abs(logs[:, None] - logs)))
-            np.fill_diagonal(self._likeness, 1)
-
-    def _covariance(self, others: NDArray[np.intp]) -> Floats:
-        alike = np.full((len(self._options), len(others)), self._uncertainty**2)
-        for column in self._options.T:
-            alike *= self._likeness[:, column[others]][column]
-        return np.asarray(alike + (self._options[:, :1] == self._options[others, 0]) * _ALGORITHM_ERROR**2)
+    def _visit(self, wanted: Sequence[Choices]) -> None:
+        """Add the points of a user's space that are nearest to these. A choice that is left out is random."""
+        assert isinstance(self.task, TemplateTask)
+        for choices in wanted:
+            if found := self.task.visit(Chooser(choices, self._random)):
+                self._candidates[key_of(found.choices)] = found
 
 
-def _expected_gain(lead: Floats, variance: Floats) -> Floats:
-    spread = np.sqrt(variance.clip(1e-9))
-    z = lead / spread
-    # The logistic curve is within 0.01 of the normal distribution's.
-    below = 1 / (1 + np.exp(-1.702 * z.clip(-30, 30)))
-    return np.asarray(spread * (z * below + np.exp(-z * z / 2) / math.sqrt(math.tau))).clip(-0.5)
+def _offspring(parents: Sequence[Choices], random: Random, number: int) -> Choices:
+    """Evolution, for a space that is too large to list. `parents` come quickest first."""
+    if not parents or number % 8 == 7:  # a point from anywhere
+        return {}
+    child = dict(parents[0])
+    if number % 2:  # a crossover of two parents, each the quicker of a random pair
+        mother, father = (parents[min(random.choices(range(len(parents)), k=2))] for _ in range(2))
+        child = {name: random.choice((option, father.get(name, option))) for name, option in mother.items()}
+    if child:  # one choice mutates: to any option or, if it is a number, perhaps to a near one
+        name = random.choice(list(child))
+        option = child.pop(name)
+        if isinstance(option, int) and random.random() < 0.5:
+            child[name] = round(option * 2 ** random.choice((-1, -0.5, 0.5, 1)))
+    return child

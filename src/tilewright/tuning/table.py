@@ -1,107 +1,105 @@
-"""Show tuning as it goes: a live table on a terminal, and plain lines anywhere else."""
+"""List the tasks, and show tuning as it goes: a live table on a terminal, and plain lines elsewhere."""
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
 
 from rich.console import Console, Group
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from tilewright.select.records import Record
-from tilewright.tuning.progress import Progress
+from tilewright.ir.expr import INTEGERS
+from tilewright.select.records import Record, timing_of
+from tilewright.select.task import Task
+from tilewright.tuning.cost_model import flops_of, main_stage
+from tilewright.tuning.search import Search
 
 _PLAIN_INTERVAL = 5.0  # seconds between lines
 
 
-@dataclass
-class Display:
-    draw: Callable[[Progress], None]  # it draws only when this is called, so never during a measurement
-    notes: list[str]  # lines to end with
+def list_tasks(tasks: Sequence[Task]) -> list[str]:
+    """A line for each task, after the number that `tune` selects it by."""
+    total = sum(task.candidates[0].cycles * task.uses for task in tasks) or 1
+    rows = (
+        f"{number:3} {task.uses:5} {task.candidates[0].cycles * task.uses / total:15.0%} "
+        f"{len(task.candidates):11}  {task.title}"
+        for number, task in enumerate(tasks)
+    )
+    return ["  #  uses  estimated time  candidates  task", *rows] if tasks else ["The model has no tasks."]
 
 
-@contextmanager
-def progress_table(tasks: Sequence[Progress], quiet: bool) -> Iterator[Display]:
-    console, start = Console(stderr=True, quiet=quiet, highlight=False), time.monotonic()
-    if not console.is_terminal:
-        console.width = max(console.width, 120)
-    last_line, notes = start, list[str]()
+class ProgressTable:
+    """It draws only when it is asked to, so never during a measurement."""
 
-    def summary() -> str:
-        causes = (cause for p in tasks for cause in p.failures.elements())
-        kinds = Counter(cause.partition(":")[0] for cause in causes).most_common()
-        failed = f" (failed: {', '.join(f'{count} {kind}' for kind, count in kinds)})" * bool(kinds)
-        trials = sum(len(p.trials) for p in tasks)
-        return (
-            f"{time.monotonic() - start:.0f} s, {trials} trial{'s' * (trials != 1)}{failed}. {_times(tasks)}"
-        )
-
-    def draw(live: Live, current: Progress) -> None:
-        live.update(Group(_table(tasks, current, console.height - 6), Text(summary())), refresh=True)
-
-    def plain(_: Progress) -> None:
-        nonlocal last_line
-        if time.monotonic() - last_line >= _PLAIN_INTERVAL:
-            last_line = time.monotonic()
-            console.print(summary())
-
-    try:
-        if console.is_terminal:
-            with Live(console=console, auto_refresh=False, transient=True) as live:
-                yield Display(partial(draw, live), notes)
+    def __init__(self, searches: Sequence[Search], quiet: bool) -> None:
+        self.notes: list[str] = []  # lines to end with
+        self._searches, self._flops = searches, {x: flops_of(x.task) for x in searches}
+        on_integers = any(read.dtype in INTEGERS for x in searches for read in main_stage(x.task).loads[:1])
+        self._unit = "GOP/s" if on_integers else "GFLOP/s"
+        self._start = self._last_line = time.monotonic()
+        self._console = Console(stderr=True, quiet=quiet, highlight=False)
+        self._live = Live(console=self._console, auto_refresh=False, transient=True)
+        if self._console.is_terminal:
+            self._live.start()
         else:
-            yield Display(plain, notes)
-    finally:
-        console.print(_table(tasks, None, len(tasks)), Text(summary()))
-        for note in filter(None, notes):
-            console.print(Text(note))
+            self._console.width = max(self._console.width, 120)
+
+    def draw(self, current: Search) -> None:
+        if self._live.is_started:
+            table = self._table(current, max(self._console.height - 6, 1))
+            self._live.update(Group(table, self._summary()), refresh=True)
+        elif time.monotonic() - self._last_line >= _PLAIN_INTERVAL:
+            self._last_line = time.monotonic()
+            self._console.print(self._summary())
+
+    def close(self) -> None:
+        self._live.stop()
+        self._console.print(self._table(None, len(self._searches)), self._summary())
+        for note in filter(None, self.notes):
+            self._console.print(Text(note))
+
+    def _summary(self) -> Text:
+        """Times are sums over the tasks. After pruning, or if a default failed, there is no untuned one."""
+        searches, trials = self._searches, sum(len(x.trials) for x in self._searches)
+        text = f"{time.monotonic() - self._start:.0f} s, {trials} {'trial' if trials == 1 else 'trials'}"
+        if kinds := Counter(cause.partition(":")[0] for x in searches for cause in x.failures.elements()):
+            text += f" (failed: {', '.join(f'{count} {kind}' for kind, count in kinds.most_common())})"
+        timed = [x for x in searches if _now(x)]
+        text += f". {len(timed)} of {len(searches)} tasks timed"
+        if timed:
+            untuned = [_milliseconds(x, timing_of(x.default, x.records)) for x in timed]
+            before = f"{sum(untuned):.4g} ms untuned, " if all(untuned) else ""
+            text += f", each alone: {before}{sum(_milliseconds(x, _now(x)) for x in timed):.4g} ms now"
+        return Text(text)
+
+    def _table(self, current: Search | None, height: int) -> Table:
+        table = Table(box=None, pad_edge=False)
+        table.add_column("#", justify="right")
+        table.add_column("task", overflow="fold")
+        for heading in ("uses", "trials", self._unit, "chosen", "algorithm"):
+            table.add_column(heading, justify="right", no_wrap=True)
+        first = max(0, self._searches.index(current) + 1 - height) if current else 0
+        for x in self._searches[first : first + height]:
+            rates = [self._rate(x, record) for record in (x.trials[-1] if x.trials else None, _now(x))]
+            algorithm = x.chosen.choices.get("algorithm", "") if x.chosen else ""
+            cells = [x.number, x.task.title, x.task.uses, len(x.trials), *rates, algorithm]
+            table.add_row(*(Text(str(cell)) for cell in cells), style="bold" if x is current else None)
+        if len(self._searches) > height:
+            table.add_row("", f"... and {len(self._searches) - height} more")
+        return table
+
+    def _rate(self, search: Search, record: Record | None) -> str:
+        if record and record.seconds:
+            return f"{self._flops[search] / record.seconds / 1e9:.1f}"
+        return record.failure.partition(":")[0] if record and record.failure else "-"
 
 
-def _times(tasks: Sequence[Progress]) -> str:
-    """The sums over the tasks. After pruning, or if a default failed, there is no untuned one."""
-    before, after, count = list[float](), 0.0, 0
-    for p in tasks:
-        untuned, now = p.untuned_and_now
-        if now and now.seconds:
-            after, count = after + now.seconds * p.task.uses, count + 1
-            if untuned and untuned.seconds:
-                before.append(untuned.seconds * p.task.uses)
-    if not count:
-        return f"0 of {len(tasks)} tasks timed"
-    earlier = f"{sum(before) * 1e3:.4g} ms untuned, " if len(before) == count else ""
-    return f"{count} of {len(tasks)} tasks timed, each alone: {earlier}{after * 1e3:.4g} ms now"
+def _now(search: Search) -> Record | None:
+    """The timing of what compiling takes, if the records hold one."""
+    chosen = search.chosen
+    return timing_of(chosen.choices, search.records) if chosen else None
 
 
-def _table(tasks: Sequence[Progress], current: Progress | None, height: int) -> Table:
-    table = Table(box=None, pad_edge=False)
-    table.add_column("#", justify="right")
-    table.add_column("task", overflow="fold")
-    unit = "GOP/s" if any(p.task.is_on_integers for p in tasks) else "GFLOP/s"
-    for heading in ("uses", "trials", unit, "chosen", "algorithm"):
-        table.add_column(heading, justify="right", no_wrap=True)
-    first = max(0, tasks.index(current) + 1 - max(height, 1)) if current else 0
-    for p in tasks[first : first + max(height, 1)]:
-        latest = p.trials[-1] if p.trials else None
-        cells = [
-            p.number,
-            p.task.title,
-            p.task.uses,
-            len(p.trials),
-            _rate(p, latest),
-            _rate(p, p.untuned_and_now[1]),
-        ]
-        cells.append(chosen.choices.get("algorithm", "") if (chosen := p.chosen) else "")
-        table.add_row(*(Text(str(cell)) for cell in cells), style="bold" if p is current else None)
-    if len(tasks) > height:
-        table.add_row("", f"... and {len(tasks) - max(height, 1)} more")
-    return table
-
-
-def _rate(progress: Progress, record: Record | None) -> str:
-    if record and record.seconds:
-        return f"{progress.task.flops / record.seconds / 1e9:.1f}"
-    return record.failure.partition(":")[0] if record and record.failure else "-"
+def _milliseconds(search: Search, record: Record | None) -> float:
+    return record.seconds * search.task.uses * 1e3 if record and record.seconds else 0

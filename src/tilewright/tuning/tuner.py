@@ -1,125 +1,274 @@
-"""The tuning loop: give each heat to the task that can still save the most for its cost."""
-
-from __future__ import annotations
+"""One run of the tuner: give each batch to the task that can save most for its cost, then validate."""
 
 import math
+import os
 import time
-from collections.abc import Callable, Sequence
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from tilewright.errors import TuningError
-from tilewright.select.records import Path, Record, append_records
-from tilewright.target import Gpu
-from tilewright.tuning.builder import Built, CandidateBuilder
-from tilewright.tuning.heats import Best, Referee
-from tilewright.tuning.learned import Experience
-from tilewright.tuning.progress import HEAT, Progress
+import numpy as np
 
-_WORTH_A_TRIAL = 1e-4  # of the whole time: what a trial must be expected to save
+from tilewright.compiler import Compilation
+from tilewright.errors import InputError, TuningError, printable
+from tilewright.ir.choose import Choices
+from tilewright.select.records import Path, Record, append_records, read_records
+from tilewright.select.task import Task, by_task, read_by_task
+from tilewright.tuning.cost_model import CostModel
+from tilewright.tuning.measurer import Built, CandidateBuilder, Measurer, Outcome
+from tilewright.tuning.runner import LocalRunner, Runner, TrialFailure
+from tilewright.tuning.search import BATCH, Search
+from tilewright.tuning.table import ProgressTable
+from tilewright.tuning.timing import timer_for
+from tilewright.tuning.validation import Validation
+
+DEFAULT_SECONDS = 60.0
+_VALIDATION_SHARE = 0.45  # of the time, at most
+_WORTH_A_TRIAL = 1e-4  # of the whole model's time: what a trial must be expected to save
+_MOST_CAUSES = 3  # of failure, in one message
 
 
 @dataclass(frozen=True)
-class _Heat:
-    progress: Progress
-    entrants: list[Built]
+class Budget:
+    seconds: float | None = None
+    trials: int | None = None
+    start: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        for name, amount in (("seconds", self.seconds), ("trials", self.trials)):
+            if amount is not None and not (isinstance(amount, int | float) and amount > 0):
+                raise InputError(f"{name} must be a number above 0, not {amount!r}.")
+
+    @property
+    def length(self) -> float:
+        return self.seconds or (math.inf if self.trials else DEFAULT_SECONDS)
+
+
+def run_tuning(
+    work: Compilation | Sequence[Task],
+    path: Path,
+    budget: Budget,
+    *,
+    runner: Runner | None = None,
+    chosen: Iterable[int] | None = None,
+    quiet: bool = False,
+    on_trial: Callable[[Record], object] | None = None,
+) -> None:
+    """Tune a model or some kernels, on `runner` or else on this machine. `chosen` picks tasks by number."""
+    tasks = work.tasks if isinstance(work, Compilation) else work
+    numbers = _numbers(chosen, len(tasks))
+    with ExitStack() as stack:
+        if tasks:
+            runner = runner or stack.enter_context(closing(LocalRunner(tasks[0].target)))
+        is_new = isinstance(path, str | os.PathLike) and not os.path.exists(path)
+        records = [] if is_new else read_records(path)
+        append_records(path, [])
+        if not (runner and tasks):
+            warnings.warn("nothing to tune: the model has no convolution, matmul or pooling", stacklevel=3)
+            return
+        device, earlier = runner.device, by_task(records)
+        builder = stack.enter_context(closing(CandidateBuilder(device)))
+        model = CostModel(x for x in records if (x.device, x.threads) == (device.device, device.threads))
+        searches = [Search(tasks[number], earlier, model, number) for number in numbers]
+        table = stack.enter_context(closing(ProgressTable(searches, quiet)))
+        validation = Validation(work, searches) if isinstance(work, Compilation) else None
+        cold_bytes = min(validation.weight_bytes, 4 * timer_for(device).cache_bytes) if validation else 0
+
+        def deadline() -> float:
+            reserved = validation.seconds(budget.length) if validation else 0
+            return budget.start + budget.length - min(reserved, _VALIDATION_SHARE * budget.length)
+
+        tuner = _Tuner(searches, builder, Measurer(runner, cold_bytes), model, path, table, on_trial)
+        tuner.run(budget.trials or math.inf, deadline)
+        table.notes += _explain_failures(searches)
+        if not any(search.queue for search in searches):
+            table.notes.append("Every promising candidate has been tried.")
+        elif not budget.trials and time.monotonic() < deadline():
+            table.notes.append("Stopped early: no task is likely to save much more.")
+        elif all(len(search.trials) < 2 for search in searches):
+            table.notes.append("No alternative has been tried yet. Tune again, for longer, to carry on.")
+        if validation:
+            table.notes.append(tuner.validate(validation, time.monotonic() - budget.start))
+
+
+class _Batch(NamedTuple):
+    search: Search
+    built: list[Built]
     start: float
 
 
 @dataclass(frozen=True)
-class Tuner:
-    tasks: Sequence[Progress]
+class _Tuner:
+    searches: Sequence[Search]
     builder: CandidateBuilder
-    referee: Referee
-    experience: Experience
+    measurer: Measurer
+    model: CostModel
     path: Path
-    report: Callable[[Progress, Record], None]
+    table: ProgressTable
+    on_trial: Callable[[Record], object] | None
 
-    def search(self, trials: float, deadline: Callable[[], float]) -> None:
+    def run(self, trials: float, deadline: Callable[[], float]) -> None:
         """Until there have been so many trials, or the deadline. With no limit on trials, it stops early."""
-        rig, device = self.referee.rig, self.referee.rig.device
-        # A CPU must be left idle while it is timed, and OpenCL's device may be this one.
-        room = rig.slots + (rig.remote or (isinstance(device, Gpu) and bool(device.arch)))
-        flying: dict[Future[list[Record]], _Heat] = {}
+        runner = self.measurer.runner
+        room = runner.slots
+        if runner.remote or not timer_for(runner.device).uses_host_cores:
+            room += 1  # a batch can be compiled while others are timed
+        pending: dict[Future[list[Outcome]], _Batch] = {}
         pool, begun = ThreadPoolExecutor(room), 0
-        for progress in self.tasks:
-            progress.look_ahead()
+        for search in self.searches:
+            search.look_ahead()
         try:
             while True:
                 is_open = begun < trials and (not begun or time.monotonic() < deadline())
-                if is_open and len(flying) < room and (current := self._neediest(trials == math.inf)):
-                    most = min(HEAT, trials - begun, (deadline() - time.monotonic()) / current.trial_seconds)
-                    count, heat = self._prepare(current, max(int(most), 1))
-                    begun += count
-                    if heat.entrants:
-                        best = self.best_of(current)
-                        flying[pool.submit(self.referee.heat, current.task, best, heat.entrants)] = heat
-                    if not heat.entrants or (room > 1 and current.best):
+                if is_open and len(pending) < room and (current := self._neediest(trials == math.inf)):
+                    most = min(BATCH, trials - begun, (deadline() - time.monotonic()) / current.trial_seconds)
+                    wanted = current.take(max(int(most), 1))
+                    begun += len(wanted)
+                    batch = self._build(current, wanted)
+                    if batch.built:
+                        arguments = current.task, batch.built, self._built_best(current), current.seconds
+                        pending[pool.submit(self.measurer.measure, *arguments)] = batch
+                    if not batch.built or (room > 1 and current.best):
                         current.look_ahead()
-                    ended = [future for future in flying if future.done()]
-                elif flying:
-                    ended = list(wait(flying, return_when=FIRST_COMPLETED).done)
+                    ended = [future for future in pending if future.done()]
+                elif pending:
+                    ended = list(wait(pending, return_when=FIRST_COMPLETED).done)
                 else:
                     return
                 for future in ended:
-                    self._conclude(flying.pop(future), future.result())
+                    self._conclude(pending.pop(future), future.result())
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-            for future in flying:  # that ended while another failed, or Ctrl-C came
+            for future, batch in pending.items():  # that ended while another failed, or Ctrl-C came
                 if future.done() and not future.cancelled() and not future.exception():
-                    append_records(self.path, future.result())
+                    append_records(self.path, map(batch.search.record, future.result()))
 
-    def keep(self, progress: Progress, records: Sequence[Record], entrants: Sequence[Built] = ()) -> None:
-        append_records(self.path, records)
-        self.experience.add(records)
-        for record in records:
-            progress.note(record, next((x for x in entrants if x.choices == record.choices), None))
-        for record in records:
-            self.report(progress, record)
+    def validate(self, validation: Validation, elapsed: float) -> str:
+        """Keep the quicker of the tuned and the untuned model, by verdicts, and say which that was."""
+        searches = [search for search in self.searches if search.best]
+        untuned, tuned = ({x.task: pick(x) for x in searches} for pick in (_untuned, _tuned))
+        if tuned == untuned:
+            return ""
+        try:
+            ratio = validation.ratio(self.measurer.runner, tuned, untuned, elapsed)
+        except TrialFailure as failure:
+            return f"The whole model could not be timed on made-up inputs ({failure}). The records stand."
+        records = read_by_task(self.path)  # another tuner may have added to them
+        for search in searches:
+            best, choices = search.task.best(records), (tuned if ratio < 1 else untuned)[search.task]
+            if best and best.choices != choices and self._is_right(search, choices):
+                self._keep(search, [best.overruled_by(search.record(Outcome(choices)))])
+        if ratio < 1:
+            return f"The whole model, tuned, took {ratio:.3f} of its untuned time."
+        return "The whole model was no quicker tuned than untuned, so the records keep the untuned schedules."
 
-    def best_of(self, progress: Progress) -> Best | None:
-        if not progress.best:
-            return None
-        built = progress.built or self.builder.build(progress.task, [progress.best.choices])[0]
-        if not isinstance(built, Built):
-            raise TuningError(
-                f"the best record of {progress.task.title} no longer builds ({built}). "
-                "If its space has changed, tune into a new file."
-            )
-        progress.built = built
-        return Best(built, progress.seconds)
-
-    def _neediest(self, may_stop: bool) -> Progress | None:
+    def _neediest(self, may_stop: bool) -> Search | None:
         """Tasks that have no time yet come first, the largest first."""
-        if untimed := [p for p in self.tasks if p.saving == math.inf]:
-            return max(untimed, key=lambda p: p.task.candidates[0].cycles * p.task.uses)
-        least = may_stop * _WORTH_A_TRIAL * sum(p.seconds * p.task.uses for p in self.tasks)
-        worthy = [p for p in self.tasks if p.saving > least]
-        return max(worthy, key=lambda p: p.saving / p.trial_seconds, default=None)
+        if untimed := [x for x in self.searches if x.saving == math.inf]:
+            return max(untimed, key=lambda x: x.task.candidates[0].cycles * x.task.uses)
+        least = _WORTH_A_TRIAL * sum(x.seconds * x.task.uses for x in self.searches) if may_stop else 0
+        worthy = [x for x in self.searches if x.saving > least]
+        return max(worthy, key=lambda x: x.saving / x.trial_seconds, default=None)
 
-    def _prepare(self, progress: Progress, most: int) -> tuple[int, _Heat]:
-        """Build a task's next candidates. Gives their number, with those that could not be built."""
-        if progress.best and self.experience.refit():
-            for other in self.tasks:
-                other.search.correct(self.experience.correction(other.task))
-                if other.queue:
-                    other.look_ahead()
-        if len(progress.trials) == 1 and (seeds := self.experience.seeds(progress.task)):
-            progress.search.seed(seeds)
-            progress.look_ahead()
+    def _build(self, search: Search, wanted: Sequence[Choices]) -> _Batch:
+        """Those that cannot be built are recorded as failures."""
         self.builder.wait_until_ready()  # which is no cost of this task's
-        start, wanted = time.monotonic(), progress.take(most)
-        found = self.builder.build(progress.task, wanted)
-        progress.build_seconds = (time.monotonic() - start) / len(wanted)
+        start = time.monotonic()
+        found = self.builder.build(search.task, wanted)
+        search.build_seconds = (time.monotonic() - start) / len(wanted)
         for choices, failure in zip(wanted, found):
             if not isinstance(failure, Built):
-                self.keep(progress, [replace(progress.task.record(choices), failure=str(failure))])
-        return len(wanted), _Heat(progress, [x for x in found if isinstance(x, Built)], start)
+                self._keep(search, [search.record(Outcome(choices, failure=str(failure)))])
+        return _Batch(search, [x for x in found if isinstance(x, Built)], start)
 
-    def _conclude(self, heat: _Heat, records: Sequence[Record]) -> None:
-        progress = heat.progress
-        self.keep(progress, records, heat.entrants)
-        progress.look_ahead()
-        progress.trial_seconds += (
-            (time.monotonic() - heat.start) / len(records) - progress.trial_seconds
-        ) / 2
+    def _built_best(self, search: Search) -> Built | None:
+        if search.best and not search.built:
+            (built,) = self.builder.build(search.task, [search.best.choices])
+            if not isinstance(built, Built):
+                raise TuningError(
+                    f"the best record of {search.task.title} no longer builds ({built}). "
+                    "If its space has changed, tune into a new file."
+                )
+            search.built = built
+        return search.built
+
+    def _conclude(self, batch: _Batch, outcomes: Sequence[Outcome]) -> None:
+        search = batch.search
+        self._keep(search, [search.record(outcome) for outcome in outcomes], batch.built)
+        search.look_ahead()
+        search.trial_seconds = (search.trial_seconds + (time.monotonic() - batch.start) / len(outcomes)) / 2
+
+    def _keep(self, search: Search, records: Sequence[Record], built: Sequence[Built] = ()) -> None:
+        append_records(self.path, records)
+        for record in records:
+            self.model.add(record)
+            search.note(record, next((x for x in built if x.choices == record.choices), None))
+        self.table.draw(search)
+        for record in records:
+            if self.on_trial and record.kind == "trial":
+                self.on_trial(record)
+
+    def _is_right(self, search: Search, choices: Choices) -> bool:
+        """The default has no checked record if the file was pruned, so it is checked now."""
+        if any(record.checked and record.choices == choices for record in search.records):
+            return True
+        (built,) = self.builder.build(search.task, [choices])
+        failure = self.measurer.check(search.task, built) if isinstance(built, Built) else built
+        if failure:
+            self._keep(search, [replace(search.record(Outcome(choices, failure=str(failure))), kind="model")])
+        return not failure
+
+
+def _untuned(search: Search) -> Choices:
+    """The default, unless that has failed a trial."""
+    has_failed = any(record.failure and record.choices == search.default for record in search.trials)
+    return search.best.choices if search.best and has_failed else search.default
+
+
+def _tuned(search: Search) -> Choices:
+    """What compiling takes. If an earlier validation kept the default, the best gets another chance."""
+    kept = (record.choices for record in (search.chosen, search.best) if record)
+    return next((choices for choices in kept if choices != search.default), search.default)
+
+
+def _numbers(chosen: Iterable[int] | None, count: int) -> list[int]:
+    if chosen is None:
+        return list(range(count))
+    found = set[int]()
+    for number in chosen if isinstance(chosen, Iterable) else [None]:
+        if isinstance(number, bool) or not isinstance(number, int | np.integer):
+            raise InputError(f"tasks must be a list of numbers, such as [0, 2, 3], not {chosen!r}.")
+        if not 0 <= int(number) < count:
+            known = f"The tasks are 0 to {count - 1}" if count else "The model has none"
+            raise InputError(
+                f"there is no task {number}. {known}: `tilewright tune --tasks list` shows them."
+            )
+        found.add(int(number))
+    if not found:
+        raise InputError("tasks is empty. Name some by number, or leave it out to tune them all.")
+    return sorted(found)
+
+
+def _explain_failures(searches: Sequence[Search]) -> list[str]:
+    """Each cause is told once: as an error if no task has a good trial, else as a warning or in a note."""
+    lost: dict[str, list[Search]] = {}
+    told = set[str]()
+    for search in searches:
+        causes = sorted({record.failure for record in search.trials if record.failure})[:_MOST_CAUSES]
+        if causes and not search.best:
+            lost.setdefault("; ".join(causes), []).append(search)
+            told.update(causes)
+    if lost and not any(search.best for search in searches):
+        shown = "; ".join(sorted(told)[:_MOST_CAUSES])
+        raise TuningError(f"every trial failed ({shown}). It still compiles untuned.")
+    for why, listed in lost.items():
+        named = " and of ".join(f"task {x.number}, {x.task.title}," for x in listed)
+        keeps = "It keeps" if len(listed) == 1 else "Each keeps"
+        warnings.warn(f"every trial of {named} failed ({why}). {keeps} its default schedule.", stacklevel=4)
+    counts = sum((search.failures for search in searches), Counter[str]()).most_common()
+    others = [f"{count} failed ({printable(cause)})." for cause, count in counts if cause not in told]
+    return others[:_MOST_CAUSES]

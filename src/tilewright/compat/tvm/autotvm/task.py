@@ -22,6 +22,7 @@ from tilewright.schedule import Schedule as NativeSchedule
 from tilewright.select.records import identity
 from tilewright.select.templates import TemplateTask
 from tilewright.target import Gpu
+from tilewright.tuning.cost_model import flops_of
 
 _templates: dict[str, Callable[..., Any]] = {}  # scripts name a template to make a task of it
 _config: ContextVar[ConfigSpace | None] = ContextVar("config", default=None)
@@ -44,7 +45,7 @@ class Task:
 
     @property
     def flop(self) -> float:
-        return self.config_space.flop or float(self.native.flops)
+        return self.config_space.flop or float(flops_of(self.native))
 
     def config(self, choices: Choices) -> ConfigSpace:
         config = ConfigSpace(Chooser(choices))

@@ -14,7 +14,7 @@ from tilewright.compat.tvm.autotvm.task import Task
 from tilewright.compat.tvm.gaps import warn_unused
 from tilewright.select.records import Record
 from tilewright.select.task import read_by_task
-from tilewright.tuning.session import Budget, run_tuning
+from tilewright.tuning.tuner import Budget, run_tuning
 
 _RUNTIME_ERROR = 4  # TVM's number for a candidate that failed as it ran
 

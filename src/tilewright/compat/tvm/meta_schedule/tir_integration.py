@@ -11,8 +11,7 @@ from tilewright.compat.tvm.meta_schedule.database import JSONDatabase
 from tilewright.compat.tvm.target import Spelling, Target
 from tilewright.errors import InputError
 from tilewright.kernels import kernel_task
-from tilewright.tuning.finals import Rematch
-from tilewright.tuning.session import Budget, run_tuning
+from tilewright.tuning.tuner import Budget, run_tuning
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ def tune_tir(
             warn(f"tune_tir starts from the formulas of {name!r}, and does not keep its directives.")
         trials = min(math.ceil(max_trials_global / len(functions)), max_trials_per_task or max_trials_global)
         task = kernel_task(function.tensors, device, None, None)
-        run_tuning([task], store.path, Budget(trials=trials), finals=Rematch(), quiet=True)
+        run_tuning([task], store.path, Budget(trials=trials), quiet=True)
     return store.query_schedule(mod, target) if config else store
 
 

@@ -1,6 +1,7 @@
-"""A process that calls the functions sent to it, so that a crash or a hang in one costs that call alone."""
+"""Where jobs run: in another process, so that a crash or a hang costs one job and never the tuner."""
 
 import contextlib
+import functools
 import os
 import signal
 import subprocess
@@ -11,10 +12,12 @@ import traceback
 from collections.abc import Callable
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
 from tilewright.errors import Error, TuningError
 from tilewright.runtime.gpu import FaultError
+from tilewright.target import Device
+from tilewright.tuning.timing import Job, timer_for
 
 T = TypeVar("T")
 
@@ -26,7 +29,7 @@ _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"), "1")
 
 
 class TrialFailure(Exception):
-    """A candidate crashed, hung, was refused, gave a wrong answer or met an error. Its text starts so."""
+    """A candidate crashed, hung, was refused, gave a wrong answer or met an error. The text says which."""
 
 
 def failure_of(error: Exception) -> TrialFailure:
@@ -38,14 +41,46 @@ def failure_of(error: Exception) -> TrialFailure:
     return TrialFailure(f"error: {type(error).__name__} at {where}: {text[:_MOST_QUOTED]}".removesuffix(": "))
 
 
-class Child:
-    """Starts at once, and again when it is needed after it has died. It never outlives this process.
+class Runner(Protocol):
+    """One or more identical devices, on this machine or on others."""
+
+    device: Device
+    slots: int  # how many jobs can run at once, each on a device of its own
+    remote: bool  # whether this machine may be busy while a job is timed
+
+    def measure(self, job: Job) -> Any:
+        """The job's answer. Safe from several threads. Raises TrialFailure if the job is at fault."""
+
+    def close(self) -> None:
+        """Calls of `measure` that are still waiting then raise."""
+
+
+class LocalRunner:
+    slots, remote = 1, False
+
+    def __init__(self, device: Device) -> None:
+        timer_for(device).check_present()
+        self.device, self._process = device, WorkerProcess(Job.__module__)
+
+    def measure(self, job: Job) -> Any:
+        return self._process.call(functools.partial(_perform, job, self.device), job.timeout)
+
+    def close(self) -> None:
+        self._process.close()
+
+
+def _perform(job: Job, device: Device) -> Any:
+    return job.perform(timer_for(device))
+
+
+class WorkerProcess:
+    """Calls the functions that it is sent. It is started again if it dies, and never outlives this process.
 
     What it prints is not shown, since every trial may print the same. If it dies, the failure quotes that.
     """
 
     def __init__(self, module: str) -> None:
-        """The child imports `module` while we do other things."""
+        """It starts at once, and imports `module` while we do other things."""
         self._module, self._closed, self._lock = module, False, threading.Lock()
         self._start()
 
@@ -53,15 +88,15 @@ class Child:
         with self._lock:
             self._ready()
 
-    def ask(self, request: Callable[[], T], patience: float) -> T:
+    def call(self, function: Callable[[], T], timeout: float) -> T:
         with self._lock:
             self._ready()
-            self._printed.truncate(self._printed.seek(0))  # the child shares our place in it
+            self._printed.truncate(self._printed.seek(0))  # the process shares our offset in it
             with contextlib.suppress(EOFError, OSError):
-                self._connection.send(request)
-                if not self._connection.poll(patience):
+                self._connection.send(function)
+                if not self._connection.poll(timeout):
                     self._stop()
-                    raise TrialFailure(f"hang: no answer in {patience:.0f} s")
+                    raise TrialFailure(f"hang: no answer in {timeout:.0f} s")
                 answer: T = self._connection.recv()
                 if isinstance(answer, TrialFailure):
                     self._stop()  # after a fault, a GPU's driver refuses everything that the process asks
@@ -111,8 +146,9 @@ class Child:
         """How a process that stopped answering ended by itself. A signal of ours is never the cause."""
         try:
             status = self._process.wait(_DYING)
-            signalled = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else ""
-            how = f"ended with {signalled or f'status {status}'}"
+            how = f"ended with status {status}"
+            if status < 0:
+                how = f"ended with signal {-status} ({signal.strsignal(-status)})"
         except subprocess.TimeoutExpired:
             how = "stopped answering"
         self._printed.seek(max(self._printed.seek(0, os.SEEK_END) - _MOST_READ, 0))
@@ -138,7 +174,7 @@ _SERVE = f"import sys; from {__name__} import serve; serve(int(sys.argv[1]), sys
 
 
 def serve(descriptor: int, module: str) -> None:
-    """The child's side."""
+    """The worker process's main loop."""
     threading.Thread(target=_end_with_parent, daemon=True).start()
     __import__(module)
     with contextlib.suppress(ConnectionError), Connection(descriptor) as connection:

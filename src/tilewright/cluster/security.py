@@ -1,13 +1,24 @@
-"""The files for mutual TLS: `ca.pem`, and for each role one file with its key and its certificate."""
+"""Who may connect. A worker runs whatever it is sent, so any address beyond loopback needs mutual TLS."""
 
+import ipaddress
 import os
+import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
-from tilewright.cluster.extra import from_the_extra
-from tilewright.errors import InputError
+from tilewright.errors import Error, InputError, install_command
+
+LOOPBACK = "127.0.0.1"
+PORT = 8786
+
+_ADDRESS = re.compile(
+    r"(?:(?P<scheme>tcp|tls)://)?(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<host>[a-z0-9_.-]+))(?::(?P<port>[0-9]{1,5}))?/?"
+)
+_CERTIFICATES = "Make certificates with `tilewright certificates FOLDER`, and give --certificates FOLDER."
 
 Role: TypeAlias = Literal["scheduler", "worker", "client"]
 Folder: TypeAlias = str | os.PathLike[str]
@@ -15,6 +26,64 @@ Folder: TypeAlias = str | os.PathLike[str]
 _AUTHORITY = "ca.pem"
 _LIFE = timedelta(days=730)
 _CLOCK_ERROR = timedelta(days=1)
+
+
+# Addresses are judged by their text alone: no name is looked up, and no socket is opened.
+
+
+def scheduler_address(text: str, tls: bool) -> str:
+    """In full, from `[tcp://|tls://]HOST[:PORT]`."""
+    match = isinstance(text, str) and _ADDRESS.fullmatch(text.strip().lower())
+    if not match or not 0 < int(match["port"] or PORT) < 1 << 16 or (match["v6"] and not _ip(match["v6"])):
+        raise InputError(
+            f"{text!r} is not a scheduler's address, such as tcp://127.0.0.1:8786 or tls://HOST:8786."
+        )
+    if match["scheme"] == "tls" and not tls:
+        raise InputError(f"{text} needs certificates. Give those of its cluster with --certificates FOLDER.")
+    if match["scheme"] == "tcp" and tls:
+        raise InputError(f"{text} would not use the certificates. Write tls:// instead, or leave them out.")
+    return _spelt(match["v6"] or match["host"], int(match["port"] or PORT), tls)
+
+
+def listening_address(host: str, port: int, tls: bool) -> str:
+    """Only one interface's own number will do: for any other, Dask would probe the Internet to find one."""
+    if isinstance(host, str):
+        host = host.lower().strip("[]")
+    if not (isinstance(host, str) and (_ip(host) or host == "localhost")):
+        raise InputError(f"the host to listen on is an IP address of this machine, not {host!r}.")
+    if type(port) is not int or not 0 <= port < 1 << 16:
+        raise InputError(f"a port is a whole number up to 65535, or 0 for any free one, not {port!r}.")
+    return _spelt(host, port, tls)
+
+
+def is_loopback(address: str) -> bool:
+    """Of an address that was spelt here."""
+    ip = _ip(address.partition("://")[2].rpartition(":")[0].strip("[]"))
+    return bool(ip and ip.is_loopback)
+
+
+def _spelt(host: str, port: int, tls: bool) -> str:
+    ip = _ip(LOOPBACK if host == "localhost" else host)
+    if ip and ip.is_unspecified:
+        raise InputError(f"{host} stands for every interface. Give the address of one, such as {LOOPBACK}.")
+    if not (tls or (ip and ip.is_loopback)):
+        raise InputError(
+            f"{host} is not a loopback address. A worker runs whatever it is sent, so between machines "
+            f"both ends must prove who they are. {_CERTIFICATES}"
+        )
+    place = f"[{ip}]" if ip and ip.version == 6 else ip or host
+    return f"{'tls' if tls else 'tcp'}://{place}:{port}"
+
+
+def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        ip = ipaddress.ip_address(host)
+    except ValueError:
+        return None
+    return getattr(ip, "ipv4_mapped", None) or ip
+
+
+# The files for mutual TLS: `ca.pem`, and for each role one file with its key and its certificate.
 
 
 def make_certificates(folder: Folder) -> None:
@@ -45,7 +114,7 @@ def make_certificates(folder: Folder) -> None:
 
 def security_of(role: Role, folder: Folder | None) -> Any:
     """Dask's `Security`, once the files are known to load."""
-    with from_the_extra():
+    with _needing_the_extra():
         from distributed import Security
 
     if folder is None:
@@ -70,6 +139,17 @@ def certificate_files(folder: Folder | None) -> list[Path]:
     return [] if folder is None else [_folder(folder) / name for name in names]
 
 
+@contextmanager
+def _needing_the_extra() -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise Error(
+            f"working with other machines needs more packages ({error}). "
+            f"Install them with: {install_command('cluster')}"
+        ) from error
+
+
 def _folder(folder: Folder) -> Path:
     if not isinstance(folder, str | os.PathLike):
         raise InputError(f"certificates must be the path of a folder, not {folder!r}.")
@@ -77,7 +157,7 @@ def _folder(folder: Folder) -> Path:
 
 
 def _generated() -> dict[str, bytes]:
-    with from_the_extra():
+    with _needing_the_extra():
         from cryptography import x509
         from cryptography.hazmat.primitives import hashes
         from cryptography.hazmat.primitives.asymmetric import ec

@@ -13,24 +13,22 @@ from importlib.metadata import version
 from typing import Any
 
 from tilewright import __version__
-from tilewright.cluster import worker as worker_side
-from tilewright.cluster.certificates import Folder, certificate_files
-from tilewright.cluster.client import Link, Lost
+from tilewright.cluster.client import Client, WorkerLost
 from tilewright.cluster.matching import Demand, Offer, for_target, likeness, the_one_group
+from tilewright.cluster.security import Folder, certificate_files
+from tilewright.cluster.worker import NAME
 from tilewright.errors import Error, TargetError, TuningError
 from tilewright.runtime.files import sources_at
 from tilewright.runtime.host import checked_threads
 from tilewright.target import Device, Target
-from tilewright.tuning.jobs import Job
+from tilewright.tuning.timing import Job
 
-_PIECE = (
-    32 << 20
-)  # bytes of a job in one message. A scheduler holds several copies of each that it passes on.
+_PIECE = 32 << 20  # bytes of a job in one message, of which a scheduler holds several copies
 _REPLY = 10.0  # seconds for a worker to say what it offers
 _MOST_LOSSES = 3  # of one address, which a worker with a fixed port keeps when it is started again
 
 
-class RemoteRig:
+class RemoteRunner:
     """`choose` takes the workers to use, from those that can meet the demand."""
 
     remote = True
@@ -43,32 +41,32 @@ class RemoteRig:
         wanted: str,
         choose: Callable[[Mapping[str, Offer]], list[str]],
     ) -> None:
-        self._link, self._demand = Link(scheduler, certificates), demand
-        weakref.finalize(self, self._link.close)
+        self._client, self._demand = Client(scheduler, certificates), demand
+        weakref.finalize(self, self._client.close)
         self.sources = sources_at(*certificate_files(certificates))
         self._arguments = scheduler, certificates and os.path.abspath(certificates), demand, wanted, choose
         try:
-            announced = self._link.wait(self._announcements())
-            answers = self._link.wait(self._survey(announced))
+            announced = self._client.wait(self._announcements())
+            answers = self._client.wait(self._survey(announced))
             if not (offers := {worker: x for worker, x in answers.items() if isinstance(x, Offer)}):
-                raise TargetError(_none_serves(self._link.address, wanted, announced, answers))
+                raise TargetError(_none_serves(self._client.address, wanted, announced, answers))
             self._idle = choose(offers)
             _warn_of_versions(announced, self._idle)
         except BaseException:
             self.close()
             raise
-        self._model = offers[self._idle[0]]
-        self.device: Device = self._model.device
+        self._offer = offers[self._idle[0]]
+        self.device: Device = self._offer.device
         self.slots, self._busy = len(self._idle), 0
         self._lost: list[str] = []
         self._change = asyncio.Condition()
 
     def measure(self, job: Job, stay: bool = False) -> Any:
-        """Workers take turns, unless the next job should `stay` with this one's."""
+        """Workers are used in rotation, unless the next job should `stay` with this one's."""
         try:
-            worker, pickled = self._link.wait(self._dispatch(pickle.dumps(job, 5), stay))
+            worker, pickled = self._client.wait(self._dispatch(pickle.dumps(job, 5), stay))
         except CancelledError:
-            raise TuningError(f"the connection to {self._link.address} was closed.") from None
+            raise TuningError(f"the connection to {self._client.address} was closed.") from None
         if isinstance(answer := pickle.loads(pickled), Error):
             raise type(answer)(f"on the worker {worker}: {answer}")
         if isinstance(answer, Exception):
@@ -76,18 +74,18 @@ class RemoteRig:
         return answer
 
     def close(self) -> None:
-        self._link.close()
+        self._client.close()
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy makes a connection of its own."""
-        return RemoteRig, self._arguments
+        return RemoteRunner, self._arguments
 
     async def _dispatch(self, job: bytes, stay: bool) -> tuple[str, bytes]:
         while True:
             worker, is_lost = await self._take(), False
             try:
                 return worker, await self._send(worker, job)
-            except Lost:
+            except WorkerLost:
                 is_lost = True
             finally:
                 if is_lost:
@@ -108,11 +106,11 @@ class RemoteRig:
                 self._idle += [
                     worker
                     for worker, offer in (await self._survey(found)).items()
-                    if isinstance(offer, Offer) and likeness(offer) == likeness(self._model)
+                    if isinstance(offer, Offer) and likeness(offer) == likeness(self._offer)
                 ]
             if not self._idle:
                 raise TuningError(
-                    f"every worker with {self.device.device} has left {self._link.address}. "
+                    f"every worker with {self.device.device} has left {self._client.address}. "
                     "Start one with `tilewright worker`, and run the same command again."
                 )
             self._busy += 1
@@ -121,13 +119,13 @@ class RemoteRig:
     async def _send(self, worker: str, job: bytes) -> bytes:
         name, (*starts, last) = uuid.uuid4().hex, range(0, len(job), _PIECE)
         for start in starts:
-            await self._link.call(worker, worker_side.receive, name, job[start : start + _PIECE])
-        if (answer := await self._link.call(worker, worker_side.measure, name, job[last:])) is None:
-            raise Lost
+            await self._client.call(worker, "receive", name, job[start : start + _PIECE])
+        if (answer := await self._client.call(worker, "measure", name, job[last:])) is None:
+            raise WorkerLost
         return bytes(answer)
 
     async def _announcements(self) -> dict[str, Any]:
-        return {worker: known.get(worker_side.NAME) for worker, known in (await self._link.workers()).items()}
+        return {worker: known.get(NAME) for worker, known in (await self._client.workers()).items()}
 
     async def _survey(self, announced: Mapping[str, Any]) -> dict[str, Offer | str]:
         """Each worker's offer, or why it has none."""
@@ -138,10 +136,8 @@ class RemoteRig:
             if (theirs := announced[worker]["version"]) != __version__:
                 return f"it has Tilewright {theirs}, and this is {__version__}. Install the same on both."
             try:
-                answer = await asyncio.wait_for(
-                    self._link.call(worker, worker_side.offer, self._demand), _REPLY
-                )
-            except (Lost, TimeoutError):
+                answer = await asyncio.wait_for(self._client.call(worker, "offer", self._demand), _REPLY)
+            except (WorkerLost, TimeoutError):
                 return "the scheduler cannot connect to it. Check the worker's --host and --port."
             found: Offer | str = pickle.loads(answer)
             return found
@@ -151,11 +147,11 @@ class RemoteRig:
 
 def connect(
     scheduler: str, target: Target = "cpu", threads: int | None = None, certificates: Folder | None = None
-) -> RemoteRig:
-    """A rig of the like workers that serve the target. Its `device` is what to compile for."""
+) -> RemoteRunner:
+    """A runner on the like workers that serve the target. Its `device` is what to compile for."""
     demand = partial(for_target, target, None if threads is None else checked_threads(threads))
     wanted = f"the target {getattr(target, 'device', target)!r}"
-    return RemoteRig(scheduler, certificates, demand, wanted, the_one_group)
+    return RemoteRunner(scheduler, certificates, demand, wanted, the_one_group)
 
 
 def _none_serves(address: str, wanted: str, announced: Mapping[str, Any], whys: Mapping[str, object]) -> str:

@@ -1,0 +1,72 @@
+"""Time the whole model with its tuned configuration against its untuned one.
+
+A kernel that is timed alone has the caches to itself, so what counts in the end is the model's time.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.compiler import Compilation
+from tilewright.ir.choose import Choices
+from tilewright.ir.expr import FLOATS
+from tilewright.ir.index import typical
+from tilewright.runtime import AnyProgram
+from tilewright.runtime.program import RUN_NUMBER
+from tilewright.select.task import Task
+from tilewright.tuning.runner import Runner
+from tilewright.tuning.search import Search
+from tilewright.tuning.timing import TIMEOUT, TimeModels
+
+Configuration: TypeAlias = Mapping[Task, Choices]  # a task that is left out gets its default
+
+_ROUNDS = 11  # at least
+_PACKING, _SENDING = 6e7, 1e8  # bytes of weights a second, roughly
+
+
+class Validation:
+    def __init__(self, model: Compilation, searches: Sequence[Search]) -> None:
+        self._model, self._searches = model, searches
+        inputs = {x for group in model.partition.groups for x in group.inputs}
+        self.weight_bytes = sum(x.data.nbytes for x in inputs if x.data is not None)
+
+    def seconds(self, budget: float) -> float:
+        """About how long it would take, at the end of a run of `budget` seconds."""
+        building = 1.5 * sum(x.build_seconds for x in self._searches) + self.weight_bytes / _PACKING
+        return 1.5 * building + 3 * self._least_seconds() + 2 * _timing_seconds(budget)
+
+    def ratio(self, runner: Runner, tuned: Configuration, untuned: Configuration, budget: float) -> float:
+        """The tuned model's time over the untuned one's."""
+        seconds = _timing_seconds(budget)
+        timeout = TIMEOUT + 2 * seconds + 40 * self._least_seconds()
+        job = TimeModels([self._build(untuned), self._build(tuned)], self._feeds(), _ROUNDS, seconds, timeout)
+        return float(runner.measure(job)[1].ratio)
+
+    def _build(self, configuration: Configuration) -> AnyProgram:
+        program: AnyProgram = self._model.link(self._model.lower(configuration))
+        return program
+
+    def _feeds(self) -> dict[str, NDArray[Any]]:
+        """Integers are 1, which is valid as an index, a mask or a count."""
+        rng, shapes = (
+            np.random.default_rng(0),
+            {x: [*map(typical, x.shape)] for x in self._model.graph.inputs},
+        )
+        return {
+            x.name: np.asarray(
+                rng.random(shape, np.float32) if x.dtype in FLOATS else np.ones(shape), x.dtype
+            )
+            for x, shape in shapes.items()
+            if x.name != RUN_NUMBER
+        }
+
+    def _least_seconds(self) -> float:
+        """To send one model and run its fewest rounds."""
+        return self.weight_bytes / _SENDING + _ROUNDS * sum(x.seconds * x.task.uses for x in self._searches)
+
+
+def _timing_seconds(budget: float) -> float:
+    """For each of the two models."""
+    return min(0.04 * budget, 15.0)
