@@ -1,6 +1,6 @@
 """Runs the node tests of the installed onnx package, and sorts the outcomes.
 
-    python tests/node_suite.py [PATTERN ...] [--op Gather ...] [--peer] [--list] [--trace]
+    python tests/node_suite.py [PATTERN ...] [--op Gather ...] [--peer] [--list] [--trace] [--update]
 
 A pattern is a regular expression for a test's name. Cases run in forked workers, so a crash costs one case.
 """
@@ -15,6 +15,7 @@ import signal
 import traceback
 import warnings
 from multiprocessing.connection import wait
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ from tilewright.compat import onnx_backend
 from tilewright.frontend.onnx.traversal import graphs_in
 
 SECONDS_A_CASE = 120
+REFUSED = Path(__file__).with_name("refused_node_tests.txt")
 _RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomUniform")
 
 
@@ -144,6 +146,23 @@ def run_cases(names, run=run_tilewright, jobs=1, trace=False):
     return outcomes
 
 
+def refused_in(outcomes):
+    return {name for name, outcome in outcomes.items() if outcome.kind == "refused"}
+
+
+def listed_refusals():
+    return {line for line in REFUSED.read_text().splitlines() if not line.startswith("#")}
+
+
+def update_refusals(outcomes):
+    """Cases that did not run keep their lines, unless ONNX no longer has them."""
+    kept = (listed_refusals() & all_cases().keys()) - outcomes.keys()
+    heading = (
+        "# The ONNX node tests that Tilewright refuses. `python tests/node_suite.py --update` writes this."
+    )
+    REFUSED.write_text("\n".join([heading, *sorted(kept | refused_in(outcomes)), ""]))
+
+
 def cause(message):
     """A refusal without the names that are particular to its case."""
     text = " ".join(message.split()).replace("the model uses operators that are not supported: ", "no ")
@@ -170,7 +189,10 @@ def main():
     parser.add_argument("--peer", action="store_true", help="run ONNX Runtime too")
     parser.add_argument("--list", action="store_true", help="name every refused case")
     parser.add_argument("--trace", action="store_true", help="show where each crash happened")
+    parser.add_argument("--update", action="store_true", help=f"record the refusals in {REFUSED.name}")
     options = parser.parse_args()
+    if options.update and options.target != "cpu":
+        parser.error(f"{REFUSED.name} is for the target cpu")
     names = [
         name
         for name, case in all_cases().items()
@@ -179,6 +201,8 @@ def main():
     ours = functools.partial(run_tilewright, target=options.target)
     results = {"Tilewright": run_cases(names, ours, options.jobs, options.trace)}
     report(results["Tilewright"], options.list)
+    if options.update:
+        update_refusals(results["Tilewright"])
     if options.peer:
         results["ONNX Runtime"] = run_cases(names, run_onnxruntime, options.jobs)
     for who, outcomes in results.items():
