@@ -15,11 +15,11 @@ PAGE = Path(__file__).parent.parent / "docs" / "onnx-operators.md"
 HEADING = "## The table\n"
 
 NOTES = {
-    "AveragePool": "`count_include_pad` never counts the overhang of `ceil_mode`",
+    "AveragePool": "`count_include_pad` never counts what `ceil_mode` adds beyond the pads",
     "BatchNormalization": "Training mode from opset 14 on",
     "Col2Im": "`block_shape` must be known",
     "Det": "The size of the matrices must be known",
-    "DFT": "By matrix products, so a long transform of prime or open length is slow",
+    "DFT": "Computed as matmuls, so a long transform is slow if its length is prime or symbolic",
     "Div": "Integers round towards zero, and give 0 for a divisor of 0",
     "Dropout": "Random in training mode",
     "Gemm": "For integers, `alpha` and `beta` must be whole and not negative",
@@ -27,7 +27,7 @@ NOTES = {
     "MaxPool": "NaN wins. A window of floats that holds only padding gives the lowest finite number.",
     "MelWeightMatrix": "Its inputs must be known",
     "Mod": "Integers give 0 for a divisor of 0",
-    "Resize": "Filtered integers are rounded and saturated. With `scales`, `roi` changes no size.",
+    "Resize": "Interpolated integers are rounded and saturated. With `scales`, `roi` changes no size.",
     "RoiAlign": "With no `sampling_ratio`, a bin of over 4,096 pixels a side is an error",
     "SequenceAt": "The position must be known",
     "SequenceErase": "The position must be known",
@@ -36,12 +36,12 @@ NOTES = {
     "STFT": "`frame_step` and `frame_length` must be known",
     "NonMaxSuppression": "A score must be above `score_threshold`",
     "TopK": "NaN counts as the largest value. The result is always sorted.",
-    "Unique": "All NaNs are one value, the last",
+    "Unique": "All NaNs count as one value, which sorts last",
     **dict.fromkeys(("CumProd", "CumSum"), "The axis must be known"),
-    **dict.fromkeys(("Scatter", "ScatterElements", "ScatterND"), "Duplicates apply in row-major order"),
+    **dict.fromkeys(("Scatter", "ScatterElements", "ScatterND"), "Repeated indices apply in row-major order"),
     **dict.fromkeys(
         ("GRU", "LSTM", "RNN"),
-        "The hidden size must be known. `clip` bounds the gates' inputs. An empty sequence ends in zeros.",
+        "The hidden size must be known. `clip` bounds the gates' inputs. An empty sequence ends in state 0.",
     ),
 }
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
-    ROOT / "README.md",
+    *ROOT.glob("*.md"),
     *ROOT.glob("docs/*.md"),
     ROOT / "examples/README.md",
     ROOT / "benchmarks/README.md",
@@ -35,3 +35,13 @@ def test_every_link_within_the_repository_names_a_file_and_a_heading_that_exist(
     ]
     assert len(links) > 50
     assert [(page.name, link) for page, link in links if not leads_somewhere(page, link)] == []
+
+
+def test_every_page_that_the_source_names_exists():
+    """Docstrings and error messages send readers to them."""
+    links = {
+        link
+        for file in (ROOT / "src").rglob("*.py")
+        for link in re.findall(r"docs/[\w-]+\.md(?:#[\w-]+)?", file.read_text())
+    }
+    assert links and [link for link in links if not leads_somewhere(ROOT / "README.md", link)] == []
