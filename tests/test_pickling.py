@@ -39,6 +39,7 @@ def assert_is_the_product(outputs):
     np.testing.assert_allclose(*outputs, X @ W, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_is_the_same_model(models, copied):
     for model in (*models, tw.compile(product(), target="opencl")):

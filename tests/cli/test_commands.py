@@ -288,6 +288,7 @@ def test_a_result_never_replaces_a_file_of_another_kind(cli):
     assert Path("kept.jsonl").read_text() == "hours of tuning"
 
 
+@pytest.mark.slow
 def test_devices_lists_limits_and_what_to_install(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "tilewright.runtime.gpu.metal", None)
     printed = " ".join(cli("devices").split())

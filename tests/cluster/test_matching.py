@@ -26,6 +26,7 @@ def test_a_bare_target_is_the_workers_own_device(target):
     assert for_target(target, 2, own) == replace(own, threads=2)
 
 
+@pytest.mark.slow
 def test_a_target_with_options_is_read_on_the_worker():
     assert for_target("llvm -mcpu=generic", None, OWN) == parse_target("llvm -mcpu=generic", 4)
     assert for_target("llvm -num-cores=3", None, OWN).threads == 3

@@ -87,6 +87,7 @@ def test_a_failure_at_any_step_leaves_all_as_it_was(tmp_path, monkeypatch, call,
     assert step and (tmp_path / folder / "a.h").read_bytes() == b"new"
 
 
+@pytest.mark.slow
 def test_a_failed_compile_or_link_leaves_no_folder(tmp_path, monkeypatch):
     with pytest.raises(tw.ModelError):
         tw.export(b"not a model", tmp_path / "dist")

@@ -246,6 +246,7 @@ def test_memory_is_kept_between_runs_and_is_each_threads_own():
         np.testing.assert_allclose(y, powers / powers.sum(1, keepdims=True), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_gpu_multiplies_rows_whose_count_falls_as_a_size_grows():
     b = Builder()
     x = b.input(randn(3, 16), dims=["n", 16])

@@ -1,8 +1,8 @@
 import numpy as np
 import onnx
 import pytest
+from dynamic_shapes import check_at_sizes
 from onnx_builder import Builder, check_model, check_node, randn
-from open_sizes import check_at_sizes
 
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontend.onnx import describe_model, import_model

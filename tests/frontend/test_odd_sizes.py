@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from compiling import calls_of
+from dynamic_shapes import check_at_sizes, check_open_node
 from onnx_builder import Builder, one_node, poisoned, randn
-from open_sizes import check_at_sizes, check_open_node
 
 import tilewright as tw
 from tilewright.ir.index import index, resolve, symbols

@@ -78,6 +78,7 @@ def test_equal_halves_cancel_whoever_else_reads_one(reader):
     assert not run_model(model, b.feeds)[0].any()
 
 
+@pytest.mark.slow
 def test_a_half_that_a_gpu_stores_in_16_bits_equals_the_one_that_it_came_from():
     b = Builder()
     s = b.node("Mul", b.input(np.abs(randn(2, 16, 8, 8)).astype("float16")), np.float16(0.37))

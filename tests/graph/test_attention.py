@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 from compiling import partitioned
+from dynamic_shapes import check_at_sizes
 from onnx_builder import Builder, check_model, randn, run_model, run_onnxruntime
-from open_sizes import check_at_sizes
 
 
 def softmax(b, x):

@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from compiling import calls_of, partitioned
+from dynamic_shapes import check_at_sizes
 from onnx_builder import Builder, check_model, randn
-from open_sizes import check_at_sizes
 
 from tilewright.driver import compile_program
 from tilewright.target import parse_target

@@ -50,6 +50,7 @@ def test_a_full_range_network_is_right_layer_by_layer(target, dtype, most_weight
         assert (fused != found[name]).mean() < 0.03
 
 
+@pytest.mark.slow
 def test_a_quantised_layer_is_right_on_a_gpu():
     n = Network(np.int8)
     y = n.conv(n.start(1, 9, 7, 5), (24, 9, 3, 3), pad=1, relu=True)

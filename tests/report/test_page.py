@@ -23,8 +23,6 @@ from tilewright.select.records import Record, append_records
 from tilewright.select.task import by_task
 from tilewright.target import parse_target
 
-pytestmark = pytest.mark.slow
-
 ODD = "</pre></title><script>document.title='ran'</script><img src=x>\"'&amp;{{7*7}}"
 
 
@@ -125,11 +123,13 @@ def test_a_target_that_cannot_run_here_gets_all_but_the_times(target, source, mo
     assert "the page has no times" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_gpu_is_timed_but_has_no_roofline():
     text = words(report(classifier()[0], "--target", "opencl"))
     assert "by the device's clock" in text and "The limits of a GPU are not measured" in text
 
 
+@pytest.mark.slow
 def test_open_sizes_are_stated_and_inputs_fix_them():
     assert "batch = 1, length = 128, past = 0." in words(report(decoder()))
     np.savez("in.npz", rows=randn(5, 3))
@@ -209,6 +209,7 @@ LOOK = """(d, w) => {
 }"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dark", [False, True])
 def test_in_a_browser_it_fits_any_screen_and_names_stay_text(tmp_path, dark):
     b = Builder()

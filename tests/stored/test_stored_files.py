@@ -40,10 +40,12 @@ def test_a_version_1_model_runs_on_its_platform_and_is_refused_on_others():
             tw.load(HERE / "version1.tw")
 
 
+@pytest.mark.slow
 def test_a_version_1_model_for_a_gpu_runs():
     assert_close(tw.load(HERE / "version1_opencl.tw").run({"image": IMAGE}).values(), [LOGITS])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["version2.tw", "version2_opencl.tw"])
 def test_a_version_2_model_runs_its_loop_at_any_size(name):
     assert read_program(HERE / name).outputs == (TensorSpec("sums:1", ("steps", 3), "float32"),)
@@ -53,6 +55,7 @@ def test_a_version_2_model_runs_its_loop_at_any_size(name):
             assert_close(model.run({"rows": rows}).values(), [rows.cumsum(0)])
 
 
+@pytest.mark.slow
 def test_a_version_3_model_describes_its_kernels_and_an_older_one_asks_to_be_compiled_again():
     assert read_program(HERE / "version3.tw").kernels[-1].name == "logits:0"
     assert_close(tw.load(HERE / "version3_opencl.tw").run({"image": IMAGE}).values(), [LOGITS])

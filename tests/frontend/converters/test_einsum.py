@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
+from dynamic_shapes import check_open_node
 from onnx_builder import check_node, one_node, randn
-from open_sizes import check_open_node
 
 from tilewright import ops
 from tilewright.errors import ModelError

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from dynamic_shapes import check_open_node
 from onnx import TensorProto
 from onnx_builder import Builder, check_model, check_node, one_node, randn, run_model
-from open_sizes import check_open_node
 
 
 def test_integer_division_rounds_towards_zero_and_by_zero_gives_zero():

@@ -36,6 +36,7 @@ def test_uniform_numbers_like_a_float16_tensor_stay_below_1():
     assert draw("RandomUniformLike", np.zeros(COUNT, np.float16)).max() == 1 - 2**-11
 
 
+@pytest.mark.slow
 def test_a_gpu_draws_the_numbers_that_a_cpu_does():
     model, _ = one_node("RandomUniform", shape=[3, 70])
     cpu, gpu = (tw.compile(model, target=target) for target in ("cpu", "opencl"))

@@ -4,8 +4,8 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from dynamic_shapes import check_at_sizes
 from onnx_builder import Builder, check_model, check_node, interpret_model, poisoned, randn, run_model
-from open_sizes import check_at_sizes
 
 from tilewright import ops
 from tilewright.frontend.onnx import import_model

@@ -2,8 +2,8 @@ import itertools
 
 import numpy as np
 import pytest
+from dynamic_shapes import check_at_sizes, check_open_node
 from onnx_builder import Builder, check_model, check_node, one_node, randn, run_model, run_onnxruntime
-from open_sizes import check_at_sizes, check_open_node
 
 import tilewright as tw
 

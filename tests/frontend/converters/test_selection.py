@@ -1,8 +1,8 @@
 import numpy as np
 import onnx
 import pytest
+from dynamic_shapes import check_at_sizes, check_open_node
 from onnx_builder import Builder, check_model, check_node, one_node, randn
-from open_sizes import check_at_sizes, check_open_node
 
 import tilewright as tw
 

@@ -1,5 +1,6 @@
 """Random expressions under random legal schedules give the interpreter's answer, in every dialect."""
 
+import functools
 import os
 import re
 from random import Random
@@ -15,6 +16,7 @@ SEEDS = range(int(os.environ.get("TILEWRIGHT_TEST_GPU_SEEDS", "16")))
 GPUS = {"cuda": (H100, T4), "rocm": (VEGA,), "metal": (M1,), "opencl": (OPENCL,)}
 
 
+@functools.lru_cache(64)  # finding a legal schedule is slow, and the last test looks at the same ones again
 def case(seed, kind):
     random = Random(f"{kind} {seed}")
     maker, gpu = KernelMaker(random), random.choice(GPUS[kind])

@@ -1,4 +1,4 @@
-"""Compares one build of a model, whose sizes are left open, with ONNX Runtime at several of them."""
+"""Compares one build of a model with dynamic shapes against ONNX Runtime, at several sizes."""
 
 import numpy as np
 from onnx_builder import Builder, run_onnxruntime

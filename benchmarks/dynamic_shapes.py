@@ -1,4 +1,4 @@
-"""Race a model compiled with its sizes open against one compiled for the sizes of its sample inputs."""
+"""Time a model compiled with dynamic shapes against one compiled for the shapes of its sample inputs."""
 
 import argparse
 from pathlib import Path
@@ -21,14 +21,14 @@ def main():
         {k: x[..., : args.short] for k, x in feeds.items()},
         {k: x.shape for k, x in feeds.items()},
     )
-    fixed, again, opened = (
+    fixed, again, dynamic = (
         tw.compile(args.model, threads=args.threads, input_shapes=given) for given in (shapes, shapes, None)
     )
     runs = {
         "fixed": lambda: fixed.run(feeds),
         "fixed, again": lambda: again.run(feeds),
-        "open": lambda: opened.run(feeds),
-        f"open, at {args.short}": lambda: opened.run(short),
+        "dynamic": lambda: dynamic.run(feeds),
+        f"dynamic, at {args.short}": lambda: dynamic.run(short),
     }
     times = peers.race(runs, args.rounds)
     print("| Build | ms | Time over the fixed build's |\n| --- | --: | --: |")
