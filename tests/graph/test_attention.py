@@ -105,7 +105,7 @@ def test_heads_that_share_keys_and_values_are_fused():
     np.testing.assert_allclose(run_model(model, b.feeds)[0], run_onnxruntime(model, b.feeds)[0], atol=1e-5)
 
 
-def test_open_lengths_are_fused_and_right_down_to_one_query():
+def test_symbolic_lengths_are_fused_and_right_down_to_one_query():
     b = Builder()
     model = b.model(attention(b, softmax, dims=("queries", "keys"))[1])
     assert kernels(model) == 1

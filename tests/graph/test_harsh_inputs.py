@@ -103,7 +103,7 @@ def test_a_convolution_is_as_good_as_the_direct_one(name, algorithm):
 
 
 @pytest.mark.parametrize("algorithm", ["winograd4", "paired_winograd2"])
-def test_so_is_one_of_open_sizes(algorithm):
+def test_so_is_one_of_dynamic_shapes(algorithm):
     weights = randn(32, 32, 3, 3)
     run = compiled(layer(randn(1, 32, 8, 8), weights, ["n", 32, "h", "w"], **SAME), algorithm)
     for sizes in ((9, 14), (3, 5)):

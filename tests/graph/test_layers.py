@@ -62,7 +62,7 @@ def test_tied_weights_are_stored_once_and_in_as_few_bits_as_hold_them(stored, si
     check_model(model, feeds)
 
 
-def test_weights_that_differ_in_one_bit_are_neither_tied_nor_narrowed():
+def test_weights_that_differ_in_one_bit_are_neither_tied_nor_compressed():
     table = randn(1001, 70).astype("float16").astype("float32")
     last = table.T.copy()
     last[-1, -1] = np.nextafter(last[-1, -1], np.inf)
@@ -71,7 +71,7 @@ def test_weights_that_differ_in_one_bit_are_neither_tied_nor_narrowed():
     check_model(model, feeds)
 
 
-def test_open_rows_get_a_kernel_for_one_row_that_shares_the_weights():
+def test_symbolic_rows_get_a_kernel_for_one_row_that_shares_the_weights():
     b = Builder()
     x = b.input(randn(1, 1, 160), "x", ["batch", "length", 160])
     past = b.input(randn(1, 4, 130), "past", ["batch", "past", 130])
@@ -84,7 +84,7 @@ def test_open_rows_get_a_kernel_for_one_row_that_shares_the_weights():
 
 
 @pytest.mark.parametrize("row", [-2, 3])
-def test_open_rows_of_which_the_model_needs_several_compile_without_a_kernel_for_one(row):
+def test_symbolic_rows_of_which_the_model_needs_several_compile_without_a_kernel_for_one(row):
     b = Builder()
     x = b.input(randn(8, 32), "x", ["length", 32])
     model = b.model(b.node("Add", b.node("MatMul", x, randn(32, 32) / 8), b.node("Gather", x, np.array(row))))

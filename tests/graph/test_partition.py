@@ -7,7 +7,7 @@ from onnx_builder import Builder, randn, run_model, run_onnxruntime
 from small_models import assert_close
 
 import tilewright as tw
-from tilewright.graph.layouts import BLOCK, add_borders
+from tilewright.graph.layouts import BLOCK, add_halos
 
 
 @pytest.fixture
@@ -142,7 +142,7 @@ def test_channels_stay_blocked_between_convolutions(b):
     assert not parts.layouts.keys() & {*parts.graph.inputs, *parts.graph.results}
 
 
-def test_a_border_is_wide_enough_for_every_reader_and_a_max_pool_ignores_it(b):
+def test_a_halo_is_wide_enough_for_every_reader_and_a_max_pool_ignores_it(b):
     y = b.node("Neg", b.node("Abs", conv(b)), name="shared")
     parts = checked(
         b,
@@ -150,9 +150,7 @@ def test_a_border_is_wide_enough_for_every_reader_and_a_max_pool_ignores_it(b):
         conv(b, y, 7),
         b.node("MaxPool", y, kernel_shape=[3, 3], pads=[1] * 4),
     )
-    borders = {
-        value.name: layout.border for value, layout in add_borders(parts.layouts, parts.groups).items()
-    }
+    borders = {value.name: layout.border for value, layout in add_halos(parts.layouts, parts.groups).items()}
     assert borders[y] == ((0, 0), (0, 0), (3, 3), (3, 3))
 
 

@@ -12,7 +12,7 @@ from tilewright.ir.choose import Chooser
 from tilewright.ir.evaluate import evaluate
 from tilewright.ir.layout import Layout
 from tilewright.ir.stage import Kernel
-from tilewright.ops import indexing, scans, sorting
+from tilewright.ops import indexing, reductions, sorting
 from tilewright.ops.procedures import updated
 from tilewright.schedule import Schedule
 from tilewright.target import parse_target
@@ -31,7 +31,7 @@ def top(rows, n):
 
 def sums_between_stages(rows, n):
     x = te.placeholder((rows, n))
-    return [x, ops.relu(scans.scan(ops.tanh(x), axis=0, reverse=True, exclusive=True))]
+    return [x, ops.relu(reductions.scan(ops.tanh(x), axis=0, reverse=True, exclusive=True))]
 
 
 def scatter_with_wild_indices(rows, n):
@@ -82,7 +82,7 @@ def test_procedures_run_on_opencl_at_symbolic_sizes(define):
 
 def test_a_procedure_reads_and_writes_through_layouts():
     x = te.placeholder((2, 19, 5))
-    y = scans.scan(x, axis=1)
+    y = reductions.scan(x, axis=1)
     blocked = Layout(((0, 1), (1, 16), (2, 1), (1, 1)), border=((0, 0), (0, 0), (1, 2)))
     data = np.arange(190, dtype=np.float32).reshape(x.shape)
     (result,) = run_plan(planned(Kernel((x,), (y,), {x: blocked, y: blocked})), [data])

@@ -8,7 +8,7 @@ from onnx_builder import Builder, randn
 
 from tilewright.backends import automatic
 from tilewright.compiler import Compilation, Options
-from tilewright.graph.layouts import add_borders
+from tilewright.graph.layouts import add_halos
 from tilewright.ir.choose import Chooser
 from tilewright.runtime import Model, engine_of
 from tilewright.runtime.cpu import Executable
@@ -55,7 +55,7 @@ def kernel_of(model, algorithm="direct", anchor=0):
     group = ([group for group in parts.groups if group.anchor] or parts.groups[-1:])[anchor]
     group = variants_of(group, ZEN)[algorithm]
     return group.kernel(
-        add_borders(parts.layouts, [group, *(g for g in parts.groups if g.output is not group.output)])
+        add_halos(parts.layouts, [group, *(g for g in parts.groups if g.output is not group.output)])
     )
 
 

@@ -7,7 +7,7 @@ from tilewright.runtime import gpu as drivers
 from tilewright.runtime.gpu.driver import Limits
 from tilewright.target import parse_target
 from tilewright.target.options import GPU_TAGS
-from tilewright.target.parse_gpu import check_present
+from tilewright.target.parse import check_present
 
 T4 = Limits(
     "cuda", "Tesla T4", "sm_75", 32, 1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535), 65536, 512, 40, True

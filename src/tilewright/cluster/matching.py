@@ -11,7 +11,7 @@ from tilewright.runtime import AnyProgram
 from tilewright.select.records import identity
 from tilewright.target import Cpu, Device, Gpu, Target, parse_target
 from tilewright.target.options import read_options
-from tilewright.target.parse_gpu import parse_gpu
+from tilewright.target.parse import parse_gpu
 from tilewright.tuning.timing import timer_for
 
 Demand: TypeAlias = Callable[[Device], Device]  # on a worker: from its device to the one to compile for

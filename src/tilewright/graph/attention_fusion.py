@@ -6,10 +6,10 @@ Only that shape is matched, so scales, masks, biases, caps and a softmax written
 from collections.abc import Mapping, Sequence
 
 from tilewright import ops
+from tilewright.graph.fusion import traits_of
 from tilewright.graph.graph import Graph, Node, Value
 from tilewright.graph.group import FusionGroup
 from tilewright.graph.simplify import is_reshape
-from tilewright.graph.traits import traits_of
 
 _FEWEST_QUERIES = 4  # with fewer, packing the keys costs more than their products
 _MOST_BETWEEN = 24  # nodes between the two matmuls

@@ -31,75 +31,7 @@ from tilewright.ops.arguments import BroadcastError, MayDifferError, conform, re
 from tilewright.ops.movement import listed
 
 Definition: TypeAlias = tuple[Sequence[Tensor], Tensor]  # the placeholders and the result
-
 Operator = Callable[..., Tensor]
-
-
-# An operator applied to placeholders. A model's layers repeat, so each such definition is made once.
-
-
-def shared_definition(
-    op: Callable[..., Tensor], inputs: Sequence[Array], attrs: Mapping[str, Any]
-) -> Definition:
-    """Equal calls may give the very same tensors, so two of these must never meet in one kernel."""
-    return _defined(_Call(op, tuple((x.shape, x.dtype) for x in inputs), _spelt(list(attrs.items())), attrs))
-
-
-def placeholder_number(tensor: Array) -> int | None:
-    """Which input a tensor stands for, when a definition's error names it."""
-    is_input = isinstance(tensor, Tensor) and tensor.stage is None
-    return int(tensor.name.removeprefix("in")) if is_input else None
-
-
-@dataclass(frozen=True)
-class _Call:
-    op: Callable[..., Tensor]
-    inputs: tuple[tuple[tuple[Size, ...], str], ...]
-    spelling: Hashable
-    attrs: Mapping[str, Any] = field(compare=False)
-
-
-@lru_cache(maxsize=512)
-def _defined(call: _Call) -> Definition:
-    tensors = [Tensor(f"in{i}", shape, dtype) for i, (shape, dtype) in enumerate(call.inputs)]
-    return tensors, call.op(*tensors, **call.attrs)
-
-
-def _spelt(attribute: object) -> Hashable:
-    """Numbers go by their text, which tells 0.0 from -0.0 and 1 from 1.0."""
-    if isinstance(attribute, list | tuple):
-        return tuple(map(_spelt, attribute))
-    return attribute if isinstance(attribute, Expr) else repr(attribute)
-
-
-# How large a model's tensors may be, and which are small enough to compute while compiling.
-
-
-def check_rank(rank: int, subject: str) -> None:
-    if rank > limits.RANK:
-        raise UnsupportedError(
-            f"{subject} has {rank:,} axes, past the limit of {limits.RANK}. Merge some with a Reshape."
-        )
-
-
-def check_extent(x: Array, subject: str) -> None:
-    """Open sizes count as 1. So do those of 0, since the others still make up strides."""
-    check_rank(len(x.shape), subject)
-    if math.prod(n for n in x.shape if isinstance(n, int) and n) * itemsize(x.dtype) > limits.TENSOR_BYTES:
-        raise UnsupportedError(
-            f"{subject}, of {x.dtype}{list(x.shape)}, is past the limit on memory, of "
-            f"{limits.TENSOR_BYTES >> 30:,} GiB for one tensor. Check the sizes that lead to it."
-        )
-
-
-def is_worth_folding(result: Tensor, operands: Sequence[Tensor]) -> bool:
-    """Weights of any size are transformed now, but what would grow huge is left to the run."""
-    most = max([limits.FOLDED_ELEMENTS, *map(_elements, operands)])
-    return all(_elements(stage.outputs[0]) <= most for stage in stages_behind([result])) and is_quick(result)
-
-
-def _elements(x: Array) -> int:
-    return math.prod(map(known, x.shape))
 
 
 @dataclass(eq=False)
@@ -112,7 +44,7 @@ class Value(Array):
     data: NDArray[Any] | None = field(default=None, repr=False)
     formulas: Elements | None = field(default=None, repr=False)
     step: NDArray[Any] | None = field(default=None, repr=False)  # the scales that `data` was dequantised by
-    wide: Value | None = field(default=None, repr=False)  # of a half: the float32 that it was rounded from
+    wide: Value | None = field(default=None, repr=False)  # of a 16-bit float: the float32 behind it
     half: bool = field(default=False, repr=False)  # of a float32: whether the model has it as float16
 
     @staticmethod
@@ -150,7 +82,7 @@ class Node:
     @property
     def definition(self) -> Definition:
         """As `define`, but shared with nodes that are alike."""
-        return shared_definition(self.op, self.inputs, self.attrs)
+        return _shared_definition(self.op, self.inputs, self.attrs)
 
     @property
     def symbols(self) -> list[Var]:
@@ -208,25 +140,27 @@ class Graph(Sizes):
     outputs: list[tuple[str, Value]] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
-    declared: dict[Size, str] = field(default_factory=dict)  # the model's names for open sizes
+    declared: dict[Size, str] = field(default_factory=dict)  # the model's names for symbolic dimensions
     parent: Graph | None = None
     steps: tuple[Var, ...] = ()  # the trip numbers of the loops around it
     draws: int = 0  # how many random operators it has, with those in its regions
 
     def apply(self, op: Operator, /, *inputs: Value, **attrs: Any) -> Value:
-        """Add a node and return its result. If every input is known, it is usually computed now instead."""
+        """Add a node and return its result. If every input is known, constant folding computes it now."""
         for listing in (attrs.get("shape"), attrs.get("axes")):  # a definition's cost grows faster than rank
-            check_rank(len(listing) if isinstance(listing, tuple | list) else 0, "its result")
+            _check_rank(len(listing) if isinstance(listing, tuple | list) else 0, "its result")
         try:
-            tensors, result = shared_definition(op, inputs, attrs)
+            tensors, result = _shared_definition(op, inputs, attrs)
         except (BroadcastError, MayDifferError) as clash:
-            if (agreeing := self._agreeing(clash, inputs)) == inputs:
+            agreeing = self._agreeing(clash, inputs)
+            if agreeing == inputs:
                 raise
             return self.apply(op, *agreeing, **attrs)
         if result in tensors:
             return inputs[tensors.index(result)]
         check_extent(result, "its result")
-        node = Node(op, inputs, attrs, output := Value(op.__name__, result.shape, result.dtype))
+        output = Value(op.__name__, result.shape, result.dtype)
+        node = Node(op, inputs, attrs, output)
         for n in result.shape:
             self.require_natural(n)
         given = {t: found for t, value in zip(tensors, inputs) if (found := value.elements) is not None}
@@ -235,15 +169,13 @@ class Graph(Sizes):
                 output.data = np.zeros(output.sizes, result.dtype)
                 return output
             is_known = not node.symbols and all(value.data is not None for value in inputs)
-            if is_known and is_worth_folding(result, tensors):
+            if is_known and _is_worth_folding(result, tensors):
                 (output.data,) = evaluate([result], given)
                 output.step = inputs[0].step if len(inputs) == 1 else None
                 return output
-            if (
-                len(given) == len(inputs)
-                and (found := evaluate_symbolically(result, given, self.fold)) is not None
-            ):
-                return self._listed(found, result.dtype)
+            formulas = evaluate_symbolically(result, given, self.fold) if len(given) == len(inputs) else None
+            if formulas is not None:
+                return self._listed(formulas, result.dtype)
         self.nodes.append(node)
         return output
 
@@ -288,7 +220,7 @@ class Graph(Sizes):
         if isinstance(clash, MayDifferError):
             return tuple(
                 self.conform(x, replaced(x.shape, clash.axis, clash.wanted))
-                if position == placeholder_number(clash.tensor)
+                if position == _placeholder_number(clash.tensor)
                 else x
                 for position, x in enumerate(inputs)
             )
@@ -305,7 +237,8 @@ class Graph(Sizes):
     def _listed(self, elements: Elements, dtype: str) -> Value:
         """A kernel makes it only if something reads it as data."""
         exprs: tuple[Expr, ...] = tuple(elements.flat)
-        if None not in (numbers := [value_of(expr) for expr in exprs]):
+        numbers = [value_of(expr) for expr in exprs]
+        if None not in numbers:
             return Value.of(np.array(numbers, dtype).reshape(elements.shape))
         output = Value("sizes", elements.shape, dtype, formulas=elements)
         self.nodes.append(Node(listed, (), {"elements": exprs, "shape": elements.shape}, output))
@@ -328,11 +261,8 @@ class Graph(Sizes):
     @property
     def captured(self) -> list[Value]:
         """What it reads of the graphs around it."""
-        own = {
-            *self.inputs,
-            *(node.output for node in self.nodes),
-            *(v for r in self.regions for v in r.outputs),
-        }
+        own = {*self.inputs, *(node.output for node in self.nodes)}
+        own.update(value for region in self.regions for value in region.outputs)
         read = dict.fromkeys([*(value for node in self.nodes for value in node.inputs), *self.results])
         return [value for value in read if value not in own and value.data is None]
 
@@ -371,3 +301,71 @@ class Graph(Sizes):
             lines.append(f"{', '.join(repr(v.name) for v in region.outputs)} = {region.label}")
             lines += [textwrap.indent(f"body:\n{body}", "  ") for body in region.bodies]
         return "\n".join(lines)
+
+
+# An operator applied to placeholders. A model's layers repeat, so each such definition is made once.
+
+
+def _shared_definition(
+    op: Callable[..., Tensor], inputs: Sequence[Array], attrs: Mapping[str, Any]
+) -> Definition:
+    """Equal calls may give the very same tensors, so two of these must never meet in one kernel."""
+    types = tuple((x.shape, x.dtype) for x in inputs)
+    return _defined(_Application(op, types, _spelt(list(attrs.items())), attrs))
+
+
+def _placeholder_number(tensor: Array) -> int | None:
+    """Which input a tensor stands for, when a definition's error names it."""
+    is_input = isinstance(tensor, Tensor) and tensor.stage is None
+    return int(tensor.name.removeprefix("in")) if is_input else None
+
+
+@dataclass(frozen=True)
+class _Application:
+    op: Callable[..., Tensor]
+    inputs: tuple[tuple[tuple[Size, ...], str], ...]
+    spelling: Hashable
+    attrs: Mapping[str, Any] = field(compare=False)
+
+
+@lru_cache(maxsize=512)
+def _defined(call: _Application) -> Definition:
+    tensors = [Tensor(f"in{i}", shape, dtype) for i, (shape, dtype) in enumerate(call.inputs)]
+    return tensors, call.op(*tensors, **call.attrs)
+
+
+def _spelt(attribute: object) -> Hashable:
+    """Numbers go by their text, which tells 0.0 from -0.0 and 1 from 1.0."""
+    if isinstance(attribute, list | tuple):
+        return tuple(map(_spelt, attribute))
+    return attribute if isinstance(attribute, Expr) else repr(attribute)
+
+
+# How large a model's tensors may be, and which are small enough to compute while compiling.
+
+
+def _check_rank(rank: int, subject: str) -> None:
+    if rank > limits.RANK:
+        raise UnsupportedError(
+            f"{subject} has {rank:,} axes, past the limit of {limits.RANK}. Merge some with a Reshape."
+        )
+
+
+def check_extent(x: Array, subject: str) -> None:
+    """Symbolic dimensions count as 1. So do those of 0, since the others still make up strides."""
+    _check_rank(len(x.shape), subject)
+    if math.prod(n for n in x.shape if isinstance(n, int) and n) * itemsize(x.dtype) > limits.TENSOR_BYTES:
+        raise UnsupportedError(
+            f"{subject}, of {x.dtype}{list(x.shape)}, is past the limit on memory, of "
+            f"{limits.TENSOR_BYTES >> 30:,} GiB for one tensor. Check the sizes that lead to it."
+        )
+
+
+def _is_worth_folding(result: Tensor, operands: Sequence[Tensor]) -> bool:
+    """Weights of any size are transformed now, but what would grow huge is left to the run."""
+    most = max([limits.FOLDED_ELEMENTS, *map(_elements, operands)])
+    return all(_elements(stage.outputs[0]) <= most for stage in stages_behind([result])) and is_quick(result)
+
+
+def _elements(x: Array) -> int:
+    return math.prod(map(known, x.shape))

@@ -1,4 +1,4 @@
-"""Nodes that are compiled as one kernel."""
+"""A fusion group: nodes that are compiled as one kernel."""
 
 from __future__ import annotations
 
@@ -96,14 +96,8 @@ class FusionGroup:
 
         def describe(value: Value) -> Hashable:
             identity = numbers[value] if value in numbers else self.data(value).tobytes()
-            return (
-                identity,
-                value.shape,
-                value.dtype,
-                self.is_constant(value),
-                _is_small(value),
-                layouts.get(value),
-            )
+            constancy = self.is_constant(value), _is_small(value)
+            return identity, value.shape, value.dtype, *constancy, layouts.get(value)
 
         return tuple(
             (

@@ -1,10 +1,10 @@
-"""Choose how each stored value lies in memory.
+"""Layout propagation: choose how each stored value lies in memory.
 
-Images between convolutions keep their channels in blocks, so that a vector is one pixel's channels.
-A direct convolution's input gets a stored border, so that its inner loop has no bounds tests. Stencils
-and Winograd's transform load whole vectors: for them a test costs less than writing the border.
+Images between convolutions keep their channels in blocks (NCHWc), so that a vector is one pixel's channels.
+A direct convolution's input gets a stored halo, so that its inner loop has no bounds tests. Stencils
+and Winograd's transform load whole vectors: for them a test costs less than writing the halo.
 
-On a GPU the one block is all the channels, and there are no borders.
+On a GPU the one block is all the channels, and there are no halos.
 """
 
 import math
@@ -23,7 +23,7 @@ from tilewright.ops.quantisation import integer_conv
 
 BLOCK = 16  # channels: a cache line of float32, and a whole number of vectors on every CPU
 _CONVOLUTIONS = (ops.conv, integer_conv)
-_WIDEST_BORDER = 16  # beyond the image's own size; past it, bounds tests are cheaper than the memory
+_WIDEST_HALO = 16  # beyond the image's own size; past it, bounds tests are cheaper than the memory
 
 
 def convert_inputs(graph: Graph, fewest_channels: int = 0) -> Graph:
@@ -31,11 +31,8 @@ def convert_inputs(graph: Graph, fewest_channels: int = 0) -> Graph:
     given, nodes = {*graph.inputs, *graph.captured, *(x for r in graph.regions for x in r.outputs)}, []
     copies: dict[Value, Value] = {}
     for node in graph.nodes:
-        if (
-            node.op in _CONVOLUTIONS
-            and (x := node.inputs[0]) in given
-            and typical(x.shape[1]) >= fewest_channels
-        ):
+        x = node.inputs[0] if node.op in _CONVOLUTIONS else None
+        if x in given and typical(x.shape[1]) >= fewest_channels:
             if x not in copies:
                 nodes.append(copy_of(x))
                 copies[x] = nodes[-1].output
@@ -54,7 +51,7 @@ def convert_outputs(graph: Graph, groups: Sequence[FusionGroup]) -> tuple[Graph,
 
 
 def block_channels(graph: Graph, groups: Sequence[FusionGroup], channels_last: bool) -> dict[Value, Layout]:
-    """A layout, with no border yet, for every value that the model stores for itself."""
+    """A layout, with no halo yet, for every value that the model stores for itself."""
     convs = [(group, group.anchor) for group in groups if group.anchor and group.anchor.op in _CONVOLUTIONS]
     wanted = {group.output for group, _ in convs}
     wanted |= {conv.inputs[0] for _, conv in convs if typical(conv.inputs[0].shape[1]) >= BLOCK // 2}
@@ -63,19 +60,19 @@ def block_channels(graph: Graph, groups: Sequence[FusionGroup], channels_last: b
     results, blocked = set(graph.results), set[Value]()
     layouts = {}
     for group in groups:
-        if (value := group.output) in results:
+        value = group.output
+        if value in results:
             continue
         layouts[value] = Layout.plain(len(value.shape))
         if value in wanted or _keeps_channels(group, blocked):
             blocked.add(value)
-            layouts[value] = Layout(
-                ((0, 1), *[(1, BLOCK)] * (not channels_last), *layouts[value].digits[2:], (1, 1))
-            )
+            outer = ((0, 1),) if channels_last else ((0, 1), (1, BLOCK))
+            layouts[value] = Layout((*outer, *layouts[value].digits[2:], (1, 1)))
     return layouts
 
 
-def add_borders(layouts: Mapping[Value, Layout], groups: Iterable[FusionGroup]) -> dict[Value, Layout]:
-    """The layouts of what these groups touch, with the borders that their windows need."""
+def add_halos(layouts: Mapping[Value, Layout], groups: Iterable[FusionGroup]) -> dict[Value, Layout]:
+    """The layouts of what these groups touch, with the halos that their windows need."""
     found: dict[Value, Layout] = {}
     for group in groups:
         found |= {v: layouts[v] for v in (*group.inputs, group.output) if v in layouts and v not in found}
@@ -84,7 +81,7 @@ def add_borders(layouts: Mapping[Value, Layout], groups: Iterable[FusionGroup]) 
             if not found[x].border:
                 found[x] = replace(found[x], fill=conv.attrs.get("fill", 0.0))
             found[x] = _widened(found[x], x, _reach(conv))
-    return {value: _skewed(layout, value) for value, layout in found.items()}
+    return {value: _with_stride_padding(layout, value) for value, layout in found.items()}
 
 
 def _reach(conv: Node) -> Sequence[tuple[float, float]]:
@@ -93,7 +90,7 @@ def _reach(conv: Node) -> Sequence[tuple[float, float]]:
     assert stage
     if not symbols(*x.shape, *weights.shape):
         return [(-at.range[0], at.range[1] + 1 - n) for at, n in zip(stage.loads[0].indices, x.sizes)]
-    # An empty image is never written, border and all, so one whose padding alone holds a window gets none.
+    # An empty image is never written, halo and all, so one whose padding alone holds a window gets none.
     pads = conv.attrs["pads"]
     windows = zip(x.shape[2:], pads, weights.shape[2:], conv.attrs["dilations"])
     if any(symbols(n, k) and not never_negative((k - 1) * d - sum(pad)) for n, pad, k, d in windows):
@@ -126,16 +123,16 @@ def _keeps_channels(group: FusionGroup, blocked: set[Value]) -> bool:
 
 
 def _widened(layout: Layout, value: Value, reach: Sequence[tuple[float, float]]) -> Layout:
-    border = tuple(
+    halo = tuple(
         (int(max(before, layout.margins(axis)[0])), int(max(after, layout.margins(axis)[1])))
         for axis, (before, after) in enumerate(reach)
     )
-    wider = replace(layout, border=border)
-    too_wide = any(sum(widths) > typical(n) + _WIDEST_BORDER for widths, n in zip(border, value.shape))
-    return layout if not any(map(any, border)) or too_wide or wider.problem(len(border)) else wider
+    wider = replace(layout, border=halo)
+    too_wide = any(sum(widths) > typical(n) + _WIDEST_HALO for widths, n in zip(halo, value.shape))
+    return layout if not any(map(any, halo)) or too_wide or wider.problem(len(halo)) else wider
 
 
-def _skewed(layout: Layout, value: Value) -> Layout:
+def _with_stride_padding(layout: Layout, value: Value) -> Layout:
     """An odd number of pixels in a plane keeps the planes from sharing cache sets."""
     pixels = math.prod(
         typical(n) + sum(layout.margins(axis)) for axis, n in enumerate(value.shape) if axis > 1

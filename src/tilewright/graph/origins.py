@@ -21,7 +21,9 @@ def refusal(graph: Graph, unknowns: Iterable[Unknown], message: str) -> Unsuppor
     sources |= _sources(graph)
     reached, pending = set[Unknown](), list(unknowns)
     while pending:
-        if (item := pending.pop()) not in reached and not (isinstance(item, Value) and item.data is not None):
+        item = pending.pop()
+        is_constant = isinstance(item, Value) and item.data is not None
+        if item not in reached and not is_constant:
             reached.add(item)
             pending += sources.get(item, [])
     values = [x for x in graph.inputs if x in reached and x.name != RUN_NUMBER]

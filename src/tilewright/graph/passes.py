@@ -9,12 +9,12 @@ from tilewright.graph.depthwise_fusion import fuse_depthwise
 from tilewright.graph.fusion import FusionRefusal, fuse
 from tilewright.graph.graph import Graph, Region, Value
 from tilewright.graph.group import FusionGroup
-from tilewright.graph.layouts import BLOCK, add_borders, block_channels, convert_inputs, convert_outputs
-from tilewright.graph.precision import before_halving, in_half_precision
+from tilewright.graph.layouts import BLOCK, add_halos, block_channels, convert_inputs, convert_outputs
+from tilewright.graph.precision import round_before_fp16, store_in_fp16
 from tilewright.graph.quantised import Multiplier, on_integer_kernels
-from tilewright.graph.simplify import narrow_concatenations, simplify
-from tilewright.graph.subpixel import split_phases
-from tilewright.graph.weight_compression import narrow_weights, tie_weights
+from tilewright.graph.simplify import simplify, split_concatenations
+from tilewright.graph.subpixel import as_subpixel_convolutions
+from tilewright.graph.weight_compression import compress_weights, tie_weights
 from tilewright.ir.layout import Layout
 from tilewright.target import Cpu, Gpu
 
@@ -31,12 +31,12 @@ class Partition:
 
     def layouts_for(self, groups: Iterable[FusionGroup]) -> Mapping[Value, Layout]:
         """The final layouts of what these groups touch."""
-        return add_borders(self.layouts, groups) if self.has_halos else self.layouts
+        return add_halos(self.layouts, groups) if self.has_halos else self.layouts
 
 
 def cpu_passes(graph: Graph, cpu: Cpu, precision: str) -> Partition:
     def passes(graph: Graph) -> Partition:
-        graph, tied = tie_weights(narrow_weights(simplify(split_phases(graph))))
+        graph, tied = tie_weights(compress_weights(simplify(as_subpixel_convolutions(graph))))
         graph = convert_inputs(graph, fewest_channels=0)
         reasons: dict[Value, FusionRefusal] = {}
         groups = fuse(graph, math.inf, reasons)
@@ -52,15 +52,15 @@ def gpu_passes(graph: Graph, gpu: Gpu, precision: str) -> Partition:
     most_inputs = gpu.max_arguments - 2  # a launch also takes its result, and perhaps partial ones
 
     def passes(graph: Graph) -> Partition:
-        graph = narrow_concatenations(simplify(split_phases(graph)), most_inputs)
+        graph = split_concatenations(simplify(as_subpixel_convolutions(graph)), most_inputs)
         graph = convert_inputs(graph, fewest_channels=BLOCK // 2)
         if any(node.output.half for node in graph.nodes):
-            graph = before_halving(graph, fuse(graph, most_inputs))
+            graph = round_before_fp16(graph, fuse(graph, most_inputs))
         reasons: dict[Value, FusionRefusal] = {}
         graph, groups = convert_outputs(graph, fuse(graph, most_inputs, reasons))
         refusals = _refusals(groups, reasons)
         layouts = block_channels(graph, groups, channels_last=True)
-        groups, layouts = in_half_precision(groups, layouts, everywhere=precision == "float16")
+        groups, layouts = store_in_fp16(groups, layouts, everywhere=precision == "float16")
         return Partition(graph, groups, layouts, refusals, has_halos=False)
 
     return with_inner_graphs(passes, on_integer_kernels(graph, Multiplier("uint8")))

@@ -1,7 +1,10 @@
 """Half-precision storage for a float32 model. All arithmetic, and so every sum, stays in float32.
 
-Only what an anchor reads is halved, and what goes from one anchor's epilogue to another's. Masks, scores and
-the inputs of norms would lose the most and save the least.
+Only what an anchor reads is stored in fp16, and what goes from one anchor's epilogue to another's. Masks,
+scores and the inputs of norms would lose the most and save the least.
+
+A model's own 16-bit values are computed in float32 too. Where one is rounded, what it may be compared with
+must be rounded as well. Otherwise `s - min(s)` could be negative, if only the minimum went through a cast.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,52 +13,49 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright import ops
+from tilewright.graph.fusion import traits_of
 from tilewright.graph.graph import Graph, Node, Value
 from tilewright.graph.group import FusionGroup
-from tilewright.graph.traits import traits_of
 from tilewright.ir.expr import Load, Op
 from tilewright.ir.layout import Layout
 from tilewright.ir.node import Expr
 from tilewright.ir.stage import Reduction, Tensor, stages_behind
 
-# A model's halves are computed in float32. Where one is rounded, what it may be compared with must be too.
-#
-# Otherwise `s - min(s)` could be negative, as when only the minimum goes through a cast.
-
 
 def rounded_alike(
-    nodes: Sequence[Node], halves: Mapping[Value, str], seen: Iterable[Value]
+    nodes: Sequence[Node], fp16: Mapping[Value, str], seen: Iterable[Value]
 ) -> dict[Node, list[Node]]:
     """Replacements for some nodes, given the values that someone has `seen` rounded.
 
-    `halves` has the type that the model gives each float32 that stands for a half.
+    `fp16` has the type that the model gives each float32 that stands for a 16-bit float.
     """
     makers, readers = {node.output: node for node in nodes}, Graph(nodes=list(nodes)).readers()
     behind, pending = set[Value](), list(seen)
     while pending:  # whoever rounds a value rounds those that were only handed on to it
         if (value := pending.pop()) not in behind:
             behind.add(value)
-            pending += _handed_on(makers[value]) if value in makers else ()
-    rounded = {value for value in behind if value in halves and len(readers.get(value, ())) > 1}
+            if value in makers:
+                pending += _handed_on(makers[value])
+    rounded = {value for value in behind if value in fp16 and len(readers.get(value, ())) > 1}
     exact, pending = set[Value](), list(rounded)
     while pending:  # and no node mixes a rounded value with one that is not
         if (value := pending.pop()) not in exact:
             exact.add(value)
             for reader in readers.get(value, ()):
-                beside = [x for x in reader.inputs if x in halves and x not in exact]
+                beside = [x for x in reader.inputs if x in fp16 and x not in exact]
                 rounded.update(beside)
                 pending += [*beside, reader.output] if value in _handed_on(reader) else beside
-    return {node: _rounding(node, halves[node.output]) for node in nodes if node.output in rounded}
+    return {node: _rounding(node, fp16[node.output]) for node in nodes if node.output in rounded}
 
 
-def cast_to(value: Value, result: Value) -> Node:
+def _cast_to(value: Value, result: Value) -> Node:
     return Node(ops.cast, (value,), {"dtype": result.dtype}, result)
 
 
 def _rounding(node: Node, dtype: str) -> list[Node]:
     value = node.output
     raw, narrow = replace(value), Value(value.name, value.shape, dtype)
-    return [replace(node, output=raw), cast_to(raw, narrow), cast_to(narrow, value)]
+    return [replace(node, output=raw), _cast_to(raw, narrow), _cast_to(narrow, value)]
 
 
 def _handed_on(node: Node) -> set[Value]:
@@ -89,44 +89,44 @@ def _picks(expr: Expr) -> bool:
     return isinstance(expr, Op) and expr.name in ("select", "mux", "min", "max", "neg", "abs")
 
 
-def before_halving(graph: Graph, groups: Sequence[FusionGroup]) -> Graph:
-    """Storing one of the model's own halves in 16 bits rounds it, so its like must be rounded too."""
-    halves = {node.output: "float16" for node in graph.nodes if node.output.half}
-    stored = [x for group in groups if group.anchor for x in (*_sources(group), group.output) if x in halves]
-    return graph.replacing(rounded_alike(graph.nodes, halves, stored)) if stored else graph
+def round_before_fp16(graph: Graph, groups: Sequence[FusionGroup]) -> Graph:
+    """Storing one of the model's own fp16 values rounds it, so those that it meets must be rounded too."""
+    fp16 = {node.output: "float16" for node in graph.nodes if node.output.half}
+    stored = [x for group in groups if group.anchor for x in (*_sources(group), group.output) if x in fp16]
+    return graph.replacing(rounded_alike(graph.nodes, fp16, stored)) if stored else graph
 
 
-def in_half_precision(
+def store_in_fp16(
     groups: Sequence[FusionGroup], layouts: Mapping[Value, Layout], everywhere: bool
 ) -> tuple[list[FusionGroup], dict[Value, Layout]]:
     """`layouts` has the values that the model stores for itself. Its inputs and outputs keep their types.
 
-    Unless `everywhere`, only what the model itself has as float16 is halved.
+    Unless `everywhere`, only what the model itself has as float16 is stored so.
     """
-    allowed = None if everywhere else _declared_halves(groups)
+    allowed = None if everywhere else _declared_fp16(groups)
     anchored = [
         group
         for group in groups
         if group.anchor
         and (allowed is None or allowed.issuperset(group.anchor.inputs))
-        and _takes_halves(group)
+        and _takes_fp16(group)
     ]
     rounded = set(anchored)
     sources = {value for group in anchored for value in _sources(group)}
     # Scores with a mask added, on their way to a softmax, would all be minus infinity in a masked row.
     spared = {value for group in groups if group not in rounded for value in group.inputs} - sources
-    halves = {
-        value: _half(value)
+    fp16 = {
+        value: _as_fp16(value)
         for group in anchored
         for value in (*_sources(group), group.output)
         if (value not in spared if allowed is None else value in allowed)
         if value.dtype == "float32" and (value in layouts or (value.data is not None and value.data.size > 1))
     }
-    changed = [_converted(group, halves, group in rounded) for group in groups]
-    return changed, {halves.get(value, value): layout for value, layout in layouts.items()}
+    changed = [_converted(group, fp16, group in rounded) for group in groups]
+    return changed, {fp16.get(value, value): layout for value, layout in layouts.items()}
 
 
-def _declared_halves(groups: Sequence[FusionGroup]) -> set[Value]:
+def _declared_fp16(groups: Sequence[FusionGroup]) -> set[Value]:
     """Also their copies, and the weights that were folded for a node that reads one."""
     found = set[Value]()
     for group in groups:
@@ -141,7 +141,7 @@ def _declared_halves(groups: Sequence[FusionGroup]) -> set[Value]:
     return found
 
 
-def _takes_halves(group: FusionGroup) -> bool:
+def _takes_fp16(group: FusionGroup) -> bool:
     """A constant that is too large for float16 keeps its anchor in float32."""
     if not group.anchor or any(value.dtype != "float32" for value in group.anchor.inputs):
         return False
@@ -154,28 +154,28 @@ def _sources(group: FusionGroup) -> list[Value]:
     assert group.anchor
     needed = set(group.anchor.inputs)
     for node in reversed(group.nodes):
-        needed.update(node.inputs if node.output in needed else ())
+        if node.output in needed:
+            needed.update(node.inputs)
     return [value for value in group.inputs if value in needed]
 
 
-def _half(value: Value) -> Value:
-    return Value(
-        value.name, value.shape, "float16", None if value.data is None else value.data.astype(np.float16)
-    )
+def _as_fp16(value: Value) -> Value:
+    data = None if value.data is None else value.data.astype(np.float16)
+    return Value(value.name, value.shape, "float16", data)
 
 
-def _converted(group: FusionGroup, halves: Mapping[Value, Value], rounded: bool) -> FusionGroup:
+def _converted(group: FusionGroup, fp16: Mapping[Value, Value], rounded: bool) -> FusionGroup:
     sources = _sources(group) if rounded else []
-    read = [value for value in group.inputs if value in halves and (value.data is None or value in sources)]
-    nodes, anchor = [cast_to(halves[value], value) for value in read], group.anchor
+    read = [value for value in group.inputs if value in fp16 and (value.data is None or value in sources)]
+    nodes, anchor = [_cast_to(fp16[value], value) for value in read], group.anchor
     for node in group.nodes:
         if rounded and node is group.anchor:
             widened = {value: replace(value) for value in node.inputs if value not in read}
             for value, again in widened.items():
                 narrow = Value(value.name, value.shape, "float16")
-                nodes += [cast_to(value, narrow), cast_to(narrow, again)]
+                nodes += [_cast_to(value, narrow), _cast_to(narrow, again)]
             node = anchor = replace(node, inputs=tuple(widened.get(value, value) for value in node.inputs))
         nodes.append(node)
-    if group.output in halves:
-        nodes.append(cast_to(group.output, halves[group.output]))
+    if group.output in fp16:
+        nodes.append(_cast_to(group.output, fp16[group.output]))
     return FusionGroup(tuple(nodes), anchor, half=rounded)

@@ -1,7 +1,11 @@
 """Put a quantised model on integer kernels.
 
 A convolution or matmul of dequantised values becomes a dequantisation of integer sums. That then takes in
-the bias and the next quantisation's scale, and fusion makes all of it the contraction's epilogue.
+the bias and the next quantisation's scale (requantisation), and fusion makes all of it the epilogue.
+
+Both operands can always be int16, with their zero points taken off. With constant weights that fit a byte,
+the inputs stay bytes: the padding holds their zero point, and what that adds to each sum, its excess, is
+worked out from the weights (zero-point compensation).
 """
 
 from collections.abc import Mapping
@@ -12,10 +16,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright import ops
+from tilewright.graph.fusion import traits_of
 from tilewright.graph.graph import Graph, Node, Operator, Value
 from tilewright.graph.simplify import without_dead_nodes
-from tilewright.graph.traits import traits_of
 from tilewright.ir.stage import is_small
+from tilewright.ops.movement import strided_slice
 from tilewright.ops.quantisation import (
     dequantise,
     integer_conv,
@@ -24,7 +29,6 @@ from tilewright.ops.quantisation import (
     recentre,
     whole_steps,
 )
-from tilewright.ops.reshaping import strided_slice
 from tilewright.target import Cpu
 from tilewright.target.instructions import usable_instructions
 
@@ -32,13 +36,6 @@ BYTES = ("uint8", "int8")
 
 _MOST_EXCESS = 2**30  # of a sum and of its bias, so that the two together fit an int32
 _MOST_DEPTH = 3  # of the sums that a scale is folded through: a bias, a residual and an activation
-
-
-# Contractions of quantised values, in the integers that a device multiplies fastest.
-#
-# Both operands can always be int16, with their zero points taken off. With constant weights that fit a byte,
-# the inputs stay bytes: the padding holds their zero point, and what that adds to each sum is worked out from
-# the weights.
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,7 @@ class Multiplier:
 
 
 @dataclass(frozen=True)
-class Products:
+class _Products:
     """Adds contractions of q - zero with constant int16 weights. Each gives (sums, their excess)."""
 
     graph: Graph
@@ -100,7 +97,8 @@ class Products:
         else:
             q, zero = self._recentred(q, zero, "int16"), _whole(0)
         sums = data.reshape(len(data), -1).sum(axis=1).reshape(-1, *[1] * (data.ndim - 2))
-        if groups == 1 < len(data) and (missing := -data.shape[1] % self.multiplier.depth):
+        missing = -data.shape[1] % self.multiplier.depth  # channels that the last dot product lacks
+        if groups == 1 and len(data) > 1 and missing:
             channels, taps, spare = data.shape[1], data.shape[-1], -data.shape[-1] % self.multiplier.depth
             if channels < 4 and attrs["dilations"][-1] == 1 and channels * spare <= missing * taps:
                 # Neighbouring pixels already lie side by side, so an image's planes need no interleaving.
@@ -148,7 +146,7 @@ class _Rewriter:
     """Each rule gives the node that takes the place of one. What it leaves unread is dropped later."""
 
     def __init__(self, graph: Graph, multiplier: Multiplier) -> None:
-        self.graph, self.products = graph, Products(graph, multiplier, {})
+        self.graph, self.products = graph, _Products(graph, multiplier, {})
         self.makers: dict[Value, Node] = {}
         self.inexact: set[Value] = set()  # follows a fused group, which may already be one step off
 
@@ -169,13 +167,15 @@ class _Rewriter:
 
     def _added(self, op: Operator, *inputs: Value, **attrs: Any) -> Value:
         """As `Graph.apply`, with the rules applied in turn."""
-        result = (fresh := replace(self.graph, nodes=[])).apply(op, *inputs, **attrs)
+        fresh = replace(self.graph, nodes=[])
+        result = fresh.apply(op, *inputs, **attrs)
         for node in fresh.nodes:
             self.add(node)
         return result
 
     def _original(self, value: Value) -> Value:
-        return copied[0] if value.dtype in BYTES and (copied := self._made_by(ops.identity, value)) else value
+        copied = self._made_by(ops.identity, value)
+        return copied[0] if copied and value.dtype in BYTES else value
 
     def _made_by(self, op: Operator, value: Value) -> tuple[Value, ...]:
         """The inputs of the node that makes a value, if it has that operator."""
@@ -270,10 +270,12 @@ class _Rewriter:
         apply, (ratio, zero) = self.graph.apply, node.inputs
         if (found := self._made_by(dequantise, ratio)) and found[0].dtype == "int32":
             self.inexact.add(node.output)  # the operator form of a fused group
-        if not (divided := self._made_by(ops.div, ratio)) or (step := divided[1].data) is None:
+        divided = self._made_by(ops.div, ratio)
+        if not divided:
             return None
         x, scale = divided
-        if not ((step > 2.0**-100) & (step < 2.0**100)).all():
+        step = scale.data
+        if step is None or not ((step > 2.0**-100) & (step < 2.0**100)).all():
             return None
         if (found := self._steps(x)) and _same(found[1], scale) and _same(found[2], zero):
             return ops.identity, found[0]
@@ -314,10 +316,6 @@ def _dequantise_late(graph: Graph) -> Graph:
     """Each elementwise reader dequantises for itself, from the form that a contraction has had stored."""
     late, makers = replace(graph, nodes=[]), {node.output: node for node in graph.nodes}
     stored: dict[Value, Node] = {}
-    needed = set(graph.results)
-    for node in reversed(graph.nodes):
-        if node.output in needed:
-            needed.update(node.inputs)
 
     def own(value: Value, reader: Node) -> Value:
         maker = makers.get(value)
@@ -330,7 +328,7 @@ def _dequantise_late(graph: Graph) -> Graph:
             q, zero = stored[q].output, late.apply(recentre, zero, stored[q].inputs[1], dtype="int32")
         return late.apply(dequantise, q, scale, zero)
 
-    for node in (node for node in graph.nodes if node.output in needed):
+    for node in without_dead_nodes(graph).nodes:
         inputs = {value: own(value, node) for value in dict.fromkeys(node.inputs)}
         late.nodes.append(replace(node, inputs=tuple(inputs[value] for value in node.inputs)))
         if node.op is recentre and not node.inputs[1].shape:
@@ -364,8 +362,7 @@ def _stay_real(graph: Graph, inexact: set[Value]) -> Graph:
                 and node.output in traits_of(users[1]).aligned
                 and max(map(finished, users[1].inputs)) == position[q]
             ):
-                node = Node(
-                    ops.mul, (real.apply(whole_steps, *maker.inputs), node.inputs[1]), {}, node.output
-                )
+                steps = real.apply(whole_steps, *maker.inputs)
+                node = Node(ops.mul, (steps, node.inputs[1]), {}, node.output)
         real.nodes.append(node)
     return real

@@ -57,7 +57,8 @@ def truth(graph: Graph, condition: Value | None) -> Size:
 
 
 def branch(graph: Graph, condition: Value, then: Arm, otherwise: Arm) -> list[Value]:
-    if isinstance(chosen := truth(graph, condition), int):
+    chosen = truth(graph, condition)
+    if isinstance(chosen, int):
         return list((then if chosen else otherwise)(graph))
     born, bodies = Var("now"), (_inside(graph), _inside(graph))
     for body, arm, other, taken in zip(bodies, (then, otherwise), (otherwise, then), (1, 0)):
@@ -71,7 +72,7 @@ def branch(graph: Graph, condition: Value, then: Arm, otherwise: Arm) -> list[Va
     outputs = []
     for a, b in zip(first, second):
         shape = [
-            m if m == n and not _newer(born, [m]) else _open(a, d)
+            m if m == n and not _newer(born, [m]) else _new_dimension(a, d)
             for d, (m, n) in enumerate(zip(a.shape, b.shape))
         ]
         outputs.append(Value(a.name, tuple(shape), a.dtype))
@@ -87,17 +88,15 @@ def loop(
     first, born, changing = truth(graph, going), Var("now"), set[tuple[int, int]]()
 
     def carried() -> list[Value]:
-        return [
-            Value(
-                x.name,
-                tuple(_open(x, d) if (k, d) in changing else n for d, n in enumerate(x.shape)),
-                x.dtype,
-            )
-            for k, x in enumerate(initial)
-        ]
+        values = []
+        for k, x in enumerate(initial):
+            shape = [_new_dimension(x, d) if (k, d) in changing else n for d, n in enumerate(x.shape)]
+            values.append(Value(x.name, tuple(shape), x.dtype))
+        return values
 
     while True:
-        body = _inside(graph, step := Var("step", least=0))
+        step = Var("step", least=0)
+        body = _inside(graph, step)
         body.inputs = carried()
         result = build(body, step, list(body.inputs))
         _check_alike(body.inputs, result.carried, "the values before and after a trip")
@@ -114,20 +113,13 @@ def loop(
         count = trips if graph.least(trips) >= 0 else size(maximum(trips, 0))
     else:
         count = Var("trips", least=0)
-    stacks = [
-        Value(
-            x.name,
-            (
-                count,
-                *(
-                    _open(x, d) if _newer(born, [n]) or graph.least(n) < 0 else n
-                    for d, n in enumerate(x.shape)
-                ),
-            ),
-            x.dtype,
-        )
-        for x in result.stacked
-    ]
+    stacks = []
+    for x in result.stacked:
+        entry = [
+            _new_dimension(x, d) if _newer(born, [n]) or graph.least(n) < 0 else n
+            for d, n in enumerate(x.shape)
+        ]
+        stacks.append(Value(x.name, (count, *entry), x.dtype))
     outputs = (*finals, *stacks)
     new, varying = (_newer(born, (n for x in values for n in x.shape)) for values in (outputs, body.inputs))
     inputs = tuple(_stored(graph, value) for value in initial)
@@ -141,11 +133,12 @@ def _inside(graph: Graph, *step: Var) -> Graph:
     return Graph(parent=graph, steps=(*graph.steps, *step), facts=graph.facts.copy(), label=graph.label)
 
 
-def _open(like: Value, axis: int) -> Var:
+def _new_dimension(like: Value, axis: int) -> Var:
     return Var(f"{like.name}.{axis}", least=0, typical=max(typical(like.shape[axis]), 16))
 
 
 def _newer(born: Var, sizes: Iterable[Size]) -> frozenset[Var]:
+    """The symbols that were made after `born`, which is made just to mark the start of a region."""
     return frozenset(var for var in symbols(*sizes) if var.serial > born.serial)
 
 

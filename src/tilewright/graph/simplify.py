@@ -1,4 +1,7 @@
-"""Rewrites that make a graph cheaper without choosing anything."""
+"""Rewrites that make a graph cheaper without choosing anything.
+
+Dead code elimination, batch norm folding, strength reduction, and horizontal fusion of matmuls.
+"""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -10,12 +13,140 @@ import numpy as np
 from tilewright import ops
 from tilewright.graph.graph import Graph, Node, Operator, Value
 from tilewright.graph.structure import sums_exactly
-from tilewright.ops.reshaping import reshaped, strided_slice
+from tilewright.ops.movement import along_axis, reshaped, strided_slice
 
 _MOST_MERGED = 16  # layers in one matmul
-
 _SMALLEST_WEIGHT, _LARGEST_WEIGHT = 2.0**-110, 2.0**64
-_LARGEST_SHIFT = 2.0**16  # that is folded: adding a larger one, and taking it off, is a way to round
+_LARGEST_SHIFT = 2.0**16  # that is folded: a model may add and subtract a larger one in order to round
+
+
+def simplify(graph: Graph) -> Graph:
+    """The graph with only live nodes, cheaper forms of some, and a node for every result."""
+    rewrites = _fold_scales, _multiply_by_reciprocals, _reshape_before_layers, _merge_layers, _own_outputs
+    for rewrite in rewrites:
+        graph = rewrite(without_dead_nodes(graph))
+    return graph
+
+
+def without_dead_nodes(graph: Graph) -> Graph:
+    needed, nodes = set(graph.results), []
+    for node in reversed(graph.nodes):
+        if node.output in needed:
+            nodes.append(node)
+            needed.update(node.inputs)
+    return replace(graph, nodes=nodes[::-1])
+
+
+def _own_outputs(graph: Graph) -> Graph:
+    """Each output has memory of its own, so one that is an input, a constant or a repeat is copied."""
+    nodes, outputs, unclaimed = list(graph.nodes), [], {node.output for node in graph.nodes}
+    for name, value in graph.outputs:
+        if value not in unclaimed:
+            nodes.append(copy_of(value))
+            value = nodes[-1].output
+        unclaimed.discard(value)
+        outputs.append((name, value))
+    return replace(graph, nodes=nodes, outputs=outputs)
+
+
+def split_concatenations(graph: Graph, most_inputs: int) -> Graph:
+    """Join many tensors in several steps, for a device whose kernels take only so many."""
+    narrowed = replace(graph, nodes=[])
+    for node in graph.nodes:
+        while node.op is ops.concat and len(node.inputs) > most_inputs:
+            parts = node.inputs
+            runs = [parts[start : start + most_inputs] for start in range(0, len(parts), most_inputs)]
+            node = replace(node, inputs=tuple(narrowed.apply(ops.concat, *run, **node.attrs) for run in runs))
+        narrowed.nodes.append(node)
+    return narrowed
+
+
+def copy_of(value: Value) -> Node:
+    return Node(ops.identity, (value,), {}, Value(value.name, value.shape, value.dtype))
+
+
+def _fold_scales(graph: Graph) -> Graph:
+    """A convolution followed by constant scales and shifts of its channels, as in batch norm, is one."""
+    readers, results = graph.readers(), set(graph.results)
+    replaced: dict[Node, list[Node]] = {}
+    for conv in graph.nodes:
+        if conv.op is not ops.conv or (weights := conv.inputs[1].data) is None or weights.dtype.kind != "f":
+            continue
+        if sums_exactly(weights):  # scaled weights would be rounded, and the sums no longer exact
+            continue
+        value, chain = conv.output, []
+        largest = np.abs(weights).max(axis=tuple(range(1, weights.ndim)), initial=0)
+        scale, shift = np.ones(len(weights)), np.zeros(len(weights))
+        while value not in results and len(readers[value]) == 1:
+            node = readers[value][0]
+            if (step := _affine(node, value)) is None:
+                break
+            folded = scale * step[0], shift * step[0] + step[1]
+            if not _stay_in_range(largest, *folded):
+                break
+            (scale, shift), value = folded, node.output
+            chain.append(node)
+        if len(chain) > 1 or (scale != 1).any():
+            per_output = (-1, *[1] * (weights.ndim - 1))
+            data = (weights * scale.reshape(per_output)).astype(weights.dtype)
+            scaled = Value.of(data, conv.inputs[1].name)
+            bias = Value.of(shift.reshape(per_output[:-1]).astype(weights.dtype), "bias")
+            replaced |= {node: [] for node in chain}
+            replaced[conv] = [
+                replace(conv, inputs=(conv.inputs[0], scaled)),
+                Node(ops.add, (conv.output, bias), {}, value),
+            ]
+    return graph.replacing(replaced)
+
+
+def _affine(node: Node, value: Value) -> tuple[np.ndarray, np.ndarray] | None:
+    """(a, b) if the node computes a * value + b, with finite constants for each channel."""
+    if node.op not in (ops.add, ops.sub, ops.mul, ops.div) or node.output.shape != value.shape:
+        return None
+    first = node.inputs[0] is value
+    data = node.inputs[1 if first else 0].data
+    if data is None or (node.op is ops.div and not (first and data.all())) or not np.isfinite(data).all():
+        return None
+    shape = (1,) * (len(value.shape) - data.ndim) + data.shape
+    if data.size != shape[1]:
+        return None
+    c, one, zero = data.astype(np.float64).ravel(), np.ones(1), np.zeros(1)
+    if node.op in (ops.mul, ops.div):
+        return (c if node.op is ops.mul else 1 / c), zero
+    if node.op is ops.add:
+        return one, c
+    return (one, -c) if first else (-one, c)
+
+
+def _stay_in_range(largest: np.ndarray, scale: np.ndarray, shift: np.ndarray) -> bool:
+    """Whether folding makes no channel's `largest` weight so large or so small that its products suffer."""
+    scaled = np.abs(scale) * largest
+    underflows = (scaled > 0) & (scaled < _SMALLEST_WEIGHT) & (largest >= _SMALLEST_WEIGHT)
+    fits = (scaled <= _LARGEST_WEIGHT).all() and (np.abs(shift) <= _LARGEST_SHIFT).all()
+    return bool(fits and not underflows.any())
+
+
+def _multiply_by_reciprocals(graph: Graph) -> Graph:
+    """Division is slow, and the last bit of a quotient does not matter to erf or to a softmax."""
+    readers, results = graph.readers(), set(graph.results)
+
+    def is_smoothed(value: Value, steps: int, by: tuple[Operator, ...] = (ops.erf, ops.softmax)) -> bool:
+        """Whether only `by` reads it. A softmax may follow sums, but erf would show a sum's cancellation."""
+        for node in readers.get(value, ()):
+            may_pass = steps > 0 and node.op in (ops.add, ops.where)
+            if node.op not in by and not (may_pass and is_smoothed(node.output, steps - 1, (ops.softmax,))):
+                return False
+        return value not in results
+
+    replaced = {}
+    for node in graph.nodes:
+        if node.op is ops.div and node.output.dtype == "float32" and is_smoothed(node.output, 2):
+            x, divisor = node.inputs
+            data = divisor.data
+            if data is not None and data.size == 1 and 2**-20 < abs(data.item()) < 2**20:
+                inverse = Value.of(np.array(1 / data), divisor.name)
+                replaced[node] = [Node(ops.mul, (x, inverse), {}, node.output)]
+    return graph.replacing(replaced)
 
 
 # Rewrites around matmuls with constant weights, which turn other work into views or epilogues.
@@ -44,7 +175,7 @@ def is_reshape(node: Node) -> bool:
     return node.op in (ops.reshape, reshaped)
 
 
-def reshape_before_layers(graph: Graph) -> Graph:
+def _reshape_before_layers(graph: Graph) -> Graph:
     """A Gemm's rows are flattened and then restored. Restored first, what follows can be its epilogue."""
     readers, results = graph.readers(), set(graph.results)
     replaced: dict[Node, list[Node]] = {}
@@ -62,7 +193,7 @@ def reshape_before_layers(graph: Graph) -> Graph:
     return graph.replacing(replaced)
 
 
-def merge_layers(graph: Graph) -> Graph:
+def _merge_layers(graph: Graph) -> Graph:
     """Layers that read one value and are then cut into heads, as for queries, keys and values, are one."""
     readers, results = graph.readers(), set(graph.results)
     siblings: dict[Value, list[_Layer]] = {}
@@ -118,147 +249,8 @@ def _merged(x: Value, layers: Sequence[_Layer]) -> list[Node]:
     ends = [0, *itertools.accumulate(w.sizes[1] for w in weights)]
     whole = replace(layers[0].output, shape=(*x.shape[:-1], ends[-1]))
     bias = joined(biases) if any(layer.shift for layer in layers) else None
-    nodes, rank = _layer(x, joined(weights), bias, layers[0].product.output, whole), len(x.shape)
+    nodes = _layer(x, joined(weights), bias, layers[0].product.output, whole)
     for layer, start in zip(layers, ends):
-        cut = {"starts": (*[0] * (rank - 1), start), "steps": (1,) * rank, "shape": layer.output.shape}
+        cut = along_axis(layer.output.shape, -1, start, layer.output.shape[-1])
         nodes.append(Node(strided_slice, (whole,), cut, layer.output))
     return nodes
-
-
-def simplify(graph: Graph) -> Graph:
-    """The graph with only live nodes, cheaper forms of some, and a node for every result."""
-    for rewrite in (
-        _fold_scales,
-        _multiply_by_reciprocals,
-        reshape_before_layers,
-        merge_layers,
-        _own_outputs,
-    ):
-        graph = rewrite(without_dead_nodes(graph))
-    return graph
-
-
-def without_dead_nodes(graph: Graph) -> Graph:
-    needed, nodes = set(graph.results), []
-    for node in reversed(graph.nodes):
-        if node.output in needed:
-            nodes.append(node)
-            needed.update(node.inputs)
-    return replace(graph, nodes=nodes[::-1])
-
-
-def _own_outputs(graph: Graph) -> Graph:
-    """Each output has memory of its own, so one that is an input, a constant or a repeat is copied."""
-    nodes, outputs, unclaimed = list(graph.nodes), [], {node.output for node in graph.nodes}
-    for name, value in graph.outputs:
-        if value not in unclaimed:
-            nodes.append(copy_of(value))
-            value = nodes[-1].output
-        unclaimed.discard(value)
-        outputs.append((name, value))
-    return replace(graph, nodes=nodes, outputs=outputs)
-
-
-def narrow_concatenations(graph: Graph, most_inputs: int) -> Graph:
-    """Join many tensors in several steps, for a device whose kernels take only so many."""
-    narrowed = replace(graph, nodes=[])
-    for node in graph.nodes:
-        while node.op is ops.concat and len(parts := node.inputs) > most_inputs:
-            runs = [parts[start : start + most_inputs] for start in range(0, len(parts), most_inputs)]
-            node = replace(node, inputs=tuple(narrowed.apply(ops.concat, *run, **node.attrs) for run in runs))
-        narrowed.nodes.append(node)
-    return narrowed
-
-
-def copy_of(value: Value) -> Node:
-    return Node(ops.identity, (value,), {}, Value(value.name, value.shape, value.dtype))
-
-
-def _fold_scales(graph: Graph) -> Graph:
-    """A convolution followed by constant scales and shifts of its channels, as in batch norm, is one."""
-    readers, results = graph.readers(), set(graph.results)
-    replaced: dict[Node, list[Node]] = {}
-    for conv in graph.nodes:
-        if conv.op is not ops.conv or (weights := conv.inputs[1].data) is None or weights.dtype.kind != "f":
-            continue
-        if sums_exactly(weights):  # nine ninths are not 1
-            continue
-        value, chain = conv.output, []
-        largest = np.abs(weights).max(axis=tuple(range(1, weights.ndim)), initial=0)
-        scale, shift = np.ones(len(weights)), np.zeros(len(weights))
-        while value not in results and len(readers[value]) == 1:
-            node = readers[value][0]
-            if (step := _affine(node, value)) is None:
-                break
-            folded = scale * step[0], shift * step[0] + step[1]
-            if not _stay_in_range(largest, *folded):
-                break
-            (scale, shift), value = folded, node.output
-            chain.append(node)
-        if len(chain) > 1 or (scale != 1).any():
-            per_output = (-1, *[1] * (weights.ndim - 1))
-            scaled = Value.of(
-                (weights * scale.reshape(per_output)).astype(weights.dtype), conv.inputs[1].name
-            )
-            bias = Value.of(shift.reshape(per_output[:-1]).astype(weights.dtype), "bias")
-            replaced |= {node: [] for node in chain}
-            replaced[conv] = [
-                replace(conv, inputs=(conv.inputs[0], scaled)),
-                Node(ops.add, (conv.output, bias), {}, value),
-            ]
-    return graph.replacing(replaced)
-
-
-def _stay_in_range(largest: np.ndarray, scale: np.ndarray, shift: np.ndarray) -> bool:
-    """Whether folding makes no channel's `largest` weight so large or so small that its products suffer."""
-    scaled = np.abs(scale) * largest
-    underflows = (scaled > 0) & (scaled < _SMALLEST_WEIGHT) & (largest >= _SMALLEST_WEIGHT)
-    fits = (scaled <= _LARGEST_WEIGHT).all() and (np.abs(shift) <= _LARGEST_SHIFT).all()
-    return bool(fits and not underflows.any())
-
-
-def _multiply_by_reciprocals(graph: Graph) -> Graph:
-    """Division is slow, and the last bit of a quotient does not matter to erf or to a softmax."""
-    readers, results = graph.readers(), set(graph.results)
-
-    def is_smoothed(value: Value, steps: int, by: tuple[Operator, ...] = (ops.erf, ops.softmax)) -> bool:
-        """A sum may cancel, and erf would keep what is left."""
-        return value not in results and all(
-            node.op in by
-            or (
-                steps
-                and node.op in (ops.add, ops.where)
-                and is_smoothed(node.output, steps - 1, (ops.softmax,))
-            )
-            for node in readers[value]
-        )
-
-    replaced = {}
-    for node in graph.nodes:
-        if node.op is ops.div and node.output.dtype == "float32" and is_smoothed(node.output, 2):
-            x, divisor = node.inputs
-            if (
-                divisor.data is not None
-                and divisor.data.size == 1
-                and 2**-20 < abs(divisor.data.item()) < 2**20
-            ):
-                inverse = Value.of(np.array(1 / divisor.data), divisor.name)
-                replaced[node] = [Node(ops.mul, (x, inverse), {}, node.output)]
-    return graph.replacing(replaced)
-
-
-def _affine(node: Node, value: Value) -> tuple[np.ndarray, np.ndarray] | None:
-    """(a, b) if the node computes a * value + b, with finite constants for each channel."""
-    if node.op not in (ops.add, ops.sub, ops.mul, ops.div) or node.output.shape != value.shape:
-        return None
-    first = node.inputs[0] is value
-    data = node.inputs[first].data
-    if data is None or (node.op is ops.div and not (first and data.all())) or not np.isfinite(data).all():
-        return None
-    shape = (1,) * (len(value.shape) - data.ndim) + data.shape
-    if data.size != shape[1]:
-        return None
-    c, one, zero = data.astype(np.float64).ravel(), np.ones(1), np.zeros(1)
-    if node.op in (ops.mul, ops.div):
-        return (c if node.op is ops.mul else 1 / c), zero
-    return (one, c) if node.op is ops.add else (one, -c) if first else (-one, c)

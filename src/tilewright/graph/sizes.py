@@ -1,4 +1,4 @@
-"""What a graph knows about its symbolic sizes, and what it leaves to be worked out or tested in a run."""
+"""Dynamic shapes: what a graph knows about its symbolic dimensions, and what it leaves to a run."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LONGEST_NAME = 40  # of a symbol that is named after its formula
 
 
 class ContradictionError(ModelError):
-    """A requirement that fails whatever the open sizes are."""
+    """A requirement that fails whatever the symbolic dimensions are."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +123,7 @@ class Sizes:
             self.facts.natural.add(index(n))
 
     def require_uncut(self, n: Size) -> None:
-        """Of a number from data. An empty tensor needs no memory, so nothing else would notice the cut."""
+        """Refuse a number from data that was cut to LARGEST. An empty tensor would not show it."""
         if isinstance(n, Var) and n.range[0] == -math.inf:
             message = f"the size {n} would run any machine out of memory. Check the input that gives it."
             self.require((term(n) < LARGEST) & (term(n) > -LARGEST), message)
@@ -156,14 +156,16 @@ class Sizes:
         result = []
         for axis in range(-max(map(len, shapes)), 0):
             sizes = [shape[axis] for shape in shapes if len(shape) >= -axis]
-            message = str(clash := BroadcastError(shapes, axis))
+            clash = BroadcastError(shapes, axis)
+            message = str(clash)
             if len({n for n in sizes if isinstance(n, int)} - {1}) > 1:
                 raise clash
             result.append(reduce(lambda a, b: self._broadcast(a, b, message), sizes))
         return tuple(result)
 
     def _broadcast(self, a: Size, b: Size, message: str) -> Size:
-        if a == 1 or isinstance(b, int) > (b == 1) or _is_capped(a, b):
+        # The side that decides the result goes first.
+        if a == 1 or (isinstance(b, int) and b != 1) or _is_capped(a, b):
             a, b = b, a
         if b == 1 or self.are_equal(a, b):
             return a
@@ -175,7 +177,8 @@ class Sizes:
             return a
         stretched = self.facts.stretched
         parts = stretched.get(a, frozenset([a])) | stretched.get(b, frozenset([b]))
-        if (found := next((n for n, held in stretched.items() if held == parts), None)) is None:
+        found = next((n for n, held in stretched.items() if held == parts), None)
+        if found is None:
             self.require((term(a) == b) | (term(a) == 1) | (term(b) == 1), message)
             like = max(a, b, key=typical)
             found = self.size_of(te.select(term(a) == 1, b, a), f"broadcast({a}, {b})", like=like)

@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-_DENSE, _NEGLIGIBLE = 0.6, 2.0**-10  # the least share of scaled weights that exceed the second
-_MOST_IGNORED, _IGNORED = 2.0**-7, 2.0**-14  # the greatest share of them that fall below the second
+# In dense weights, more than the share _DENSE exceed _NEGLIGIBLE times their unit.
+_DENSE, _NEGLIGIBLE = 0.6, 2.0**-10
+# In uniform weights, at most the share _MOST_IGNORED are below _IGNORED times their unit.
+_MOST_IGNORED, _IGNORED = 2.0**-7, 2.0**-14
 _LARGEST = 2.0**40  # of a weight, so that a sum of scaled inputs cannot overflow
 # Weights that are multiples of such a share of their largest leave room for exact sums. Learned ones that
 # were stored in 16 bits may have an output with the second, but not every output.
 _SHORT, _FIXED_POINT = 2.0**-12, 2.0**-16
 _BY_CHANCE = 2.0**-12  # the share of learned weights that may be 0, as after a spell in float16
-_DECAYED = 2.0**-16  # of a layer's largest weight: training leaves any signs in an output that it gave up
+_DECAYED = 2.0**-16  # of a layer's largest weight: an output with less has decayed, so its signs mean nothing
 
 
 class Units(NamedTuple):
@@ -37,7 +39,8 @@ def sums_exactly(weights: NDArray[Any]) -> bool:
         kept, steps = live, np.minimum(_power_below(largest).astype(np.float64) * share, 1)[:, None]
         for part in (rows[:, :8], rows[:, :64], rows):  # a few rule out most
             multiples = part[kept] / steps[kept]
-            if len(kept := kept[(multiples == np.floor(multiples)).all(axis=1)]) < at_least:
+            kept = kept[(multiples == np.floor(multiples)).all(axis=1)]
+            if len(kept) < at_least:
                 return False
         return True
 
@@ -51,7 +54,8 @@ def units_of(weights: NDArray[Any]) -> Units | None:
     """
     highest, lowest = weights.max(axis=(1, 2)), weights.min(axis=(1, 2))
     largest = np.maximum(highest, -lowest)
-    if not (largest < _LARGEST).all() or not (live := largest > 0).any():
+    live = largest > 0
+    if not (largest < _LARGEST).all() or not live.any():
         return None
     has_one_sign = ((highest <= 0) | (lowest >= 0)) & (largest > largest.max() * _DECAYED)
     if has_one_sign.any() or sums_exactly(weights):

@@ -1,6 +1,4 @@
-"""Rewrite transposed convolutions as ordinary ones, which have the blocked layouts and the register tile."""
-
-from dataclasses import replace
+"""Subpixel convolution: transposed convolutions as ordinary ones, which get the microkernel."""
 
 from tilewright import ops
 from tilewright.graph.graph import Graph, Node
@@ -8,13 +6,11 @@ from tilewright.ir.index import known, symbols
 from tilewright.ops.convolution import interleave_phases, phase_groups, phase_weights
 
 
-def split_phases(graph: Graph) -> Graph:
-    return replace(graph, nodes=[new for node in graph.nodes for new in _rewritten(node)])
+def as_subpixel_convolutions(graph: Graph) -> Graph:
+    return graph.replacing({node: _rewritten(node) for node in graph.nodes if node.op is ops.conv_transpose})
 
 
 def _rewritten(node: Node) -> list[Node]:
-    if node.op is not ops.conv_transpose:
-        return [node]
     (x, weights), strides = node.inputs, node.attrs["strides"]
     crops = tuple(before for before, _ in node.attrs["pads"])
     if {node.attrs["groups"], *node.attrs["dilations"]} != {1} or min(crops) < 0 or x.data is not None:

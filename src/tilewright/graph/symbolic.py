@@ -1,4 +1,4 @@
-"""Run an operator's own stages on small tensors whose elements are formulas of symbolic sizes.
+"""Symbolic shape inference: run an operator's own stages on small tensors whose elements are formulas.
 
 That is how shape arithmetic is resolved, whichever operators an exporter spelt it with.
 """
@@ -112,15 +112,14 @@ def folded(expr: Expr, least: Callable[[Size], float], narrowed: Callable[[Index
     if len(wide) == len(expr.args) and (expr.name in _LIFTED or (expr.name, expr.dtype) == ("cast", "int64")):
         for n in wide:
             narrowed(n)
-        return (
-            wide[0]
-            if expr.name == "cast"
-            else cast(folded(op(expr.name, *wide), least, narrowed), expr.dtype)
-        )
+        if expr.name == "cast":
+            return wide[0]
+        return cast(folded(op(expr.name, *wide), least, narrowed), expr.dtype)
     match expr.name, expr.args:
         case ("lt" | "le" | "eq" | "ne", (Index() as a, Index() as b)):
             below, above = least(b - a), least(a - b)
-            if below > 0 or above > 0 or (expr.name, True) in (("le", below == 0), ("lt", above == 0)):
+            settled_by_a_tie = (expr.name == "le" and below == 0) or (expr.name == "lt" and above == 0)
+            if below > 0 or above > 0 or settled_by_a_tie:
                 truth = {"lt": below > 0, "le": below >= 0, "eq": False, "ne": True}[expr.name]
                 return const(truth, "bool")
     return expr

@@ -1,4 +1,8 @@
-"""Store weights in fewer bytes, where that loses nothing: in 16 bits, or once for two readers."""
+"""Store weights in fewer bytes, where that loses nothing: in 16 bits, or once for two readers.
+
+Many language models were trained in bfloat16 or float16, and exported with zeros after those bits. Their
+embedding table is often also the last layer's weights, transposed (weight tying).
+"""
 
 from dataclasses import replace
 
@@ -14,28 +18,23 @@ from tilewright.ops.matrices import widening_matmul
 
 _MOST_ROWS = 8  # with more, arithmetic takes longer than reading
 _FEWEST_ELEMENTS = 2**14
-
 _SMALLEST_TABLE = 2**16  # with fewer, the memory is not worth a lookup that strides
 _ROWS_COMPARED = 256  # at a time, so that the transposed side stays in cache
 
 
-# Keep weights in 16 bits where that loses nothing and reading them is what takes the time.
-#
-# Many language models were trained in bfloat16 or float16, and exported with zeros after those bits.
-
-
-def narrow_weights(graph: Graph) -> Graph:
+def compress_weights(graph: Graph) -> Graph:
+    """Keep weights in 16 bits where that is exact, and where reading them is what takes the time."""
     given = {*graph.inputs, *graph.captured}
     decodes = any(_appends(node) and node.inputs[0] in given for node in graph.nodes)
     replaced: dict[Node, list[Node]] = {}
     for weights, readers in graph.readers().items():
-        starved = all(_waits_for(reader, weights, decodes) for reader in readers)
-        if starved and (narrow := _narrowed(weights)):
+        memory_bound = all(_is_memory_bound(reader, weights, decodes) for reader in readers)
+        if memory_bound and (narrow := _in_16_bits(weights)):
             replaced |= {x: [replace(x, op=widening_matmul, inputs=(x.inputs[0], narrow))] for x in readers}
     return graph.replacing(replaced)
 
 
-def _waits_for(node: Node, weights: Value, decodes: bool) -> bool:
+def _is_memory_bound(node: Node, weights: Value, decodes: bool) -> bool:
     """Whether it is a matmul that does little with each of these weights."""
     if node.op is not ops.matmul or node.inputs[1] is not weights or weights.data is None:
         return False
@@ -45,23 +44,21 @@ def _waits_for(node: Node, weights: Value, decodes: bool) -> bool:
 
 
 def _appends(node: Node) -> bool:
-    """Whether it lengthens a tensor of open length, as with a cache. Open rows are then likely to be few."""
+    """Whether it lengthens a symbolic dimension, as with a KV cache. A matmul then likely has few rows."""
     return node.op is ops.concat and bool(symbols(node.inputs[0].shape[node.attrs.get("axis", 0)]))
 
 
-def _narrowed(weights: Value) -> Value | None:
+def _in_16_bits(weights: Value) -> Value | None:
     assert weights.data is not None
     for dtype in (ml_dtypes.bfloat16, np.float16):
         with np.errstate(over="ignore"):
-            if all(
-                np.array_equal(narrow := part.astype(dtype), part)
-                for part in (weights.data[:4], weights.data)
-            ):
+            for part in (weights.data[:4], weights.data):  # a few rows rule out most
+                narrow = part.astype(dtype)
+                if not np.array_equal(narrow, part):
+                    break
+            else:
                 return Value.of(narrow, weights.name)
     return None
-
-
-# An embedding table that is also the last layer's weights, transposed, is stored once.
 
 
 def tie_weights(graph: Graph) -> tuple[Graph, dict[Value, Layout]]:

@@ -25,7 +25,13 @@ from tilewright.ops.activations import (
 from tilewright.ops.convolution import conv, conv_transpose, depthwise_conv
 from tilewright.ops.elementwise import (
     absolute,
+    acos,
+    acosh,
     add,
+    asin,
+    asinh,
+    atan,
+    atanh,
     bitwise_and,
     bitwise_not,
     bitwise_or,
@@ -33,8 +39,12 @@ from tilewright.ops.elementwise import (
     cast,
     ceil,
     clip,
+    cos,
+    cosh,
     div,
     equal,
+    erf,
+    exp,
     floor,
     fmod,
     greater,
@@ -43,6 +53,7 @@ from tilewright.ops.elementwise import (
     is_nan,
     less,
     less_equal,
+    log,
     maximum,
     minimum,
     mod,
@@ -53,13 +64,33 @@ from tilewright.ops.elementwise import (
     reciprocal,
     rint,
     sign,
+    sin,
+    sinh,
     sqrt,
     sub,
+    tan,
+    tanh,
     where,
 )
 from tilewright.ops.indexing import gather, gather_elements
 from tilewright.ops.matrices import batch_matmul, dense, matmul
-from tilewright.ops.movement import concat, pad, repeat, tile, triangle
+from tilewright.ops.movement import (
+    broadcast_to,
+    concat,
+    expand_dims,
+    flip,
+    identity,
+    pad,
+    repeat,
+    reshape,
+    slice,
+    split,
+    squeeze,
+    take,
+    tile,
+    transpose,
+    triangle,
+)
 from tilewright.ops.normalisation import (
     batch_norm,
     group_norm,
@@ -92,36 +123,7 @@ from tilewright.ops.reductions import (
     reduce_prod,
     reduce_sum,
 )
-from tilewright.ops.reshaping import (
-    broadcast_to,
-    expand_dims,
-    flip,
-    identity,
-    reshape,
-    slice,
-    split,
-    squeeze,
-    take,
-    transpose,
-)
 from tilewright.ops.resizing import resize
-from tilewright.ops.transcendental import (
-    acos,
-    acosh,
-    asin,
-    asinh,
-    atan,
-    atanh,
-    cos,
-    cosh,
-    erf,
-    exp,
-    log,
-    sin,
-    sinh,
-    tan,
-    tanh,
-)
 
 __all__ = [
     "absolute",

@@ -6,7 +6,7 @@ from tilewright import te
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
 from tilewright.ops.arguments import TensorOrNumber, pointwise
-from tilewright.ops.transcendental import expm1, log1p
+from tilewright.ops.elementwise import expm1, log1p
 
 
 def relu(x: Tensor) -> Tensor:
@@ -79,9 +79,8 @@ def gelu(x: Tensor) -> Tensor:
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
-    return pointwise(
-        "gelu_tanh", lambda v: 0.5 * v * (1 + te.tanh(math.sqrt(2 / math.pi) * v * (1 + 0.044715 * v * v))), x
-    )
+    scale = math.sqrt(2 / math.pi)
+    return pointwise("gelu_tanh", lambda v: 0.5 * v * (1 + te.tanh(scale * v * (1 + 0.044715 * v * v))), x)
 
 
 def shrink(x: Tensor, *, bias: float, limit: float) -> Tensor:

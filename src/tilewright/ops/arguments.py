@@ -16,14 +16,11 @@ from tilewright.ir.term import Operand, Term, unify
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
 
 PerAxis: TypeAlias = int | Sequence[int]
 Pads: TypeAlias = int | Sequence[int | Sequence[Size]]
-
-T = TypeVar("T")
-
 Axes: TypeAlias = int | Sequence[int] | None
-
 TensorOrNumber: TypeAlias = Tensor | float
 
 
@@ -38,13 +35,13 @@ def of_tensors(op: Callable[P, R]) -> Callable[P, R]:
         given = [(x, slots[i] if i < len(slots) else None) for i, x in enumerate(args)]
         for x, slot in given + [(kwargs[p.name], p) for p in slots if p.name in kwargs]:
             if not (isinstance(x, Tensor) or (x is None and slot and slot.default is None)):
-                raise not_a_tensor(op.__name__, x, options)
+                raise _not_a_tensor(op.__name__, x, options)
         return op(*args, **kwargs)
 
     return checked
 
 
-def not_a_tensor(name: str, x: object, options: str = "") -> ExpressionError:
+def _not_a_tensor(name: str, x: object, options: str = "") -> ExpressionError:
     way_out = "Describe an array with te.placeholder(shape, dtype), and pass it to the built kernel."
     if isinstance(x, list | tuple) and x and isinstance(x[0], Tensor):
         way_out = f"Pass them one by one: {name}(*tensors)."
@@ -99,10 +96,8 @@ def pad_pairs(pads: Pads, count: int, signed: bool = False) -> tuple[tuple[Size,
     return tuple((size(before), size(after)) for before, after in pairs)
 
 
-# Axis numbers as users give them: counted from either end.
-
-
 def checked_axis(axis: int, rank: int) -> int:
+    """A negative axis counts from the end."""
     if not (is_whole(axis) and -rank <= axis < rank):
         valid = f" Its axes are {-rank} to {rank - 1}." if rank else ""
         raise ExpressionError(f"axis {axis!r} does not exist in a tensor of rank {rank}.{valid}")
@@ -111,7 +106,9 @@ def checked_axis(axis: int, rank: int) -> int:
 
 def checked_axes(axes: Axes, rank: int) -> tuple[int, ...]:
     """None stands for every axis."""
-    given = range(rank) if axes is None else axes if isinstance(axes, Sequence) else [axes]
+    if axes is None:
+        return tuple(range(rank))
+    given = axes if isinstance(axes, Sequence) else [axes]
     found = tuple(checked_axis(axis, rank) for axis in given)
     if len(set(found)) < len(found):
         raise ExpressionError(f"the axes {tuple(given)} name one axis twice. Name each once.")
@@ -127,7 +124,7 @@ def without(items: Sequence[T], axes: Sequence[int]) -> tuple[T, ...]:
     return tuple(item for axis, item in enumerate(items) if axis not in axes)
 
 
-# Sizes that an operator needs to agree, and that only a run can compare.
+# Dynamic shapes: sizes that an operator needs to agree, and that only a run can compare.
 #
 # A graph answers these errors: it checks the sizes at run time, and applies the operator again to views
 # whose sizes agree by construction.
@@ -198,7 +195,7 @@ def pointwise(name: str, formula: Callable[..., Operand], *xs: TensorOrNumber) -
     shapes = [x.shape for x in xs if isinstance(x, Tensor)]
     for x in xs:
         if not (shapes and isinstance(x, Tensor | int | float | np.generic)):
-            raise not_a_tensor(name, x)
+            raise _not_a_tensor(name, x)
 
     def element(*at: Term) -> Operand:
         return formula(*(x[broadcast_point(x.shape, at)] if isinstance(x, Tensor) else x for x in xs))

@@ -1,4 +1,4 @@
-"""Convolutions over any number of spatial axes."""
+"""Convolutions and their transposes, over any number of spatial axes."""
 
 import itertools
 import math
@@ -29,13 +29,13 @@ def conv(
 ) -> Tensor:
     """`weights` is (outputs, channels / groups, ...), or for NHWC (..., channels / groups, outputs)."""
     channels, groups = image_shape(x, layout)[1], whole("groups", groups)
-    first, second, taps = weight_shape(x, weights, layout)
+    first, second, taps = _weight_shape(x, weights, layout)
     outputs, depth = (first, second) if layout == "NCHW" else (second, first)
     if not isinstance(channels, int) and channels != depth * groups:
         raise MayDifferError(x, 1 if layout == "NCHW" else x.rank - 1, depth * groups)
     if channels != depth * groups or outputs % groups != 0:
         names = ("outputs", "channels / groups")
-        raise misfit(x, weights, layout, groups, *(names if layout == "NCHW" else names[::-1]))
+        raise _misfit(x, weights, layout, groups, *(names if layout == "NCHW" else names[::-1]))
 
     def weight(k: Term, c: Term, tap: Sequence[Term]) -> Term:
         return weights[(k, c, *tap) if layout == "NCHW" else (*tap, c, k)]
@@ -59,18 +59,18 @@ def depthwise_conv(
     Channel c of `x` gives the channels from c * multiplier on.
     """
     channels = image_shape(x, layout)[1]
-    inputs, multiplier, taps = weight_shape(x, weights, layout)
+    inputs, multiplier, taps = _weight_shape(x, weights, layout)
     if channels != inputs:
-        raise misfit(x, weights, layout, 1, "channels", "multiplier")
+        raise _misfit(x, weights, layout, 1, "channels", "multiplier")
 
     def weight(k: Term, _: Term, tap: Sequence[Term]) -> Term:
-        return weights[weight_order(k // multiplier, k % multiplier, tap, layout)]
+        return weights[_weight_order(k // multiplier, k % multiplier, tap, layout)]
 
     window = Window.of(taps, strides, pads, dilations)
     return _convolve("depthwise_conv", x, weight, window, layout, channels * multiplier, multiplier, 1)
 
 
-def weight_shape(x: Tensor, weights: Tensor, layout: str) -> tuple[Size, Size, tuple[Size, ...]]:
+def _weight_shape(x: Tensor, weights: Tensor, layout: str) -> tuple[Size, Size, tuple[Size, ...]]:
     """The two channel axes in the order that they are stored, and the window."""
     shape = weights.shape
     if weights.rank != x.rank:
@@ -82,13 +82,13 @@ def weight_shape(x: Tensor, weights: Tensor, layout: str) -> tuple[Size, Size, t
     return (shape[0], shape[1], shape[2:]) if layout == "NCHW" else (shape[-2], shape[-1], shape[:-2])
 
 
-def weight_order(first: T, second: T, window: Sequence[T], layout: str) -> tuple[T, ...]:
+def _weight_order(first: T, second: T, window: Sequence[T], layout: str) -> tuple[T, ...]:
     return (first, second, *window) if layout == "NCHW" else (*window, first, second)
 
 
-def misfit(x: Tensor, weights: Tensor, layout: str, groups: int, first: str, second: str) -> ExpressionError:
-    wanted = ", ".join(weight_order(first, second, ["*window"], layout))
-    divided = f", and the {groups} groups must divide the channels and the outputs" * (groups > 1)
+def _misfit(x: Tensor, weights: Tensor, layout: str, groups: int, first: str, second: str) -> ExpressionError:
+    wanted = ", ".join(_weight_order(first, second, ["*window"], layout))
+    divided = f", and the {groups} groups must divide the channels and the outputs" if groups > 1 else ""
     return ExpressionError(
         f"weights {weights.shape} do not fit an {layout} input of {x.shape}, which has "
         f"{image_shape(x, layout)[1]} channels. They must be ({wanted}){divided}."
@@ -137,9 +137,9 @@ def conv_transpose(
     A pad crops the result, and a negative one extends it. `output_padding` extends it at the end.
     """
     (batch, channels, *sizes), groups = image_shape(x, layout), whole("groups", groups)
-    inputs, width, taps = weight_shape(x, weights, layout)
+    inputs, width, taps = _weight_shape(x, weights, layout)
     if channels != inputs or channels % groups != 0:
-        raise misfit(x, weights, layout, groups, "channels", "outputs / groups")
+        raise _misfit(x, weights, layout, groups, "channels", "outputs / groups")
     window = Window.of(taps, strides, pads, dilations, signed_pads=True)
     extras = per_axis("output_padding", output_padding, len(sizes), least=0)
     shape = [
@@ -155,12 +155,12 @@ def conv_transpose(
         place, tap, lands = window.reach(at, steps)
         channel = k // width * depth + c
         value = te.select(lands, x.padded(stored([n, channel, *place], layout), 0), 0)
-        return te.sum(value * weights.padded(weight_order(channel, k % width, tap, layout), 0), [c, *steps])
+        return te.sum(value * weights.padded(_weight_order(channel, k % width, tap, layout), 0), [c, *steps])
 
     return compute_image((batch, width * groups, *shape), layout, element, "conv_transpose", "k")
 
 
-# A strided transposed convolution as ordinary ones.
+# Subpixel convolution: a strided transposed convolution as ordinary ones.
 #
 # An output's position modulo the strides, its phase, decides which taps reach it. So each phase is a
 # convolution at stride 1, and phases with as many taps are together one, with that many times the channels.
@@ -175,7 +175,7 @@ class Phases(NamedTuple):
 
 
 def phase_groups(window: Sequence[int], strides: Sequence[int]) -> list[tuple[Phases, ...]]:
-    """The phases of each convolution. Taps of 0 would make them all one, but let a NaN reach too far."""
+    """The phases of each convolution. Zero taps could pad them into one, but would spread NaNs too far."""
     axes = []
     for taps, stride in zip(window, strides):
         fewer, longer = divmod(taps, stride)

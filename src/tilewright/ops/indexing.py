@@ -1,4 +1,8 @@
-"""Operators that read or write at indices held in a tensor. A negative index counts from the end."""
+"""Gathers and scatters: operators that read or write at indices held in a tensor.
+
+A negative index counts from the end. One that is out of range is clamped, and so is harmless.
+`any_outside` is how to notice it.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -22,11 +26,6 @@ _REDUCTIONS: dict[str, Callable[[Term, Term], Term]] = {
 }
 
 
-# Operators that read at indices held in a tensor. A negative index counts from the end.
-#
-# The language clamps such an index, so a bad one is harmless. `any_outside` is how to notice it.
-
-
 @of_tensors
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     """NumPy's `take`: the axes of `indices` replace one axis of `x`."""
@@ -34,7 +33,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     end = axis + indices.rank
 
     def element(*at: Term) -> Term:
-        return x[(*at[:axis], wrapped(indices[at[axis:end]], x.shape[axis]), *at[end:])]
+        return x[(*at[:axis], _wrapped(indices[at[axis:end]], x.shape[axis]), *at[end:])]
 
     return te.compute(replaced(x.shape, axis, *indices.shape), element, "gather")
 
@@ -43,7 +42,7 @@ def gather_columns(x: Tensor, indices: Tensor, *, dtype: str) -> Tensor:
     """Rows of the transpose of a matrix, in another type."""
 
     def element(*at: Term) -> Term:
-        return x[at[-1], wrapped(indices[at[:-1]], x.shape[1])].astype(dtype)
+        return x[at[-1], _wrapped(indices[at[:-1]], x.shape[1])].astype(dtype)
 
     return te.compute((*indices.shape, x.shape[0]), element, "gather")
 
@@ -57,7 +56,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         raise ExpressionError(f"indices of shape {indices.shape} do not fit {x.shape} along axis {axis}.")
 
     def element(*at: Term) -> Term:
-        return x[replaced(at, axis, wrapped(indices[at], x.shape[axis]))]
+        return x[replaced(at, axis, _wrapped(indices[at], x.shape[axis]))]
 
     return te.compute(indices.shape, element, "gather_elements")
 
@@ -77,12 +76,9 @@ def _widened(i: Term) -> Term:
     return i.astype("int64")
 
 
-def wrapped(i: Term, size: Size) -> Term:
+def _wrapped(i: Term, size: Size) -> Term:
     i = _widened(i)
     return te.select(i < 0, i + size, i)
-
-
-# Operators that choose each element by comparing or looking up positions that a tensor holds.
 
 
 def gather_nd(x: Tensor, indices: Tensor, *, batch: int) -> Tensor:
@@ -94,7 +90,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch: int) -> Tensor:
 
     def element(*at: Term) -> Term:
         outer, inner = at[: indices.rank - 1], at[indices.rank - 1 :]
-        point = [wrapped(indices[(*outer, d)], x.shape[batch + d]) for d in range(depth)]
+        point = [_wrapped(indices[(*outer, d)], x.shape[batch + d]) for d in range(depth)]
         return x[(*at[:batch], *point, *inner)]
 
     return te.compute((*indices.shape[:-1], *x.shape[batch + depth :]), element, "gather_nd")
@@ -132,9 +128,40 @@ def overwrite(x: Tensor, update: Tensor, starts: Tensor, *, axis: int, circular:
     return te.compute(x.shape, element, "overwrite")
 
 
-# Operators that write at indices held in a tensor. Updates of one element apply in row-major order.
-#
-# As in `gathering`, a negative index counts from the end and a bad one is clamped.
+# The positions of the true elements of a mask.
+
+
+def count_true(mask: Tensor) -> Tensor:
+    i = te.reduce_axis(mask.shape[0], "i")
+    return te.compute((), lambda: te.sum(mask[i].astype("int64"), over=i), "count_true")
+
+
+def true_positions(mask: Tensor, *, count: Size) -> Tensor:
+    """Where the first `count` true elements of a vector are."""
+
+    def steps(p: Steps, out: Tensor) -> None:
+        found = p.variable(0, "found")
+        with p.loop(mask.shape[0]) as i, p.when(found < count):
+            p.set(out[found], i)  # kept only if it counts, which spares a branch on the data
+            p.set(found, found + mask[i].astype("int64"))
+
+    return updated((count,), lambda i: 0, (), steps, mask.shape[0], "true_positions")
+
+
+def unravel(positions: Tensor, *, shape: tuple[Size, ...]) -> Tensor:
+    """Row `d` has the index along axis `d` of each position in a row-major tensor."""
+
+    def element(axis: Term, i: Term) -> Term:
+        rest, digits = positions[i], []
+        for n in shape[:0:-1]:
+            digits.append(rest % n)
+            rest = rest // n
+        return te.mux(axis, [rest, *digits[::-1]])
+
+    return te.compute((len(shape), *positions.shape), element, "unravel")
+
+
+# Scatters. Updates of one element apply in row-major order.
 
 
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str) -> Tensor:
@@ -146,7 +173,7 @@ def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, 
     def steps(p: Steps, out: Tensor, *line: Term) -> None:
         with p.loop(indices.shape[axis]) as i:
             at = (*line[:axis], i, *line[axis:])
-            target = out[replaced(at, axis, wrapped(indices[at], x.shape[axis]))]
+            target = out[replaced(at, axis, _wrapped(indices[at], x.shape[axis]))]
             p.set(target, _REDUCTIONS[reduction](target, updates[at]))
 
     lines = without(indices.shape, [axis])
@@ -162,7 +189,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str) -
     def steps(p: Steps, out: Tensor, *inside: Term) -> None:
         with ExitStack() as loops:
             row = [loops.enter_context(p.loop(n)) for n in rows]
-            target = out[(*(wrapped(indices[(*row, d)], x.shape[d]) for d in range(depth)), *inside)]
+            target = out[(*(_wrapped(indices[(*row, d)], x.shape[d]) for d in range(depth)), *inside)]
             p.set(target, _REDUCTIONS[reduction](target, updates[(*row, *inside)]))
 
     return updated(x.shape, lambda *at: x[at], x.shape[depth:], steps, product(rows), "scatter_nd")

@@ -66,9 +66,11 @@ def _product(
     if left and right:
         check_symbols_agree(a, -2 if transpose_a else -1, b, -1 if transpose_b else -len(right))
     if not left or not right or left[-1] != right[0]:
+        first = f"{a.shape} transposed" if transpose_a else a.shape
+        second = f"{b.shape} transposed" if transpose_b else b.shape
         raise ExpressionError(
-            f"cannot multiply matrices of shapes {a.shape}{' transposed' * transpose_a} and "
-            f"{b.shape}{' transposed' * transpose_b}. The first needs a column for each row of the second."
+            f"cannot multiply matrices of shapes {first} and {second}. "
+            "The first needs a column for each row of the second."
         )
     if a.dtype != b.dtype and not widening:
         raise ExpressionError(

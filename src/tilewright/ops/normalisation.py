@@ -8,9 +8,9 @@ from tilewright.errors import ExpressionError
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
 from tilewright.ops.arguments import Axes, check_floats, checked_axes, of_tensors, replaced, whole, without
+from tilewright.ops.elementwise import log1p
+from tilewright.ops.movement import reshape
 from tilewright.ops.reductions import Point, count, p_norm, reduce_max, reduce_mean, reduced, sums
-from tilewright.ops.reshaping import reshape
-from tilewright.ops.transcendental import log1p
 from tilewright.ops.windows import channel_axis
 
 
@@ -48,7 +48,7 @@ def log_of_exponentials(x: Tensor, *, axes: Axes = None, keepdims: bool = False)
 
 
 def _log_of_exponentials(v: Term, over: Point) -> Term:
-    """A shifted peak's 1 is kept out of the sum, where it would swallow the loss of a confident row."""
+    """Terms of exactly 1 are counted apart, so that log1p can keep the digits of a result near 0."""
     terms = [(v == 0).astype(v.dtype), te.select(v == 0, 0, te.exp(v))]
     ones, rest = sums(terms, over)
     return te.select(ones == 0, te.log(rest), log1p(ones - 1 + rest))
@@ -75,7 +75,7 @@ def layer_norm(
         return 1 / te.sqrt(te.sum(centred(at) * centred(at), r) / count(x, row, x.dtype) + epsilon)
 
     inverse = reduced("variance", x, row, False, inverse_deviation)
-    return affine("layer_norm", x, lambda at: centred(at) * inverse[without(at, row)], row, scale, bias)
+    return _affine("layer_norm", x, lambda at: centred(at) * inverse[without(at, row)], row, scale, bias)
 
 
 @of_tensors
@@ -91,7 +91,7 @@ def rms_norm(
     check_floats("rms_norm", x)
     row = sorted(checked_axes(axes, x.rank))
     inverse = inverse_rms(x, axes=row, epsilon=epsilon)
-    return affine("rms_norm", x, lambda at: x[at] * inverse[without(at, row)], row, scale, bias)
+    return _affine("rms_norm", x, lambda at: x[at] * inverse[without(at, row)], row, scale, bias)
 
 
 def lp_norm(x: Tensor, *, axis: int, p: int) -> Tensor:
@@ -113,7 +113,7 @@ def inverse_rms(x: Tensor, *, axes: Sequence[int], epsilon: float, keepdims: boo
     return reduced("inverse_rms", x, axes, keepdims, element)
 
 
-def affine(
+def _affine(
     name: str,
     x: Tensor,
     normal: Callable[[Point], Term],
@@ -122,7 +122,7 @@ def affine(
     bias: Tensor | None,
 ) -> Tensor:
     """A norm's last stage: `normal(a point of x)`, times a scale and plus a bias that span `axes`."""
-    check_parameters(x, axes, scale=scale, bias=bias)
+    _check_parameters(x, axes, scale=scale, bias=bias)
 
     def element(*at: Term) -> Term:
         along = tuple(at[axis] for axis in axes)
@@ -132,7 +132,7 @@ def affine(
     return te.compute(x.shape, element, name)
 
 
-def check_parameters(x: Tensor, axes: Sequence[int], **parameters: Tensor | None) -> None:
+def _check_parameters(x: Tensor, axes: Sequence[int], **parameters: Tensor | None) -> None:
     shape = tuple(x.shape[axis] for axis in axes)
     for name, tensor in parameters.items():
         if tensor is not None and (tensor.shape, tensor.dtype) != (shape, x.dtype):
@@ -159,13 +159,13 @@ def batch_norm(
     """For inference: each channel is normalised by the given statistics."""
     check_floats("batch_norm", x)
     axis = channel_axis(x, layout, least_rank=2)
-    check_parameters(x, [axis], mean=mean, variance=variance)
+    _check_parameters(x, [axis], mean=mean, variance=variance)
     inverse = te.compute(variance.shape, lambda c: 1 / te.sqrt(variance[c] + epsilon), "inverse_deviation")
 
     def normal(at: tuple[Term, ...]) -> Term:
         return (x[at] - mean[at[axis]]) * inverse[at[axis]]
 
-    return affine("batch_norm", x, normal, [axis], scale, bias)
+    return _affine("batch_norm", x, normal, [axis], scale, bias)
 
 
 @of_tensors
@@ -181,7 +181,7 @@ def instance_norm(
     check_floats("instance_norm", x)
     axis = channel_axis(x, layout)
     normal = layer_norm(x, axes=without(range(x.rank), [0, axis]), epsilon=epsilon)
-    return affine("instance_norm", x, lambda at: normal[at], [axis], scale, bias)
+    return _affine("instance_norm", x, lambda at: normal[at], [axis], scale, bias)
 
 
 @of_tensors
@@ -208,7 +208,7 @@ def group_norm(
     def ungrouped(at: tuple[Term, ...]) -> Term:
         return normal[replaced(at, axis, at[axis] // width, at[axis] % width)]
 
-    return affine("group_norm", x, ungrouped, [axis], scale, bias)
+    return _affine("group_norm", x, ungrouped, [axis], scale, bias)
 
 
 @of_tensors

@@ -1,4 +1,4 @@
-"""Pools that slide a window over any number of spatial axes."""
+"""Pools over any number of spatial axes: sliding, adaptive and global ones, and their gradients."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from tilewright.ir.index import Size, ceil_div, product
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
 from tilewright.ops.arguments import Pads, PerAxis, check_floats, of_tensors, per_axis
+from tilewright.ops.movement import reshape
 from tilewright.ops.reductions import Point, best_position, p_norm, row_major
-from tilewright.ops.reshaping import reshape
 from tilewright.ops.windows import Window, compute_image, image_shape, spatial_names, stored
 
 _NOWHERE = te.limits("int32")[1]  # the number of a tap in the padding, so that it loses every tie
@@ -35,7 +35,7 @@ def max_pool(
     layout: str = "NCHW",
 ) -> Tensor:
     """The greatest element of each window. Padding never wins."""
-    pool = PoolWindow.of(x, window, strides, pads, dilations, ceil_mode, layout)
+    pool = _PoolWindow.of(x, window, strides, pads, dilations, ceil_mode, layout)
     taps = pool.window.tap_axes()
 
     def element(*at: Term) -> Term:
@@ -58,7 +58,7 @@ def average_pool(
 ) -> Tensor:
     """`count_include_pad` counts the declared pads in the divisor, never the overhang of `ceil_mode`."""
     check_floats("average_pool", x)
-    pool = PoolWindow.of(x, window, strides, pads, dilations, ceil_mode, layout)
+    pool = _PoolWindow.of(x, window, strides, pads, dilations, ceil_mode, layout)
     taps = pool.window.tap_axes()
 
     def element(*at: Term) -> Term:
@@ -85,15 +85,15 @@ def lowest_where_empty(
 
 def max_pool_positions(x: Tensor, *, column_major: bool, **geometry: Any) -> Tensor:
     """Where each window's first maximum is among all of `x`. `column_major` reverses the spatial axes."""
-    pool = PoolWindow.of(x, layout="NCHW", **geometry)
+    pool = _PoolWindow.of(x, layout="NCHW", **geometry)
     taps, sizes, nowhere = pool.window.tap_axes(), pool.sizes, te.limits("int64")[1]
 
     def element(*at: Term) -> Term:
-        source, inside = pool.window.source(at[2:], taps), te.const(True, "bool")
-        for i, n in zip(source, sizes):
-            inside = inside & (i >= 0) & (i < n)
+        source = pool.window.source(at[2:], taps)
         value = pool.read(at, taps, te.limits(x.dtype)[0])
-        best = best_position(value, te.select(inside, row_major(source, sizes), nowhere), taps)
+        best = best_position(
+            value, te.select(pool.is_inside(source), row_major(source, sizes), nowhere), taps
+        )
         place = best
         if column_major:
             point = [best // product(sizes[d + 1 :]) % n for d, n in enumerate(sizes)]
@@ -105,7 +105,7 @@ def max_pool_positions(x: Tensor, *, column_major: bool, **geometry: Any) -> Ten
 
 def lp_pool(x: Tensor, *, p: int, **geometry: Any) -> Tensor:
     """The p-norm of each window."""
-    pool = PoolWindow.of(x, layout="NCHW", **geometry)
+    pool = _PoolWindow.of(x, layout="NCHW", **geometry)
     taps = pool.window.tap_axes()
     return compute_image(pool.shape, "NCHW", lambda *at: p_norm(pool.read(at, taps, 0), p, taps), "lp_pool")
 
@@ -135,7 +135,7 @@ def fold(
 
 
 @dataclass(frozen=True)
-class PoolWindow:
+class _PoolWindow:
     """A window over `x`. The `shape` of the result and each point `at` of it have channels first."""
 
     x: Tensor
@@ -153,13 +153,20 @@ class PoolWindow:
         dilations: PerAxis,
         ceil_mode: bool,
         layout: str,
-    ) -> PoolWindow:
+    ) -> _PoolWindow:
         batch, channels, *sizes = image_shape(x, layout)
         slides = Window.of(per_axis("window", window, len(sizes)), strides, pads, dilations)
-        return PoolWindow(x, layout, slides, sizes, (batch, channels, *slides.places(sizes, ceil_mode)))
+        return _PoolWindow(x, layout, slides, sizes, (batch, channels, *slides.places(sizes, ceil_mode)))
 
     def read(self, at: Sequence[Term], tap: Sequence[Term], padding: float) -> Term:
         return self.x.padded(stored([*at[:2], *self.window.source(at[2:], tap)], self.layout), padding)
+
+    def is_inside(self, source: Sequence[Term]) -> Term:
+        """Whether a spatial point is in `x`, and not in its padding."""
+        inside = te.const(True, "bool")
+        for i, n in zip(source, self.sizes):
+            inside = inside & (i >= 0) & (i < n)
+        return inside
 
     def divisor(self, at: Sequence[Term], count_include_pad: bool, dtype: str) -> Term:
         """How many elements the mean of one window is over."""
@@ -249,7 +256,7 @@ def _pool(
 def _widest(n: Size, count: int) -> Size:
     if isinstance(n, int):
         return max(-(-(i + 1) * n // count) - i * n // count for i in range(count))
-    return ceil_div(n, count) + (count > 1)
+    return ceil_div(n, count) + 1 if count > 1 else n
 
 
 # Gradients of the pools, written as gathers: each element sums over the windows that cover it.
@@ -268,7 +275,7 @@ def max_pool_grad(
     layout: str = "NCHW",
 ) -> Tensor:
     """Each element of `dy` goes to the first maximum of its window, in row-major order."""
-    pool = PoolWindow.of(x, window, strides, pads, dilations, ceil_mode, layout)
+    pool = _PoolWindow.of(x, window, strides, pads, dilations, ceil_mode, layout)
     _check_shape(dy, pool)
     taps, extents = pool.window.tap_axes(), [slide.taps for slide in pool.window.slides]
 
@@ -276,9 +283,7 @@ def max_pool_grad(
         return row_major(tap, extents).astype("int32")
 
     def winning_tap(*at: Term) -> Term:
-        inside = te.const(True, "bool")
-        for i, n in zip(pool.window.source(at[2:], taps), pool.sizes):
-            inside = inside & (i >= 0) & (i < n)
+        inside = pool.is_inside(pool.window.source(at[2:], taps))
         value = pool.read(at, taps, te.limits(x.dtype)[0])
         return best_position(value, te.select(inside, number(taps), _NOWHERE), taps)
 
@@ -305,7 +310,7 @@ def average_pool_grad(
 ) -> Tensor:
     """Each element of `dy` is spread evenly over its window. Only the shape of `x` matters."""
     check_floats("average_pool_grad", dy)
-    pool = PoolWindow.of(x, window, strides, pads, dilations, ceil_mode, layout)
+    pool = _PoolWindow.of(x, window, strides, pads, dilations, ceil_mode, layout)
     _check_shape(dy, pool)
 
     def divided(*at: Term) -> Term:
@@ -315,7 +320,7 @@ def average_pool_grad(
     return _gathered("average_pool_grad", pool, lambda place, _: share.padded(place, 0))
 
 
-def _check_shape(dy: Tensor, pool: PoolWindow) -> None:
+def _check_shape(dy: Tensor, pool: _PoolWindow) -> None:
     if dy.shape != (pooled := stored(pool.shape, pool.layout)):
         raise ExpressionError(
             f"dy has the shape {dy.shape}, but pooling {pool.x.shape} this way gives {pooled}. "
@@ -323,7 +328,7 @@ def _check_shape(dy: Tensor, pool: PoolWindow) -> None:
         )
 
 
-def _gathered(name: str, pool: PoolWindow, share: Callable[[Point, Point], Term]) -> Tensor:
+def _gathered(name: str, pool: _PoolWindow, share: Callable[[Point, Point], Term]) -> Tensor:
     """`share(a point of the pooled tensor, a tap)` is what that tap of that window gets, or 0 outside."""
     steps = pool.window.reach_axes()
 

@@ -40,7 +40,8 @@ class Steps:
         """A scalar that can be set, and that lives to the end of the present block."""
         buffer = Buffer(name, (), unify(value)[0].dtype, (), 1, "local")
         self._open[-1][1].append(buffer)
-        self.set(variable := Term(access(buffer, ())), value)
+        variable = Term(access(buffer, ()))
+        self.set(variable, value)
         return variable
 
     def set(self, target: Term, value: Operand) -> None:
@@ -53,7 +54,8 @@ class Steps:
         """Counts from 0 for `most` steps, or for `count` of them if that is fewer."""
         extent = most
         if count is not None:
-            self._add(Let(extent := Var("count", most + 1), clamped(count.expr, most + 1)))
+            extent = Var("count", most + 1)
+            self._add(Let(extent, clamped(count.expr, most + 1)))
         var = Var("step", extent)
         self._open.append(([], []))
         yield Term(var)
@@ -97,7 +99,8 @@ def updated(
     result = te.compute(shape, start, name)
     assert result.stage
     variables = tuple(Var(f"task{d}", n) for d, n in enumerate(tasks))
-    steps(p := Steps(variables), result, *map(Term, variables))
+    p = Steps(variables)
+    steps(p, result, *map(Term, variables))
     procedure = Procedure(variables, tuple(p.scratch_tensors), p.close(), size(effort))
     result.stage = replace(result.stage, procedure=procedure)
     return result

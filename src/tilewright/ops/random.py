@@ -10,6 +10,7 @@ from tilewright.ir.index import Size
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Operand, Term, shifted
 from tilewright.ops.procedures import Steps, updated
+from tilewright.ops.reductions import row_major
 
 _GOLDEN = 0x9E3779B97F4A7C15
 _BITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}  # of a fraction that the type can hold
@@ -27,7 +28,7 @@ def uniform(key: Tensor, *, shape: tuple[Size, ...], dtype: str, low: float = 0,
     """From `low` up to `high`, which only rounding can reach."""
 
     def element(*at: Term) -> Term:
-        return (low + (high - low) * _fraction(key, _position(at, shape), dtype)).astype(dtype)
+        return (low + (high - low) * _fraction(key, row_major(at, shape), dtype)).astype(dtype)
 
     return te.compute(shape, element, "uniform")
 
@@ -36,7 +37,7 @@ def normal(key: Tensor, *, shape: tuple[Size, ...], dtype: str, mean: float, sca
     """By the Box-Muller transform."""
 
     def element(*at: Term) -> Term:
-        u, v = (_fraction(key, 2 * _position(at, shape) + n, _computed_in(dtype)) for n in range(2))
+        u, v = (_fraction(key, 2 * row_major(at, shape) + n, _computed_in(dtype)) for n in range(2))
         return (mean + scale * te.sqrt(-2 * te.log(1 - u)) * te.cos(math.tau * v)).astype(dtype)
 
     return te.compute(shape, element, "normal")
@@ -69,17 +70,9 @@ def _hash(key: Term, counter: Operand) -> Term:
 def _fraction(key: Tensor, position: Term, dtype: str) -> Term:
     """In [0, 1), and exact in `dtype`."""
     bits = shifted("shr", _hash(key[()], position), 64 - _BITS[dtype])
-    return bits.astype("int64" if dtype == "float64" else "int32").astype(_computed_in(dtype)) / (
-        1 << _BITS[dtype]
-    )
+    whole = bits.astype("int64" if dtype == "float64" else "int32")
+    return whole.astype(_computed_in(dtype)) / (1 << _BITS[dtype])
 
 
 def _computed_in(dtype: str) -> str:
     return dtype if dtype == "float64" else "float32"
-
-
-def _position(at: tuple[Term, ...], shape: tuple[Size, ...]) -> Term:
-    position = te.const(0, "int64")
-    for i, n in zip(at, shape):
-        position = position * n + i
-    return position

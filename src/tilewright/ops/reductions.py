@@ -1,4 +1,4 @@
-"""Reductions over some axes. Each is one stage that also finishes the result, unless it says otherwise."""
+"""Reductions and scans. A reduction is one stage that also finishes the result, unless it says otherwise."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,10 +8,20 @@ import numpy as np
 from tilewright import te
 from tilewright.errors import ExpressionError
 from tilewright.ir.expr import FLOATS, itemsize
-from tilewright.ir.index import Size, product
+from tilewright.ir.index import Size, maximum, product, size
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term, reinterpreted, shifted
-from tilewright.ops.arguments import Axes, checked_axes, of_tensors, pointwise, without
+from tilewright.ops.arguments import (
+    Axes,
+    checked_axes,
+    checked_axis,
+    of_tensors,
+    pointwise,
+    replaced,
+    without,
+)
+from tilewright.ops.elementwise import log1p
+from tilewright.ops.procedures import Steps, updated
 
 Point = tuple[Term, ...]
 
@@ -170,6 +180,40 @@ def _ordered(v: Term) -> Term:
     return v.astype("uint8") if v.dtype == "bool" else v
 
 
+# Scans: running totals along an axis.
+
+
+def _log_add_exp(a: Term, b: Term) -> Term:
+    high = te.maximum(a, b)
+    return te.select(abs(high) == math.inf, high, high + log1p(te.exp(te.minimum(a, b) - high)))
+
+
+_MERGES: dict[str, tuple[Callable[[Term, Term], Term], float]] = {
+    "sum": (lambda a, b: a + b, 0),
+    "product": (lambda a, b: a * b, 1),
+    "log_sum_exp": (_log_add_exp, -math.inf),
+}
+
+
+def scan(
+    x: Tensor, *, axis: int, kind: str = "sum", exclusive: bool = False, reverse: bool = False
+) -> Tensor:
+    """Each element merged with all before it, in order. An `exclusive` total leaves the element out."""
+    axis = checked_axis(axis, x.rank)
+    (merge, identity), n, direction = _MERGES[kind], x.shape[axis], -1 if reverse else 1
+
+    def start(*at: Term) -> Term:
+        return x.padded(replaced(at, axis, at[axis] - direction) if exclusive else at, identity)
+
+    def steps(p: Steps, out: Tensor, *line: Term) -> None:
+        with p.loop(size(maximum(n - 1, 0))) as step:
+            i = n - 2 - step if reverse else step + 1
+            here, last = (out[(*line[:axis], at, *line[axis:])] for at in (i, i - direction))
+            p.set(here, merge(last, here))
+
+    return updated(x.shape, start, without(x.shape, [axis]), steps, n, "scan")
+
+
 # Norms and products whose terms are rescaled, so that only a result can overflow or underflow.
 
 
@@ -191,11 +235,11 @@ def p_norm(value: Term, p: int, over: Point) -> Term:
     return peak * te.power(total, 1 / p)
 
 
-def _euclidean(size: Term, over: Point) -> Term:
-    """After Blue: large and small terms are also summed at other scales, which are powers of two."""
-    top = np.finfo(size.dtype).maxexp
+def _euclidean(value: Term, over: Point) -> Term:
+    """Blue's algorithm: large and small terms are also summed at other scales, which are powers of two."""
+    top = np.finfo(value.dtype).maxexp
     large, small, shift = 2.0 ** (top * 5 // 16), 2.0 ** -(top * 5 // 16), 2.0 ** (top * 11 // 16)
-    terms = [size, te.select(size > large, size, 0) * (1 / shift), te.minimum(size, small) * shift]
+    terms = [value, te.select(value > large, value, 0) * (1 / shift), te.minimum(value, small) * shift]
     plain, lowered, raised = sums([term * term for term in terms], over)
     underflowed = te.select(plain < small * small, te.sqrt(raised) * (1 / shift), te.sqrt(plain))
     return te.select(plain == math.inf, te.sqrt(lowered) * shift, underflowed)

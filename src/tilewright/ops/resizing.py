@@ -93,13 +93,13 @@ def _interpolated(x: Tensor, axis: int, new: int, coordinates: str) -> Tensor:
     return te.compute(replaced(x.shape, axis, new), element, "resize")
 
 
-# Resampling one axis through tables, which say where each new element reads and with what weights.
+# _Resampling one axis through tables, which say where each new element reads and with what weights.
 #
 # Each table takes the axis's `scale` and the two ends of its `region`, if it has one, as scalars, and the
-# other fields of `Resampling` as attributes.
+# other fields of `_Resampling` as attributes.
 
 
-class Position(NamedTuple):
+class _Position(NamedTuple):
     """`rest / unit` of the way from the pixel `below` to the next. Both are integers where they can be."""
 
     below: Term
@@ -107,17 +107,17 @@ class Position(NamedTuple):
     unit: Term
 
     @staticmethod
-    def of_fraction(top: Term, bottom: Operand) -> "Position":
+    def of_fraction(top: Term, bottom: Operand) -> "_Position":
         unit = te.maximum(bottom, 1)
-        return Position(top // unit, top % unit, unit)
+        return _Position(top // unit, top % unit, unit)
 
     @staticmethod
-    def of_real(at: Term) -> "Position":
-        return Position(te.floor(at).astype("int64"), at - te.floor(at), te.const(1, at.dtype))
+    def of_real(at: Term) -> "_Position":
+        return _Position(te.floor(at).astype("int64"), at - te.floor(at), te.const(1, at.dtype))
 
 
 @dataclass(frozen=True)
-class Resampling:
+class _Resampling:
     """From `old` elements to `new`. A scale that comes from sizes is exactly `ratio`, top over bottom."""
 
     scale: Tensor
@@ -127,12 +127,12 @@ class Resampling:
     ratio: tuple[Size, Size] | None
     transform: str
 
-    def position(self, i: Term) -> Position:
+    def position(self, i: Term) -> _Position:
         """Where a new element lies among the old."""
         if self.transform == "align_corners":
-            return Position.of_fraction(i * (self.old - 1), self.new - 1)
+            return _Position.of_fraction(i * (self.old - 1), self.new - 1)
         if self.transform == "tf_crop_and_resize":
-            return Position.of_real(self.cropped(i))
+            return _Position.of_real(self.cropped(i))
         if self.ratio:
             return self._by_ratio(i, *(te.const(n, "int64") for n in self.ratio))
         if self.transform == "half_pixel_symmetric":  # in floats, its several roundings would move ties
@@ -153,7 +153,7 @@ class Resampling:
         top, bottom = (te.const(n, self.scale.dtype) for n in self.ratio or (self.scale[()], 1))
         return te.minimum(top, bottom), bottom
 
-    def _by_ratio(self, i: Term, top: Term, bottom: Term) -> Position:
+    def _by_ratio(self, i: Term, top: Term, bottom: Term) -> _Position:
         centre = (2 * i + 1) * bottom
         match self.transform:
             case "asymmetric":
@@ -166,32 +166,32 @@ class Resampling:
                 scaled = te.select(te.const(self.new, "int64") > 1, centre - top, 0)
             case _:
                 scaled = centre - top
-        return Position.of_fraction(scaled, 2 * top)
+        return _Position.of_fraction(scaled, 2 * top)
 
-    def _by_scale(self, place: Term) -> Position:
+    def _by_scale(self, place: Term) -> _Position:
         """One division, so a tie is exact. Its rounding also undoes the scale's: 1 / 0.33333334 is 3."""
         by = self.scale[()]
         i, news = place.astype(by.dtype), te.const(self.new, by.dtype)
         match self.transform:
             case "asymmetric":
-                return Position.of_real(i / by)
+                return _Position.of_real(i / by)
             case "tf_half_pixel_for_nn":
-                return Position.of_real(te.select(by == 1, i, (i + 0.5) / by))
+                return _Position.of_real(te.select(by == 1, i, (i + 0.5) / by))
             case "pytorch_half_pixel":
-                return Position.of_real(te.select(news > 1, (i + 0.5) / by - 0.5, 0))
-        return Position.of_real((i + 0.5) / by - 0.5)
+                return _Position.of_real(te.select(news > 1, (i + 0.5) / by - 0.5, 0))
+        return _Position.of_real((i + 0.5) / by - 0.5)
 
 
 def within(scale: Tensor, *region: Tensor, **fields: Any) -> Tensor:
     """Which elements of a crop lie on the image."""
-    axis = Resampling(scale, region, **fields)
+    axis = _Resampling(scale, region, **fields)
     last = te.const(axis.old - 1, scale.dtype)
     return te.compute((axis.new,), lambda i: (axis.cropped(i) >= 0) & (axis.cropped(i) <= last), "within")
 
 
 def nearest_pixels(scale: Tensor, *region: Tensor, rounding: str, **fields: Any) -> Tensor:
     """`rounding` is one of `ROUNDINGS`, or "outwards": up when shrinking, and down when enlarging."""
-    axis = Resampling(scale, region, **fields)
+    axis = _Resampling(scale, region, **fields)
 
     def element(i: Term) -> Term:
         below, rest, unit = axis.position(i)
@@ -220,7 +220,7 @@ def filter_weights(
 
     `cubic` is the filter's coefficient, or None for a linear one. With `antialias`, shrinking widens it.
     """
-    axis = Resampling(scale, region, **fields)
+    axis = _Resampling(scale, region, **fields)
     top, bottom = axis.shrink() if antialias else (1, 1)
 
     def element(i: Term, tap: Term) -> Term:
@@ -238,7 +238,7 @@ def filter_weights(
 
 def filter_pixels(scale: Tensor, weights: Tensor, *region: Tensor, **fields: Any) -> Tensor:
     """The pixels of `filter_weights`. A tap of no weight reads the centre, so that it spreads no NaN."""
-    axis = Resampling(scale, region, **fields)
+    axis = _Resampling(scale, region, **fields)
 
     def element(i: Term, tap: Term) -> Term:
         step = te.select(weights[i, tap] == 0, 0, tap - weights.shape[1] // 2 + 1)

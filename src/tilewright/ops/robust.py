@@ -32,7 +32,7 @@ def reduce_l2(x: Tensor, *, axes: Sequence[int], keepdims: bool) -> Tensor:
 
 
 def reduce_mean(x: Tensor, *, axes: Sequence[int], keepdims: bool) -> Tensor:
-    """The two halves of each 64-bit integer are summed apart, so that no sum overflows."""
+    """The high and low 32 bits of each 64-bit integer are summed apart, so that no sum overflows."""
     if x.dtype not in ("int64", "uint64"):
         return reductions.reduce_mean(x, axes=axes, keepdims=keepdims)
     half, n = 2**32, count(x, axes, x.dtype)

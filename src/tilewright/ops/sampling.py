@@ -18,7 +18,7 @@ from tilewright.ops.windows import Window
 _FAR_OUTSIDE = 8  # beyond this point of a grid, no tap reaches even an image of two pixels
 
 
-class Tap(NamedTuple):
+class _Tap(NamedTuple):
     """A pixel along one axis, and its share of a sample."""
 
     pixel: Term
@@ -31,17 +31,17 @@ def cubic_weight(distance: Term, a: float) -> Term:
     return te.select(distance < 1, near, a * (distance - 1) * (distance - 2) * (distance - 2))
 
 
-def taps_around(position: Term, mode: str = "linear") -> list[Tap]:
+def _taps_around(position: Term, mode: str = "linear") -> list[_Tap]:
     if mode == "nearest":
-        return [Tap(te.round(position).astype("int64"), te.const(1, position.dtype))]
+        return [_Tap(te.round(position).astype("int64"), te.const(1, position.dtype))]
     below = te.floor(position)
     pixel, fraction = below.astype("int64"), position - below
     if mode == "linear":
-        return [Tap(pixel, 1 - fraction), Tap(pixel + 1, fraction)]
-    return [Tap(pixel + step, cubic_weight(abs(fraction - step), -0.75)) for step in range(-1, 3)]
+        return [_Tap(pixel, 1 - fraction), _Tap(pixel + 1, fraction)]
+    return [_Tap(pixel + step, cubic_weight(abs(fraction - step), -0.75)) for step in range(-1, 3)]
 
 
-def weighted_pixels(read: Callable[..., Term], taps: Sequence[Sequence[Tap]]) -> list[Term]:
+def _weighted_pixels(read: Callable[..., Term], taps: Sequence[Sequence[_Tap]]) -> list[Term]:
     """The terms of a sample, given the taps along each spatial axis.
 
     A pixel of no weight adds nothing, even if it is not finite.
@@ -57,8 +57,8 @@ def _clamped(v: Term, low: Operand, high: Operand) -> Term:
     return te.minimum(te.maximum(v, low), high)
 
 
-def _sample(x: Tensor, n: Term, c: Term, taps: Sequence[Sequence[Tap]]) -> Term:
-    first, *others = weighted_pixels(lambda *pixel: x.padded([n, c, *pixel], 0), taps)
+def _sample(x: Tensor, n: Term, c: Term, taps: Sequence[Sequence[_Tap]]) -> Term:
+    first, *others = _weighted_pixels(lambda *pixel: x.padded([n, c, *pixel], 0), taps)
     return sum(others, first)
 
 
@@ -71,7 +71,7 @@ def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding: str, align_corne
     if not sizes or grid.rank != x.rank or (grid.shape[0], grid.shape[-1]) != (x.shape[0], len(sizes)):
         raise ExpressionError(f"a grid of shape {grid.shape} does not fit an input of {x.shape}.")
 
-    def along(normal: Term, n: Size) -> list[Tap]:
+    def along(normal: Term, n: Size) -> list[_Tap]:
         length = te.const(n, normal.dtype)
         if padding == "reflection":  # whole periods are dropped first, which is exact however far out
             normal = normal - 4 * te.round(normal / 4)
@@ -81,15 +81,14 @@ def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding: str, align_corne
             margin = 1 if mode == "cubic" else 0
             position = _clamped(position, -margin, length - 1 + margin)
         return [
-            Tap(inside(pixel, n), weight.astype(x.dtype)) for pixel, weight in taps_around(position, mode)
+            _Tap(inside(pixel, n), weight.astype(x.dtype)) for pixel, weight in _taps_around(position, mode)
         ]
 
     def inside(pixel: Term, n: Size) -> Term:
         if padding == "reflection":
-            period = maximum(2 * n - 2 * align_corners, 1)
-            return te.minimum(
-                pixel % period, te.const(period - (not align_corners), "int64") - pixel % period
-            )
+            period = maximum(2 * n - 2 if align_corners else 2 * n, 1)
+            mirror = te.const(period if align_corners else period - 1, "int64")
+            return te.minimum(pixel % period, mirror - pixel % period)
         return _clamped(pixel, 0, n - 1) if padding == "border" else pixel
 
     def element(n: Term, c: Term, *at: Term) -> Term:
@@ -137,7 +136,8 @@ def deformed_columns(
     if groups < 1 or channels % groups != 0:
         raise ExpressionError(f"the channels of {x.shape} do not form {groups} groups of offsets.")
     for name, tensor, each in (("offsets", offsets, len(sizes)), ("mask", mask, 1)):
-        if tensor is not None and tensor.shape != (wanted := (batch, groups * count * each, *places)):
+        wanted = (batch, groups * count * each, *places)
+        if tensor is not None and tensor.shape != wanted:
             raise ExpressionError(f"the {name} must have the shape {wanted}, not {tensor.shape}.")
 
     def element(n: Term, row: Term, *at: Term) -> Term:
@@ -150,7 +150,7 @@ def deformed_columns(
         ]
         # Any position outside reads only zeros, but an infinite one would give them the weight NaN.
         near = [_clamped(p, -1, te.const(size, x.dtype)) for p, size in zip(positions, sizes)]
-        value = _sample(x, n, c, [taps_around(position) for position in near])
+        value = _sample(x, n, c, [_taps_around(position) for position in near])
         return value if mask is None else value * mask[(n, which, *at)]
 
     return te.compute((batch, channels * count, *places), element, "deformed_columns")
@@ -165,7 +165,8 @@ def aligned_bins(boxes: Tensor, *, bins: Sequence[int], scale: float, half_pixel
     """(box, y or x, the first bin's start or each bin's length), in pixels of the image."""
 
     def element(box: Term, axis: Term, field: Term) -> Term:
-        start, stop = (boxes[box, end - axis] * scale - 0.5 * half_pixel for end in (1, 3))
+        offset = 0.5 if half_pixel else 0.0
+        start, stop = (boxes[box, end - axis] * scale - offset for end in (1, 3))
         length = stop - start if half_pixel else te.maximum(stop - start, 1)
         count = te.mux(axis, [te.const(n, boxes.dtype) for n in bins])
         return te.select(field == 0, start, length / count)
@@ -191,16 +192,16 @@ def roi_align(
     steps = [te.reduce_axis(samples, name) for name in ("sy", "sx")]
 
     def element(box: Term, i: Term, j: Term, c: Term) -> Term:
-        taps: list[list[Tap]] = []
+        taps: list[list[_Tap]] = []
         total, taken, near = te.const(1, x.dtype), te.const(True, "bool"), te.const(True, "bool")
         for axis, (place, step, n) in enumerate(zip((i, j), steps, x.shape[1:3])):
             start, length, edge = spans[box, axis, 0], spans[box, axis, 1], te.const(n, x.dtype)
             count = te.maximum(te.ceil(length), 0) if adaptive else te.const(samples, x.dtype)
             position = start + place.astype(x.dtype) * length + (step.astype(x.dtype) + 0.5) * length / count
-            taps.append(taps_around(te.minimum(te.maximum(position, 0), edge - 1)))
+            taps.append(_taps_around(te.minimum(te.maximum(position, 0), edge - 1)))
             total, taken = total * count, taken & (step.astype(x.dtype) < count)
             near = near & (position >= -1) & (position <= edge)
-        first, *others = weighted_pixels(lambda *pixel: x[(images[box], *pixel, c)], taps)
+        first, *others = _weighted_pixels(lambda *pixel: x[(images[box], *pixel, c)], taps)
         if mode == "avg":
             return te.sum(te.select(taken & near, sum(others, first), 0), steps) / te.maximum(total, 1)
         value = te.select(near, reduce(te.maximum, others, first), 0)

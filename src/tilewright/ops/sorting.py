@@ -1,4 +1,4 @@
-"""Operators that put things in order, each with a binary heap of indices.
+"""Top-k, sorting and non-maximum suppression, each with a binary heap of indices.
 
 Equal values keep the order of their indices, and NaN counts as greater than every number.
 """
@@ -16,11 +16,10 @@ from tilewright.ops.procedures import Steps, updated
 
 Order: TypeAlias = Callable[[Term, Term], Term]
 _LEVELS = 32  # steps for each index that goes through a heap, roughly
-
 _FIELDS = 5  # of a box: its low corner, its high corner and its area
 
 
-class Heap:
+class _Heap:
     """The indices in `slot(0)` to `slot(count - 1)`, of which none is `above` the one at the top."""
 
     def __init__(
@@ -29,7 +28,8 @@ class Heap:
         self.p, self.slot, self.most, self.above = p, slot, most, above
         self.count = p.variable(count, "count")
         with p.loop(most, self.count // 2) as step:
-            self.sink(parent := self.count // 2 - 1 - step, slot(parent))
+            parent = self.count // 2 - 1 - step
+            self.sink(parent, slot(parent))
 
     def sink(self, position: Operand, value: Term) -> None:
         """Put an index in place of the one at `position`, and move it down to where it belongs."""
@@ -57,18 +57,18 @@ class Heap:
             self.p.set(self.slot(self.count), top)
 
 
-def less(a: Term, b: Term) -> Term:
+def _less(a: Term, b: Term) -> Term:
     if a.dtype == "bool":
         return ~a & b
     return (a < b) | ((a == a) & (b != b)) if a.dtype in FLOATS else a < b
 
 
-def by_value(value: Callable[[Term], Term], descending: bool) -> Order:
+def _by_value(value: Callable[[Term], Term], descending: bool) -> Order:
     """Whether one index comes before another."""
 
     def before(i: Term, j: Term) -> Term:
         a, b = (value(j), value(i)) if descending else (value(i), value(j))
-        return less(a, b) | (~less(b, a) & (i < j))
+        return _less(a, b) | (~_less(b, a) & (i < j))
 
     return before
 
@@ -83,12 +83,12 @@ def top_indices(x: Tensor, *, k: Size, axis: int, largest: bool) -> Tensor:
             return lambda i: tensor[(*line[:axis], i, *line[axis:])]
 
         value, slot = along(x), along(out)
-        before = by_value(value, largest)
-        heap = Heap(p, slot, k, te.const(k, "int64"), lambda i, j: before(j, i))
+        before = _by_value(value, largest)
+        heap = _Heap(p, slot, k, te.const(k, "int64"), lambda i, j: before(j, i))
         worst = p.variable(value(slot(0)), "worst")
         with p.loop(n - k) as step:
             new = value(step + k)
-            with p.when(less(worst, new) if largest else less(new, worst)):
+            with p.when(_less(worst, new) if largest else _less(new, worst)):
                 heap.sink(0, step + k)
                 p.set(worst, value(slot(0)))
         heap.sort()
@@ -105,11 +105,11 @@ def sort_rows(x: Tensor) -> Tensor:
         def after(i: Term, j: Term) -> Term:
             column = p.variable(0, "column")
             a, b = x[i, column], x[j, column]
-            with p.as_long_as((column < width - 1) & ~less(a, b) & ~less(b, a)):
+            with p.as_long_as((column < width - 1) & ~_less(a, b) & ~_less(b, a)):
                 p.set(column, column + 1)
-            return by_value(lambda row: x[row, column], descending=False)(j, i)
+            return _by_value(lambda row: x[row, column], descending=False)(j, i)
 
-        Heap(p, lambda i: out[i], rows, te.const(rows, "int64"), after).sort()
+        _Heap(p, lambda i: out[i], rows, te.const(rows, "int64"), after).sort()
 
     return updated((rows,), lambda i: i, (), steps, rows * _LEVELS, "sort_rows")
 
@@ -120,7 +120,9 @@ def starts_a_run(x: Tensor) -> Tensor:
 
     def element(i: Term) -> Term:
         a, b = x[i, column], x.padded((i - 1, column), 0)
-        return te.reduce(lambda u, v: [u[0] | v[0]], [False], [less(a, b) | less(b, a)], column)[0] | (i == 0)
+        return te.reduce(lambda u, v: [u[0] | v[0]], [False], [_less(a, b) | _less(b, a)], column)[0] | (
+            i == 0
+        )
 
     return te.compute(x.shape[:1], element, "starts_a_run")
 
@@ -162,10 +164,9 @@ def kept_boxes(
         count, kept = p.variable(0, "candidates"), p.variable(0, "kept")
         with p.loop(n) as i:
             p.set(slot(count), i)
-            p.set(
-                count, count + (1 if floor is None else (scores[batch, label, i] > floor[()]).astype("int64"))
-            )
-        heap = Heap(p, slot, n, count, by_value(lambda i: scores[batch, label, i], descending=True))
+            qualifies = 1 if floor is None else (scores[batch, label, i] > floor[()]).astype("int64")
+            p.set(count, count + qualifies)
+        heap = _Heap(p, slot, n, count, _by_value(lambda i: scores[batch, label, i], descending=True))
         with p.as_long_as((heap.count > 0) & (kept < te.minimum(limit[()], most))):
             best = heap.pop()
             box = [p.variable(fields[batch, best, field], "box") for field in range(_FIELDS)]

@@ -1,4 +1,8 @@
-"""The geometry of a sliding window, which convolutions, pools and their transposes share."""
+"""The geometry of images and of sliding windows, which convolutions, pools and their transposes share.
+
+Operators are written over (batch, channel, *spatial). `stored` and `compute_image` put that in the order
+of a layout, NCHW or NHWC.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +18,6 @@ from tilewright.ir.term import Term
 from tilewright.ops.arguments import Pads, PerAxis, check_choice, pad_pairs, per_axis
 
 T = TypeVar("T")
-
-
-# Tensors of a batch, channels and spatial axes, stored with the channels first or last.
-#
-# Operators are written over (batch, channel, *spatial). These functions put that in a layout's order.
 
 
 def channel_axis(x: Tensor, layout: str, least_rank: int = 3) -> int:

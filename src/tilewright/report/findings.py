@@ -16,12 +16,11 @@ from tilewright.errors import Error, OpenInputsError
 from tilewright.frontend import Source
 from tilewright.frontend.onnx import ModelDescription, describe_model, open_onnx, read_model
 from tilewright.frontend.samples import sample_inputs
-from tilewright.graph.fusion import FusionRefusal
+from tilewright.graph.fusion import FusionRefusal, traits_of
 from tilewright.graph.graph import Node, Value
 from tilewright.graph.group import FusionGroup
 from tilewright.graph.layouts import is_depthwise
 from tilewright.graph.passes import Partition
-from tilewright.graph.traits import traits_of
 from tilewright.ir.index import Size, Var, index, resolve, symbols
 from tilewright.ir.stage import stages_behind
 from tilewright.link import KernelCall

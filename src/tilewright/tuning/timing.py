@@ -18,7 +18,7 @@ from tilewright.runtime.gpu.driver import check_device
 from tilewright.runtime.host import check_host
 from tilewright.runtime.model import Engine
 from tilewright.target import Cpu, Device, Gpu
-from tilewright.target.parse_gpu import check_present
+from tilewright.target.parse import check_present
 
 Stopwatch: TypeAlias = Callable[[], float]  # runs a program, and gives the seconds that one run took
 

@@ -31,7 +31,7 @@ def identifier(text: str) -> str:
     return re.sub(r"^[\d_]+|_+$", "", re.sub(r"[^a-z0-9]+", "_", text.lower()))[:32].rstrip("_") or "v"
 
 
-def is_narrow(value: Index) -> bool:
+def _is_narrow(value: Index) -> bool:
     """Whether every partial sum fits in an int."""
     return abs(value.offset) + sum(abs(c) * max(map(abs, a.range)) for a, c in value.terms.items()) < 2**31
 
@@ -76,7 +76,7 @@ class CValues:
         return name
 
     def type(self, expr: Expr) -> str:
-        return "int" if isinstance(expr, Index) and is_narrow(expr) else self.c.type(expr.dtype)
+        return "int" if isinstance(expr, Index) and _is_narrow(expr) else self.c.type(expr.dtype)
 
     def element(self, access: Access) -> str:
         """As something that can be assigned to."""
@@ -134,7 +134,7 @@ class CValues:
     def _compound(self, expr: Compound) -> str:
         """A quotient or a remainder by a constant gets strength reduction, and needs no helper."""
         first, second = expr.parts
-        dtype = "int32" if is_narrow(first) and is_narrow(second) else "int64"
+        dtype = "int32" if _is_narrow(first) and _is_narrow(second) else "int64"
         a, b, divisor = self.text(first), self.text(second), second.constant
         if divisor and expr.kind in ("div", "mod"):
             divides = expr.kind == "div"

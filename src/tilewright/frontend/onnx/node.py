@@ -11,13 +11,15 @@ from onnx import AttributeProto
 
 from tilewright import limits
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.frontend.interface import supported_type
+from tilewright.frontend.onnx.tensors import type_name
 from tilewright.frontend.onnx.traversal import label
 from tilewright.graph.graph import Graph, Value
 from tilewright.graph.origins import refusal
 from tilewright.ir.expr import FLOATS, INTEGERS
 from tilewright.ir.index import Size, product, symbols
 from tilewright.ops.arguments import checked_axis
-from tilewright.ops.reshaping import reshaped
+from tilewright.ops.movement import reshaped
 
 Item: TypeAlias = Value | list[Value] | None  # a tensor, a sequence of them, or an empty optional
 Converter: TypeAlias = Callable[["OnnxNode"], Value | Sequence[Item]]
@@ -184,6 +186,12 @@ class OnnxNode:
 
     def integer(self, name: str, default: int | None = None) -> int:
         return int(self.attribute(name, AttributeProto.INT, default))
+
+    def element_type(self, name: str, default: str = "", subject: str = "its result") -> str:
+        """An attribute that holds ONNX's number for a type."""
+        if default and not self.has(name):
+            return default
+        return supported_type(type_name(self.integer(name)), subject)
 
     def flag(self, name: str, default: bool = False) -> bool:
         return self.integer(name, default) != 0

@@ -13,7 +13,7 @@ from tilewright.schedule.plan import refuse
 from tilewright.target.gpu import Gpu
 
 # Far more than any device has registers for. Some drivers put a whole block's on one stack.
-MOST_LOCAL_BYTES, MOST_BLOCK_LOCAL_BYTES = 32 << 10, 2 << 20
+_MOST_LOCAL_BYTES, _MOST_BLOCK_LOCAL_BYTES = 32 << 10, 2 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +85,7 @@ def check_memory(launch: LaunchLoops, gpu: Gpu) -> None:
             "Use smaller tiles, or place them further in."
         )
     local = dict.fromkeys(x.buffer for x in statements(body) if isinstance(x, Allocate))
-    most = min(MOST_LOCAL_BYTES, MOST_BLOCK_LOCAL_BYTES // math.prod(launch.threads))
+    most = min(_MOST_LOCAL_BYTES, _MOST_BLOCK_LOCAL_BYTES // math.prod(launch.threads))
     if (nbytes := sum(known(buffer.nbytes) for buffer in local)) > most:
         refuse(
             f"each thread needs {nbytes:,} bytes of its own, and the limit is {most:,}. "

@@ -158,7 +158,7 @@ def _one_for_each(var: Var, buffer: Buffer, body: Block) -> tuple[Buffer, Block]
     return wider, map_expressions(body, rewriter(rule))
 
 
-def shuffled_lanes(axis: str, threads: Sequence[int], warp: int) -> int:
+def _shuffled_lanes(axis: str, threads: Sequence[int], warp: int) -> int:
     """How many neighbours along an axis merge by shuffles, which need every warp to be full."""
     return math.gcd(threads[0], warp) if axis == "thread.x" and math.prod(threads) % warp == 0 else 1
 
@@ -171,7 +171,7 @@ def expand_combines(body: Block, axes: Mapping[str, Var], warp: int) -> Block:
         if not isinstance(statement, Combine):
             return (statement,)
         along, totals = axes[statement.thread], statement.totals
-        lanes = shuffled_lanes(statement.thread, [known(var.size) for var in threads], warp)
+        lanes = _shuffled_lanes(statement.thread, [known(var.size) for var in threads], warp)
         steps = [
             Store(totals, _merged(statement, totals, [op("shuffle", index(1 << bit), x) for x in totals]))
             for bit in range(lanes.bit_length() - 1)

@@ -1,4 +1,7 @@
-"""One function for each ONNX operator: an OnnxNode in, the Values of its outputs out."""
+"""One function for each ONNX operator: an OnnxNode in, the Values of its outputs out.
+
+Each module ends in its own `CONVERTERS` table. A new operator is a function and a row there.
+"""
 
 from tilewright.frontend.onnx.converters import (
     constants,
@@ -11,7 +14,6 @@ from tilewright.frontend.onnx.converters import (
     quantisation,
     recurrent,
     reductions,
-    resize,
     sampling,
     shapes,
     sorting,
@@ -32,7 +34,6 @@ CONVERTERS: dict[str, Converter] = {
     **quantisation.CONVERTERS,
     **recurrent.CONVERTERS,
     **reductions.CONVERTERS,
-    **resize.CONVERTERS,
     **sampling.CONVERTERS,
     **shapes.CONVERTERS,
     **sorting.CONVERTERS,

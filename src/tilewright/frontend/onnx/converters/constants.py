@@ -10,15 +10,14 @@ from onnx import AttributeProto
 
 from tilewright import ops, te
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontend.interface import supported_type
 from tilewright.frontend.onnx.node import Converter, OnnxNode, scalar
-from tilewright.frontend.onnx.tensors import array_of, type_name
+from tilewright.frontend.onnx.tensors import array_of
 from tilewright.graph.graph import Value
 from tilewright.graph.sizes import LARGEST
 from tilewright.ir.expr import FLOATS
 from tilewright.ir.index import Index, Size, product
 from tilewright.ir.term import Term
-from tilewright.ops import random, scans
+from tilewright.ops import random, reductions
 from tilewright.ops.movement import ramp
 from tilewright.runtime.program import RUN_NUMBER
 
@@ -101,7 +100,8 @@ def normal(node: OnnxNode, shape: tuple[Size, ...], dtype: str) -> Value:
 
 def drawn(node: OnnxNode, draw: Draw, like: bool) -> Value:
     shape, default = (node.input().shape, node.input().dtype) if like else (node.integers("shape"), "float32")
-    if (dtype := _dtype(node, default)) not in FLOATS:
+    dtype = node.element_type("dtype", default)
+    if dtype not in FLOATS:
         raise ModelError(f"it draws floats, not {dtype}. Set the attribute 'dtype'.")
     return draw(node, shape, dtype)
 
@@ -109,9 +109,8 @@ def drawn(node: OnnxNode, draw: Draw, like: bool) -> Value:
 def bernoulli(node: OnnxNode) -> Value:
     chances = _widened(node, node.floats())
     fractions = node.apply(random.uniform, _key(node), shape=chances.shape, dtype=chances.dtype)
-    return node.apply(
-        ops.cast, node.apply(ops.less, fractions, chances), dtype=_dtype(node, node.input().dtype)
-    )
+    hits = node.apply(ops.less, fractions, chances)
+    return node.apply(ops.cast, hits, dtype=node.element_type("dtype", node.input().dtype))
 
 
 def multinomial(node: OnnxNode) -> Value:
@@ -119,11 +118,10 @@ def multinomial(node: OnnxNode) -> Value:
     if len(logits.shape) != 2:
         raise ModelError(f"it takes (batch, classes), not {list(logits.shape)}.")
     node.graph.require_natural(logits.shape[1] - 1, "there must be a class to draw.")
-    totals = node.apply(scans.scan, node.apply(ops.softmax, logits), axis=1)
+    totals = node.apply(reductions.scan, node.apply(ops.softmax, logits), axis=1)
     fractions = node.apply(random.uniform, _key(node), shape=(logits.shape[0], samples), dtype=logits.dtype)
-    return node.apply(
-        ops.cast, node.apply(random.search_rows, totals, fractions), dtype=_dtype(node, "int32")
-    )
+    classes = node.apply(random.search_rows, totals, fractions)
+    return node.apply(ops.cast, classes, dtype=node.element_type("dtype", "int32"))
 
 
 def dropout(node: OnnxNode) -> list[Value]:
@@ -142,17 +140,14 @@ def dropout(node: OnnxNode) -> list[Value]:
 
 def _key(node: OnnxNode, whole_seed: int | None = None) -> Value:
     graph = node.graph.root
-    if (run := next((value for value in graph.inputs if value.name == RUN_NUMBER), None)) is None:
-        graph.inputs.append(run := Value(RUN_NUMBER, (), "int64"))
+    run = next((value for value in graph.inputs if value.name == RUN_NUMBER), None)
+    if run is None:
+        run = Value(RUN_NUMBER, (), "int64")
+        graph.inputs.append(run)
     graph.draws += 1
-    (seed,) = struct.unpack(
-        "<I", struct.pack("<f", node.number("seed", 0) if whole_seed is None else whole_seed)
-    )
-    return node.apply(random.derive_key, run, counters=(seed, graph.draws, *node.graph.steps))
-
-
-def _dtype(node: OnnxNode, default: str) -> str:
-    return supported_type(type_name(node.integer("dtype")), "its result") if node.has("dtype") else default
+    seed = node.number("seed", 0) if whole_seed is None else whole_seed
+    (bits,) = struct.unpack("<I", struct.pack("<f", seed))
+    return node.apply(random.derive_key, run, counters=(bits, graph.draws, *node.graph.steps))
 
 
 def _widened(node: OnnxNode, x: Value) -> Value:

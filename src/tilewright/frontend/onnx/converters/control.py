@@ -1,4 +1,7 @@
-"""If, Loop and Scan. They become regions, unless sequences or changing ranks make them unroll."""
+"""Control flow, sequences and optionals.
+
+If, Loop and Scan become regions, unless sequences or changing ranks make them unroll.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,7 +20,7 @@ from tilewright.graph.regions import Iteration, NotTensorsError, branch, loop
 from tilewright.graph.sizes import term
 from tilewright.ir.index import Size, size
 from tilewright.ops.arguments import checked_axis, replaced
-from tilewright.ops.reshaping import strided_slice
+from tilewright.ops.movement import along_axis, strided_slice
 
 _MOST_UNROLLED = 1024  # trips
 
@@ -53,11 +56,8 @@ def repetition(node: OnnxNode) -> Sequence[Item]:
     ) -> tuple[list[Item], list[Value], Value | None]:
         counters = graph.from_sizes([step], [1] * ranks[0]), Value.of(np.ones([1] * ranks[1], bool))
         again, *results = node.run_graph(body, [*counters, *carried], graph)
-        return (
-            results[: len(initial)],
-            _tensors(results[len(initial) :]),
-            _tensors([again])[0] if heeded else None,
-        )
+        stacked = _tensors(results[len(initial) :])
+        return results[: len(initial)], stacked, _tensors([again])[0] if heeded else None
 
     def build(inner: Graph, step: Size, carried: list[Value]) -> Iteration:
         results, stacked, again = trip(inner, step, carried)
@@ -68,7 +68,8 @@ def repetition(node: OnnxNode) -> Sequence[Item]:
         return [*finals, *stacks]
     except NotTensorsError as error:
         reason = f"{error}, so"
-    count, rows = _MOST_UNROLLED + 1 if trips is None else node.known(trips, f"{reason} its trip count"), []
+    count = _MOST_UNROLLED + 1 if trips is None else node.known(trips, f"{reason} its trip count")
+    rows = []
     for step in range(count):
         if going is not None and not node.data_of(going, f"{reason} its condition").all():
             break
@@ -84,15 +85,12 @@ def repetition(node: OnnxNode) -> Sequence[Item]:
 def scan(node: OnnxNode) -> Sequence[Item]:
     count = node.integer("num_scan_inputs")
     if node.opset >= 9:
-        return _scanned(
-            node, node.graph, node.inputs(), count, node.integers("scan_input_directions", [0] * count)
-        )
+        directions = node.integers("scan_input_directions", [0] * count)
+        return _scanned(node, node.graph, node.inputs(), count, directions)
     if node.optional(0) is not None:
         raise UnsupportedError("sequence_lens is not supported. Convert the model to opset 9 or later.")
-    inputs, directions = (
-        [node.input(i) for i in range(1, len(node.proto.input))],
-        node.integers("directions", [0] * count),
-    )
+    inputs = [node.input(i) for i in range(1, len(node.proto.input))]
+    directions = node.integers("directions", [0] * count)
 
     def sample(inner: Graph, step: Size, _: list[Value]) -> Iteration:
         rows = [inner.apply(ops.take, x, axis=0, position=step) for x in inputs]
@@ -107,12 +105,10 @@ def _scanned(
     body, states = node.attribute("body", AttributeProto.GRAPH), len(inputs) - count
     stacked = len(body.output) - states
     along = node.integers("scan_input_axes", [0] * count)
-    reversals, places = (
-        node.integers(f"scan_output_{what}", [0] * stacked) for what in ("directions", "axes")
-    )
-    if not (
-        0 < count == len(along) == len(backward) <= len(inputs) and stacked == len(reversals) == len(places)
-    ):
+    reversals = node.integers("scan_output_directions", [0] * stacked)
+    places = node.integers("scan_output_axes", [0] * stacked)
+    inputs_fit = 0 < count == len(along) == len(backward) <= len(inputs)
+    if not (inputs_fit and stacked == len(reversals) == len(places)):
         raise ModelError("it needs one axis and one direction for each scanned input and output.")
     axes = [checked_axis(axis, len(x.shape)) for axis, x in zip(along, inputs[states:])]
     length = _common_length(graph, inputs[states:], axes)
@@ -181,33 +177,27 @@ def split(node: OnnxNode) -> list[list[Value]]:
         fits = term(sum(sizes)) == x.shape[axis]
         node.graph.require(fits, f"the parts {sizes} do not add up to axis {axis} of {x.shape}.")
     else:
-        n, each = (
-            node.known(x.shape[axis], "the size of the axis"),
-            1 if given is None else node.constant_scalar(1),
-        )
+        n = node.known(x.shape[axis], "the size of the axis")
+        each = 1 if given is None else node.constant_scalar(1)
         if each < 1:
             raise ModelError(f"cannot split into parts of size {each}.")
         check_length(n // each, "the sequence")
         if given is None and not keepdims:
             return [[node.apply(ops.take, x, axis=axis, position=i) for i in range(n)]]
         sizes = [min(each, n - start) for start in range(0, n, each)]
-    origin: tuple[Size, ...] = (0,) * len(x.shape)
-
-    def part(start: Size, n: Size) -> Value:
-        starts, shape = replaced(origin, axis, start), replaced(x.shape, axis, n)
-        return node.apply(strided_slice, x, starts=starts, steps=(1,) * len(shape), shape=shape)
-
-    return [list(map(part, accumulate(sizes, initial=0), sizes))]
+    parts = zip(accumulate(sizes, initial=0), sizes)
+    return [[node.apply(strided_slice, x, **along_axis(x.shape, axis, start, n)) for start, n in parts]]
 
 
 def concat(node: OnnxNode) -> Value:
     items, stacked = node.sequence(0), node.flag("new_axis")
     if not items:
         raise ModelError("the sequence is empty, so the result has no shape.")
-    axis = checked_axis(node.integer("axis"), len(items[0].shape) + stacked)
-    return joined(
-        node, [node.apply(ops.expand_dims, x, axes=axis) for x in items] if stacked else items, axis
-    )
+    rank = len(items[0].shape)
+    axis = checked_axis(node.integer("axis"), rank + 1 if stacked else rank)
+    if stacked:
+        items = [node.apply(ops.expand_dims, x, axes=axis) for x in items]
+    return joined(node, items, axis)
 
 
 def sequence_map(node: OnnxNode) -> list[list[Value]]:

@@ -7,14 +7,12 @@ import numpy as np
 
 from tilewright import ops
 from tilewright.errors import ModelError
-from tilewright.frontend.interface import supported_type
 from tilewright.frontend.onnx.node import Converter, Item, OnnxNode, scalar
-from tilewright.frontend.onnx.tensors import type_name
 from tilewright.graph.graph import Operator, Value
 from tilewright.graph.sizes import term
 from tilewright.ir.expr import FLOATS
 from tilewright.ir.index import Size
-from tilewright.ops import activations, elementwise, robust, transcendental
+from tilewright.ops import activations, elementwise, robust
 from tilewright.ops.elementwise import POWERS_OF_TWO, power_of_two, saturating_cast
 from tilewright.ops.normalisation import log_of_exponentials
 
@@ -136,8 +134,7 @@ def bit_shift(node: OnnxNode) -> Value:
 
 
 def bit_cast(node: OnnxNode) -> Value:
-    dtype = supported_type(type_name(node.integer("to")), "its result")
-    return node.apply(elementwise.reinterpret, node.input(), dtype=dtype)
+    return node.apply(elementwise.reinterpret, node.input(), dtype=node.element_type("to"))
 
 
 def is_inf(node: OnnxNode) -> Value:
@@ -153,21 +150,15 @@ def log(node: OnnxNode) -> Value:
     """The logarithm of a sum of exponentials, as in a log-softmax that is spelt out, keeps small terms."""
     x, makers = node.floats(), {made.output: made for made in node.graph.nodes}
     total = makers.get(x)
-    if (
-        total
-        and total.op is ops.reduce_sum
-        and (terms := makers.get(total.inputs[0]))
-        and terms.op is ops.exp
-    ):
-        return node.apply(log_of_exponentials, *terms.inputs, **total.attrs)
+    if total and total.op is ops.reduce_sum:
+        terms = makers.get(total.inputs[0])
+        if terms and terms.op is ops.exp:
+            return node.apply(log_of_exponentials, *terms.inputs, **total.attrs)
     return node.apply(ops.log, x)
 
 
-# Cast and CastLike.
-
-
 def converted(node: OnnxNode, x: Value, dtype: str) -> Value:
-    """By the node's `saturate` and `round_mode`, which apply only to 8-bit floats."""
+    """A cast, by the node's `saturate` and `round_mode`, which apply only to 8-bit floats."""
     saturate, rounding = node.flag("saturate", True), node.choice("round_mode", "up", "down", "nearest")
     if dtype == POWERS_OF_TWO:
         return node.apply(power_of_two, x, rounding=rounding, saturate=saturate)
@@ -177,7 +168,7 @@ def converted(node: OnnxNode, x: Value, dtype: str) -> Value:
 
 
 def cast(node: OnnxNode) -> Value:
-    return converted(node, node.input(), supported_type(type_name(node.integer("to")), "its result"))
+    return converted(node, node.input(), node.element_type("to"))
 
 
 def cast_like(node: OnnxNode) -> Value:
@@ -210,7 +201,7 @@ CONVERTERS: dict[str, Converter] = {
     "Equal": _direct(ops.equal, 2),
     "Erf": lambda node: on_reals(node, ops.erf),
     "Exp": _of_floats(ops.exp),
-    "Expm1": _of_floats(transcendental.exp_minus_one),
+    "Expm1": _of_floats(elementwise.exp_minus_one),
     "Floor": _rounding(ops.floor),
     "Gelu": gelu,
     "Greater": _direct(ops.greater, 2),
@@ -224,7 +215,7 @@ CONVERTERS: dict[str, Converter] = {
     "Less": _direct(ops.less, 2),
     "LessOrEqual": _direct(ops.less_equal, 2),
     "Log": log,
-    "Log1p": _of_floats(transcendental.log_one_plus),
+    "Log1p": _of_floats(elementwise.log_one_plus),
     "Max": _variadic(ops.maximum),
     "Mean": mean,
     "Min": _variadic(ops.minimum),

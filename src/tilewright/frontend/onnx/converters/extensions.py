@@ -17,7 +17,7 @@ from tilewright.ops.quantisation import dequantise, quantise
 
 
 def gelu(op: Operator, node: OnnxNode) -> Value:
-    return node.apply(op, biased(node, node.floats(), 1))
+    return node.apply(op, _biased(node, node.floats(), 1))
 
 
 def quick_gelu(node: OnnxNode) -> Value:
@@ -28,10 +28,10 @@ def quick_gelu(node: OnnxNode) -> Value:
 
 def skip_norm(node: OnnxNode, centred: bool) -> list[Value | None]:
     """The last result is the sum that was normalised. Those between are for training."""
-    total = biased(node, node.apply(ops.add, node.floats(0), node.floats(1)), 3 + centred)
+    total = _biased(node, node.apply(ops.add, node.floats(0), node.floats(1)), 4 if centred else 3)
     op, epsilon = robust.layer_norm if centred else ops.rms_norm, node.number("epsilon", 1e-12)
     y = node.apply(ops.mul, node.apply(op, total, axes=(-1,), epsilon=epsilon), node.floats(2))
-    y = biased(node, y, 3) if centred else y
+    y = _biased(node, y, 3) if centred else y
     return [y] if node.wants(1) or node.wants(2) else [y, None, None, total]
 
 
@@ -51,8 +51,9 @@ def fused_matmul(node: OnnxNode) -> Value:
     return y if alpha == 1 else node.apply(ops.mul, y, scalar(alpha, y))
 
 
-def biased(node: OnnxNode, y: Value, position: int) -> Value:
-    return node.apply(ops.add, y, bias) if (bias := node.optional(position)) else y
+def _biased(node: OnnxNode, y: Value, position: int) -> Value:
+    bias = node.optional(position)
+    return node.apply(ops.add, y, bias) if bias else y
 
 
 # What ONNX Runtime's quantisers write beyond the standard: dequantise, compute, quantise.
@@ -116,7 +117,7 @@ def matmul_integer_to_float(node: OnnxNode) -> Value:
     a, b = centred(node, 0, 4, -2), centred(node, 1, 5, -1)
     scale = node.apply(ops.mul, along(node, node.floats(2), a, -2), along(node, node.floats(3), b, -1))
     sums = node.apply(ops.matmul, a, b)
-    return biased(node, node.apply(dequantise, sums, scale, scalar(0, sums)), 6)
+    return _biased(node, node.apply(dequantise, sums, scale, scalar(0, sums)), 6)
 
 
 def dynamic_quantize_matmul(node: OnnxNode) -> Value:
@@ -144,7 +145,7 @@ def matmul_n_bits(node: OnnxNode) -> Value:
     zeros = unpacked(3)[:, : scales.shape[1], None] if node.optional(3) else 2 ** (bits - 1)
     weights = (unpacked(1).reshape(outputs, -1, block).astype(x.dtype) - zeros) * scales
     columns = Value.of(weights.reshape(outputs, -1)[:, :depth].T.astype(x.dtype), node.input(1).name)
-    return biased(node, node.apply(ops.matmul, x, columns), 5)
+    return _biased(node, node.apply(ops.matmul, x, columns), 5)
 
 
 def dynamic_quantize_lstm(node: OnnxNode) -> list[Value]:

@@ -1,4 +1,4 @@
-"""Operators that read or write some of a tensor's elements, or add some around them."""
+"""Gathers, scatters, slices and padding: operators on some of a tensor's elements."""
 
 from collections.abc import Mapping
 from itertools import accumulate
@@ -8,15 +8,13 @@ import numpy as np
 
 from tilewright import ops, te
 from tilewright.errors import ModelError
-from tilewright.frontend.interface import supported_type
 from tilewright.frontend.onnx.node import Converter, OnnxNode, scalar
-from tilewright.frontend.onnx.tensors import type_name
 from tilewright.graph.graph import Graph, Value
 from tilewright.graph.sizes import LARGEST, term
 from tilewright.ir.expr import INTEGERS
 from tilewright.ir.index import Size, ceil_div, maximum, product, size, symbols
 from tilewright.ir.term import Term
-from tilewright.ops import indexing, reshaping
+from tilewright.ops import indexing, movement
 from tilewright.ops.arguments import checked_axes, checked_axis, replaced, without
 from tilewright.ops.movement import padded
 
@@ -149,7 +147,7 @@ def _sliced(node: OnnxNode, x: Value, picks: Mapping[int, _Pick]) -> Value:
     if not picks:
         return x
     starts, shape, steps = zip(*(picks.get(d, _Pick(0, n)) for d, n in enumerate(x.shape)))
-    return node.apply(reshaping.strided_slice, x, starts=starts, steps=steps, shape=shape)
+    return node.apply(movement.strided_slice, x, starts=starts, steps=steps, shape=shape)
 
 
 def _checked_indices(node: OnnxNode, extent: Size) -> Value:
@@ -159,9 +157,6 @@ def _checked_indices(node: OnnxNode, extent: Size) -> Value:
         f"{node.proto.input[1]!r} holds an index out of range. The valid range is {-extent} to {extent - 1}.",
     )
     return indices
-
-
-# Operators that look up or compare positions: GatherND, OneHot and their kin.
 
 
 def gather_nd(node: OnnxNode) -> Value:
@@ -186,11 +181,9 @@ def one_hot(node: OnnxNode) -> Value:
 def hardmax(node: OnnxNode) -> Value:
     x = node.floats()
     axis = node.axis(x, -1 if node.opset >= 13 else 1)
-    rows = (
-        x
-        if node.opset >= 13
-        else node.apply(ops.reshape, x, shape=(*x.shape[:axis], product(x.shape[axis:])))
-    )
+    rows = x
+    if node.opset < 13:
+        rows = node.apply(ops.reshape, x, shape=(*x.shape[:axis], product(x.shape[axis:])))
     if 0 in x.shape:
         return x
     first, values = node.apply(ops.argmax, rows, axes=axis), Value.of(np.arange(2, dtype=x.dtype))
@@ -202,8 +195,8 @@ def eye_like(node: OnnxNode) -> Value:
     x, diagonal = node.input(), node.integer("k", 0)
     if len(x.shape) != 2:
         raise ModelError(f"it takes a matrix, not {x.shape}.")
-    dtype = supported_type(type_name(node.integer("dtype")), "its result") if node.has("dtype") else x.dtype
-    ones = node.apply(ops.broadcast_to, Value.of(np.ones((), dtype)), shape=x.shape)
+    one = Value.of(np.ones((), node.element_type("dtype", x.dtype)))
+    ones = node.apply(ops.broadcast_to, one, shape=x.shape)
     upper = node.apply(ops.triangle, ones, upper=True, diagonal=diagonal)
     return node.apply(ops.triangle, upper, upper=False, diagonal=diagonal)
 
@@ -239,11 +232,7 @@ def require_within(node: OnnxNode, values: Value, low: Size, high: Size, what: s
     if values.dtype not in INTEGERS:
         raise ModelError(f"{what} must be an integer, not {values.dtype}.")
     failed = node.apply(indexing.any_outside, values, low=low, high=high)
-    message = f"{what} is out of range. The valid range is {low} to {high}."
-    node.graph.check(failed, message)
-
-
-# Operators that write at indices held in a tensor.
+    node.graph.check(failed, f"{what} is out of range. The valid range is {low} to {high}.")
 
 
 def scatter_elements(node: OnnxNode) -> Value:
@@ -261,7 +250,8 @@ def scatter_elements(node: OnnxNode) -> Value:
 
 def scatter_nd(node: OnnxNode) -> Value:
     x, indices = node.input(0), node.input(1)
-    if not indices.shape or (depth := node.known(indices.shape[-1], "the length of an index")) > len(x.shape):
+    depth = node.known(indices.shape[-1], "the length of an index") if indices.shape else None
+    if depth is None or depth > len(x.shape):
         raise ModelError(f"indices of shape {list(indices.shape)} do not fit {list(x.shape)}.")
     for position, n in enumerate(x.shape[:depth]):
         require_within(node, node.apply(ops.take, indices, axis=-1, position=position), -n, n - 1, "an index")
@@ -297,7 +287,7 @@ def _updates(node: OnnxNode, shape: tuple[Size, ...]) -> Value:
 
 
 def _reduction(node: OnnxNode) -> str:
-    means = ["mean"] * (node.input().dtype != "bool")
+    means = [] if node.input().dtype == "bool" else ["mean"]
     return node.choice("reduction", "none", "add", "mul", "max", "min", *means)
 
 

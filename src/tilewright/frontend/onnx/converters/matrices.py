@@ -10,10 +10,8 @@ from onnx import AttributeProto
 
 from tilewright import ops, te
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontend.interface import supported_type
 from tilewright.frontend.onnx.converters.elementwise import stretchable
 from tilewright.frontend.onnx.node import Converter, OnnxNode, scalar
-from tilewright.frontend.onnx.tensors import type_name
 from tilewright.graph.graph import Value
 from tilewright.graph.sizes import term
 from tilewright.ir.expr import FLOATS
@@ -21,10 +19,9 @@ from tilewright.ir.index import Size, minimum, product, size
 from tilewright.ops import matrices, reductions
 from tilewright.ops.arguments import checked_axis, without
 from tilewright.ops.matrices import diagonal
-from tilewright.ops.reshaping import strided_slice
+from tilewright.ops.movement import along_axis, strided_slice
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
-
 _LONGEST_DIRECT = 512  # a longer transform is split in two, because its matrix grows with the square
 
 
@@ -73,7 +70,9 @@ def _scaled(node: OnnxNode, x: Value, factor: float) -> Value:
 # Einsum as matrix products, two operands at a time, so that it gets the contractions' schedules.
 
 
-class _Operand(NamedTuple):
+class _Labelled(NamedTuple):
+    """An operand, with the equation's label for each of its axes."""
+
     value: Value
     labels: list[str]
 
@@ -83,7 +82,7 @@ def einsum(node: OnnxNode) -> Value:
     equation = node.attribute("equation", AttributeProto.STRING).decode(errors="replace")
     terms, wanted = _parse(equation.replace(" ", ""), [len(value.shape) for value in values])
     sizes = _sizes(node, values, terms)
-    operands = [_plain(node, _Operand(*pair), sizes) for pair in zip(values, terms)]
+    operands = [_plain(node, _Labelled(*pair), sizes) for pair in zip(values, terms)]
 
     def needed(*leaving: int) -> set[str]:
         return {*wanted, *(x for i, other in enumerate(operands) if i not in leaving for x in other.labels)}
@@ -133,7 +132,7 @@ def _sizes(node: OnnxNode, values: Sequence[Value], terms: Sequence[Sequence[str
     return sizes
 
 
-def _plain(node: OnnxNode, operand: _Operand, sizes: Mapping[str, Size]) -> _Operand:
+def _plain(node: OnnxNode, operand: _Labelled, sizes: Mapping[str, Size]) -> _Labelled:
     """The operand without axes of size 1, and with each label once."""
     x = operand.value
     labels = [label for label, n in zip(operand.labels, x.shape) if n != 1]
@@ -142,33 +141,35 @@ def _plain(node: OnnxNode, operand: _Operand, sizes: Mapping[str, Size]) -> _Ope
     x, distinct = node.graph.conform(x, [sizes[label] for label in labels]), list(dict.fromkeys(labels))
     if distinct != labels:
         x = node.apply(diagonal, x, sources=tuple(map(distinct.index, labels)))
-    return _Operand(x, distinct)
+    return _Labelled(x, distinct)
 
 
-def _summed(node: OnnxNode, operand: _Operand, kept: Container[str]) -> _Operand:
+def _summed(node: OnnxNode, operand: _Labelled, kept: Container[str]) -> _Labelled:
     x, labels = operand
     axes = tuple(axis for axis, label in enumerate(labels) if label not in kept)
-    return _Operand(node.apply(ops.reduce_sum, x, axes=axes) if axes else x, [x for x in labels if x in kept])
+    return _Labelled(
+        node.apply(ops.reduce_sum, x, axes=axes) if axes else x, [x for x in labels if x in kept]
+    )
 
 
 def _product(
-    node: OnnxNode, a: _Operand, b: _Operand, kept: Container[str], sizes: Mapping[str, Size]
-) -> _Operand:
+    node: OnnxNode, a: _Labelled, b: _Labelled, kept: Container[str], sizes: Mapping[str, Size]
+) -> _Labelled:
     depth = [label for label in a.labels if label not in kept]
     if not depth:
         labels = list(dict.fromkeys(a.labels + b.labels))
-        factors = (_arranged(node, x, [[k] * (k in x.labels) for k in labels], sizes) for x in (a, b))
-        return _Operand(node.apply(ops.mul, *factors), labels)
+        factors = [_arranged(node, x, [[k] if k in x.labels else [] for k in labels], sizes) for x in (a, b)]
+        return _Labelled(node.apply(ops.mul, *factors), labels)
     batch = [label for label in a.labels if label in b.labels and label in kept]
     rows, columns = ([label for label in x.labels if label not in y.labels] for x, y in ((a, b), (b, a)))
     leading, labels = [[label] for label in batch], batch + rows + columns
     left = _arranged(node, a, [*leading, rows, depth], sizes)
     result = node.apply(ops.matmul, left, _arranged(node, b, [*leading, depth, columns], sizes))
-    return _Operand(node.apply(ops.reshape, result, shape=tuple(sizes[label] for label in labels)), labels)
+    return _Labelled(node.apply(ops.reshape, result, shape=tuple(sizes[label] for label in labels)), labels)
 
 
 def _arranged(
-    node: OnnxNode, operand: _Operand, axes: Sequence[Sequence[str]], sizes: Mapping[str, Size]
+    node: OnnxNode, operand: _Labelled, axes: Sequence[Sequence[str]], sizes: Mapping[str, Size]
 ) -> Value:
     """The operand with one axis for each run of labels. A label that it lacks has size 1."""
     x, labels = operand
@@ -183,12 +184,12 @@ def dft(node: OnnxNode) -> Value:
     x, inverse, onesided = node.floats(), node.flag("inverse"), node.flag("onesided")
     rank = len(x.shape)
     (axis,) = node.constant_integers(2, [-2]) if node.opset >= 20 else [node.integer("axis", 1)]
-    if (axis := checked_axis(axis, rank)) == rank - 1:
+    axis = checked_axis(axis, rank)
+    if axis == rank - 1:
         raise ModelError("the last axis holds real and imaginary parts, and cannot be transformed.")
     whole = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
-    (length,) = node.graph.extents(
-        [whole if node.optional(1) is None else node.size(1)], "the length is negative."
-    )
+    asked = whole if node.optional(1) is None else node.size(1)
+    (length,) = node.graph.extents([asked], "the length is negative.")
     order = (*without(range(rank - 1), [axis]), axis, rank - 1)
     y = _transformed(node, node.apply(ops.transpose, x, perm=order), length, inverse, onesided)
     if inverse:
@@ -208,16 +209,15 @@ def stft(node: OnnxNode) -> Value:
     node.graph.require(term(length) <= x.shape[1], "the signal is shorter than a frame.")
     frames = node.apply(matrices.frames, x, length=length, step=step)
     if window is not None:
-        frames = node.apply(
-            ops.mul, frames, node.apply(ops.expand_dims, node.graph.conform(window, (length,)), axes=1)
-        )
+        column = node.apply(ops.expand_dims, node.graph.conform(window, (length,)), axes=1)
+        frames = node.apply(ops.mul, frames, column)
     return _transformed(node, frames, length, False, node.flag("onesided", True))
 
 
 def mel_weight_matrix(node: OnnxNode) -> Value:
     """The specification leaves the edges of the triangles open, so they fall as in other runtimes."""
     bands, length, rate, low, high = map(node.constant_scalar, range(5))
-    dtype = supported_type(type_name(node.integer("output_datatype", 1)), "its result")
+    dtype = node.element_type("output_datatype", "float32")
     if min(bands, length, rate) < 1 or not 0 <= low <= high <= rate / 2:
         raise ModelError(f"cannot fit {bands} bands from {low} to {high} Hz at {rate} samples a second.")
     logs = np.linspace(math.log1p(low / 700), math.log1p(high / 700), bands + 2, endpoint=False)
@@ -230,7 +230,8 @@ def mel_weight_matrix(node: OnnxNode) -> Value:
 def _transformed(node: OnnxNode, x: Value, length: Size, inverse: bool, onesided: bool) -> Value:
     """The sums along the last axis but one, which is cut or extended with zeros to what `length` takes."""
     *batch, given, parts = x.shape
-    if (parts := node.known(parts, "the size of the last axis")) not in (1, 2):
+    parts = node.known(parts, "the size of the last axis")
+    if parts not in (1, 2):
         raise ModelError(f"the last axis of {x.shape} must have size 1 for real numbers, or 2 for complex.")
     node.graph.require(term(length) >= 1, "the length of a transform must be positive.")
     half, real = size(length // 2 + 1), inverse and onesided
@@ -248,16 +249,15 @@ def _transformed(node: OnnxNode, x: Value, length: Size, inverse: bool, onesided
 
 
 def _in_two_steps(node: OnnxNode, x: Value, rows: int, columns: int, inverse: bool) -> Value:
-    """Cooley and Tukey's: transform the columns of the signal as a matrix, rotate, and transform its rows."""
+    """Cooley-Tukey: transform the columns of the signal as a matrix, rotate, and transform its rows."""
     *batch, length, parts = x.shape
 
     def swapped(v: Value) -> Value:
         return node.apply(ops.transpose, v, perm=(*range(len(batch)), -2, -3, -1))
 
     y = swapped(node.apply(ops.reshape, x, shape=(*batch, rows, columns, parts)))
-    twiddles = node.apply(
-        ops.take, _basis(node, x, inverse, length, (columns, 1, rows, 2)), axis=1, position=0
-    )
+    basis = _basis(node, x, inverse, length, (columns, 1, rows, 2))
+    twiddles = node.apply(ops.take, basis, axis=1, position=0)
     y = node.apply(matrices.rotate, _transformed(node, y, rows, inverse, False), twiddles)
     y = swapped(_transformed(node, swapped(y), columns, inverse, False))
     return node.apply(ops.reshape, y, shape=(*batch, length, 2))
@@ -268,8 +268,7 @@ def _basis(node: OnnxNode, like: Value, inverse: bool, length: Size, shape: tupl
 
 
 def _first(node: OnnxNode, x: Value, count: Size) -> Value:
-    rank, shape = len(x.shape), (*x.shape[:-2], count, x.shape[-1])
-    return node.apply(strided_slice, x, starts=(0,) * rank, steps=(1,) * rank, shape=shape)
+    return node.apply(strided_slice, x, **along_axis(x.shape, -2, 0, count))
 
 
 CONVERTERS: dict[str, Converter] = {

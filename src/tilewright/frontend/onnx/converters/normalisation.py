@@ -2,10 +2,8 @@
 
 from tilewright import ops
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontend.interface import supported_type
 from tilewright.frontend.onnx.converters.elementwise import stretchable
 from tilewright.frontend.onnx.node import Converter, OnnxNode, scalar
-from tilewright.frontend.onnx.tensors import type_name
 from tilewright.graph.graph import Operator, Value
 from tilewright.ops import robust
 from tilewright.ops.arguments import without
@@ -123,7 +121,7 @@ def _epsilon(node: OnnxNode) -> float:
 
 
 def _stash_type(node: OnnxNode) -> str:
-    return supported_type(type_name(node.integer("stash_type", 1)), "its stash_type")
+    return node.element_type("stash_type", "float32", "its stash_type")
 
 
 def _axes_from(node: OnnxNode, x: Value, default: int) -> tuple[int, ...]:

@@ -5,11 +5,9 @@ import numpy as np
 
 from tilewright import ops
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontend.interface import supported_type
 from tilewright.frontend.onnx.converters import matrices, windows
 from tilewright.frontend.onnx.converters.elementwise import converted, stretchable
 from tilewright.frontend.onnx.node import Converter, OnnxNode, scalar
-from tilewright.frontend.onnx.tensors import type_name
 from tilewright.graph.graph import Graph, Value
 from tilewright.graph.quantised import BYTES
 from tilewright.ir.expr import FLOATS, LOW_BIT_TYPES
@@ -29,9 +27,9 @@ def quantize_linear(node: OnnxNode) -> Value:
     ratio = node.apply(ops.div, _cast(node, x, precision), _cast(node, scale, precision))
     if dtype in LOW_BIT_TYPES and "int" not in dtype:
         ratio = _cast(node, ratio, "float32")
-        return converted(
-            node, node.apply(ops.add, ratio, _cast(node, zero, "float32")) if zero else ratio, dtype
-        )
+        if zero:
+            ratio = node.apply(ops.add, ratio, _cast(node, zero, "float32"))
+        return converted(node, ratio, dtype)
     node.ignore("saturate")  # it applies only to floats
     if dtype not in (*_WORDS, *LOW_BIT_TYPES):
         raise UnsupportedError(f"it cannot give {dtype}.")
@@ -97,7 +95,8 @@ def qlinear_conv(node: OnnxNode) -> Value:
 
 def centred(node: OnnxNode, position: int, zero_position: int, axis: int) -> Value:
     """An input of bytes, less its zero point, as int32."""
-    if (q := node.input(position)).dtype not in BYTES:
+    q = node.input(position)
+    if q.dtype not in BYTES:
         raise UnsupportedError(f"it is supported for uint8 and int8, not for {q.dtype}.")
     zero = node.optional(zero_position) or _zero(q.dtype)
     if zero.dtype != q.dtype:
@@ -153,7 +152,8 @@ def _parameters(node: OnnxNode) -> tuple[Value, Value | None]:
             raise ModelError(
                 f"scales {list(parameter.shape)} with blocks of {block} do not fit {list(x.shape)}."
             )
-        length = x.shape[blocked := node.axis(x, 1)]
+        blocked = node.axis(x, 1)
+        length = x.shape[blocked]
         parameter = node.graph.conform(parameter, replaced(x.shape, blocked, ceil_div(length, block)))
         return node.apply(spread_blocks, parameter, axis=blocked, block=block, length=length)
 
@@ -162,8 +162,7 @@ def _parameters(node: OnnxNode) -> tuple[Value, Value | None]:
 
 
 def _type(node: OnnxNode, attribute: str, default: str) -> str:
-    code = node.integer(attribute, 0)
-    return supported_type(type_name(code), f"its {attribute}") if code else default
+    return node.element_type(attribute, subject=f"its {attribute}") if node.integer(attribute, 0) else default
 
 
 def _cast(node: OnnxNode, x: Value, dtype: str) -> Value:

@@ -16,7 +16,8 @@ from tilewright.frontend.onnx.node import Converter, OnnxNode, scalar
 from tilewright.graph.graph import Graph, Operator, Value
 from tilewright.graph.regions import Iteration, loop
 from tilewright.ir.index import Size, Var, known
-from tilewright.ops import activations, reshaping
+from tilewright.ops import activations
+from tilewright.ops.movement import along_axis, strided_slice
 
 Activation: TypeAlias = tuple[Operator, dict[str, float]]  # with its attributes
 
@@ -24,7 +25,7 @@ _TYPICAL_BATCH, _TYPICAL_STEPS = 4, 128
 
 
 @dataclass(frozen=True)
-class _Pass:
+class _Direction:
     """What one direction has to itself. `bias` is the part that goes with the recurrent weights."""
 
     weights: Value
@@ -43,11 +44,11 @@ class _Pass:
 
 
 # From the projected input and the states to the new states, of which the first is the output.
-Cell: TypeAlias = Callable[[Graph, _Pass, Value, list[Value]], list[Value]]
+Cell: TypeAlias = Callable[[Graph, _Direction, Value, list[Value]], list[Value]]
 
 
 def rnn(node: OnnxNode) -> list[Value]:
-    def cell(g: Graph, own: _Pass, x: Value, states: list[Value]) -> list[Value]:
+    def cell(g: Graph, own: _Direction, x: Value, states: list[Value]) -> list[Value]:
         return [own.gate(g, 0, g.apply(ops.add, _product(g, states[0], own.weights, own.bias), x))]
 
     return _layer(node, node.floats(), cell, gates=1, functions=["Tanh"])
@@ -56,14 +57,15 @@ def rnn(node: OnnxNode) -> list[Value]:
 def gru(node: OnnxNode) -> list[Value]:
     linear_first = node.flag("linear_before_reset")
 
-    def cell(g: Graph, own: _Pass, x: Value, states: list[Value]) -> list[Value]:
+    def cell(g: Graph, own: _Direction, x: Value, states: list[Value]) -> list[Value]:
         (h,) = states
 
         def recurrence(state: Value, first: int, count: int) -> Value:
             weights, bias = (_part(g, v, 3, first, count, axis=0) for v in (own.weights, own.bias))
             return _product(g, state, weights, bias)
 
-        sums = recurrence(h, 0, shared := 2 + linear_first)
+        shared = 3 if linear_first else 2  # gates whose recurrent products are one matmul
+        sums = recurrence(h, 0, shared)
         update, reset = (
             own.gate(g, 0, g.apply(ops.add, _part(g, sums, shared, n), _part(g, x, 3, n))) for n in range(2)
         )
@@ -81,7 +83,7 @@ def lstm(node: OnnxNode, rounded: Callable[[Graph, Value], Value] = lambda _, x:
     """What the weights multiply is first `rounded`."""
     coupled = node.flag("input_forget")
 
-    def cell(g: Graph, own: _Pass, x: Value, states: list[Value]) -> list[Value]:
+    def cell(g: Graph, own: _Direction, x: Value, states: list[Value]) -> list[Value]:
         h, c = states
         sums = g.apply(ops.add, _product(g, rounded(g, h), own.weights, own.bias), x)
 
@@ -144,21 +146,22 @@ def _layer(
             return g.apply(ops.take, value, axis=0, position=d)
 
         first, second = (_part(g, own(biases), 2, n) for n in range(2))
-        weights = _Pass(own(r), second, peepholes and own(peepholes), chosen[d * each :], clip)
+        weights = _Direction(own(r), second, peepholes and own(peepholes), chosen[d * each :], clip)
         projected = _product(g, x, own(w), first)
-        results.append(_sweep(node, cell, weights, projected, [*map(own, initial)], lengths, backward))
+        results.append(_time_loop(node, cell, weights, projected, [*map(own, initial)], lengths, backward))
 
     def joined(parts: Sequence[Value], axis: int) -> Value:
         return g.apply(ops.concat, *(g.apply(ops.expand_dims, v, axes=axis) for v in parts), axis=axis)
 
-    y, *finals = (joined(parts, int(n == 0)) for n, parts in enumerate(zip(*results)))
+    outputs, *last_states = zip(*results)
+    y, finals = joined(outputs, 1), [joined(parts, 0) for parts in last_states]
     return [g.apply(ops.transpose, y, perm=(2, 0, 1, 3)) if batch_first else y, *map(swapped, finals)]
 
 
-def _sweep(
+def _time_loop(
     node: OnnxNode,
     cell: Cell,
-    own: _Pass,
+    own: _Direction,
     projected: Value,
     initial: list[Value],
     lengths: Value | None,
@@ -204,12 +207,8 @@ def _product(g: Graph, x: Value, weights: Value, bias: Value) -> Value:
 
 def _part(g: Graph, x: Value, parts: int, first: int, count: int = 1, axis: int = -1) -> Value:
     """Some of the equal parts of an axis."""
-    shape, starts = list(x.shape), [0] * len(x.shape)
-    each = known(shape[axis]) // parts
-    shape[axis], starts[axis] = each * count, each * first
-    return g.apply(
-        reshaping.strided_slice, x, starts=tuple(starts), steps=(1,) * len(shape), shape=tuple(shape)
-    )
+    each = known(x.shape[axis]) // parts
+    return g.apply(strided_slice, x, **along_axis(x.shape, axis, each * first, each * count))
 
 
 def _complement(g: Graph, x: Value) -> Value:

@@ -11,8 +11,7 @@ from tilewright.graph.graph import Value
 from tilewright.graph.sizes import LARGEST, term
 from tilewright.ir.index import Size, index, name_of, product, size
 from tilewright.ops.arguments import checked_axes, checked_axis, without
-from tilewright.ops.movement import tiled
-from tilewright.ops.reshaping import reshaped
+from tilewright.ops.movement import reshaped, tiled
 
 _JOINED_AT_ONCE = 32  # each element of a concatenation evaluates all of its parts
 
@@ -57,7 +56,10 @@ def _quotient(shape: Sequence[Size], others: Sequence[Size], message: str) -> Si
     if 0 in others:
         raise ModelError(message)
     for n in others:
-        top.remove(n) if n in top else bottom.append(n)
+        if n in top:
+            top.remove(n)
+        else:
+            bottom.append(n)
     return size(index(product(top)) // product(bottom))
 
 
@@ -152,9 +154,8 @@ def _image_and_block(node: OnnxNode) -> tuple[tuple[Size, ...], int]:
 def _shuffled(node: OnnxNode, split: Sequence[Size], perm: Sequence[int], joined: Sequence[Size]) -> Value:
     x = node.input()
     blocks = _relaid(node, x, tuple(map(size, split)), f"cannot reshape {x.shape} into whole blocks.")
-    return node.apply(
-        ops.reshape, node.apply(ops.transpose, blocks, perm=perm), shape=tuple(map(size, joined))
-    )
+    moved = node.apply(ops.transpose, blocks, perm=perm)
+    return node.apply(ops.reshape, moved, shape=tuple(map(size, joined)))
 
 
 CONVERTERS: dict[str, Converter] = {

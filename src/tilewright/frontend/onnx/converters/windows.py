@@ -38,9 +38,8 @@ def deform_conv(node: OnnxNode) -> Value:
     shape, ones = (weights.shape[0], weights.shape[1] * math.prod(window)), (1,) * len(window)
     weights = node.apply(ops.reshape, weights, shape=(*shape, *ones))
     pointwise = {"strides": ones, "pads": ((0, 0),) * len(ones), "dilations": ones}
-    return _biased(
-        node, node.apply(ops.conv, columns, weights, **pointwise, groups=node.integer("group", 1)), 3
-    )
+    y = node.apply(ops.conv, columns, weights, **pointwise, groups=node.integer("group", 1))
+    return _biased(node, y, 3)
 
 
 def col2im(node: OnnxNode) -> Value:
@@ -70,12 +69,11 @@ def conv_transpose(node: OnnxNode) -> Value:
         ]
         if min(totals) < (-1 if node.has("output_shape") and mode != "SAME_UPPER" else 0):
             raise UnsupportedError("runtimes disagree on a result that is larger than the windows cover.")
-        pads = tuple(_halves(total, mode) if total >= 0 else (0, total) for total in totals)
+        pads = tuple(_split_pad(total, mode) if total >= 0 else (0, total) for total in totals)
     pads = tuple((before, after - extra) for (before, after), extra in zip(pads, extras))
     geometry = {"strides": strides, "pads": pads, "dilations": dilations}
-    return _biased(
-        node, node.apply(ops.conv_transpose, x, weights, **geometry, groups=node.integer("group", 1))
-    )
+    y = node.apply(ops.conv_transpose, x, weights, **geometry, groups=node.integer("group", 1))
+    return _biased(node, y)
 
 
 def max_pool(node: OnnxNode) -> list[Value]:
@@ -150,7 +148,7 @@ def _geometry(
 
 
 def _same_pads(n: Size, span: int, stride: int, mode: str) -> tuple[Size, Size]:
-    before, after = _halves(size(maximum(span - 1 - (n - 1) % stride, 0)), mode)
+    before, after = _split_pad(size(maximum(span - 1 - (n - 1) % stride, 0)), mode)
     lacking = size((n - 1) // stride * stride + span - n)
     # A symbolic pad may cut off what no window reaches, so that the result's size is plainly n / stride.
     return before, after if isinstance(lacking, int) else size(lacking - before)
@@ -160,7 +158,7 @@ def _auto_pad(node: OnnxNode) -> str:
     return node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-def _halves(total: Size, mode: str) -> tuple[Size, Size]:
+def _split_pad(total: Size, mode: str) -> tuple[Size, Size]:
     small, large = size(total // 2), size(total - total // 2)
     return (small, large) if mode == "SAME_UPPER" else (large, small)
 
@@ -186,9 +184,8 @@ def _biased(node: OnnxNode, y: Value, position: int = 2) -> Value:
         return y
     if bias.shape != y.shape[1:2]:
         raise ModelError(f"a bias of shape {bias.shape} does not fit {y.shape[1]} output channels.")
-    return node.apply(
-        ops.add, y, node.apply(ops.reshape, bias, shape=(*bias.shape, *[1] * (len(y.shape) - 2)))
-    )
+    per_channel = node.apply(ops.reshape, bias, shape=(*bias.shape, *[1] * (len(y.shape) - 2)))
+    return node.apply(ops.add, y, per_channel)
 
 
 CONVERTERS: dict[str, Converter] = {
