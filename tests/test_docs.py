@@ -39,7 +39,7 @@ def test_the_contributors_operator_and_space_work(monkeypatch):
     monkeypatch.setitem(CONVERTERS, "Softsign", names["CONVERTERS"]["Softsign"])
     check_node("Softsign", randn(5, 37))
 
-    spaces = replace(CPU_SPACES, matchers=(names["RowSpace"], *CPU_SPACES.matchers))
+    spaces = replace(CPU_SPACES, by_structure=(names["RowSpace"], *CPU_SPACES.by_structure))
     x = tw.te.placeholder((5, 37))
     f = tw.build([x, names["softsign"](x)], space=spaces.choose)
     assert "vectorize" in str(f.schedule)

@@ -7,7 +7,7 @@ import math
 from tilewright import te
 from tilewright.errors import ScheduleError
 from tilewright.ir.layout import Layout
-from tilewright.ir.stage import Kernel, integer_operands
+from tilewright.ir.stage import Kernel
 from tilewright.lower import lower_for_gpu
 from tilewright.schedule import Schedule
 from tilewright.target import parse_target
@@ -92,7 +92,7 @@ class KernelMaker:
 
     def dot(self, x, name):
         """Narrow integers summed in 32 bits, as one of this CPU's instructions does."""
-        a_type, b_type = INSTRUCTIONS[self.random.choice(HOST_INSTRUCTIONS)].operands
+        a_type, b_type, _ = INSTRUCTIONS[self.random.choice(HOST_INSTRUCTIONS)].types
         k = te.reduce_axis(depth := self.extent(), "k")
         a, b = self.input([x.shape[0], depth], a_type), self.input([depth, x.shape[-1]], b_type)
         sums = te.compute(
@@ -166,12 +166,12 @@ def random_layout(random, rank, border):
 
 def _tensorize(s, stage, random):
     nest = s.plan.nests[stage]
-    names = [name for name in HOST_INSTRUCTIONS if integer_operands(nest.stage, INSTRUCTIONS[name].operands)]
+    names = [name for name in HOST_INSTRUCTIONS if INSTRUCTIONS[name].operands(nest.stage)]
     name = random.choice(names or HOST_INSTRUCTIONS)
     reduced = [loop for loop in nest.order if nest.reduces(loop)]
     spatial = [loop for loop in nest.order if loop not in reduced]
-    step = s.split(stage, random.choice(reduced), INSTRUCTIONS[name].depth, random.choice(TAILS[:3]))[1]
-    lane = s.split(stage, random.choice(spatial), INSTRUCTIONS[name].lanes, random.choice(TAILS))[1]
+    step = s.split(stage, random.choice(reduced), INSTRUCTIONS[name].k, random.choice(TAILS[:3]))[1]
+    lane = s.split(stage, random.choice(spatial), INSTRUCTIONS[name].n, random.choice(TAILS))[1]
     s.reorder(stage, *(loop for loop in s.loops(stage) if loop not in (step, lane)), step, lane)
     s.vectorize(stage, lane)
     s.tensorize(stage, step, name)

@@ -101,17 +101,17 @@ def test_a_blocked_vector_reduction_keeps_every_lane_through_a_narrower_last_k_b
 def tensorized(name, rows=5, depth=23, columns=35):
     wanted = INSTRUCTIONS[name]
     a, b = (
-        te.placeholder((rows, depth), wanted.operands[0], "a"),
-        te.placeholder((depth, columns), wanted.operands[1], "b"),
+        te.placeholder((rows, depth), wanted.types[0], "a"),
+        te.placeholder((depth, columns), wanted.types[1], "b"),
     )
     k = te.reduce_axis(depth, "k")
     c = te.compute(
         (rows, columns), lambda i, j: te.sum(a[i, k].astype("int32") * b[k, j].astype("int32"), k), "c"
     )
     s = tw.Schedule([a, b, c])
-    s.set_layout(s.cache_read(c, b), tw.Layout(((1, wanted.lanes), (0, wanted.depth), (1, 1), (0, 1))))
-    _, lane = s.split(c, "j", wanted.lanes, tail="mask")
-    steps, step = s.split(c, "k", wanted.depth, tail="peel")
+    s.set_layout(s.cache_read(c, b), tw.Layout(((1, wanted.n), (0, wanted.k), (1, 1), (0, 1))))
+    _, lane = s.split(c, "j", wanted.n, tail="mask")
+    steps, step = s.split(c, "k", wanted.k, tail="peel")
     s.reorder(c, steps, step, lane)
     s.vectorize(c, lane)
     s.tensorize(c, step, name)

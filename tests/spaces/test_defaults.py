@@ -7,7 +7,7 @@ import pytest
 from onnx_builder import Builder, randn, run_model
 from spaces.workloads import conv, kernel_of, matmul, scheduled
 
-from tilewright.backends import candidates, compile_kernel
+from tilewright.backends import backend_of, candidates, compile_kernel
 from tilewright.ir.choose import Chooser
 from tilewright.ir.layout import Layout
 from tilewright.lower import lower
@@ -84,3 +84,21 @@ def test_winograd_keeps_its_space_under_an_epilogue_that_reads_a_value_twice():
     gated, cpu = b.model(b.node("Mul", y, b.node("Sigmoid", y))), parse_target("cpu", threads=2)
     found, plain = (candidates(kernel_of(model, "winograd4"), cpu)[0] for model in (gated, CONV))
     assert found.choices.keys() == plain.choices.keys()
+
+
+@pytest.mark.parametrize("target", ["llvm -mcpu=haswell", "cuda -arch=sm_80"])
+def test_choices_that_are_on_offer_are_applied_with_no_ranking(target, monkeypatch):
+    kernel, device = kernel_of(*KERNELS["matmul"]), parse_target(target, threads=2)
+    spaces = backend_of(device).spaces
+    ranked = spaces.candidates(kernel, device)
+
+    def applied(choices):
+        spaces.apply(s := Schedule(kernel), device, choices)
+        return str(s)
+
+    worst = str(scheduled(kernel, device, ranked[-1].choices))
+    assert applied({}) == applied(ranked[0].choices) != worst
+    nearest = pick(ranked, Chooser(impossible := {**ranked[-1].choices, "rows": 1000}))
+    assert applied(impossible) == applied(nearest)
+    monkeypatch.delattr("tilewright.spaces.space.ranked")
+    assert applied({"algorithm": "direct", **ranked[-1].choices}) == worst

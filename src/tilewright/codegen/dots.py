@@ -1,12 +1,15 @@
-"""Dot-product instructions as calls of LLVM's intrinsics."""
+"""Dot-product instructions as calls of LLVM's intrinsics, each as its row in `INSTRUCTIONS` says."""
 
-from tilewright.codegen.arithmetic import binary, reinterpret
+from tilewright.codegen.arithmetic import operate, reinterpret
 from tilewright.codegen.builder import Builder, LlvmValue, literal, type_name, type_suffix
 from tilewright.ir.expr import Op, itemsize, op
 from tilewright.ir.index import Var
 from tilewright.ir.loops import Access, access
 from tilewright.ir.node import Expr
-from tilewright.target.instructions import INSTRUCTIONS
+from tilewright.target.instructions import INSTRUCTIONS, OperandLayout
+
+# Our own values hold these as integers, so only an intrinsic's signature names them.
+_HALF_TYPES = {"float16": "half", "bfloat16": "bfloat"}
 
 
 def whole_word(expr: Expr, lane: Var) -> Expr:
@@ -21,22 +24,34 @@ def whole_word(expr: Expr, lane: Var) -> Expr:
 
 
 def dot(b: Builder, name: str, x: LlvmValue, y: LlvmValue, sums: LlvmValue) -> LlvmValue:
-    """Each 32-bit lane of `x` and `y` holds the operands of that lane's sum."""
-    wanted = INSTRUCTIONS[name]
+    """Each 32-bit lane of `x` and `y` holds the operands of that lane's sum. A scalar serves every lane."""
+    wanted, lanes = INSTRUCTIONS[name], sums.lanes
     b.module.instructions.add(name)
-    intrinsic, lanes = f"llvm.{wanted.intrinsic}", sums.lanes * 4 // itemsize(wanted.spelt_as)
-    vector = type_name(wanted.spelt_as, lanes)
-    words = [b.splat(v, sums.lanes) for v in (x, y)]
-    if wanted.by_lane and x.lanes != y.lanes:
-        words = [x, _from_a_lane(b, y, sums.lanes)] if x.lanes else [y, _from_a_lane(b, x, sums.lanes)]
-    operands = [b.pure(f"bitcast {v} to {vector}", wanted.spelt_as, lanes, v) for v in words]
+    words = [b.splat(v, lanes) for v in (x, y)]
+    if OperandLayout.ONE_WORD in wanted.layouts and x.lanes != y.lanes:  # the intrinsic takes it second
+        words = [x, _from_a_lane(b, y, lanes)] if x.lanes else [y, _from_a_lane(b, x, lanes)]
+    count = lanes * 4 // itemsize(wanted.spelt_as)
+    vector = f"<{count} x {_HALF_TYPES.get(wanted.spelt_as) or type_name(wanted.spelt_as)}>"
+    operands = [b.pure(f"bitcast {v} to {vector}", wanted.spelt_as, count, v) for v in words]
+    arguments = [(vector, v) for v in operands]
     if wanted.accumulates:
-        return b.call(intrinsic, "int32", sums.lanes, sums, *operands)
+        return _call(b, wanted.intrinsic, sums.dtype, lanes, [(sums.type, sums), *arguments])
     if wanted.widened_by:
-        pairs = b.call(intrinsic, "int16", 2 * sums.lanes, *operands)
-        operands = [pairs, b.splat(literal(1, "int16"), pairs.lanes)]
-        intrinsic = f"llvm.{INSTRUCTIONS[wanted.widened_by].intrinsic}"
-    return binary(b, "add", sums, b.call(intrinsic, "int32", sums.lanes, *operands))
+        pairs = _call(b, wanted.intrinsic, "int16", 2 * lanes, arguments)
+        ones = b.splat(literal(1, "int16"), pairs.lanes)
+        products = b.call(f"llvm.{INSTRUCTIONS[wanted.widened_by].intrinsic}", sums.dtype, lanes, pairs, ones)
+    else:
+        products = _call(b, wanted.intrinsic, sums.dtype, lanes, arguments)
+    return operate(b, "add", sums, products)
+
+
+def _call(
+    b: Builder, intrinsic: str, dtype: str, lanes: int, arguments: list[tuple[str, LlvmValue]]
+) -> LlvmValue:
+    """Each argument comes with its type, as the intrinsic declares it."""
+    result, listed = type_name(dtype, lanes), ", ".join(f"{kind} {v.name}" for kind, v in arguments)
+    b.declare(result, f"llvm.{intrinsic}", *(kind for kind, _ in arguments))
+    return b.pure(f"call {result} @llvm.{intrinsic}({listed})", dtype, lanes, *(v for _, v in arguments))
 
 
 def _from_a_lane(b: Builder, word: LlvmValue, lanes: int) -> LlvmValue:

@@ -39,6 +39,8 @@ def widener(native: bool) -> Callable[[Expr], Expr]:
     def widen(expr: Expr) -> Expr:
         if not isinstance(expr, Op) or expr.name in ("select", "mux", "shuffle", "bitcast"):
             return expr
+        if expr.name == "word" or expr.name.startswith("dot."):  # an instruction takes them as they are
+            return expr
         if not any(x.dtype in FP16_TYPES or x.dtype in LOW_BIT_TYPES for x in (expr, *expr.args)):
             return expr
         args = [wide(arg) for arg in expr.args]

@@ -48,9 +48,9 @@ class Multiplier:
 
     @staticmethod
     def of(cpu: Cpu) -> "Multiplier":
-        dots = [dot for dot in usable_instructions(cpu).values() if dot.operands[1] == "int8"]
+        dots = [dot for dot in usable_instructions(cpu).values() if dot.types[1] == "int8"]
         return (
-            Multiplier(dots[0].operands[0], bool(dots[0].widened_by), 4)
+            Multiplier(dots[0].types[0], bool(dots[0].widened_by), dots[0].k)
             if dots
             else Multiplier(None, depth=2)
         )

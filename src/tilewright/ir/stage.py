@@ -180,9 +180,35 @@ class Procedure:
 
 
 class Role(Enum):
-    """The part that a stage plays, as whatever made it says. Search spaces go by this, and never guess."""
+    """The part that a stage plays, as whatever made it says. A search space finds its stages by these.
+
+    A role changes no result, and is no part of a record's key.
+    """
 
     COPY = auto()  # that a schedule asked for
+
+    # Winograd's convolution, in order. Each transform is two stages, one for each axis of the image.
+    PHASES = auto()  # the input of a strided convolution, with its phases as channels
+    INPUT_COLUMNS = auto()
+    TRANSFORMED_INPUT = auto()
+    PRODUCTS = auto()
+    OUTPUT_ROWS = auto()
+    WINOGRAD_OUTPUT = auto()
+
+    # Paired products. Inside Winograd's convolution, the transformed input is their scaled input.
+    SCALED_INPUT = auto()
+    CROSS_TERMS = auto()  # each row's sum of a0 a1, which pairing adds and must take off again
+    PAIRED_PRODUCTS = auto()
+
+    # What keeps both algorithms accurate.
+    GUARD = auto()  # says which tiles or rows are unsafe
+    PATCH = auto()  # a padded copy of an unsafe tile's inputs
+    FALLBACK = auto()  # the direct form, computed only where it is unsafe
+
+    @property
+    def takes_epilogue(self) -> bool:
+        """Whether the stage may be inlined into elementwise work after it, which then has its role."""
+        return self in (Role.WINOGRAD_OUTPUT, Role.PAIRED_PRODUCTS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -252,7 +278,18 @@ class Stage:
             return op("select", is_inside(expr), value, expr.outside)
 
         stage = self.map(rewriter(rule))
+        if producer.role and producer.role.takes_epilogue and not self.role:
+            stage = replace(stage, role=producer.role)
         return replace(stage, reduction=moved[0]) if moved else stage
+
+
+def labelled(role: Role, tensor: Tensor) -> Tensor:
+    """The same tensor, whose stage now has a role."""
+    assert tensor.stage
+    stage = replace(tensor.stage, role=role)
+    for output in stage.outputs:
+        output.stage = stage
+    return tensor
 
 
 def loads_in(exprs: Iterable[Expr]) -> Iterator[Load]:
@@ -292,14 +329,6 @@ def contraction_operands(stage: Stage) -> tuple[Load, Load] | None:
         case (Op(name="cast", dtype="int32", args=(Load() as a,)), Op(name="cast", args=(Load() as b,))):
             return (a, b) if a is not b and {a.dtype, b.dtype} <= set(INTEGERS) else None
     return fp16_operands(stage)
-
-
-def integer_operands(stage: Stage, dtypes: tuple[str, str]) -> tuple[Expr, Expr] | None:
-    """a and b of those types, if the stage sums int32(a) * int32(b)."""
-    match factors(stage):
-        case (Op(name="cast", dtype="int32", args=(a,)), Op(name="cast", args=(b,))):
-            return next((pair for pair in ((a, b), (b, a)) if (pair[0].dtype, pair[1].dtype) == dtypes), None)
-    return None
 
 
 def factors(stage: Stage) -> tuple[Expr, ...]:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TypeAlias
 
 from tilewright.ir.bounds import highest
-from tilewright.ir.expr import FALSE, TRUE, Hole, all_of, cast, const, op
+from tilewright.ir.expr import FALSE, FLOATS, TRUE, Hole, all_of, cast, const, op
 from tilewright.ir.index import Index, Size, Var, index, known, maximum, size
 from tilewright.ir.loops import (
     Access,
@@ -27,7 +27,7 @@ from tilewright.ir.loops import (
     when,
 )
 from tilewright.ir.node import Expr, substitute
-from tilewright.ir.stage import fp16_operands, integer_operands
+from tilewright.ir.stage import fp16_operands
 from tilewright.lower.storage import read, scratch, targets
 from tilewright.schedule import Plan
 from tilewright.schedule.nest import Loop, Nest, Point
@@ -102,24 +102,26 @@ class _Accumulators:
 
     def _update_by_instruction(self, dot: Loop, point: Point) -> Block:
         wanted, extent = INSTRUCTIONS[dot.tag], point.extents[dot.name]
-        operands = integer_operands(point.nest.stage, wanted.operands)
+        operands = wanted.operands(point.nest.stage)
         assert operands
         lefts, rights = [], []
-        for step in range(wanted.depth):
+        for step in range(wanted.k):
             at = point.enter(dot.name, index(step))
             if op("lt", index(step), extent) is FALSE:  # a peeled tail is shorter
                 a, b = (const(0, x.dtype) for x in operands)
             else:
                 a, b = read(self.plan, at, operands)
+            if a.dtype in FLOATS:  # where one factor of 0 is not enough, since the other may be infinite
+                a = op("select", _within_reduction(at), a, const(0, a.dtype))
             lefts.append(a)
             rights.append(op("select", _within_reduction(at), b, const(0, b.dtype)))
         (total,) = current = self._elements(point)
         lanes = point.entered[self.loops[-1].name]
-        if isinstance(lanes, Var) and lanes.size == wanted.lanes:
+        if isinstance(lanes, Var) and lanes.size == wanted.n:
             total = op(f"dot.{dot.tag}", op("word", *lefts), op("word", *rights), total)
         else:  # fewer lanes than the instruction has
             for a, b in zip(lefts, rights):
-                total = op("add", total, op("mul", cast(a, "int32"), cast(b, "int32")))
+                total = op("add", total, op("mul", cast(a, total.dtype), cast(b, total.dtype)))
         return (Store(current, (total,)),)
 
     def _elements(self, point: Point) -> tuple[Expr, ...]:
@@ -208,10 +210,10 @@ def lower_matrix(plan: Plan, start: Point, enter: Enter) -> Block:
     operands, reduction = fp16_operands(nest.stage), nest.stage.reduction
     assert operands and reduction
     rows, columns, depth = (int(start.extents[loop].range[1]) for loop in tile)
-    down, across = Var("down", rows // instruction.rows), Var("across", columns // 8)
+    down, across = Var("down", rows // instruction.m), Var("across", columns // 8)
     half, pair = Var("half", 2), Var("pair", 2)
     slots = [down, across, half, pair]
-    accumulators = scratch("sums", "float32", [slot.size for slot in slots], "local")
+    accumulators = scratch("sums", instruction.accumulator, [slot.size for slot in slots], "local")
 
     def update(point: Point) -> Block:
         axes = Var("row", rows), Var("column", columns), Var("depth", depth)
@@ -228,7 +230,7 @@ def lower_matrix(plan: Plan, start: Point, enter: Enter) -> Block:
 
     def finish(point: Point) -> Block:
         lane = Var("lane", instruction.threads)
-        point = point.enter(tile[0], down * instruction.rows + lane // 32 * 16 + half * 8 + lane % 32 // 4)
+        point = point.enter(tile[0], down * instruction.m + lane // 32 * 16 + half * 8 + lane % 32 // 4)
         point = point.enter(tile[1], across * 8 + lane % 4 * 2 + pair)
         totals: dict[Expr, Expr] = {reduction.totals[0]: access(accumulators, slots)}
         values = tuple(substitute(value, totals) for value in read(plan, point, nest.stage.values))
@@ -236,7 +238,7 @@ def lower_matrix(plan: Plan, start: Point, enter: Enter) -> Block:
         return (For(lane, nested([down, half, across], (store,)), "thread", "thread.x"),)
 
     def whole_tile(point: Point) -> Block:
-        clear = nested(slots, (Store((access(accumulators, slots),), (const(0, "float32"),)),))
+        clear = nested(slots, (Store((access(accumulators, slots),), (const(0, instruction.accumulator),)),))
         k_loop = enter(point, nest.loops[nest.k_loop_start : nest.microkernel_start], update)
         return (Allocate(accumulators, (*clear, *k_loop, *finish(point))),)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tilewright import te
 from tilewright.ir.index import Size, known, product
-from tilewright.ir.stage import Tensor
+from tilewright.ir.stage import Role, Tensor, labelled
 from tilewright.ir.term import Term, fma, reinterpreted
 from tilewright.ops.arguments import Pads, PerAxis
 from tilewright.ops.reductions import row_major
@@ -59,9 +59,9 @@ def paired_matmul(a: Tensor, *weights: Tensor) -> Tensor:
     """`a` times a matrix, whose transpose is `Balanced`."""
     rows, b = a.shape[:-1], Balanced(*weights)
     total = _scaled_total(product(rows), lambda m, run, t: a.padded([*_digits(m, rows), run * RUN + t], 0), b)
-    return te.compute(
-        (*rows, b.scaled.shape[0]), lambda *at: total(row_major(at[:-1], rows), at[-1]), "matmul"
-    )
+    shape = (*rows, b.scaled.shape[0])
+    result = te.compute(shape, lambda *at: total(row_major(at[:-1], rows), at[-1]), "matmul")
+    return labelled(Role.PAIRED_PRODUCTS, result)
 
 
 def paired_conv(x: Tensor, *weights: Tensor, strides: PerAxis, pads: Pads, dilations: PerAxis) -> Tensor:
@@ -76,7 +76,8 @@ def paired_conv(x: Tensor, *weights: Tensor, strides: PerAxis, pads: Pads, dilat
 
     total = _scaled_total(product(rows), source, b)
     shape = (rows[0], b.scaled.shape[0], *rows[1:])
-    return compute_image(shape, "NCHW", lambda n, k, *at: total(row_major([n, *at], rows), k), "conv", "k")
+    result = compute_image(shape, "NCHW", lambda n, k, *at: total(row_major([n, *at], rows), k), "conv", "k")
+    return labelled(Role.PAIRED_PRODUCTS, result)
 
 
 def paired_total(scaled: Tensor, b: Balanced) -> Callable[..., Term]:
@@ -87,7 +88,7 @@ def paired_total(scaled: Tensor, b: Balanced) -> Callable[..., Term]:
         over, (a0, a1, _) = _steps(terms, RUN // 2)
         return te.sum(scaled[(*row, *a0)] * te.select(over[-1] < PAIRS, scaled[(*row, *a1)], 0), over)
 
-    crossed = te.compute(scaled.shape[: -len(terms)], cross, "crossed")
+    crossed = labelled(Role.CROSS_TERMS, te.compute(scaled.shape[: -len(terms)], cross, "crossed"))
 
     def total(*at: Term) -> Term:
         row, column, (over, parts) = at[:-1], (*at[:-2], at[-1]), _steps(terms, RUN - 2 * PAIRS)
@@ -141,8 +142,9 @@ def _scaled_total(rows: Size, source: Callable[..., Term], b: Balanced) -> Calla
     unsafe, units = te.compute_many((rows,), measure, "unsafe")
     scaled = te.compute((rows, *terms), lambda *at: term(*at) * inverse_of(units[at[0]]), "scaled")
     exact = te.compute((rows, b.scaled.shape[0]), direct, "direct")
-    te.only_where(exact, lambda m, j: unsafe[m])
-    paired = paired_total(scaled, b)
+    labelled(Role.GUARD, unsafe)
+    te.only_where(labelled(Role.FALLBACK, exact), lambda m, j: unsafe[m])
+    paired = paired_total(labelled(Role.SCALED_INPUT, scaled), b)
 
     def total(m: Term, j: Term) -> Term:
         sums = te.select(unsafe[m], exact[m, j], paired(m, j))

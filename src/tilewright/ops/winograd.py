@@ -1,7 +1,7 @@
 """Convolution of images and of sequences by Winograd's minimal filtering.
 
 For a 3x3 window, a tile of m x m outputs takes (m + 2)² products for each channel, where the direct form
-takes 9m².
+takes 9m². Floats get a guard and a direct fallback, and narrow integers are exact.
 """
 
 import math
@@ -14,16 +14,16 @@ from numpy.typing import NDArray
 
 from tilewright import te
 from tilewright.ir.index import ceil_div, known
-from tilewright.ir.stage import Tensor
+from tilewright.ir.stage import Role, Tensor, labelled
 from tilewright.ir.term import Term, shifted
 from tilewright.ops.paired import Balanced, inverse_of, paired_total, unit_of
-from tilewright.ops.winograd_guard import inspected, mending
+from tilewright.ops.winograd_guard import direct_fallback, inspect_tile
 from tilewright.ops.winograd_matrices import Filtering, filtering, interpolation
 from tilewright.ops.winograd_tiles import Pair, WinogradTiling, transformed_products, transformed_weights
 
 _LOUDEST_PAIRED = 256  # a tile's largest input, over its mean one
 
-_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
+_INTEGER_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
 _RANGES = {"uint8": (0, 255), "int8": (-128, 127), "int16": (-255, 255)}  # the last is a difference of bytes
 
 
@@ -42,8 +42,9 @@ def winograd_conv(x: Tensor, kernel: Tensor, weights: Tensor, units: Tensor, **g
     `kernel` is the model's own weights. `geometry` is as for `tilings`.
     """
     direct, tiling = tilings(x, kernel, **geometry)
-    (unsafe,) = te.compute_many((tiling.count,), lambda t: inspected(tiling, units, t)[:1], "unsafe")
-    return tiling.image(transformed_products(tiling, weights, x.dtype), mending(direct, kernel, unsafe))
+    (unsafe,) = te.compute_many((tiling.count,), lambda t: inspect_tile(tiling, units, t)[:1], "unsafe")
+    products = transformed_products(tiling, weights, x.dtype)
+    return tiling.output_transform(products, direct_fallback(direct, kernel, labelled(Role.GUARD, unsafe)))
 
 
 def paired_winograd_conv(x: Tensor, kernel: Tensor, *weights: Tensor, **geometry: Any) -> Tensor:
@@ -52,23 +53,24 @@ def paired_winograd_conv(x: Tensor, kernel: Tensor, *weights: Tensor, **geometry
     gain = math.prod(math.hypot(*map(float, f.b_t[0])) for f in (tiling.down, tiling.across))
 
     def measure(t: Term) -> tuple[Term, Term]:
-        is_unsafe, peak, mean = inspected(tiling, b.term_units, t)
+        is_unsafe, peak, mean = inspect_tile(tiling, b.term_units, t)
         unit = unit_of(peak * 2.0 ** math.floor(math.log2(gain)))
         stands_out = mean * min(_LOUDEST_PAIRED, known(tiling.x.shape[1])) < peak
         return is_unsafe | stands_out, te.select(peak == 0, 0, unit)
 
     unsafe, units = te.compute_many((tiling.count,), measure, "unsafe")
-    spectrum = tiling.spectrum(
+    transformed = tiling.input_transform(
         b.term_units.shape[0], lambda x, t, c: x * (b.term_units[c] * inverse_of(units[t]))
     )
-    total = paired_total(spectrum, b)
+    total = paired_total(transformed, b)
     products = te.compute(
-        (*spectrum.shape[:3], b.scaled.shape[2]),
+        (*transformed.shape[:3], b.scaled.shape[2]),
         lambda i, j, t, k: total(i, j, t, k) * b.column_units[i, j, k] * units[t],
         "products",
         "abtk",
     )
-    return tiling.image(products, mending(direct, kernel, unsafe))
+    finish = direct_fallback(direct, kernel, labelled(Role.GUARD, unsafe))
+    return tiling.output_transform(labelled(Role.PAIRED_PRODUCTS, products), finish)
 
 
 def tilings(
@@ -89,7 +91,8 @@ def tilings(
         phase = c // channels
         return x.padded([n, c % channels, i * 2 + phase // 2, j * 2 + phase % 2], 0)
 
-    image = te.compute((batch, channels * 4, *(ceil_div(n, 2) for n in sizes)), element, "phases")
+    shape = (batch, channels * 4, *(ceil_div(n, 2) for n in sizes))
+    image = labelled(Role.PHASES, te.compute(shape, element, "phases"))
     blind = blind_taps(pads, taps)
     down, across = ((n + sum(ends)) // 2 for n, ends in zip(taps, blind))
     starts = [(before + 1) // 2 for before, _ in pads]
@@ -133,7 +136,7 @@ def exact_tiles(dtype: str, weights: NDArray[Any]) -> list[int]:
         growth = max(sum(map(abs, row)) for row in whole.g) ** 2
         return bool(growth * int(np.abs(flat).max()) < 2**15 and largest_sum < 2 ** (31 - _twos(scale**2)))
 
-    return list(filter(fits, _POINTS))
+    return list(filter(fits, _INTEGER_POINTS))
 
 
 def integer_winograd_weights(weights: Tensor, *, tile: int) -> Tensor:
@@ -150,12 +153,12 @@ def integer_winograd_conv(
 
     tiling = WinogradTiling(x, pads, whole, whole, fill)
     products = transformed_products(tiling, weights, "int32")
-    return tiling.image(products, lambda sums, _: shifted("shr", sums * inverse, twos))
+    return tiling.output_transform(products, lambda sums, _: shifted("shr", sums * inverse, twos))
 
 
 def _whole_matrices(tile: int) -> tuple[Filtering, int]:
     """The three transforms, and how many times too large they make the result along each axis."""
-    b_t, g, a_t, _ = interpolation(_POINTS[tile], 3)
+    b_t, g, a_t, _ = interpolation(_INTEGER_POINTS[tile], 3)
     scale = math.lcm(*(x.denominator for row in g for x in row))
     # The point at infinity needs no scale to be whole, so its share is left to the wider sums.
     g = [*([x * scale for x in row] for row in g[:-1]), g[-1]]

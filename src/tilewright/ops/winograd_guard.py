@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from tilewright import te
 from tilewright.ir.index import known
-from tilewright.ir.stage import Tensor
+from tilewright.ir.stage import Role, Tensor, labelled
 from tilewright.ir.term import Term
 from tilewright.ops.paired import larger
 from tilewright.ops.winograd_matrices import Filtering
@@ -22,7 +22,7 @@ _LOUDEST = 48  # a tile over its quietest window, however accurate the transform
 _HEADROOM = 2.0**60  # more than the transforms and the weights can make of an input
 
 
-def inspected(tiling: WinogradTiling, units: Tensor, t: Term) -> tuple[Term, Term, Term]:
+def inspect_tile(tiling: WinogradTiling, units: Tensor, t: Term) -> tuple[Term, Term, Term]:
     """Whether a tile is unsafe, and the largest and the mean size of its inputs.
 
     The rounding error follows their root mean square, which is at most the geometric mean of those two.
@@ -75,16 +75,16 @@ def _in_a_tree(merge: Callable[[Term, Term], Term], terms: Sequence[Term]) -> Te
     return merge(_in_a_tree(merge, terms[:half]), _in_a_tree(merge, terms[half:])) if half else terms[0]
 
 
-def mending(tiling: WinogradTiling, kernel: Tensor, unsafe: Tensor) -> Finish:
+def direct_fallback(tiling: WinogradTiling, kernel: Tensor, unsafe: Tensor) -> Finish:
     """Takes the outputs of unsafe tiles from the direct form."""
     down, across, (outputs, channels, *_) = tiling.down, tiling.across, kernel.shape
     shape = (tiling.count, down.side, across.side, channels)
-    patch = te.compute(shape, lambda t, i, j, c: tiling.pixel(t, c, i, j), "patch")
+    patch = labelled(Role.PATCH, te.compute(shape, lambda t, i, j, c: tiling.pixel(t, c, i, j), "patch"))
 
     def element(t: Term, i: Term, j: Term, k: Term) -> Term:
         a, b, c = over = [te.reduce_axis(*axis) for axis in zip((down.taps, across.taps, channels), "abc")]
         return te.sum(patch[t, i * down.stride + a, j * across.stride + b, c] * kernel[k, c, a, b], over)
 
     direct = te.compute((tiling.count, down.tile, across.tile, outputs), element, "direct")
-    te.only_where(direct, lambda t, *_: unsafe[t])
+    te.only_where(labelled(Role.FALLBACK, direct), lambda t, *_: unsafe[t])
     return lambda value, at: te.select(unsafe[at[0]], direct[at], value)

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from tilewright import te
 from tilewright.ir.index import Size, ceil_div
-from tilewright.ir.stage import Tensor
+from tilewright.ir.stage import Role, Tensor, labelled
 from tilewright.ir.term import Term
 from tilewright.ops.winograd_matrices import Filtering, transform
 
@@ -77,22 +77,22 @@ class WinogradTiling:
         left = t % columns * (self.across.tile * self.across.stride) - self.pads[1][0]
         return [t // (rows * columns), *(top + i, left + j)[4 - self.x.rank :]]
 
-    def spectrum(self, channels: Size, prepare: Callable[[Term, Term, Term], Term]) -> Tensor:
-        """(point down, point across, tile, channel), of prepare(pixel, tile, channel)."""
+    def input_transform(self, channels: Size, prepare: Callable[[Term, Term, Term], Term]) -> Tensor:
+        """The transform of prepare(pixel, tile, channel), at (point down, point across, tile, channel)."""
 
         def column(a: Term, j: Term, t: Term, c: Term) -> Term:
             pixels = [prepare(self.pixel(t, c, i, j), t, c) for i in range(self.down.side)]
             return te.mux(a, transform(self.down.b_t, pixels))
 
         def point(a: Term, b: Term, t: Term, c: Term) -> Term:
-            return te.mux(
-                b, transform(self.across.b_t, [columns[a, j, t, c] for j in range(self.across.side)])
-            )
+            row = [columns[a, j, t, c] for j in range(self.across.side)]
+            return te.mux(b, transform(self.across.b_t, row))
 
-        columns = te.compute((self.down.side, self.across.side, self.count, channels), column, "columns")
-        return te.compute(columns.shape, point, "spectrum")
+        shape = (self.down.side, self.across.side, self.count, channels)
+        columns = labelled(Role.INPUT_COLUMNS, te.compute(shape, column, "columns"))
+        return labelled(Role.TRANSFORMED_INPUT, te.compute(shape, point, "transformed"))
 
-    def image(self, products: Tensor, finish: Finish) -> Tensor:
+    def output_transform(self, products: Tensor, finish: Finish) -> Tensor:
         height, width, grid = self.down.tile, self.across.tile, self.grid
 
         def row(i: Term, b: Term, t: Term, k: Term) -> Term:
@@ -105,19 +105,19 @@ class WinogradTiling:
             value = te.mux(x % width, transform(self.across.a_t, points))
             return finish(value, (t, y % height, x % width, k))
 
-        rows, skipped = te.compute((height, *products.shape[1:]), row, "rows"), 4 - self.x.rank
+        rows = labelled(Role.OUTPUT_ROWS, te.compute((height, *products.shape[1:]), row, "rows"))
+        skipped = 4 - self.x.rank  # a sequence has no y
         shape = (self.x.shape[0], products.shape[3], *self.sizes[skipped:])
-        return te.compute(shape, pixel, "conv", ["n", "k", *"yx"[skipped:]])
+        return labelled(Role.WINOGRAD_OUTPUT, te.compute(shape, pixel, "conv", ["n", "k", *"yx"[skipped:]]))
 
 
-def transformed_products(tiling: WinogradTiling, weights: Tensor, sums: str) -> Tensor:
-    """`sums` is their type."""
-    c = te.reduce_axis(channels := tiling.x.shape[1], "c")
-    spectrum = tiling.spectrum(channels, lambda pixel, t, c: pixel.astype(weights.dtype))
-    return te.compute(
-        (*spectrum.shape[:3], weights.shape[2]),
-        lambda a, b, t, k: te.sum(
-            spectrum[a, b, t, c].astype(sums) * weights[a, b, k, c].astype(sums), over=c
-        ),
-        "products",
-    )
+def transformed_products(tiling: WinogradTiling, weights: Tensor, accumulator: str) -> Tensor:
+    """A matrix product for each point of the transform, summed in the type `accumulator`."""
+    channels = tiling.x.shape[1]
+    c = te.reduce_axis(channels, "c")
+    x = tiling.input_transform(channels, lambda pixel, t, c: pixel.astype(weights.dtype))
+
+    def product(a: Term, b: Term, t: Term, k: Term) -> Term:
+        return te.sum(x[a, b, t, c].astype(accumulator) * weights[a, b, k, c].astype(accumulator), over=c)
+
+    return labelled(Role.PRODUCTS, te.compute((*x.shape[:3], weights.shape[2]), product, "products"))

@@ -66,9 +66,9 @@ class Roofline:
 def peak_operations(cpu: Cpu, arithmetic: str) -> float:
     """Multiplications and additions a second, in a dot-product instruction or in a plain type."""
     dot = INSTRUCTIONS.get(arithmetic)
-    dtypes, terms = (dot.operands, dot.depth) if dot else ((arithmetic,) * 2, 1)
-    wide = "int32" if dot else arithmetic  # the accumulators' type
-    lanes = dot.lanes if dot else cpu.vector_bytes // np.dtype(wide).itemsize
+    dtypes, terms = (dot.types[:2], dot.k) if dot else ((arithmetic,) * 2, 1)
+    wide = dot.accumulator if dot else arithmetic  # the accumulators' type
+    lanes = dot.n if dot else cpu.vector_bytes // np.dtype(wide).itemsize
     rows = cpu.vector_registers // 3
     a = te.placeholder((_STEPS, rows, terms), dtypes[0], name="a")
     b = te.placeholder((_STEPS, 2, lanes, terms), dtypes[1], name="b")

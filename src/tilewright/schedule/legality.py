@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from tilewright.ir.index import Index
-from tilewright.ir.stage import fp16_operands, integer_operands, loads_in
+from tilewright.ir.stage import fp16_operands, loads_in
 from tilewright.schedule.nest import Loop, Nest, Split
 from tilewright.schedule.plan import Plan
-from tilewright.target.instructions import INSTRUCTIONS, MATRIX_INSTRUCTIONS, suits
+from tilewright.target.instructions import INSTRUCTIONS, MATRIX_INSTRUCTIONS
 
 MOST_LANES = 256
 MOST_COPIES = 2048  # of one statement, by unrolling
@@ -19,7 +19,7 @@ def problems(plan: Plan, changed: Iterable[str]) -> Iterator[str]:
         nest = plan.nests[name]
         yield from _loop_problems(nest)
         for tag in (loop.tag for loop in nest.loops if loop.tag in INSTRUCTIONS):
-            if not suits(INSTRUCTIONS[tag], nest.stage, plan.kernel):
+            if not INSTRUCTIONS[tag].suits(nest.stage, plan.kernel):
                 yield f"{tag} would saturate, unless it reads a model's own weights of 7 bits."
     # Consumers first: checking a placement follows those of the stage's consumers.
     for name, nest in reversed(list(plan.nests.items())):
@@ -104,26 +104,25 @@ def _matrix_problems(nest: Nest, extents: Mapping[str, Index]) -> Iterator[str]:
     if kinds != [("tensorized", False)] * 2 + [("tensorized", True)] or not wanted.fits(*sizes):
         yield (
             f"{name} needs the last three loops to be rows, columns and a reduction, in multiples of "
-            f"{wanted.rows}, {wanted.columns} and {wanted.depth} steps, and at most {wanted.most_columns} "
+            f"{wanted.m}, {wanted.n} and {wanted.k} steps, and at most {wanted.most_columns} "
             f"columns. They have {', '.join(f'{n:g}' for n in sizes)}. Pad with as_matmul, split and reorder."
         )
 
 
 def _instruction_problems(nest: Nest, loop: Loop) -> Iterator[str]:
     wanted, last, extents = INSTRUCTIONS[loop.tag], nest.loops[-1], nest.extents()
-    if not integer_operands(nest.stage, wanted.operands):
-        fitting = [
-            name for name, other in INSTRUCTIONS.items() if integer_operands(nest.stage, other.operands)
-        ]
+    if not wanted.operands(nest.stage):
+        fitting = [name for name, other in INSTRUCTIONS.items() if other.operands(nest.stage)]
+        a, b, wide = wanted.types
         yield (
-            f"{loop.tag} sums int32({wanted.operands[0]}) * int32({wanted.operands[1]}), "
+            f"{loop.tag} sums {wide}({a}) * {wide}({b}), "
             f"and the stage does not. Instructions that fit it: {', '.join(fitting) or 'none'}."
         )
     found = [(x.name, x.kind, nest.reduces(x.name), extents[x.name].range[1]) for x in nest.loops[-2:]]
-    if found != [(loop.name, "tensorized", True, wanted.depth), (last.name, "vector", False, wanted.lanes)]:
+    if found != [(loop.name, "tensorized", True, wanted.k), (last.name, "vector", False, wanted.n)]:
         yield (
-            f"{loop.tag} needs the last two loops to be a reduction loop of {wanted.depth} steps, and then a "
-            f"spatial vector loop of {wanted.lanes}. Split, reorder and vectorize first."
+            f"{loop.tag} needs the last two loops to be a reduction loop of {wanted.k} steps, and then a "
+            f"spatial vector loop of {wanted.n}. Split, reorder and vectorize first."
         )
 
 

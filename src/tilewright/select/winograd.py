@@ -1,4 +1,4 @@
-"""Restate a convolution as `ops.winograd` or `ops.integer_winograd` computes it, at each tile that suits."""
+"""Restate a convolution as `ops.winograd` computes it, at each tile that suits."""
 
 import math
 from collections.abc import Iterator, Sequence

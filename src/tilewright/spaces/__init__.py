@@ -8,14 +8,14 @@ structure. This package has the spaces for CPUs, and `gpu` has those for GPUs.
 """
 
 from tilewright.ir.expr import TRUE
-from tilewright.ir.stage import is_inside
+from tilewright.ir.stage import Role, is_inside
 from tilewright.schedule import Schedule
 from tilewright.spaces.attention import AttentionSpace, copy_operands
-from tilewright.spaces.bands import BandSpace
 from tilewright.spaces.contraction import ContractionSpace
+from tilewright.spaces.depthwise_fusion import DepthwiseFusionSpace
 from tilewright.spaces.general import GeneralSpace
 from tilewright.spaces.paired import PairedSpace
-from tilewright.spaces.space import Candidate, Recomputation, Spaces, pick, ranked
+from tilewright.spaces.space import Candidate, Recomputation, Spaces, apply_best, pick
 from tilewright.spaces.winograd import WinogradSpace
 from tilewright.target import Cpu
 
@@ -34,20 +34,14 @@ def _worth_recomputing(inlined: Recomputation) -> bool:
 
 def _schedule_rest(s: Schedule, cpu: Cpu, stage: str) -> None:
     if contraction := ContractionSpace.of(s, cpu, stage):
-        contraction.apply(ranked(contraction)[0].choices)
+        apply_best(contraction)
     else:
         GeneralSpace(s, cpu).schedule_alone(stage)
 
 
 CPU_SPACES = Spaces[Cpu](
-    matchers=(
-        WinogradSpace.match,
-        AttentionSpace.match,
-        BandSpace.match,
-        PairedSpace.match,
-        ContractionSpace.match,
-        GeneralSpace,
-    ),
+    by_role={Role.WINOGRAD_OUTPUT: WinogradSpace.match, Role.PAIRED_PRODUCTS: PairedSpace.match},
+    by_structure=(AttentionSpace.match, DepthwiseFusionSpace.match, ContractionSpace.match, GeneralSpace),
     worth_recomputing=_worth_recomputing,
     schedule_rest=_schedule_rest,
     before_inlining=copy_operands,

@@ -1,14 +1,16 @@
 """Two contractions with work on each row between them, as in attention.
 
-A head's keys and values are packed. Then for each block of queries, the scores are summed in a register
-tile, normalised a few rows at a time, and multiplied by the values, so they never leave the cache.
+A head's keys and values are packed. Then for each block of queries, the scores are summed by a
+microkernel, normalised a few rows at a time, and multiplied by the values, so they never leave the cache.
+
+It is found by its structure, so an attention that a user writes as a tensor expression gets it too.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
@@ -19,13 +21,13 @@ from tilewright.ir.layout import Layout
 from tilewright.ir.stage import Role, Stage, Tensor, contraction_operands
 from tilewright.schedule import Plan, Schedule
 from tilewright.spaces import machine
-from tilewright.spaces.general import GeneralSpace, is_empty
-from tilewright.spaces.machine import LANES, Tile, estimate
-from tilewright.spaces.space import Candidate
+from tilewright.spaces.general import GeneralSpace
+from tilewright.spaces.machine import LANES, estimate
+from tilewright.spaces.microkernel import Microkernel
+from tilewright.spaces.space import is_empty
 from tilewright.target import Cpu
 
 _QUERIES = (1, 4, 6, 8, 12, 18, 20, 24, 30, 36, 48, 60, 72, 96)  # in a block
-_UNROLL = 4  # steps of a reduction
 _ROW_ELEMENTS = 2048  # that are normalised together, so that short rows hide each other's latency
 _ROW_CYCLES = 14.0  # for each vector of scores, at one FMA a cycle
 _TRANSPOSE_CYCLES, _COPY_CYCLES = 1.5, 0.15  # to pack an element
@@ -115,19 +117,21 @@ class AttentionSpace:
 
     @staticmethod
     def match(s: Schedule, cpu: Cpu) -> AttentionSpace | None:
-        if not any(nest.stage.role is Role.COPY for nest in s.plan.nests.values()):
+        if not any(nest.stage.role is Role.COPY for nest in s.plan.nests.values()):  # see `copy_operands`
             return None
         found = Attention.find(s)
         return AttentionSpace(s, cpu, found) if found else None
 
-    def candidates(self) -> Iterator[Candidate]:
-        """With `shared`, all heads are packed first, so that threads can share one head by its queries."""
-        rows = self._axes(self.found.second)[-2]
-        counts = machine.row_counts(estimate(rows), isinstance(rows, Index))
-        for block in (n for n in _QUERIES if n < 2 * max(counts)):
+    def points(self) -> Iterator[Choices]:
+        """A block has `queries`. With `shared`, all heads are packed first, so that threads can share one."""
+        most = max(self._query_counts())
+        for block in (n for n in _QUERIES if n < 2 * most):
             for shared in (0, 1) if self.cpu.threads > 1 else (0,):
-                cycles = sum(self._cycles(n, block, shared) * weight for n, weight in counts.items())
-                yield Candidate({"queries": block, "shared": shared}, cycles)
+                yield {"queries": block, "shared": shared}
+
+    def cycles(self, choices: Choices) -> float:
+        block, shared = int(choices["queries"]), int(choices["shared"])
+        return sum(self._cycles(n, block, shared) * weight for n, weight in self._query_counts().items())
 
     def apply(self, choices: Choices) -> None:
         s, (first, between, second) = self.s, self.found
@@ -145,7 +149,7 @@ class AttentionSpace:
             s.parallel(out, head := s.fuse(out, *heads))
         for product in (first, second):
             self._multiply(product, block)
-            self._skew(_name(s.plan, product.left))
+            self._pad_rows(_name(s.plan, product.left))
         s.compute_at(second.stage, out, blocks)
         if between:
             self._normalise(block, blocks)
@@ -155,18 +159,12 @@ class AttentionSpace:
             self._pack(product, block, head)
 
     def _multiply(self, product: Product, block: int) -> None:
-        s, stage, tile = self.s, product.stage, self._tile(product, block)
-        rows, columns, k = s.plan.nests[stage].order[-3:]
-        tiles, row = s.split(stage, rows, tile.rows, tail="pad")
-        panels, panel = s.split(stage, columns, tile.vectors * LANES, tail="peel")
-        vector, lane = s.split(stage, panel, LANES, tail="mask")
-        steps, step = s.split(stage, k, _UNROLL, tail="peel")
-        s.reorder(stage, panels, tiles, steps, step, row, vector, lane)
-        for loop in (step, row, vector):
-            s.unroll(stage, loop)
-        s.vectorize(stage, lane)
+        s, stage = self.s, product.stage
+        row, column, k = s.plan.nests[stage].order[-3:]
+        loops = self._microkernel(product, block).apply(s, stage, row, column, [k], tails=("pad", "peel"))
+        s.reorder(stage, loops.panels, *loops.tiles, *loops.k_loops)
 
-    def _skew(self, stage: str) -> None:
+    def _pad_rows(self, stage: str) -> None:
         """An odd number of whole lines in a row keeps rows aligned, and out of each other's cache sets."""
         *leading, length = self.s.plan.tensors[stage].shape
         if isinstance(length, int):
@@ -181,16 +179,15 @@ class AttentionSpace:
         s.compute_at(last, second.stage, blocks)
         for name in reversed(inner):
             s.compute_at(name, last, runs)
-        self._skew(first.stage)
+        self._pad_rows(first.stage)
 
     def _pack(self, product: Product, block: int, head: str | None) -> None:
         """Store the right operand in panels of columns, for one head at a time if there is such a loop."""
         s, copy = self.s, _name(self.s.plan, product.right)
         *heads, _, _ = order = s.plan.nests[copy].order
         column = product.right.indices.index(s.plan.nests[product.stage].stage.axes[-1])
-        depth, width = 2 * len(heads) + 1 - column, self._tile(product, block).vectors * LANES
-        digits = Layout.plain(len(heads)).digits
-        s.set_layout(copy, Layout((*digits, (column, width), (depth, 1), (column, 1))))
+        depth, outer = 2 * len(heads) + 1 - column, Layout.plain(len(heads)).digits
+        s.set_layout(copy, self._microkernel(product, block).operand_layout(column, depth, outer))
         vectors, lane = s.split(copy, order[column], LANES, tail="peel")
         # Keys are transposed, so a vector's lines serve all its steps. Values are copied row by row.
         inner = (vectors, order[depth]) if product is self.found.first else (order[depth], vectors)
@@ -201,9 +198,13 @@ class AttentionSpace:
         else:
             s.parallel(copy, s.fuse(copy, *heads, inner[0]) if heads else inner[0])
 
-    def _tile(self, product: Product, block: int) -> Tile:
+    def _microkernel(self, product: Product, block: int) -> Microkernel:
         depth = estimate(self.s.plan.nests[product.stage].stage.reduce_axes[0].size)
-        return _best_tile(self.cpu, block, estimate(self._axes(product)[-1]), depth)
+        return _best_microkernel(self.cpu, block, estimate(self._axes(product)[-1]), depth)
+
+    def _query_counts(self) -> dict[int, float]:
+        rows = self._axes(self.found.second)[-2]
+        return machine.row_counts(estimate(rows), isinstance(rows, Index))
 
     def _axes(self, product: Product) -> list[int | Index]:
         return [axis.size for axis in self.s.plan.nests[product.stage].stage.axes]
@@ -216,8 +217,8 @@ class AttentionSpace:
         blocks, packed = math.ceil(queries / block), 4 * keys * (depth + width)
 
         def one(rows: int) -> float:
-            products = _cycles(self._tile(first, block), rows, keys, depth)
-            products += _cycles(self._tile(second, block), rows, width, keys)
+            products = _cycles(self._microkernel(first, block), rows, keys, depth)
+            products += _cycles(self._microkernel(second, block), rows, width, keys)
             vectors = rows * math.ceil(keys / LANES) * math.ceil(4 * LANES / cpu.vector_bytes)
             scores = 8 * rows * keys
             from_l2 = packed + 2 * scores * machine.spilled(scores, cpu.l1)
@@ -235,15 +236,16 @@ class AttentionSpace:
 
 
 @cache
-def _best_tile(cpu: Cpu, rows: int, columns: int, depth: int) -> Tile:
+def _best_microkernel(cpu: Cpu, rows: int, columns: int, depth: int) -> Microkernel:
     """Its height divides the rows, so only the last block has a ragged tile."""
-    tallest = machine.tiles(cpu, rows, math.ceil(columns / LANES), 4 * LANES)
-    fitting = [replace(x, rows=max(n for n in range(1, x.rows + 1) if rows % n == 0)) for x in tallest]
-    return min(fitting, key=lambda tile: _cycles(tile, rows, columns, depth))
+    sizes = Microkernel(cpu=cpu).sizes(rows, math.ceil(columns / LANES))
+    fitting = [x.sized(max(n for n in range(1, x.rows + 1) if rows % n == 0), x.vectors) for x in sizes]
+    return min(fitting, key=lambda microkernel: _cycles(microkernel, rows, columns, depth))
 
 
-def _cycles(tile: Tile, rows: int, columns: int, depth: int) -> float:
-    return tile.cycles(math.ceil(rows / tile.rows) * tile.rows, math.ceil(columns / LANES), depth, 2)
+def _cycles(microkernel: Microkernel, rows: int, columns: int, depth: int) -> float:
+    padded = math.ceil(rows / microkernel.rows) * microkernel.rows
+    return microkernel.cycles(padded, math.ceil(columns / LANES), depth, 2)
 
 
 def _name(plan: Plan, read: Load) -> str:

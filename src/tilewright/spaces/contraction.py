@@ -1,7 +1,7 @@
-"""Matmul and direct convolution: a register tile of rows by vectors, swept along the reduction.
+"""Matmul and direct convolution: a microkernel, with the loops around it blocked for the caches.
 
-One operand, the wide one, is read as vectors along the columns. The narrow one is broadcast. Work is
-shared as (block of rows, panel of columns), and the wide operand is packed in the order that it is read.
+Threads share the work as (block of rows, panel of columns). Inside that come the K blocks, if there are
+several, and then the block's tiles. The vector operand is packed in the order that it is read.
 """
 
 from __future__ import annotations
@@ -17,18 +17,18 @@ from tilewright.ir.expr import Load, Op, itemsize
 from tilewright.ir.index import Compound, Index, Var, known
 from tilewright.ir.layout import Layout
 from tilewright.ir.node import Expr, walk
-from tilewright.ir.stage import Tensor, contraction_operands, factors, loads_in
+from tilewright.ir.stage import Stage, Tensor, contraction_operands, factors, loads_in
 from tilewright.schedule import Schedule
+from tilewright.schedule.nest import Nest, Tail
 from tilewright.spaces import machine
-from tilewright.spaces.contraction_cost import Problem
-from tilewright.spaces.general import contiguous_axis, is_empty
+from tilewright.spaces.general import contiguous_axis
 from tilewright.spaces.machine import LANES, estimate
-from tilewright.spaces.space import Candidate, heaviest_stage
+from tilewright.spaces.microkernel import DotMicrokernel, Microkernel, OuterLoops
+from tilewright.spaces.space import heaviest_stage, is_empty
 from tilewright.target import Cpu
-from tilewright.target.instructions import INSTRUCTIONS, suits, usable_instructions
+from tilewright.target.instructions import usable_instructions
 
-_UNROLL = 4  # steps of the reduction
-_DEPTHS = (128, 256, 512)  # steps of the reduction in one pass, when it is blocked
+_K_BLOCKS = (128, 256, 512)  # steps of the microkernel
 
 
 @dataclass(frozen=True)
@@ -36,55 +36,56 @@ class ContractionSpace:
     s: Schedule
     cpu: Cpu
     stage: str
-    narrow: Load
-    wide: Load
+    broadcast: Load
+    vector: Load
     batch: list[str]
     rows: list[str]
     column: str
-    group: int  # neighbouring columns that read the same elements of the narrow operand
+    group: int  # neighbouring columns that read the same elements of the broadcast operand
 
     name = "contraction"
 
     @staticmethod
     def match(s: Schedule, cpu: Cpu) -> ContractionSpace | None:
         found = ContractionSpace.of(s, cpu, heaviest_stage(s))
-        return found and found.with_better_columns()
+        return found and found._with_better_columns()
 
     @staticmethod
     def of(s: Schedule, cpu: Cpu, stage: str) -> ContractionSpace | None:
+        """The space of one stage, if that sums products in which one operand can be broadcast."""
         nest = s.plan.nests[stage]
-        operands, output = contraction_operands(nest.stage), nest.stage.outputs[0]
+        operands, output = _operands(nest.stage, cpu), nest.stage.outputs[0]
         column = contiguous_axis(s.plan.layout(output), output.shape)
         if not operands or column is None or is_empty(s) or not nest.stage.reduce_axes:
             return None
         names, j = list(nest.axes), nest.stage.axes[column]
-        for narrow, wide in (operands, operands[::-1]):
-            group = group_size(narrow, j)
-            if j in wide.free and (j not in narrow.free or group % 4 == 0):
+        for broadcast, vector in (operands, operands[::-1]):
+            group = group_size(broadcast, j)
+            if j in vector.free and (j not in broadcast.free or group % 4 == 0):
                 others = [name for name in names[: output.rank] if nest.axes[name] is not j]
-                batch = [name for name in others if nest.axes[name] in wide.free]
+                batch = [name for name in others if nest.axes[name] in vector.free]
                 rows = [name for name in others if name not in batch]
-                space = ContractionSpace(s, cpu, stage, narrow, wide, batch, rows, names[column], group)
+                space = ContractionSpace(s, cpu, stage, broadcast, vector, batch, rows, names[column], group)
                 # For a single row, transposing an operand would cost more than all the products.
                 several = space._size(rows) > 1 or space._is_symbolic(rows)
                 return space if several or space._is_constant or space._is_contiguous else None
         return None
 
-    def with_better_columns(self) -> ContractionSpace:
+    def _with_better_columns(self) -> ContractionSpace:
         """The rows of a row-major image make poor vectors when a window slides along them.
 
         The result then goes by way of a copy in blocks of channels, and those are the vectors.
         """
-        s, nest = self.s, self.s.plan.nests[self.stage]
+        s, nest = self.s, self._nest
         j = nest.axes[self.column]
-        slides = j not in self.narrow.free and any(
+        slides = j not in self.broadcast.free and any(
             j in at.terms and (at.terms[j] != 1 or not at.free.isdisjoint(nest.stage.reduce_axes))
-            for at in self.wide.indices
+            for at in self.vector.indices
         )
         channels = [
             name
             for name in self.rows
-            if nest.axes[name] in self.narrow.indices and self._size([name]) >= LANES
+            if nest.axes[name] in self.broadcast.indices and self._size([name]) >= LANES
         ]
         if not (slides and channels) or nest.stage.outputs[0] in s.plan.layouts:
             return self
@@ -98,224 +99,204 @@ class ContractionSpace:
         return blocked
 
     @cached_property
-    def lanes(self) -> int:
-        if self._instruction:
-            return INSTRUCTIONS[self._instruction].lanes
-        return LANES if self.group == self._size([self.column]) else math.gcd(self.group, LANES)
+    def form(self) -> Microkernel:
+        """The microkernel, before it is sized. A dot product needs packed weights and whole operands."""
+        columns, channels = self._size([self.column]), self._size(self._reduced[:1])
+        if self._is_constant and not self._is_symbolic([self.column, *self._reduced]):
+            for dot in DotMicrokernel.all_for(self.s.plan, self.stage, self.cpu):
+                is_whole = self.group % dot.lanes == 0 or self.group == columns > dot.lanes
+                if is_whole and channels >= dot.depth:
+                    return dot
+        lanes = LANES if self.group == columns else math.gcd(self.group, LANES)
+        return Microkernel(cpu=self.cpu, lanes=lanes, accumulator=factors(self._nest.stage)[0].dtype)
 
-    def candidates(self) -> Iterator[Candidate]:
-        p, vectors = self._problem, math.ceil(self.group / self.lanes)
-        taps = self._size(self._reduced[1:])
-        depths = [0, *(d for d in _DEPTHS if 2 * d <= p.steps and d // taps >= LANES and p.rows > 14)]
-        packs = [0] if self._is_constant else [1, 0] if self._is_contiguous else [1]
-        counts = machine.row_counts(p.rows, self._is_symbolic(self.rows))
-        problems = {replace(p, rows=rows): weight for rows, weight in counts.items()}
-        stage = self.s.plan.nests[self.stage].stage
-        vector_bytes = self.lanes * itemsize(factors(stage)[0].dtype)
-        for tile in machine.tiles(self.cpu, max(counts), vectors, vector_bytes, self._issues):
-            if self.group < p.columns and vectors % tile.vectors:
+    def points(self) -> Iterator[Choices]:
+        """The microkernel is `rows` by `vectors`, and a block of rows is `block` of its tiles.
+
+        `depth` is the steps of a K block, or 0 for no K blocking. With `pack`, a vector operand that is not
+        constant is packed as the kernel runs.
+        """
+        cost, vectors = self._cost, math.ceil(self.group / self.form.lanes)
+        rows, taps = max(x.rows for x in self._weighted_costs), self._size(self._reduced[1:])
+        depths = [0, *(d for d in _K_BLOCKS if 2 * d <= cost.steps and d // taps >= LANES and cost.rows > 14)]
+        packs = [0]
+        if not self._is_constant:
+            packs = [1, 0] if self._is_contiguous else [1]
+        for microkernel in self.form.sizes(rows, vectors):
+            if self.group < cost.columns and vectors % microkernel.vectors:
                 continue
-            blocks = machine.block_sizes(math.ceil(max(counts) / tile.rows), self.cpu.threads)
+            size = {"vectors": microkernel.vectors, "rows": microkernel.rows}
+            blocks = machine.block_sizes(math.ceil(rows / microkernel.rows), self.cpu.threads)
             for block, depth, pack in itertools.product(blocks, depths, packs):
-                choices = {"vectors": tile.vectors, "rows": tile.rows, "block": block}
-                cycles = sum(x.cycles(tile, block, depth, pack) * weight for x, weight in problems.items())
-                yield Candidate(choices | {"depth": depth, "pack": pack}, cycles)
+                yield size | {"block": block, "depth": depth, "pack": pack}
+
+    def cycles(self, choices: Choices) -> float:
+        decided = self._read(choices)
+        return sum(cost.cycles(*decided) * weight for cost, weight in self._weighted_costs.items())
 
     def apply(self, choices: Choices) -> None:
         s, stage = self.s, self.stage
-        vectors, height, block, depth, pack = (
-            int(choices[n]) for n in ("vectors", "rows", "block", "depth", "pack")
-        )
-        reduced, panel_width = self._reduced, vectors * self.lanes
-        layout = self._packed_layout(panel_width)
+        microkernel, block, depth, pack = self._read(choices)
+        layout, source = self._packed_layout(microkernel), s.plan.names[_tensor(self.vector)]
         s.reorder(stage, *self.batch, *self.rows, self.column)
-        panels, panel = s.split(stage, self.column, panel_width, tail="peel")
-        vector, lane = s.split(stage, panel, self.lanes, tail="mask")
-        blocks, tiles, row = [], [], []
-        if self.rows:
-            flat = s.fuse(stage, *self.rows) if len(self.rows) > 1 else self.rows[0]
-            all_tiles, inner = s.split(stage, flat, height, tail="peel")
-            outer, tile = s.split(stage, all_tiles, block)
-            blocks, tiles, row = [outer], [tile], [inner]
-        passes, sweep, dot = self._split_reduction(reduced, depth)
-        s.reorder(stage, *blocks, panels, *passes, *tiles, *sweep, *row, vector, *dot, lane)
-        work = s.fuse(stage, *self.batch, *blocks, panels)
-        s.parallel(stage, work)
-        for loop in (sweep[-1], *row, vector):
-            s.unroll(stage, loop)
-        s.vectorize(stage, lane)
-        if self._instruction:
-            s.tensorize(stage, dot[0], self._instruction)
+        row = s.fuse(stage, *self.rows) if len(self.rows) > 1 else next(iter(self.rows), None)
+        k_blocks, (tiles, panels, k_loops) = self._apply_microkernel(microkernel, row, depth, "peel")
+        blocks = []
+        if tiles:
+            outer, inner = s.split(stage, tiles[0], block)
+            blocks, tiles = [outer], [inner]
+        s.reorder(stage, *blocks, panels, *k_blocks, *tiles, *k_loops)
+        s.parallel(stage, work := s.fuse(stage, *self.batch, *blocks, panels))
 
-        source = s.plan.names[self._tensor(self.wide)]
+        panel = k_blocks[0] if k_blocks else work  # each step of it reads one panel of the vector operand
         if self._is_constant and layout:
             s.set_layout(source, layout)
-            if self._size(self.rows) > height:
-                s.prefetch(stage, source, at=sweep[-2], span=(work, *passes)[-1])
+            if self._size(self.rows) > microkernel.rows:
+                s.prefetch(stage, source, at=k_loops[-1], span=panel)
         elif pack and layout:
-            self._pack(source, (work, *passes)[-1])
+            self._pack(source, panel)
 
-    def apply_by_lines(self, vectors: int, height: int) -> None:
+    def apply_by_lines(self, microkernel: Microkernel) -> None:
         """For a stage that will be placed under another: no threads, and tiles along the last of its rows."""
-        s, stage, (*lines, across) = self.s, self.stage, self.rows
-        layout, reduced = self._packed_layout(vectors * self.lanes), self._reduced
-        panels, panel = s.split(stage, self.column, vectors * self.lanes, tail="mask")
-        vector, lane = s.split(stage, panel, self.lanes, tail="mask")
-        tiles, row = s.split(stage, across, height, tail="peel")
-        _, sweep, _ = self._split_reduction(reduced, 0)
-        s.reorder(stage, *self.batch, panels, *lines, tiles, *sweep, row, vector, lane)
-        for loop in (sweep[-1], row, vector):
-            s.unroll(stage, loop)
-        s.vectorize(stage, lane)
+        (*lines, across), layout = self.rows, self._packed_layout(microkernel)
+        _, (tiles, panels, k_loops) = self._apply_microkernel(microkernel, across, 0, "mask")
+        self.s.reorder(self.stage, *self.batch, panels, *lines, *tiles, *k_loops)
         if self._is_constant and layout:
-            s.set_layout(s.plan.names[self._tensor(self.wide)], layout)
+            self.s.set_layout(_tensor(self.vector), layout)
 
-    def _split_reduction(self, reduced: list[str], depth: int) -> tuple[list[str], list[str], list[str]]:
-        """The loops of the passes, of one sweep, and of the instruction. The sweep's last is short."""
-        s, stage, (first, *taps) = self.s, self.stage, reduced
-        passes, dot = [], []
+    def _read(self, choices: Choices) -> tuple[Microkernel, int, int, int]:
+        microkernel = self.form.sized(int(choices["rows"]), int(choices["vectors"]))
+        return microkernel, int(choices["block"]), int(choices["depth"]), int(choices["pack"])
+
+    def _apply_microkernel(
+        self, microkernel: Microkernel, row: str | None, depth: int, column_tail: Tail
+    ) -> tuple[list[str], OuterLoops]:
+        """Returns the loop of K blocks, if `depth` asks for one, and the other loops around it."""
+        s, stage, (channels, *taps) = self.s, self.stage, self._reduced
+        k_blocks = []
         if depth:
-            channels = depth * self._terms // self._size(taps) // LANES * LANES
-            outer, first = s.split(stage, first, channels, tail="peel")
-            passes.append(outer)
-        sweep = [first, *taps]
+            count = depth * microkernel.depth // self._size(taps) // LANES * LANES
+            outer, channels = s.split(stage, channels, count, tail="peel")
+            k_blocks.append(outer)
+        reduction = [channels, *taps]
         if self._in_blocks:
-            outer, inner = s.split(stage, first, LANES, tail="peel")
-            sweep = [outer, *taps, inner]
-        if self._instruction:
-            sweep[-1], terms = s.split(stage, sweep[-1], self._terms, tail="peel")
-            dot.append(terms)
-        # Unrolled steps along a window share their inputs, and holding those would spill the sums.
-        # So would LLVM's regrouping of integer additions, where they are instructions of their own.
-        unroll = 1 if (taps and not self._in_blocks) or self._issues > 1 else _UNROLL
-        return passes, [*sweep[:-1], *s.split(stage, sweep[-1], unroll, tail="peel")], dot
+            outer, inner = s.split(stage, channels, LANES, tail="peel")
+            reduction = [outer, *taps, inner]
+        # Unrolled steps along a window share their inputs, and holding those would spill the accumulators.
+        unroll = self._in_blocks or not taps
+        return k_blocks, microkernel.apply(
+            s, stage, row, self.column, reduction, ("peel", column_tail), unroll
+        )
 
-    def _packed_layout(self, panel_width: int) -> Layout | None:
-        """The wide operand in the order of the loops, if each of its indices follows one of them."""
-        axes = self.s.plan.nests[self.stage].axes
-        first, *taps = self._reduced
+    def _packed_layout(self, microkernel: Microkernel) -> Layout | None:
+        """The vector operand in the order of the loops, if each of its indices follows one of them."""
+        axes, indices, (channels, *taps) = self._nest.axes, self.vector.indices, self._reduced
 
         def dimensions(*names: str) -> list[int]:
-            return [d for name in names for d, at in enumerate(self.wide.indices) if axes[name] in at.free]
+            return [d for name in names for d, at in enumerate(indices) if axes[name] in at.free]
 
         if len(columns := dimensions(self.column)) != 1:
             return None
-        deep = [d for d in dimensions(first) if d not in columns][-1:]
-        middle = [d for d in dict.fromkeys(dimensions(*taps)) if d not in (*columns, *deep)]
-        outer = [(d, 1) for d in range(len(self.wide.indices)) if d not in (*columns, *deep, *middle)]
-        swept = [(d, self._terms) for d in deep] + [(d, 1) for d in middle]
-        if self._in_blocks and deep and middle:
-            several = self._size([first]) > LANES or not self._instruction
-            swept = [*[(deep[0], LANES)] * several, *swept[1:], swept[0]]
-        terms = [(d, 1) for d in deep if self._instruction]
-        return Layout((*outer, (columns[0], panel_width), *swept, (columns[0], 1), *terms))
+        k = next((d for d in reversed(dimensions(channels)) if d not in columns), None)
+        window = [d for d in dict.fromkeys(dimensions(*taps)) if d not in (*columns, k)]
+        outer = [(d, 1) for d in range(len(indices)) if d not in (*columns, k, *window)]
+        swept = [(d, 1) for d in window]
+        if k is not None and window:
+            if not self._in_blocks:  # the taps are innermost
+                swept, k = [(k, 1), *swept], None
+            elif self._size([channels]) > LANES or microkernel.depth == 1:
+                swept.insert(0, (k, LANES))
+        return microkernel.operand_layout(columns[0], k, outer, swept)
 
     def _pack(self, source: str, place: str) -> None:
-        """Copy one panel of the wide operand into scratch, with its columns side by side."""
-        s, j = self.s, self.s.plan.nests[self.stage].axes[self.column]
-        order = sorted(range(len(self.wide.indices)), key=lambda d: j in self.wide.indices[d].free)
+        """Copy one panel of the vector operand into scratch, with its columns side by side."""
+        s, j = self.s, self._nest.axes[self.column]
+        order = sorted(range(len(self.vector.indices)), key=lambda d: j in self.vector.indices[d].free)
         copy = s.cache_read(self.stage, source)
         s.set_layout(copy, Layout(tuple((d, 1) for d in order)))
         loops = [s.plan.nests[copy].order[d] for d in order]
         s.reorder(copy, *loops)
         s.vectorize(copy, s.split(copy, loops[-1], LANES, tail="pad")[1])
-        if self.narrow.array is not self.wide.array:  # if it is, both operands now read the one whole copy
+        if (
+            self.broadcast.array is not self.vector.array
+        ):  # if it is, both operands now read the one whole copy
             s.compute_at(copy, self.stage, place)
 
     @cached_property
-    def _problem(self) -> Problem:
+    def _cost(self) -> _Cost:
         batch, rows, columns, terms = map(self._size, (self.batch, self.rows, [self.column], self._reduced))
-        stage = self.s.plan.nests[self.stage].stage
-        inputs = min(math.prod(map(estimate, self.narrow.array.shape)) / batch, rows * terms)
-        return Problem(
-            self.cpu,
+        stage = self._nest.stage
+        inputs = min(math.prod(map(estimate, self.broadcast.array.shape)) / batch, rows * terms)
+        return _Cost(
             batch,
             rows,
             columns,
-            steps=math.ceil(terms / self._terms),
-            lanes=self.lanes,
-            size=itemsize(self.wide.dtype) * self._terms,
-            row_bytes=inputs / rows * itemsize(self.narrow.dtype),
+            steps=math.ceil(terms / self.form.depth),
+            size=itemsize(self.vector.dtype) * self.form.depth,
+            row_bytes=inputs / rows * itemsize(self.broadcast.dtype),
             result_size=itemsize(stage.outputs[0].dtype),
             epilogue=1 + sum(isinstance(x, Op) for x in walk(stage.values)),
             constant=self._is_constant,
             contiguous=self._is_contiguous,
-            pitches=(self._pitch(self.narrow, self.rows), self._pitch(self.wide, self._reduced)),
+            pitches=(self._pitch(self.broadcast, self.rows), self._pitch(self.vector, self._reduced)),
         )
+
+    @cached_property
+    def _weighted_costs(self) -> dict[_Cost, float]:
+        counts = machine.row_counts(self._cost.rows, self._is_symbolic(self.rows))
+        return {replace(self._cost, rows=rows): weight for rows, weight in counts.items()}
 
     def _pitch(self, read: Load, names: list[str]) -> int:
         """The bytes between what an operand reads at neighbouring steps of the last of these loops."""
         if not names:
             return 0
-        tensor, var = self._tensor(read), self.s.plan.nests[self.stage].axes[names[-1]]
+        tensor, var = _tensor(read), self._nest.axes[names[-1]]
         layout = self.s.plan.layout(tensor)
         digits = zip(layout.position(read.indices), layout.strides(tensor.shape))
         return itemsize(read.dtype) * sum(at.terms.get(var, 0) * estimate(stride) for at, stride in digits)
 
     def _size(self, names: list[str]) -> int:
-        axes = self.s.plan.nests[self.stage].axes
+        axes = self._nest.axes
         return math.prod(estimate(axes[name].size) for name in names)
 
     def _is_symbolic(self, names: list[str]) -> bool:
-        return any(isinstance(self.s.plan.nests[self.stage].axes[name].size, Index) for name in names)
-
-    @cached_property
-    def _instruction(self) -> str | None:
-        """The dot product to sum with. It needs weights that are packed for it, and whole operands."""
-        if not self._is_constant or self._is_symbolic([self.column, *self._reduced]):
-            return None
-        for name, dot in usable_instructions(self.cpu).items():
-            whole = self.group % dot.lanes == 0 or self.group == self._size([self.column]) > dot.lanes
-            deep = self._size(self._reduced[:1]) >= dot.depth
-            if whole and deep and suits(dot, self.s.plan.nests[self.stage].stage, self.s.plan.kernel):
-                return name
-        return None
+        return any(isinstance(self._nest.axes[name].size, Index) for name in names)
 
     @property
-    def _issues(self) -> int:
-        return INSTRUCTIONS[self._instruction].issues if self._instruction else 1
-
-    @property
-    def _terms(self) -> int:
-        """Of the sum, in one instruction."""
-        return INSTRUCTIONS[self._instruction].depth if self._instruction else 1
+    def _nest(self) -> Nest:
+        return self.s.plan.nests[self.stage]
 
     @cached_property
     def _reduced(self) -> list[str]:
-        nest = self.s.plan.nests[self.stage]
+        nest = self._nest
         return [name for name, axis in nest.axes.items() if axis in nest.stage.reduce_axes]
 
     @cached_property
     def _is_constant(self) -> bool:
         reads = [
-            x for nest in self.s.plan.nests.values() for x in nest.stage.loads if x.array is self.wide.array
+            x for nest in self.s.plan.nests.values() for x in nest.stage.loads if x.array is self.vector.array
         ]
-        return self.wide.array in self.s.plan.kernel.constants and len(reads) == 1
+        return self.vector.array in self.s.plan.kernel.constants and len(reads) == 1
 
     @cached_property
     def _is_contiguous(self) -> bool:
-        """Whether neighbouring columns of the wide operand already lie side by side."""
-        tensor, j = self._tensor(self.wide), self.s.plan.nests[self.stage].axes[self.column]
+        """Whether neighbouring columns of the vector operand already lie side by side."""
+        tensor, j = _tensor(self.vector), self._nest.axes[self.column]
         axis = contiguous_axis(self.s.plan.layout(tensor), tensor.shape)
-        moved = [at for at in self.wide.indices if j in at.free]
-        return axis is not None and moved == [self.wide.indices[axis]] and moved[0].terms.get(j) == 1
+        moved = [at for at in self.vector.indices if j in at.free]
+        return axis is not None and moved == [self.vector.indices[axis]] and moved[0].terms.get(j) == 1
 
     @cached_property
     def _in_blocks(self) -> bool:
-        """Whether the narrow operand is read in blocks along the first reduction axis."""
-        if self._instruction and self._reduced[1:]:
+        """Whether the broadcast operand is read in blocks along the first reduction axis."""
+        if self.form.depth > 1 and self._reduced[1:]:
             return True
-        k = self.s.plan.nests[self.stage].axes[self._reduced[0]]
-        layout = self.s.plan.layout(self._tensor(self.narrow))
+        k = self._nest.axes[self._reduced[0]]
+        layout = self.s.plan.layout(_tensor(self.broadcast))
         return any(
             k in at.free and (len(layout.steps(d)) > 1 or k not in at.terms)
-            for d, at in enumerate(self.narrow.indices)
+            for d, at in enumerate(self.broadcast.indices)
         )
-
-    @staticmethod
-    def _tensor(read: Load) -> Tensor:
-        assert isinstance(read.array, Tensor)
-        return read.array
 
 
 def group_size(narrow: Expr, column: Var) -> int:
@@ -329,3 +310,64 @@ def group_size(narrow: Expr, column: Var) -> int:
         case [Compound(kind="div", parts=(value, divisor))] if value is column and not divisor.terms:
             return known(divisor)
     return 1
+
+
+def _operands(stage: Stage, cpu: Cpu) -> tuple[Load, Load] | None:
+    """The two loads whose product the stage sums, by multiply-adds or by one of the CPU's dot products."""
+    if found := contraction_operands(stage):
+        return found
+    for dot in usable_instructions(cpu).values():
+        match dot.operands(stage):
+            case (Load() as a, Load() as b) if a is not b:
+                return a, b
+    return None
+
+
+def _tensor(read: Load) -> Tensor:
+    assert isinstance(read.array, Tensor)
+    return read.array
+
+
+@dataclass(frozen=True)
+class _Cost:
+    """`batch` products of rows x steps by steps x columns. A step is all that one instruction sums."""
+
+    batch: int
+    rows: int
+    columns: int
+    steps: int
+    size: int  # the bytes of one column's step
+    row_bytes: float  # of the broadcast operand, counting once what windows share
+    result_size: int
+    epilogue: int  # operations
+    constant: bool  # these two are said of the vector operand
+    contiguous: bool
+    pitches: tuple[int, int]  # the bytes between the broadcast operand's rows, and between the vector one's
+
+    def cycles(self, microkernel: Microkernel, block: int, depth: int, pack: int) -> float:
+        cpu, batch, rows, steps, size = microkernel.cpu, self.batch, self.rows, self.steps, self.size
+        height, width = microkernel.tile
+        tiles, blocks = math.ceil(rows / height), math.ceil(rows / (block * height))
+        panels, k_blocks = math.ceil(self.columns / width), math.ceil(steps / depth) if depth else 1
+        ending = (self.epilogue + 3 * (k_blocks - 1)) / cpu.fma_per_cycle
+        vectors = math.ceil(self.columns / microkernel.lanes)
+        compute = batch * (microkernel.cycles(rows, vectors, steps, ending) + blocks * panels * 60)
+
+        weights, panel = steps * panels * width * size, steps / k_blocks * width * size
+        inputs = rows * self.row_bytes
+        # Each tile rereads the panel, each panel the block of inputs, and each block all the weights.
+        from_l2 = machine.spilled(panel, cpu.l1) * weights * tiles + inputs * panels
+        from_l3 = machine.spilled(2 * panel, cpu.l2) * weights * tiles
+        from_l3 += machine.spilled(inputs / blocks + 2 * panel, cpu.l2) * inputs * panels
+        evicted = machine.spilled(weights + 2 * inputs / blocks, cpu.l2) * blocks
+        again = max(evicted, min(blocks, cpu.threads)) - 1
+        cold = weights * (1 + again * machine.spilled(2 * weights, cpu.l3)) if self.constant else 0
+        from_l3 += again * weights + inputs + rows * self.columns * self.result_size
+        if pack:
+            compute += batch * blocks * weights / size * (0.15 if self.contiguous else 2.5)
+        elif not self.constant and rows > height:
+            compute *= 1 + 0.5 * machine.crowding(steps // k_blocks, self.pitches[1])
+        compute *= 1 + 0.5 * machine.crowding(height, self.pitches[0])
+        memory = batch * (cold / machine.MEMORY_RATE + from_l3 / machine.L3_RATE)
+        total = machine.overlapped(compute + 0.1 * batch * from_l2 / machine.L2_RATE, memory)
+        return machine.shared_time(total, batch * blocks * panels, cpu.threads)

@@ -17,12 +17,12 @@ from tilewright.ir.stage import Tensor, loads_in, shared_axes
 from tilewright.schedule import Schedule
 from tilewright.schedule.nest import Tail
 from tilewright.spaces.machine import LANES, estimate
-from tilewright.spaces.space import Candidate
+from tilewright.spaces.space import is_empty
 from tilewright.target import Cpu
 
 _WORTH_SHARING = 16384  # steps, below which a parallel loop costs more than it saves
 _MOST_TAPS = 25  # of a window that is unrolled whole
-_ROW_SUMS = 4  # vectors of partial sums along a row, to hide the latency of adding
+_ROW_ACCUMULATORS = 4  # vectors of them along a row, to hide the latency of adding
 _PART = 4096  # terms of one running float32 sum, once a sum is long enough to be done in parts
 _LONG = 2**16  # stands for a symbolic extent in estimates
 _LONGEST_RUN = 512  # steps of a symbolic loop in one item, each tested even if it is past the end
@@ -34,11 +34,6 @@ def contiguous_axis(layout: Layout, shape: Sequence[Size]) -> int | None:
     return next((axis for axis, step in layout.digits[::-1] if step == 1 and shape[axis] != 1), None)
 
 
-def is_empty(s: Schedule) -> bool:
-    """Whether some extent is known to be 0."""
-    return any(axis.size == 0 for nest in s.plan.nests.values() for axis in nest.axes.values())
-
-
 @dataclass(frozen=True)
 class GeneralSpace:
     s: Schedule
@@ -46,16 +41,19 @@ class GeneralSpace:
 
     name = "general"
 
-    def candidates(self) -> Iterator[Candidate]:
+    def points(self) -> Iterator[Choices]:
         """`tile` results of a stencil are summed at once. With `bands`, threads share an image by rows."""
-        last = list(self.s.plan.nests)[-1]
-        cycles = self._typical_steps(self.s.plan.nests) / LANES * 2 / self.cpu.threads
+        last = self.s.stages()[-1]
         banded = self._image_rows(last) is not None and self.cpu.threads > 1
-        for rank, tile in enumerate(self.tiles(last)):
+        for tile in self.tiles(last):
             for bands in (1, 0) if banded else (0,):
-                yield Candidate(
-                    {"tile": tile, "bands": bands}, cycles * (1 + 0.02 * rank + 0.03 * (1 - bands))
-                )
+                yield {"tile": tile, "bands": bands}
+
+    def cycles(self, choices: Choices) -> float:
+        """It only keeps the points in their order, and a fair scale beside other algorithms."""
+        rank = self.tiles(self.s.stages()[-1]).index(int(choices["tile"]))
+        cycles = self._typical_steps(self.s.plan.nests) / LANES * 2 / self.cpu.threads
+        return cycles * (1 + 0.02 * rank + (0 if choices["bands"] else 0.03))
 
     def tiles(self, stage: str) -> list[int]:
         """How many results of a stencil may be summed at once, best first."""
@@ -101,7 +99,7 @@ class GeneralSpace:
             self._share(stage, s.fuse(stage, *outer) if len(outer) > 1 else outer[0], [stage])
 
     def _reduce_in_parts(self, stage: str) -> None:
-        """Give a long reduction a stage of partial results, where threads or accuracy need one."""
+        """Split-K: give a long reduction a stage of partial results, where threads or accuracy need one."""
         s, nest, parts = self.s, self.s.plan.nests[stage], 4 * self.cpu.threads
         reduction, terms = nest.stage.reduction, math.prod(map(most_steps, nest.stage.reduce_axes))
         if not (reduction and reduction.axes) or is_empty(s):
@@ -133,7 +131,9 @@ class GeneralSpace:
         names, layout = nest.order[: output.rank], s.plan.layout(output)
         reduced = nest.order[output.rank :]
         if (row := self._row_axis(stage)) is not None:
-            lanes = LANES * (_ROW_SUMS if most_steps(nest.axes[row]) >= LANES * _ROW_SUMS else 1)
+            lanes = LANES * (
+                _ROW_ACCUMULATORS if most_steps(nest.axes[row]) >= LANES * _ROW_ACCUMULATORS else 1
+            )
             steps, lane = s.split(stage, row, lanes, tail="peel")
             s.reorder(stage, *(x for x in reduced if x != row), steps, lane)
             s.vectorize(stage, lane)

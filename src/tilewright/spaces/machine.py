@@ -1,11 +1,8 @@
-"""The analytic model's view of a CPU: register tiles, what they cost, and what memory costs."""
+"""The analytic model's view of a CPU: what memory costs, and how threads share work."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
 
 from tilewright.ir.index import Size, typical
-from tilewright.target import Cpu
 
 LANES = 16  # of a vector in a schedule; LLVM splits it over narrower registers
 
@@ -15,47 +12,7 @@ L3_RATE = 14.0
 MEMORY_RATE = 6.0
 
 REGION_CYCLES = 1500.0  # to start and join a parallel loop
-_FMA_LATENCY = 4.5  # 4 on most cores, but a tile with no slack at all loses every stall
 _SET_SPAN, _FREE_WAYS = 4096, 6  # bytes after which L1's sets repeat, and the ways that one operand can have
-_MOST_ROWS = 14  # each may need an address register
-
-
-@dataclass(frozen=True)
-class Tile:
-    """`rows` x `vectors` sums held in registers. A vector takes `width` of them."""
-
-    cpu: Cpu
-    rows: int
-    vectors: int
-    width: int
-    issues: int = 1  # instructions for each product
-
-    def step_cycles(self, rows: int, vectors: int) -> float:
-        """One step of the reduction, for this tile or a narrower copy of it."""
-        registers = vectors * self.width
-        # Wide loads issue at the rate of wide FMAs, and a broadcast costs a little more than its load.
-        loads = (registers + rows * 1.1) / min(self.cpu.fma_per_cycle, 2)
-        sums = rows * registers * (1 + (self.issues - 1) / 2) / self.cpu.fma_per_cycle
-        return max(sums, loads, _FMA_LATENCY) + 0.06 * loads
-
-    def cycles(self, rows: int, vectors: int, depth: float, ending: float) -> float:
-        """A whole rows x vectors result. `ending` is the cost of finishing one register of sums."""
-        return sum(
-            down * across * (depth * self.step_cycles(r, v) + r * v * self.width * ending + 25)
-            for r, down in _pieces(rows, self.rows)
-            for v, across in _pieces(vectors, self.vectors)
-        )
-
-
-def tiles(cpu: Cpu, rows: int, vectors: int, vector_bytes: int, issues: int = 1) -> Iterator[Tile]:
-    """The tiles that fit the register file and fill at least half of what they could."""
-    width = math.ceil(vector_bytes / cpu.vector_bytes)
-    widest = max(1, min(vectors, (cpu.vector_registers - 1) // (2 * width), 4 if rows > 2 else 8))
-    for count in range(1, widest + 1):
-        spare = cpu.vector_registers - count * width - issues  # one row of weights, a broadcast, temporaries
-        tallest = max(1, min(spare // (count * width), rows, _MOST_ROWS))
-        for height in range(tallest, tallest // 2, -1):
-            yield Tile(cpu, height, count, width, issues)
 
 
 def estimate(size: Size) -> int:
@@ -97,7 +54,3 @@ def crowding(count: int, pitch: int) -> float:
     """From 0 to 1, how badly `count` lines that are `pitch` bytes apart fight over the sets of L1."""
     sets = _SET_SPAN // math.gcd(pitch, _SET_SPAN) if pitch > 64 else math.inf
     return min(max(count / sets - _FREE_WAYS, 0) / _FREE_WAYS, 1.0)
-
-
-def _pieces(whole: int, piece: int) -> list[tuple[int, int]]:
-    return [(n, count) for n, count in ((piece, whole // piece), (whole % piece, 1)) if n and count]

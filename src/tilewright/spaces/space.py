@@ -1,16 +1,17 @@
 """What a search space is, and how a kernel finds its own: inline what is not worth storing, then match."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
+from tilewright.errors import ScheduleError
 from tilewright.ir.choose import Choices, Choose, Chooser, Option
 from tilewright.ir.expr import Load, Op
 from tilewright.ir.index import index
 from tilewright.ir.node import walk
-from tilewright.ir.stage import Kernel, Role, Stage, contraction_operands, is_aligned
-from tilewright.schedule import Schedule
+from tilewright.ir.stage import Kernel, Role, Stage, Tensor, contraction_operands, is_aligned, loads_in
+from tilewright.schedule import Plan, Schedule
 from tilewright.target import Device
 
 D = TypeVar("D", bound=Device)
@@ -29,11 +30,17 @@ class Space(Protocol):
     @property
     def name(self) -> str: ...
 
-    def candidates(self) -> Iterable[Candidate]:
-        """Every point of the space. Estimating one takes arithmetic only, no lowering."""
+    def points(self) -> Iterable[Choices]:
+        """Every set of choices on offer. Each is valid, and all have the same names."""
+
+    def cycles(self, choices: Choices) -> float:
+        """An estimate for one of the points. It takes arithmetic only, and no lowering."""
 
     def apply(self, choices: Choices) -> None:
-        """Schedule the kernel as one of the candidates says."""
+        """Schedule the kernel as one of the points says."""
+
+
+Matcher: TypeAlias = Callable[[Schedule, D], Space | None]
 
 
 class Recomputation(NamedTuple):
@@ -49,9 +56,10 @@ class Recomputation(NamedTuple):
 class Spaces(Generic[D]):
     """The automatic schedules of one kind of device."""
 
-    matchers: tuple[Callable[[Schedule, D], Space | None], ...]  # the first that gives a space wins
+    by_role: Mapping[Role, Matcher[D]]  # for a kernel that an algorithm labelled: its first role here decides
+    by_structure: tuple[Matcher[D], ...]  # for any other: the first that gives a space
     worth_recomputing: Callable[[Recomputation], bool]
-    schedule_rest: Callable[[Schedule, D, str], None]  # for each stage that the kernel's space left alone
+    schedule_rest: Callable[[Schedule, D, str], None]  # for each stage that the kernel's space leaves alone
     before_inlining: Callable[[Schedule], None] = lambda s: None
 
     def candidates(self, kernel: Kernel, device: D) -> list[Candidate]:
@@ -62,8 +70,14 @@ class Spaces(Generic[D]):
         return self._match(Schedule(kernel), device).name
 
     def apply(self, s: Schedule, device: D, choices: Choices) -> None:
-        """Schedule a kernel by these choices, or by the nearest on offer. With none, it gets the best."""
-        self.choose(s, device, Chooser(choices))
+        """Schedule a kernel by these choices, or by the nearest on offer. With none, it gets the best.
+
+        Choices that are complete and on offer cost no ranking. Those that the space lacks are ignored.
+        """
+        space = self._match(s, device)
+        offered = (point for point in space.points() if point.items() <= choices.items())
+        point = next(offered, None) if choices else None
+        self._apply(s, device, space, point or pick(ranked(space), Chooser(choices)))
 
     def choose(self, s: Schedule, device: D, choose: Choose) -> None:
         """Schedule a kernel, asking for each choice in turn. This is a space as a user would write one."""
@@ -84,26 +98,40 @@ class Spaces(Generic[D]):
             for name in list(s.plan.nests):
                 if bool(s.plan.nests[name].stage.reduction) == reductions and self._worth_inlining(s, name):
                     s.compute_inline(name)
-        return next(space for match in self.matchers if (space := match(s, device)))
+        roles = stages_by_role(s.plan)
+        if not roles or is_empty(s):
+            return next(space for match in self.by_structure if (space := match(s, device)))
+        match = next((match for role, match in self.by_role.items() if role in roles), None)
+        if match and (space := match(s, device)):
+            return space
+        # Another space would give the right answer, about ten times as slowly.
+        listed = ", ".join(role.name.lower() for role in roles)
+        raise ScheduleError(
+            f"no search space for {device.device} takes this kernel, whose stages have the roles {listed}. "
+            "A fast algorithm needs constant weights, and a device that it is meant for."
+        )
 
     def _worth_inlining(self, s: Schedule, name: str) -> bool:
         stage = s.plan.nests[name].stage
-        if s.plan.is_output(name) or stage.role is Role.COPY:
+        if s.plan.is_output(name) or stage.procedure or stage.is_conditional:
             return False
-        if stage.procedure or stage.is_conditional or max(expr.height for expr in stage.exprs) > _TALLEST:
+        if max(expr.height for expr in stage.exprs) > _TALLEST:
             return False
         users = [s.plan.nests[user].stage for user in s.plan.consumers(name)]
         reads = [(user, read) for user in users for read in user.loads if read.array in stage.outputs]
         in_place = len(users) == 1 and all(is_aligned(read, user.axes) for user, read in reads)
+        is_elementwise = in_place and not users[0].reduction
+        if stage.role and not (stage.role.takes_epilogue and is_elementwise and not users[0].role):
+            return False  # its space places it
         operations = [x.name for x in walk(stage.values) if isinstance(x, Op)]
         if any(user.procedure for user in users):  # which may read an element any number of times
             return not (stage.reduction or operations)
-        if any(user.is_conditional for user in users):  # its space decides
+        if any(user.is_conditional for user in users):
             return False
         if stage.reduction:
-            return in_place and not users[0].reduction and not is_transform(users[0])
-        if is_transform(stage) or any(map(is_transform, users)):
-            return in_place and not users[0].reduction
+            return is_elementwise and not _is_mux(users[0])
+        if _is_mux(stage) or any(map(_is_mux, users)):
+            return is_elementwise
         if in_place or not operations or not stage.loads:
             return True
         if len(users) > 1 and _is_epilogue(s, name):
@@ -114,7 +142,12 @@ class Spaces(Generic[D]):
 
 
 def ranked(space: Space) -> list[Candidate]:
-    return sorted(space.candidates(), key=lambda candidate: candidate.cycles)
+    found = [Candidate(point, space.cycles(point)) for point in space.points()]
+    return sorted(found, key=lambda candidate: candidate.cycles)
+
+
+def apply_best(space: Space) -> None:
+    space.apply(min(space.points(), key=space.cycles))
 
 
 def pick(ranked: Sequence[Candidate], choose: Choose) -> Choices:
@@ -133,8 +166,32 @@ def heaviest_stage(s: Schedule) -> str:
     return max(reversed(certain), key=lambda name: _steps(s.plan.nests[name].stage))
 
 
-def is_transform(stage: Stage) -> bool:
-    """Whether the stage yields several values that share their work."""
+def stages_by_role(plan: Plan) -> dict[Role, str]:
+    """The stages that an algorithm labelled."""
+    found: dict[Role, str] = {}
+    for name, nest in plan.nests.items():
+        if (role := nest.stage.role) and role is not Role.COPY and found.setdefault(role, name) != name:
+            raise ScheduleError(
+                f"{found[role]!r} and {name!r} belong to two fast algorithms. Give each a kernel of its own."
+            )
+    return found
+
+
+def summed_weights(plan: Plan, stage: str) -> Tensor | None:
+    """The constant among the factors that a stage sums, if there is just one."""
+    reduction = plan.nests[stage].stage.reduction
+    read = {x.array for x in loads_in(reduction.terms if reduction else ())}
+    weights = [tensor for tensor in plan.kernel.constants if tensor in read]
+    return weights[0] if len(weights) == 1 else None
+
+
+def is_empty(s: Schedule) -> bool:
+    """Whether some extent is known to be 0."""
+    return any(axis.size == 0 for nest in s.plan.nests.values() for axis in nest.axes.values())
+
+
+def _is_mux(stage: Stage) -> bool:
+    """Whether it picks one of several values, which is free only if the axis that picks is unrolled."""
     return isinstance(stage.values[0], Op) and stage.values[0].name == "mux"
 
 

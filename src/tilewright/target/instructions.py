@@ -1,95 +1,147 @@
-"""Hardware instructions that a schedule can ask for, each described by the loop that it equals."""
+"""The instructions that a schedule can `tensorize` with, each described by the loop that it equals.
+
+To add a CPU's dot product, add a row to `INSTRUCTIONS`. Legality, lowering, code generation and the automatic
+spaces all work from that row.
+"""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
-from tilewright.ir.expr import Load, value_of
-from tilewright.ir.stage import Kernel, Stage, integer_operands
+from tilewright.ir.expr import Load, Op, value_of
+from tilewright.ir.node import Expr
+from tilewright.ir.stage import Kernel, Stage, factors
 from tilewright.target.cpu import Cpu
 from tilewright.target.gpu import Gpu
 
 
-@dataclass(frozen=True)
-class DotInstruction:
-    """for lane < lanes, r < depth: sums[lane] += int32(a[lane, r]) * int32(b[lane, r]), exactly."""
+class OperandLayout(Enum):
+    """Where an instruction finds an operand."""
 
-    feature: str  # of the target
-    lanes: int
-    depth: int
-    operands: tuple[str, str]  # the types of a and b
+    WORDS = auto()  # in a vector register, with the k terms of each sum side by side in a 32-bit lane
+    ONE_WORD = auto()  # the same, or else in one lane of a register, which the instruction broadcasts
+    FRAGMENTS = auto()  # spread over the registers of a warp
+    SHARED = auto()  # in shared memory, which it reads by itself while the threads go on
+
+
+@dataclass(frozen=True)
+class TensorInstruction:
+    """for i < m, j < n, r < k: c[i, j] += C(a[i, r]) * C(b[r, j]), where C is the accumulator's type."""
+
+    m: int
+    n: int
+    k: int
+    types: tuple[str, str, str]  # of a, b and c
+    layouts: tuple[OperandLayout, OperandLayout]  # of a and b
+
+    @property
+    def accumulator(self) -> str:
+        return self.types[2]
+
+    def operands(self, stage: Stage) -> tuple[Expr, Expr] | None:
+        """a and b, if the stage sums their products in the accumulator's type."""
+        match factors(stage):
+            case (Op(name="cast", args=(x,)) as wide, Op(name="cast", args=(y,))):
+                for a, b in ((x, y), (y, x)):
+                    if (a.dtype, b.dtype, wide.dtype) == self.types:
+                        return a, b
+        return None
+
+
+@dataclass(frozen=True)
+class DotInstruction(TensorInstruction):
+    """A CPU's: m is 1, and n is the lanes of a vector. Each lane may also have an `a` of its own."""
+
+    feature: str  # that the CPU must have, by LLVM's name
     intrinsic: str  # LLVM's
-    spelt_as: str  # the element type of the intrinsic's a and b
-    accumulates: bool = False  # whether the intrinsic takes the sums too
-    # The intrinsic may give sums of pairs in 16 bits, which this instruction then adds up. Those would
-    # saturate, so b must be among the kernel's `small` constants.
+    spelt_as: str  # the element type that the intrinsic declares for a and b
+    accumulates: bool = True  # whether the intrinsic takes c too, or an addition must follow
+    # The intrinsic may give sums of pairs in 16 bits, which the instruction named here then adds up. Those
+    # would saturate, so b must be among the kernel's `small` constants.
     widened_by: str = ""
-    by_lane: bool = False  # a and b commute, and the second may be one lane of a register
 
     @property
     def issues(self) -> int:
         """How many machine instructions it takes."""
-        return 1 + (not self.accumulates) + bool(self.widened_by)
+        if self.widened_by:
+            return 3
+        return 1 if self.accumulates else 2
+
+    def suits(self, stage: Stage, kernel: Kernel) -> bool:
+        """Whether it gives the stage's sums, with no saturation."""
+        if not (operands := self.operands(stage)):
+            return False
+        b = operands[1]
+        is_small = isinstance(b, Load) and b.array in kernel.small and not value_of(b.outside)
+        return is_small or not self.widened_by
 
 
-_BYTES, _SIGNED, _WORDS = ("uint8", "int8"), ("int8", "int8"), ("int16", "int16")
+@dataclass(frozen=True)
+class MatrixInstruction(TensorInstruction):
+    """A tensor core's. A schedule gives it any multiple of m, n and k.
 
-INSTRUCTIONS = {  # fastest first
-    "vpdpbusd": DotInstruction("avx512vnni", 16, 4, _BYTES, "x86.avx512.vpdpbusd.512", "int32", True),
-    "vpdpbusd256": DotInstruction("avxvnni", 8, 4, _BYTES, "x86.avx512.vpdpbusd.256", "int32", True),
-    "vpdpwssd": DotInstruction("avx512vnni", 16, 2, _WORDS, "x86.avx512.vpdpwssd.512", "int32", True),
-    "vpdpwssd256": DotInstruction("avxvnni", 8, 2, _WORDS, "x86.avx512.vpdpwssd.256", "int32", True),
+    Within each tile of m rows by 8 columns, thread t holds four accumulators: in the rows
+    16 * (t // 32) + t % 32 // 4 and 8 below that, and in the column 2 * (t % 4) and the next.
+    """
+
+    most_columns: int
+    threads: int  # that run it together
+    capabilities: range  # of the CUDA devices that have it
+
+    @property
+    def asynchronous(self) -> bool:
+        return OperandLayout.SHARED in self.layouts
+
+    def fits(self, rows: float, columns: float, depth: float) -> bool:
+        whole = rows % self.m == columns % self.n == depth % self.k == 0
+        return whole and min(rows, columns, depth) > 0 and columns <= self.most_columns
+
+
+_BYTES = "uint8", "int8", "int32"
+_SIGNED_BYTES = "int8", "int8", "int32"
+_SHORTS = "int16", "int16", "int32"
+_HALVES = "float16", "float16", "float32"
+
+_WORDS = OperandLayout.WORDS, OperandLayout.WORDS
+_BY_LANE = OperandLayout.ONE_WORD, OperandLayout.ONE_WORD
+_FRAGMENTS = OperandLayout.FRAGMENTS, OperandLayout.FRAGMENTS
+_SHARED = OperandLayout.SHARED, OperandLayout.SHARED
+
+INSTRUCTIONS = {
+    "vpdpbusd": DotInstruction(1, 16, 4, _BYTES, _WORDS, "avx512vnni", "x86.avx512.vpdpbusd.512", "int32"),
+    "vpdpbusd256": DotInstruction(1, 8, 4, _BYTES, _WORDS, "avxvnni", "x86.avx512.vpdpbusd.256", "int32"),
+    "vpdpwssd": DotInstruction(1, 16, 2, _SHORTS, _WORDS, "avx512vnni", "x86.avx512.vpdpwssd.512", "int32"),
+    "vpdpwssd256": DotInstruction(1, 8, 2, _SHORTS, _WORDS, "avxvnni", "x86.avx512.vpdpwssd.256", "int32"),
     "vpmaddubsw512": DotInstruction(
-        "avx512bw", 16, 4, _BYTES, "x86.avx512.pmaddubs.w.512", "int8", widened_by="vpmaddwd512"
+        1, 16, 4, _BYTES, _WORDS, "avx512bw", "x86.avx512.pmaddubs.w.512", "int8", False, "vpmaddwd512"
     ),
-    "vpmaddwd512": DotInstruction("avx512bw", 16, 2, _WORDS, "x86.avx512.pmaddw.d.512", "int16"),
-    "vpmaddubsw": DotInstruction("avx2", 8, 4, _BYTES, "x86.avx2.pmadd.ub.sw", "int8", widened_by="vpmaddwd"),
-    "vpmaddwd": DotInstruction("avx2", 8, 2, _WORDS, "x86.avx2.pmadd.wd", "int16"),
-    "pmaddwd": DotInstruction("sse2", 4, 2, _WORDS, "x86.sse2.pmadd.wd", "int16"),
+    "vpmaddwd512": DotInstruction(
+        1, 16, 2, _SHORTS, _WORDS, "avx512bw", "x86.avx512.pmaddw.d.512", "int16", accumulates=False
+    ),
+    "vpmaddubsw": DotInstruction(
+        1, 8, 4, _BYTES, _WORDS, "avx2", "x86.avx2.pmadd.ub.sw", "int8", False, widened_by="vpmaddwd"
+    ),
+    "vpmaddwd": DotInstruction(1, 8, 2, _SHORTS, _WORDS, "avx2", "x86.avx2.pmadd.wd", "int16", False),
+    "pmaddwd": DotInstruction(1, 4, 2, _SHORTS, _WORDS, "sse2", "x86.sse2.pmadd.wd", "int16", False),
     "sdot": DotInstruction(
-        "dotprod", 4, 4, _SIGNED, "aarch64.neon.sdot.v4i32.v16i8", "int8", True, by_lane=True
+        1, 4, 4, _SIGNED_BYTES, _BY_LANE, "dotprod", "aarch64.neon.sdot.v4i32.v16i8", "int8"
+    ),
+}
+
+MATRIX_INSTRUCTIONS = {
+    "mma.sync": MatrixInstruction(
+        16, 16, 16, _HALVES, _FRAGMENTS, most_columns=256, threads=32, capabilities=range(75, 1000)
+    ),
+    "wgmma": MatrixInstruction(
+        64, 16, 16, _HALVES, _SHARED, most_columns=256, threads=128, capabilities=range(90, 91)
     ),
 }
 
 
 def usable_instructions(cpu: Cpu) -> dict[str, DotInstruction]:
+    """Fastest first, by the products for each machine instruction."""
     features = cpu.required_features
-    return {name: dot for name, dot in INSTRUCTIONS.items() if dot.feature in features}
-
-
-def suits(dot: DotInstruction, stage: Stage, kernel: Kernel) -> bool:
-    """Whether the instruction gives the stage's sums exactly."""
-    if not (operands := integer_operands(stage, dot.operands)):
-        return False
-    b = operands[1]
-    return not dot.widened_by or (isinstance(b, Load) and b.array in kernel.small and not value_of(b.outside))
-
-
-# Tensor-core instructions: sums[row, column] += left[row, depth] * right[depth, column].
-#
-# The operands are float16 and the sums float32. Within each tile of `rows` by 8 columns, thread t holds
-# four sums: in the rows 16 * (t // 32) + t % 32 // 4 and 8 below that, the column 2 * (t % 4) and the next.
-
-
-@dataclass(frozen=True)
-class MatrixInstruction:
-    """A schedule gives it any multiple of its rows, columns and depth."""
-
-    rows: int
-    columns: int
-    depth: int
-    most_columns: int
-    threads: int
-    capabilities: range  # of the CUDA devices that have it
-    asynchronous: bool  # it reads shared memory by itself, while the threads go on
-
-    def fits(self, rows: float, columns: float, depth: float) -> bool:
-        whole = rows % self.rows == columns % self.columns == depth % self.depth == 0
-        return whole and min(rows, columns, depth) > 0 and columns <= self.most_columns
-
-
-MATRIX_INSTRUCTIONS = {
-    "mma.sync": MatrixInstruction(16, 16, 16, 256, 32, range(75, 1000), False),
-    "wgmma": MatrixInstruction(64, 16, 16, 256, 128, range(90, 91), True),
-}
+    usable = [(name, dot) for name, dot in INSTRUCTIONS.items() if dot.feature in features]
+    return dict(sorted(usable, key=lambda row: -row[1].n * row[1].k / row[1].issues))
 
 
 def matrix_instructions(gpu: Gpu) -> list[str]:

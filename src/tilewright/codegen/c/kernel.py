@@ -142,7 +142,7 @@ def _without_dots(expr: Expr) -> Expr:
     if not (isinstance(expr, Op) and expr.name.startswith("dot.")):
         return expr
     left, right, sums = expr.args
-    products = [op("mul", cast(a, "int32"), cast(b, "int32")) for a, b in zip(left.args, right.args)]
+    products = [op("mul", cast(a, sums.dtype), cast(b, sums.dtype)) for a, b in zip(left.args, right.args)]
     return reduce(lambda a, b: op("add", a, b), products, sums)
 
 

@@ -1,10 +1,10 @@
 """The spaces for GPUs. Each counts threads, shared memory and registers before it offers a candidate."""
 
+from tilewright.ir.stage import Role
 from tilewright.schedule import Schedule
-from tilewright.spaces.gpu.contraction import ContractionSpace
-from tilewright.spaces.gpu.general import GeneralSpace
-from tilewright.spaces.gpu.winograd import WinogradSpace
-from tilewright.spaces.space import Recomputation, Spaces, ranked
+from tilewright.spaces.gpu.contraction import GpuContractionSpace, GpuWinogradSpace
+from tilewright.spaces.gpu.general import GpuGeneralSpace
+from tilewright.spaces.space import Recomputation, Spaces, apply_best
 from tilewright.target import Gpu
 
 __all__ = ["GPU_SPACES"]
@@ -22,14 +22,12 @@ def _worth_recomputing(inlined: Recomputation) -> bool:
 
 
 def _schedule_rest(s: Schedule, gpu: Gpu, stage: str) -> None:
-    if contraction := ContractionSpace.of(s, gpu, stage):
-        contraction.apply(ranked(contraction)[0].choices)
-    else:
-        GeneralSpace(s, gpu).schedule_alone(stage)
+    apply_best(GpuContractionSpace.of(s, gpu, stage) or GpuGeneralSpace(s, gpu, stage))
 
 
 GPU_SPACES = Spaces[Gpu](
-    matchers=(WinogradSpace.match, ContractionSpace.match, GeneralSpace),
+    by_role={Role.WINOGRAD_OUTPUT: GpuWinogradSpace.match},
+    by_structure=(GpuContractionSpace.match, GpuGeneralSpace),
     worth_recomputing=_worth_recomputing,
     schedule_rest=_schedule_rest,
 )

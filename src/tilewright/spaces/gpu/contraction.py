@@ -1,35 +1,45 @@
-"""Matmul and convolution as a matrix product, whose tiles go through shared memory."""
+"""Matmul and convolution as a matrix product whose tiles go through shared memory, direct or by Winograd."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from tilewright.ir.choose import Choices
 from tilewright.ir.expr import Load, itemsize
+from tilewright.ir.index import typical
 from tilewright.ir.layout import Layout
 from tilewright.ir.node import Expr
-from tilewright.ir.stage import as_fp16, factors, loads_in
+from tilewright.ir.stage import Role, as_fp16, factors, loads_in
 from tilewright.lower.gpu.vectors import WIDEST
 from tilewright.schedule import Schedule
 from tilewright.spaces.contraction import group_size
-from tilewright.spaces.gpu.costs import ranked_tilings
-from tilewright.spaces.gpu.general import GeneralSpace
-from tilewright.spaces.gpu.strides import pack_innermost, run_along, stride_along, usual_steps
-from tilewright.spaces.gpu.tilings import FMA, STAGING_SKEW, Operand, Problem, Tiling
-from tilewright.spaces.space import Candidate, heaviest_stage
+from tilewright.spaces.gpu import machine
+from tilewright.spaces.gpu.general import GpuGeneralSpace
+from tilewright.spaces.gpu.machine import pack_innermost, run_along, stride_along, usual_steps
+from tilewright.spaces.gpu.tilings import (
+    FMA,
+    STAGING_PADDING,
+    MatmulProblem,
+    Operand,
+    Tiling,
+    tiling_cycles,
+    tilings,
+)
+from tilewright.spaces.space import Space, apply_best, heaviest_stage, stages_by_role
 from tilewright.target import Gpu
 from tilewright.target.instructions import MATRIX_INSTRUCTIONS
 
 _FEWEST = 4  # rows or columns; with fewer, no operand is read often enough to be worth sharing
 _MOST_UNROLLED = 16  # terms of a step
+_TRANSFORM_THREADS = 128
 
 
 @dataclass(frozen=True)
-class ContractionSpace:
+class GpuContractionSpace:
     """`left` varies with the rows and `right` with the columns, which are the result's contiguous side."""
 
     s: Schedule
@@ -44,11 +54,11 @@ class ContractionSpace:
     name = "contraction"
 
     @staticmethod
-    def match(s: Schedule, gpu: Gpu) -> ContractionSpace | None:
-        return ContractionSpace.of(s, gpu, heaviest_stage(s))
+    def match(s: Schedule, gpu: Gpu) -> GpuContractionSpace | None:
+        return GpuContractionSpace.of(s, gpu, heaviest_stage(s))
 
     @staticmethod
-    def of(s: Schedule, gpu: Gpu, stage: str) -> ContractionSpace | None:
+    def of(s: Schedule, gpu: Gpu, stage: str) -> GpuContractionSpace | None:
         nest = s.plan.nests[stage]
         pair, output = factors(nest.stage), nest.stage.outputs[0]
         if not pair or not nest.stage.reduce_axes or any(axis.size == 0 for axis in nest.axes.values()):
@@ -66,26 +76,29 @@ class ContractionSpace:
         moving = [x for x in names if usual_steps(nest.axes[x]) > 1 and any(x in side for side in sides)]
         flip = -1 if moving and moving[-1] in sides[0] else 1
         (left, right), (rows, columns) = pair[::flip], (sorted(x, key=names.index) for x in sides[::flip])
-        space = ContractionSpace(s, gpu, stage, left, right, rows, columns, grouped)
+        space = GpuContractionSpace(s, gpu, stage, left, right, rows, columns, grouped)
         sizes = space.problem.rows, space.problem.columns
         symbolic = [any(not isinstance(nest.axes[x].size, int) for x in side) for side in (rows, columns)]
         enough = all(n >= _FEWEST or unknown for n, unknown in zip(sizes, symbolic))
-        return space if enough and ranked_tilings(space.problem, gpu) else None
+        return space if enough and tilings(space.problem, gpu) else None
 
-    def candidates(self) -> Iterator[Candidate]:
-        return (Candidate(vars(tiling), cycles) for tiling, cycles in ranked_tilings(self.problem, self.gpu))
+    def points(self) -> Iterator[Choices]:
+        """The choices are the fields of a `Tiling`."""
+        return map(vars, tilings(self.problem, self.gpu))
+
+    def cycles(self, choices: Choices) -> float:
+        return tiling_cycles(_tiling(choices), self.problem, self.gpu)
 
     def apply(self, choices: Choices) -> None:
-        given: dict[str, Any] = {field.name: choices[field.name] for field in fields(Tiling)}
-        s, t, p = self.s, Tiling(**given), self.problem
+        s, t, p = self.s, _tiling(choices), self.problem
         left, right, product = self._restate(t)
         work, last = product, self.stage
-        if t.parts > 1:
+        if t.parts > 1:  # split-K
             part = math.ceil(p.depth / t.depth / t.parts) * t.depth
             work = last = s.rfactor(product, s.split(product, "k", part)[0])
         steps, terms = s.split(work, s.loops(work)[-1], t.depth)
         inner = work
-        if t.slices > 1:
+        if t.slices > 1:  # sliced-K
             slices, terms = s.split(work, terms, t.depth // t.slices)
             inner = s.rfactor(work, slices)
         elif not t.staged:
@@ -95,18 +108,18 @@ class ContractionSpace:
         if inner == self.stage:  # it has the reduction now, but not its splits
             steps, terms = s.split(inner, "k", t.depth)
         if t.parts > 1:
-            GeneralSpace(s, self.gpu).schedule_alone(self.stage)
+            apply_best(GpuGeneralSpace(s, self.gpu, self.stage))
 
         *batch, m, n = s.loops(last)[: len(s.plan.nests[last].stage.axes)]
         down, across, m, n = s.tile(last, m, n, t.rows, t.columns)
         s.bind(last, block := s.fuse(last, *batch, down, across), "block.x")
         if t.staged:
             self._together(
-                last, [m, n], WIDEST // (p.sum_size if t.parts > 1 else p.result_size), t.columns, t
+                last, [m, n], WIDEST // (p.accumulator_size if t.parts > 1 else p.result_size), t.columns, t
             )
             s.compute_at(inner, last, block)
             rank = len(s.plan.nests[inner].stage.axes)
-            s.set_layout(inner, Layout(Layout.plain(rank).digits, skew=(rank - 2, STAGING_SKEW)))
+            s.set_layout(inner, Layout(Layout.plain(rank).digits, skew=(rank - 2, STAGING_PADDING)))
             m, n = s.loops(inner)[rank - 2 : rank]
             if t.slices > 1:
                 s.bind(inner, s.loops(inner)[0], "thread.z")
@@ -116,7 +129,7 @@ class ContractionSpace:
             self._fetch(name, operand, own, length, t)
 
     @cached_property
-    def problem(self) -> Problem:
+    def problem(self) -> MatmulProblem:
         nest = self.s.plan.nests[self.stage]
         rows, columns, depth = (
             math.prod(map(self._extent, x)) for x in (self.rows, self.columns, self._reduced)
@@ -129,7 +142,7 @@ class ContractionSpace:
         )
         sizes = itemsize(self.left.dtype), itemsize(nest.stage.outputs[0].dtype)
         known = all(isinstance(axis.size, int) for axis in nest.stage.reduce_axes)
-        return Problem(batch, rows, columns, depth, left, right, *sizes, known, halves)
+        return MatmulProblem(batch, rows, columns, depth, left, right, *sizes, known, halves)
 
     def _extent(self, name: str) -> int:
         group = self.grouped and self.grouped[0] == name and self.grouped[1]
@@ -220,7 +233,7 @@ class ContractionSpace:
         outer, inner, width = (own, 3 - own, t.depth) if operand.deep else (3 - own, own, length)
         s.set_scope(stage, "shared")
         if t.instruction == FMA:
-            s.set_layout(stage, Layout(((0, 1), (outer, 1), (inner, 1)), skew=(1, t.row_skew(operand))))
+            s.set_layout(stage, Layout(((0, 1), (outer, 1), (inner, 1)), skew=(1, t.row_padding(operand))))
         else:
             whole_rows = MATRIX_INSTRUCTIONS[t.instruction].asynchronous and not operand.deep
             row = min((t.tile_rows, t.tile_columns)[own - 1] if whole_rows else width, 64)
@@ -244,3 +257,76 @@ class ContractionSpace:
         for loop in (*reduced, turns):
             s.unroll(stage, loop)
         s.vectorize(stage, lane)
+
+
+def _tiling(choices: Choices) -> Tiling:
+    fields: Mapping[str, Any] = choices
+    return Tiling(**fields)
+
+
+@dataclass(frozen=True)
+class GpuWinogradSpace:
+    """Three launches: the input transform, a batch of products, and the output transform.
+
+    A thread does both halves of a transform in registers, for one tile of one channel.
+    """
+
+    s: Schedule
+    gpu: Gpu
+    stages: Mapping[Role, str]
+    products: Space
+
+    name = "winograd"
+
+    @staticmethod
+    def match(s: Schedule, gpu: Gpu) -> GpuWinogradSpace | None:
+        stages = stages_by_role(s.plan)
+        if not (name := stages.get(Role.PRODUCTS)):
+            return None
+        return GpuWinogradSpace(
+            s, gpu, stages, GpuContractionSpace.of(s, gpu, name) or GpuGeneralSpace(s, gpu, name)
+        )
+
+    def points(self) -> Iterable[Choices]:
+        return self.products.points()
+
+    def cycles(self, choices: Choices) -> float:
+        return self.products.cycles(choices) + self._transform_cycles
+
+    def apply(self, choices: Choices) -> None:
+        s, stages, tile = self.s, self.stages, self._shape(Role.OUTPUT_ROWS)[0]
+        transformed, out = stages[Role.TRANSFORMED_INPUT], stages[Role.WINOGRAD_OUTPUT]
+        self.products.apply(choices)
+        down, across, *point = s.loops(transformed)
+        self._one_tile_each(stages[Role.INPUT_COLUMNS], transformed, point, [down, across])
+        batch, channel, y, x = s.loops(out)
+        y, x, down, across = s.tile(out, y, x, tile, tile, tail="mask")
+        thread = self._one_tile_each(stages[Role.OUTPUT_ROWS], out, [batch, y, x, channel], [down, across])
+        if fallback := stages.get(Role.FALLBACK):  # the guard gets a launch of its own
+            s.compute_inline(stages[Role.PATCH])
+            t, i, j, k, *reduction = s.loops(fallback)
+            s.reorder(fallback, t, k, i, *reduction, j)
+            s.unroll(fallback, j)
+            s.compute_at(fallback, out, thread)
+
+    @cached_property
+    def _transform_cycles(self) -> float:
+        sizes = [math.prod(self._shape(role)) for role in (Role.TRANSFORMED_INPUT, Role.PRODUCTS)]
+        return sum(machine.streamed(self.gpu, 8 * elements) + machine.LATENCY for elements in sizes)
+
+    def _shape(self, role: Role) -> list[int]:
+        return [typical(n) for n in self.s.plan.tensors[self.stages[role]].shape]
+
+    def _one_tile_each(self, first: str, second: str, point: list[str], tile: list[str]) -> str:
+        """Returns the threads' loop."""
+        s, threads = self.s, min(_TRANSFORM_THREADS, self.gpu.max_threads, self.gpu.max_block[0])
+        s.reorder(second, *point, *tile)
+        block, thread = s.split(second, s.fuse(second, *point), threads)
+        s.bind(second, block, "block.x")
+        s.bind(second, thread, "thread.x")
+        s.compute_at(first, second, thread)
+        down, across, *rest = s.loops(first)
+        s.reorder(first, *rest, across, down)
+        for stage, loop in ((first, across), (first, down), *((second, loop) for loop in tile)):
+            s.unroll(stage, loop)
+        return thread

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tilewright.ir.choose import Choices
 from tilewright.ir.expr import Load, itemsize
@@ -20,8 +21,8 @@ from tilewright.lower.gpu.vectors import WIDEST
 from tilewright.schedule import Schedule
 from tilewright.spaces.general import most_steps
 from tilewright.spaces.gpu import machine
-from tilewright.spaces.gpu.strides import pack_innermost, run_along, stride_along, usual_steps
-from tilewright.spaces.space import Candidate
+from tilewright.spaces.gpu.machine import pack_innermost, run_along, stride_along, usual_steps
+from tilewright.spaces.space import apply_best
 from tilewright.target import Gpu
 
 _MOST_UNROLLED = 16  # steps of one thread
@@ -29,24 +30,52 @@ _LONG = 32768  # terms of a reduction, from which blocks share it too if its res
 
 
 @dataclass(frozen=True)
-class GeneralSpace:
+class GpuGeneralSpace:
     s: Schedule
     gpu: Gpu
     only: str | None = None  # the one stage to schedule, if not all
+    is_partial: bool = False  # whether that is the partial results of a split-K, which is not split again
 
     name = "general"
 
-    def candidates(self) -> Iterator[Candidate]:
+    def points(self) -> Iterator[Choices]:
         """A block has `threads`, a `team` of them shares a reduction, and each takes `lanes` at once."""
-        nests = self.s.plan.nests
-        rows = [name for name, nest in nests.items() if nest.stage.reduction and self._shared_axes()]
-        return self._candidates(self.only or max(rows or reversed(list(nests)), key=self._steps))
+        gpu, (stage, along, terms) = self.gpu, self._main
+        reduction = self.s.plan.nests[stage].stage.reduction
+        totals = sum(itemsize(x.dtype) for x in reduction.totals) if reduction else 0
+        largest, most_lanes = (
+            min(gpu.max_threads, *gpu.max_block[:2]),
+            self._row_lanes if along else self._lanes,
+        )
+        widths = [lanes for lanes in (8, 4, 2, 1) if most_lanes(stage, lanes) == lanes]
+        for threads in dict.fromkeys(min(n, 2 ** int(math.log2(largest))) for n in (256, 128, 512)):
+            for lanes in widths:
+                for team in (2**n for n in range(threads.bit_length())):
+                    if team == 1 or (team < 2 * terms and threads * lanes * totals <= gpu.shared_bytes):
+                        yield {"threads": threads, "team": team, "lanes": lanes}
+
+    def cycles(self, choices: Choices) -> float:
+        gpu, (stage, along, terms) = self.gpu, self._main
+        threads, team, lanes = (int(choices[name]) for name in ("threads", "team", "lanes"))
+        work = self._steps(stage)
+        steps = math.ceil(terms / team / (lanes if along else 1))
+        workers = work / max(terms, 1) * team / (1 if along else lanes)
+        blocks = math.ceil(workers / threads)
+        waves = max(1, workers / gpu.units / gpu.unit_threads)
+        side_by_side = (team if along else threads // team) * lanes
+        traffic = work * 4 * max(1, 16 / side_by_side) * (1 + 0.5 / lanes)
+        merging = 30 * math.log2(team)
+        if team > (gpu.warp if along else 1):  # beyond a warp's shuffles, it takes shared memory
+            merging += 100
+        waiting = waves * (machine.LATENCY * math.ceil(steps / 8) + 10 * steps * lanes + merging)
+        moving = traffic / min(gpu.units, blocks or 1) / gpu.cache_bytes_per_cycle / 2
+        return machine.LAUNCH + machine.slowest(waiting, moving) + abs(threads - 256) / 32
 
     def apply(self, choices: Choices) -> None:
         s, (*inner, last) = self.s, self.s.plan.nests
         threads, team, lanes = (int(choices[name]) for name in ("threads", "team", "lanes"))
         if not (shared := self._shared_axes()):
-            self._schedule(self.only or max([last, *inner[::-1]], key=self._steps), threads, team, lanes)
+            self._schedule(self._main[0], threads, team, lanes)
             return
         axes = s.plan.nests[last].order[: len(s.plan.nests[last].stage.axes)]
         rest = [name for name in self._stored_order(last) if name not in axes[:shared]]
@@ -58,36 +87,13 @@ class GeneralSpace:
             if s.plan.nests[name].stage.reduce_axes:
                 self._share_row(name, team, lanes)
 
-    def schedule_alone(self, stage: str) -> None:
-        """Give one stage a launch of its own, with the favourite choices."""
-        best = min(self._candidates(stage), key=lambda candidate: candidate.cycles).choices
-        self._schedule(stage, *(int(best[name]) for name in ("threads", "team", "lanes")))
-
-    def _candidates(self, stage: str) -> Iterator[Candidate]:
-        gpu, nest = self.gpu, self.s.plan.nests[stage]
-        terms = math.prod(map(usual_steps, nest.stage.reduce_axes))
-        results, along = self._steps(stage) / max(terms, 1), self._row_axis(stage)
-        totals = sum(itemsize(x.dtype) for x in nest.stage.reduction.totals) if nest.stage.reduction else 0
-        largest = min(gpu.max_threads, *gpu.max_block[:2])
-        for threads in dict.fromkeys(min(n, 2 ** int(math.log2(largest))) for n in (256, 128, 512)):
-            for most in (8, 4, 2, 1):
-                lanes = self._row_lanes(stage, most) if along else self._lanes(stage, most)
-                for team in (2**n for n in range(threads.bit_length())):
-                    if lanes != most or (
-                        team > 1 and (team >= 2 * terms or threads * lanes * totals > gpu.shared_bytes)
-                    ):
-                        continue
-                    steps = math.ceil(terms / team / (lanes if along else 1))
-                    workers = results * team / (1 if along else lanes)
-                    blocks = math.ceil(workers / threads)
-                    waves = max(1, workers / gpu.units / gpu.unit_threads)
-                    side_by_side = (team if along else threads // team) * lanes
-                    traffic = self._steps(stage) * 4 * max(1, 16 / side_by_side) * (1 + 0.5 / lanes)
-                    merging = 30 * math.log2(team) + 100 * (team > (gpu.warp if along else 1))
-                    waiting = waves * (machine.LATENCY * math.ceil(steps / 8) + 10 * steps * lanes + merging)
-                    moving = traffic / min(gpu.units, blocks or 1) / gpu.cache_bytes_per_cycle / 2
-                    cycles = machine.LAUNCH + machine.slowest(waiting, moving) + abs(threads - 256) / 32
-                    yield Candidate({"threads": threads, "team": team, "lanes": lanes}, cycles)
+    @cached_property
+    def _main(self) -> tuple[str, str | None, int]:
+        """The stage that the choices are for, the axis that a team would lie along, and its terms."""
+        nests = self.s.plan.nests
+        rows = [name for name, nest in nests.items() if nest.stage.reduction and self._shared_axes()]
+        stage = self.only or max(rows or reversed(list(nests)), key=self._steps)
+        return stage, self._row_axis(stage), math.prod(map(usual_steps, nests[stage].stage.reduce_axes))
 
     def _schedule(self, stage: str, threads: int, team: int, lanes: int) -> None:
         s = self.s
@@ -148,16 +154,16 @@ class GeneralSpace:
         self._share(stage, reduced, team, lanes, "thread.x")
 
     def _reduce_in_parts(self, stage: str) -> bool:
-        """Give a long reduction with few results a launch of partial results."""
+        """Split-K: give a long reduction with few results a launch of partial results."""
         s, nest = self.s, self.s.plan.nests[stage]
         terms = math.prod(map(usual_steps, nest.stage.reduce_axes))
         parts = min(int(8 * self.gpu.units * terms / max(self._steps(stage), 1)), terms * 8 // _LONG)
-        if terms < _LONG or parts < 4 or s.plan.kernel.sizes or stage.endswith(".partial"):
+        if terms < _LONG or parts < 4 or s.plan.kernel.sizes or self.is_partial:
             return False
         name = max((x for x in nest.axes if nest.reduces(x)), key=lambda x: usual_steps(nest.axes[x]))
         step = math.ceil(usual_steps(nest.axes[name]) / parts)
         partial = s.rfactor(stage, s.split(stage, name, step if step < 64 else step // 64 * 64)[0])
-        self.schedule_alone(partial)
+        apply_best(replace(self, only=partial, is_partial=True))
         return True
 
     def _stored_order(self, stage: str) -> list[str]:

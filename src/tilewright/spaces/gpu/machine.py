@@ -1,10 +1,21 @@
-"""What every GPU's estimates share. Times are in cycles."""
+"""The analytic model's view of a GPU: occupancy, latencies in cycles, and how a load moves through memory."""
 
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from tilewright.ir.expr import TRUE, Load, is_aligned_run, whole_vector
+from tilewright.ir.index import Index, Var, index, typical
+from tilewright.ir.layout import Layout
+from tilewright.ir.node import rewriter, substitute
+from tilewright.ir.stage import Tensor, is_inside
+from tilewright.schedule import Plan, Schedule
 from tilewright.target import Gpu
 
 LATENCY = 600  # of a load from global memory
 LAUNCH = 2000  # from the end of one launch to the start of the next
 _MOST_RESIDENT = 16  # blocks on one unit
+_SYMBOLIC = 2**16  # stands for a stride that is not known
 
 
 def resident_blocks(gpu: Gpu, threads: int, shared_bytes: int, registers: float) -> int:
@@ -24,3 +35,53 @@ def slowest(*times: float) -> float:
 def streamed(gpu: Gpu, nbytes: float) -> float:
     """A launch that only moves so many bytes."""
     return LAUNCH + 2 * LATENCY + nbytes / gpu.units / gpu.cache_bytes_per_cycle
+
+
+def usual_steps(axis: Var) -> int:
+    """For estimates. A symbolic extent is never taken to be 1."""
+    return axis.size if isinstance(axis.size, int) else max(typical(axis.size), 2)
+
+
+def _offset(plan: Plan, read: Load) -> Index:
+    assert isinstance(read.array, Tensor)
+    layout = plan.layout(read.array)
+    digits = zip(layout.position(read.indices), layout.strides(read.array.shape))
+    return sum((at * stride for at, stride in digits), index(0))
+
+
+def stride_along(plan: Plan, read: Load, axis: Var) -> float:
+    """The elements between the first two steps. It is infinite for an axis that the load ignores."""
+    if axis not in read.free or axis.size == 1:
+        return math.inf
+    offset = _offset(plan, read)
+    first, second = (substitute(offset, {axis: index(n)}) for n in (0, 1))
+    assert isinstance(first, Index) and isinstance(second, Index)
+    return abs((second - first).constant or _SYMBOLIC)
+
+
+def run_along(plan: Plan, read: Load, axis: Var) -> int:
+    """How many steps, up to 8, make one aligned vector that is all inside the tensor or all outside."""
+    for width in (8, 4, 2):
+        if isinstance(axis.size, int) and axis.size % width == 0:
+            lane = Var("lane", width)
+            values = {axis: Var("run", axis.size // width) * width + lane}
+            offset, inside = (
+                substitute(x, dict(values.items())) for x in (_offset(plan, read), is_inside(read))
+            )
+            assert isinstance(offset, Index)
+            test = TRUE if lane not in inside.free else rewriter(partial(whole_vector, var=lane))(inside)
+            if lane not in test.free and is_aligned_run(offset, lane):
+                return width
+    return 1
+
+
+def pack_innermost(s: Schedule, read: Load, axes: Sequence[Var]) -> None:
+    """Store a constant with the dimensions that follow these axes last, in their order."""
+    assert isinstance(read.array, Tensor)
+
+    def place(dimension: int) -> int:
+        return max((p for p, axis in enumerate(axes) if axis in read.indices[dimension].free), default=-1)
+
+    digits = tuple((dimension, 1) for dimension in sorted(range(read.array.rank), key=place))
+    if read.array not in s.plan.layouts:
+        s.set_layout(s.plan.names[read.array], Layout(digits))

@@ -1,19 +1,24 @@
-"""The ways to tile a matrix product that fit a GPU."""
+"""The ways to tile a matrix product that fit a GPU, with the registers and the cycles of each."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from tilewright.lower.gpu.launch import most_blocks
+from tilewright.spaces.gpu import machine
 from tilewright.target import Gpu
 from tilewright.target.instructions import MATRIX_INSTRUCTIONS, copies_asynchronously, matrix_instructions
 
 FMA = "fma"
-STAGING_SKEW = 8  # elements after each row of staged sums, so that a fragment's rows meet different banks
+# Elements after each row of staged accumulators, so that a fragment's rows meet different banks.
+STAGING_PADDING = 8
 _SIDES = (8, 16, 32, 64, 128, 256)
 _PARTS = (1, 2, 3, 4, 6, 8, 9, 12, 16, 18, 32, 64, 128)
+
+_Shape: TypeAlias = tuple[int, int, int, int, int, int]  # a Tiling's fields from `rows` to `slices`
 
 
 class Operand(NamedTuple):
@@ -27,14 +32,14 @@ class Operand(NamedTuple):
         return self.as_stored and self.run * self.itemsize >= 4
 
 
-class Problem(NamedTuple):
+class MatmulProblem(NamedTuple):
     batch: int
     rows: int
     columns: int
     depth: int
     left: Operand
     right: Operand
-    sum_size: int  # bytes
+    accumulator_size: int  # bytes
     result_size: int
     known_depth: bool  # if not, `depth` is a guess
     halves: bool  # whether tensor cores can take it
@@ -42,11 +47,11 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiling:
-    """A block computes `rows` x `columns` sums, and takes `depth` terms of each at a step.
+    """A block computes `rows` x `columns` results, and takes a K block of `depth` terms at a step.
 
-    A thread, or the threads of one matrix instruction, hold `tile_rows` x `tile_columns` of them. The
-    reduction is shared among `slices` groups of a block's threads, and among `parts` blocks. With
-    `staged`, the sums go through shared memory, so that the epilogue moves whole vectors.
+    A thread, or the threads of one matrix instruction, hold `tile_rows` x `tile_columns` accumulators. With
+    `staged`, those go through shared memory, so that the epilogue moves whole vectors. Records store the
+    fields as choices, by these names.
     """
 
     instruction: str
@@ -55,9 +60,9 @@ class Tiling:
     tile_rows: int
     tile_columns: int
     depth: int
-    slices: int
-    parts: int
-    copies: int
+    slices: int  # sliced-K: the groups of a block's threads that share the reduction
+    parts: int  # split-K: the blocks that share it
+    copies: int  # pipeline stages: the copies of each operand's tile in shared memory
     staged: int
 
     @property
@@ -67,55 +72,56 @@ class Tiling:
             return across, down, self.slices
         return MATRIX_INSTRUCTIONS[self.instruction].threads, down * across, self.slices
 
-    def row_skew(self, operand: Operand) -> int:
+    def row_padding(self, operand: Operand) -> int:
         """Threads that read down a column of shared memory should each meet their own banks."""
-        return 16 // operand.itemsize * (self.instruction == FMA and operand.deep)
+        return 16 // operand.itemsize if self.instruction == FMA and operand.deep else 0
 
-    def shared_bytes(self, p: Problem) -> int:
+    def shared_bytes(self, p: MatmulProblem) -> int:
         sides = (p.left, self.rows), (p.right, self.columns)
-        tiles = [side * (self.depth + self.row_skew(x)) * x.itemsize for x, side in sides]
+        tiles = [side * (self.depth + self.row_padding(x)) * x.itemsize for x, side in sides]
         unit = 16 if self.instruction == FMA else 1024
         operands = self.copies * sum(-(-nbytes // unit) * unit for nbytes in tiles)
-        return max(
-            operands, self.staged * self.slices * self.rows * (self.columns + STAGING_SKEW) * p.sum_size
-        )
+        staging = self.slices * self.rows * (self.columns + STAGING_PADDING) * p.accumulator_size
+        return max(operands, staging) if self.staged else operands
 
 
-def tilings(p: Problem, gpu: Gpu) -> Iterator[Tiling]:
-    for instruction in (p.halves and matrix_instructions(gpu)) or [FMA]:
-        for rows, columns, tile_rows, tile_columns, depth, slices in _shapes(instruction, p):
-            first = Tiling(instruction, rows, columns, tile_rows, tile_columns, depth, slices, 1, 1, 0)
-            threads = math.prod(first.threads)
-            fits = all(n <= most for n, most in zip(first.threads, gpu.max_block))
-            if not (fits and min(32, gpu.max_threads) <= threads <= min(gpu.max_threads, 512)):
-                continue
-            blocks, steps = p.batch * -(-p.rows // rows) * -(-p.columns // columns), -(-p.depth // depth)
-            if slices > 1 and blocks * threads > 2 * gpu.units * gpu.unit_threads:
-                continue
-            for parts in _PARTS if p.known_depth else (1,):
-                each = -(-steps // parts)
-                if parts > 1 and (blocks * parts > 4 * gpu.units or each * (parts - 1) >= steps or each < 2):
-                    continue
-                staged = (1,) if slices > 1 else (0,) if parts > 1 or instruction == FMA else (0, 1)
-                counts = (1, 2, 3, 4, 6) if is_asynchronous(p, gpu) else (1, 2)
-                for copies, stage in itertools.product(counts, staged):
-                    if copies <= each + (each > 1) and blocks * parts <= most_blocks(first.threads, gpu)[0]:
-                        yield Tiling(
-                            instruction,
-                            rows,
-                            columns,
-                            tile_rows,
-                            tile_columns,
-                            depth,
-                            slices,
-                            parts,
-                            copies,
-                            stage,
-                        )
+@functools.lru_cache(256)
+def tilings(p: MatmulProblem, gpu: Gpu) -> list[Tiling]:
+    """Those of which a unit has room for a block, in shared memory and in registers."""
+    instructions = matrix_instructions(gpu) if p.halves else []
+    shapes = [(name, shape) for name in instructions or [FMA] for shape in _shapes(name, p)]
+    found = (t for name, shape in shapes for t in _variants(name, shape, p, gpu))
+    return [t for t in found if _resident_blocks(t, p, gpu)]
 
 
-def _shapes(instruction: str, p: Problem) -> Iterator[tuple[int, int, int, int, int, int]]:
-    """(rows, columns, tile rows, tile columns, depth, slices). No side is twice as long as it needs to be."""
+def _variants(instruction: str, shape: _Shape, p: MatmulProblem, gpu: Gpu) -> Iterator[Tiling]:
+    """One shape with each split-K, each number of pipeline stages, and staged or not."""
+    t = Tiling(instruction, *shape, parts=1, copies=1, staged=0)
+    threads = math.prod(t.threads)
+    fits = all(n <= most for n, most in zip(t.threads, gpu.max_block))
+    if not (fits and min(32, gpu.max_threads) <= threads <= min(gpu.max_threads, 512)):
+        return
+    blocks, steps = p.batch * -(-p.rows // t.rows) * -(-p.columns // t.columns), -(-p.depth // t.depth)
+    if t.slices > 1 and blocks * threads > 2 * gpu.units * gpu.unit_threads:
+        return
+    for parts in _PARTS if p.known_depth else (1,):
+        each = -(-steps // parts)
+        if parts > 1 and (blocks * parts > 4 * gpu.units or each * (parts - 1) >= steps or each < 2):
+            continue
+        if blocks * parts > most_blocks(t.threads, gpu)[0]:
+            continue
+        staging = [0, 1]
+        if t.slices > 1:  # the slices' results meet in shared memory
+            staging = [1]
+        elif parts > 1 or instruction == FMA:
+            staging = [0]
+        for copies in (1, 2, 3, 4, 6) if _is_asynchronous(p, gpu) else (1, 2):
+            if copies <= (each + 1 if each > 1 else each):
+                yield from (Tiling(instruction, *shape, parts, copies, staged) for staged in staging)
+
+
+def _shapes(instruction: str, p: MatmulProblem) -> Iterator[_Shape]:
+    """No side is twice as long as it needs to be."""
     if instruction == FMA:
         tiles = [(a, b) for a in (1, 2, 4, 8) for b in (1, 2, 4, 8) if a <= 2 * b and b <= 4 * a]
         least, steps = (8, 8), (8, 16, 32)
@@ -135,5 +141,84 @@ def _shapes(instruction: str, p: Problem) -> Iterator[tuple[int, int, int, int, 
                     yield rows, columns, tile_rows, tile_columns, step * slices, slices
 
 
-def is_asynchronous(p: Problem, gpu: Gpu) -> bool:
+def _is_asynchronous(p: MatmulProblem, gpu: Gpu) -> bool:
     return copies_asynchronously(gpu) and p.left.is_copy and p.right.is_copy
+
+
+def _fetches(t: Tiling, p: MatmulProblem) -> tuple[float, float]:
+    """At a step, for each thread: the loads that it makes, and the registers that they would fill."""
+    sides, threads = ((p.left, t.rows), (p.right, t.columns)), math.prod(t.threads)
+    return (
+        sum(math.ceil(n * t.depth / x.run / threads) for x, n in sides),
+        sum(n * t.depth * max(x.itemsize * x.run, 4) / x.run / 4 / threads for x, n in sides),
+    )
+
+
+def _registers(t: Tiling, p: MatmulProblem, gpu: Gpu) -> float:
+    loads, words = _fetches(t, p)
+    if t.instruction == FMA:
+        operands = t.tile_rows * (4 if p.left.deep else 2) + t.tile_columns * (4 if p.right.deep else 2)
+        held = (t.tile_rows * t.tile_columns + operands) * max(p.accumulator_size // 4, 1)
+    else:
+        instruction = MATRIX_INSTRUCTIONS[t.instruction]
+        held = t.tile_rows * t.tile_columns // instruction.threads
+        if not instruction.asynchronous:
+            held += (t.tile_rows + t.tile_columns) // 2
+    addresses = loads * (2 if p.left.is_copy and p.right.is_copy else 4)
+    in_flight = 0 if _is_asynchronous(p, gpu) and t.copies > 1 else words
+    return 24 + held + addresses + in_flight
+
+
+def _resident_blocks(t: Tiling, p: MatmulProblem, gpu: Gpu) -> int:
+    return machine.resident_blocks(gpu, math.prod(t.threads), t.shared_bytes(p), _registers(t, p, gpu))
+
+
+def tiling_cycles(t: Tiling, p: MatmulProblem, gpu: Gpu) -> float:
+    threads, room = math.prod(t.threads), _resident_blocks(t, p, gpu)
+    blocks = p.batch * -(-p.rows // t.rows) * -(-p.columns // t.columns) * t.parts
+    steps, each = -(-p.depth // (t.depth * t.parts)), -(-blocks // gpu.units)
+    together = min(room, each)
+    terms, loads = t.rows * t.columns * t.depth, _fetches(t, p)[0]
+    fetched = t.depth * (t.rows * p.left.itemsize + t.columns * p.right.itemsize)
+    warps, is_async = threads / 32, t.instruction != FMA and MATRIX_INSTRUCTIONS[t.instruction].asynchronous
+    if t.instruction == FMA:
+        tile = t.tile_rows * t.tile_columns
+        runs = [
+            (n / 4 if x.deep else math.ceil(n / 4))
+            for x, n in ((p.left, t.tile_rows), (p.right, t.tile_columns))
+        ]
+        compute = terms / gpu.fma_per_cycle * (1 + 1.5 * sum(runs) / tile)
+        reads = terms / tile / 32 * (t.tile_rows + t.tile_columns) * 0.5
+    else:
+        compute = (
+            terms / gpu.matrix_fma_per_cycle / (1 if is_async or len(matrix_instructions(gpu)) == 1 else 0.62)
+        )
+        reads = terms * (1 / (64 if is_async else t.tile_rows) + 1 / t.tile_columns) * 2 / 128
+    issue = warps * (loads * (6 if p.left.is_copy and p.right.is_copy else 20) + 12) / 4
+    lags = is_async and t.copies > 2  # a product is still running while the next is issued
+    lead = t.copies - (2 if lags else 1)  # steps by which the fetches run ahead
+    work = max(compute, issue) if lags else compute + issue
+    rate = min(gpu.cache_bytes_per_cycle * max(1, gpu.units / blocks), 2 * gpu.cache_bytes_per_cycle)
+    if is_async:
+        alone = work / min(1.0, warps / 4) + (40 if lags else 200)
+    else:
+        alone = (work + reads / 2) / min(1.0, warps / 4) + 100
+    if not lead:
+        alone += machine.LATENCY
+    step = machine.slowest(
+        max(together * work / min(1.0, together * warps / 4), alone),
+        together * (reads + fetched / 128),
+        together * fetched / rate,
+        machine.LATENCY / max(lead, 1),
+    )
+    size = p.accumulator_size if t.parts > 1 else p.result_size
+    stored = 2 * size if t.instruction != FMA and not t.staged and size < 4 else size  # in partial sectors
+    staging = t.slices * p.accumulator_size * 2 / 128 if t.staged else 0
+    ending = t.rows * t.columns * (stored / rate + staging)
+    rounds = each / together if each > 2 * together else math.ceil(each / together)
+    cycles = rounds * (2 * machine.LATENCY + steps * step + together * ending)
+    inputs = p.batch * p.depth * p.columns * p.right.itemsize
+    cycles = machine.slowest(cycles, inputs / gpu.memory_bytes_per_cycle / gpu.units)
+    if t.parts > 1:
+        cycles += machine.streamed(gpu, blocks * t.rows * t.columns * size) + 25 * t.parts
+    return machine.LAUNCH + cycles
