@@ -28,7 +28,7 @@ def test_symbolic_sizes_stay_open_unless_shapes_fix_them(tmp_path):
     m, k = te.symbol("m"), te.symbol("k")
     a, b, c = matmul(m, 4, k)
     doubled = te.compute((m, 4), lambda i, j: c[i, j] * 2, "doubled")
-    s = tw.Schedule([a, b, doubled])  # `c` needs a workspace of an open size
+    s = tw.Schedule([a, b, doubled])  # `c` needs a workspace of a symbolic size
     built = tw.build(s)
     with Loaded(export_with(s, tmp_path / "open")) as loaded:
         for m, n, k in ((1, 4, 1), (67, 4, 300), (5, 4, 2)):

@@ -185,7 +185,7 @@ def counted():
             lambda: two_products(te.symbol("n")),
             {},
             tw.UnsupportedError,
-            "'n' is open.\n.*input_shapes for 'a'",
+            "'n' is symbolic.\n.*input_shapes for 'a'",
         ),
         (lambda: classifier("batch")[0], {}, tw.UnsupportedError, "'batch'.\n.*input_shapes for 'image'"),
         (running_sums, {"input_shapes": {"rows": (2, 3)}}, tw.UnsupportedError, "'sums'.* repeats"),

@@ -134,7 +134,7 @@ def test_open_sizes_are_stated_and_inputs_fix_them():
     assert "batch = 1, length = 128, past = 0." in words(report(decoder()))
     np.savez("in.npz", rows=randn(5, 3))
     text = words(report(running_sums(), "-i", "in.npz"))
-    assert "rows float32[5, 3]" in text and "made up" not in text and "open sizes" not in text
+    assert "rows float32[5, 3]" in text and "made up" not in text and "dynamic shapes" not in text
 
 
 def test_an_input_that_sets_a_rank_must_be_given(capsys):

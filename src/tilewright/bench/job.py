@@ -15,11 +15,11 @@ from tilewright.bench.peers import PEERS, TITLES, Feeds, Path, Run, installed
 from tilewright.bench.rounds import Times, paired, race
 from tilewright.compiler import Options
 from tilewright.errors import InputError, UnsupportedError, install_command
-from tilewright.frontend.onnx import describe_model, open_onnx, read_model
+from tilewright.frontend.onnx import open_onnx
 from tilewright.frontend.onnx.reading import SCHEME, HubFile
 from tilewright.frontend.samples import sample_inputs
 from tilewright.runtime import available_threads
-from tilewright.target import Cpu, Device
+from tilewright.target import Device
 
 OURS, AGAIN = "tilewright", "again"
 
@@ -54,23 +54,22 @@ def bench(
     tolerance: float | None,
     say: Callable[[str], object],
 ) -> Outcome:
-    """Sizes stay open for everyone, unless some are given: then the peers have all of theirs fixed."""
+    """Shapes stay dynamic for everyone, unless some are given: then the peers have all of theirs fixed."""
     if not (names := installed()):
         raise UnsupportedError(
             "there is nothing to race: neither ONNX Runtime nor OpenVINO is installed. "
             f"Install both with {install_command('peers')}, or time Tilewright alone with "
             "`tilewright run MODEL --print-time`."
         )
-    threads = device.threads if isinstance(device, Cpu) else threads or available_threads()
-    proto = read_model(path)
-    described, constants = describe_model(proto), options.input_values or {}
-    feeds = sample_inputs(open_onnx(proto), given, options.input_shapes, options.input_values)
+    threads = device.threads if device.kind == "cpu" else threads or available_threads()
+    opened, constants = open_onnx(path), options.input_values or {}  # the peers read nothing but ONNX
+    feeds = sample_inputs(opened, given, options.input_shapes, options.input_values)
     shapes = {**{name: x.shape for name, x in given.items()}, **(options.input_shapes or {})}
     say("Compiling...")
-    model = driver.compile(path, target=device, **{**vars(options), "input_shapes": shapes})
+    model = driver.compile(opened, target=device, **{**vars(options), "input_shapes": shapes})
     own = {name: x for name, x in feeds.items() if name not in constants}
     by_name = model.run(own)
-    ours = [by_name[port.name] for port in described.outputs]
+    ours = [by_name[port.name] for port in opened.ports()[1]]
 
     file = os.fspath(HubFile.at(path).download()) if path.startswith(SCHEME) else path
     runs, answers, failures = dict[str, Run](), {}, {}
@@ -88,7 +87,7 @@ def bench(
         )
 
     first, *_ = runs
-    standard = standard_for(proto, options.precision, tolerance, ours)
+    standard = standard_for(opened.proto, options.precision, tolerance, ours)
     judgement = compare(ours, runs, answers, standard, file, feeds, threads)
     say(f"Racing, for at most {rounds} rounds or about {seconds:g} s...")
     again = PEERS[first](file, feeds, threads, bool(shapes))

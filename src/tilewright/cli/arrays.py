@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.cli.files import onnx_model
+from tilewright.cli.files import opened_model
 from tilewright.errors import InputError
 from tilewright.runtime import TensorSpec, read_program, write_atomically
 from tilewright.runtime.feeds import unknown_name
 from tilewright.runtime.files import LFS_EXPLANATION, LFS_START
 from tilewright.runtime.memory import new_array
+from tilewright.runtime.model import fed_inputs
 from tilewright.runtime.twfile import is_tw_file
 
 _NPY = b"\x93NUMPY"
@@ -95,11 +96,9 @@ def _named(argument: str) -> tuple[str, str]:
 
 def _input_names(args: argparse.Namespace) -> list[str]:
     if is_tw_file(args.model):
-        names = [spec.name for spec in read_program(args.model).inputs if spec.name]
+        names = [spec.name for spec in fed_inputs(read_program(args.model))]
     else:
-        from tilewright.frontend.onnx import describe_model  # so that a .tw never waits for ONNX
-
-        names = [port.name for port in describe_model(onnx_model(args).proto).inputs]
+        names = [port.name for port in opened_model(args).ports()[0]]
     return [name for name in names if name not in (args.input_values or ())]
 
 

@@ -88,12 +88,11 @@ def _bench(args: argparse.Namespace) -> None:
 def _lines(outcome: Outcome, device: Device, given: Container[str], tuned: bool) -> Iterator[str]:
     from tilewright.bench.job import OURS
     from tilewright.bench.peers import TITLES, installed
-    from tilewright.target import Cpu
 
     for name, x in outcome.inputs.items():
         yield f"Input {name!r}: {x.dtype}{list(x.shape)}" + ("" if name in given else ", made up")
     threads = plural(outcome.threads, "thread")
-    where = f"with {threads} each" if isinstance(device, Cpu) else f"and the peers on {threads} of the CPU"
+    where = f"with {threads} each" if device.kind == "cpu" else f"and the peers on {threads} of the CPU"
     rounds = len(outcome.times[OURS]["rounds_ms"])
     yield f"On {device.device} {where}, by the median of {rounds} paired rounds:"
     yield f"  {'':26}{'ms':>10}{'its time / ours':>17}{'difference':>12}"

@@ -18,14 +18,14 @@ def add_compile(commands: flags.Subcommands) -> None:
 
 
 def _compile(args: argparse.Namespace) -> None:
-    from tilewright.cli.files import onnx_model, result_path
+    from tilewright.cli.files import opened_model, result_path
     from tilewright.driver import compile_program
     from tilewright.runtime import write_program
     from tilewright.select.records import identity
 
     path = result_path(args, args.output, ".tw")
     device, coverage = flags.device_of(args), list[str]()
-    program = compile_program(onnx_model(args), device, flags.options_of(args), coverage.append)
+    program = compile_program(opened_model(args), device, flags.options_of(args), coverage.append)
     write_program(program, path)
     if args.json:
         print_json(

@@ -29,7 +29,7 @@ def _demo(args: argparse.Namespace) -> None:
 
     from tilewright import driver
     from tilewright.bench.rounds import is_same_build
-    from tilewright.frontend.onnx import import_model
+    from tilewright.frontend import open_model
     from tilewright.runtime import engine_of
     from tilewright.select.records import identity
     from tilewright.target import parse_target
@@ -41,7 +41,7 @@ def _demo(args: argparse.Namespace) -> None:
     model = resnet18()
     feeds = {"image": np.random.default_rng(1).standard_normal(_INPUT_SHAPE, np.float32)}
     print(f"Compiling ResNet-18 for {identity(target.device, target.threads)}.", flush=True)
-    (expected,) = import_model(model, None).interpret(feeds).values()
+    (expected,) = open_model(model).to_graph(None, None).interpret(feeds).values()
     models = {"Before tuning": driver.compile(model, target=target)}
     print(f"Tuning for {args.time:g} s.", flush=True)
     with tempfile.TemporaryDirectory() as folder:

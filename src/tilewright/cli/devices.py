@@ -6,7 +6,7 @@ import argparse
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tilewright.cli.flags import Subcommands, json_flag
 from tilewright.cli.printing import print_json
@@ -14,7 +14,12 @@ from tilewright.errors import Error, plural
 
 if TYPE_CHECKING:
     from tilewright.runtime.gpu.program import GpuKind
-    from tilewright.target import Device
+
+
+class _Summary(NamedTuple):
+    name: str
+    units: int
+    limits: str
 
 
 @dataclass
@@ -22,15 +27,13 @@ class _Survey:
     """What this machine has for one kind of device."""
 
     kind: str
-    devices: dict[str, Device] = field(default_factory=dict)  # by the target that names each
+    devices: dict[str, _Summary] = field(default_factory=dict)  # by the target that names each
     compiles_for: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
     def add(self, target: str) -> None:
-        from tilewright.target import parse_target
-
         try:
-            self.devices[target] = parse_target(target)
+            self.devices[target] = _summary(target)
         except Error as error:
             self.problems.append(f"Cannot use {target!r}: {error}")
 
@@ -80,45 +83,38 @@ def _survey_gpus(kind: GpuKind) -> _Survey:
     return found
 
 
-def _as_json(found: _Survey) -> dict[str, object]:
-    from tilewright.target import Gpu
+def _summary(target: str) -> _Summary:
+    from tilewright.target import Cpu, parse_target
 
-    devices = [
-        {"target": target, "name": _title(x), "units": x.units if isinstance(x, Gpu) else x.threads}
-        for target, x in found.devices.items()
-    ]
+    match parse_target(target):
+        case Cpu() as cpu:
+            threads = plural(cpu.threads, "thread")
+            caches = ", ".join(str(nbytes >> 10) for nbytes in (cpu.l1, cpu.l2, cpu.l3))
+            limits = f"{threads}, vectors of {cpu.vector_bytes} bytes, caches of {caches} KiB"
+            return _Summary(cpu.device, cpu.threads, limits)
+        case gpu:
+            limits = (
+                f"{gpu.units} units, warps of {gpu.warp}, {gpu.max_threads} threads and "
+                f"{gpu.shared_bytes >> 10} KiB shared in a block, {gpu.max_arguments} arguments, "
+                f"{'with' if gpu.float64 else 'no'} float64"
+            )
+            if gpu.matrix_fma_per_cycle:
+                limits += ", tensor cores"
+            return _Summary(f"{gpu.name} {gpu.arch}".strip(), gpu.units, limits)
+
+
+def _as_json(found: _Survey) -> dict[str, object]:
+    devices = [{"target": target, "name": x.name, "units": x.units} for target, x in found.devices.items()]
     return vars(found) | {"devices": devices}
 
 
 def _described(found: _Survey) -> Iterator[str]:
     for target, device in found.devices.items():
-        yield from (f"--target {target!r}: {_title(device)}", _limits(device))
+        yield f"--target {target!r}: {device.name}"
+        yield device.limits
     yield from found.problems
     if found.compiles_for:
         yield f"Compiles for: {', '.join(found.compiles_for)}"
-
-
-def _title(device: Device) -> str:
-    from tilewright.target import Gpu
-
-    return f"{device.name} {device.arch}".strip() if isinstance(device, Gpu) else device.device
-
-
-def _limits(device: Device) -> str:
-    from tilewright.target import Gpu
-
-    if isinstance(device, Gpu):
-        extras = ["with float64" if device.float64 else "no float64"]
-        if device.matrix_fma_per_cycle:
-            extras.append("tensor cores")
-        return (
-            f"{device.units} units, warps of {device.warp}, {device.max_threads} threads and "
-            f"{device.shared_bytes >> 10} KiB shared in a block, {device.max_arguments} arguments, "
-            f"{', '.join(extras)}"
-        )
-    threads = plural(device.threads, "thread")
-    caches = ", ".join(str(nbytes >> 10) for nbytes in (device.l1, device.l2, device.l3))
-    return f"{threads}, vectors of {device.vector_bytes} bytes, caches of {caches} KiB"
 
 
 def _indented(paragraphs: Iterator[str]) -> Iterator[str]:

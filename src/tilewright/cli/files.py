@@ -12,7 +12,7 @@ from tilewright.runtime.files import SourceFile, check_not_a_source, sources_at
 from tilewright.runtime.twfile import is_tw_file
 
 if TYPE_CHECKING:
-    from tilewright.frontend.onnx.reading import OnnxModel
+    from tilewright.frontend import Frontend
 
 _KINDS = {".onnx", ".jsonl", ".tw", ".npz", ".npy"}
 _ADVICE = "Name another file with -o."
@@ -32,11 +32,11 @@ def is_compiled(args: argparse.Namespace) -> bool:
     return True
 
 
-def onnx_model(args: argparse.Namespace) -> "OnnxModel":
+def opened_model(args: argparse.Namespace) -> "Frontend":
     """It is opened once, so that a whole command sees one version of it."""
-    from tilewright.frontend.onnx import open_onnx  # so that a .tw never waits for ONNX
+    from tilewright.frontend import open_model  # so that a .tw never waits for ONNX
 
-    opened: OnnxModel = getattr(args, "opened", None) or open_onnx(args.model)
+    opened: Frontend = getattr(args, "opened", None) or open_model(args.model)
     args.opened = opened
     return opened
 
@@ -47,7 +47,7 @@ def result_path(args: argparse.Namespace, given: str | None, suffix: str, *input
     named = sources_at(args.model, args.tuning_records, *inputs, *keys)
     path = output_path(given or Path(args.model).stem + suffix, suffix, named)
     if os.path.exists(path) and not is_tw_file(args.model):
-        check_not_a_source(path, onnx_model(args).files, _ADVICE)
+        check_not_a_source(path, opened_model(args).files, _ADVICE)
     return path
 
 

@@ -48,14 +48,14 @@ def _inspect(args: argparse.Namespace) -> None:
 
 
 def _onnx(args: argparse.Namespace) -> tuple[dict[str, object], Iterable[str]]:
-    from tilewright.frontend.onnx import describe_model, import_model, read_model
+    from tilewright.frontend.onnx import describe_model, open_onnx
 
-    proto = read_model(args.model)
-    model = describe_model(proto)
+    opened = open_onnx(args.model)
+    model = describe_model(opened.proto)
     problems, needed, verdict = list(_unsupported(model)), OpenInputsError(""), []
     try:
         if not problems:  # only converting a node shows whether its attributes and types are supported
-            import_model(proto, args.input_shapes, args.input_values)
+            opened.to_graph(args.input_shapes, args.input_values)
             verdict = ["Everything in it is supported."]
     except OpenInputsError as error:
         needed, names = error, ", ".join(map(repr, (*error.values, *error.shapes)))
@@ -75,12 +75,12 @@ def _onnx(args: argparse.Namespace) -> tuple[dict[str, object], Iterable[str]]:
         "unsupported": problems,
         "needs": {"values": needed.values, "shapes": needed.shapes},
     }
-    return fields, (
-        f"ONNX model, opset {model.opset}",
-        *("Inputs:", *_indented(model.inputs), "Outputs:", *_indented(model.outputs)),
-        *("Operators:", *_indented(f"{count:5}  {name}" for name, count in model.operators.items())),
-        *(verdict or ("Unsupported:", *_indented(problems))),
-    )
+    lines = [f"ONNX model, opset {model.opset}"]
+    lines += ["Inputs:", *_indented(model.inputs)]
+    lines += ["Outputs:", *_indented(model.outputs)]
+    lines += ["Operators:", *_indented(f"{count:5}  {name}" for name, count in model.operators.items())]
+    lines += verdict or ["Unsupported:", *_indented(problems)]
+    return fields, lines
 
 
 def _indented(items: Iterable[object]) -> Iterator[str]:
@@ -152,13 +152,13 @@ def _form(args: argparse.Namespace) -> Iterator[str]:
         yield str(compilation.graph)
         return
     first: dict[CompiledKernel, int] = {}
-    for number, step in enumerate(compilation.lower()):
-        names = " + ".join(node.op.__name__ for node in step.group.nodes)
-        yield f"# kernel {number}: {step.group.output.name!r} = {names}"
-        if first.setdefault(step.kernel, number) == number:
-            yield _text(step.kernel, args.show) + "\n"
+    for number, call in enumerate(compilation.lower()):
+        names = " + ".join(node.op.__name__ for node in call.group.nodes)
+        yield f"# kernel {number}: {call.group.output.name!r} = {names}"
+        if first.setdefault(call.kernel, number) == number:
+            yield _text(call.kernel, args.show) + "\n"
         else:
-            yield f"# the same as kernel {first[step.kernel]}\n"
+            yield f"# the same as kernel {first[call.kernel]}\n"
 
 
 def _text(kernel: CompiledKernel, form: str) -> str:

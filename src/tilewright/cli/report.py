@@ -24,7 +24,7 @@ def add_report(commands: Subcommands) -> None:
 
 def _report(args: argparse.Namespace) -> None:
     from tilewright.cli.arrays import given_inputs, input_paths
-    from tilewright.cli.files import onnx_model, result_path
+    from tilewright.cli.files import opened_model, result_path
     from tilewright.report.findings import examine
     from tilewright.report.page import render
     from tilewright.runtime import write_atomically
@@ -38,7 +38,7 @@ def _report(args: argparse.Namespace) -> None:
         )
     path = result_path(args, args.output, ".html", *input_paths(args))
     device, given = parse_target(args.target, args.threads), given_inputs(args)
-    findings = examine(onnx_model(args), device, options_of(args), given, print_note)
+    findings = examine(opened_model(args), device, options_of(args), given, print_note)
     if findings.not_run_because:
         print_note(f"warning: the page has no times, because {findings.not_run_because}")
     # A page gets passed around, so it names files without their folders.

@@ -130,7 +130,7 @@ def _on_a_worker(args: argparse.Namespace, feeds: Feeds) -> Iterator[Engine]:
 
 def _compile(args: argparse.Namespace, target: Target, feeds: Feeds) -> AnyProgram:
     """Inputs that must be constants are taken out of `feeds` and of the flags."""
-    from tilewright.cli.files import onnx_model
+    from tilewright.cli.files import opened_model
     from tilewright.driver import compile_program
     from tilewright.target import parse_target
 
@@ -140,7 +140,7 @@ def _compile(args: argparse.Namespace, target: Target, feeds: Feeds) -> AnyProgr
     while True:
         try:
             options = replace(flags.options_of(args), input_shapes=shapes, input_values=values)
-            program = compile_program(onnx_model(args), device, options)
+            program = compile_program(opened_model(args), device, options)
             args.input_shapes = {name: x for name, x in shapes.items() if name not in values}
             return program
         except OpenInputsError as needed:

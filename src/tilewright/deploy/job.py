@@ -1,10 +1,10 @@
-"""The whole job: from whatever the user holds to a folder."""
+"""`tw.export`: from a model or a kernel, compiled or not, to a folder."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias, Unpack
 
-from tilewright.compiler import OptionKeywords, Options, Path, takes_options
+from tilewright.compiler import DEFAULTS, OptionKeywords, Options, Path, takes_options
 from tilewright.deploy.cpu_engine import cpu_engine
 from tilewright.deploy.engine import checked_name
 from tilewright.deploy.folder import Files, checked_folder, write_folder
@@ -23,6 +23,7 @@ from tilewright.runtime import Model, Program, engine_of, read_program
 from tilewright.runtime.files import sources_at
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.runtime.host import checked_threads
+from tilewright.runtime.model import AnyProgram
 from tilewright.runtime.twfile import is_tw_file
 from tilewright.schedule import Schedule
 from tilewright.target import Cpu, Device, Target
@@ -75,7 +76,8 @@ def export(
     try:
         write_folder(folder, name, _files(model, name, targets, system, frozen, threads, options), sources)
     except OpenInputsError as needed:
-        raise needed if "\n  To " in str(needed) else needed.advising("export") from None
+        has_advice = "\n  To " in str(needed)
+        raise (needed if has_advice else needed.advising("export")) from None
 
 
 def _files(
@@ -88,16 +90,17 @@ def _files(
     options: Options,
 ) -> Files:
     if isinstance(model, Model) or is_tw_file(model):
-        given = {key: value != getattr(Options(), key) for key, value in vars(options).items()}
+        given = {key: value != getattr(DEFAULTS, key) for key, value in vars(options).items()}
         _refuse("the model is already compiled", {"target": targets != ["cpu"], "frozen": frozen, **given})
         program = _compiled(model, threads)
-        if platform and isinstance(program, Program) and (own := platform_of(program.triple)) != platform:
+        own = platform_of(program.arch) if platform and program.kind == "cpu" else platform
+        if own != platform:
             raise TargetError(f"the model is compiled for {own}. For {platform}, export its ONNX file.")
         return _library([program], name, platform)
     if isinstance(model, Function):
         _refuse("the kernel is already built", {"records": options.records})
         # Its schedule suits its own target, which is therefore the default.
-        if targets == ["cpu"] and not (platform and isinstance(model._target, Cpu)):
+        if targets == ["cpu"] and not (platform and model._target.kind == "cpu"):
             targets = [model._target]
         model = model.schedule
     if any(map(is_portable, targets)):
@@ -112,7 +115,7 @@ def _files(
         _refuse("frozen kernels are for any host", {"platform": platform, "the other targets": devices[1:]})
         return frozen_files(model, name, devices[0], options)
     platform = common_platform([device.triple for device in devices if isinstance(device, Cpu)], platform)
-    find_toolchain(platform)  # so that a missing one shows before the compiling
+    find_toolchain(platform)  # so that a missing one is reported before compiling
     return _library([_program(model, device, options) for device in devices], name, platform)
 
 
@@ -121,7 +124,7 @@ def _refuse(reason: str, options: dict[str, Any]) -> None:
         raise InputError(f"{reason}, so leave out {' and '.join(given)}.")
 
 
-def _compiled(model: Any, threads: int | None) -> Program | GpuProgram:
+def _compiled(model: Any, threads: int | None) -> AnyProgram:
     try:
         program = engine_of(model).program if isinstance(model, Model) else read_program(model)
     except OpenInputsError:
@@ -136,18 +139,20 @@ def _compiled(model: Any, threads: int | None) -> Program | GpuProgram:
 
 def _program(
     model: Source | Schedule | list[Tensor] | tuple[Tensor, ...], device: Device, options: Options
-) -> Program | GpuProgram:
+) -> AnyProgram:
     if isinstance(model, Schedule | list | tuple):
         plan = build(model, target=device, records=options.records).schedule.plan
         return kernel_program(plan, device, options.input_shapes)
     return compile_program(model, device, options)
 
 
-def _library(programs: Sequence[Program | GpuProgram], name: str, wanted: Platform | None) -> Files:
+def _library(programs: Sequence[AnyProgram], name: str, wanted: Platform | None) -> Files:
+    """Of one program for a GPU, or of one or more for CPUs."""
     for_cpus = [program for program in programs if isinstance(program, Program)]
     platform = common_platform([program.triple for program in for_cpus], wanted)
-    if isinstance(programs[0], GpuProgram):
-        engine = gpu_engine(programs[0], platform)
-    else:
-        engine = cpu_engine(for_cpus, name, platform)
+    match programs:
+        case [GpuProgram() as program]:
+            engine = gpu_engine(program, platform)
+        case _:
+            engine = cpu_engine(for_cpus, name, platform)
     return library_files(engine, name, find_toolchain(platform))

@@ -1,4 +1,4 @@
-"""A single kernel as a program with its tensors' names and shapes. On a CPU its sizes may stay open."""
+"""A single kernel as a program with its tensors' names and shapes. On a CPU its shapes may stay dynamic."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,22 +13,20 @@ from tilewright.ir.expr import op
 from tilewright.ir.index import Index, Size, Var, index, name_of, symbols
 from tilewright.ir.loops import Block, Call, Fail, Let, LoopFunction, Statement, Store, byte_buffer, when
 from tilewright.ir.node import Expr
-from tilewright.ir.stage import Kernel, Tensor
+from tilewright.ir.stage import Kernel
 from tilewright.kernels.function import check_not_negative, find_sizes, shape_of
 from tilewright.link.calls import plain_bytes
 from tilewright.link.cpu import CpuHost
 from tilewright.lower import lower
 from tilewright.runtime import Program, TensorSpec, allocate
 from tilewright.runtime.feeds import unknown_name
-from tilewright.runtime.gpu import GpuProgram
+from tilewright.runtime.model import AnyProgram
 from tilewright.schedule import Plan
 from tilewright.target import Cpu, Device
 
-# A kernel at one value of each symbolic size, for an export that cannot leave them open.
-
 
 def fixed_sizes(kernel: Kernel, shapes: Shapes | None, reason: str) -> dict[Var, int]:
-    """`shapes` may name outputs too, since a size can appear in those alone."""
+    """The value of each symbolic dimension. `shapes` may name outputs, since one can appear only there."""
     named, given = {tensor.name: tensor for tensor in (*kernel.outputs, *kernel.inputs)}, {}
     for name, shape in (shapes or {}).items():
         if name not in named:
@@ -40,15 +38,15 @@ def fixed_sizes(kernel: Kernel, shapes: Shapes | None, reason: str) -> dict[Var,
             )
         given[named[name]] = whole
     settled = {var for tensor in given for var in symbols(*tensor.shape)}
-    for var in (var for var in kernel.sizes if var not in settled):
-        holders = [t.name for t in (*kernel.inputs, *kernel.outputs) if var in symbols(*t.shape)]
-        raise OpenInputsError(f"{reason}, but {var.name!r} is open.", shapes=tuple(holders[:1]))
+    for var in kernel.sizes:
+        if var not in settled:
+            raise _needs_shape(kernel, var, f"{reason}, but {var.name!r} is symbolic.")
     sizes = find_sizes(kernel, given)
     check_not_negative(kernel, sizes)
     return sizes
 
 
-def program_at(sizes: Mapping[Var, int], plan: Plan, code: RunnableCode) -> Program | GpuProgram:
+def program_at(sizes: Mapping[Var, int], plan: Plan, code: RunnableCode) -> AnyProgram:
     """With the tensors' own names and shapes."""
     inputs, outputs = (
         tuple(TensorSpec(plan.names[t], shape_of(t, sizes), t.dtype) for t in tensors)
@@ -57,15 +55,16 @@ def program_at(sizes: Mapping[Var, int], plan: Plan, code: RunnableCode) -> Prog
     return replace(code.program(sizes), inputs=inputs, outputs=outputs)
 
 
-def kernel_program(plan: Plan, device: Device, shapes: Shapes | None) -> Program | GpuProgram:
+def kernel_program(plan: Plan, device: Device, shapes: Shapes | None) -> AnyProgram:
     kernel = plan.kernel
     if kernel.sizes and isinstance(device, Cpu) and not shapes:
-        return _with_open_sizes(plan, device)
+        return _with_dynamic_shapes(plan, device)
     sizes = fixed_sizes(kernel, shapes, "a GPU's kernel, or one given input_shapes, must have fixed sizes")
     return program_at(sizes, plan, compile_kernel(plan, device, cache=True))
 
 
-def _with_open_sizes(plan: Plan, cpu: Cpu) -> Program:
+def _with_dynamic_shapes(plan: Plan, cpu: Cpu) -> Program:
+    """Its entry works out each symbol from the inputs' shapes, checks them, and calls the kernel."""
     kernel, code = plan.kernel, CpuCode(lower(plan), len(plan.kernel.inputs), cpu, cache=True)
     inputs, outputs = (
         [Value(plan.names[t], t.shape, t.dtype) for t in side] for side in (kernel.inputs, kernel.outputs)
@@ -91,7 +90,8 @@ def _with_open_sizes(plan: Plan, cpu: Cpu) -> Program:
         body += require(op("le", index(0), n), f"the inputs are too small: {labels[n]} would be negative.")
         body.append(Store((host.size_entry(k),), (n,)))
     body += (x for item in nbytes for x in host.reserve(item))
-    body += host.reserve_scratch(code.code.scratch_bytes)
+    scratch = code.code.scratch_bytes
+    body += host.reserve_scratch(scratch)
     body.append(Call(code.object[0], (*map(host.start, (*inputs, *outputs, code)), *code.function.sizes)))
     body += (x for k, y in enumerate(outputs, len(inputs)) for x in host.hand_over(k, y))
 
@@ -109,7 +109,7 @@ def _with_open_sizes(plan: Plan, cpu: Cpu) -> Program:
         outputs=tuple(specs[len(inputs) :]),
         constants=allocate(0),
         arena_bytes=host.arena_bytes,
-        scratch_bytes=scratch if isinstance(scratch := code.code.scratch_bytes, int) else 0,
+        scratch_bytes=scratch if isinstance(scratch, int) else 0,
         failures=tuple(failures),
         threads=cpu.threads,
         blocks=host.blocks,
@@ -117,7 +117,7 @@ def _with_open_sizes(plan: Plan, cpu: Cpu) -> Program:
 
 
 def _labels(values: Sequence[Value]) -> dict[Index, str]:
-    """A name for each open size. Two symbols that share theirs are still two sizes."""
+    """A distinct name for each symbolic dimension, even if two symbols have the same one."""
     labels: dict[Index, str] = {}
     for n in dict.fromkeys(n for value in values for n in value.shape if isinstance(n, Index)):
         label = name_of(n)
@@ -137,7 +137,12 @@ def _solved(kernel: Kernel, given: Mapping[Index, Var]) -> Iterator[tuple[Var, I
                     unknown.remove(var)
                     rest = value - (extent - var * scale)
                     yield var, index(rest // scale if scale > 0 else (0 - rest) // -scale)
-    for var in (var for var in kernel.sizes if var in unknown):
-        tensors: Sequence[Tensor] = (*kernel.inputs, *kernel.outputs)
-        holders = tuple(t.name for t in tensors if var in symbols(*t.shape))
-        raise OpenInputsError(f"no input's shape gives the size {var.name!r}.", shapes=holders[:1])
+    for var in kernel.sizes:
+        if var in unknown:
+            raise _needs_shape(kernel, var, f"no input's shape gives the size {var.name!r}.")
+
+
+def _needs_shape(kernel: Kernel, var: Var, message: str) -> OpenInputsError:
+    """It names the first tensor whose shape would settle the dimension."""
+    holders = [t.name for t in (*kernel.inputs, *kernel.outputs) if var in symbols(*t.shape)]
+    return OpenInputsError(message, shapes=tuple(holders[:1]))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tilewright.errors import TargetError
 from tilewright.runtime.host import host_triple, platform
-from tilewright.target import Cpu, Device, Target, parse_target
+from tilewright.target import Device, Target, parse_target
 from tilewright.target.options import read_options
 
 
@@ -55,7 +55,7 @@ def platform_of(triple: str) -> Platform:
 
 def devices_for(targets: Sequence[Target], platform: Platform | None, threads: int | None) -> list[Device]:
     devices = [_device(target, platform, threads) for target in targets]
-    if not devices or (len(devices) > 1 and not all(isinstance(device, Cpu) for device in devices)):
+    if not devices or (len(devices) > 1 and any(device.kind != "cpu" for device in devices)):
         raise TargetError("a library is for one GPU target, or for one or more CPUs. Export each apart.")
     return devices
 

@@ -62,6 +62,9 @@ class Frontend(Protocol):
     def in_memory(self) -> "Frontend":
         """A copy that needs no file and can be pickled, for compiling at first use."""
 
+    def node_count(self) -> int:
+        """How many operators it has in its own format, for the report."""
+
     def index_limit(self, name: str) -> int:
         """The length of the shortest table that this input indexes, or 0. Made-up inputs stay below it."""
 

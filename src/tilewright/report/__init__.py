@@ -1,4 +1,4 @@
 """One self-contained page about a model: its times, tuning, fusion, memory and kernels.
 
-In: an ONNX model, a device and the options of compiling. Out: findings, and the HTML that shows them.
+In: a model, a device and the options of compiling. Out: findings, and the HTML that shows them.
 """

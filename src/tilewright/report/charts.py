@@ -138,7 +138,7 @@ class Memory:
 
 def memory_of(findings: Findings, colours: Mapping[str, str]) -> Memory:
     """Buffers are drawn above the arena, each as large as the largest item that it holds."""
-    plan, by_step = findings.plan, {k.step: k for k in findings.kernels}
+    plan, by_call = findings.plan, {k.call: k for k in findings.kernels}
     sizes = {item: findings.at(plan.nbytes[item]) for item in (*plan.offsets, *plan.buffers)}
     buffers: dict[int, int] = {}
     for item, number in plan.buffers.items():
@@ -151,7 +151,7 @@ def memory_of(findings: Findings, colours: Mapping[str, str]) -> Memory:
     makers: dict[Hashable, KernelFacts | None] = {}
     now = 0
     for items in plan.touches:
-        kernel = next((by_step[item] for item in items if isinstance(item, KernelCall)), None)
+        kernel = next((by_call[item] for item in items if isinstance(item, KernelCall)), None)
         after = now + 1 if kernel else now
         for item in filter(sizes.get, items):
             first = lives[item][0] if item in lives else now

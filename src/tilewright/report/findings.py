@@ -13,8 +13,7 @@ from tilewright.bench.rounds import foreign_cpu
 from tilewright.compiler import Compilation, Options
 from tilewright.driver import compilation_of
 from tilewright.errors import Error, OpenInputsError
-from tilewright.frontend import Source
-from tilewright.frontend.onnx import ModelDescription, describe_model, open_onnx, read_model
+from tilewright.frontend import Frontend, Source, open_model
 from tilewright.frontend.samples import sample_inputs
 from tilewright.graph.fusion import FusionRefusal, traits_of
 from tilewright.graph.graph import Node, Value
@@ -27,13 +26,12 @@ from tilewright.link import KernelCall
 from tilewright.link.memory import MemoryPlan
 from tilewright.link.op_counts import op_counts, operands_of, spec_of
 from tilewright.report.roofline import Roofline
-from tilewright.runtime import Model, Program, available_threads
-from tilewright.runtime.gpu import GpuProgram
-from tilewright.runtime.model import KernelProfile, profile
+from tilewright.runtime import Model, available_threads
+from tilewright.runtime.model import AnyProgram, KernelProfile, profile
 from tilewright.runtime.program import KernelSpec
 from tilewright.select.model_tasks import ModelTask
 from tilewright.select.task import ByTask, read_by_task
-from tilewright.target import Cpu, Device
+from tilewright.target import Device
 
 RUNS = 15
 _CLOCK_SLACK = 0.03  # seconds: the system counts others' time in ticks
@@ -98,7 +96,7 @@ def _is_elementwise(node: Node) -> bool:
 @dataclass(frozen=True)
 class KernelFacts:
     number: int
-    step: KernelCall
+    call: KernelCall
     spec: KernelSpec
     kind: str
     refusal: FusionRefusal
@@ -111,9 +109,9 @@ class KernelFacts:
 
 @dataclass(frozen=True)
 class Findings:
-    described: ModelDescription
+    nodes: int  # in the model's own format
     device: Device
-    program: Program | GpuProgram
+    program: AnyProgram
     kernels: Sequence[KernelFacts]
     roofline: Roofline | None
     plan: MemoryPlan
@@ -121,8 +119,8 @@ class Findings:
     records: ByTask | None
     feeds: Mapping[str, NDArray[Any]]
     made_up: Sequence[str]
-    sizes: Mapping[Var, int]  # what the inputs' open sizes are in `feeds`
-    fixed_because: str  # why open sizes had to be fixed, if they did
+    sizes: Mapping[Var, int]  # what each symbolic dimension is in `feeds`
+    fixed_because: str  # why dynamic shapes had to be fixed, if they did
     not_run_because: str
     was_busy: bool  # whether other programs took cores that the model needed
 
@@ -138,15 +136,15 @@ def examine(
     say: Callable[[str], object],
 ) -> Findings:
     """The inputs that are `given` fix their sizes, and the others are made up."""
-    proto = read_model(model)
-    samples = sample_inputs(open_onnx(proto), given, options.input_shapes, options.input_values)
+    opened = open_model(model)
+    samples = sample_inputs(opened, given, options.input_shapes, options.input_values)
     shapes = {**{name: x.shape for name, x in given.items()}, **(options.input_shapes or {})}
     say("Compiling...")
-    compilation, steps, fixed_because = _lowered(
-        model, device, replace(options, input_shapes=shapes), samples, given
+    compilation, calls, fixed_because = _lowered(
+        opened, device, replace(options, input_shapes=shapes), samples, given
     )
     plans: list[MemoryPlan] = []
-    program = compilation.link(steps, plans.append)
+    program = compilation.link(calls, plans.append)
     feeds = {spec.name: samples[spec.name] for spec in program.inputs if spec.name in samples}
     sizes = {
         var: n
@@ -154,7 +152,7 @@ def examine(
         for var, n in zip(value.shape, np.shape(feeds.get(value.name, 0)))
         if isinstance(var, Var)
     }
-    kernels = list(_facts(compilation.partition, steps, sizes))
+    kernels = list(_facts(compilation.partition, calls, sizes))
     say("Measuring...")
     start, taken = time.perf_counter(), foreign_cpu()
     try:
@@ -163,9 +161,9 @@ def examine(
         profiles, not_run_because = [], str(error)
     others = foreign_cpu() - taken - _CLOCK_SLACK
     was_busy = others > max(available_threads() - device.threads, 0.25) * (time.perf_counter() - start)
-    roofline = Roofline.of(profiles, device.threads) if profiles and isinstance(device, Cpu) else None
+    roofline = Roofline.of(profiles, device.threads) if profiles and device.kind == "cpu" else None
     return Findings(
-        describe_model(proto),
+        opened.node_count(),
         device,
         program,
         _measured(kernels, profiles, roofline),
@@ -183,13 +181,13 @@ def examine(
 
 
 def _lowered(
-    model: Source,
+    model: Frontend,
     device: Device,
     options: Options,
     samples: Mapping[str, NDArray[Any]],
     given: Mapping[str, NDArray[Any]],
 ) -> tuple[Compilation, list[KernelCall], str]:
-    """What cannot stay open is fixed as at a first run, but a value is never made up for that."""
+    """Shapes that cannot stay dynamic are fixed, as at a first run. A value is fixed only if it is given."""
     because = ""
     while True:
         try:
@@ -203,13 +201,17 @@ def _lowered(
             options, because = replace(options, input_shapes=shapes, input_values=values), str(needed)
 
 
-def _facts(parts: Partition, steps: Sequence[KernelCall], sizes: Mapping[Var, int]) -> Iterator[KernelFacts]:
+def _facts(
+    partition: Partition, calls: Sequence[KernelCall], sizes: Mapping[Var, int]
+) -> Iterator[KernelFacts]:
     """The partition's groups are in their direct form, whose shapes are the model's own."""
-    checks = {check.failed for graph in parts.graph.nested() for check in graph.checks}
-    for number, (step, group, refusal) in enumerate(zip(steps, parts.groups, parts.refusals, strict=True)):
-        operations, *nbytes = (_at(n, sizes) for n in op_counts(step))
-        spec = replace(spec_of(step), shapes=shapes_of(group, sizes))
-        yield KernelFacts(number, step, spec, kind_of(group, checks), refusal, operations, sum(nbytes))
+    checks = {check.failed for graph in partition.graph.nested() for check in graph.checks}
+    for number, (call, group, refusal) in enumerate(
+        zip(calls, partition.groups, partition.refusals, strict=True)
+    ):
+        operations, *nbytes = (_at(n, sizes) for n in op_counts(call))
+        spec = replace(spec_of(call), shapes=shapes_of(group, sizes))
+        yield KernelFacts(number, call, spec, kind_of(group, checks), refusal, operations, sum(nbytes))
 
 
 def _measured(

@@ -46,7 +46,7 @@ def render(findings: Findings, title: str, records_name: str | None = None) -> s
     templates.filters |= {x.__name__: x for x in filters}
     kernels, program, records = findings.kernels, findings.program, findings.records or {}
     costs, curves = Costs.of(kernels), curves_of(findings.tasks, records)
-    firsts = {k.step.kernel: k.number for k in reversed(kernels)}
+    firsts = {k.call.kernel: k.number for k in reversed(kernels)}
     # The choices as compiled: where a recorded option is no longer offered, that is the nearest one.
     chosen = {
         task: pick(task.candidates, Chooser(choices))
@@ -90,7 +90,7 @@ def _by_refusal(kernels: Sequence[KernelFacts]) -> list[tuple[FusionRefusal, lis
 
 def _listings(kernels: Sequence[KernelFacts]) -> dict[CompiledKernel, list[Listing]]:
     """Every schedule. Then loops, and then source, for the first of `kernels` while there is room."""
-    found = {k.step.kernel: list[Listing]() for k in kernels}
+    found = {k.call.kernel: list[Listing]() for k in kernels}
     for kernel, listed in found.items():
         listed.append(Listing("schedules", str(kernel.schedule)))
     room = LISTED_BYTES

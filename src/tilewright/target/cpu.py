@@ -141,6 +141,11 @@ class Cpu:
     threads: int
 
     @property
+    def kind(self) -> str:
+        """As `Gpu.kind`, and as the `kind` of a program for it."""
+        return "cpu"
+
+    @property
     def required_features(self) -> tuple[str, ...]:
         """The instruction sets that generated code may use, which a loader must find on its host."""
         known = INSTRUCTION_SETS[architecture(self.triple)]

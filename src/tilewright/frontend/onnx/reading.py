@@ -125,6 +125,9 @@ class OnnxModel:
         self._check_whole()
         return OnnxModel(proto)
 
+    def node_count(self) -> int:
+        return sum(describe_model(self.proto).operators.values())
+
     def index_limit(self, name: str) -> int:
         return shortest_table(name, self.proto.graph)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Self
 
+from tilewright.backends import backend_of
 from tilewright.compat.tvm.autotvm import space
 from tilewright.compat.tvm.autotvm.space import ConfigSpace
 from tilewright.compat.tvm.function import PrimFunc
@@ -17,11 +18,9 @@ from tilewright.compat.tvm.te.schedule import Schedule
 from tilewright.compat.tvm.tensor import Tensor, placeholder
 from tilewright.errors import InputError, ScheduleError
 from tilewright.ir.choose import Choices, Choose, Chooser
-from tilewright.lower import lower_for_gpu
 from tilewright.schedule import Schedule as NativeSchedule
 from tilewright.select.records import identity
 from tilewright.select.templates import TemplateTask
-from tilewright.target import Gpu
 from tilewright.tuning.cost_model import flops_of
 
 _templates: dict[str, Callable[..., Any]] = {}  # scripts name a template to make a task of it
@@ -150,8 +149,7 @@ def _default(task: Task, args: Sequence[Any]) -> Any:
     try:
         result = task.run(ConfigSpace(is_fallback=True), args)
         s = task.schedule(result)
-        if isinstance(task.target.native, Gpu):
-            lower_for_gpu(s.plan, task.target.native)
+        backend_of(task.target.native).lower(s.plan, task.target.native)
     except ScheduleError:
         return task.run(ConfigSpace(Chooser(task.native.candidates[0].choices)), args)
     return result
