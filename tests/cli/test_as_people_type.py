@@ -200,6 +200,7 @@ def test_long_work_says_what_it_is_doing_in_plain_lines(capsys, monkeypatch):
     assert main(["compile", "two.onnx"]) == 0
     assert capsys.readouterr().err.splitlines() == [
         "0 s: converting nodes: 1 of 1",
+        "0 s: scheduling kernels: 1 of 1",
         "0 s: generating kernels: 1 of 1",
         "0 s: compiling kernels: 1 of 1",
         "0 s: linking",
