@@ -44,7 +44,7 @@ def test_both_peers_agree_and_the_json_follows_from_its_rounds(capsys):
     assert sys.modules["openvino_telemetry"] is None
 
 
-def test_one_peer_is_enough_and_open_inputs_are_made_up(one_peer, capsys):
+def test_one_peer_is_enough_and_dynamic_inputs_are_made_up(one_peer, capsys):
     onnx.save(decoder(), "net.onnx")
     assert main([*BENCH, "--input-shapes", "cache:[2,5,8]"]) == 0
     printed = capsys.readouterr().out

@@ -54,7 +54,7 @@ def test_names_may_look_like_sizes():
     }
 
 
-def test_minus_one_leaves_a_size_open_in_python_too():
+def test_minus_one_leaves_a_size_symbolic_in_python_too():
     ids, cache = tw.compile(decoder(), input_shapes={"ids": (1, -1), "cache": (-1, -1, -1)}).inputs
     assert (ids.shape, cache.shape) == ((1, "length"), (1, "past", 8))
 

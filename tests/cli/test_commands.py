@@ -124,7 +124,7 @@ def test_inspect_shows_each_form(cli, command, shown):
     assert re.search(shown, cli(f"inspect {command}"), re.DOTALL)
 
 
-def test_a_saved_model_with_open_sizes_runs_at_any(cli):
+def test_a_saved_model_with_dynamic_shapes_runs_at_any(cli):
     cli("compile net.onnx --input-shapes image:[?,16,12,12]")
     assert "float32[batch, 16, 12, 12]" in cli("inspect net.tw")
     for flags, batch in (("-i in.npz", 2), ("--input-shapes image:[5,16,12,12]", 5), ("", 1)):
@@ -270,6 +270,11 @@ def imported_by(*words):
 def test_a_compiled_model_needs_no_compiler_and_no_onnx(subcommand):
     imported = imported_by(subcommand, "built.tw")
     assert "tilewright.runtime" in imported and not imported & {"onnx", "rich", "tilewright.ir"}
+
+
+def test_an_untuned_compile_imports_neither_the_tuner_nor_the_cluster():
+    imported = imported_by("compile", "conv.onnx")
+    assert "tilewright.compiler" in imported and not imported & {"tilewright.tuning", "tilewright.cluster"}
 
 
 def test_input_shapes_can_be_repeated_but_not_contradicted(cli):

@@ -24,7 +24,7 @@ def test_a_built_kernel_keeps_its_schedule_and_needs_no_weights(tmp_path):
         assert_same(loaded.run(feeds), [built(*feeds.values())])
 
 
-def test_symbolic_sizes_stay_open_unless_shapes_fix_them(tmp_path):
+def test_sizes_stay_symbolic_unless_shapes_fix_them(tmp_path):
     m, k = te.symbol("m"), te.symbol("k")
     a, b, c = matmul(m, 4, k)
     doubled = te.compute((m, 4), lambda i, j: c[i, j] * 2, "doubled")

@@ -78,7 +78,7 @@ def test_bad_input_gives_a_status_and_leaks_nothing(sanitized, tmp_path):
         assert message in printed
 
 
-def test_the_example_finds_open_sizes_from_its_files_and_arguments(compiled, sanitized):
+def test_the_example_finds_dynamic_sizes_from_its_files_and_arguments(compiled, sanitized):
     single = {"ids": DECODER_FEEDS["ids"][:1], "cache": randn(1, 0, 8)}
     for feeds, sizes in ((single, ()), (DECODER_FEEDS, ("batch=2",))):
         expected = list(compiled.run(feeds).values())

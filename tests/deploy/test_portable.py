@@ -90,7 +90,7 @@ def test_a_quantised_network_is_right_layer_by_layer():
     assert_layers_are_right(n, dict(zip(names, outputs)) | n.feeds)
 
 
-def test_open_sizes_are_fixed_by_input_shapes(tmp_path):
+def test_dynamic_shapes_are_fixed_by_input_shapes(tmp_path):
     feeds = {"ids": np.int64([[3, 1, 4]]), "cache": randn(1, 0, 8)}
     shapes = {name: array.shape for name, array in feeds.items()}
     assert_exports_right(decoder(), feeds, tmp_path / "out", input_shapes=shapes)

@@ -130,7 +130,7 @@ def test_a_gpu_is_timed_but_has_no_roofline():
 
 
 @pytest.mark.slow
-def test_open_sizes_are_stated_and_inputs_fix_them():
+def test_dynamic_shapes_are_stated_and_inputs_fix_them():
     assert "batch = 1, length = 128, past = 0." in words(report(decoder()))
     np.savez("in.npz", rows=randn(5, 3))
     text = words(report(running_sums(), "-i", "in.npz"))

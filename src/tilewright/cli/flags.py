@@ -38,7 +38,7 @@ class Subcommands:
         return parser
 
 
-# How a model is compiled. Each field of `Options` has one line in each of the next three functions.
+# How a model is compiled. Each field of `Options` appears in each of the next three functions.
 
 
 def option_flags(parser: argparse.ArgumentParser, records: bool = True) -> None:

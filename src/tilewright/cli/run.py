@@ -73,9 +73,8 @@ def _run(args: argparse.Namespace) -> None:
         made_up = add_random_inputs(engine.inputs, feeds, args.input_shapes or {}, args.fill_mode)
         if made_up:
             say(f"Inputs made up ({args.fill_mode}): {', '.join(repr(spec.name) for spec in made_up)}")
-        if chosen := [
-            f"{spec.name}:{list(feeds[spec.name].shape)}" for spec in made_up if spec.symbolic_dims
-        ]:
+        chosen = [f"{x.name}:{list(feeds[x.name].shape)}" for x in made_up if x.symbolic_dims]
+        if chosen:
             say(f'Their symbolic dimensions are as for --input-shapes "{printable(" ".join(chosen))}"')
         by_name = engine.run(feeds)
         arrays = [by_name[spec.name] for spec in engine.outputs]
@@ -125,7 +124,8 @@ def _on_a_worker(args: argparse.Namespace, feeds: Feeds) -> Iterator[Engine]:
     else:
         runner = connect(args.scheduler, args.target, args.threads, args.certificates)
     with closing(runner):
-        yield RemoteEngine(_on_device(saved or _compile(args, runner.device, feeds), args.device), runner)
+        program = saved or _compile(args, runner.device, feeds)
+        yield RemoteEngine(_on_device(program, args.device), runner)
 
 
 def _compile(args: argparse.Namespace, target: Target, feeds: Feeds) -> AnyProgram:

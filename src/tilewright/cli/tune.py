@@ -107,9 +107,8 @@ def _compile_command(args: argparse.Namespace, records: str) -> list[str]:
 
 
 def add_records(commands: flags.Subcommands) -> None:
-    actions = flags.Subcommands(
-        commands.add("records", "show, merge or prune tuning records", "show model.jsonl"), "action"
-    )
+    parser = commands.add("records", "show, merge or prune tuning records", "show model.jsonl")
+    actions = flags.Subcommands(parser, "action")
     for add in (_add_show, _add_merge, _add_prune):
         add(actions)
 
