@@ -24,7 +24,7 @@ import tilewright as tw
 from tilewright.backends import compile_kernel
 from tilewright.compiler import Options
 from tilewright.driver import compile_program
-from tilewright.runtime.gpu import GpuExecutable
+from tilewright.runtime.gpu.executable import GpuExecutable
 from tilewright.target import parse_target
 
 ROUNDS, PASSES = 24, 10  # each round times that many passes of each side

@@ -10,7 +10,7 @@ from tilewright.backends import compile_kernel
 from tilewright.codegen.gpu.toolchain import Binary
 from tilewright.ir.evaluate import evaluate
 from tilewright.ir.index import resolve
-from tilewright.runtime.gpu import GpuExecutable
+from tilewright.runtime.gpu.executable import GpuExecutable
 from tilewright.target import parse_target
 
 T4, A100, H100 = (parse_target(f"nvidia/nvidia-{name}") for name in ("t4", "a100", "h100"))

@@ -13,7 +13,7 @@ from tilewright.ir.evaluate import evaluate
 from tilewright.ir.expr import DTYPES, FLOATS, bitcast
 from tilewright.ir.stage import Kernel
 from tilewright.ir.term import Term
-from tilewright.runtime.gpu import GpuExecutable
+from tilewright.runtime.gpu.executable import GpuExecutable
 from tilewright.schedule import Schedule
 from tilewright.target import parse_target
 

@@ -11,7 +11,7 @@ from runtime.gpu_programs import scale_twice
 
 from tilewright.deploy.gpu_engine import print_script
 from tilewright.ir.expr import COMPARISONS, DTYPES, FLOATS
-from tilewright.runtime.gpu.script import OPERATIONS, Interpreter
+from tilewright.runtime.gpu.program import OPERATIONS, Interpreter
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ import pytest
 from runtime.gpu_programs import check, scale_twice
 
 from fake_drivers import fake_driver
-from tilewright.runtime.gpu import GpuExecutable
+from tilewright.runtime.gpu.executable import GpuExecutable
 
 pytestmark = pytest.mark.slow
 

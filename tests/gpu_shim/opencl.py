@@ -39,7 +39,7 @@ def oclgrind(
 
 
 def _serve(exchange: Path) -> None:
-    from tilewright.runtime.gpu import GpuExecutable
+    from tilewright.runtime.gpu.executable import GpuExecutable
 
     results = []
     for program, inputs in pickle.loads(exchange.read_bytes()):

@@ -27,7 +27,7 @@ def global_loads(program: GpuProgram, texts: Sequence[str], inputs: Sequence[np.
 def _execute(program, texts, inputs, warp):
     buffers = _buffers(program, inputs)
     loaded = [0] * len(buffers)
-    for launch in program.launches:
+    for launch in program.fixed_launches:
         kernel = program.kernels[launch.kernel]
         counts = load(program.kind, texts[launch.kernel], kernel.name, warp).launch(
             launch.grid,

@@ -8,7 +8,7 @@ from gpu_shim import KernelError
 from gpu_shim.handwritten import launch, source
 from tilewright.codegen.gpu.dialects import DIALECTS
 from tilewright.errors import InputError
-from tilewright.runtime.gpu.program import GpuKernel, GpuProgram, Launch
+from tilewright.runtime.gpu.program import GpuKernel, GpuProgram, Launch, script_of
 from tilewright.runtime.program import TensorSpec
 
 pytestmark = pytest.mark.slow
@@ -28,7 +28,8 @@ def twice(kind, body, failures=()):
     launches = tuple(Launch(0, (2, 1, 1), buffers, (5,)) for buffers in ((0, 2), (2, 1)))
     kernels = (GpuKernel("k", text.encode(), (64, 1, 1), 256),)
     empty = np.zeros(0, np.uint8)
-    return GpuProgram(kind, "", kernels, launches, (spec,), (spec,), empty, (), (512,), failures), [text]
+    code = kernels, tuple(launch.template for launch in launches), script_of(launches)
+    return GpuProgram(kind, "", *code, (spec,), (spec,), empty, (), (512,), failures), [text]
 
 
 X = np.arange(128, dtype=np.float32).reshape(2, 64)

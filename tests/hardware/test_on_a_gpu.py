@@ -110,7 +110,7 @@ def test_a_faulting_kernel_costs_one_trial(gpu, tmp_path, monkeypatch):
     def program(code, sizes):
         found = real(code, sizes)
         if next(faults, False):
-            found = replace(found, launches=real(code, dict.fromkeys(sizes, 2**20)).launches)
+            found = replace(found, script=real(code, dict.fromkeys(sizes, 2**20)).script)
         return found
 
     monkeypatch.setattr(GpuCode, "program", program)

@@ -8,6 +8,7 @@ from tilewright.codegen.gpu.dialects import DIALECTS
 from tilewright.codegen.gpu.toolchain import compile_source
 from tilewright.runtime import TensorSpec
 from tilewright.runtime.gpu import GpuKernel, GpuProgram, Launch
+from tilewright.runtime.gpu.program import script_of
 from tilewright.target import parse_target
 
 SIZE, THREADS = 100, 64
@@ -41,20 +42,26 @@ def source(kind):
     return dialect.preamble + head + body
 
 
+def making(*launches):
+    """The fields of a program that makes these launches."""
+    return {"templates": tuple(launch.template for launch in launches), "script": script_of(launches)}
+
+
 def scale_twice(kind, size=SIZE, **kernel_fields):
     """y = pixels * 3 * 0.5 by way of a temporary. `unwritten` is never written, and `none` is empty."""
     gpu = parse_target(TARGETS[kind])
     fields = {"threads": (THREADS, 1, 1), "shared_bytes": 0, **kernel_fields}
     pixels, y = (TensorSpec(name, (size,), "float32") for name in ("pixels", "y"))
     grid = (-(-size // THREADS), 1, 1)
+    launches = Launch(0, grid, (0, 4, 7, 8), (size,)), Launch(0, grid, (7, 5, 1, 8), (size,))
     return GpuProgram(
         kind,
         gpu.arch,
         (GpuKernel("scale_it", compile_source(source(kind), gpu).image, **fields),),
-        (Launch(0, grid, (0, 4, 7, 8), (size,)), Launch(0, grid, (7, 5, 1, 8), (size,))),
-        (pixels,),
-        (y, TensorSpec("unwritten", (3,), "uint8"), TensorSpec("none", (0, 2), "int64")),
-        SCALES.view(np.uint8),
+        **making(*launches),
+        inputs=(pixels,),
+        outputs=(y, TensorSpec("unwritten", (3,), "uint8"), TensorSpec("none", (0, 2), "int64")),
+        constants=SCALES.view(np.uint8),
         constant_spans=((0, 4), (4, 4), (8, 0)),
         temporaries=(4 * size, 1, 0),
         failures=((8, NEGATIVE),),

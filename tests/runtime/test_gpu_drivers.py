@@ -11,7 +11,8 @@ from fake_drivers import fake_driver
 from runtime.gpu_programs import check, scale_twice
 
 import tilewright as tw
-from tilewright.runtime.gpu import GpuExecutable, find_devices, opencl, rocm
+from tilewright.runtime.gpu import find_devices, opencl, rocm
+from tilewright.runtime.gpu.executable import GpuExecutable
 
 pytestmark = pytest.mark.slow
 
@@ -76,7 +77,7 @@ def test_cuda_puts_off_freeing_a_model_that_is_collected_during_a_capture():
         executable, others = GpuExecutable(program), [GpuExecutable(program)]
         gpu.api.during_capture = others.clear
         check(executable)
-        assert len(gpu.held("stream")) == 1
+        assert len(gpu.held("stream")) == 3  # one model's: of its constants, its other buffers and its graph
 
 
 def test_cuda_recovers_from_an_interrupted_capture():
@@ -120,7 +121,8 @@ def test_opencl_times_by_events_and_keeps_compiler_warnings_to_itself(capfd, rec
     noisy = dataclasses.replace(program.kernels[0], image=b"#warning hello\n" + program.kernels[0].image)
     executable = GpuExecutable(dataclasses.replace(program, kernels=(noisy,)))
     check(executable)
-    assert all(0 < seconds < 1 for seconds in (executable.time(3), *executable.time_launches(3)))
+    each = [executable.time(3, (launch,)) for launch in program.fixed_launches]
+    assert all(0 < seconds < 1 for seconds in (executable.time(3), *each))
     assert (capfd.readouterr().err, recwarn.list) == ("", [])
 
 

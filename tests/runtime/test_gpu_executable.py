@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 from fake_drivers import fake_driver
 from fake_drivers.machine import DEVICES, LAUNCH_SECONDS
-from runtime.gpu_programs import NEGATIVE, SIZE, check, run, scale_twice
+from runtime.gpu_programs import NEGATIVE, SIZE, check, making, run, scale_twice
 
 import tilewright as tw
 from tilewright.errors import install_command
 from tilewright.runtime import TensorSpec
-from tilewright.runtime.gpu import FaultError, GpuExecutable, Launch, find_devices
+from tilewright.runtime.gpu import FaultError, Launch, find_devices
 from tilewright.runtime.gpu.driver import runs_on
+from tilewright.runtime.gpu.executable import GpuExecutable
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +46,7 @@ def test_a_failure_is_reported_and_then_forgotten(program):
 
 
 def test_poison_shows_what_was_never_written(program):
-    second_only = dataclasses.replace(program, launches=program.launches[1:])
+    second_only = dataclasses.replace(program, script=program.script[1:])
     _, y, unwritten, _ = run(GpuExecutable(second_only, poison=True), PIXELS)
     assert np.isnan(y).all()
     assert unwritten.tolist() == [0xFF] * 3
@@ -57,10 +58,25 @@ def test_threads_take_turns(program):
         list(threads.map(lambda seed: check(executable, seed), range(40)))
 
 
+def test_a_script_without_loops_is_one_graph_however_long(monkeypatch):
+    monkeypatch.setattr("tilewright.runtime.gpu.executable._LONGEST_BATCH", 1)
+    with fake_driver("cuda") as gpu:
+        check(GpuExecutable(scale_twice("cuda")))
+        assert gpu.api.graphs == [[False, False]]
+
+
+def test_only_fixed_launches_can_be_timed():
+    program = scale_twice("opencl")
+    executable = GpuExecutable(dataclasses.replace(program, script=[["if", 1, program.script, []]]))
+    check(executable)
+    with pytest.raises(tw.InputError, match="depend on the run"):
+        executable.time(1)
+
+
 def test_a_program_with_no_launches_takes_no_time(program):
-    executable = GpuExecutable(dataclasses.replace(program, kernels=(), launches=(), failures=()))
+    executable = GpuExecutable(dataclasses.replace(program, kernels=(), **making(), failures=()))
     assert run(executable, PIXELS)[0] is None
-    assert (executable.time(3), executable.time_launches(3)) == (0, [])
+    assert (executable.time(3), executable.program.fixed_launches) == (0, ())
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -110,7 +126,8 @@ def test_time_is_the_mean_of_a_pass_by_the_devices_clock(kind):
         executable = GpuExecutable(scale_twice(kind))
         assert executable.time(5) == pytest.approx(2 * LAUNCH_SECONDS)
         assert gpu.launches == 10
-        assert executable.time_launches(3) == pytest.approx([LAUNCH_SECONDS] * 2)
+        each = [executable.time(3, (launch,)) for launch in executable.program.fixed_launches]
+        assert each == pytest.approx([LAUNCH_SECONDS] * 2)
         with pytest.raises(tw.InputError, match="1 or more"):
             executable.time(0)
 
@@ -177,9 +194,9 @@ def test_a_missing_package_names_the_extra(monkeypatch, kind, package):
         ("metal", {}, {"device": -1}, "no metal device -1"),
         ("metal", {}, {"needs_float64": True}, "float64, which Fake M1 lacks"),
         ("metal", {"shared_bytes": 1000}, {}, "1,024 bytes of shared memory, and Fake M1 allows 1,000"),
-        ("metal", {}, {"launches": (Launch(0, (1, 1, 1), (0,) * 31, (1,)),)}, "32 arguments"),
+        ("metal", {}, making(Launch(0, (1, 1, 1), (0,) * 31, (1,))), "32 arguments"),
         ("cuda", {"max_threads": 32}, {}, "64 threads in a block"),
-        ("cuda", {}, {"launches": (Launch(0, (1, 65536, 1), ()),)}, "65,536 blocks along y"),
+        ("cuda", {}, making(Launch(0, (1, 65536, 1), ())), "65,536 blocks along y"),
         ("rocm", {"warp": 16}, {}, "32 threads in a warp"),
     ],
 )
@@ -209,7 +226,5 @@ def test_a_cubin_runs_on_later_minor_versions_only():
 def test_scalars_and_booleans_cross_to_the_device(program):
     specs = (TensorSpec("a", (), "float32"), TensorSpec("b", (), "float32"), TensorSpec("sign", (), "bool"))
     launch = Launch(0, (1, 1, 1), (0, 0, 1, 2), (1,))
-    square = dataclasses.replace(
-        program, launches=(launch,), inputs=specs[:1], outputs=specs[1:], failures=()
-    )
+    square = dataclasses.replace(program, **making(launch), inputs=specs[:1], outputs=specs[1:], failures=())
     assert tw.Model(square.engine()).run({"a": -3.0}) == {"b": 9.0, "sign": True}

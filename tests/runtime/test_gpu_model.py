@@ -50,7 +50,7 @@ def test_threads_that_race_to_the_first_run_open_the_device_once():
         model = tw.Model(scale_twice("metal").engine())
         results = threads.map(lambda n: model.run({"pixels": PIXELS * n})["y"][2], range(8))
         assert list(results) == [3 * n for n in range(8)]
-        assert len(gpu.held("queue")) == 1
+        assert len(gpu.held("queue")) == 3  # of the constants, the other buffers and the launches
 
 
 def test_every_field_but_the_ordinal_comes_back_from_a_file(tmp_path):
@@ -61,6 +61,16 @@ def test_every_field_but_the_ordinal_comes_back_from_a_file(tmp_path):
     assert (read.constants.tobytes(), read.device) == (program.constants.tobytes(), 0)
     for name in {field.name for field in dataclasses.fields(GpuProgram)} - {"constants", "device"}:
         assert getattr(read, name) == getattr(program, name)
+
+
+@pytest.mark.parametrize("statement", [["launch", 2, 1, 1, 1, 5], ["launch", 0, 1, 1, 1], ["launch"], 7, []])
+def test_a_file_whose_script_does_not_fit_its_templates_is_refused(statement, path, monkeypatch):
+    program = scale_twice("metal")
+    with monkeypatch.context() as patched:
+        patched.setattr(GpuProgram, "least_launches", program.least_launches)
+        write_program(dataclasses.replace(program, script=[statement]), path)
+    with pytest.raises(tw.ModelError, match="header is not valid"):
+        read_program(path)
 
 
 def test_a_damaged_kernel_is_noticed(path):

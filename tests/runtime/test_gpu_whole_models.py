@@ -9,6 +9,9 @@ from onnx_builder import Builder, randn
 from small_models import assert_right, classifier, embedding
 
 import tilewright as tw
+from tilewright.runtime import engine_of
+from tilewright.runtime.gpu.program import Interpreter
+from tilewright.runtime.model import profile_once
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +36,7 @@ def test_an_index_out_of_range_fails_one_run_and_no_more(kind):
     assert_right(compiled, model, feeds)
 
 
-def test_open_sizes_grow_shrink_and_return(kind):
+def test_dynamic_shapes_grow_shrink_and_return(kind):
     b = Builder()
     x = b.input(randn(1, 3), dims=["n", 3])
     model = b.model(
@@ -44,6 +47,28 @@ def test_open_sizes_grow_shrink_and_return(kind):
     compiled = tw.compile(model, target=kind)
     for n in (2, 300, 1, 2):
         assert_right(compiled, model, {"x0": randn(n, 3), "x1": np.arange(n) % 3 == 1})
+
+
+def test_a_fixed_model_interprets_its_script_once_and_is_then_one_graph(monkeypatch):
+    model, feeds = classifier()
+    with fake_driver("cuda") as gpu:
+        compiled = tw.compile(model, target="cuda")
+        assert_right(compiled, model, feeds)
+        monkeypatch.setattr(Interpreter, "run", lambda *_: pytest.fail("interpreted again"))
+        held = set(gpu.live)
+        assert_right(compiled, model, feeds)
+        assert set(gpu.live) == held
+        assert [*map(len, gpu.api.graphs)] == [len(engine_of(compiled).program.fixed_launches)]
+
+
+def test_profiling_again_makes_no_new_graphs():
+    model, feeds = classifier()
+    with fake_driver("cuda") as gpu:
+        compiled = tw.compile(model, target="cuda")
+        first, graphs = profile_once(compiled, feeds), len(gpu.api.graphs)
+        assert [k.operations for k in profile_once(compiled, feeds)] == [k.operations for k in first]
+        assert len(gpu.api.graphs) == graphs
+        assert_right(compiled, model, feeds)
 
 
 def test_cuda_keeps_one_graph_for_each_of_the_latest_shapes():
@@ -67,7 +92,7 @@ def test_a_grid_beyond_the_device_is_refused_in_the_run_that_needs_it():
         assert_right(compiled, model, {"x0": randn(9)})
 
 
-def test_the_depth_of_a_product_may_be_open_and_empty():
+def test_the_depth_of_a_product_may_be_symbolic_and_empty():
     b = Builder()
     y = b.node("MatMul", b.input(randn(1), "a", [40, "k"]), b.input(randn(1), "b", ["k", 48]))
     compiled = tw.compile(b.model(y), target="opencl")

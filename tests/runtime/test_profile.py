@@ -48,7 +48,7 @@ def test_winograd_counts_the_products_that_it_makes():
 
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("opencl", marks=pytest.mark.slow)])
-def test_a_kernel_in_a_loop_is_called_on_every_trip_and_later_runs_are_not_observed(target):
+def test_a_kernel_in_a_loop_is_called_on_every_trip_and_later_runs_are_not_profiled(target):
     model, rows = tw.compile(running_sums(), target=target), randn(7, 3)
     assert max(kernel.calls for kernel in profile(model, {"rows": rows}, runs=1)) == 7
     np.testing.assert_allclose(model.run({"rows": rows})["sums:1"], rows.cumsum(0), atol=1e-5)

@@ -25,6 +25,11 @@ IMAGE = np.sin(np.arange(16 * 12 * 12)).astype("float32").reshape(1, 16, 12, 12)
 LOGITS = np.float32([[3.9555, 0.2679, 0.3570, -2.5089, -2.8417, 1.1855, -6.8249, -1.1343, 2.0949, 6.1258]])
 
 
+def header_of(path):
+    data = path.read_bytes()
+    return json.loads(data[32 : 32 + int.from_bytes(data[12:16], "little")])
+
+
 def test_a_version_1_model_opens_anywhere():
     program = read_program(HERE / "version1.tw")
     assert (platform(program.triple), program.threads) == (("x86_64", "linux"), 2)
@@ -43,6 +48,23 @@ def test_a_version_1_model_runs_on_its_platform_and_is_refused_on_others():
 @pytest.mark.slow
 def test_a_version_1_model_for_a_gpu_runs():
     assert_close(tw.load(HERE / "version1_opencl.tw").run({"image": IMAGE}).values(), [LOGITS])
+
+
+@pytest.mark.parametrize("name", ["version1_opencl.tw", "version3_opencl.tw"])
+def test_fixed_launches_become_a_script_as_they_are_read(name):
+    stored, program = header_of(HERE / name), read_program(HERE / name)
+    assert stored.get("script") is None
+    launches = stored["launches"]
+    assert program.script == [["launch", k, *x["grid"], *x["sizes"]] for k, x in enumerate(launches)]
+    assert [(x.kernel, [*x.buffers]) for x in program.templates] == [
+        (x["kernel"], x["buffers"]) for x in launches
+    ]
+
+
+@pytest.mark.slow
+def test_fixed_launches_are_still_saved_as_version_3_has_them(tmp_path):
+    tw.load(HERE / "version3_opencl.tw").save(tmp_path / "again.tw")
+    assert header_of(tmp_path / "again.tw").items() >= header_of(HERE / "version3_opencl.tw").items()
 
 
 @pytest.mark.slow

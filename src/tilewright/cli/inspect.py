@@ -130,7 +130,7 @@ def _compiled(program: AnyProgram) -> Iterator[str]:
         shared = max((kernel.shared_bytes for kernel in program.kernels), default=0)
         needs = f"Needs: {threads} threads and {shared} bytes shared in a block"
         yield f"{needs}, float64" if program.needs_float64 else needs
-        yield f"Launches: {len(program.launches)}, of {len(program.kernels)} kernels"
+        yield f"Launches: {len(program.templates)}, of {len(program.kernels)} kernels"
     for title, specs in (("Inputs:", program.inputs), ("Outputs:", program.outputs)):
         yield title
         for spec in specs:

@@ -98,7 +98,7 @@ def _of_model(model: Source, gpu: Gpu, options: Options) -> tuple[GpuProgram, li
         raise refusal(graph, unknown, f"{_FIXED}, but only a run knows {names}.")
     program = compilation.link(steps)
     assert isinstance(program, GpuProgram)
-    if program.script is not None:
+    if program.fixed_launches is None:
         raise UnsupportedError(
             "frozen kernels run with no help from the host, but this model has it look at values between "
             "launches. Export the model as a library instead."
@@ -142,7 +142,7 @@ def _description(program: GpuProgram, name: str, kernels: Sequence[Mapping[str, 
                 "buffers": launch.buffers,
                 "sizes": launch.sizes,
             }
-            for launch in program.launches
+            for launch in program.fixed_launches or ()
             for kernel in [program.kernels[launch.kernel]]
         ],
         "checks": [{"buffer": buffer, "message": message} for buffer, message in program.failures],

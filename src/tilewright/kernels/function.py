@@ -3,7 +3,6 @@
 import copy
 import functools
 import os
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,7 +18,8 @@ from tilewright.ir.node import substitute
 from tilewright.ir.stage import Kernel, Tensor
 from tilewright.runtime import Executable, Program, TensorSpec, write_program
 from tilewright.runtime.files import SourceFile
-from tilewright.runtime.gpu import GpuExecutable, GpuProgram
+from tilewright.runtime.gpu import GpuProgram
+from tilewright.runtime.gpu.executable import GpuExecutable
 from tilewright.runtime.memory import new_array
 from tilewright.schedule import Schedule
 from tilewright.target import Device, Gpu
@@ -109,29 +109,6 @@ class _Call:
     outputs: list[NDArray[Any]]
     wanted: list[NDArray[Any]]  # where the caller wants the outputs
 
-    def run(self) -> None:
-        if isinstance(self.executable, GpuExecutable):
-            self.executable.run(self.inputs, self.outputs)
-        else:
-            self.executable.call(self._pointers())
-
-    def timer(self) -> Callable[[int], float]:
-        """A function that gives the mean seconds of so many runs."""
-        if isinstance(self.executable, GpuExecutable):
-            return self.executable.time
-        run = self.executable.bind(self._pointers())
-
-        def mean(count: int) -> float:
-            start = time.perf_counter()
-            for _ in range(count):
-                run()
-            return (time.perf_counter() - start) / count
-
-        return mean
-
-    def _pointers(self) -> list[int]:
-        return [array.ctypes.data for array in (*self.inputs, *self.outputs)]
-
 
 class Function:
     """Native code for a tensor expression. It is safe to call from several threads.
@@ -168,7 +145,7 @@ class Function:
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         """The output as a NumPy array, or a tuple of them. `out` gives an array, or a list, to write into."""
         call = self._prepare(inputs, out)
-        call.run()
+        call.executable.run(call.inputs, call.outputs)
         for wanted, written in zip(call.wanted, call.outputs):
             if wanted is not written:
                 wanted[...] = written
@@ -184,8 +161,7 @@ class Function:
                 f"number and repeat must be whole numbers above 0, not {number!r} and {repeat!r}."
             )
         call = self._prepare(inputs, out)
-        call.run()  # starts the threads and touches the memory
-        mean = call.timer()
+        mean = call.executable.timer(call.inputs, call.outputs)
         enough = number or max(1, round(_TIMED_SECONDS / max(mean(1), 1e-9)))
         count = number or (min(enough, _MOST_LAUNCHES) if self._on_gpu else enough)
         return [mean(count) for _ in range(repeat)]
@@ -251,11 +227,7 @@ def _load(
     """The code for arguments of these shapes, and the shapes of its outputs."""
     sizes = find_sizes(kernel, dict(zip((*kernel.inputs, *kernel.outputs), shapes)))
     check_not_negative(kernel, sizes)
-    program = program_at(sizes)
-    executable = (
-        GpuExecutable(program) if isinstance(program, GpuProgram) else Executable(program, program.threads)
-    )
-    return executable, [shape_of(tensor, sizes) for tensor in kernel.outputs]
+    return program_at(sizes).engine().open(), [shape_of(tensor, sizes) for tensor in kernel.outputs]
 
 
 def _is_dense(array: NDArray[Any]) -> bool:

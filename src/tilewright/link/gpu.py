@@ -1,17 +1,16 @@
 """Kernel calls to a GPU's program: numbered buffers, which intermediates share, and a script of launches."""
 
-import itertools
 import typing
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
-from tilewright.codegen.gpu.code import GpuCode, copy_grid, copy_kernel, link_calls
+from tilewright.codegen.gpu.code import GpuCode, copy_grid, copy_kernel, link_kernels
 from tilewright.errors import UnsupportedError
 from tilewright.graph.graph import Check, Graph, Value
 from tilewright.ir.expr import Const, Load, Op
-from tilewright.ir.index import Clamped, Compound, Index, Size, Var, index, known, product, symbols, typical
+from tilewright.ir.index import Clamped, Compound, Index, Size, Var, index, known, product, typical
 from tilewright.ir.loops import Access, Block, Call, Fail, If, Let, Store, While, access
 from tilewright.ir.node import Expr
 from tilewright.link.calls import Constants, KernelCall, plain_bytes, specs_of, stored_bytes
@@ -19,23 +18,23 @@ from tilewright.link.cpu import words
 from tilewright.link.entry import EntryBuilder, Order, passed_on
 from tilewright.link.memory import MemoryPlan, Planned, plan_buffers
 from tilewright.link.op_counts import op_counts, spec_of
-from tilewright.runtime.gpu import GpuProgram, Launch
-from tilewright.runtime.gpu.program import GpuStep, Script
-from tilewright.runtime.gpu.script import OPERATIONS, exchanged
+from tilewright.runtime.gpu import GpuProgram, LaunchTemplate
+from tilewright.runtime.gpu.program import OPERATIONS, GpuStep, Script, exchanged
 from tilewright.target import Gpu
-
-# The host's part of a GPU program whose launches depend on the run, as `runtime/gpu/script.py` reads it.
 
 
 @dataclass
 class GpuHost:
-    """`numbers` has the buffer of each value, and of each (step, temporary) of a kernel."""
+    """Turns the host's loops into a script, as `runtime/gpu/program.py` defines it.
+
+    `numbers` has the buffer of each value, and of each (step, temporary) of a kernel.
+    """
 
     numbers: Mapping[Hashable, int]
     nbytes: Mapping[Hashable, Size]
-    templates: Mapping[KernelCall, int]  # the first of each step's launches
+    templates: Mapping[KernelCall, range]  # of each step's launches
     deferred: Sequence[Check]
-    copies: dict[tuple[int, int], int] = field(default_factory=dict)  # their launches, from the end
+    copies: dict[tuple[int, int], int] = field(default_factory=dict)  # their templates, from the end
     names: dict[Hashable, str] = field(default_factory=dict)
 
     def size_entry(self, position: int) -> Access:
@@ -56,7 +55,7 @@ class GpuHost:
         assert isinstance(code, GpuCode)
         launches = (
             _call("launch", number, *map(step.in_graph, (*launch.grid, *launch.function.sizes)))
-            for number, launch in enumerate(code.function.launches, self.templates[step])
+            for number, launch in zip(self.templates[step], code.function.launches)
         )
         return (*(x for buffer in code.function.temporaries for x in self.reserve((step, buffer))), *launches)
 
@@ -107,7 +106,7 @@ class GpuHost:
                 return [kind, "size", *map(self.formula, expr.args)]
             case Index() if not isinstance(expr, Clamped):
                 pairs = ((scale, self.formula(atom)) for atom, scale in expr.terms.items())
-                return ["sum", expr.offset, *itertools.chain(*pairs)] if expr.terms else expr.offset
+                return ["sum", expr.offset, *chain(*pairs)] if expr.terms else expr.offset
         raise UnsupportedError(f"on a GPU, a size or a condition cannot be `{expr}`. Give input_shapes.")
 
 
@@ -136,43 +135,33 @@ def link_for_gpu(
 
     numbers: dict[Hashable, int] = {item: number for number, item in enumerate((*given, *packed))}
     numbers |= {item: len(given) + len(packed) + home for item, home in homes.items()}
-    calls = [code.call([numbers[item] for item in operands[step]]) for step, code in codes.items()]
-    scripted = graph.effects or symbols(*(n for x in given for n in x.shape))
+    calls = [(code, [numbers[item] for item in operands[step]]) for step, code in codes.items()]
+    program = link_kernels(calls, gpu)
+    counts = (len(code.function.launches) for code in codes.values())
+    templates = {step: range(*span) for step, span in zip(codes, pairwise(accumulate(counts, initial=0)))}
+    host = GpuHost(numbers, nbytes, templates, graph.checks)
+    entry = EntryBuilder(order, host)
+    script = host.script(entry.whole(graph))
+    copies = [LaunchTemplate(len(program.kernels), pair, 2) for pair in reversed(host.copies)]
+    least = [0] * len(temporaries)  # the script reserves more for tensors with dynamic shapes
+    for item, home in homes.items():
+        if isinstance(n := nbytes[item], int):
+            least[home] = max(least[home], n)
     inputs, outputs = specs_of(graph)
-    program = replace(
-        link_calls(calls, gpu, None if scripted else {}),
+    return replace(
+        program,
+        kernels=(*program.kernels, copy_kernel(gpu)) if copies else program.kernels,
+        templates=(*program.templates, *copies),
+        script=script,
         inputs=inputs,
         outputs=outputs,
         constants=weights,
         constant_spans=tuple((start, known(stored_bytes(*operand))) for operand, start in packed.items()),
-        temporaries=tuple(temporaries),
+        temporaries=tuple(least),
         failures=tuple((numbers[check.failed], check.message) for check in graph.checks),
-    )
-    # A fixed launch of no blocks is left out.
-    counts = (
-        sum(bool(scripted) or 0 not in map(known, x.grid) for x in c.function.launches)
-        for c in codes.values()
-    )
-    spans = dict(zip(codes, pairwise(accumulate(counts, initial=0))))
-    host = GpuHost(numbers, nbytes, {step: first for step, (first, _) in spans.items()}, graph.checks)
-    entry = EntryBuilder(order, host)
-    script = host.script(entry.whole(graph)) if scripted else None
-    described = (
-        GpuStep(spec_of(step), tuple(range(*span)), tuple(host.formula(index(n)) for n in op_counts(step)))
-        for step, span in spans.items()
-    )
-    program = replace(program, steps=tuple(described))
-    if not scripted:
-        return program
-    copies = [Launch(len(program.kernels), (1, 1, 1), pair, (0, 0)) for pair in reversed(host.copies)]
-    fixed = [0] * len(temporaries)
-    for item, home in homes.items():
-        fixed[home] = max(fixed[home], n if isinstance(n := nbytes[item], int) else 0)
-    return replace(
-        program,
-        kernels=(*program.kernels, copy_kernel(gpu)) if copies else program.kernels,
-        launches=(*program.launches, *copies),
-        temporaries=tuple(fixed),
-        script=script,
         refusals=tuple(entry.failures),
+        steps=tuple(
+            GpuStep(spec_of(step), tuple(own), tuple(host.formula(index(n)) for n in op_counts(step)))
+            for step, own in templates.items()
+        ),
     )

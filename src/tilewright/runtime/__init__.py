@@ -2,7 +2,8 @@
 
 In: a `Program` (native objects, constants and a memory plan), a `GpuProgram`, or the `.tw` file of one.
 Out: a `Model`, which turns named arrays into named arrays.
-`Executable`, on raw pointers, and `gpu.GpuExecutable` are the level below, for the tuner and tests.
+A `Model` is a face over an `Engine`, which `program.engine()` makes. Below that are `Executable`, on raw
+pointers, and `GpuExecutable`, for single kernels and the tuner.
 """
 
 import sys

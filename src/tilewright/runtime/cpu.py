@@ -1,7 +1,12 @@
-"""A program linked into this process, called with raw pointers."""
+"""Run a `Program` on this machine's CPU.
+
+`CpuEngine` works on arrays. Below it, `Executable` is the linked code, called with raw pointers, and a
+`Workspace` is the memory that one call owns.
+"""
 
 import ctypes
 import functools
+import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -24,10 +29,134 @@ _GUARD = np.tile(np.array([0xA5, 0xFF], np.uint8), _PAGE // 2)  # unlike the poi
 
 # A CFUNCTYPE releases the GIL for the length of the call.
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4)
-_Observe = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
+_Hook = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
 
-# The memory that one call owns: arena, scratch, context and the table of tensors.
+class CpuEngine(LocalEngine):
+    """Links its program at once. Runs on several threads overlap, each with a workspace of its own."""
+
+    program: Program
+
+    def __init__(self, program: Program, threads: int | None, sources: tuple[SourceFile, ...]) -> None:
+        super().__init__(program, threads, sources)
+        self.threads = self._wanted_threads or min(program.threads, available_threads())
+        self.executable = Executable(program, self.threads)
+        self._dynamic_outputs = {k: spec for k, spec in enumerate(self.outputs) if spec.symbolic_dims}
+        self._memory = [(Output(x.dtype), (0,) if x.symbolic_dims else x.shape_with()) for x in self.outputs]
+
+    @property
+    def where(self) -> str:
+        return "1 thread" if self.threads == 1 else f"{self.threads} threads"
+
+    def open(self) -> "Executable":
+        return self.executable
+
+    def _execute(
+        self, inputs: Sequence[NDArray[Any]], sizes: Sequence[int], hook: ProfileHook | None
+    ) -> list[NDArray[Any]] | str:
+        outputs = [output.fresh(shape) for output, shape in self._memory]
+
+        def collect(workspace: Workspace) -> None:
+            found = iter(workspace.sizes[len(sizes) :])
+            for k, spec in self._dynamic_outputs.items():
+                outputs[k] = workspace.collect(len(inputs) + k, self._memory[k][0], spec.shape_with(found))
+
+        pointers = [array.ctypes.data for array in (*inputs, *outputs)]
+        status = self.executable.call(pointers, sizes, collect if self._dynamic_outputs else None, hook)
+        return _failure(self.program, status) if status else outputs
+
+    def __str__(self) -> str:
+        return f"threads={self.threads}"
+
+
+class Executable:
+    """Safe to call from several threads. It trusts its pointers: the engine does the checking.
+
+    With `poison`, each call starts with its arena and scratch full of 0xFF, and raises if it wrote
+    just outside them. That is for tests.
+    """
+
+    def __init__(self, program: Program, threads: int, *, poison: bool = False) -> None:
+        check_host(program.triple, program.features)
+        self._program = program
+        self._poison = poison
+        self._pool = shared_pool(threads)
+        self._library = Library(program.objects, [ENTRY])
+        self._entry: Callable[..., int] = _Entry(self._library.address(ENTRY))
+        # A list's pop and append are atomic, so there is no lock for a fork to leave held.
+        self._idle: list[Workspace] = []
+
+    def call(
+        self,
+        pointers: Sequence[int],
+        sizes: Sequence[int] = (),
+        then: Callable[["Workspace"], None] | None = None,
+        hook: ProfileHook | None = None,
+    ) -> int:
+        """Run once on the addresses of the inputs and then the outputs; return the status.
+
+        After a run that succeeds, `then` may read what the entry left in its workspace.
+        """
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = Workspace(self._program, self._pool, self._poison)
+        try:
+            workspace.point_at(pointers)
+            if sizes:
+                workspace.sizes[: len(sizes)] = list(sizes)
+            if hook:
+                callback = _Hook(hook)  # which must outlive the run
+                workspace.context.profile = ctypes.cast(callback, ctypes.c_void_p)
+            if not (status := self._enter(workspace)) and then:
+                then(workspace)
+            return status
+        finally:
+            if hook:
+                workspace.context.profile = None
+            self._idle.append(workspace)
+
+    def bind(self, pointers: Sequence[int]) -> Callable[[], int]:
+        """`call` with its preparation done beforehand, for timing. For one thread at a time."""
+        workspace = Workspace(self._program, self._pool, self._poison)
+        workspace.point_at(pointers)
+        return functools.partial(self._enter, workspace)
+
+    def run(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]) -> str | None:
+        """For a program with fixed shapes: fill `outputs` from `inputs`. Returns why it failed, if it did."""
+        status = self.call([array.ctypes.data for array in (*inputs, *outputs)])
+        return _failure(self._program, status) if status else None
+
+    def timer(
+        self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]
+    ) -> Callable[[int], float]:
+        """A function that gives the mean seconds of so many runs. The caller keeps the arrays alive."""
+        run = self.bind([array.ctypes.data for array in (*inputs, *outputs)])
+        run()  # starts the threads and touches the memory
+
+        def mean(count: int) -> float:
+            start = time.perf_counter()
+            for _ in range(count):
+                run()
+            return (time.perf_counter() - start) / count
+
+        return mean
+
+    def _enter(self, workspace: "Workspace") -> int:
+        if not self._poison:
+            return self._entry(*workspace.arguments)
+        workspace.poison()
+        status = self._entry(*workspace.arguments)
+        workspace.check_guards()
+        return status
+
+
+def _failure(program: Program, status: int) -> str:
+    if status == OUT_OF_MEMORY:
+        raise Error(
+            "out of memory while running the model. Use smaller inputs, and check any that give sizes."
+        )
+    return program.failures[status - 1]
 
 
 class Context(ctypes.Structure):
@@ -43,12 +172,15 @@ class Context(ctypes.Structure):
         ("release", ctypes.c_void_p),
         ("sizes", ctypes.c_void_p),
         ("blocks", ctypes.c_void_p),
-        ("observe", ctypes.c_void_p),
+        ("profile", ctypes.c_void_p),
     )
 
 
 class Workspace:
-    """`arguments` are the entry function's, and stay valid while this object lives."""
+    """The arena, scratch, context and table of tensors of one call.
+
+    `arguments` are the entry function's, and stay valid while this object lives.
+    """
 
     def __init__(self, program: Program, pool: ThreadPool, guarded: bool) -> None:
         margin = 2 * _GUARD.size if guarded else 0
@@ -120,104 +252,3 @@ class Workspace:
 def _release(blocks: Iterable[Sequence[int]]) -> None:
     for *_, allocated in blocks:
         LIBC.free(allocated)
-
-
-class CpuEngine(LocalEngine):
-    program: Program
-
-    def __init__(self, program: Program, threads: int | None, sources: tuple[SourceFile, ...]) -> None:
-        super().__init__(program, threads, sources)
-        self.threads = self._wanted_threads or min(program.threads, available_threads())
-        self.executable = Executable(program, self.threads)
-        self._dynamic_outputs = {k: spec for k, spec in enumerate(self.outputs) if spec.symbolic_dims}
-        self._memory = [(Output(x.dtype), (0,) if x.symbolic_dims else x.shape_with()) for x in self.outputs]
-
-    @property
-    def where(self) -> str:
-        return "1 thread" if self.threads == 1 else f"{self.threads} threads"
-
-    def open(self) -> "Executable":
-        return self.executable
-
-    def _execute(
-        self, inputs: Sequence[NDArray[Any]], sizes: Sequence[int], hook: ProfileHook | None
-    ) -> list[NDArray[Any]] | str:
-        outputs = [output.fresh(shape) for output, shape in self._memory]
-
-        def collect(workspace: Workspace) -> None:
-            found = iter(workspace.sizes[len(sizes) :])
-            for k, spec in self._dynamic_outputs.items():
-                outputs[k] = workspace.collect(len(inputs) + k, self._memory[k][0], spec.shape_with(found))
-
-        pointers = [array.ctypes.data for array in (*inputs, *outputs)]
-        status = self.executable.call(pointers, sizes, collect if self._dynamic_outputs else None, hook)
-        if status == OUT_OF_MEMORY:
-            raise Error(
-                "out of memory while running the model. Use smaller inputs, and check any that give sizes."
-            )
-        return self.program.failures[status - 1] if status else outputs
-
-    def __str__(self) -> str:
-        return f"threads={self.threads}"
-
-
-class Executable:
-    """Safe to call from several threads. It trusts its pointers: `Model` does the checking.
-
-    With `poison`, each call starts with its arena and scratch full of 0xFF, and raises if it wrote
-    just outside them. That is for tests.
-    """
-
-    def __init__(self, program: Program, threads: int, *, poison: bool = False) -> None:
-        check_host(program.triple, program.features)
-        self._program = program
-        self._poison = poison
-        self._pool = shared_pool(threads)
-        self._library = Library(program.objects, [ENTRY])
-        self._entry: Callable[..., int] = _Entry(self._library.address(ENTRY))
-        # A list's pop and append are atomic, so there is no lock for a fork to leave held.
-        self._idle: list[Workspace] = []
-
-    def call(
-        self,
-        pointers: Sequence[int],
-        sizes: Sequence[int] = (),
-        then: Callable[[Workspace], None] | None = None,
-        observer: ProfileHook | None = None,
-    ) -> int:
-        """Run once on the addresses of the inputs and then the outputs; return the status.
-
-        After a run that succeeds, `then` may read what the entry left in its workspace.
-        """
-        try:
-            workspace = self._idle.pop()
-        except IndexError:
-            workspace = Workspace(self._program, self._pool, self._poison)
-        try:
-            workspace.point_at(pointers)
-            if sizes:
-                workspace.sizes[: len(sizes)] = list(sizes)
-            if observer:
-                hook = _Observe(observer)  # which must outlive the run
-                workspace.context.observe = ctypes.cast(hook, ctypes.c_void_p)
-            if not (status := self._run(workspace)) and then:
-                then(workspace)
-            return status
-        finally:
-            if observer:
-                workspace.context.observe = None
-            self._idle.append(workspace)
-
-    def bind(self, pointers: Sequence[int]) -> Callable[[], int]:
-        """`call` with its preparation done beforehand, for timing. For one thread at a time."""
-        workspace = Workspace(self._program, self._pool, self._poison)
-        workspace.point_at(pointers)
-        return functools.partial(self._run, workspace)
-
-    def _run(self, workspace: Workspace) -> int:
-        if not self._poison:
-            return self._entry(*workspace.arguments)
-        workspace.poison()
-        status = self._entry(*workspace.arguments)
-        workspace.check_guards()
-        return status

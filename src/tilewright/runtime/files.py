@@ -1,4 +1,8 @@
-"""The files that a job has read: whether they have changed since, and that no result replaces one."""
+"""The files that a job reads and writes: no result replaces an input, and no reader sees half of one.
+
+A file is written as a hidden draft, and then renamed. A writer holds a lock on its draft, which the system
+frees however the process ends. So a draft with no lock is abandoned, and the next writer there removes it.
+"""
 
 import errno
 import fcntl
@@ -14,6 +18,7 @@ from pathlib import Path
 
 from tilewright.errors import InputError
 
+# What a clone holds in place of a large file, if it was made without Git LFS.
 LFS_START = b"version https://git-lfs"
 LFS_EXPLANATION = "a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`."
 
@@ -57,15 +62,6 @@ def check_not_a_source(output: object, sources: Iterable[SourceFile], advice: st
         for source in sources:
             if target.identity in (source.identity, SourceFile.at(source.path).identity):
                 raise InputError(f"writing {target.path!r} would destroy an input. {advice}")
-
-
-# What a clone holds in place of a large file, if it was made without Git LFS.
-
-
-# Write a file so that a reader sees all of it or none of it.
-#
-# It is written as a hidden draft, and then renamed. A writer holds a lock on its draft, which the system
-# frees however the process ends. So a draft with no lock is abandoned, and the next writer there removes it.
 
 
 def write_atomically(

@@ -1,4 +1,4 @@
-"""What this machine is, and whether it can run a program."""
+"""What this machine is, whether it can run a program, and how many threads it can keep busy."""
 
 import ctypes
 import functools
@@ -86,9 +86,6 @@ def check_host(triple: str, features: tuple[str, ...]) -> None:
             f"the model needs instructions that this CPU ({llvm.get_host_cpu_name()}) lacks: "
             f"{', '.join(missing)}. {advice}"
         )
-
-
-# How many threads this process can keep busy.
 
 
 def available_threads() -> int:

@@ -1,4 +1,9 @@
-"""Page-aligned memory for constants, arenas and scratch, and aligned memory for outputs."""
+"""Page-aligned memory for constants, arenas and scratch, and aligned memory for outputs.
+
+A large output's memory is used again once the caller drops it, since fresh pages cost more to touch than a
+decoding step's cache costs to copy. It is from C's allocator, so that it can change places with the blocks
+that an entry grows.
+"""
 
 import contextlib
 import ctypes
@@ -64,12 +69,6 @@ def _map(nbytes: int) -> mmap.mmap:
             f"out of memory: cannot allocate {nbytes / 2**20:,.0f} MiB. "
             "Free some memory, or compile for smaller input shapes."
         ) from error
-
-
-# Memory for large outputs, which comes back when the caller drops them.
-#
-# Fresh pages cost more to touch than a decoding step's cache costs to copy. The memory is from C's
-# allocator, so that it can change places with the blocks that an entry grows.
 
 
 class Block(NamedTuple):

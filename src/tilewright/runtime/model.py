@@ -159,7 +159,7 @@ class LocalEngine(ABC):
     @abstractmethod
     def _execute(
         self, inputs: Sequence[NDArray[Any]], sizes: Sequence[int], hook: ProfileHook | None
-    ) -> list[NDArray[Any]] | str:
+    ) -> Sequence[NDArray[Any]] | str:
         """The outputs, or why the run failed. The inputs have been checked."""
 
     def run(self, feeds: Feeds, hook: ProfileHook | None = None) -> Outputs:

@@ -5,26 +5,26 @@ The objects define `i32 tw_main(ptr context, ptr constants, ptr arena, ptr tenso
 - `tensors` is an array of pointers, inputs then outputs: C-contiguous, aligned to an element only.
 - The result is 0, k > 0 for `failures[k - 1]`, or OUT_OF_MEMORY.
 - `context` is `{ptr parallel_for, ptr pool, ptr scratch, i64 scratch_stride, i64 threads, ptr allocate,
-  ptr release, ptr sizes, ptr blocks, ptr observe}`. Fields are only ever appended, so saved programs
+  ptr release, ptr sizes, ptr blocks, ptr profile}`. Fields are only ever appended, so saved programs
   keep working.
 - `void parallel_for(ptr pool, ptr task, ptr closure, i64 count)` calls
   `void task(ptr closure, i64 begin, i64 end, i64 thread)` over disjoint ranges that cover
   [0, count). The caller is thread 0, and a task owns `scratch + thread * scratch_stride`.
   Regions are never nested.
 - `sizes` is an array of i64. The caller gives one for each name in the inputs' shapes, in the order that
-  they first appear. After those, the entry writes each open size of each output. It also writes the
-  pointer of such an output, which is to one of its blocks and holds until the next call.
+  they first appear. After those, the entry writes each symbolic dimension of each output. It also
+  writes the pointer of such an output, which is to one of its blocks and holds until the next call.
 - `blocks` is an array of `{ptr start, i64 bytes, ptr allocated}`, all 0 before the first call. The entry
   grows them with `allocate` and `release`, which are as C's malloc and free, and may move `scratch` into
   one. Whoever drops a context releases each block's `allocated`.
-- `observe` is null, or `void observe(i64 kernel, i64 operations, i64 weight_bytes, i64 other_bytes)`. The
+- `profile` is null, or `void profile(i64 kernel, i64 operations, i64 weight_bytes, i64 other_bytes)`. The
   entry calls it just before each of `kernels`, with the work of that call, and with FINISHED just after.
 """
 
 import importlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,7 +48,7 @@ ProfileHook: TypeAlias = Callable[[int, int, int, int], None]
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """The name, shape and NumPy type name of an input or an output. A size that is text is open."""
+    """The name, shape and NumPy type name of an input or an output. A size that is text is symbolic."""
 
     name: str
     shape: tuple[int | str, ...]
@@ -66,7 +66,7 @@ class TensorSpec:
         return [n for n in self.shape if isinstance(n, str)]
 
     def shape_with(self, sizes: Iterable[int] = ()) -> tuple[int, ...]:
-        """The shape, with the next of `sizes` for each open size."""
+        """The shape, with the next of `sizes` for each symbolic dimension."""
         remaining = iter(sizes)
         return tuple([next(remaining) if isinstance(n, str) else n for n in self.shape])
 
@@ -102,7 +102,7 @@ class Program:
     kernels: tuple[KernelSpec, ...] | None = field(default=None, repr=False)  # None if it cannot be profiled
 
     @property
-    def kind(self) -> str:
+    def kind(self) -> Literal["cpu"]:
         """The kind of device that runs it."""
         return "cpu"
 

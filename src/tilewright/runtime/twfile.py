@@ -18,7 +18,7 @@ import struct
 import types
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
@@ -33,63 +33,19 @@ from tilewright.runtime.files import (
     check_not_a_source,
     write_atomically,
 )
-from tilewright.runtime.gpu.program import GpuKernel, GpuKind, GpuProgram, GpuStep, Launch
+from tilewright.runtime.gpu.program import GpuKernel, GpuKind, GpuProgram, GpuStep, Launch, script_of
 from tilewright.runtime.memory import allocate
 from tilewright.runtime.program import KernelSpec, Program, TensorSpec
 
 _hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 MAGIC = b"\x89TWR\r\n\x1a\n"  # as in PNG, a transfer in text mode changes it
-VERSION = 3  # 2 added open sizes, and 3 what each kernel is and the context's `observe`
+VERSION = 3  # 2 added dynamic shapes, and 3 what each kernel is and the context's `profile`
 
 _PREAMBLE = struct.Struct("<8sIIQ")
 _CHECKSUM = struct.Struct("<Q")
 _CHUNK = 256 << 10  # hashed while the read has left it in the cache
 T = TypeVar("T")
-
-
-# Whether a program from a file is well formed. That it describes its code is taken on trust.
-
-
-def check_program(program: Program | GpuProgram) -> None:
-    """Raises ValueError or TypeError."""
-    if wrong := _wrong_field(program):
-        raise ValueError(f"its {wrong} cannot be")
-    for spec in (*program.inputs, *program.outputs):
-        if (dtype := np.dtype(spec.dtype)).name != spec.dtype or dtype.hasobject or not dtype.itemsize:
-            raise ValueError(f"no tensor is of type {spec.dtype}")
-    if isinstance(program, Program):
-        if not program.threads or program.blocks > limits.NODES:
-            raise ValueError("its threads or blocks cannot be")
-        return
-    kernels, buffers = len(program.kernels), len(program.least_bytes)
-    used = [*(n for x in program.launches for n in x.buffers), *(n for n, _ in program.failures)]
-    if any(x.kernel >= kernels for x in program.launches) or any(n >= buffers for n in used):
-        raise ValueError("it uses a kernel or a buffer that it lacks")
-    if any(start + length > program.constants.size for start, length in program.constant_spans):
-        raise ValueError("it uses constants that it lacks")
-
-
-def _wrong_field(record: Any) -> str | None:
-    hints = _hints(type(record)).items()
-    return next((name for name, hint in hints if not _conforms(getattr(record, name), hint)), None)
-
-
-def _conforms(value: Any, hint: Any) -> bool:
-    """Whatever is an int is a count or a size."""
-    if hint is int:
-        return type(value) is int and 0 <= value < 2**63
-    if hint in (str, bool, types.NoneType):
-        return type(value) is hint
-    if dataclasses.is_dataclass(hint):
-        return not _wrong_field(value)
-    origin, parts = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (types.UnionType, typing.Union):
-        return any(_conforms(value, part) for part in parts)
-    if origin is tuple and type(value) is tuple:
-        parts = parts[:1] * len(value) if parts[-1] is ... else parts
-        return len(parts) == len(value) and all(map(_conforms, value, parts))
-    return origin not in (tuple, list) or type(value) is origin
 
 
 def is_tw_file(path: object) -> bool:
@@ -115,10 +71,9 @@ def write_program(
         check_not_a_source(path, sources, "Save to another file.")
         if os.fsdecode(path).lower().endswith(".onnx") and os.path.isfile(path) and os.path.getsize(path):
             raise InputError(f"writing '{path}' would destroy an ONNX model. Save to a .tw file.")
-    code, own = _gpu_parts(program) if isinstance(program, GpuProgram) else _cpu_parts(program)
-    sections: list[bytes | memoryview] = [*code, program.constants.data]
+    sections: list[bytes | memoryview] = [*program.images, program.constants.data]
     fields = {
-        **own,
+        **(_cpu_fields(program) if program.kind == "cpu" else _gpu_fields(program)),
         "inputs": [dataclasses.asdict(spec) for spec in program.inputs],
         "outputs": [dataclasses.asdict(spec) for spec in program.outputs],
         "failures": program.failures,
@@ -162,7 +117,7 @@ def _reading(path: object) -> Iterator[None]:
         yield
     except OSError as error:
         raise ModelError(f"cannot read '{path}': {error.strerror or error}. Check the path.") from error
-    except (AttributeError, KeyError, RecursionError, SyntaxError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, RecursionError, SyntaxError, TypeError, ValueError) as error:
         raise _spoilt(path, f"damaged: its header is not valid ({error!r})") from error
 
 
@@ -181,74 +136,7 @@ def _read_all_but_constants(file: io.BufferedReader) -> tuple[Program | GpuProgr
     header = _with_tuples(header)
     assemble = _gpu_program if "gpu" in header else _cpu_program
     # Copied and not mapped: weights want huge pages, and must outlive changes to the file.
-    check_program(program := assemble(header, code, allocate(constant_bytes)))
-    return program, constants_checksum
-
-
-def _cpu_parts(program: Program) -> tuple[Sequence[bytes], dict[str, Any]]:
-    names = ("triple", "features", "arena_bytes", "scratch_bytes", "threads", "blocks")
-    kernels = program.kernels and [vars(kernel) for kernel in program.kernels]
-    return program.objects, {name: getattr(program, name) for name in names} | {"kernels": kernels}
-
-
-def _cpu_program(header: Any, code: Sequence[bytes], constants: NDArray[np.uint8]) -> Program:
-    kernels = header.get("kernels")
-    return Program(
-        triple=header["triple"],
-        features=header["features"],
-        objects=tuple(code),
-        inputs=tuple(map(_tensor_spec, header["inputs"])),
-        outputs=tuple(map(_tensor_spec, header["outputs"])),
-        constants=constants,
-        arena_bytes=header["arena_bytes"],
-        scratch_bytes=header["scratch_bytes"],
-        failures=header["failures"],
-        threads=header["threads"],
-        blocks=header.get("blocks", 0),
-        kernels=None if kernels is None else tuple(KernelSpec(**_with_tuples(x)) for x in kernels),
-    )
-
-
-def _gpu_parts(program: GpuProgram) -> tuple[Sequence[bytes], dict[str, Any]]:
-    """The device's ordinal is left out: it means nothing on another machine."""
-    return [kernel.image for kernel in program.kernels], {
-        "gpu": program.kind,
-        "arch": program.arch,
-        "kernels": [{k: v for k, v in vars(kernel).items() if k != "image"} for kernel in program.kernels],
-        "launches": [vars(launch) for launch in program.launches],
-        "constant_spans": program.constant_spans,
-        "temporaries": program.temporaries,
-        "needs_float64": program.needs_float64,
-        "script": program.script,
-        "refusals": program.refusals,
-        "steps": program.steps and [dataclasses.asdict(step) for step in program.steps],
-    }
-
-
-def _gpu_program(header: Any, code: Sequence[bytes], constants: NDArray[np.uint8]) -> GpuProgram:
-    if header["gpu"] not in get_args(GpuKind):
-        raise ValueError(f"no back end is called {header['gpu']}")
-    kernels = zip(header["kernels"], code, strict=True)
-    return GpuProgram(
-        kind=header["gpu"],
-        arch=header["arch"],
-        kernels=tuple(GpuKernel(image=image, **_with_tuples(fields)) for fields, image in kernels),
-        launches=tuple(Launch(**_with_tuples(fields)) for fields in header["launches"]),
-        inputs=tuple(map(_tensor_spec, header["inputs"])),
-        outputs=tuple(map(_tensor_spec, header["outputs"])),
-        constants=constants,
-        constant_spans=tuple(map(tuple, header["constant_spans"])),
-        temporaries=header["temporaries"],
-        failures=tuple(map(tuple, header["failures"])),
-        needs_float64=header["needs_float64"],
-        script=None if (script := header.get("script")) is None else list(script),
-        refusals=header.get("refusals", ()),
-        steps=None if (steps := header.get("steps")) is None else tuple(map(_gpu_step, steps)),
-    )
-
-
-def _gpu_step(fields: dict[str, Any]) -> GpuStep:
-    return GpuStep(**_with_tuples(fields | {"spec": KernelSpec(**_with_tuples(fields["spec"]))}))
+    return assemble(header, code, allocate(constant_bytes)), constants_checksum
 
 
 def _read_header(file: io.BufferedReader) -> Any:
@@ -292,14 +180,6 @@ def _fill_constants(file: io.BufferedReader, constants: NDArray[np.uint8], check
         raise _spoilt(file.name, "damaged: the checksum of its constants is wrong")
 
 
-def _tensor_spec(fields: dict[str, Any]) -> TensorSpec:
-    return TensorSpec(**_with_tuples(fields))
-
-
-def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
-
-
 def _check_path(path: object) -> None:
     # `open` would take an integer for a file descriptor, and close it.
     if not isinstance(path, str | os.PathLike):
@@ -308,3 +188,139 @@ def _check_path(path: object) -> None:
 
 def _spoilt(path: object, state: str) -> ModelError:
     return ModelError(f"'{path}' is {state}. Copy it again, or compile the model again.")
+
+
+# The header's fields. Their names are those of every release, whatever the program now calls them.
+
+
+def _cpu_fields(program: Program) -> dict[str, Any]:
+    names = ("triple", "features", "arena_bytes", "scratch_bytes", "threads", "blocks")
+    kernels = program.kernels and [vars(kernel) for kernel in program.kernels]
+    return {name: getattr(program, name) for name in names} | {"kernels": kernels}
+
+
+def _cpu_program(header: Any, code: Sequence[bytes], constants: NDArray[np.uint8]) -> Program:
+    kernels = header.get("kernels")
+    program = Program(
+        triple=header["triple"],
+        features=header["features"],
+        objects=tuple(code),
+        inputs=tuple(map(_tensor_spec, header["inputs"])),
+        outputs=tuple(map(_tensor_spec, header["outputs"])),
+        constants=constants,
+        arena_bytes=header["arena_bytes"],
+        scratch_bytes=header["scratch_bytes"],
+        failures=header["failures"],
+        threads=header["threads"],
+        blocks=header.get("blocks", 0),
+        kernels=None if kernels is None else tuple(KernelSpec(**_with_tuples(x)) for x in kernels),
+    )
+    _check_fields(program)
+    if not program.threads or program.blocks > limits.NODES:
+        raise ValueError("its threads or blocks cannot be")
+    return program
+
+
+def _gpu_fields(program: GpuProgram) -> dict[str, Any]:
+    """The device's ordinal is left out: it means nothing on another machine.
+
+    Each template is stored as a launch. A script that only makes those in order is left out too.
+    """
+    launches = program.least_launches
+    return {
+        "gpu": program.kind,
+        "arch": program.arch,
+        "kernels": [{k: v for k, v in vars(kernel).items() if k != "image"} for kernel in program.kernels],
+        "launches": [vars(launch) for launch in launches],
+        "constant_spans": program.constant_spans,
+        "temporaries": program.temporaries,
+        "needs_float64": program.needs_float64,
+        "script": None if program.script == script_of(launches) else program.script,
+        "refusals": program.refusals,
+        "steps": program.steps and [dataclasses.asdict(step) for step in program.steps],
+    }
+
+
+def _gpu_program(header: Any, code: Sequence[bytes], constants: NDArray[np.uint8]) -> GpuProgram:
+    if header["gpu"] not in typing.get_args(GpuKind):
+        raise ValueError(f"no back end is called {header['gpu']}")
+    kernels = zip(header["kernels"], code, strict=True)
+    launches = [Launch(**_with_tuples(fields)) for fields in header["launches"]]
+    if any(map(_wrong_field, launches)):
+        raise ValueError("its launches cannot be")
+    script, steps = header.get("script"), header.get("steps")
+    program = GpuProgram(
+        kind=header["gpu"],
+        arch=header["arch"],
+        kernels=tuple(GpuKernel(image=image, **_with_tuples(fields)) for fields, image in kernels),
+        templates=tuple(launch.template for launch in launches),
+        script=script_of(launches) if script is None else list(script),
+        inputs=tuple(map(_tensor_spec, header["inputs"])),
+        outputs=tuple(map(_tensor_spec, header["outputs"])),
+        constants=constants,
+        constant_spans=tuple(map(tuple, header["constant_spans"])),
+        temporaries=header["temporaries"],
+        failures=tuple(map(tuple, header["failures"])),
+        needs_float64=header["needs_float64"],
+        refusals=header.get("refusals", ()),
+        steps=None if steps is None else tuple(map(_gpu_step, steps)),
+    )
+    _check_fields(program)
+    _check_numbers(program)
+    return program
+
+
+def _gpu_step(fields: dict[str, Any]) -> GpuStep:
+    return GpuStep(**_with_tuples(fields | {"spec": KernelSpec(**_with_tuples(fields["spec"]))}))
+
+
+def _tensor_spec(fields: dict[str, Any]) -> TensorSpec:
+    return TensorSpec(**_with_tuples(fields))
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+
+
+# Whether a program from a file is well formed. That it describes its code is taken on trust.
+
+
+def _check_fields(program: Program | GpuProgram) -> None:
+    if wrong := _wrong_field(program):
+        raise ValueError(f"its {wrong} cannot be")
+    for spec in (*program.inputs, *program.outputs):
+        if (dtype := np.dtype(spec.dtype)).name != spec.dtype or dtype.hasobject or not dtype.itemsize:
+            raise ValueError(f"no tensor is of type {spec.dtype}")
+
+
+def _check_numbers(program: GpuProgram) -> None:
+    kernels, buffers, templates = len(program.kernels), len(program.least_bytes), program.templates
+    used = [*(n for x in templates for n in x.buffers), *(n for n, _ in program.failures)]
+    if any(x.kernel >= kernels for x in templates) or any(n >= buffers for n in used):
+        raise ValueError("it uses a kernel or a buffer that it lacks")
+    if any(start + length > program.constants.size for start, length in program.constant_spans):
+        raise ValueError("it uses constants that it lacks")
+    if any(launch.template != x for launch, x in zip(program.least_launches, templates)):
+        raise ValueError("its script launches a kernel with the wrong sizes")
+
+
+def _wrong_field(record: Any) -> str | None:
+    hints = _hints(type(record)).items()
+    return next((name for name, hint in hints if not _conforms(getattr(record, name), hint)), None)
+
+
+def _conforms(value: Any, hint: Any) -> bool:
+    """Whatever is an int is a count or a size."""
+    if hint is int:
+        return type(value) is int and 0 <= value < 2**63
+    if hint in (str, bool, types.NoneType):
+        return type(value) is hint
+    if dataclasses.is_dataclass(hint):
+        return not _wrong_field(value)
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        return any(_conforms(value, part) for part in parts)
+    if origin is tuple and type(value) is tuple:
+        parts = parts[:1] * len(value) if parts[-1] is ... else parts
+        return len(parts) == len(value) and all(map(_conforms, value, parts))
+    return origin not in (tuple, list) or type(value) is origin

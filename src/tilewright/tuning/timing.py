@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.runtime import AnyProgram, Executable, Program, TensorSpec, allocate
-from tilewright.runtime.gpu import GpuExecutable, GpuProgram
+from tilewright.runtime.gpu import GpuProgram
 from tilewright.runtime.gpu.driver import check_device
+from tilewright.runtime.gpu.executable import GpuExecutable
 from tilewright.runtime.host import check_host
 from tilewright.runtime.model import Engine
 from tilewright.target import Cpu, Device, Gpu
@@ -110,7 +111,7 @@ class GpuTimer:
     def stopwatches(self, programs: Sequence[Any], job: "TimeKernels") -> list[Stopwatch]:
         found = []
         for program in programs:
-            key = program.kernels, program.launches, program.inputs, program.outputs
+            key = program.kernels, program.fixed_launches, program.inputs, program.outputs
             self._loaded[key] = self._loaded.pop(key) if key in self._loaded else self._load(program)
             found.append(self._loaded[key])
         self._loaded = dict(list(self._loaded.items())[-_KEPT_ON_GPU:])

@@ -1,70 +1,21 @@
-"""A kernel for a GPU in each of its forms, and alone as a program on its buffers as they lie in memory."""
+"""A kernel for a GPU in each of its forms, and any number of kernels as the code of one program."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tilewright.codegen.gpu import toolchain
 from tilewright.codegen.gpu.dialects import DIALECTS
 from tilewright.codegen.gpu.printer import kernel_name, print_launch
-from tilewright.codegen.gpu.toolchain import Binary
 from tilewright.ir.expr import op
 from tilewright.ir.index import Size, Var, ceil_div, resolve
 from tilewright.ir.loops import Buffer, For, If, LoopFunction, Store, access
 from tilewright.lower.gpu import GpuFunction, LaunchLoops
 from tilewright.lower.gpu.launch import uses_float64
 from tilewright.runtime import TensorSpec, allocate
-from tilewright.runtime.gpu import GpuKernel, GpuProgram, Launch
+from tilewright.runtime.gpu import GpuKernel, GpuProgram, LaunchTemplate
 from tilewright.target import Gpu
 
-_THREADS = 64
-
-
-# Any number of compiled kernels as one GPU program.
-
-
-@dataclass(frozen=True)
-class GpuCall:
-    function: GpuFunction
-    texts: Sequence[str]  # of its launches
-    binaries: Sequence[Binary]
-    buffers: Sequence[int]  # the program's, for the kernel's inputs, outputs and temporaries
-
-
-def link_calls(calls: Sequence[GpuCall], gpu: Gpu, sizes: Mapping[Var, int] | None) -> GpuProgram:
-    """The kernels and launches of a program that has no buffers yet. With no `sizes`, they are templates."""
-    kernels: dict[GpuKernel, int] = {}
-    launches = []
-    for call in calls:
-        function = call.function
-        numbers = dict(zip((*function.buffers, *function.temporaries), call.buffers))
-        for loops, binary in zip(function.launches, call.binaries):
-            x, y, z = (1 if sizes is None else resolve(n, sizes) for n in loops.grid)
-            kernel = GpuKernel(
-                kernel_name(loops),
-                binary.image,
-                loops.threads,
-                loops.shared_bytes,
-                loops.warp,
-                loops.overlaps,
-            )
-            buffers = tuple(numbers[buffer] for buffer in loops.function.buffers)
-            given = tuple(0 if sizes is None else sizes[var] for var in loops.function.sizes)
-            if min(x, y, z) > 0:
-                launches.append(Launch(kernels.setdefault(kernel, len(kernels)), (x, y, z), buffers, given))
-    functions = dict.fromkeys(call.function for call in calls)
-    return GpuProgram(
-        kind=gpu.kind,
-        arch=toolchain.image_arch([text for call in calls for text in call.texts], gpu),
-        kernels=tuple(kernels),
-        launches=tuple(launches),
-        inputs=(),
-        outputs=(),
-        constants=allocate(0),
-        constant_spans=(),
-        temporaries=(),
-        needs_float64=any(uses_float64(x.function.body) for function in functions for x in function.launches),
-        device=gpu.index,
-    )
+_COPY_THREADS = 64
 
 
 class GpuCode:
@@ -99,26 +50,62 @@ class GpuCode:
             text if form == "source" else toolchain.translate(text, self.gpu, form) for text in self.texts
         )
 
-    def call(self, buffers: Sequence[int]) -> GpuCall:
-        return GpuCall(self.function, self.texts, self.binaries, buffers)
-
     def program(self, sizes: Mapping[Var, int]) -> GpuProgram:
         """The kernel alone, with its buffers as they lie in memory for inputs and outputs."""
         function = self.function
         specs = [TensorSpec(b.name, (resolve(b.elements, sizes),), b.dtype) for b in function.buffers]
         return replace(
-            link_calls([self.call(range(len(specs) + len(function.temporaries)))], self.gpu, sizes),
+            link_kernels([(self, range(len(specs) + len(function.temporaries)))], self.gpu),
+            script=[
+                ["launch", k, *(resolve(n, sizes) for n in (*loops.grid, *loops.function.sizes))]
+                for k, loops in enumerate(function.launches)
+            ],
             inputs=tuple(specs[: self._inputs]),
             outputs=tuple(specs[self._inputs :]),
             temporaries=tuple(resolve(buffer.nbytes, sizes) for buffer in function.temporaries),
         )
 
 
+def link_kernels(calls: Sequence[tuple[GpuCode, Sequence[int]]], gpu: Gpu) -> GpuProgram:
+    """A program with a template for each launch of each call, but no buffers and no script yet.
+
+    A call is a kernel, and the numbers of the program's buffers for its inputs, outputs and temporaries.
+    """
+    kernels: dict[GpuKernel, int] = {}
+    templates = []
+    for code, buffers in calls:
+        numbers = dict(zip((*code.function.buffers, *code.function.temporaries), buffers))
+        for loops, binary in zip(code.function.launches, code.binaries):
+            kernel = kernels.setdefault(_kernel_of(loops, binary), len(kernels))
+            operands = tuple(numbers[buffer] for buffer in loops.function.buffers)
+            templates.append(LaunchTemplate(kernel, operands, len(loops.function.sizes)))
+    codes = dict.fromkeys(code for code, _ in calls)
+    return GpuProgram(
+        kind=gpu.kind,
+        arch=toolchain.image_arch([text for code in codes for text in code.texts], gpu),
+        kernels=tuple(kernels),
+        templates=tuple(templates),
+        script=[],
+        inputs=(),
+        outputs=(),
+        constants=allocate(0),
+        constant_spans=(),
+        temporaries=(),
+        needs_float64=any(uses_float64(x.function.body) for code in codes for x in code.function.launches),
+        device=gpu.index,
+    )
+
+
+def _kernel_of(loops: LaunchLoops, binary: toolchain.Binary) -> GpuKernel:
+    name = kernel_name(loops)
+    return GpuKernel(name, binary.image, loops.threads, loops.shared_bytes, loops.warp, loops.overlaps)
+
+
 # The kernel with which the host copies bytes from the start of one buffer to any place in another.
 
 
 def copy_grid(nbytes: Size) -> tuple[Size, Size, Size]:
-    return ceil_div(nbytes, _THREADS), 1, 1
+    return ceil_div(nbytes, _COPY_THREADS), 1, 1
 
 
 def copy_kernel(gpu: Gpu) -> GpuKernel:
@@ -127,8 +114,8 @@ def copy_kernel(gpu: Gpu) -> GpuKernel:
     source, target = (
         Buffer(name, (n,), "uint8", (1,), n) for name, n in (("source", count), ("target", offset + count))
     )
-    block, thread = Var("block", copy_grid(count)[0]), Var("thread", _THREADS)
-    at = block * _THREADS + thread
+    block, thread = Var("block", copy_grid(count)[0]), Var("thread", _COPY_THREADS)
+    at = block * _COPY_THREADS + thread
     work = If(op("lt", at, count), (Store((access(target, [offset + at]),), (access(source, [at]),)),))
     body = For(block, (For(thread, (work,), "thread", "thread.x"),), "thread", "block.x")
     launch = LaunchLoops(
@@ -136,12 +123,11 @@ def copy_kernel(gpu: Gpu) -> GpuKernel:
         function=LoopFunction((source, target), (count, offset), (body,)),
         written=frozenset([target]),
         constants=frozenset(),
-        threads=(_THREADS, 1, 1),
+        threads=(_COPY_THREADS, 1, 1),
         grid=copy_grid(count),
         shared={},
         shared_bytes=0,
         warp=0,
         overlaps=False,
     )
-    binary = toolchain.compile_source(print_launch(launch, DIALECTS[gpu.kind]), gpu, True)
-    return GpuKernel(kernel_name(launch), binary.image, launch.threads, 0)
+    return _kernel_of(launch, toolchain.compile_source(print_launch(launch, DIALECTS[gpu.kind]), gpu, True))

@@ -20,7 +20,8 @@ from tilewright.compat.tvm.gaps import absent, also_at, lacking, warn_unused
 from tilewright.compat.tvm.nd import Device, NDArray, cpu, device
 from tilewright.compat.tvm.tensor import Tensor
 from tilewright.errors import InputError, UnsupportedError
-from tilewright.runtime.gpu import GpuExecutable, GpuProgram
+from tilewright.runtime.gpu import GpuProgram
+from tilewright.runtime.gpu.executable import GpuExecutable
 from tilewright.runtime.twfile import read_program, write_program
 
 __all__ = ["Device", "Module", "NDArray", "cpu", "device", "load_module", "ndarray"]

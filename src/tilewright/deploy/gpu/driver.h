@@ -22,10 +22,10 @@ typedef struct tw_gpu_kernel {
     bool overlaps;
 } tw_gpu_kernel;
 
-/* A launch of the program. The numbers of its buffers are in `tw_gpu_operands`. */
+/* A kernel on some buffers, whose numbers are in `tw_gpu_operands`. */
 typedef struct tw_gpu_template {
     int kernel, first_operand, buffers, sizes;
-    int64_t grid[3];
+    int64_t grid[3]; /* the one that every run asks for, or else a single block */
 } tw_gpu_template;
 
 typedef struct tw_gpu_limits {

@@ -21,7 +21,7 @@ typedef struct tw_context {
     void (*release)(void *);
     int64_t *sizes;
     tw_block *blocks;
-    void *observe;
+    void *profile;
 } tw_context;
 
 /* The memory of one run. It is kept for the next, so there are as many as have ever run at once. */

@@ -1,7 +1,10 @@
-"""Run a `GpuProgram` on a device. Each driver API has one file, imported when it is first needed."""
+"""Run a `GpuProgram` on a device.
+
+In: a `GpuProgram`. Out: its engine, or a `GpuExecutable` for timing, both in `executable.py`.
+Each vendor's API has one file, which is imported when it is first needed.
+"""
 
 from tilewright.runtime.gpu.driver import FaultError, Limits, find_devices
-from tilewright.runtime.gpu.executable import GpuExecutable
-from tilewright.runtime.gpu.program import GpuKernel, GpuProgram, Launch
+from tilewright.runtime.gpu.program import GpuKernel, GpuProgram, Launch, LaunchTemplate
 
-__all__ = ["FaultError", "GpuExecutable", "GpuKernel", "GpuProgram", "Launch", "Limits", "find_devices"]
+__all__ = ["FaultError", "GpuKernel", "GpuProgram", "Launch", "LaunchTemplate", "Limits", "find_devices"]

@@ -1,4 +1,4 @@
-"""What each vendor's API is made to look like, and the errors that they all report."""
+"""What each vendor's API is made to look like, and which of this machine's devices can run a program."""
 
 import importlib
 import math
@@ -20,15 +20,14 @@ Copy: TypeAlias = tuple[Any, NDArray[np.uint8]]  # a buffer, and the host's side
 Runner: TypeAlias = Callable[[Sequence[Copy], Sequence[Copy]], None]
 Timer: TypeAlias = Callable[[], float]
 
-
-# What a GPU says about itself.
-
 _RECOMPILE = "Compile it again with a target that describes this device."
 _first_users: dict[GpuKind, int] = {}  # the process that started each driver
 
 
 @dataclass(frozen=True)
 class Limits:
+    """What a GPU says about itself."""
+
     kind: GpuKind
     name: str  # the product's
     arch: str  # such as sm_90 or gfx906; empty for Metal and OpenCL, whose drivers compile source
@@ -54,7 +53,7 @@ class BoundLaunch:
 
 
 class Driver(Protocol):
-    """One program's queue on one device, and the owner of all that is made through it.
+    """A queue on one device, and the owner of all that is made through it.
 
     It serves one thread at a time, inside `current()`. The device is idle whenever a method returns.
     """
@@ -102,7 +101,7 @@ def out_of_memory(cause: str) -> Error:
     )
 
 
-# Which devices this machine has, and whether one of them can run a program.
+# Finding devices
 
 
 def driver_for(kind: GpuKind) -> type[Driver]:
@@ -142,7 +141,7 @@ def check_not_forked(kind: GpuKind) -> None:
         )
 
 
-def check_device(program: GpuProgram) -> None:
+def check_device(program: GpuProgram) -> Limits:
     """Refuse a program whose device is absent, or would fail to launch it."""
     devices = find_devices(program.kind)
     if not 0 <= program.device < len(devices):
@@ -158,7 +157,7 @@ def check_device(program: GpuProgram) -> None:
             f"the model computes in float64, which {device.name} lacks. "
             "Convert the model to float32, or choose another device or the CPU."
         )
-    for launch in program.launches:
+    for launch in program.least_launches:
         kernel = program.kernels[launch.kernel]
         for what, needed, limit in (
             ("threads in a block", math.prod(kernel.threads), device.max_threads),
@@ -173,6 +172,7 @@ def check_device(program: GpuProgram) -> None:
                     f"kernel '{kernel.name}' needs {needed:,} {what}, and {device.name} allows {limit:,}. "
                     + _RECOMPILE
                 )
+    return device
 
 
 def runs_on(built: str, present: str) -> bool:

@@ -1,12 +1,27 @@
-"""What the compiler hands to a GPU's runtime: kernels, buffers, and the launches in their order.
+"""What the compiler hands to a GPU's runtime: kernels, buffers, and a script that launches the kernels.
 
 Each buffer is an allocation of its own, aligned to 16 bytes or more, and is passed whole. A kernel takes
 its buffers and then its sizes as 64-bit integers. In Metal, each of those has the next buffer index.
+
+The script is the host's part of a run, as plain JSON. With fixed shapes, it is just a list of launches.
+
+    statement  ["let", name, formula]      ["if", formula, script, script]      ["while", formula, script]
+               ["fail", k]                 ends the run with `refusals[k - 1]`
+               ["reserve", buffer, bytes]  makes a buffer at least that long, and keeps what it holds
+               ["launch", template, x, y, z, sizes...]    does nothing if the grid is empty
+    formula    a number, a name, ["sum", offset, scale, formula, ...], ["read", type, buffer, position],
+               or [operation, type, formulas...], whose type is NumPy's or "size" for exact integers
+
+A negative template counts from the end. The caller names the inputs' symbolic dimensions `exchanged(0)` and
+on, and finds the outputs' after them.
 """
 
+import functools
 import math
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +30,11 @@ from tilewright.runtime.files import SourceFile
 from tilewright.runtime.program import KernelSpec, TensorSpec
 
 if TYPE_CHECKING:
-    from tilewright.runtime.gpu.scripted import GpuEngine
+    from tilewright.runtime.gpu.executable import GpuEngine
 
 GpuKind: TypeAlias = Literal["cuda", "rocm", "metal", "opencl"]
 Triple: TypeAlias = tuple[int, int, int]  # x, y, z
-Script: TypeAlias = list[Any]  # as in `script.py`
+Script: TypeAlias = list[Any]
 
 
 @dataclass(frozen=True)
@@ -33,11 +48,32 @@ class GpuKernel:
 
 
 @dataclass(frozen=True)
+class LaunchTemplate:
+    """A kernel on some buffers. The script gives the grid and the sizes."""
+
+    kernel: int
+    buffers: tuple[int, ...]  # one may appear twice, but then it is only read
+    size_count: int
+
+    def launch(self, grid: Triple, sizes: Iterable[int]) -> "Launch":
+        return Launch(self.kernel, grid, self.buffers, tuple(sizes))
+
+
+@dataclass(frozen=True)
 class Launch:
     kernel: int
     grid: Triple  # in blocks, each at least 1
-    buffers: tuple[int, ...]  # one may appear twice, but then it is only read
+    buffers: tuple[int, ...]
     sizes: tuple[int, ...] = ()
+
+    @property
+    def template(self) -> LaunchTemplate:
+        return LaunchTemplate(self.kernel, self.buffers, len(self.sizes))
+
+
+def script_of(launches: Iterable[Launch]) -> Script:
+    """Makes each launch once, if the program's templates are theirs in the same order."""
+    return [["launch", k, *launch.grid, *launch.sizes] for k, launch in enumerate(launches)]
 
 
 @dataclass(frozen=True)
@@ -45,25 +81,24 @@ class GpuStep:
     """One of a model's kernels, for a profile."""
 
     spec: KernelSpec
-    launches: tuple[int, ...]
+    launches: tuple[int, ...]  # the numbers of their templates
     work: tuple[Any, ...]  # its operations, bytes of weights and other bytes, as a script's formulas
 
 
 @dataclass(frozen=True, eq=False)
 class GpuProgram:
-    """A compiled model, as plain data.
+    """A model compiled for a GPU, as plain data.
 
     Buffers are numbered: the inputs, the outputs, the constants, and then the temporaries. A run fails
     with the first of `failures` whose buffer starts with a byte that is not 0. Kernels stay inside their
     buffers whatever the data, so that is looked at only after the last launch.
-
-    With a `script`, the launches are templates, and it says which to make, with what grids and sizes.
     """
 
     kind: GpuKind
     arch: str  # that the images were built for, such as sm_90a or gfx906; empty where they are source
     kernels: tuple[GpuKernel, ...]
-    launches: tuple[Launch, ...]
+    templates: tuple[LaunchTemplate, ...]
+    script: Script = field(repr=False)
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]  # names may repeat
     constants: NDArray[np.uint8] = field(repr=False)
@@ -72,18 +107,37 @@ class GpuProgram:
     failures: tuple[tuple[int, str], ...] = ()  # (buffer, message)
     needs_float64: bool = False
     device: int = 0  # the ordinal to run on, among the devices of its kind
-    script: Script | None = None
     refusals: tuple[str, ...] = ()  # why the script fails
     steps: tuple[GpuStep, ...] | None = field(default=None, repr=False)
 
     @property
     def least_bytes(self) -> list[int]:
-        """Of each buffer. A script reserves more for those whose sizes are open."""
+        """Of each buffer. The script reserves more for those with dynamic shapes."""
         tensors = [
             0 if spec.symbolic_dims else math.prod(spec.shape_with()) * np.dtype(spec.dtype).itemsize
             for spec in (*self.inputs, *self.outputs)
         ]
         return [*tensors, *(nbytes for _, nbytes in self.constant_spans), *self.temporaries]
+
+    @property
+    def fixed_launches(self) -> tuple[Launch, ...] | None:
+        """The launches of every run, if the script does nothing but list them."""
+        if not all(map(_is_fixed, self.script)):
+            return None
+        return tuple(launch for _, launch in self._certain_launches())
+
+    @property
+    def least_launches(self) -> list[Launch]:
+        """One for each template: the one that every run makes, or else a single block."""
+        found = [x.launch((1, 1, 1), [0] * x.size_count) for x in self.templates]
+        for template, launch in self._certain_launches():
+            found[template] = launch
+        return found
+
+    def _certain_launches(self) -> Iterator[tuple[int, Launch]]:
+        for _, template, x, y, z, *sizes in filter(_is_fixed, self.script):
+            if min(x, y, z) > 0:
+                yield template, self.templates[template].launch((x, y, z), sizes)
 
     # The rest is as in `Program`.
 
@@ -102,7 +156,7 @@ class GpuProgram:
     def same_code(self, other: object) -> bool:
         if not isinstance(other, GpuProgram):
             return False
-        return (self.kernels, self.launches, self.script) == (other.kernels, other.launches, other.script)
+        return (self.kernels, self.templates, self.script) == (other.kernels, other.templates, other.script)
 
     def on_device(self, ordinal: int) -> "GpuProgram":
         return replace(self, device=ordinal)
@@ -111,6 +165,94 @@ class GpuProgram:
         return self  # the constants are copied to the device
 
     def engine(self, threads: int | None = None, sources: tuple[SourceFile, ...] = ()) -> "GpuEngine":
-        from tilewright.runtime.gpu.scripted import GpuEngine  # which imports this module
+        from tilewright.runtime.gpu.executable import GpuEngine  # which imports this module
 
         return GpuEngine(self, threads, sources)
+
+
+def _is_fixed(statement: list[Any]) -> bool:
+    """Whether it is a launch whose grid and sizes are numbers."""
+    return statement[0] == "launch" and not any(isinstance(x, str | list) for x in statement[1:])
+
+
+# The interpreter of scripts. `deploy/gpu_engine.py` prints them as C instead.
+
+_ON_SIZES: dict[str, Callable[[Any, Any], Any]] = {
+    **{"mul": operator.mul, "min": min, "max": max},
+    **{"div": lambda a, b: a // max(b, 1), "mod": lambda a, b: a % max(b, 1)},
+}
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "eq", "ne")},
+    **{name: getattr(np, name) for name in ("floor", "ceil", "sqrt", "exp", "log", "mod")},
+    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
+    **{"min": np.minimum, "max": np.maximum, "round": np.rint, "pow": np.power, "cast": lambda x: x},
+    "div": lambda a, b: a // b if a.dtype.kind in "iu" else a / b,
+    "select": lambda condition, a, b: a if condition else b,
+}
+
+
+class ScriptHost(Protocol):
+    def reserve(self, buffer: int, nbytes: int) -> None: ...
+
+    def launch(self, template: int, x: int, y: int, z: int, *sizes: int) -> None: ...
+
+    def read(self, dtype: str, buffer: int, position: int) -> Any: ...
+
+
+def exchanged(position: int) -> str:
+    return f"size{position}"
+
+
+class Interpreter:
+    def __init__(self, device: ScriptHost, sizes: list[int]) -> None:
+        self.device, self.names = device, {exchanged(k): n for k, n in enumerate(sizes)}
+
+    def run(self, script: Script) -> int:
+        """0, or the number of a refusal."""
+        for action, *parts in script:
+            status = 0
+            match action:
+                case "let":
+                    self.names[parts[0]] = int(self.value(parts[1]))
+                case "if":
+                    status = self.run(parts[1] if self.value(parts[0]) else parts[2])
+                case "while":
+                    while not status and self.value(parts[0]):
+                        status = self.run(parts[1])
+                case "fail":
+                    status = parts[0]
+                case "reserve":
+                    self.device.reserve(*map(self.value, parts))
+                case "launch":
+                    self.device.launch(*map(self.value, parts))
+            if status:
+                return status
+        return 0
+
+    def value(self, formula: Any) -> Any:
+        if not isinstance(formula, list):
+            return self.names[formula] if isinstance(formula, str) else formula
+        name, kind, *parts = formula
+        if name == "sum":
+            return kind + sum(scale * self.value(part) for scale, part in zip(parts[::2], parts[1::2]))
+        values = map(self.value, parts)
+        if kind == "size":
+            return functools.reduce(_ON_SIZES[name], values)
+        if name == "read":
+            return self.device.read(kind, *values)
+        with np.errstate(all="ignore"):
+            return _as_type(OPERATIONS[name](*map(_number, values)), kind)
+
+
+def _number(value: Any) -> Any:
+    """A size wraps when it meets the machine's arithmetic."""
+    return np.uint64(value % 2**64).astype(np.int64) if type(value) is int else np.asarray(value)[()]
+
+
+def _as_type(value: Any, dtype: str) -> Any:
+    if np.dtype(dtype).kind in "iu" and value.dtype.kind not in "iub":
+        limits = np.iinfo(dtype)
+        return np.dtype(dtype).type(
+            0 if value != value else int(min(max(float(value), limits.min), limits.max))
+        )
+    return value.astype(dtype)
