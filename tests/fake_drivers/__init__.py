@@ -74,8 +74,8 @@ def _record_sources(kind, machine, patch):
     build = compiler.build
 
     def recording(text, options):
-        binary = build(text, options)
-        machine.remember(binary.image, text, arch=options[0].partition("=")[2])
-        return binary
+        built = build(text, options)
+        machine.remember(built[0], text, arch=options[0].partition("=")[2])
+        return built
 
     patch.setattr(compiler, "build", recording)
