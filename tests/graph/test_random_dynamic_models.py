@@ -30,7 +30,7 @@ def opened(seed):
 
 
 def resized(model, feeds, random):
-    """The feeds with other open sizes."""
+    """The feeds with other values of the symbolic dimensions."""
     found = {}
     for entry in model.graph.input:
         dims, array = entry.type.tensor_type.shape.dim, feeds[entry.name]

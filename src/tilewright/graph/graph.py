@@ -45,7 +45,7 @@ class Value(Array):
     formulas: Elements | None = field(default=None, repr=False)
     step: NDArray[Any] | None = field(default=None, repr=False)  # the scales that `data` was dequantised by
     wide: Value | None = field(default=None, repr=False)  # of a 16-bit float: the float32 behind it
-    half: bool = field(default=False, repr=False)  # of a float32: whether the model has it as float16
+    fp16: bool = field(default=False, repr=False)  # of a float32: whether the model has it as float16
 
     @staticmethod
     def of(data: NDArray[Any], name: str = "constant") -> Value:
@@ -108,8 +108,8 @@ class Check:
 
 
 @dataclass(frozen=True, eq=False)
-class Region:
-    """Graphs that run under the host's control. They read values of the graphs around them freely.
+class ControlRegion:
+    """A branch or a loop, whose bodies the host runs. They read values of the graphs around them freely.
 
     It gives their values to `symbols`, which are the sizes of `outputs` that were not known before it.
     """
@@ -122,12 +122,12 @@ class Region:
     label: str
 
 
-Effect: TypeAlias = Symbol | Requirement | Region
+Effect: TypeAlias = Symbol | Requirement | ControlRegion
 
 
 def needs(effect: Effect) -> list[Value]:
     """The values that must be in memory for an effect."""
-    if isinstance(effect, Region):
+    if isinstance(effect, ControlRegion):
         return [*effect.inputs, *(value for body in effect.bodies for value in body.captured)]
     return [read.array for read in loads_in([effect.expr]) if isinstance(read.array, Value)]
 
@@ -255,8 +255,8 @@ class Graph(Sizes):
         return [value for _, value in self.outputs] + [check.failed for check in self.checks] + read
 
     @property
-    def regions(self) -> list[Region]:
-        return [effect for effect in self.effects if isinstance(effect, Region)]
+    def regions(self) -> list[ControlRegion]:
+        return [effect for effect in self.effects if isinstance(effect, ControlRegion)]
 
     @property
     def captured(self) -> list[Value]:
@@ -296,7 +296,7 @@ class Graph(Sizes):
         return {value: array(value) for value in self.results}
 
     def __str__(self) -> str:
-        lines = [*map(str, self.nodes), *(str(x) for x in self.effects if not isinstance(x, Region))]
+        lines = [*map(str, self.nodes), *(str(x) for x in self.effects if not isinstance(x, ControlRegion))]
         for region in self.regions:
             lines.append(f"{', '.join(repr(v.name) for v in region.outputs)} = {region.label}")
             lines += [textwrap.indent(f"body:\n{body}", "  ") for body in region.bodies]

@@ -32,7 +32,7 @@ class FusionGroup:
     nodes: tuple[Node, ...]
     anchor: Node | None = None
     derived: Mapping[Value, Node] = field(default_factory=dict)
-    half: bool = False  # whether the anchor's inputs are rounded to float16
+    fp16: bool = False  # whether the anchor's inputs are rounded to float16
     chained: tuple[Node, ...] = ()  # further main computations, which follow the anchor
     ones: tuple[Var, ...] = ()  # symbols that this kernel takes to be 1
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tilewright.graph.attention_fusion import fuse_attention
 from tilewright.graph.depthwise_fusion import fuse_depthwise
 from tilewright.graph.fusion import FusionRefusal, fuse
-from tilewright.graph.graph import Graph, Region, Value
+from tilewright.graph.graph import ControlRegion, Graph, Value
 from tilewright.graph.group import FusionGroup
 from tilewright.graph.layouts import BLOCK, add_halos, block_channels, convert_inputs, convert_outputs
 from tilewright.graph.precision import round_before_fp16, store_in_fp16
@@ -54,7 +54,7 @@ def gpu_passes(graph: Graph, gpu: Gpu, precision: str) -> Partition:
     def passes(graph: Graph) -> Partition:
         graph = split_concatenations(simplify(as_subpixel_convolutions(graph)), most_inputs)
         graph = convert_inputs(graph, fewest_channels=BLOCK // 2)
-        if any(node.output.half for node in graph.nodes):
+        if any(node.output.fp16 for node in graph.nodes):
             graph = round_before_fp16(graph, fuse(graph, most_inputs))
         reasons: dict[Value, FusionRefusal] = {}
         graph, groups = convert_outputs(graph, fuse(graph, most_inputs, reasons))
@@ -70,7 +70,9 @@ def with_inner_graphs(passes: Callable[[Graph], Partition], graph: Graph) -> Par
     """Run the passes on a graph and on the bodies of its branches and loops, whose groups come last."""
     inner = {id(body): with_inner_graphs(passes, body) for region in graph.regions for body in region.bodies}
     effects = [
-        replace(x, bodies=tuple(inner[id(body)].graph for body in x.bodies)) if isinstance(x, Region) else x
+        replace(x, bodies=tuple(inner[id(body)].graph for body in x.bodies))
+        if isinstance(x, ControlRegion)
+        else x
         for x in graph.effects
     ]
     outer = passes(replace(graph, effects=effects))

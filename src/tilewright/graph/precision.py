@@ -91,7 +91,7 @@ def _picks(expr: Expr) -> bool:
 
 def round_before_fp16(graph: Graph, groups: Sequence[FusionGroup]) -> Graph:
     """Storing one of the model's own fp16 values rounds it, so those that it meets must be rounded too."""
-    fp16 = {node.output: "float16" for node in graph.nodes if node.output.half}
+    fp16 = {node.output: "float16" for node in graph.nodes if node.output.fp16}
     stored = [x for group in groups if group.anchor for x in (*_sources(group), group.output) if x in fp16]
     return graph.replacing(rounded_alike(graph.nodes, fp16, stored)) if stored else graph
 
@@ -131,7 +131,7 @@ def _declared_fp16(groups: Sequence[FusionGroup]) -> set[Value]:
     found = set[Value]()
     for group in groups:
         for node in group.nodes:
-            found.update(value for value in (*node.inputs, node.output) if value.half)
+            found.update(value for value in (*node.inputs, node.output) if value.fp16)
             if not found.intersection(node.inputs):
                 continue
             if node is group.anchor:
@@ -178,4 +178,4 @@ def _converted(group: FusionGroup, fp16: Mapping[Value, Value], rounded: bool) -
         nodes.append(node)
     if group.output in fp16:
         nodes.append(_cast_to(group.output, fp16[group.output]))
-    return FusionGroup(tuple(nodes), anchor, half=rounded)
+    return FusionGroup(tuple(nodes), anchor, fp16=rounded)

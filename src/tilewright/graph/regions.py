@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.graph.graph import Graph, Region, Value
+from tilewright.graph.graph import ControlRegion, Graph, Value
 from tilewright.graph.simplify import copy_of
 from tilewright.graph.sizes import term
 from tilewright.ir.index import Size, Var, maximum, size, symbols, typical
@@ -15,12 +15,12 @@ class NotTensorsError(UnsupportedError):
 
 
 @dataclass(frozen=True, eq=False)
-class Branch(Region):
+class Branch(ControlRegion):
     """Runs the first body if `control` is not 0, and else the second."""
 
 
 @dataclass(frozen=True, eq=False)
-class LoopRegion(Region):
+class LoopRegion(ControlRegion):
     """Runs its body at most `control` times, while `going` and after that the body's `again` are not 0.
 
     The body's inputs start as `inputs` and then take its first outputs. Its other outputs are stacked.

@@ -242,7 +242,7 @@ def _is_cut(value: Value, readers: Mapping[Value, list[Node]]) -> bool:
 def _merged(x: Value, layers: Sequence[_Layer]) -> list[Node]:
     def joined(values: Sequence[Value]) -> Value:
         data = np.concatenate([value.data for value in values if value.data is not None], axis=-1)
-        return replace(Value.of(data, values[0].name), half=all(value.half for value in values))
+        return replace(Value.of(data, values[0].name), fp16=all(value.fp16 for value in values))
 
     weights = [layer.product.inputs[1] for layer in layers]
     biases = [layer.bias or Value.of(np.zeros(w.sizes[1], w.dtype)) for layer, w in zip(layers, weights)]

@@ -6,8 +6,19 @@ from collections.abc import Container
 from functools import lru_cache, reduce
 from random import Random
 
-from tilewright.ir.index import Atom, Clamped, Compound, Index, Size, Var, index, maximum, minimum, total
-from tilewright.ir.node import substitute
+from tilewright.ir.index import (
+    Atom,
+    Clamped,
+    Compound,
+    Index,
+    Size,
+    Var,
+    index,
+    index_at,
+    maximum,
+    minimum,
+    total,
+)
 
 _TRIED = 256  # points, for an index whose bounds may not be reached
 
@@ -145,7 +156,6 @@ def out_of_bounds(at: Index, extent: Size) -> str:
         inner = (
             [random.randrange(n) if isinstance(n := a.size, int) else 0 for a in axes] for _ in range(_TRIED)
         )
-        values = (substitute(at, dict(zip(axes, map(index, point)))) for point in (*corners, *inner))
-        reached = [value for value in dict.fromkeys(values) if isinstance(value, Index)]
+        reached = [index_at(at, dict(zip(axes, map(index, point)))) for point in (*corners, *inner)]
     outside = [value for value in reached if never_negative(value - extent) or never_negative(-1 - value)]
     return f"reaches {outside[0]}," if outside else ""

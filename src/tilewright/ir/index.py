@@ -222,10 +222,16 @@ def known(value: Size) -> int:
     return plain
 
 
+def index_at(value: Size, values: Mapping[Expr, Expr]) -> Index:
+    """As `substitute`, for an index whose variables are replaced by indices."""
+    found = substitute(index(value), values)
+    assert isinstance(found, Index)
+    return found
+
+
 def resolve(value: Size, sizes: Mapping[Var, int]) -> int:
     """A symbolic size at the given values of its symbols."""
-    (found,) = _indices((substitute(index(value), {var: index(n) for var, n in sizes.items()}),))
-    return known(found)
+    return known(index_at(value, {var: index(n) for var, n in sizes.items()}))
 
 
 def symbols(*exprs: Size | Expr) -> list[Var]:

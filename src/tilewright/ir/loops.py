@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from tilewright.ir.expr import FALSE, TRUE, Array, bytes_of
-from tilewright.ir.index import Index, Size, Var, index, size
+from tilewright.ir.index import Index, Size, Var, index, index_at, size
 from tilewright.ir.node import Expr, substitute, walk
 
 LoopKind: TypeAlias = Literal["serial", "parallel", "vector", "unrolled", "thread", "virtual", "tensorized"]
@@ -281,6 +281,11 @@ def buffer_of(element: Expr) -> Buffer:
     return element.array
 
 
+def written_buffers(block: Block) -> list[Buffer]:
+    stores = [statement for statement in statements(block) if isinstance(statement, Store)]
+    return list(dict.fromkeys(buffer_of(target) for store in stores for target in store.targets))
+
+
 def inside(statement: Statement, change: Callable[[Block], Block]) -> Statement:
     """The statement with each block directly inside it changed."""
     if isinstance(statement, If):
@@ -331,15 +336,10 @@ def with_values(block: Block, values: Mapping[Expr, Expr]) -> Block:
     """The block with some variables replaced, in the extents of its loops too."""
     known = dict(values)
     for loop in statements(block):
-        if (
-            isinstance(loop, For | Let)
-            and loop.var.extent is not None
-            and loop.var not in known
-            and not index(loop.var.size).free.isdisjoint(known)
-        ):
-            extent = substitute(index(loop.var.size), known)
-            assert isinstance(extent, Index)
-            known[loop.var] = Var(loop.var.name, extent)
+        if isinstance(loop, For | Let) and loop.var not in known:
+            extent = loop.var.extent
+            if extent is not None and not extent.free.isdisjoint(known):
+                known[loop.var] = Var(loop.var.name, index_at(extent, known))
 
     def renamed(statement: Statement) -> Block:
         if isinstance(statement, For | Let) and isinstance(var := known.get(statement.var), Var):
@@ -348,6 +348,13 @@ def with_values(block: Block, values: Mapping[Expr, Expr]) -> Block:
 
     memo: dict[Expr, Expr] = {}
     return map_statements(map_expressions(block, lambda expr: substitute(expr, known, memo)), renamed)
+
+
+def allocating(buffers: Iterable[Buffer], body: Block) -> Block:
+    """The body inside an allocation of each buffer, with the first innermost."""
+    for buffer in buffers:
+        body = (Allocate(buffer, body),)
+    return body
 
 
 def nested(variables: Sequence[Var], body: Block, kind: LoopKind = "unrolled") -> Block:

@@ -28,7 +28,7 @@ from tilewright.ir.expr import (
     load,
     op,
 )
-from tilewright.ir.index import Clamped, Index, Size, Var, clamped, index
+from tilewright.ir.index import Clamped, Index, Size, Var, clamped, index, symbols
 from tilewright.ir.layout import Layout
 from tilewright.ir.loops import Block, expressions, map_expressions
 from tilewright.ir.node import Expr, rewriter, substitute, walk
@@ -418,14 +418,9 @@ class Kernel:
     @cached_property
     def sizes(self) -> tuple[Var, ...]:
         """The symbolic sizes, which a caller passes after the tensors."""
-        exprs: list[Expr] = [index(n) for tensor in self.inputs for n in tensor.shape]
-        exprs += [
-            expr
-            for stage in self.stages
-            for expr in (*stage.exprs, *(index(a.size) for a in (*stage.axes, *stage.reduce_axes)))
-        ]
-        found = {v for expr in exprs for v in expr.free if isinstance(v, Var) and v.extent is None}
-        return tuple(sorted(found, key=lambda v: v.serial))
+        shapes = [n for tensor in self.inputs for n in tensor.shape]
+        extents = [axis.size for stage in self.stages for axis in (*stage.axes, *stage.reduce_axes)]
+        return tuple(symbols(*shapes, *extents, *(expr for stage in self.stages for expr in stage.exprs)))
 
     def __str__(self) -> str:
         from tilewright.ir.printer import format_stages

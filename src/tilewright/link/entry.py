@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol, TypeAlias
 
-from tilewright.graph.graph import Check, Effect, Graph, Region, Value, needs
+from tilewright.graph.graph import Check, ControlRegion, Effect, Graph, Value, needs
 from tilewright.graph.regions import Branch, LoopRegion
 from tilewright.graph.sizes import Requirement, Symbol
 from tilewright.ir.expr import all_of, load, op
@@ -42,7 +42,7 @@ class Order:
             if effects and missing.isdisjoint(effects[0][1]):
                 effect = effects.popleft()[0]
                 yield effect
-                made = effect.outputs if isinstance(effect, Region) else ()
+                made = effect.outputs if isinstance(effect, ControlRegion) else ()
             elif calls:
                 made = (calls[0].group.output,)
                 yield calls.popleft()
@@ -60,7 +60,7 @@ class Order:
         for action in self.of(graph):
             if isinstance(action, KernelCall):
                 yield [*action.group.inputs, action.group.output, action]
-            elif isinstance(action, Region):
+            elif isinstance(action, ControlRegion):
                 held: list[Value] = [*needs(action), *action.outputs]
                 held += [value for body in action.bodies for value in body.inputs]
                 yield [*held]

@@ -21,6 +21,7 @@ from tilewright.ir.loops import (
     LoopFunction,
     Statement,
     Store,
+    allocating,
     map_statements,
     when,
 )
@@ -55,9 +56,8 @@ def lower(plan: Plan, cooperative: Container[str] = ()) -> LoopFunction:
         reason = f"nested unrolling makes {copies:.0f} copies, and the limit is {MOST_COPIES}. Unroll less."
         raise explained("lower the schedule", reason, plan)
     halos = [statement for tensor in kernel.outputs for statement in fill_halo(allocations[tensor])]
-    return LoopFunction(
-        tuple(allocation.buffer for allocation in allocations.values()), kernel.sizes, (*halos, *body)
-    )
+    buffers = tuple(allocation.buffer for allocation in allocations.values())
+    return LoopFunction(buffers, kernel.sizes, (*halos, *body))
 
 
 class _Lowering:
@@ -93,8 +93,8 @@ class _Lowering:
                 t: Allocation.of(plan.names[t], t.dtype, plan.layout(t), spans, plan.stored(name))
                 for t in private
             }
-            for allocation in allocations.values():
-                body = (Allocate(allocation.buffer, bind_buffers(body, allocations)),)
+            if allocations:
+                body = allocating([x.buffer for x in allocations.values()], bind_buffers(body, allocations))
         return body
 
     def stage(self, name: str, region: Sequence[Span], scope: frozenset[Var]) -> Block:

@@ -6,13 +6,13 @@ from tilewright.ir.expr import Array, Load, op
 from tilewright.ir.index import Index, Size, Var, ceil_div, index, maximum, minimum, product
 from tilewright.ir.layout import Layout
 from tilewright.ir.loops import (
-    Allocate,
     Block,
     CooperativeStage,
     For,
     Statement,
     Store,
     access,
+    allocating,
     map_expressions,
     map_statements,
     when,
@@ -37,9 +37,7 @@ def lower_procedure(name: str, procedure: Procedure, on_gpu: bool) -> Block:
     block = bind_buffers(
         map_expressions(map_statements(block, _safe_store), rewriter(_safe_load)), allocations
     )
-    for allocation in allocations.values():
-        block = (Allocate(allocation.buffer, block),)
-    return block
+    return allocating([allocation.buffer for allocation in allocations.values()], block)
 
 
 def _on_threads(procedure: Procedure) -> Block:

@@ -20,9 +20,9 @@ from tilewright.ir.loops import (
     Combine,
     For,
     MatrixProduct,
-    Scope,
     Store,
     access,
+    allocating,
     nested,
     when,
 )
@@ -47,10 +47,9 @@ def lower_reduction(plan: Plan, start: Point, enter: Enter) -> Block:
         # Partial sums are kept by loop step and not by element, so a shifted tile is not added twice.
         held = [loop for loop in blocked if not nest.reduces(loop.name) and loop.kind != "thread"]
         tile = _microkernel_loops(nest)
-        partials = _buffers(point, "partial", [*held, *tile], "local") if blocked else []
-        return _allocate(
-            partials, enter(point, blocked, lambda p: _Accumulators(plan, p, enter).run(partials, held))
-        )
+        partials = _buffers(point, "partial", [*held, *tile]) if blocked else []
+        body = enter(point, blocked, lambda p: _Accumulators(plan, p, enter).run(partials, held))
+        return allocating(partials, body)
 
     return enter(start, nest.loops[:first_block], k_blocks)
 
@@ -64,7 +63,7 @@ class _Accumulators:
         self.reduction = point.nest.stage.reduction
         self.loops = _microkernel_loops(point.nest)
         self.spatial = [loop for loop in self.loops if not point.nest.reduces(loop.name)]
-        self.buffers = _buffers(point, "sums", self.loops, "local")
+        self.buffers = _buffers(point, "sums", self.loops)
 
     def run(self, partials: Sequence[Buffer], held: Sequence[Loop]) -> Block:
         point, nest = self.point, self.point.nest
@@ -92,7 +91,7 @@ class _Accumulators:
         update = partial(self._update_by_instruction, dot) if dot else self._update
         inner = [loop for loop in nest.loops[nest.k_loop_start :] if loop is not dot]
         k_loop = self.enter(point, inner, update)
-        return _allocate(self.buffers, (*when(first, start, reload), *k_loop, *when(last, finish, save)))
+        return allocating(self.buffers, (*when(first, start, reload), *k_loop, *when(last, finish, save)))
 
     def _update(self, point: Point) -> Block:
         current = self._elements(point)
@@ -179,7 +178,7 @@ def _microkernel_loops(nest: Nest) -> list[Loop]:
     return [loop for loop in nest.loops[nest.microkernel_start :] if loop.kind != "tensorized"]
 
 
-def _buffers(point: Point, name: str, loops: Sequence[Loop], scope: Scope) -> list[Buffer]:
+def _buffers(point: Point, name: str, loops: Sequence[Loop]) -> list[Buffer]:
     """A buffer for each of the reducer's values, with an element for every step of the loops."""
     assert point.nest.stage.reduction
     shape = []
@@ -189,17 +188,11 @@ def _buffers(point: Point, name: str, loops: Sequence[Loop], scope: Scope) -> li
         fixed = loop.kind in ("vector", "unrolled")
         shape.append(size(maximum(int(extent.range[1]) if fixed else highest(extent), 1)))
     totals = point.nest.stage.reduction.totals
-    return [scratch(f"{name}{slot or ''}", total.dtype, shape, scope) for slot, total in enumerate(totals)]
+    return [scratch(f"{name}{slot or ''}", total.dtype, shape, "local") for slot, total in enumerate(totals)]
 
 
 def _at(buffers: Sequence[Buffer], position: Sequence[Index]) -> tuple[Expr, ...]:
     return tuple(access(buffer, position) for buffer in buffers)
-
-
-def _allocate(buffers: Sequence[Buffer], body: Block) -> Block:
-    for buffer in buffers:
-        body = (Allocate(buffer, body),)
-    return body
 
 
 def lower_matrix(plan: Plan, start: Point, enter: Enter) -> Block:

@@ -11,7 +11,7 @@ from functools import reduce
 
 from tilewright.ir.bounds import highest, lowest, never_negative, within
 from tilewright.ir.expr import Array, Load, all_of, conjuncts, const, in_range, itemsize, op
-from tilewright.ir.index import Index, Size, Var, index, maximum, minimum, product, size
+from tilewright.ir.index import Index, Size, Var, index, index_at, maximum, minimum, product, size
 from tilewright.ir.layout import Layout
 from tilewright.ir.loops import (
     Access,
@@ -165,7 +165,7 @@ def read(plan: Plan, point: Point, exprs: Sequence[Expr]) -> tuple[Expr, ...]:
         masks = []
         for limit in point.limits:
             overrun = point.nest.roots[limit.loop]
-            moved = [(d, substitute(at, axes)) for d, at in enumerate(expr.indices) if at.free & overrun]
+            moved = [(d, index_at(at, axes)) for d, at in enumerate(expr.indices) if at.free & overrun]
             if not all(_has_storage(plan, expr.array, d, at) for d, at in moved):
                 masks.append(limit.condition)
         return op("select", inside, access(expr.array, expr.indices, all_of([inside, *masks])), expr.outside)
@@ -178,7 +178,7 @@ def targets(plan: Plan, point: Point) -> tuple[Expr, ...]:
     """The elements that the stage defines at this point."""
     stage, axes = point.nest.stage, point.axes
     element = stage.axes if point.nest.stored_at is None else point.nest.stored_at
-    indices = [at for x in element if isinstance(at := substitute(x, axes), Index)]
+    indices = [index_at(x, axes) for x in element]
     limits = [limit for limit in point.limits if not point.nest.reduces(limit.loop)]
     if point.nest.stored_at is not None:  # a step past the end may name any element
         counts = all_of([substitute(point.nest.stored_if, axes), *(limit.condition for limit in limits)])
@@ -199,9 +199,8 @@ def _needs_no_fill(plan: Plan, load: Load, tensor: Tensor) -> Expr:
     return all_of([in_range(at, -before, n + after) for at, ((before, after), n) in zip(load.indices, spans)])
 
 
-def _has_storage(plan: Plan, tensor: Tensor, axis: int, at: Expr) -> bool:
+def _has_storage(plan: Plan, tensor: Tensor, axis: int, at: Index) -> bool:
     """Whether reading there is harmless even in a step that does not count."""
-    assert isinstance(at, Index)
     if tensor not in (*plan.kernel.inputs, *plan.kernel.outputs):
         return never_negative(at)  # a stage's storage reaches as far as anything reads
     layout = plan.layout(tensor)
@@ -232,7 +231,7 @@ def prefetches(allocations: Mapping[Array, Allocation], point: Point, loop: str)
         inside = point
         for name in between:
             inside = inside.enter(name, Var(name, point.extents[name]))
-        indices = [at for x in load.indices if isinstance(at := substitute(x, inside.axes), Index)]
+        indices = [index_at(x, inside.axes) for x in load.indices]
         offset = allocation.buffer.offset(allocation.layout.position(indices))
         start = lowest(offset, point.scope)
         length = (highest(offset, point.scope) - start).range[1] + 1

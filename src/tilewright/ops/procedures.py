@@ -17,7 +17,19 @@ from typing import Concatenate
 from tilewright import te
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Size, Var, clamped, size
-from tilewright.ir.loops import Access, Allocate, Block, Buffer, For, If, Let, Statement, Store, While, access
+from tilewright.ir.loops import (
+    Access,
+    Block,
+    Buffer,
+    For,
+    If,
+    Let,
+    Statement,
+    Store,
+    While,
+    access,
+    allocating,
+)
 from tilewright.ir.stage import Procedure, Tensor
 from tilewright.ir.term import Operand, Term, unify
 
@@ -75,10 +87,7 @@ class Steps:
 
     def close(self) -> Block:
         statements, variables = self._open.pop()
-        block = tuple(statements)
-        for buffer in reversed(variables):
-            block = (Allocate(buffer, block),)
-        return block
+        return allocating(reversed(variables), tuple(statements))
 
     def _add(self, statement: Statement) -> None:
         self._open[-1][0].append(statement)

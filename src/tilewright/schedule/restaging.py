@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tilewright.ir.expr import TRUE, Load, all_of, cast, const, load, op
-from tilewright.ir.index import Index, Size, Var, ceil_div, index, product, size
+from tilewright.ir.index import Size, Var, ceil_div, index, index_at, product, size
 from tilewright.ir.loops import Scope
 from tilewright.ir.node import Expr, rewriter, substitute
 from tilewright.ir.stage import Role, Stage, Tensor, as_fp16, factors, is_aligned, is_inside
@@ -258,7 +258,7 @@ def as_matmul(
     spatial = tuple(at[role] for role in "bmn")
     values = {**axes_at(at), total: load(sums.outputs[0], spatial)}
     epilogue = Stage(nest.stage.outputs, spatial, tuple(substitute(v, values) for v in nest.stage.values))
-    stored_at = tuple(x for axis in nest.stage.axes if isinstance(x := values[axis], Index))
+    stored_at = tuple(index_at(axis, values) for axis in nest.stage.axes)
     changed = replace(Nest.of(epilogue), stored_at=stored_at, stored_if=is_real(spatial))
     for new in (left, right, sums):
         plan, _ = _preceded(plan, stage, Nest.of(new), changed, "global")

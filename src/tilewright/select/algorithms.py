@@ -29,7 +29,7 @@ def gpu_algorithms(main: Node, gpu: Gpu) -> Iterator[Restated]:
 def variants(group: FusionGroup, algorithms: Algorithms, device: Device) -> dict[str, FusionGroup]:
     """The group under each algorithm that applies to it, by name."""
     found, main = {DIRECT: group}, group.anchor
-    if not main or group.half or group.chained:
+    if not main or group.fp16 or group.chained:
         return found
     for name, replacement, derived in algorithms(main, device):
         nodes = tuple(replacement if node is main else node for node in group.nodes)

@@ -29,7 +29,7 @@ def task_key(group: FusionGroup, symbolic: str = "") -> str:
     """
     assert group.anchor
     calls = (_call(node, symbolic) for node in (group.anchor, *group.chained))
-    return " then ".join(calls) + (" in float16" if group.half else "")
+    return " then ".join(calls) + (" in float16" if group.fp16 else "")
 
 
 def _call(node: Node, symbolic: str) -> str:

@@ -10,7 +10,7 @@ from tilewright import ops, te
 pytestmark = pytest.mark.slow
 
 
-def shared_among(team, rows, axis, dtype, reduce):
+def shared_among(threads, rows, axis, dtype, reduce):
     x = te.placeholder((11, 203), dtype, "x")
     s = tw.Schedule([x, reduce(x)])
     for stage in s.stages():
@@ -18,7 +18,7 @@ def shared_among(team, rows, axis, dtype, reduce):
         s.bind(stage, blocks, "block.x")
         s.bind(stage, row, "thread.y" if axis == "thread.x" else "thread.x")
         if s.plan.nests[stage].stage.reduction:
-            s.bind(stage, s.split(stage, s.loops(stage)[-1], team)[1], axis)
+            s.bind(stage, s.split(stage, s.loops(stage)[-1], threads)[1], axis)
     return s
 
 

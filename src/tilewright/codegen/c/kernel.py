@@ -29,11 +29,10 @@ from tilewright.ir.loops import (
     Prefetch,
     Statement,
     Store,
-    buffer_of,
     inside,
     map_expressions,
-    statements,
     with_values,
+    written_buffers,
 )
 from tilewright.ir.node import Expr, rewriter
 
@@ -86,7 +85,7 @@ class CFunction:
 
 
 def print_kernel(function: LoopFunction) -> CFunction:
-    written = {buffer_of(t) for x in statements(function.body) if isinstance(x, Store) for t in x.targets}
+    written = written_buffers(function.body)
     printer = _C99Printer()
     values, lines = printer.values, printer.body(function.body)
     arrays = []

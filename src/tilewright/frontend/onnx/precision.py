@@ -85,7 +85,7 @@ def _widened(graph: Graph, x: Value, exact: bool) -> Value:
     if x.wide is not None and not exact:
         return x.wide
     wide = graph.apply(ops.cast, x, dtype="float32")
-    wide.name, wide.half = x.name, x.dtype == "float16"
+    wide.name, wide.fp16 = x.name, x.dtype == "float16"
     if x.wide is None and wide.data is not None:  # any other belongs to one region of the graph
         x.wide = wide
     return wide
@@ -95,7 +95,7 @@ def _rounded(graph: Graph, x: Value, dtype: str) -> Value:
     rounded = graph.apply(ops.cast, x, dtype=dtype)
     # A constant is folded before all its readers are known, so it keeps no more than its type holds.
     if x.dtype == "float32" and (x.data is None or np.array_equal(x.data, np.asarray(rounded.data))):
-        rounded.wide, x.half = x, dtype == "float16"
+        rounded.wide, x.fp16 = x, dtype == "float16"
     return rounded
 
 

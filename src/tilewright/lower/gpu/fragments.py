@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from tilewright.ir.expr import Array, cast, const, is_aligned_run, op
-from tilewright.ir.index import Index, Size, Var, index, known
+from tilewright.ir.index import Index, Size, Var, index, index_at, known
 from tilewright.ir.loops import (
     Access,
     Allocate,
@@ -21,6 +21,7 @@ from tilewright.ir.loops import (
     access,
     accesses,
     address_of,
+    allocating,
     buffer_of,
     map_statements,
     nested,
@@ -93,9 +94,7 @@ class _SharedTile:
 
     def _has_runs(self, var: Var) -> bool:
         run, step = Var("run", known(var.size) // 8), Var("step", 8)
-        moved = substitute(self.element.indices[0], {var: run * 8 + step})
-        assert isinstance(moved, Index)
-        return is_aligned_run(moved, step)
+        return is_aligned_run(index_at(self.element.indices[0], {var: run * 8 + step}), step)
 
 
 def _accumulators(product: MatrixProduct, start: Size, count: int) -> tuple[Expr, ...]:
@@ -144,7 +143,7 @@ def _by_fragments(
             for x in nested([down, across, side], (Instruction(text, accumulators, part, True),))
         ),
     )
-    return nested([step], (Allocate(a, (Allocate(b, body),)),))
+    return nested([step], allocating([b, a], body))
 
 
 def _by_descriptors(product: MatrixProduct, left: _SharedTile, right: _SharedTile) -> Block:

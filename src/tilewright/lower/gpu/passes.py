@@ -15,12 +15,11 @@ from tilewright.ir.loops import (
     LoopFunction,
     Scope,
     Statement,
-    Store,
     accesses,
     buffer_of,
     expressions,
     map_statements,
-    statements,
+    written_buffers,
 )
 from tilewright.ir.node import walk
 from tilewright.lower.gpu.fragments import as_dependent_launch, expand_products, with_fences
@@ -182,7 +181,7 @@ def _launch(
     launch = LaunchLoops(
         stage=root.stage,
         function=LoopFunction(tuple(buffers), tuple(v for v in function.sizes if v in used), body),
-        written=frozenset(buffer_of(t) for x in statements(body) if isinstance(x, Store) for t in x.targets),
+        written=frozenset(written_buffers(body)),
         constants=frozenset(buffer for buffer in buffers if buffer in constants),
         threads=(x, y, z),
         grid=grid,

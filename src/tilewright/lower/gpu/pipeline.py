@@ -11,7 +11,6 @@ from tilewright.ir.expr import Array, bytes_of, const, op
 from tilewright.ir.index import Index, Size, Var, index, known
 from tilewright.ir.loops import (
     Access,
-    Allocate,
     Barrier,
     Block,
     Buffer,
@@ -24,12 +23,14 @@ from tilewright.ir.loops import (
     Store,
     access,
     accesses,
+    allocating,
     buffer_of,
     map_expressions,
     map_statements,
     statements,
     when,
     with_values,
+    written_buffers,
 )
 from tilewright.ir.node import Expr, rewriter
 from tilewright.lower.gpu.fragments import WAIT_FOR_EARLIER_PRODUCTS, wait_for_products
@@ -55,10 +56,9 @@ def pipelined(block: Block, asynchronous: bool, constants: Container[Array]) -> 
 
 
 def _filled(stage: CooperativeStage) -> list[Buffer]:
-    stores = [x for x in statements(stage.body) if isinstance(x, Store)]
     if any(isinstance(x, CooperativeStage) for x in statements(stage.body)):
         return []
-    return [buffer for x in stores for target in x.targets if (buffer := buffer_of(target)).copies > 1]
+    return [buffer for buffer in written_buffers(stage.body) if buffer.copies > 1]
 
 
 def _with_fills_ahead(
@@ -105,9 +105,7 @@ def _with_fills_ahead(
     put = (CooperativeStage(fills[0].stage, tuple(after), ahead=True),) if after else ()
     # An asynchronous product starts first, so that the fills overlap it.
     work = (*work, *ahead, *put, WAIT_FOR_EARLIER_PRODUCTS) if drain else (*ahead, *work, *put)
-    body: Block = (*wait, Barrier(), *work)
-    for buffer in held:
-        body = (Allocate(buffer, body),)
+    body = allocating(held, (*wait, Barrier(), *work))
     prologue = CooperativeStage(fills[0].stage, (early, start) if weights else (start,))
     return (prologue, replace(loop, body=body), *drain)
 
