@@ -44,7 +44,8 @@ def test_a_convolution_is_handed_to_each_step_once(target, tmp_path):
     device, entered = parse_target(target), []
 
     def trace(frame, event, _):
-        is_step = event == "call" and package_of(frame) in STEPS and frame.f_code.co_name != "__init__"
+        is_written = frame.f_code.co_filename.endswith(".py")  # and not a dataclass's constructor
+        is_step = event == "call" and is_written and package_of(frame) in STEPS
         if is_step and package_of(frame.f_back) in ("driver", "compiler", "backends"):
             entered.append(package_of(frame))
 
