@@ -1,109 +1,99 @@
-"""How quickly each part of the search finds a good schedule, on kernels that it was not trained on.
+"""How quickly the search finds a good schedule, against random order and the estimate's order.
 
 A pool is drawn from each kernel's space: the default and a random sample of the rest. It is compiled once
-and timed in nine passes, and the searches are replayed over it. A search sees the mean of two passes, and its
-best so far is scored by the median of the others. The learned model is trained on replayed searches of all
-the other kernels. Each stage is kept in the work folder, and skipped when it is already there.
+and timed in seven passes, and the searches are replayed over it. A search sees the mean of two passes, and
+its best so far is scored by the median of the others. "With other kernels" starts from the records of the
+searches of all the other kernels. The times are kept in the work folder, and reused when they are there.
 """
 
 import argparse
 import itertools
 import json
-import pickle
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from random import Random
 
 import numpy as np
-from tilewright.tuning.learned import Experience
-from tilewright.tuning.progress import HEAT, Progress
 
-from tilewright.compiler import Options
-from tilewright.driver import compilation_of
+from tilewright import driver
 from tilewright.ir.choose import key_of
 from tilewright.select.task import Task
 from tilewright.spaces import Candidate
 from tilewright.target import parse_target
-from tilewright.tuning.measurer import CLEAR_WIN, FIRST_LOOK, CandidateBuilder
+from tilewright.tuning.cost_model import CostModel, traits_of
+from tilewright.tuning.measurer import CLEAR_WIN, FIRST_LOOK, CandidateBuilder, Outcome
 from tilewright.tuning.runner import LocalRunner
-from tilewright.tuning.search import HOPELESS
-from tilewright.tuning.timing import Race
+from tilewright.tuning.search import BATCH, HOPELESS, Search
+from tilewright.tuning.timing import TimeKernels
 
 DEVICE = parse_target("cpu", threads=1)
-MODELS = {"resnet50": 8, "minilm": 3, "mobilenetv2": 3, "resnet18": 2}  # and how many kernels of each
-POOL, PASSES, TRIALS, REPLAYS = 64, 9, 25, 10
-SHOWN = (1, 3, 5, 9, 13, 17, 25)
+MODELS = {"resnet50": 5, "minilm": 2, "mobilenetv2": 3}  # and how many kernels of each
+PASSES, TRIALS, REPLAYS = 7, 17, 10
+SHOWN = (1, 3, 5, 9, 13, 17)
 COLOURS = ("#999999", "#d95f02", "#1b9e77", "#3a5fcd")
 
 
-def build(models):
-    random, pools = Random(0), {}
+def build(models, size):
+    """For each kernel, its task and the candidates of its pool, each with what was built for it."""
+    random, pools = Random(0), []
     with closing(CandidateBuilder(DEVICE)) as builder:
         for name, count in MODELS.items():
-            tasks = compilation_of(models / f"{name}.onnx", DEVICE, Options()).tasks
-            tasks = [task for task in tasks if len(considered(task)) > POOL and task.key not in pools]
+            tasks = driver.compilation_of(models / f"{name}.onnx", DEVICE).tasks
+            tasks = [task for task in tasks if len(promising(task)) > size]
             for task in random.sample(tasks, min(count, len(tasks))):
-                default, *others = considered(task)
-                pool = [default, *sorted(random.sample(others, POOL - 1), key=lambda c: c.cycles)]
-                built = builder.build(task, [candidate.choices for candidate in pool])
-                kernels = [x.plan.kernel for x in built]
-                pools[task.key] = {
-                    "title": task.title,
-                    "traits": task.traits,
-                    "candidates": pool,
-                    "constant": [[t in kernel.constants for t in kernel.inputs] for kernel in kernels],
-                    "programs": [x.program for x in built],
-                }
-    return list(pools.values())
+                default, *others = promising(task)
+                pool = [default, *sorted(random.sample(others, size - 1), key=lambda c: c.cycles)]
+                pools.append((task, pool, builder.build(task, [candidate.choices for candidate in pool])))
+    return pools
 
 
-def considered(task):
+def promising(task):
     return [c for c in task.candidates if c.cycles <= HOPELESS * task.candidates[0].cycles]
 
 
-def measure(pools):
+def measure(pools, size):
     """Each candidate's time over the default's, from passes that are far apart and shuffled."""
-    random, ratios = Random(0), np.ones((len(pools), POOL, PASSES))
-    with closing(LocalRunner(DEVICE)) as rig:
-        for turn, (number, pool) in itertools.product(range(PASSES), enumerate(pools)):
-            for heat in np.array_split(random.sample(range(1, POOL), POOL - 1), POOL // (2 * HEAT)):
-                entrants = ([pool[part][n] for n in (0, *heat)] for part in ("programs", "constant"))
-                timings = rig.measure(Race(*entrants, 4 * DEVICE.l3, FIRST_LOOK))
-                ratios[number, heat, turn] = [timing.ratio for timing in timings[1:]]
+    random, ratios = Random(0), np.ones((len(pools), size, PASSES))
+    with closing(LocalRunner(DEVICE)) as runner:
+        for turn, (number, (_, _, built)) in itertools.product(range(PASSES), enumerate(pools)):
+            for batch in np.array_split(random.sample(range(1, size), size - 1), size // (2 * BATCH)):
+                timed = [built[n] for n in (0, *batch)]
+                constant = [[t in x.plan.kernel.constants for t in x.plan.kernel.inputs] for x in timed]
+                job = TimeKernels([x.program for x in timed], constant, 4 * DEVICE.l3, FIRST_LOOK)
+                ratios[number, batch, turn] = [timing.ratio for timing in runner.measure(job)[1:]]
     return [
-        {name: pool[name] for name in ("title", "traits", "candidates")}
+        {"key": task.key, "traits": traits_of(task), "candidates": pool}
         | {"seen": own[:, :2].mean(1).tolist(), "true": np.median(own[:, 2:], 1).tolist()}
-        for pool, own in zip(pools, ratios)
+        for (task, pool, _), own in zip(pools, ratios)
     ]
 
 
 class Pool(Task):
-    """A task whose space is some of a pool."""
+    """A task whose space is a pool's default and a random three quarters of the rest."""
 
     work = schedule = candidates = None
 
-    def __init__(self, pool, kept):
-        self.key, self.traits, self.target = pool["title"], pool["traits"], DEVICE
+    def __init__(self, pool, random):
+        size = len(pool["candidates"])
+        kept = [0, *sorted(random.sample(range(1, size), size * 3 // 4))]
+        self.key, self.traits, self.target = pool["key"], pool["traits"], DEVICE
         self.candidates = [Candidate(*pool["candidates"][n]) for n in kept]
         self.times = {
             key_of(c.choices): (pool["seen"][n], pool["true"][n]) for n, c in zip(kept, self.candidates)
         }
 
 
-def searched(task, experience=None):
+def searched(task, earlier=()):
     """The records of the real search, which the pool answers."""
-    progress = Progress(task, {})
-    if experience:
-        progress.search.correct(experience.correction(task))
-        progress.search.seed(experience.seeds(task))
-    while len(progress.trials) < TRIALS:
-        progress.look_ahead()
-        for choices in progress.take(HEAT):
+    search = Search(task, {}, CostModel(earlier))
+    search.traits = task.traits
+    while len(search.trials) < TRIALS:
+        search.look_ahead()
+        for choices in search.take(BATCH):
             seconds = task.times[key_of(choices)][0]
-            wins = not progress.best or seconds < CLEAR_WIN * progress.seconds
-            progress.note(replace(task.record(choices), seconds=seconds, checked=wins))
-    return progress.trials
+            wins = not search.best or seconds < CLEAR_WIN * search.seconds
+            search.note(search.record(Outcome(choices, seconds, wins)))
+    return search.trials
 
 
 def curve(task, order):
@@ -117,21 +107,20 @@ def curve(task, order):
 
 
 def replay(pools):
-    """For each search, its curves by replay and kernel. A replay leaves out a quarter of each pool."""
+    """For each search, its curves by replay and kernel."""
     curves = {}
     for seed in range(REPLAYS):
         random = Random(seed)
-        tasks = [Pool(pool, [0, *sorted(random.sample(range(1, POOL), POOL * 3 // 4))]) for pool in pools]
-        plain = {task: searched(task) for task in tasks}
+        tasks = [Pool(pool, random) for pool in pools]
+        alone = {task: searched(task) for task in tasks}
         for task in tasks:
-            experience = Experience(r for other in tasks if other is not task for r in plain[other])
-            experience.refit()
+            others = [record for other in tasks if other is not task for record in alone[other]]
             default, *ranked = (candidate.choices for candidate in task.candidates)
             for name, order in {
                 "random": [default, *random.sample(ranked, len(ranked))],
-                "analytic order": [default, *ranked],
-                "search, no learned model": [record.choices for record in plain[task]],
-                "search, learned model": [record.choices for record in searched(task, experience)],
+                "the estimate's order": [default, *ranked],
+                "search, alone": [record.choices for record in alone[task]],
+                "search, with other kernels": [record.choices for record in searched(task, others)],
             }.items():
                 curves.setdefault(name, []).append(curve(task, order))
     return {name: np.reshape(found, (REPLAYS, len(pools), TRIALS)) for name, found in curves.items()}
@@ -148,7 +137,7 @@ def chart(means):
 
     parts = ['<rect width="560" height="295" fill="white"/>', text(290, 287, "trials")]
     parts.append(text(10, 16, "% slower than the pool's best, mean of the kernels", ""))
-    parts += [text(at(n, 0)[0], 268, n) for n in range(1, TRIALS + 1, HEAT)]
+    parts += [text(at(n, 0)[0], 268, n) for n in range(1, TRIALS + 1, BATCH)]
     for excess in range(0, int(top) + 1, 1 + int(top) // 8):
         y = at(1, excess)[1]
         parts += [f'<path d="M50 {y}H530" stroke="#e5e5e5"/>', text(35, y + 4, excess)]
@@ -163,24 +152,22 @@ def chart(means):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", type=Path, help="the folder that make_models.py filled")
-    parser.add_argument("work", type=Path, help="a folder for the pools")
-    parser.add_argument("--until", choices=("built", "timed"), help="stop after this stage")
+    parser.add_argument("work", type=Path, help="a folder for the times")
+    parser.add_argument("--pool", type=int, default=48, help="candidates of each kernel, at least 24")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the curves in")
     args = parser.parse_args()
+    if args.pool < 24:
+        parser.error("a pool needs at least 24 candidates")
     args.work.mkdir(exist_ok=True)
-    built, timed = args.work / "built.pickle", args.work / "timed.json"
-    if not (built.exists() or timed.exists()):
-        built.write_bytes(pickle.dumps(build(args.models)))
-    if not timed.exists() and args.until != "built":
-        timed.write_text(json.dumps(measure(pickle.loads(built.read_bytes()))))
-    if args.until:
-        return
+    timed = args.work / f"pools-{args.pool}.json"
+    if not timed.exists():
+        timed.write_text(json.dumps(measure(build(args.models, args.pool), args.pool)))
     curves = replay(json.loads(timed.read_text()))
-    print(f"| Trials | {' | '.join(map(str, SHOWN))} | Mean | Learned is ahead by |")
+    print(f"| Trials | {' | '.join(map(str, SHOWN))} | Mean | Ahead of random by |")
     print("| --- |" + " --: |" * (len(SHOWN) + 2))
     for name, found in curves.items():
         cells = " | ".join(f"{found[..., n - 1].mean():.1f}" for n in SHOWN)
-        lead = (found - curves["search, learned model"]).mean((0, 2))  # for each kernel
+        lead = (curves["random"] - found).mean((0, 2))  # for each kernel
         error = lead.std(ddof=1) / np.sqrt(len(lead))
         print(f"| {name} | {cells} | {found.mean():.1f} | {lead.mean():.1f} ± {error:.1f} |")
     if args.chart:

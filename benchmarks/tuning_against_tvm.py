@@ -26,7 +26,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 import tilewright as tw
-from tilewright.select import model_tasks
+from tilewright.select import selector
 from tilewright.select.records import read_records
 from tilewright.target import parse_target
 
@@ -51,7 +51,7 @@ def workload(kernel):
 
 def ours(model, arrays, records, args, direct):
     """What tuning cost, and a function that times the winner."""
-    only_direct = mock.patch.object(model_tasks, "algorithms", lambda group, *_: {"direct": group})
+    only_direct = mock.patch.object(selector, "variants", lambda group, *_: {"direct": group})
     with only_direct if direct else nullcontext():
         start = time.perf_counter()
         tw.tune(model, records=records, seconds=args.seconds, threads=args.cores, quiet=True)
