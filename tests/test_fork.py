@@ -18,7 +18,8 @@ from tilewright.activity import LOG
 from tilewright.ir import node
 from tilewright.ir.index import Index
 from tilewright.runtime import pool
-from tilewright.select.records import append_records, locked
+from tilewright.select.records import locked
+from tilewright.tuning.record_files import append_records
 
 X = randn(2, 3)
 

@@ -22,8 +22,9 @@ from tilewright.cli.inspect import _compiled
 from tilewright.cli.tune import _summary, tasks_json
 from tilewright.driver import compile_program
 from tilewright.runtime import read_program, twfile, write_program
-from tilewright.select.records import Record, append_records, read_records
+from tilewright.select.records import Record, read_records
 from tilewright.target import Cpu, parse_target
+from tilewright.tuning.record_files import append_records
 
 PIECES = [
     *b' \t\r\n\0\xff-+=,:;[](){}"x?.019eE',

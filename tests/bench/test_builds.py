@@ -12,8 +12,9 @@ from small_models import convolution
 import tilewright as tw
 from tilewright.bench.rounds import is_same_build
 from tilewright.compiler import Options
-from tilewright.select.records import Record, append_records
+from tilewright.select.records import Record
 from tilewright.target import parse_target
+from tilewright.tuning.record_files import append_records
 
 pytestmark = pytest.mark.slow
 

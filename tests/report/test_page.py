@@ -19,9 +19,10 @@ from tilewright.report import page
 from tilewright.report.charts import Costs, curves_of, memory_of, overall
 from tilewright.report.findings import examine
 from tilewright.report.plots import Axis
-from tilewright.select.records import Record, append_records
+from tilewright.select.records import Record
 from tilewright.select.task import by_task
 from tilewright.target import parse_target
+from tilewright.tuning.record_files import append_records
 
 ODD = "</pre></title><script>document.title='ran'</script><img src=x>\"'&amp;{{7*7}}"
 

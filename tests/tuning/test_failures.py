@@ -20,9 +20,10 @@ import tilewright as tw
 from tilewright.codegen import CpuCode, compile_object
 from tilewright.compiler import Options
 from tilewright.runtime import ENTRY
-from tilewright.select.records import append_records, read_records
+from tilewright.select.records import read_records
 from tilewright.target import parse_target
 from tilewright.tuning import measurer
+from tilewright.tuning.record_files import append_records
 from tilewright.tuning.runner import LocalRunner, TrialFailure, WorkerProcess
 from tilewright.tuning.timing import TimeKernels
 

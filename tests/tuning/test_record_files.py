@@ -22,8 +22,8 @@ from small_models import assert_right, convolution
 import tilewright as tw
 from tilewright.cli import main
 from tilewright.limits import RECORD_BYTES
-from tilewright.select.records import Record, append_records, best_of, read_records
-from tilewright.tuning.record_files import merge_files, prune_file
+from tilewright.select.records import Record, best_of, read_records
+from tilewright.tuning.record_files import append_records, merge_files, prune_file
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -31,7 +31,8 @@ ONE = Record("matmul()", "x86_64/haswell/avx2", 2, {"algorithm": "direct", "rows
 NEWER = b'{"version": 7, "shape of things": ["to", "come"]}'
 WRITER = """
 import itertools, os, sys
-from tilewright.select.records import Record, append_records
+from tilewright.select.records import Record
+from tilewright.tuning.record_files import append_records
 for n in itertools.count():
     append_records(sys.argv[1], [Record(f"{sys.argv[2]} {n}", "cpu", 1, {"pad": "x" * 5000}, 1.0, True)])
     os.write(1, b"%d\\n" % n)

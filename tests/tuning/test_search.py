@@ -9,6 +9,7 @@ from random import Random
 from unittest import mock
 
 import numpy as np
+import pytest
 
 from tilewright import te
 from tilewright.ir.stage import Kernel
@@ -152,6 +153,10 @@ def test_a_program_that_is_preempted_in_most_rounds_does_not_lose_by_it():
         assert timing.time_paired([lambda: next(preempted), lambda: 1.1e-3], 0)[1].ratio == 1
 
 
-def test_tuning_here_imports_neither_scikit_learn_nor_dask():
-    code = "import sys, tilewright.tuning.tuner; assert not {'sklearn', 'distributed'} & set(sys.modules)"
+@pytest.mark.parametrize(
+    ("module", "unwanted"), [("driver", "tilewright.tuning"), ("tuning.tuner", "tilewright.cluster")]
+)
+def test_compiling_imports_no_tuner_and_tuning_imports_no_dask_or_scikit_learn(module, unwanted):
+    absent = {unwanted, "distributed", "sklearn"}
+    code = f"import sys, tilewright.{module}; assert not {absent} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -12,9 +12,10 @@ import tilewright as tw
 from tilewright.compiler import Options
 from tilewright.driver import compilation_of
 from tilewright.kernels import kernel_task
-from tilewright.select.records import Record, append_records, read_records
+from tilewright.select.records import Record, read_records
 from tilewright.select.task import read_by_task
 from tilewright.target import parse_target
+from tilewright.tuning.record_files import append_records
 from tilewright.tuning.runner import LocalRunner, TrialFailure
 from tilewright.tuning.timing import RunKernel, TimeModels, Timing
 from tilewright.tuning.tuner import Budget, run_tuning

@@ -56,10 +56,11 @@ def for_target(target: Target, threads: int | None, own: Device) -> Device:
 
 
 def for_program(program: AnyProgram, threads: int | None, own: Device) -> Device:
-    with _only_the_cause():
-        device = timer_for(own).device_for(program, threads)
-    if not device:
+    timer = timer_for(own)
+    if program.kind != (timer.gpu or "cpu"):
         raise TargetError(_ANOTHER_KIND)
+    with _only_the_cause():
+        device = timer.device_for(program, threads)
     return _within_threads(device, own)
 
 

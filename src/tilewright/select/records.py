@@ -1,4 +1,4 @@
-"""Tuning records: one JSON object on each line, only ever appended."""
+"""The format of tuning records, one JSON object on each line, and how to read a file of them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import IO, Any, Literal, TypeAlias
 
 from tilewright.errors import InputError, TuningError
@@ -34,54 +34,12 @@ _OPENING = '{"version"'  # of every line that we write, in this release and all 
 _STATED_VERSION = re.compile(r'\{\s*"version"\s*:\s*(\d{1,9})')
 
 
-# Open a file that several processes read, append to and replace.
-
-
-@contextmanager
-def locked(path: str | os.PathLike[str], mode: Literal["rb", "r+b", "a+b"]) -> Iterator[IO[bytes]]:
-    """Readers share the lock, and a writer has it alone. The system frees it however a process ends."""
-    while True:
-        with open(path, mode) as file:
-            with suppress(OSError):  # some network file systems have no locks
-                fcntl.flock(file, fcntl.LOCK_SH if mode == "rb" else fcntl.LOCK_EX)
-            try:
-                if mode == "rb" or _is_still_at(file, path):
-                    yield file
-                    return
-            finally:
-                with suppress(OSError):  # closing would leave the lock to any child that was forked meanwhile
-                    fcntl.flock(file, fcntl.LOCK_UN)
-
-
-def append_lines(file: IO[bytes], text: bytes) -> None:
-    """Add all of the text or, if the disk is full, none of it."""
-    descriptor = file.fileno()
-    size = os.fstat(descriptor).st_size
-    if text and size and os.pread(descriptor, 1, size - 1) != b"\n":
-        text = b"\n" + text  # do not continue a line that a killed process tore
-    try:
-        while text:
-            text = text[os.write(descriptor, text) :]
-    except OSError:
-        with suppress(OSError):
-            os.ftruncate(descriptor, size)
-        raise
-
-
-def _is_still_at(file: IO[bytes], path: str | os.PathLike[str]) -> bool:
-    """Whoever held the lock before may have put another file in this one's place."""
-    try:
-        return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
-    except FileNotFoundError:
-        return False
-
-
 @dataclass(frozen=True)
 class Record:
     """One trial or verdict. Only one that was `checked` against the interpreter is ever compiled.
 
-    A machine's speed drifts, so `seconds` is the best record's time scaled by the ratio of the two in
-    an interleaved race. That keeps the records of a task comparable.
+    A machine's speed drifts, so `seconds` is the best record's time scaled by the ratio of the two when
+    they were timed together. That keeps the records of a task comparable.
 
     A verdict says that in the whole model its choices beat the best record. It has no time of its own.
     """
@@ -94,7 +52,7 @@ class Record:
     checked: bool = False
     failure: str | None = None
     sizes: tuple[int, ...] = ()  # that symbolic sizes were measured at
-    kind: str = "trial"  # "rematch" or "model" for a finalist that was timed again or failed, or "verdict"
+    kind: str = "trial"  # or "verdict", "model" for a failed check in validation, or the older "rematch"
     time: float = 0  # when it ended, in seconds of Unix time
     features: Mapping[str, float] = field(default_factory=dict)  # what the learned cost model is trained on
     overrules: float | None = None  # a verdict ranks just ahead of the record that took these seconds
@@ -141,15 +99,16 @@ def best_of(records: Iterable[Record]) -> Record | None:
 
 
 def timing_of(choices: Choices, records: Iterable[Record]) -> Record | None:
-    """The record whose time people are shown for these choices. A rematch's is scaled by its rival's luck."""
+    """The record whose time people are shown for these choices. Their own trial's is the most faithful."""
     timed = (record for record in records if record.seconds and record.choices == choices)
     return min(timed, key=lambda r: (r.kind != "trial", not r.checked, r.seconds), default=None)
 
 
 def identity(device: str, threads: int) -> str:
     """Where a record applies, for people."""
-    is_gpu = device.partition("/")[0] in GPU_KINDS
-    return device if is_gpu else f"{device} at {threads} thread{'s' * (threads != 1)}"
+    if device.partition("/")[0] in GPU_KINDS:
+        return device
+    return f"{device} at {threads} {'thread' if threads == 1 else 'threads'}"
 
 
 def read_records(path: Path) -> list[Record]:
@@ -171,17 +130,6 @@ def read_records(path: Path) -> list[Record]:
 def read_lines(path: Path, whole: bool = False) -> list[Line]:
     with reporting(path, "read"), locked(path, "rb") as file:
         return lines_of(file, path, whole)
-
-
-def append_records(path: Path, records: Iterable[Record]) -> None:
-    """With no records, only makes sure that the file can be written."""
-    lines = [json.dumps(_fields_of(record)).encode() for record in records]
-    if any(len(line) > RECORD_BYTES for line in lines):
-        raise TuningError(
-            f"a record would be longer than {RECORD_BYTES:,} bytes. Give the options shorter names or reprs."
-        )
-    with reporting(path, "write"), locked(path, "a+b") as file:
-        append_lines(file, b"".join(line + b"\n" for line in lines))
 
 
 def lines_of(file: IO[bytes], path: Path, whole: bool) -> list[Line]:
@@ -211,6 +159,30 @@ def unread(lines: Sequence[Line]) -> str:
 
 
 @contextmanager
+def locked(path: Path, mode: Literal["rb", "r+b", "a+b"]) -> Iterator[IO[bytes]]:
+    """Readers share the lock, and a writer has it alone. The system frees it however a process ends."""
+    while True:
+        with open(path, mode) as file:
+            with suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(file, fcntl.LOCK_SH if mode == "rb" else fcntl.LOCK_EX)
+            try:
+                if mode == "rb" or _is_still_at(file, path):
+                    yield file
+                    return
+            finally:
+                with suppress(OSError):  # closing would leave the lock to any child that was forked meanwhile
+                    fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _is_still_at(file: IO[bytes], path: Path) -> bool:
+    """Whoever held the lock before may have put another file in this one's place."""
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
+    except FileNotFoundError:
+        return False
+
+
+@contextmanager
 def reporting(path: Path, verb: str) -> Iterator[None]:
     """Turns the system's errors about a file of records into ours."""
     if not isinstance(path, str | os.PathLike):
@@ -226,12 +198,6 @@ def reporting(path: Path, verb: str) -> Iterator[None]:
         raise TuningError(
             f"cannot {verb} the tuning records {os.fspath(path)!r}: {error.strerror or error}. {advice}"
         ) from error
-
-
-def _fields_of(record: Record) -> dict[str, object]:
-    version = 2 if record.overrules else 1
-    values = {"version": version, **asdict(record)}
-    return {name: values[name] for name in _FIELDS[version]}
 
 
 def _texts(file: IO[bytes], whole: bool) -> Iterator[str]:
@@ -266,7 +232,7 @@ def _line(number: int, text: str) -> Line:
     if type(version := fields.get("version")) is int and version > VERSION:  # some tool has sorted its keys
         return newer
     values: dict[str, Any] = _OPTIONAL | fields
-    known = _FIELDS[2 if version == 2 else 1]
+    known = FIELDS[2 if version == 2 else 1]
     for name, (wanted, is_valid) in known.items():
         if name not in values:
             return Line(number, text, problem=f"has no {name!r}")
@@ -324,4 +290,4 @@ _VERDICT: _Fields = _TRIAL | {
     "overrules": ("a number above 0", _is_time),
     "revision": ("a whole number", lambda x: type(x) is int),
 }
-_FIELDS = {1: _TRIAL, 2: _VERDICT}  # by version
+FIELDS = {1: _TRIAL, 2: _VERDICT}  # by version

@@ -21,8 +21,8 @@ from tilewright.select.task import Task
 Floats: TypeAlias = NDArray[np.float64]
 Features: TypeAlias = Mapping[str, float]
 
-# Standard deviations of a log time: between two timings, between algorithms, and of the estimate's slope.
-_NOISE, _ALGORITHM_ERROR, _SLOPE_ERROR = 0.025, 0.15, 0.3
+# Standard deviations of a log time: between two timings, and in an algorithm's estimates as a whole.
+_NOISE, _ALGORITHM_ERROR = 0.025, 0.15
 _TRUST = 4  # the trials that the assumed spread counts for
 _OWN, _BORROWED, _BORROWED_EACH = 96, 96, 16  # the most trials to learn from, which bounds a forecast's cost
 _SHARED = 0.8  # the correlation between the errors of two tasks of the same sizes
@@ -83,56 +83,64 @@ class Forecast:
         """`traits` has a row for this task and then for each other. `spread` is the error to expect."""
         tasks = [points, *others]
         rows = [point for own in tasks for point in own]
-        self._count, self._spread = len(points), spread
+        self._spread, self._behind = spread, np.array([point.behind for point in points])
         self._task = np.repeat(np.arange(len(tasks)), [len(own) for own in tasks])
         distances = np.abs(traits[:, None] - traits).sum(2)
         self._task_likeness = _SHARED * np.exp(-distances / _REACH) + (1 - _SHARED) * np.eye(len(tasks))
         self._options, self._option_likeness = _encoded([point.choices for point in rows])
-        self._behind = np.array([point.behind for point in rows])
-        self._mean = self._behind.copy()
-        self._variance = 1 + spread**2 + _ALGORITHM_ERROR**2 + (_SLOPE_ERROR * self._behind) ** 2
+        # Of each row's error. The 1 is for a factor that is common to a task, which changes no ranking.
+        self._mean, self._variance = (
+            np.zeros(len(rows)),
+            np.full(len(rows), 1 + spread**2 + _ALGORITHM_ERROR**2),
+        )
         self._factors: list[Floats] = []
 
-        times = np.array([point.log_seconds for point in rows], float)  # NaN where it is not timed
-        for number in range(len(tasks)):  # a factor that is common to a task changes no ranking
-            times[self._task == number] -= np.nanmedian((times - self._behind)[self._task == number])
+        errors = np.concatenate([_errors(own) for own in tasks])
         for n in range(len(points), len(rows)):
-            self._observe(n, np.clip(times[n], self._behind[n] - _WIDEST, self._behind[n] + _WIDEST))
-        known = np.argsort(times[: len(points)])[: min(np.isfinite(times[: len(points)]).sum(), _OWN)]
-        surprises = [self._observe(n, times[n]) for n in known]
+            self._observe(n, np.clip(errors[n], -_WIDEST, _WIDEST))
+        timed = [n for n, point in enumerate(points) if point.log_seconds is not None]
+        timed = sorted(timed, key=lambda n: self._behind[n] + errors[n])[:_OWN]
+        surprises = [self._observe(n, errors[n]) for n in timed]
         # Where trials differ less than was assumed there is less to gain, and the other way round.
-        self._scale = (_TRUST + sum(x * x for x in surprises)) / (_TRUST + len(known) - 1)
-        self._best = self._mean[known].min()
+        self._scale = (_TRUST + sum(x * x for x in surprises)) / (_TRUST + len(timed) - 1)
+        self._best = (self._behind[timed] + self._mean[timed]).min()
 
     def expected_gains(self) -> Floats:
         """For each point, the share of the best time that a trial of it is expected to save."""
-        spread = np.sqrt((self._scale * self._variance).clip(1e-9))
-        z = (self._best - self._mean) / spread
+        own = slice(len(self._behind))
+        deviation = np.sqrt((self._scale * self._variance[own]).clip(1e-9))
+        z = (self._best - self._behind - self._mean[own]) / deviation
         below = 1 / (1 + np.exp(-1.702 * z.clip(-30, 30)))  # within 0.01 of the normal distribution
-        return np.asarray(spread * (z * below + np.exp(-z * z / 2) / math.sqrt(math.tau)))[: self._count]
+        return np.asarray(deviation * (z * below + np.exp(-z * z / 2) / math.sqrt(math.tau)))
 
     def assume_tried(self, n: int) -> None:
         """Take a point's predicted time as known, so that the rest of a batch is not its near copies."""
         self._observe(n, self._mean[n])
 
-    def _observe(self, n: int, log_time: float) -> float:
-        """One step of a Cholesky factorisation. Gives the prediction's error, in standard deviations."""
-        same_algorithm = self._options[:, 0] == self._options[n, 0]
+    def _observe(self, n: int, error: float) -> float:
+        """One step of a Cholesky factorisation. Gives how far off the mean was, in standard deviations."""
         alike = self._spread**2 * self._option_likeness[self._options, self._options[n]].prod(1)
-        alike += _ALGORITHM_ERROR**2 * same_algorithm + _SLOPE_ERROR**2 * self._behind * self._behind[n]
-        covariance = alike * self._task_likeness[self._task, self._task[n]] + (self._task == self._task[n])
+        alike[self._options[:, 0] == self._options[n, 0]] += _ALGORITHM_ERROR**2
+        covariance = alike * self._task_likeness[self._task, self._task[n]]
+        covariance[self._task == self._task[n]] += 1
         for earlier in self._factors:
             covariance -= earlier[n] * earlier
         deviation = math.sqrt(covariance[n] + _NOISE**2)
-        factor, surprise = covariance / deviation, float(log_time - self._mean[n]) / deviation
+        factor, surprise = covariance / deviation, float(error - self._mean[n]) / deviation
         self._factors.append(factor)
         self._mean += surprise * factor
         self._variance -= factor**2
         return surprise
 
 
+def _errors(points: Sequence[Point]) -> Floats:
+    """Of one task's estimates, from their median. A point that is not timed has NaN."""
+    errors = np.array([point.log_seconds for point in points], float) - [point.behind for point in points]
+    return np.asarray(errors - np.nanmedian(errors))
+
+
 def _encoded(points: Sequence[Choices]) -> tuple[NDArray[np.intp], Floats]:
-    """A code for each point's option of each choice, and how alike two options are."""
+    """A code for each point's algorithm and each of its other options, and how alike two options are."""
     names = dict.fromkeys(["algorithm", *(name for choices in points for name in choices)])
     codes: dict[object, int] = {}
     options = np.array([[codes.setdefault(x.get(name), len(codes)) for name in names] for x in points])

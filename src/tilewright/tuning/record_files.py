@@ -1,4 +1,4 @@
-"""Merge and prune files of records, whole or not at all, while tuners may be appending to them.
+"""Append to, merge and prune files of records: whole or not at all, even beside other tuners.
 
 Lines are copied byte for byte, and only a record of which this release understands everything is dropped.
 """
@@ -7,9 +7,15 @@ import json
 import os
 import warnings
 from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from typing import IO
 
+from tilewright.errors import TuningError
+from tilewright.limits import RECORD_BYTES
 from tilewright.runtime import write_atomically
 from tilewright.select.records import (
+    FIELDS,
     Line,
     Path,
     Record,
@@ -21,6 +27,17 @@ from tilewright.select.records import (
     timing_of,
     unread,
 )
+
+
+def append_records(path: Path, records: Iterable[Record]) -> None:
+    """With no records, only makes sure that the file can be written."""
+    lines = [json.dumps(_fields_of(record)).encode() for record in records]
+    if any(len(line) > RECORD_BYTES for line in lines):
+        raise TuningError(
+            f"a record would be longer than {RECORD_BYTES:,} bytes. Give the options shorter names or reprs."
+        )
+    with reporting(path, "write"), locked(path, "a+b") as file:
+        _append(file, b"".join(line + b"\n" for line in lines))
 
 
 def merge_files(sources: Iterable[Path], into: Path) -> tuple[int, int]:
@@ -73,6 +90,27 @@ def subject(record: Record) -> tuple[str, int, str, tuple[int, ...]]:
     return record.device, record.threads, record.task, record.sizes
 
 
+def _fields_of(record: Record) -> dict[str, object]:
+    version = 2 if record.overrules else 1
+    values = {"version": version, **asdict(record)}
+    return {name: values[name] for name in FIELDS[version]}
+
+
+def _append(file: IO[bytes], text: bytes) -> None:
+    """Add all of the text or, if the disk is full, none of it."""
+    descriptor = file.fileno()
+    size = os.fstat(descriptor).st_size
+    if text and size and os.pread(descriptor, 1, size - 1) != b"\n":
+        text = b"\n" + text  # do not continue a line that a killed process tore
+    try:
+        while text:
+            text = text[os.write(descriptor, text) :]
+    except OSError:
+        with suppress(OSError):
+            os.ftruncate(descriptor, size)
+        raise
+
+
 def _content(line: Line) -> str:
     """Equal for two lines that say the same, however they were saved."""
     return json.dumps(line.fields, sort_keys=True) if line.record else line.text.rstrip("\r\n")
@@ -81,13 +119,13 @@ def _content(line: Line) -> str:
 def _useful(lines: Sequence[Line]) -> set[int]:
     """The numbers of the best records: one for each algorithm, since a compilation may rule some out.
 
-    A finalist keeps the trial that timed it.
+    A verdict keeps the trial that timed its choices.
     """
-    rivals: dict[Hashable, list[Record]] = {}
+    by_algorithm: dict[Hashable, list[Record]] = {}
     for record in filter(None, (line.record for line in lines)):
-        rivals.setdefault((subject(record), record.choices.get("algorithm")), []).append(record)
+        by_algorithm.setdefault((subject(record), record.choices.get("algorithm")), []).append(record)
     useful = set[int]()
-    for records in rivals.values():
+    for records in by_algorithm.values():
         if best := best_of(records):
             useful.add(id(best))
             if best.kind != "trial":

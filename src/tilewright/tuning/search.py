@@ -5,6 +5,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from random import Random
 
@@ -94,8 +95,8 @@ class Search:
         if candidate := self._candidates.get(key_of(outcome.choices)):
             estimate, behind = math.log(max(candidate.cycles, 1)), self._behind(candidate.cycles)
             features = {**self.traits, "estimate": round(estimate, 4), "behind": round(behind, 4)}
-        key, device, threads, now = task.key, task.target.device, task.target.threads, round(time.time(), 3)
-        return Record(key, device, threads, *outcome, task.measured_at, time=now, features=features)
+        found = Record(task.key, task.target.device, task.target.threads, **outcome._asdict())
+        return replace(found, sizes=task.measured_at, time=round(time.time(), 3), features=features)
 
     def note(self, record: Record, built: Built | None = None) -> None:
         wins = record.checked and (record.seconds or math.inf) < (self.seconds or math.inf)

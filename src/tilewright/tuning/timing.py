@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.runtime import AnyProgram, Executable, Program, TensorSpec, allocate
+from tilewright.runtime import AnyProgram, Executable, TensorSpec, allocate
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.runtime.gpu.driver import check_device
 from tilewright.runtime.gpu.executable import GpuExecutable
@@ -47,10 +47,8 @@ class CpuTimer:
         """Raise unless this machine can run what is built for the device."""
         check_host(self._cpu.triple, self._cpu.required_features)
 
-    def device_for(self, program: AnyProgram, threads: int | None) -> Device | None:
-        """The device as it would run the program, or None if that is for another kind."""
-        if not isinstance(program, Program):
-            return None
+    def device_for(self, program: Any, threads: int | None) -> Device:
+        """The device as it would run a program of its kind. Raises if it cannot."""
         check_host(program.triple, program.features)
         return replace(self._cpu, threads=threads or min(program.threads, self._cpu.threads))
 
@@ -102,9 +100,7 @@ class GpuTimer:
     def check_present(self) -> None:
         check_present(self._device)
 
-    def device_for(self, program: AnyProgram, threads: int | None) -> Device | None:
-        if not isinstance(program, GpuProgram) or program.kind != self.gpu:
-            return None
+    def device_for(self, program: Any, threads: int | None) -> Device:
         check_device(program.on_device(self.ordinal))
         return self._device
 

@@ -16,10 +16,11 @@ import numpy as np
 from tilewright.compiler import Compilation
 from tilewright.errors import InputError, TuningError, printable
 from tilewright.ir.choose import Choices
-from tilewright.select.records import Path, Record, append_records, read_records
+from tilewright.select.records import Path, Record, read_records
 from tilewright.select.task import Task, by_task, read_by_task
 from tilewright.tuning.cost_model import CostModel
 from tilewright.tuning.measurer import Built, CandidateBuilder, Measurer, Outcome
+from tilewright.tuning.record_files import append_records
 from tilewright.tuning.runner import LocalRunner, Runner, TrialFailure
 from tilewright.tuning.search import BATCH, Search
 from tilewright.tuning.table import ProgressTable

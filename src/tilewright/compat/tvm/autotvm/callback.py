@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.compat.tvm.gaps import lacking
 from tilewright.errors import InputError
-from tilewright.select.records import append_records
+from tilewright.tuning.record_files import append_records
 
 
 @dataclass(frozen=True)
