@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tilewright import ops
-from tilewright.graph.graph import Graph
+from tilewright.graph.graph import Graph, Node
 from tilewright.graph.group import FusionGroup
 from tilewright.graph.layouts import BLOCK, is_depthwise
 from tilewright.ir.index import symbols, typical
@@ -19,11 +19,12 @@ def fuse_depthwise(graph: Graph, groups: Sequence[FusionGroup]) -> list[FusionGr
     uses = Counter([*graph.results, *(value for group in groups for value in group.inputs)])
     fused: dict[FusionGroup, FusionGroup | None] = {}
     for last in groups:
-        if not (_is_plain(last) and (window := last.anchor) and is_depthwise(window)):
+        window = last.anchor
+        if not (window and _is_plain(window) and is_depthwise(window)):
             continue
         between = window.inputs[0]
         first = makers.get(between)
-        if not (first and first not in fused and _is_plain(first) and (conv := first.anchor)):
+        if not (first and first not in fused and (conv := first.anchor) and _is_plain(conv)):
             continue
         if (
             uses[between] == 1
@@ -38,9 +39,9 @@ def fuse_depthwise(graph: Graph, groups: Sequence[FusionGroup]) -> list[FusionGr
     return [kept for group in groups if (kept := fused.get(group, group))]
 
 
-def _is_plain(group: FusionGroup) -> bool:
-    """Whether it is a float32 convolution with constant weights, of images whose size is known."""
-    if not (conv := group.anchor) or conv.op is not ops.conv or conv.output.dtype != "float32":
+def _is_plain(conv: Node) -> bool:
+    """Whether it is a float32 convolution with constant weights, of images whose size is fixed."""
+    if conv.op is not ops.conv or conv.output.dtype != "float32":
         return False
     x, weights = conv.inputs
     return len(x.shape) == 4 and weights.data is not None and not symbols(*x.shape[1:])

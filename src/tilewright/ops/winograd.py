@@ -17,9 +17,15 @@ from tilewright.ir.index import ceil_div, known
 from tilewright.ir.stage import Role, Tensor, labelled
 from tilewright.ir.term import Term, shifted
 from tilewright.ops.paired import Balanced, inverse_of, paired_total, unit_of
-from tilewright.ops.winograd_guard import direct_fallback, inspect_tile
 from tilewright.ops.winograd_matrices import Filtering, filtering, interpolation
-from tilewright.ops.winograd_tiles import Pair, WinogradTiling, transformed_products, transformed_weights
+from tilewright.ops.winograd_tiles import (
+    Pair,
+    WinogradTiling,
+    direct_fallback,
+    inspect_tile,
+    transformed_products,
+    transformed_weights,
+)
 
 _LOUDEST_PAIRED = 256  # a tile's largest input, over its mean one
 

@@ -40,9 +40,8 @@ class Filtering(NamedTuple):
     def error_gain(self) -> float:
         """How many times the direct form's rounding error the worst output has, on random numbers."""
         sizes = [math.hypot(*g) * math.hypot(*b) for g, b in zip(self.g, self.b_t)]
-        return max(math.hypot(*(a * n for a, n in zip(row, sizes))) for row in self.a_t) / math.sqrt(
-            self.taps
-        )
+        worst = max(math.hypot(*(a * n for a, n in zip(row, sizes))) for row in self.a_t)
+        return worst / math.sqrt(self.taps)
 
 
 @functools.cache
@@ -116,10 +115,8 @@ def _twins(lines: Sequence[Sequence[Fraction]]) -> list[list[int]]:
     found: list[list[int]] = []
     for n, line in enumerate(lines):
         before = lines[n - 1] if found and len(found[-1]) == 1 else ()
-        if [*map(abs, before)] == [*map(abs, line)] and {a * b > 0 for a, b in zip(before, line) if a} == {
-            True,
-            False,
-        }:
+        same_signs = {a * b > 0 for a, b in zip(before, line) if a}
+        if [*map(abs, before)] == [*map(abs, line)] and same_signs == {True, False}:
             found[-1].append(n)
         else:
             found.append([n])

@@ -5,8 +5,7 @@ from typing import Any, TypeAlias
 
 from tilewright.graph.graph import Node
 from tilewright.graph.group import FusionGroup
-from tilewright.select.pairing import in_pairs
-from tilewright.select.winograd import Restated, filtered, filtered_integers
+from tilewright.select.winograd import Restated, integer_winograd_variants, paired_variants, winograd_variants
 from tilewright.target import Cpu, Device, Gpu
 
 DIRECT = "direct"  # the operator as it is defined, which is always on offer
@@ -15,15 +14,15 @@ Algorithms: TypeAlias = Callable[[Node, Any], Iterable[Restated]]  # for a main 
 
 
 def cpu_algorithms(main: Node, cpu: Cpu) -> Iterator[Restated]:
-    yield from filtered(main, any_window=True, pairs=cpu.has_spare_adders)
-    yield from filtered_integers(main)
-    if cpu.has_spare_adders and (paired := in_pairs(main)):
-        yield Restated("paired", *paired)
+    yield from winograd_variants(main, any_window=True, pairs=cpu.has_spare_adders)
+    yield from integer_winograd_variants(main)
+    if cpu.has_spare_adders:
+        yield from paired_variants(main)
 
 
 def gpu_algorithms(main: Node, gpu: Gpu) -> Iterator[Restated]:
-    yield from filtered(main, any_window=False, pairs=False)
-    yield from filtered_integers(main)
+    yield from winograd_variants(main, any_window=False, pairs=False)
+    yield from integer_winograd_variants(main)
 
 
 def variants(group: FusionGroup, algorithms: Algorithms, device: Device) -> dict[str, FusionGroup]:

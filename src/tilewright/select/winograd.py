@@ -1,4 +1,8 @@
-"""Restate a convolution as `ops.winograd` computes it, at each tile that suits."""
+"""Winograd's two algorithms, offered where they suit a node and its weights.
+
+Each restates the node with an operator of `ops.winograd` (minimal filtering) or of `ops.paired` (the paired
+inner product), and says how that operator's weights follow from the model's.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,8 +15,8 @@ from tilewright import ops
 from tilewright.fork import delaying_forks
 from tilewright.graph.graph import Node, Value
 from tilewright.graph.structure import Units, units_of
-from tilewright.ir.index import symbols
-from tilewright.ops.paired import PAIRS, RUN
+from tilewright.ir.index import product, symbols, typical
+from tilewright.ops.paired import PAIRS, RUN, crossed_weights, paired_conv, paired_matmul, scaled_weights
 from tilewright.ops.quantisation import integer_conv
 from tilewright.ops.winograd import (
     blind_taps,
@@ -27,8 +31,9 @@ from tilewright.ops.winograd import (
 )
 from tilewright.ops.winograd_matrices import MOST_POINTS
 from tilewright.ops.winograd_tiles import Pair
-from tilewright.select.pairing import FEWEST_TERMS, paired_units, whole_runs
 
+_FEWEST_TERMS = 32  # and columns: with fewer, scaling the rows costs more than pairing saves
+_FEWEST_ROWS = 8  # that are paired: with fewer, the time goes in reading the weights
 _FEWEST_CHANNELS = 8  # with fewer, the transforms cost more than the products that they save
 _MOST_PAIRED_POINTS = 6  # pairing multiplies the rounding error, which more points make large already
 _MOST_GROWTH, _SMALL = 7.5, 2**21  # weights may grow more than that only up to so many elements
@@ -42,8 +47,11 @@ class Restated(NamedTuple):
     derived: list[Node]
 
 
-def filtered(conv: Node, any_window: bool, pairs: bool) -> Iterator[Restated]:
-    """Without `any_window`, only 3x3 at stride 1. With `pairs`, also with the products summed in pairs."""
+def winograd_variants(conv: Node, any_window: bool, pairs: bool) -> Iterator[Restated]:
+    """A float32 convolution at each tile size that suits it.
+
+    Without `any_window`, only 3x3 at stride 1. With `pairs`, also with the products summed in pairs.
+    """
     if conv.op is not ops.conv or (kernel := conv.inputs[1].data) is None:
         return
     if (
@@ -71,8 +79,8 @@ def filtered(conv: Node, any_window: bool, pairs: bool) -> Iterator[Restated]:
     if not (units := units_of(kernel.reshape(*kernel.shape[:2], -1))):
         return
     balanced = None
-    if pairs and min(weights.shape[:2]) >= FEWEST_TERMS:
-        balanced = _Balanced.of(weights, units)
+    if pairs and min(weights.shape[:2]) >= _FEWEST_TERMS:
+        balanced = _PairedWeights.of(weights, units)
     source = Value.of(weights, given.name)
     loudness = Value.of(np.tile(units.terms, 4) if phases else units.terms, "units")
     for tile, points in tiles.items():
@@ -86,7 +94,7 @@ def filtered(conv: Node, any_window: bool, pairs: bool) -> Iterator[Restated]:
             yield Restated(f"paired_winograd{tile}", fast, derived)
 
 
-def filtered_integers(conv: Node) -> Iterator[Restated]:
+def integer_winograd_variants(conv: Node) -> Iterator[Restated]:
     """At the tile sizes that give the very sums of the direct form."""
     if conv.op is not integer_conv:
         return
@@ -101,6 +109,35 @@ def filtered_integers(conv: Node) -> Iterator[Restated]:
         geometry = {"pads": attrs["pads"], "fill": attrs.get("fill", 0), "tile": tile}
         fast = Node(integer_winograd_conv, (x, wider), geometry, conv.output)
         yield Restated(f"winograd{tile}", fast, [transform])
+
+
+def paired_variants(node: Node) -> Iterator[Restated]:
+    """A convolution or a matmul with its products summed in pairs, if its weights are constant."""
+    if node.op not in (ops.conv, ops.matmul) or node.attrs.get("groups", 1) != 1:
+        return
+    x, weights = node.inputs[0], node.inputs[1].data
+    if weights is None or weights.dtype != np.float32 or (node.op is ops.matmul and weights.ndim != 2):
+        return
+    kernels = weights if node.op is ops.conv else weights.T
+    # A tile costs the same however few of its rows count, and a dynamic sequence may have just one.
+    rows = [n for n in x.shape[:-1] if isinstance(n, int)] if node.op is ops.matmul else node.output.shape[2:]
+    if min(kernels.shape[:2]) < _FEWEST_TERMS or typical(product(rows)) < _FEWEST_ROWS:
+        return
+    padded = _whole_runs(kernels)
+    by_runs = np.moveaxis(padded.reshape(len(padded), -1, RUN, *padded.shape[2:]), 2, -1)
+    found = units_of(by_runs.reshape(len(by_runs), -1, 1))
+    if not found or (terms := _paired_units(found)) is None:
+        return
+    name = node.inputs[1].name
+    units = [Value.of(x, "units") for x in (found.outputs, terms.reshape(by_runs.shape[1:]))]
+    scale = Node(scaled_weights, (Value.of(by_runs), *units), {}, Value(name, by_runs.shape, x.dtype))
+    cross = Node(crossed_weights, (scale.output,), {}, Value("crossed", units[0].shape, x.dtype))
+    inputs, derived = (scale.output, *units, cross.output), [scale, cross]
+    if node.op is ops.matmul:
+        yield Restated("paired", Node(paired_matmul, (x, *inputs), {}, node.output), derived)
+    else:
+        attrs = {name: node.attrs[name] for name in ("strides", "pads", "dilations")}
+        yield Restated("paired", Node(paired_conv, (x, *inputs), attrs, node.output), derived)
 
 
 def _tiles(shape: tuple[int, ...], strides: tuple[int, ...]) -> dict[int, int]:
@@ -137,7 +174,25 @@ def _on_phases(kernel: NDArray[Any], pads: Sequence[Pair]) -> NDArray[Any]:
     return weights.reshape(outputs, 4 * channels, *halves)
 
 
-class _Balanced(NamedTuple):
+def _whole_runs(kernels: NDArray[Any]) -> NDArray[Any]:
+    """(outputs, channels, ...) with enough channels of zeros to fill the last run."""
+    spare = -kernels.shape[1] % RUN
+    return np.pad(kernels, [(0, 0), (0, spare), *[(0, 0)] * (kernels.ndim - 2)]) if spare else kernels
+
+
+def _paired_units(units: Units) -> NDArray[Any] | None:
+    """The terms' units for pairing, if the weights suit it."""
+    # A term's rounding error reaches every output, even one that all but ignores that term.
+    if not units.is_uniform:
+        return None
+    # With alternating signs, the products of inputs that are all positive cancel and do not pile up.
+    runs = _whole_runs(units.terms[None]).reshape(-1, RUN).copy()
+    runs[0::2, 0:PAIRS:2] *= -1
+    runs[1::2, 1:PAIRS:2] *= -1
+    return runs.ravel()
+
+
+class _PairedWeights(NamedTuple):
     """Weights that are scaled before they are transformed, which is quicker than after, and as good."""
 
     scaled: Value
@@ -146,10 +201,10 @@ class _Balanced(NamedTuple):
     crossed: NDArray[Any]  # (outputs, taps, taps): the sums of b0 b1 for every two taps
 
     @staticmethod
-    def of(weights: NDArray[Any], units: Units) -> "_Balanced | None":
-        if (signed := paired_units(units)) is None:
+    def of(weights: NDArray[Any], units: Units) -> "_PairedWeights | None":
+        if (signed := _paired_units(units)) is None:
             return None
-        padded = whole_runs(weights)
+        padded = _whole_runs(weights)
         flat = padded.reshape(*padded.shape[:2], -1)
         columns, terms = (np.where(x == 0, 1, x) for x in (units.outputs, signed))
         scaled = flat / columns[:, None, None] / terms[:, None]
@@ -160,7 +215,7 @@ class _Balanced(NamedTuple):
         )
         with delaying_forks():
             crossed = b0.swapaxes(1, 2) @ b1
-        return _Balanced(
+        return _PairedWeights(
             Value.of(scaled.reshape(padded.shape)),
             units.outputs,
             Value.of(signed, "units"),

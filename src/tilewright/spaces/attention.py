@@ -18,13 +18,13 @@ from tilewright.ir.choose import Choices
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Index
 from tilewright.ir.layout import Layout
-from tilewright.ir.stage import Role, Stage, Tensor, contraction_operands
+from tilewright.ir.stage import Role, Stage, contraction_operands
 from tilewright.schedule import Plan, Schedule
 from tilewright.spaces import machine
 from tilewright.spaces.general import GeneralSpace
 from tilewright.spaces.machine import LANES, estimate
 from tilewright.spaces.microkernel import Microkernel
-from tilewright.spaces.space import is_empty
+from tilewright.spaces.space import is_empty, tensor_of
 from tilewright.target import Cpu
 
 _QUERIES = (1, 4, 6, 8, 12, 18, 20, 24, 30, 36, 48, 60, 72, 96)  # in a block
@@ -136,7 +136,7 @@ class AttentionSpace:
     def apply(self, choices: Choices) -> None:
         s, (first, between, second) = self.s, self.found
         out, block, shared = second.stage, int(choices["queries"]), int(choices["shared"])
-        # A plain copy hosts the rest, so that their last tile can run whole into spare rows.
+        # The others are attached to a plain copy, so that their last tile can run whole into spare rows.
         second = second._replace(stage=s.cache_write(out, "global"))
         queries, (*heads, rows, _) = _name(s.plan, first.left), s.plan.nests[out].order
         for name in (queries, *between, out):
@@ -249,5 +249,4 @@ def _cycles(microkernel: Microkernel, rows: int, columns: int, depth: int) -> fl
 
 
 def _name(plan: Plan, read: Load) -> str:
-    assert isinstance(read.array, Tensor)
-    return plan.names[read.array]
+    return plan.names[tensor_of(read)]

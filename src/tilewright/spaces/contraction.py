@@ -17,14 +17,14 @@ from tilewright.ir.expr import Load, Op, itemsize
 from tilewright.ir.index import Compound, Index, Var, known
 from tilewright.ir.layout import Layout
 from tilewright.ir.node import Expr, walk
-from tilewright.ir.stage import Stage, Tensor, contraction_operands, factors, loads_in
+from tilewright.ir.stage import Stage, contraction_operands, factors, loads_in
 from tilewright.schedule import Schedule
 from tilewright.schedule.nest import Nest, Tail
 from tilewright.spaces import machine
-from tilewright.spaces.general import contiguous_axis
+from tilewright.spaces.general import contiguous_axis, in_vectors
 from tilewright.spaces.machine import LANES, estimate
 from tilewright.spaces.microkernel import DotMicrokernel, Microkernel, OuterLoops
-from tilewright.spaces.space import heaviest_stage, is_empty
+from tilewright.spaces.space import heaviest_stage, is_empty, is_packable, tensor_of
 from tilewright.target import Cpu
 from tilewright.target.instructions import usable_instructions
 
@@ -90,10 +90,7 @@ class ContractionSpace:
         if not (slides and channels) or nest.stage.outputs[0] in s.plan.layouts:
             return self
         axis, stage = list(nest.axes).index(channels[-1]), s.cache_write(self.stage, "global")
-        digits = Layout.plain(len(nest.stage.axes)).digits
-        s.set_layout(
-            stage, Layout((*digits[:axis], (axis, LANES), *digits[axis + 1 :], (axis, 1)), skew=(axis, LANES))
-        )
+        s.set_layout(stage, replace(in_vectors(len(nest.stage.axes), axis), skew=(axis, LANES)))
         blocked = ContractionSpace.of(s, self.cpu, stage)
         assert blocked
         return blocked
@@ -137,7 +134,7 @@ class ContractionSpace:
     def apply(self, choices: Choices) -> None:
         s, stage = self.s, self.stage
         microkernel, block, depth, pack = self._read(choices)
-        layout, source = self._packed_layout(microkernel), s.plan.names[_tensor(self.vector)]
+        layout, source = self._packed_layout(microkernel), s.plan.names[tensor_of(self.vector)]
         s.reorder(stage, *self.batch, *self.rows, self.column)
         row = s.fuse(stage, *self.rows) if len(self.rows) > 1 else next(iter(self.rows), None)
         k_blocks, (tiles, panels, k_loops) = self._apply_microkernel(microkernel, row, depth, "peel")
@@ -162,7 +159,7 @@ class ContractionSpace:
         _, (tiles, panels, k_loops) = self._apply_microkernel(microkernel, across, 0, "mask")
         self.s.reorder(self.stage, *self.batch, panels, *lines, *tiles, *k_loops)
         if self._is_constant and layout:
-            self.s.set_layout(_tensor(self.vector), layout)
+            self.s.set_layout(tensor_of(self.vector), layout)
 
     def _read(self, choices: Choices) -> tuple[Microkernel, int, int, int]:
         microkernel = self.form.sized(int(choices["rows"]), int(choices["vectors"]))
@@ -184,9 +181,8 @@ class ContractionSpace:
             reduction = [outer, *taps, inner]
         # Unrolled steps along a window share their inputs, and holding those would spill the accumulators.
         unroll = self._in_blocks or not taps
-        return k_blocks, microkernel.apply(
-            s, stage, row, self.column, reduction, ("peel", column_tail), unroll
-        )
+        loops = microkernel.apply(s, stage, row, self.column, reduction, ("peel", column_tail), unroll)
+        return k_blocks, loops
 
     def _packed_layout(self, microkernel: Microkernel) -> Layout | None:
         """The vector operand in the order of the loops, if each of its indices follows one of them."""
@@ -217,9 +213,8 @@ class ContractionSpace:
         loops = [s.plan.nests[copy].order[d] for d in order]
         s.reorder(copy, *loops)
         s.vectorize(copy, s.split(copy, loops[-1], LANES, tail="pad")[1])
-        if (
-            self.broadcast.array is not self.vector.array
-        ):  # if it is, both operands now read the one whole copy
+        # If the operands are one tensor, both now read the copy, so it must be whole.
+        if self.broadcast.array is not self.vector.array:
             s.compute_at(copy, self.stage, place)
 
     @cached_property
@@ -250,14 +245,13 @@ class ContractionSpace:
         """The bytes between what an operand reads at neighbouring steps of the last of these loops."""
         if not names:
             return 0
-        tensor, var = _tensor(read), self._nest.axes[names[-1]]
+        tensor, var = tensor_of(read), self._nest.axes[names[-1]]
         layout = self.s.plan.layout(tensor)
         digits = zip(layout.position(read.indices), layout.strides(tensor.shape))
         return itemsize(read.dtype) * sum(at.terms.get(var, 0) * estimate(stride) for at, stride in digits)
 
     def _size(self, names: list[str]) -> int:
-        axes = self._nest.axes
-        return math.prod(estimate(axes[name].size) for name in names)
+        return math.prod(estimate(self._nest.axes[name].size) for name in names)
 
     def _is_symbolic(self, names: list[str]) -> bool:
         return any(isinstance(self._nest.axes[name].size, Index) for name in names)
@@ -268,20 +262,16 @@ class ContractionSpace:
 
     @cached_property
     def _reduced(self) -> list[str]:
-        nest = self._nest
-        return [name for name, axis in nest.axes.items() if axis in nest.stage.reduce_axes]
+        return [name for name, axis in self._nest.axes.items() if axis in self._nest.stage.reduce_axes]
 
     @cached_property
     def _is_constant(self) -> bool:
-        reads = [
-            x for nest in self.s.plan.nests.values() for x in nest.stage.loads if x.array is self.vector.array
-        ]
-        return self.vector.array in self.s.plan.kernel.constants and len(reads) == 1
+        return is_packable(self.s.plan, self.vector)
 
     @cached_property
     def _is_contiguous(self) -> bool:
         """Whether neighbouring columns of the vector operand already lie side by side."""
-        tensor, j = _tensor(self.vector), self._nest.axes[self.column]
+        tensor, j = tensor_of(self.vector), self._nest.axes[self.column]
         axis = contiguous_axis(self.s.plan.layout(tensor), tensor.shape)
         moved = [at for at in self.vector.indices if j in at.free]
         return axis is not None and moved == [self.vector.indices[axis]] and moved[0].terms.get(j) == 1
@@ -292,19 +282,23 @@ class ContractionSpace:
         if self.form.depth > 1 and self._reduced[1:]:
             return True
         k = self._nest.axes[self._reduced[0]]
-        layout = self.s.plan.layout(_tensor(self.broadcast))
+        layout = self.s.plan.layout(tensor_of(self.broadcast))
         return any(
             k in at.free and (len(layout.steps(d)) > 1 or k not in at.terms)
             for d, at in enumerate(self.broadcast.indices)
         )
 
 
-def group_size(narrow: Expr, column: Var) -> int:
+def group_size(operand: Expr, column: Var) -> int:
     """How many neighbouring columns read the same elements of an operand."""
-    if column not in narrow.free:
+    if column not in operand.free:
         return estimate(column.size)
     uses = {
-        atom for read in loads_in([narrow]) for at in read.indices for atom in at.terms if column in atom.free
+        atom
+        for read in loads_in([operand])
+        for at in read.indices
+        for atom in at.terms
+        if column in atom.free
     }
     match list(uses):
         case [Compound(kind="div", parts=(value, divisor))] if value is column and not divisor.terms:
@@ -321,11 +315,6 @@ def _operands(stage: Stage, cpu: Cpu) -> tuple[Load, Load] | None:
             case (Load() as a, Load() as b) if a is not b:
                 return a, b
     return None
-
-
-def _tensor(read: Load) -> Tensor:
-    assert isinstance(read.array, Tensor)
-    return read.array
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A contraction, and then a window over each channel of its result, as in an inverted bottleneck.
+"""Depthwise fusion: a contraction, and then a window over each channel, as in an inverted bottleneck.
 
 For a band of rows and a panel of channels, the contraction fills scratch, halo included, and the window
 reads it from there. So the large image between them never leaves the core.
@@ -8,22 +8,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.ir.choose import Choices
 from tilewright.ir.index import Index
-from tilewright.ir.layout import Layout
 from tilewright.ir.stage import contraction_operands
 from tilewright.schedule import Schedule
 from tilewright.spaces import machine
 from tilewright.spaces.contraction import ContractionSpace
-from tilewright.spaces.general import GeneralSpace
+from tilewright.spaces.general import GeneralSpace, in_vectors
 from tilewright.spaces.machine import LANES, estimate
 from tilewright.spaces.microkernel import Microkernel
 from tilewright.spaces.space import is_empty
 from tilewright.target import Cpu
 
-_BLOCKED = Layout(((0, 1), (1, LANES), (2, 1), (3, 1), (1, 1)), skew=(1, LANES))
+_BLOCKED = replace(in_vectors(4, 1), skew=(1, LANES))
 
 
 @dataclass(frozen=True)
@@ -61,22 +60,17 @@ class DepthwiseFusionSpace:
     def points(self) -> Iterator[Choices]:
         """The contraction's microkernel is `rows` pixels by `vectors`. A `band` counts rows of the result."""
         _, channels, _, width = self._shape(self.contraction.stage)
-        vectors, bands = (
-            math.ceil(channels / LANES),
-            machine.block_sizes(self._shape(self.last)[2], self.cpu.threads),
-        )
+        vectors, rows = math.ceil(channels / LANES), self._shape(self.last)[2]
         for microkernel in self.contraction.form.sizes(width, vectors):
             if vectors % microkernel.vectors == 0:
-                for band in bands:
+                for band in machine.block_sizes(rows, self.cpu.threads):
                     yield {"vectors": microkernel.vectors, "rows": microkernel.rows, "band": band}
 
     def cycles(self, choices: Choices) -> float:
         cpu, microkernel, band = self.cpu, self._microkernel(choices), int(choices["band"])
         before, after = (self.s.plan.nests[name].stage for name in (self.contraction.stage, self.last))
-        (batch, channels, height, width), rows = (
-            self._shape(self.contraction.stage),
-            self._shape(self.last)[2],
-        )
+        batch, channels, height, width = self._shape(self.contraction.stage)
+        rows = self._shape(self.last)[2]
         terms, taps = (math.prod(estimate(x.size) for x in stage.reduce_axes) for stage in (before, after))
         (down,) = (x.indices[2] for x in after.loads if x.array in before.outputs)
         stride, vectors = down.terms.get(after.axes[2], 1), microkernel.vectors

@@ -13,25 +13,20 @@ from dataclasses import dataclass
 from tilewright.ir.choose import Choices
 from tilewright.ir.index import Index, Size, Var, index
 from tilewright.ir.layout import Layout
-from tilewright.ir.stage import Tensor, loads_in, shared_axes
+from tilewright.ir.stage import loads_in, shared_axes
 from tilewright.schedule import Schedule
 from tilewright.schedule.nest import Tail
 from tilewright.spaces.machine import LANES, estimate
-from tilewright.spaces.space import is_empty
+from tilewright.spaces.space import is_empty, tensor_of
 from tilewright.target import Cpu
 
 _WORTH_SHARING = 16384  # steps, below which a parallel loop costs more than it saves
 _MOST_TAPS = 25  # of a window that is unrolled whole
-_ROW_ACCUMULATORS = 4  # vectors of them along a row, to hide the latency of adding
+_ROW_LANES = 4 * LANES  # accumulators along a long row, to hide the latency of adding
 _PART = 4096  # terms of one running float32 sum, once a sum is long enough to be done in parts
 _LONG = 2**16  # stands for a symbolic extent in estimates
 _LONGEST_RUN = 512  # steps of a symbolic loop in one item, each tested even if it is past the end
 _RUN = 1024  # elements of a long contiguous axis that make one item of parallel work
-
-
-def contiguous_axis(layout: Layout, shape: Sequence[Size]) -> int | None:
-    """The axis whose neighbouring elements are nearest in memory, if there is more than one element."""
-    return next((axis for axis, step in layout.digits[::-1] if step == 1 and shape[axis] != 1), None)
 
 
 @dataclass(frozen=True)
@@ -50,7 +45,7 @@ class GeneralSpace:
                 yield {"tile": tile, "bands": bands}
 
     def cycles(self, choices: Choices) -> float:
-        """It only keeps the points in their order, and a fair scale beside other algorithms."""
+        """Two cycles for each vector, with just enough added to rank the points."""
         rank = self.tiles(self.s.stages()[-1]).index(int(choices["tile"]))
         cycles = self._typical_steps(self.s.plan.nests) / LANES * 2 / self.cpu.threads
         return cycles * (1 + 0.02 * rank + (0 if choices["bands"] else 0.03))
@@ -131,10 +126,8 @@ class GeneralSpace:
         names, layout = nest.order[: output.rank], s.plan.layout(output)
         reduced = nest.order[output.rank :]
         if (row := self._row_axis(stage)) is not None:
-            lanes = LANES * (
-                _ROW_ACCUMULATORS if most_steps(nest.axes[row]) >= LANES * _ROW_ACCUMULATORS else 1
-            )
-            steps, lane = s.split(stage, row, lanes, tail="peel")
+            is_long = most_steps(nest.axes[row]) >= _ROW_LANES
+            steps, lane = s.split(stage, row, _ROW_LANES if is_long else LANES, tail="peel")
             s.reorder(stage, *(x for x in reduced if x != row), steps, lane)
             s.vectorize(stage, lane)
             return names
@@ -159,10 +152,7 @@ class GeneralSpace:
             order[position], inner = s.split(stage, across[-1], tile, tail=tail)
             unrolled.append(inner)
         s.reorder(stage, *order, *reduced, *unrolled, lane)
-        taps = [most_steps(nest.axes[x]) for x in reduced]
-        for position, loop in enumerate(reduced):
-            if math.prod(taps[position:]) <= _MOST_TAPS:
-                s.unroll(stage, loop)
+        unroll_taps(s, stage, reduced, _MOST_TAPS)
         for loop in unrolled:
             s.unroll(stage, loop)
         s.vectorize(stage, lane)
@@ -171,14 +161,10 @@ class GeneralSpace:
     def _row_axis(self, stage: str) -> str | None:
         """The reduction axis to put in the lanes: one along which only the main input is contiguous."""
         plan, nest = self.s.plan, self.s.plan.nests[stage]
-        if not nest.stage.reduction:
-            return None
-        reads = list(loads_in(nest.stage.reduction.terms))
-        if not reads:
+        if not (reads := list(loads_in(nest.stage.reduction.terms if nest.stage.reduction else ()))):
             return None
         read = max(reads, key=lambda x: (x.array not in plan.kernel.constants, len(x.free)))
-        assert isinstance(read.array, Tensor)
-        axis = contiguous_axis(plan.layout(read.array), read.array.shape)
+        axis = contiguous_axis(plan.layout(tensor_of(read)), read.array.shape)
         steps = {} if axis is None else read.indices[axis].terms
         if any(
             var in atom.free and abs(scale) < _RUN for atom, scale in steps.items() for var in nest.stage.axes
@@ -199,16 +185,11 @@ class GeneralSpace:
         """Lay out each constant so that a vector along `lane` is one load."""
         plan = self.s.plan
         for read in plan.nests[stage].stage.loads:
-            if (
-                read.array in plan.kernel.constants
-                and read.array not in plan.layouts
-                and lane in read.indices
-            ):
-                assert isinstance(read.array, Tensor)
-                axis, digits = read.indices.index(lane), Layout.plain(read.array.rank).digits
-                packed = (*digits[:axis], (axis, LANES), *digits[axis + 1 :], (axis, 1))
-                if math.prod(read.array.shape[axis + 1 :]) != 1:
-                    self.s.set_layout(plan.names[read.array], Layout(packed))
+            tensor = tensor_of(read)
+            if tensor in plan.kernel.constants and tensor not in plan.layouts and lane in read.indices:
+                axis = read.indices.index(lane)
+                if math.prod(tensor.shape[axis + 1 :]) != 1:
+                    self.s.set_layout(tensor, in_vectors(tensor.rank, axis))
 
     def _shared_axes(self, inner: Sequence[str], last: str) -> int:
         """How many leading axes all the stages have in common, short of the last stage's contiguous one."""
@@ -246,6 +227,25 @@ class GeneralSpace:
 
     def _steps(self, stage: str) -> float:
         return math.prod(map(most_steps, self.s.plan.nests[stage].axes.values()))
+
+
+def contiguous_axis(layout: Layout, shape: Sequence[Size]) -> int | None:
+    """The axis whose neighbouring elements are nearest in memory, if there is more than one element."""
+    return next((axis for axis, step in layout.digits[::-1] if step == 1 and shape[axis] != 1), None)
+
+
+def in_vectors(rank: int, axis: int) -> Layout:
+    """Row-major, but with a vector of one axis innermost."""
+    digits = Layout.plain(rank).digits
+    return Layout((*digits[:axis], (axis, LANES), *digits[axis + 1 :], (axis, 1)))
+
+
+def unroll_taps(s: Schedule, stage: str, taps: Sequence[str], most: int) -> None:
+    """Unroll as many of a window's last axes as take `most` steps in all."""
+    steps = [most_steps(s.plan.nests[stage].axes[tap]) for tap in taps]
+    for position, tap in enumerate(taps):
+        if math.prod(steps[position:]) <= most:
+            s.unroll(stage, tap)
 
 
 def _few(extent: Index) -> float:

@@ -61,7 +61,7 @@ class Microkernel:
         """The terms of each sum that one step takes."""
         return 1
 
-    @property
+    @cached_property
     def issues(self) -> int:
         """The machine instructions of one step, for each register of accumulators."""
         return 1
@@ -77,7 +77,13 @@ class Microkernel:
         return (self.rows + 1) * self.vectors * self.vector_registers + self.issues
 
     def sized(self, rows: int, vectors: int) -> Self:
-        return replace(self, rows=rows, vectors=vectors)
+        if (rows, vectors) not in self._sized:  # ranking asks for the same few, thousands of times
+            self._sized[rows, vectors] = replace(self, rows=rows, vectors=vectors)
+        return self._sized[rows, vectors]
+
+    @cached_property
+    def _sized(self) -> dict[tuple[int, int], Self]:
+        return {}
 
     def sizes(self, rows: int, vectors: int) -> Iterator[Self]:
         """This form at each size worth trying for a result of rows x vectors.
@@ -186,7 +192,7 @@ class DotMicrokernel(Microkernel):
     def depth(self) -> int:
         return INSTRUCTIONS[self.instruction].k
 
-    @property
+    @cached_property
     def issues(self) -> int:
         return INSTRUCTIONS[self.instruction].issues
 

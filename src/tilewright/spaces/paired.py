@@ -19,6 +19,7 @@ from tilewright.ir.node import walk
 from tilewright.ir.stage import Role, Tensor, is_aligned, loads_in
 from tilewright.schedule import Schedule
 from tilewright.spaces import machine
+from tilewright.spaces.general import unroll_taps
 from tilewright.spaces.machine import LANES, estimate
 from tilewright.spaces.microkernel import PairedMicrokernel
 from tilewright.spaces.space import stages_by_role, summed_weights
@@ -148,8 +149,5 @@ class PairedSpace:
 def vectorize_terms(s: Schedule, stage: str, row_axes: int) -> None:
     """Schedule a stage that goes through each row's terms, whose loops are (row..., run, tap..., term)."""
     _, *taps, term = s.loops(stage)[row_axes:]
-    extents = s.plan.nests[stage].extents()
-    for position, tap in enumerate(taps):
-        if math.prod(extents[x].range[1] for x in taps[position:]) <= _MOST_TAPS:
-            s.unroll(stage, tap)
+    unroll_taps(s, stage, taps, _MOST_TAPS)
     s.vectorize(stage, term)

@@ -56,8 +56,8 @@ class Recomputation(NamedTuple):
 class Spaces(Generic[D]):
     """The automatic schedules of one kind of device."""
 
-    by_role: Mapping[Role, Matcher[D]]  # for a kernel that an algorithm labelled: its first role here decides
-    by_structure: tuple[Matcher[D], ...]  # for any other: the first that gives a space
+    by_role: Mapping[Role, Matcher[D]]  # for a labelled kernel: the first of these roles that it has decides
+    by_structure: tuple[Matcher[D], ...]  # for any other kernel: the first that gives a space
     worth_recomputing: Callable[[Recomputation], bool]
     schedule_rest: Callable[[Schedule, D, str], None]  # for each stage that the kernel's space leaves alone
     before_inlining: Callable[[Schedule], None] = lambda s: None
@@ -183,6 +183,17 @@ def summed_weights(plan: Plan, stage: str) -> Tensor | None:
     read = {x.array for x in loads_in(reduction.terms if reduction else ())}
     weights = [tensor for tensor in plan.kernel.constants if tensor in read]
     return weights[0] if len(weights) == 1 else None
+
+
+def tensor_of(read: Load) -> Tensor:
+    assert isinstance(read.array, Tensor)
+    return read.array
+
+
+def is_packable(plan: Plan, read: Load) -> bool:
+    """Whether a load is the only one of a constant, which can then be laid out to suit it."""
+    reads = [x for nest in plan.nests.values() for x in nest.stage.loads if x.array is read.array]
+    return read.array in plan.kernel.constants and len(reads) == 1
 
 
 def is_empty(s: Schedule) -> bool:

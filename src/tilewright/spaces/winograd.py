@@ -21,6 +21,7 @@ from tilewright.ir.node import walk
 from tilewright.ir.stage import Role, Tensor
 from tilewright.schedule import Schedule
 from tilewright.spaces import machine
+from tilewright.spaces.general import in_vectors
 from tilewright.spaces.machine import LANES, estimate
 from tilewright.spaces.microkernel import DotMicrokernel, Microkernel, PairedMicrokernel
 from tilewright.spaces.paired import vectorize_terms
@@ -191,7 +192,7 @@ class WinogradSpace:
         """An image of few channels, each of which is copied from a place of its own."""
         s, stage = self.s, self.stages[Role.PHASES]
         n, c, y, x = s.loops(stage)
-        s.set_layout(stage, Layout(((0, 1), (1, LANES), (2, 1), (3, 1), (1, 1))))
+        s.set_layout(stage, in_vectors(4, 1))
         s.reorder(stage, n, y, x, c)
         s.unroll(stage, c)
         s.parallel(stage, s.fuse(stage, n, y))

@@ -29,7 +29,7 @@ from tilewright.spaces.gpu.tilings import (
     tiling_cycles,
     tilings,
 )
-from tilewright.spaces.space import Space, apply_best, heaviest_stage, stages_by_role
+from tilewright.spaces.space import Space, apply_best, heaviest_stage, is_packable, stages_by_role
 from tilewright.target import Gpu
 from tilewright.target.instructions import MATRIX_INSTRUCTIONS
 
@@ -74,8 +74,9 @@ class GpuContractionSpace:
                     grouped = name, size
                     side.append(name)
         moving = [x for x in names if usual_steps(nest.axes[x]) > 1 and any(x in side for side in sides)]
-        flip = -1 if moving and moving[-1] in sides[0] else 1
-        (left, right), (rows, columns) = pair[::flip], (sorted(x, key=names.index) for x in sides[::flip])
+        if moving and moving[-1] in sides[0]:  # the result's contiguous side must be the columns
+            pair, sides = pair[::-1], sides[::-1]
+        (left, right), (rows, columns) = pair, (sorted(x, key=names.index) for x in sides)
         space = GpuContractionSpace(s, gpu, stage, left, right, rows, columns, grouped)
         sizes = space.problem.rows, space.problem.columns
         symbolic = [any(not isinstance(nest.axes[x].size, int) for x in side) for side in (rows, columns)]
@@ -136,46 +137,37 @@ class GpuContractionSpace:
         )
         batch = math.prod(map(usual_steps, nest.axes.values())) // (rows * columns * depth)
         halves = all(map(as_fp16, (self.left, self.right)))
-        left, right = (
-            self._operand(self.left, self.rows, halves),
-            self._operand(self.right, self.columns, halves),
-        )
+        left = self._operand(self.left, self.rows, halves)
+        right = self._operand(self.right, self.columns, halves)
         sizes = itemsize(self.left.dtype), itemsize(nest.stage.outputs[0].dtype)
         known = all(isinstance(axis.size, int) for axis in nest.stage.reduce_axes)
         return MatmulProblem(batch, rows, columns, depth, left, right, *sizes, known, halves)
 
     def _extent(self, name: str) -> int:
-        group = self.grouped and self.grouped[0] == name and self.grouped[1]
-        return group or usual_steps(self.s.plan.nests[self.stage].axes[name])
+        if self.grouped and self.grouped[0] == name:
+            return self.grouped[1]
+        return usual_steps(self.s.plan.nests[self.stage].axes[name])
 
     def _main_load(self, factor: Expr) -> Load:
         return max(loads_in([factor]), key=lambda read: len(read.free))
-
-    def _is_packed(self, read: Load) -> bool:
-        plan = self.s.plan
-        reads = [x for nest in plan.nests.values() for x in nest.stage.loads if x.array is read.array]
-        return read.array in plan.kernel.constants and len(reads) == 1
 
     @cached_property
     def _reduced(self) -> list[str]:
         """In the order of the operand whose layout is not ours to choose."""
         plan, nest = self.s.plan, self.s.plan.nests[self.stage]
-        fixed = min(map(self._main_load, (self.left, self.right)), key=self._is_packed)
+        fixed = min(map(self._main_load, (self.left, self.right)), key=lambda read: is_packable(plan, read))
         names = [name for name in nest.order if nest.reduces(name)]
         return sorted(names, key=lambda name: -stride_along(plan, fixed, nest.axes[name]))
 
     def _operand(self, factor: Expr, own: list[str], halves: bool) -> Operand:
         plan, axes, read = self.s.plan, self.s.plan.nests[self.stage].axes, self._main_load(factor)
-        size, as_stored = itemsize((value := as_fp16(factor) or factor).dtype), value is read
+        value = as_fp16(factor) or factor
+        size, as_stored = itemsize(value.dtype), value is read
         deep, side = ([x for x in names if self._extent(x) > 1][-1:] for names in (self._reduced, own))
-        if self._is_packed(read):
+        if is_packable(plan, read):
             is_deep = halves and self.gpu.matrix_fma_per_cycle > 0
-            return Operand(
-                size,
-                is_deep,
-                math.gcd(WIDEST // size, *map(self._extent, deep if is_deep else side)),
-                as_stored,
-            )
+            run = math.gcd(WIDEST // size, *map(self._extent, deep if is_deep else side))
+            return Operand(size, is_deep, run, as_stored)
         strides = [
             min((stride_along(plan, read, axes[x]) for x in names), default=math.inf)
             for names in (deep, side)
@@ -193,7 +185,7 @@ class GpuContractionSpace:
             (self.left, rows, self.problem.left),
             (self.right, columns, self.problem.right),
         ):
-            if self._is_packed(read := self._main_load(factor)):
+            if is_packable(s.plan, read := self._main_load(factor)):
                 order = [*own, *reduced] if operand.deep else [*reduced, *own]
                 pack_innermost(s, read, [axes[name] for name in order])
         if self.grouped:
@@ -283,9 +275,8 @@ class GpuWinogradSpace:
         stages = stages_by_role(s.plan)
         if not (name := stages.get(Role.PRODUCTS)):
             return None
-        return GpuWinogradSpace(
-            s, gpu, stages, GpuContractionSpace.of(s, gpu, name) or GpuGeneralSpace(s, gpu, name)
-        )
+        products = GpuContractionSpace.of(s, gpu, name) or GpuGeneralSpace(s, gpu, name)
+        return GpuWinogradSpace(s, gpu, stages, products)
 
     def points(self) -> Iterable[Choices]:
         return self.products.points()

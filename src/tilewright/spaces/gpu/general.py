@@ -19,7 +19,7 @@ from tilewright.ir.stage import loads_in, shared_axes
 from tilewright.lower.gpu.launch import most_blocks
 from tilewright.lower.gpu.vectors import WIDEST
 from tilewright.schedule import Schedule
-from tilewright.spaces.general import most_steps
+from tilewright.spaces.general import unroll_taps
 from tilewright.spaces.gpu import machine
 from tilewright.spaces.gpu.machine import pack_innermost, run_along, stride_along, usual_steps
 from tilewright.spaces.space import apply_best
@@ -43,10 +43,8 @@ class GpuGeneralSpace:
         gpu, (stage, along, terms) = self.gpu, self._main
         reduction = self.s.plan.nests[stage].stage.reduction
         totals = sum(itemsize(x.dtype) for x in reduction.totals) if reduction else 0
-        largest, most_lanes = (
-            min(gpu.max_threads, *gpu.max_block[:2]),
-            self._row_lanes if along else self._lanes,
-        )
+        largest = min(gpu.max_threads, *gpu.max_block[:2])
+        most_lanes = self._row_lanes if along else self._lanes
         widths = [lanes for lanes in (8, 4, 2, 1) if most_lanes(stage, lanes) == lanes]
         for threads in dict.fromkeys(min(n, 2 ** int(math.log2(largest))) for n in (256, 128, 512)):
             for lanes in widths:
@@ -116,10 +114,7 @@ class GpuGeneralSpace:
         if reduced and team > 1:
             self._share(stage, reduced, team, 0, "thread.y")
         else:
-            taps = [most_steps(nest.axes[loop]) for loop in reduced]
-            for position, loop in enumerate(reduced):
-                if math.prod(taps[position:]) <= 2 * _MOST_UNROLLED:
-                    s.unroll(stage, loop)
+            unroll_taps(s, stage, reduced, 2 * _MOST_UNROLLED)
 
     def _spread(self, stage: str, loops: Sequence[str], threads: int, axis: str) -> str:
         """Share some adjacent loops among blocks of so many threads. Returns the threads' loop."""
@@ -200,11 +195,8 @@ class GpuGeneralSpace:
         if read is None or not names:
             return None
         if read.array in plan.kernel.constants and read.array not in plan.layouts:
-            return (
-                names[-1]
-                if nest.axes[names[-1]] in read.indices and usual_steps(nest.axes[names[-1]]) >= 64
-                else None
-            )
+            axis = nest.axes[names[-1]]  # along which the constant will be packed
+            return names[-1] if axis in read.indices and usual_steps(axis) >= 64 else None
         if any(stride_along(plan, read, axis) < 4 for axis in nest.stage.axes):
             return None
         return next((name for name in names if stride_along(plan, read, nest.axes[name]) == 1), None)

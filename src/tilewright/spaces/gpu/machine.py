@@ -8,8 +8,9 @@ from tilewright.ir.expr import TRUE, Load, is_aligned_run, whole_vector
 from tilewright.ir.index import Index, Var, index, typical
 from tilewright.ir.layout import Layout
 from tilewright.ir.node import rewriter, substitute
-from tilewright.ir.stage import Tensor, is_inside
+from tilewright.ir.stage import is_inside
 from tilewright.schedule import Plan, Schedule
+from tilewright.spaces.space import tensor_of
 from tilewright.target import Gpu
 
 LATENCY = 600  # of a load from global memory
@@ -43,8 +44,7 @@ def usual_steps(axis: Var) -> int:
 
 
 def _offset(plan: Plan, read: Load) -> Index:
-    assert isinstance(read.array, Tensor)
-    layout = plan.layout(read.array)
+    layout = plan.layout(tensor_of(read))
     digits = zip(layout.position(read.indices), layout.strides(read.array.shape))
     return sum((at * stride for at, stride in digits), index(0))
 
@@ -77,11 +77,10 @@ def run_along(plan: Plan, read: Load, axis: Var) -> int:
 
 def pack_innermost(s: Schedule, read: Load, axes: Sequence[Var]) -> None:
     """Store a constant with the dimensions that follow these axes last, in their order."""
-    assert isinstance(read.array, Tensor)
 
     def place(dimension: int) -> int:
         return max((p for p, axis in enumerate(axes) if axis in read.indices[dimension].free), default=-1)
 
-    digits = tuple((dimension, 1) for dimension in sorted(range(read.array.rank), key=place))
+    digits = tuple((dimension, 1) for dimension in sorted(range(len(read.indices)), key=place))
     if read.array not in s.plan.layouts:
-        s.set_layout(s.plan.names[read.array], Layout(digits))
+        s.set_layout(tensor_of(read), Layout(digits))
