@@ -36,6 +36,7 @@ class Backend(Generic[D, Loops]):
     spaces: Spaces[D]
     gemv_variants: bool = False  # whether a matmul with symbolic rows gets a second kernel for one row
     lower: Callable[[Plan, D], Loops]
+    has_limits: bool = False  # whether `lower` refuses schedules that need more than the device has
     emit: Callable[[Loops, int, D, bool], KernelCode]  # also given the count of inputs, and whether to cache
     # Where only the native compiler knows what spills: a default schedule, or the next best that does not.
     avoid_spills: Callable[[CompiledKernel], CompiledKernel] | None = None
@@ -83,6 +84,7 @@ GPU = Backend(
     algorithms=gpu_algorithms,
     spaces=GPU_SPACES,
     lower=lower_for_gpu,
+    has_limits=True,
     emit=GpuCode,
     avoid_spills=_without_spills,
     link=link_for_gpu,

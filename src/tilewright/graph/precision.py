@@ -1,10 +1,12 @@
-"""Half-precision storage for a float32 model. All arithmetic, and so every sum, stays in float32.
+"""16-bit floats as storage. All arithmetic, and so every sum, stays in float32.
 
-Only what an anchor reads is stored in fp16, and what goes from one anchor's epilogue to another's. Masks,
-scores and the inputs of norms would lose the most and save the least.
+A front end computes a model's own 16-bit nodes through `widened` and `rounded`. The next such node reads the
+result from before its rounding, so the model becomes a float32 graph with casts at its ends. But where a
+rounded value is used, whatever it may be compared with is rounded too. Otherwise `s - min(s)` could be
+negative, if only the minimum went through a cast.
 
-A model's own 16-bit values are computed in float32 too. Where one is rounded, what it may be compared with
-must be rounded as well. Otherwise `s - min(s)` could be negative, if only the minimum went through a cast.
+`store_in_fp16` is a pass for GPUs. It takes only what an anchor reads, and what goes from one anchor's
+epilogue to another's. Masks, scores and the inputs of norms would lose the most and save the least.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,15 +16,61 @@ import numpy as np
 
 from tilewright import ops
 from tilewright.graph.fusion import traits_of
-from tilewright.graph.graph import Graph, Node, Value
+from tilewright.graph.graph import Graph, Node, Value, needs
 from tilewright.graph.group import FusionGroup
-from tilewright.ir.expr import Load, Op
+from tilewright.graph.simplify import without_dead_nodes
+from tilewright.ir.expr import FLOATS, FP16_TYPES, Load, Op
 from tilewright.ir.layout import Layout
 from tilewright.ir.node import Expr
 from tilewright.ir.stage import Reduction, Tensor, stages_behind
 
 
-def rounded_alike(
+def widened(graph: Graph, x: Value, exact: bool) -> Value:
+    """An operand, in float32 if it has 16 bits. Unless `exact`, it is the value from before its rounding."""
+    if x.dtype not in FP16_TYPES:
+        return x
+    if x.wide is not None and not exact:
+        return x.wide
+    wide = graph.apply(ops.cast, x, dtype="float32")
+    wide.name, wide.fp16 = x.name, x.dtype == "float16"
+    if x.wide is None and wide.data is not None:  # any other belongs to one region of the graph
+        x.wide = wide
+    return wide
+
+
+def rounded(graph: Graph, x: Value, dtype: str) -> Value:
+    """A result of `widened` operands, back in the 16-bit float that the model gives it, if it does."""
+    if x.dtype not in FLOATS or dtype not in FP16_TYPES:
+        return x
+    narrow = graph.apply(ops.cast, x, dtype=dtype)
+    # A constant is folded before all its readers are known, so it keeps no more than its type holds.
+    if x.dtype == "float32" and (x.data is None or np.array_equal(x.data, np.asarray(narrow.data))):
+        narrow.wide, x.fp16 = x, dtype == "float16"
+    return narrow
+
+
+def round_for_all_readers(model: Graph) -> None:
+    """Once the graph is whole: where the model uses a rounded value, all of its readers get the same."""
+    graphs = list(model.nested())
+    roundings = [node for graph in graphs for node in graph.nodes if _rounds(node)]
+    if not roundings:
+        return
+    live = [without_dead_nodes(graph) for graph in graphs]
+    used = {value for graph in live for node in graph.nodes for value in node.inputs}
+    used.update(value for graph in live for effect in graph.effects for value in needs(effect))
+    used.update(value for graph in live[1:] for value in graph.results)
+    halves = {node.inputs[0]: node.output.dtype for node in roundings}
+    seen = [node.inputs[0] for node in roundings if node.output in used]
+    changes = _rounded_alike([node for graph in live for node in graph.nodes], halves, seen)
+    for graph in graphs:
+        graph.nodes = graph.replacing(changes).nodes
+
+
+def _rounds(node: Node) -> bool:
+    return node.op is ops.cast and node.output.wide is node.inputs[0]
+
+
+def _rounded_alike(
     nodes: Sequence[Node], fp16: Mapping[Value, str], seen: Iterable[Value]
 ) -> dict[Node, list[Node]]:
     """Replacements for some nodes, given the values that someone has `seen` rounded.
@@ -93,7 +141,7 @@ def round_before_fp16(graph: Graph, groups: Sequence[FusionGroup]) -> Graph:
     """Storing one of the model's own fp16 values rounds it, so those that it meets must be rounded too."""
     fp16 = {node.output: "float16" for node in graph.nodes if node.output.fp16}
     stored = [x for group in groups if group.anchor for x in (*_sources(group), group.output) if x in fp16]
-    return graph.replacing(rounded_alike(graph.nodes, fp16, stored)) if stored else graph
+    return graph.replacing(_rounded_alike(graph.nodes, fp16, stored)) if stored else graph
 
 
 def store_in_fp16(

@@ -13,11 +13,11 @@ from tilewright.ir.index import resolve
 from tilewright.ir.printer import describe_kernel, format_shape
 from tilewright.ir.stage import Kernel, Tensor
 from tilewright.kernels.function import Function, check_not_negative, find_sizes
+from tilewright.kernels.tasks import KernelTask, RankedTask, TemplateTask
 from tilewright.runtime.feeds import unknown_name
 from tilewright.runtime.files import sources_at
 from tilewright.schedule import Schedule
 from tilewright.select.task import read_by_task
-from tilewright.select.templates import KernelTask, RankedTask, TemplateTask
 from tilewright.target import Device, Target, parse_target
 
 SearchSpace: TypeAlias = Callable[[Schedule, Device, Choose], object]

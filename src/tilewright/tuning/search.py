@@ -12,9 +12,9 @@ from random import Random
 import numpy as np
 
 from tilewright.ir.choose import Choices, Chooser, key_of
+from tilewright.kernels.tasks import TemplateTask
 from tilewright.select.records import Record, best_of
 from tilewright.select.task import ByTask, Task
-from tilewright.select.templates import TemplateTask
 from tilewright.tuning.cost_model import CostModel, Features, Point, traits_of
 from tilewright.tuning.measurer import Built, Outcome
 from tilewright.tuning.timing import timer_for

@@ -22,11 +22,12 @@ from tilewright.frontend.onnx.converters import CONVERTERS, OPSETS
 from tilewright.frontend.onnx.description import ModelDescription, describe_model
 from tilewright.frontend.onnx.functions import Functions
 from tilewright.frontend.onnx.node import Item, OnnxNode
-from tilewright.frontend.onnx.precision import in_single_precision, round_for_all_readers
+from tilewright.frontend.onnx.precision import in_single_precision
 from tilewright.frontend.onnx.tensors import array_of
 from tilewright.frontend.onnx.traversal import check_node_count, label, live_nodes, operator_name, reads
 from tilewright.graph.graph import Graph, Value, check_extent
 from tilewright.graph.origins import refusal
+from tilewright.graph.precision import round_for_all_readers
 from tilewright.graph.simplify import without_dead_nodes
 from tilewright.graph.sizes import ContradictionError
 from tilewright.graph.symbolic import MOST_ELEMENTS

@@ -18,9 +18,9 @@ from tilewright.compat.tvm.te.schedule import Schedule
 from tilewright.compat.tvm.tensor import Tensor, placeholder
 from tilewright.errors import InputError, ScheduleError
 from tilewright.ir.choose import Choices, Choose, Chooser
+from tilewright.kernels.tasks import TemplateTask
 from tilewright.schedule import Schedule as NativeSchedule
 from tilewright.select.records import identity
-from tilewright.select.templates import TemplateTask
 from tilewright.tuning.cost_model import flops_of
 
 _templates: dict[str, Callable[..., Any]] = {}  # scripts name a template to make a task of it

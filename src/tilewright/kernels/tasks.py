@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from random import Random
 
+from tilewright.backends import backend_of
 from tilewright.errors import ScheduleError, TuningError
 from tilewright.ir.choose import Choices, Choose, Chooser, key_of
 from tilewright.ir.index import Var
 from tilewright.ir.stage import Stage
-from tilewright.lower import lower_for_gpu
 from tilewright.schedule import Schedule
 from tilewright.select.task import Task
 from tilewright.spaces import Candidate
-from tilewright.target import Device, Gpu
+from tilewright.target import Device
 
 _FIRST_SAMPLES = 40
 _MOST_SAMPLES = 2000  # in search of one point that is valid
@@ -98,6 +98,7 @@ class TemplateTask(KernelTask):
     def _within_limits(self, chooser: Chooser) -> Schedule:
         """Only lowering knows how much of a GPU a schedule takes."""
         s = self.make(chooser)
-        if isinstance(self.target, Gpu):
-            lower_for_gpu(s.plan, self.target)
+        backend = backend_of(self.target)
+        if backend.has_limits:
+            backend.lower(s.plan, self.target)
         return s
