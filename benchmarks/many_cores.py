@@ -34,7 +34,7 @@ def loops_by_kernel(path, threads):
         task(closure, 0, count, 0)
         loops.append((count, time.thread_time() - start))
 
-    def observe(kernel, *work):
+    def hook(kernel, *work):
         if kernel >= 0:
             loops.clear()
             current[:] = kernel, time.thread_time()
@@ -47,7 +47,7 @@ def loops_by_kernel(path, threads):
     with mock.patch("tilewright.runtime.cpu.shared_pool", return_value=pool):
         model = tw.compile(path, threads=threads, input_shapes={name: x.shape for name, x in feeds.items()})
     for _ in range(2):
-        engine_of(model).run(feeds, observe)
+        engine_of(model).run(feeds, hook)
     return [(engine_of(model).program.kernel_specs[number], loops) for number, loops in found.items()]
 
 

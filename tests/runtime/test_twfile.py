@@ -55,6 +55,23 @@ def test_trailing_bytes_are_noticed(path):
         read_program(path)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"arena_bytes": -1},
+        {"threads": True},
+        {"features": "v"},
+        {"inputs": (TensorSpec("x", (1.5,), "int64"),)},
+        {"failures": (("no",),)},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_field_of_the_wrong_type_is_named(path, change):
+    write_program(dataclasses.replace(foreign_program(), **change), path)
+    with pytest.raises(ModelError, match=f"its {next(iter(change))} cannot be"):
+        read_program(path)
+
+
 def test_a_newer_file_asks_for_an_upgrade(path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(twfile, "VERSION", 99)

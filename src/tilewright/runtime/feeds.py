@@ -50,7 +50,7 @@ def as_input(value: ArrayLike, spec: TensorSpec, dtype: np.dtype[Any]) -> NDArra
         raise InputError(
             f"input {spec.name!r} has shape {list(array.shape)}, but the model was compiled for "
             f"[{', '.join(map(printable, spec.shape))}]. Transpose or resize it to fit or, if the model "
-            "leaves these sizes open, compile with input_shapes that match."
+            "has dynamic shapes, compile with input_shapes that match."
         )
     if array.dtype == dtype:
         flags = array.flags

@@ -7,7 +7,6 @@ lasts from one run to the next, such as device memory or the count of runs, belo
 import copy
 import itertools
 import os
-import statistics
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -217,7 +216,7 @@ def profile(model: Model, feeds: Feeds, runs: int = 10) -> list[KernelProfile]:
     """Each kernel that runs, with its median time. One more run comes first, to warm the caches."""
     history = [{k.number: k for k in profile_once(model, feeds)} for _ in range(runs + 1)][1:]
     return [
-        replace(kernel, seconds=statistics.median(run[number].seconds for run in history if number in run))
+        replace(kernel, seconds=float(np.median([run[number].seconds for run in history if number in run])))
         for number, kernel in history[-1].items()
     ]
 

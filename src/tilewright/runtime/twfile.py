@@ -33,9 +33,9 @@ from tilewright.runtime.files import (
     check_not_a_source,
     write_atomically,
 )
-from tilewright.runtime.gpu.program import GpuKernel, GpuKind, GpuProgram, GpuStep, Launch, script_of
+from tilewright.runtime.gpu.program import GpuKernel, GpuKind, GpuProgram, Launch, script_of
 from tilewright.runtime.memory import allocate
-from tilewright.runtime.program import KernelSpec, Program, TensorSpec
+from tilewright.runtime.program import Program
 
 _hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
@@ -133,7 +133,6 @@ def _read_all_but_constants(file: io.BufferedReader) -> tuple[Program | GpuProgr
         raise _spoilt(file.name, f"{state}: it has {size:,} bytes and should have {expected:,}")
     *sections, (constant_bytes, constants_checksum) = header["sections"]
     code = [_read_bytes(file, length, checksum, "code") for length, checksum in sections]
-    header = _with_tuples(header)
     assemble = _gpu_program if "gpu" in header else _cpu_program
     # Copied and not mapped: weights want huge pages, and must outlive changes to the file.
     return assemble(header, code, allocate(constant_bytes)), constants_checksum
@@ -190,7 +189,7 @@ def _spoilt(path: object, state: str) -> ModelError:
     return ModelError(f"'{path}' is {state}. Copy it again, or compile the model again.")
 
 
-# The header's fields. Their names are those of every release, whatever the program now calls them.
+# The header holds the programs' fields by name, so renaming one of those changes the format.
 
 
 def _cpu_fields(program: Program) -> dict[str, Any]:
@@ -200,22 +199,8 @@ def _cpu_fields(program: Program) -> dict[str, Any]:
 
 
 def _cpu_program(header: Any, code: Sequence[bytes], constants: NDArray[np.uint8]) -> Program:
-    kernels = header.get("kernels")
-    program = Program(
-        triple=header["triple"],
-        features=header["features"],
-        objects=tuple(code),
-        inputs=tuple(map(_tensor_spec, header["inputs"])),
-        outputs=tuple(map(_tensor_spec, header["outputs"])),
-        constants=constants,
-        arena_bytes=header["arena_bytes"],
-        scratch_bytes=header["scratch_bytes"],
-        failures=header["failures"],
-        threads=header["threads"],
-        blocks=header.get("blocks", 0),
-        kernels=None if kernels is None else tuple(KernelSpec(**_with_tuples(x)) for x in kernels),
-    )
-    _check_fields(program)
+    program = _record(Program, header, objects=tuple(code), constants=constants)
+    _check_types(program)
     if not program.threads or program.blocks > limits.NODES:
         raise ValueError("its threads or blocks cannot be")
     return program
@@ -245,49 +230,55 @@ def _gpu_program(header: Any, code: Sequence[bytes], constants: NDArray[np.uint8
     if header["gpu"] not in typing.get_args(GpuKind):
         raise ValueError(f"no back end is called {header['gpu']}")
     kernels = zip(header["kernels"], code, strict=True)
-    launches = [Launch(**_with_tuples(fields)) for fields in header["launches"]]
-    if any(map(_wrong_field, launches)):
-        raise ValueError("its launches cannot be")
-    script, steps = header.get("script"), header.get("steps")
-    program = GpuProgram(
+    launches = [_record(Launch, fields) for fields in header["launches"]]
+    if header.get("script") is None:
+        header["script"] = script_of(launches)
+    program = _record(
+        GpuProgram,
+        header,
         kind=header["gpu"],
-        arch=header["arch"],
-        kernels=tuple(GpuKernel(image=image, **_with_tuples(fields)) for fields, image in kernels),
+        kernels=tuple(_record(GpuKernel, fields, image=image) for fields, image in kernels),
         templates=tuple(launch.template for launch in launches),
-        script=script_of(launches) if script is None else list(script),
-        inputs=tuple(map(_tensor_spec, header["inputs"])),
-        outputs=tuple(map(_tensor_spec, header["outputs"])),
         constants=constants,
-        constant_spans=tuple(map(tuple, header["constant_spans"])),
-        temporaries=header["temporaries"],
-        failures=tuple(map(tuple, header["failures"])),
-        needs_float64=header["needs_float64"],
-        refusals=header.get("refusals", ()),
-        steps=None if steps is None else tuple(map(_gpu_step, steps)),
+        device=0,
     )
-    _check_fields(program)
+    _check_types(program)
     _check_numbers(program)
     return program
 
 
-def _gpu_step(fields: dict[str, Any]) -> GpuStep:
-    return GpuStep(**_with_tuples(fields | {"spec": KernelSpec(**_with_tuples(fields["spec"]))}))
+def _record(kind: type[T], stored: dict[str, Any], /, **given: object) -> T:
+    """A dataclass from its JSON. A field that an older version lacks takes its default."""
+    for name, hint in _hints(kind).items():
+        if name in stored and name not in given:
+            try:
+                given[name] = _decoded(stored[name], hint)
+            except ValueError:
+                raise ValueError(f"its {name} cannot be") from None
+    return kind(**given)
 
 
-def _tensor_spec(fields: dict[str, Any]) -> TensorSpec:
-    return TensorSpec(**_with_tuples(fields))
-
-
-def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+def _decoded(value: Any, hint: Any) -> Any:
+    """JSON as the type that a field declares, or else a ValueError. Any int is a count or a size."""
+    origin, parts = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        for part in parts:
+            with contextlib.suppress(ValueError):
+                return _decoded(value, part)
+    elif dataclasses.is_dataclass(hint) and type(value) is dict:
+        return _record(origin, value)
+    elif origin is tuple and type(value) is list:
+        hints = parts[:1] * len(value) if parts[-1] is ... else parts
+        return tuple(_decoded(*pair) for pair in zip(value, hints, strict=True))
+    elif hint is Any or (type(value) is origin and (hint is not int or 0 <= value < 2**63)):
+        return value
+    raise ValueError
 
 
 # Whether a program from a file is well formed. That it describes its code is taken on trust.
 
 
-def _check_fields(program: Program | GpuProgram) -> None:
-    if wrong := _wrong_field(program):
-        raise ValueError(f"its {wrong} cannot be")
+def _check_types(program: Program | GpuProgram) -> None:
     for spec in (*program.inputs, *program.outputs):
         if (dtype := np.dtype(spec.dtype)).name != spec.dtype or dtype.hasobject or not dtype.itemsize:
             raise ValueError(f"no tensor is of type {spec.dtype}")
@@ -302,25 +293,3 @@ def _check_numbers(program: GpuProgram) -> None:
         raise ValueError("it uses constants that it lacks")
     if any(launch.template != x for launch, x in zip(program.least_launches, templates)):
         raise ValueError("its script launches a kernel with the wrong sizes")
-
-
-def _wrong_field(record: Any) -> str | None:
-    hints = _hints(type(record)).items()
-    return next((name for name, hint in hints if not _conforms(getattr(record, name), hint)), None)
-
-
-def _conforms(value: Any, hint: Any) -> bool:
-    """Whatever is an int is a count or a size."""
-    if hint is int:
-        return type(value) is int and 0 <= value < 2**63
-    if hint in (str, bool, types.NoneType):
-        return type(value) is hint
-    if dataclasses.is_dataclass(hint):
-        return not _wrong_field(value)
-    origin, parts = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (types.UnionType, typing.Union):
-        return any(_conforms(value, part) for part in parts)
-    if origin is tuple and type(value) is tuple:
-        parts = parts[:1] * len(value) if parts[-1] is ... else parts
-        return len(parts) == len(value) and all(map(_conforms, value, parts))
-    return origin not in (tuple, list) or type(value) is origin

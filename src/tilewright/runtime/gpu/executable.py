@@ -13,6 +13,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -138,26 +139,17 @@ class GpuExecutable:
         with self._turn():
             if self._poison:
                 self._write_poison()
-            batch = None if hook else self._recall(key)
-            if batch and batch.results:
-                run, results = None, batch.results
-            else:
+            if hook or key not in self._batches:
                 run = _Run(self, inputs, sizes, hook)
                 if status := run.script.run(self.program.script):
                     return self.program.refusals[status - 1]
-                results = run.results()
-            if outputs is None:
-                outputs = [new_array(x, spec.dtype) for x, spec in zip(results.shapes, self.program.outputs)]
-            flags = [(number, np.zeros(1, np.uint8)) for number, _ in results.failures]
-            reads = _as_bytes(outputs, len(inputs)) + flags
-            if run and run.is_replayable:
+                if not run.is_replayable:
+                    return self._finish(run.results(), outputs, run.flush)
                 self.make_room(run.needed, keep=False)
-                batch = self._record(key, run.pending, results)
-            if batch:
-                self._play(batch, _as_bytes(inputs, 0), reads)
-            elif run:
-                run.flush(reads)
-        return next((message for (_, flag), (_, message) in zip(flags, results.failures) if flag[0]), outputs)
+                self._record(key, run.pending, run.results())
+            batch = self._recall(key)
+            assert batch.results
+            return self._finish(batch.results, outputs, partial(self._play, batch, _as_bytes(inputs, 0)))
 
     def run(self, inputs: Arrays, outputs: Arrays) -> str | None:
         """For a program with fixed shapes: fill `outputs` from `inputs`. Returns why it failed, if it did."""
@@ -196,7 +188,9 @@ class GpuExecutable:
     def send(self, writes: _Copies, launches: Sequence[Launch], reads: _Copies) -> None:
         """Make a part of a run."""
         key = tuple(launches), len(writes), *((number, data.size) for number, data in (*writes, *reads))
-        self._play(self._recall(key) or self._record(key, launches, None), writes, reads)
+        if key not in self._batches:
+            self._record(key, launches)
+        self._play(self._recall(key), writes, reads)
 
     def clock(self, launches: tuple[Launch, ...], repeats: int) -> float:
         """Make some launches so many times, and return the mean seconds of a pass."""
@@ -214,21 +208,25 @@ class GpuExecutable:
         with self._lock, self._driver.current():
             yield
 
-    def _recall(self, key: Hashable) -> _Batch | None:
-        if batch := self._batches.pop(key, None):
-            self._batches[key] = batch
+    def _finish(
+        self, results: _Results, outputs: Arrays | None, send: Callable[[_Copies], None]
+    ) -> Arrays | str:
+        """`send` makes the last batch, which ends with the reads that it is given."""
+        if outputs is None:
+            outputs = [new_array(x, spec.dtype) for x, spec in zip(results.shapes, self.program.outputs)]
+        flags = [(number, np.zeros(1, np.uint8)) for number, _ in results.failures]
+        send(_as_bytes(outputs, len(self.program.inputs)) + flags)
+        return next((message for (_, flag), (_, message) in zip(flags, results.failures) if flag[0]), outputs)
+
+    def _recall(self, key: Hashable) -> _Batch:
+        batch = self._batches[key] = self._batches.pop(key)
         return batch
 
-    def _record(self, key: Hashable, launches: Sequence[Launch], results: _Results | None) -> _Batch:
-        driver = self._new_driver()
-        try:
-            batch = self._batches[key] = _Batch(driver, driver.runner(self._bind(launches)), results)
-        except BaseException:
-            self._drop(driver)
-            raise
+    def _record(self, key: Hashable, launches: Sequence[Launch], results: _Results | None = None) -> None:
+        with self._tentative_driver() as driver:
+            self._batches[key] = _Batch(driver, driver.runner(self._bind(launches)), results)
         if len(self._batches) > _MOST_BATCHES:
             self._drop(self._batches.pop(next(iter(self._batches))).driver)
-        return batch
 
     def _play(self, batch: _Batch, writes: _Copies, reads: _Copies) -> None:
         buffers = self._buffers
@@ -253,13 +251,9 @@ class GpuExecutable:
             self._drop(driver)
         self._buffers, self._room, self._batches = {}, [0] * len(room), {}
         self._clock, self._timers = None, {}
-        driver = self._new_driver()
-        try:
+        with self._tentative_driver() as driver:
             own = {k: driver.allocate(_padded(n)) for k, n in enumerate(room) if k not in self._constants}
             driver.write([(own[k], data) for k, data in contents.items()])
-        except BaseException:
-            self._drop(driver)
-            raise
         self._buffers, self._room = own | self._constants, room
 
     def _write_poison(self) -> None:
@@ -271,6 +265,16 @@ class GpuExecutable:
         driver = driver_for(self.program.kind)(self.program.device)
         self._drivers.add(driver)
         return driver
+
+    @contextlib.contextmanager
+    def _tentative_driver(self) -> Iterator[Driver]:
+        """A new driver, which is dropped with all that it has made if the block raises."""
+        driver = self._new_driver()
+        try:
+            yield driver
+        except BaseException:
+            self._drop(driver)
+            raise
 
     def _drop(self, driver: Driver) -> None:
         self._drivers.remove(driver)
