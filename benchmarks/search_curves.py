@@ -153,7 +153,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", type=Path, help="the folder that make_models.py filled")
     parser.add_argument("work", type=Path, help="a folder for the times")
-    parser.add_argument("--pool", type=int, default=48, help="candidates of each kernel, at least 24")
+    parser.add_argument("--pool", type=int, default=36, help="candidates of each kernel, at least 24")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the curves in")
     args = parser.parse_args()
     if args.pool < 24:
