@@ -89,10 +89,8 @@ class Forecast:
         self._task_likeness = _SHARED * np.exp(-distances / _REACH) + (1 - _SHARED) * np.eye(len(tasks))
         self._options, self._option_likeness = _encoded([point.choices for point in rows])
         # Of each row's error. The 1 is for a factor that is common to a task, which changes no ranking.
-        self._mean, self._variance = (
-            np.zeros(len(rows)),
-            np.full(len(rows), 1 + spread**2 + _ALGORITHM_ERROR**2),
-        )
+        self._mean = np.zeros(len(rows))
+        self._variance = np.full(len(rows), 1 + spread**2 + _ALGORITHM_ERROR**2)
         self._factors: list[Floats] = []
 
         errors = np.concatenate([_errors(own) for own in tasks])
