@@ -7,13 +7,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from compiling import tasks_of
 from exported import STRICT, execute, export_with, lookup
 from onnx_builder import check_node, randn
+from small_models import assert_right, convolution
+from spaces.test_microkernel import by_default, product
 
 import tilewright as tw
+from tilewright import backends, frontend
 from tilewright.deploy.engine import shipped
 from tilewright.frontend.onnx.converters import CONVERTERS
 from tilewright.spaces import CPU_SPACES
+from tilewright.target import parse_target
+from tilewright.target.instructions import INSTRUCTIONS
 
 DOCS = Path(__file__).parent.parent / "docs"
 API = (DOCS / "api.md").read_text()
@@ -33,9 +39,38 @@ def test_the_gpu_examples_run():
     assert "mma.sync" in str(names["s"])
 
 
-def test_the_contributors_operator_and_space_work(monkeypatch):
+@pytest.fixture
+def names(monkeypatch):
+    """What the examples for contributors define. What they register is undone afterwards."""
+    monkeypatch.setattr(frontend, "OPENERS", [])
+    monkeypatch.setattr(backends, "BACKENDS", dict(backends.BACKENDS))
+    monkeypatch.setitem(INSTRUCTIONS, "vdpbf16ps", None)
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / "contributing.md").read_text(), re.DOTALL)
-    exec("\n".join(blocks), names := {})
+    exec("\n".join(blocks), defined := {"__name__": "builtins"})
+    return defined
+
+
+def test_the_contributors_front_end_works(names, tmp_path):
+    np.save(path := tmp_path / "layer.npy", randn(20, 7))
+    model = tw.compile(path)
+    np.testing.assert_allclose(model.run({"x": randn(3, 20)})["y"], randn(3, 20) @ randn(20, 7), atol=1e-5)
+    with pytest.raises(tw.InputError, match="another file"):
+        model.save(path)
+
+
+def test_the_contributors_back_end_works(names):
+    (model, feeds), host = convolution(64, 28), parse_target("cpu")
+    device = names["SmallCpu"](**vars(host))
+    assert [len(tasks_of(model, x)[0].variants) > 1 for x in (host, device)] == [True, False]
+    assert_right(tw.compile(model, target=device), model, feeds)
+
+
+def test_the_contributors_instruction_is_used(names):
+    kernel, cpu = product(("bfloat16", "bfloat16", "float32")), parse_target("llvm -mcpu=znver4")
+    assert "vdpbf16ps" in backends.compile_kernel(by_default(kernel, cpu), cpu).source("asm")
+
+
+def test_the_contributors_operator_and_space_work(names, monkeypatch):
     monkeypatch.setitem(CONVERTERS, "Softsign", names["CONVERTERS"]["Softsign"])
     check_node("Softsign", randn(5, 37))
 

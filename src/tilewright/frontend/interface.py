@@ -49,9 +49,7 @@ class Port:
 class Frontend(Protocol):
     """One version of a model, opened in its own format. A job may look at it more than once."""
 
-    @property
-    def files(self) -> tuple[SourceFile, ...]:
-        """Those that it was read from, which no result may replace."""
+    files: tuple[SourceFile, ...]  # that it was read from, which no result may replace
 
     def ports(self) -> tuple[Sequence[Port], Sequence[Port]]:
         """Its inputs and its outputs, as it declares them."""
@@ -61,12 +59,15 @@ class Frontend(Protocol):
 
     def in_memory(self) -> "Frontend":
         """A copy that needs no file and can be pickled, for compiling at first use."""
+        return self
 
     def node_count(self) -> int:
         """How many operators it has in its own format, for the report."""
+        return len(self.to_graph(None, None).nodes)
 
     def index_limit(self, name: str) -> int:
         """The length of the shortest table that this input indexes, or 0. Made-up inputs stay below it."""
+        return 0
 
 
 def new_graph(

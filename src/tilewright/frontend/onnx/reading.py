@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from tilewright import limits
 from tilewright.activity import announce
 from tilewright.errors import InputError, ModelError, install_command
-from tilewright.frontend.interface import Port, Shapes, Values
+from tilewright.frontend.interface import Frontend, Port, Shapes, Values
 from tilewright.frontend.onnx.description import describe_model, shortest_table
 from tilewright.frontend.onnx.importer import import_model
 from tilewright.frontend.onnx.tensors import (
@@ -104,10 +104,8 @@ def _snapshot(file: Path) -> Path | None:
     return next((x for x in file.parents if x.parent.name == "snapshots" and _COMMIT.fullmatch(x.name)), None)
 
 
-@dataclass(frozen=True)
-class OnnxModel:
-    """The `Frontend` for ONNX."""
-
+@dataclass
+class OnnxModel(Frontend):
     proto: onnx.ModelProto  # its large weights are still in their files, as pinned external data
     files: tuple[SourceFile, ...] = ()
 
