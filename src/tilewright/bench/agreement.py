@@ -67,9 +67,8 @@ def decoded(answer: Outputs, ours: Outputs) -> list[NDArray[Any]]:
         bits = LOW_BIT_TYPES.get(own.dtype.name, 16 if own.dtype.name == "bfloat16" else 0)
         if bits and x.dtype != own.dtype and x.nbytes == math.ceil(own.size * bits / 8):
             code = onnx.helper.np_dtype_to_tensor_dtype(own.dtype)
-            found[n] = onnx.numpy_helper.to_array(
-                onnx.helper.make_tensor("", code, own.shape, x.tobytes(), True)
-            )
+            tensor = onnx.helper.make_tensor("", code, own.shape, x.tobytes(), raw=True)
+            found[n] = onnx.numpy_helper.to_array(tensor)
     return found
 
 

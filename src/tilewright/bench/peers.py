@@ -57,15 +57,9 @@ def openvino(model: Path, feeds: Feeds, threads: int, static: bool = True) -> Ru
     graph = core.read_model(str(model))
     if static and graph.is_dynamic():
         graph.reshape({name: list(array.shape) for name, array in feeds.items()})
-    request = core.compile_model(
-        graph,
-        "CPU",
-        {
-            "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_PRECISION_HINT": "f32",
-            "INFERENCE_NUM_THREADS": threads,
-        },
-    ).create_infer_request()
+    hints = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+    compiled = core.compile_model(graph, "CPU", {**hints, "INFERENCE_NUM_THREADS": threads})
+    request = compiled.create_infer_request()
     return lambda: list(request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple())
 
 

@@ -66,11 +66,8 @@ def checked_name(name: object) -> str:
             f"the name {name!r} cannot start a C function's. Use up to 64 letters and digits, with single "
             "underscores between them and a letter first, as in my_model."
         )
-    if (
-        name in _KEYWORDS.split()
-        or name.lower() in _OF_THE_SYSTEM.split()
-        or re.match("(?i)(tw|pthread)(_|$)", name)
-    ):
+    is_reserved = name in _KEYWORDS.split() or name.lower() in _OF_THE_SYSTEM.split()
+    if is_reserved or re.match("(?i)(tw|pthread)(_|$)", name):
         raise InputError(f"the name {name!r} is taken in C, C++ or Swift. Use another, such as 'my_{name}'.")
     return name
 
@@ -82,9 +79,6 @@ def swift_module(name: str) -> str:
 def for_model(path: str, name: str, **fields: str) -> bytes:
     """A shipped file with `name` in place of the prefix `tw`, and each `@field@` filled in."""
     words = {"name": name, "Name": swift_module(name), **fields}
-    values = {
-        "tw_": f"{name}_",
-        "TW_": f"{name.upper()}_",
-        **{f"@{key}@": text for key, text in words.items()},
-    }
+    values = {"tw_": f"{name}_", "TW_": f"{name.upper()}_"}
+    values |= {f"@{key}@": text for key, text in words.items()}
     return re.sub(r"\b(tw|TW)_|@\w+@", lambda found: values[found[0]], shipped(path)).encode()

@@ -7,23 +7,22 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from tilewright.codegen import GpuCode
 from tilewright.codegen.gpu import toolchain
 from tilewright.codegen.gpu.dialects import DIALECTS, is_reserved
 from tilewright.codegen.gpu.printer import kernel_name, print_launch
 from tilewright.compiler import Options
-from tilewright.deploy.kernel import fixed_sizes, program_at
+from tilewright.deploy.kernel import KernelSource, fixed_sizes
 from tilewright.driver import compilation_of
 from tilewright.errors import InputError, TargetError, UnsupportedError
 from tilewright.frontend import Source
 from tilewright.graph.origins import refusal
 from tilewright.ir.expr import itemsize
 from tilewright.ir.index import symbols
-from tilewright.ir.stage import Tensor
 from tilewright.kernels import build
-from tilewright.lower import lower_for_gpu
+from tilewright.kernels.function import code_of, program_at
 from tilewright.lower.gpu import LaunchLoops
 from tilewright.runtime import TensorSpec
 from tilewright.runtime.gpu import GpuProgram
@@ -39,7 +38,7 @@ _FIXED = "frozen kernels have fixed launch sizes"
 
 
 def frozen_files(
-    what: Source | Schedule | list[Tensor] | tuple[Tensor, ...], name: str, device: Device, options: Options
+    what: Source | KernelSource, name: str, device: Device, options: Options
 ) -> dict[str, bytes]:
     if not isinstance(device, Gpu):
         raise TargetError(
@@ -50,7 +49,9 @@ def frozen_files(
         language = DIALECTS[device.kind].language
         raise InputError(f"{name!r} cannot name a kernel in {language}. Choose another, such as 'my_kernel'.")
     if isinstance(what, Schedule | list | tuple):
-        program, codes = _of_kernel(what, device, options)
+        function = build(what, target=device, records=options.records)
+        sizes = fixed_sizes(function.schedule.plan.kernel, options.input_shapes, _FIXED)
+        program, codes = cast(GpuProgram, program_at(function, sizes)), [cast(GpuCode, code_of(function))]
     else:
         program, codes = _of_model(what, device, options)
 
@@ -71,19 +72,6 @@ def frozen_files(
     return files | {f"{name}.json": _formatted(_description(program, name, kernels)).encode()}
 
 
-def _of_kernel(
-    what: Schedule | list[Tensor] | tuple[Tensor, ...], gpu: Gpu, options: Options
-) -> tuple[GpuProgram, list[GpuCode]]:
-    plan = build(what, target=gpu, records=options.records).schedule.plan
-    code, sizes = (
-        GpuCode(lower_for_gpu(plan, gpu), len(plan.kernel.inputs), gpu, cache=True),
-        fixed_sizes(plan.kernel, options.input_shapes, _FIXED),
-    )
-    program = program_at(sizes, plan, code)
-    assert isinstance(program, GpuProgram)
-    return program, [code]
-
-
 def _of_model(model: Source, gpu: Gpu, options: Options) -> tuple[GpuProgram, list[GpuCode]]:
     compilation = compilation_of(model, gpu, options)
     graph, steps = compilation.graph, compilation.lower()
@@ -96,14 +84,13 @@ def _of_model(model: Source, gpu: Gpu, options: Options) -> tuple[GpuProgram, li
     if unknown := unknown or [var for step in steps for var in step.group.sizes]:
         names = ", ".join(dict.fromkeys(repr(var.name) for var in unknown))
         raise refusal(graph, unknown, f"{_FIXED}, but only a run knows {names}.")
-    program = compilation.link(steps)
-    assert isinstance(program, GpuProgram)
+    program: GpuProgram = compilation.link(steps)
     if program.fixed_launches is None:
         raise UnsupportedError(
             "frozen kernels run with no help from the host, but this model has it look at values between "
             "launches. Export the model as a library instead."
         )
-    return program, [step.kernel.code for step in steps if isinstance(step.kernel.code, GpuCode)]
+    return program, [cast(GpuCode, step.kernel.code) for step in steps]
 
 
 def _forms(launch: LaunchLoops, symbol: str, gpu: Gpu) -> Iterator[tuple[str, tuple[str, bytes]]]:

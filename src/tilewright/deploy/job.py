@@ -10,26 +10,24 @@ from tilewright.deploy.engine import checked_name
 from tilewright.deploy.folder import Files, checked_folder, write_folder
 from tilewright.deploy.frozen import frozen_files
 from tilewright.deploy.gpu_engine import gpu_engine
-from tilewright.deploy.kernel import kernel_program
+from tilewright.deploy.kernel import KernelSource, kernel_program
 from tilewright.deploy.library import find_toolchain, library_files
 from tilewright.deploy.platforms import Platform, common_platform, devices_for, named_platform, platform_of
 from tilewright.deploy.portable_source import portable_files
 from tilewright.driver import compile_program
 from tilewright.errors import InputError, OpenInputsError, TargetError
 from tilewright.frontend import Source, open_model
-from tilewright.ir.stage import Tensor
 from tilewright.kernels import Function, build
-from tilewright.runtime import Model, Program, engine_of, read_program
+from tilewright.runtime import Model, engine_of, read_program
 from tilewright.runtime.files import sources_at
-from tilewright.runtime.gpu import GpuProgram
 from tilewright.runtime.host import checked_threads
 from tilewright.runtime.model import AnyProgram
 from tilewright.runtime.twfile import is_tw_file
 from tilewright.schedule import Schedule
-from tilewright.target import Cpu, Device, Target
+from tilewright.target import Device, Target
 from tilewright.target.parse import is_portable
 
-Exportable: TypeAlias = Source | Model | Function | Schedule | list[Tensor] | tuple[Tensor, ...]
+Exportable: TypeAlias = Source | Model | Function | KernelSource
 
 
 @takes_options
@@ -105,16 +103,14 @@ def _files(
         model = model.schedule
     if any(map(is_portable, targets)):
         unused = {"the other targets": len(targets) > 1, "platform": platform, "frozen": frozen}
-        _refuse(
-            "the target 'c' is source for one thread of any system",
-            unused | {"threads": threads not in (None, 1)},
-        )
+        unused["threads"] = threads not in (None, 1)
+        _refuse("the target 'c' is source for one thread of any system", unused)
         return portable_files(model, name, targets[0], options)
     devices = devices_for(targets, platform, threads)
     if frozen:
         _refuse("frozen kernels are for any host", {"platform": platform, "the other targets": devices[1:]})
         return frozen_files(model, name, devices[0], options)
-    platform = common_platform([device.triple for device in devices if isinstance(device, Cpu)], platform)
+    platform = common_platform([device.triple for device in devices if device.kind == "cpu"], platform)
     find_toolchain(platform)  # so that a missing one is reported before compiling
     return _library([_program(model, device, options) for device in devices], name, platform)
 
@@ -132,27 +128,22 @@ def _compiled(model: Any, threads: int | None) -> AnyProgram:
             "the model is compiled at first use, which a library cannot do. "
             "Export its ONNX file instead, with the input_shapes or input_values that it asks for."
         ) from None
-    if threads is not None and isinstance(program, Program):
+    if threads is not None and program.kind == "cpu":
         return replace(program, threads=checked_threads(threads))
     return program
 
 
-def _program(
-    model: Source | Schedule | list[Tensor] | tuple[Tensor, ...], device: Device, options: Options
-) -> AnyProgram:
+def _program(model: Source | KernelSource, device: Device, options: Options) -> AnyProgram:
     if isinstance(model, Schedule | list | tuple):
-        plan = build(model, target=device, records=options.records).schedule.plan
-        return kernel_program(plan, device, options.input_shapes)
+        function = build(model, target=device, records=options.records)
+        return kernel_program(function, device, options.input_shapes)
     return compile_program(model, device, options)
 
 
 def _library(programs: Sequence[AnyProgram], name: str, wanted: Platform | None) -> Files:
     """Of one program for a GPU, or of one or more for CPUs."""
-    for_cpus = [program for program in programs if isinstance(program, Program)]
+    for_cpus = [program for program in programs if program.kind == "cpu"]
     platform = common_platform([program.triple for program in for_cpus], wanted)
-    match programs:
-        case [GpuProgram() as program]:
-            engine = gpu_engine(program, platform)
-        case _:
-            engine = cpu_engine(for_cpus, name, platform)
+    first = programs[0]
+    engine = cpu_engine(for_cpus, name, platform) if first.kind == "cpu" else gpu_engine(first, platform)
     return library_files(engine, name, find_toolchain(platform))

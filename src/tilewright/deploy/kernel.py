@@ -1,42 +1,39 @@
 """A single kernel as a program with its tensors' names and shapes. On a CPU its shapes may stay dynamic."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from typing import TypeAlias, cast
 
-from tilewright.backends import compile_kernel
-from tilewright.codegen import CpuCode, RunnableCode, compile_object, emit_entry
+from tilewright.codegen import CpuCode, compile_object, emit_entry
 from tilewright.codegen.entry import BLOCK_FUNCTIONS
-from tilewright.errors import InputError, OpenInputsError
+from tilewright.errors import OpenInputsError
 from tilewright.frontend import Shapes
 from tilewright.graph.graph import Value
 from tilewright.ir.expr import op
 from tilewright.ir.index import Index, Size, Var, index, name_of, symbols
 from tilewright.ir.loops import Block, Call, Fail, Let, LoopFunction, Statement, Store, byte_buffer, when
 from tilewright.ir.node import Expr
-from tilewright.ir.stage import Kernel
-from tilewright.kernels.function import check_not_negative, find_sizes, shape_of
+from tilewright.ir.stage import Kernel, Tensor
+from tilewright.kernels.function import (
+    Function,
+    check_not_negative,
+    code_of,
+    find_sizes,
+    given_shapes,
+    program_at,
+)
 from tilewright.link.calls import plain_bytes
 from tilewright.link.cpu import CpuHost
-from tilewright.lower import lower
 from tilewright.runtime import Program, TensorSpec, allocate
-from tilewright.runtime.feeds import unknown_name
 from tilewright.runtime.model import AnyProgram
-from tilewright.schedule import Plan
+from tilewright.schedule import Plan, Schedule
 from tilewright.target import Cpu, Device
+
+KernelSource: TypeAlias = Schedule | list[Tensor] | tuple[Tensor, ...]  # what `build` takes
 
 
 def fixed_sizes(kernel: Kernel, shapes: Shapes | None, reason: str) -> dict[Var, int]:
     """The value of each symbolic dimension. `shapes` may name outputs, since one can appear only there."""
-    named, given = {tensor.name: tensor for tensor in (*kernel.outputs, *kernel.inputs)}, {}
-    for name, shape in (shapes or {}).items():
-        if name not in named:
-            raise unknown_name("tensor", name, named, owner="kernel")
-        whole = [n for n in shape if isinstance(n, int)] if isinstance(shape, list | tuple) else None
-        if whole is None or len(whole) != len(shape):
-            raise InputError(
-                f"input_shapes maps tensors ({', '.join(named)}) to whole numbers, not {name!r} to {shape!r}."
-            )
-        given[named[name]] = whole
+    given = given_shapes((*kernel.outputs, *kernel.inputs), shapes, "tensor", "whole numbers")
     settled = {var for tensor in given for var in symbols(*tensor.shape)}
     for var in kernel.sizes:
         if var not in settled:
@@ -46,26 +43,17 @@ def fixed_sizes(kernel: Kernel, shapes: Shapes | None, reason: str) -> dict[Var,
     return sizes
 
 
-def program_at(sizes: Mapping[Var, int], plan: Plan, code: RunnableCode) -> AnyProgram:
-    """With the tensors' own names and shapes."""
-    inputs, outputs = (
-        tuple(TensorSpec(plan.names[t], shape_of(t, sizes), t.dtype) for t in tensors)
-        for tensors in (plan.kernel.inputs, plan.kernel.outputs)
-    )
-    return replace(code.program(sizes), inputs=inputs, outputs=outputs)
+def kernel_program(function: Function, device: Device, shapes: Shapes | None) -> AnyProgram:
+    plan, code = function.schedule.plan, code_of(function)
+    if plan.kernel.sizes and device.kind == "cpu" and not shapes:
+        return _with_dynamic_shapes(plan, cast(CpuCode, code), device)
+    reason = "a GPU's kernel, or one given input_shapes, must have fixed sizes"
+    return program_at(function, fixed_sizes(plan.kernel, shapes, reason))
 
 
-def kernel_program(plan: Plan, device: Device, shapes: Shapes | None) -> AnyProgram:
-    kernel = plan.kernel
-    if kernel.sizes and isinstance(device, Cpu) and not shapes:
-        return _with_dynamic_shapes(plan, device)
-    sizes = fixed_sizes(kernel, shapes, "a GPU's kernel, or one given input_shapes, must have fixed sizes")
-    return program_at(sizes, plan, compile_kernel(plan, device, cache=True))
-
-
-def _with_dynamic_shapes(plan: Plan, cpu: Cpu) -> Program:
+def _with_dynamic_shapes(plan: Plan, code: CpuCode, cpu: Cpu) -> Program:
     """Its entry works out each symbol from the inputs' shapes, checks them, and calls the kernel."""
-    kernel, code = plan.kernel, CpuCode(lower(plan), len(plan.kernel.inputs), cpu, cache=True)
+    kernel = plan.kernel
     inputs, outputs = (
         [Value(plan.names[t], t.shape, t.dtype) for t in side] for side in (kernel.inputs, kernel.outputs)
     )

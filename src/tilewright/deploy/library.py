@@ -85,10 +85,8 @@ class Toolchain:
             "windows": ("exports.def", f"-Wl,--out-implib,{name}.lib"),
         }[self.platform.system]
         libraries = [f"-l{library}" for library in self.system_libraries(engine)]
-        _run(
-            [*self.compiler, "-O2", *self.finishing, "-shared", *parts, *flags, *libraries, "-o", shared],
-            folder,
-        )
+        linker = (*self.compiler, "-O2", *self.finishing, "-shared")
+        _run([*linker, *parts, *flags, *libraries, "-o", shared], folder)
         _run([*self.archiver, "rcs", static, *parts], folder)
         return [shared, static, f"{name}.lib"] if self.platform.system == "windows" else [shared, static]
 
@@ -99,16 +97,15 @@ def find_toolchain(wanted: Platform) -> Toolchain:
     if importlib.util.find_spec("ziglang"):
         zig = (sys.executable, "-m", "ziglang")
         archive = "darwin" if wanted.system == "macos" else "gnu"
-        return Toolchain(
-            wanted, (*zig, "cc", "-target", wanted.zig), (*zig, "ar", f"--format={archive}"), finishing
-        )
+        archiver = (*zig, "ar", f"--format={archive}")
+        return Toolchain(wanted, (*zig, "cc", "-target", wanted.zig), archiver, finishing)
     if platform(wanted.triple) != platform(host_triple()) or wanted.system == "windows":
         raise TargetError(f"exporting for {wanted} needs zig. Install it with: {_INSTALL}")
     compiler = next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)
-    archiver = shutil.which("ar")
-    if not (compiler and archiver):
+    ar = shutil.which("ar")
+    if not (compiler and ar):
         raise TargetError(f"exporting needs zig, or else `cc` and `ar`. Install zig with: {_INSTALL}")
-    return Toolchain(wanted, (compiler,), (archiver,), finishing)
+    return Toolchain(wanted, (compiler,), (ar,), finishing)
 
 
 def _run(command: Sequence[str], folder: Path) -> None:

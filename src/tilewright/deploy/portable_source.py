@@ -11,21 +11,18 @@ from tilewright.backends import automatic
 from tilewright.compiler import Options
 from tilewright.deploy.engine import EngineCode, c_array, c_string, for_model, shipped
 from tilewright.deploy.folder import Files
-from tilewright.deploy.kernel import fixed_sizes
+from tilewright.deploy.kernel import KernelSource, fixed_sizes
 from tilewright.deploy.source import model_tables, weights_file
 from tilewright.driver import compilation_of
 from tilewright.errors import InputError
 from tilewright.frontend import Source
 from tilewright.ir.choose import Chooser
-from tilewright.ir.stage import Tensor
 from tilewright.link.c import StaticProgram, c_type, link_kernel_for_c
 from tilewright.schedule import Schedule
 from tilewright.target.parse import parse_portable
 
 _ON_A_LINE = 16
 _SPELLED = {"nan": "NAN", "inf": "INFINITY", "-inf": "-INFINITY", str(-(2**63)): "INT64_MIN"}
-
-
 MOST_EMBEDDED_BYTES = 16 << 20  # a C compiler needs some 50 times as much memory to read them
 _LONGEST_MESSAGE = 1000  # C promises only so long a string, and an error holds no more
 _PARTS = ("native/ports.c", "native/checksum.c", "portable/runtime.c")
@@ -56,9 +53,7 @@ def _lines(array: NDArray[Any]) -> Iterator[str]:
     return (",".join(words[at : at + _ON_A_LINE]) + ",\n" for at in range(0, len(words), _ON_A_LINE))
 
 
-def static_program(
-    what: Source | Schedule | list[Tensor] | tuple[Tensor, ...], target: str, options: Options
-) -> StaticProgram:
+def static_program(what: Source | KernelSource, target: str, options: Options) -> StaticProgram:
     if options.records is not None:
         raise InputError(
             "tuning records time our own machine code, which the target 'c' does not use. Leave them out."
@@ -75,9 +70,7 @@ def static_program(
     return program
 
 
-def portable_files(
-    what: Source | Schedule | list[Tensor] | tuple[Tensor, ...], name: str, target: str, options: Options
-) -> Files:
+def portable_files(what: Source | KernelSource, name: str, target: str, options: Options) -> Files:
     program = static_program(what, target, options)
     embeds, weights = program.constants.size <= MOST_EMBEDDED_BYTES, weights_file([program.constants])
     sizes = {
@@ -95,6 +88,8 @@ def portable_files(
 
 def _source(program: StaticProgram, name: str, weights_table: str) -> str:
     public = dict.fromkeys(re.findall(r"\b(tw|TW)_(\w+)", shipped("package/model.h")))
+    prefixes = {"tw": name, "TW": name.upper()}
+    failures = [c_string(message[:_LONGEST_MESSAGE]) for message in program.failures]
     engine = EngineCode("cpu", program.inputs, program.outputs, program.source, (program.constants,))
     return "".join(
         [
@@ -102,18 +97,13 @@ def _source(program: StaticProgram, name: str, weights_table: str) -> str:
             f'#include "{name}.h"\n\n#include <stdarg.h>\n#include <stdio.h>\n',
             program.source,
             "\n/* ---- The interface */\n\n",
-            *(
-                f"#define {ours}_{rest} {name if ours == 'tw' else name.upper()}_{rest}\n"
-                for ours, rest in public
-            ),
+            *(f"#define {ours}_{rest} {prefixes[ours]}_{rest}\n" for ours, rest in public),
             f"#ifndef {name.upper()}_EXTERNAL_WEIGHTS\n",
             f'#define TW_EMBEDS\n#include "{name}_weights.h"\n#endif\n',
             "#define TW_PAGE 4096\n",
             *model_tables(name, engine),
             weights_table,
-            c_array(
-                "const char *", "tw_failures", (c_string(x[:_LONGEST_MESSAGE]) for x in program.failures)
-            ),
+            c_array("const char *", "tw_failures", failures),
             *(f"\n{shipped(part)}" for part in _PARTS),
         ]
     )

@@ -3,7 +3,7 @@
 import copy
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,18 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.backends import compile_kernel
+from tilewright.codegen import RunnableCode
 from tilewright.errors import InputError
 from tilewright.ir.expr import FLOATS
 from tilewright.ir.index import Index, Var, index, resolve
 from tilewright.ir.node import substitute
 from tilewright.ir.stage import Kernel, Tensor
-from tilewright.runtime import Executable, Program, TensorSpec, write_program
+from tilewright.runtime import Executable, TensorSpec, write_program
+from tilewright.runtime.feeds import unknown_name
 from tilewright.runtime.files import SourceFile
-from tilewright.runtime.gpu import GpuProgram
 from tilewright.runtime.gpu.executable import GpuExecutable
 from tilewright.runtime.memory import new_array
+from tilewright.runtime.model import AnyProgram
 from tilewright.schedule import Schedule
-from tilewright.target import Device, Gpu
+from tilewright.target import Device
 
 _SHAPES_KEPT, _SHAPES_KEPT_ON_GPU = 32, 4  # on a GPU, each holds memory for all its arguments
 _TIMED_SECONDS = 0.05  # in each repeat, unless the number of calls is given
@@ -102,6 +104,21 @@ def shape_of(tensor: Tensor, sizes: Mapping[Var, int]) -> tuple[int, ...]:
     return tuple(n if isinstance(n, int) else resolve(n, sizes) for n in tensor.shape)
 
 
+def given_shapes(
+    tensors: Sequence[Tensor], shapes: Mapping[str, Any] | None, noun: str, wanted: str
+) -> dict[Tensor, Sequence[int]]:
+    """A user's `input_shapes`, by tensor. An error calls a tensor a `noun`, and a shape what is `wanted`."""
+    named, shapes = {tensor.name: tensor for tensor in tensors}, shapes or {}
+    for name, shape in shapes.items():
+        if name not in named:
+            raise unknown_name(noun, name, named, owner="kernel")
+        if not isinstance(shape, list | tuple) or not all(isinstance(n, int) for n in shape):
+            raise InputError(
+                f"input_shapes maps {noun}s ({', '.join(named)}) to {wanted}, not {name!r} to {shape!r}."
+            )
+    return {named[name]: shape for name, shape in shapes.items()}
+
+
 @dataclass(frozen=True)
 class _Call:
     executable: Executable | GpuExecutable
@@ -119,15 +136,12 @@ class Function:
     def __init__(self, schedule: Schedule, target: Device, sources: tuple[SourceFile, ...] = ()) -> None:
         self._sources = sources
         self._schedule, self._kernel, self._target = copy.copy(schedule), schedule.plan.kernel, target
-        self._native, self._on_gpu = (
-            compile_kernel(schedule.plan, target, cache=True),
-            isinstance(target, Gpu),
-        )
+        self._native = compile_kernel(schedule.plan, target, cache=True)
+        self._on_gpu = target.kind != "cpu"
         self._native.build()
         # Not a method's cache, which would hold `self` in a cycle, and its threads with it.
-        self._load = functools.lru_cache(_SHAPES_KEPT_ON_GPU if self._on_gpu else _SHAPES_KEPT)(
-            functools.partial(_load, self._native.program, self._kernel)
-        )
+        cached = functools.lru_cache(_SHAPES_KEPT_ON_GPU if self._on_gpu else _SHAPES_KEPT)
+        self._load = cached(functools.partial(_load, self._native, self._kernel))
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -182,12 +196,7 @@ class Function:
         """Write a `.tw` file, which `load` opens as a Model with the tensors' names."""
         if symbols := self._kernel.sizes:
             raise InputError(f"a .tw file has fixed shapes, but {symbols[0]} is symbolic. Build at one size.")
-        names = self._schedule.plan.names
-        inputs, outputs = (
-            tuple(TensorSpec(names[t], shape_of(t, {}), t.dtype) for t in tensors)
-            for tensors in (self.inputs, self.outputs)
-        )
-        write_program(replace(self._native.program({}), inputs=inputs, outputs=outputs), path, self._sources)
+        write_program(program_at(self, {}), path, self._sources)
 
     def _prepare(self, inputs: Sequence[Any], out: Any) -> _Call:
         given = [] if out is None else list(out) if isinstance(out, list | tuple) else [out]
@@ -219,15 +228,28 @@ class Function:
         return f"<Function ({inputs}) -> ({outputs})>"
 
 
+def code_of(function: Function) -> RunnableCode:
+    """For the rest of Tilewright. It is no attribute, since all of those are promised to users."""
+    return function._native
+
+
+def program_at(function: Function, sizes: Mapping[Var, int]) -> AnyProgram:
+    """With the tensors' own names and shapes."""
+    names = function.schedule.plan.names
+    inputs, outputs = (
+        tuple(TensorSpec(names[t], shape_of(t, sizes), t.dtype) for t in tensors)
+        for tensors in (function.inputs, function.outputs)
+    )
+    return replace(code_of(function).program(sizes), inputs=inputs, outputs=outputs)
+
+
 def _load(
-    program_at: Callable[[Mapping[Var, int]], Program | GpuProgram],
-    kernel: Kernel,
-    shapes: tuple[tuple[int, ...], ...],
+    code: RunnableCode, kernel: Kernel, shapes: tuple[tuple[int, ...], ...]
 ) -> tuple[Executable | GpuExecutable, list[tuple[int, ...]]]:
     """The code for arguments of these shapes, and the shapes of its outputs."""
     sizes = find_sizes(kernel, dict(zip((*kernel.inputs, *kernel.outputs), shapes)))
     check_not_negative(kernel, sizes)
-    return program_at(sizes).engine().open(), [shape_of(tensor, sizes) for tensor in kernel.outputs]
+    return code.program(sizes).engine().open(), [shape_of(tensor, sizes) for tensor in kernel.outputs]
 
 
 def _is_dense(array: NDArray[Any]) -> bool:

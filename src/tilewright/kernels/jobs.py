@@ -12,9 +12,8 @@ from tilewright.ir.choose import Choose, Chooser
 from tilewright.ir.index import resolve
 from tilewright.ir.printer import describe_kernel, format_shape
 from tilewright.ir.stage import Kernel, Tensor
-from tilewright.kernels.function import Function, check_not_negative, find_sizes
+from tilewright.kernels.function import Function, check_not_negative, find_sizes, given_shapes
 from tilewright.kernels.tasks import KernelTask, RankedTask, TemplateTask
-from tilewright.runtime.feeds import unknown_name
 from tilewright.runtime.files import sources_at
 from tilewright.schedule import Schedule
 from tilewright.select.task import read_by_task
@@ -70,23 +69,12 @@ def build(
 
 @_depth_limit()
 def kernel_task(
-    tensors: Sequence[Tensor],
-    device: Device,
-    space: SearchSpace | None,
-    shapes: Mapping[str, Any] | None,
+    tensors: Sequence[Tensor], device: Device, space: SearchSpace | None, shapes: Mapping[str, Any] | None
 ) -> KernelTask:
     """`shapes` gives placeholders' shapes by name, which settle the symbolic sizes to measure at."""
     kernel = Kernel.of(tensors)
-    named, shapes = {tensor.name: tensor for tensor in kernel.inputs}, shapes or {}
-    for name, shape in shapes.items():
-        if name not in named:
-            raise unknown_name("input", name, named, owner="kernel")
-        if not isinstance(shape, list | tuple) or not all(isinstance(n, int) for n in shape):
-            raise InputError(
-                f"input_shapes maps inputs ({', '.join(named)}) to shapes, not {name!r} to {shape!r}."
-            )
+    given = given_shapes(kernel.inputs, shapes, "input", "shapes")
     task = _task(kernel, device, space)
-    given = {named[name]: shape for name, shape in shapes.items()}
     extents = [axis.size for stage in kernel.stages for axis in (*stage.axes, *stage.reduce_axes)]
     options = [find_sizes(kernel, given, default) for default in _TUNED_SIZES]
     task.sizes = next((sizes for sizes in options if all(resolve(n, sizes) > 0 for n in extents)), options[0])
@@ -104,13 +92,12 @@ def _task(kernel: Kernel, device: Device, space: SearchSpace | None) -> KernelTa
         return s
 
     title = f"{kernel.outputs[-1].name} {format_shape(kernel.outputs[-1].shape)}".strip()
+    key = describe_kernel(kernel)
     if space is None:
-        return RankedTask(
-            describe_kernel(kernel), make, device, title, rank=lambda: candidates(kernel, device)
-        )
+        return RankedTask(key, make, device, title, rank=lambda: candidates(kernel, device))
     name = getattr(space, "__name__", "<lambda>")
     if name == "<lambda>":  # a space with no name goes by those of its choices
         with suppress(ScheduleError):
             make(chooser := Chooser())
         name = f"of {', '.join(chooser.taken)}"
-    return TemplateTask(f"{describe_kernel(kernel)} in the space {name}", make, device, title)
+    return TemplateTask(f"{key} in the space {name}", make, device, title)

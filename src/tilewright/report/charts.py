@@ -8,19 +8,9 @@ from dataclasses import dataclass
 
 from tilewright.graph.graph import Value
 from tilewright.link import KernelCall
+from tilewright.report import plots
 from tilewright.report.findings import Findings, KernelFacts
-from tilewright.report.plots import (
-    Axis,
-    Mark,
-    Plot,
-    Polyline,
-    duration,
-    figure,
-    operation_unit,
-    stairs,
-    volume,
-    work,
-)
+from tilewright.report.plots import Axis, Mark, Plot, Polyline, duration, figure, operation_unit
 from tilewright.report.roofline import Roofline
 from tilewright.select.coverage import why_not
 from tilewright.select.model_tasks import ModelTask
@@ -52,9 +42,8 @@ class Costs:
             sums[k.kind] = sums.get(k.kind, 0) + cost
         by_kind = sorted(sums.items(), key=lambda pair: -pair[1])
         colours = {kind: f"c{n}" if n < _COLOURS else _REST for n, (kind, _) in enumerate(by_kind)}
-        return Costs(
-            kernels, is_time, each, by_kind, colours, operation_unit(k.spec.arithmetic for k in kernels)
-        )
+        unit = operation_unit(k.spec.arithmetic for k in kernels)
+        return Costs(kernels, is_time, each, by_kind, colours, unit)
 
     @property
     def total(self) -> float:
@@ -69,7 +58,7 @@ class Costs:
         return sorted(self.kernels, key=lambda k: -self.each[k.number])
 
     def text(self, cost: float) -> str:
-        return duration(cost) if self.is_time else work(cost, self.unit)
+        return duration(cost) if self.is_time else plots.work(cost, self.unit)
 
     def legend(self, kernels: Sequence[KernelFacts]) -> list[tuple[str, str]]:
         shown = {k.kind for k in kernels}
@@ -104,9 +93,8 @@ def roofline_plot(costs: Costs, roofline: Roofline) -> Plot | None:
     slopes = {"the caches": roofline.cache_rate / 1e9, "the weights": roofline.weight_rate / 1e9}
     top = max(peaks.values())
     corners = [top / slope for slope in slopes.values()]
-    x = Axis.log(
-        "Operations for each byte moved", [*(dot.x for dot in dots), min(corners) / 2, max(corners) * 2]
-    )
+    intensities = [*(dot.x for dot in dots), min(corners) / 2, max(corners) * 2]
+    x = Axis.log("Operations for each byte moved", intensities)
     y = Axis.log(f"Speed (G{costs.unit}/s)", [*(dot.y for dot in dots), *peaks.values(), top / 4])
     lines, legend = [], costs.legend(kernels)
     for n, (name, peak) in enumerate(sorted(peaks.items(), key=lambda pair: -pair[1])):
@@ -171,11 +159,10 @@ def memory_of(findings: Findings, colours: Mapping[str, str]) -> Memory:
         maker, is_value = makers[item], isinstance(item, Value)
         colour = colours[maker.kind] if maker and is_value else _REST
         legend[colour] = maker.kind if maker and colour != _REST else "workspaces and others"
-        tip = f"{item.name if isinstance(item, Value) else 'workspace'}, {volume(sizes[item])}"
+        tip = f"{item.name if isinstance(item, Value) else 'workspace'}, {plots.volume(sizes[item])}"
         link = maker.number if maker else None
-        boxes.append(
-            Mark(first, starts[item] * scale, colour, tip, stop - first, sizes[item] * scale, 0, link)
-        )
+        bottom, height = starts[item] * scale, sizes[item] * scale
+        boxes.append(Mark(first, bottom, colour, tip, width=stop - first, height=height, kernel=link))
     x, y = Axis.linear("Kernels run", end, whole=True), Axis.linear(f"Address ({unit})", planned * scale)
     plot = Plot(x, y, boxes, legend=sorted(legend.items())) if boxes else None
     return Memory(planned, sum(sizes[item] for item in lives), max(itertools.accumulate(changes)), plot)
@@ -225,7 +212,7 @@ class Curve:
             Mark(n, min(s * scale, y.high), "c0", f"{n}: {duration(s)}", radius=2.5)
             for n, s in timed[:: math.ceil(len(timed) / _MOST_DOTS)]
         ]
-        line = Polyline(stairs(((n, s * scale) for n, s in self.chosen), len(self.records)), "line")
+        line = Polyline(plots.stairs(((n, s * scale) for n, s in self.chosen), len(self.records)), "line")
         return Plot(Axis.linear("Record", len(self.records), whole=True), y, dots, [line])
 
 
@@ -280,4 +267,4 @@ def overall(curves: Sequence[Curve]) -> Plot:
             points.append((count, total))
     x = Axis.linear("Records of all tasks", len(events), whole=True)
     y = Axis.linear("Time (ms)", max(total for _, total in points))
-    return Plot(x, y, lines=[Polyline(stairs(points, len(events)), "line accent")])
+    return Plot(x, y, lines=[Polyline(plots.stairs(points, len(events)), "line accent")])

@@ -37,9 +37,6 @@ RUNS = 15
 _CLOCK_SLACK = 0.03  # seconds: the system counts others' time in ticks
 
 
-# What the report calls a kernel: its kind and its shapes.
-
-
 def kind_of(group: FusionGroup, checks: Container[Value]) -> str:
     """Named after what costs the most. Views and elementwise work count only where there is nothing else."""
     if group.output in checks:
@@ -139,10 +136,9 @@ def examine(
     opened = open_model(model)
     samples = sample_inputs(opened, given, options.input_shapes, options.input_values)
     shapes = {**{name: x.shape for name, x in given.items()}, **(options.input_shapes or {})}
+    options = replace(options, input_shapes=shapes)
     say("Compiling...")
-    compilation, calls, fixed_because = _lowered(
-        opened, device, replace(options, input_shapes=shapes), samples, given
-    )
+    compilation, calls, fixed_because = _lowered(opened, device, options, samples, given)
     plans: list[MemoryPlan] = []
     program = compilation.link(calls, plans.append)
     feeds = {spec.name: samples[spec.name] for spec in program.inputs if spec.name in samples}
@@ -206,9 +202,8 @@ def _facts(
 ) -> Iterator[KernelFacts]:
     """The partition's groups are in their direct form, whose shapes are the model's own."""
     checks = {check.failed for graph in partition.graph.nested() for check in graph.checks}
-    for number, (call, group, refusal) in enumerate(
-        zip(calls, partition.groups, partition.refusals, strict=True)
-    ):
+    kernels = zip(calls, partition.groups, partition.refusals, strict=True)
+    for number, (call, group, refusal) in enumerate(kernels):
         operations, *nbytes = (_at(n, sizes) for n in op_counts(call))
         spec = replace(spec_of(call), shapes=shapes_of(group, sizes))
         yield KernelFacts(number, call, spec, kind_of(group, checks), refusal, operations, sum(nbytes))

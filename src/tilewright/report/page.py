@@ -11,17 +11,7 @@ from tilewright.errors import plural
 from tilewright.graph.fusion import FusionRefusal
 from tilewright.ir.choose import Chooser
 from tilewright.link import CompiledKernel
-from tilewright.report import plots
-from tilewright.report.charts import (
-    Costs,
-    curves_of,
-    memory_of,
-    overall,
-    roofline_plot,
-    timeline,
-    totals,
-    without_curves,
-)
+from tilewright.report import charts, plots
 from tilewright.report.findings import RUNS, Findings, KernelFacts
 from tilewright.spaces import pick
 
@@ -45,7 +35,7 @@ def render(findings: Findings, title: str, records_name: str | None = None) -> s
     filters = (plural, plots.figure, plots.percent, plots.duration, plots.volume, plots.work)
     templates.filters |= {x.__name__: x for x in filters}
     kernels, program, records = findings.kernels, findings.program, findings.records or {}
-    costs, curves = Costs.of(kernels), curves_of(findings.tasks, records)
+    costs, curves = charts.Costs.of(kernels), charts.curves_of(findings.tasks, records)
     firsts = {k.call.kernel: k.number for k in reversed(kernels)}
     # The choices as compiled: where a recorded option is no longer offered, that is the nearest one.
     chosen = {
@@ -61,19 +51,19 @@ def render(findings: Findings, title: str, records_name: str | None = None) -> s
         on_cpu=program.kind == "cpu",
         runs=RUNS,
         costs=costs,
-        timeline=timeline(costs) if costs.total else None,
-        roofline=roofline_plot(costs, findings.roofline) if findings.roofline else None,
+        timeline=charts.timeline(costs) if costs.total else None,
+        roofline=charts.roofline_plot(costs, findings.roofline) if findings.roofline else None,
         curves=curves,
-        overall=overall(curves) if curves else None,
-        untuned=without_curves(findings.tasks, records, curves),
-        totals=totals(curves),
+        overall=charts.overall(curves) if curves else None,
+        untuned=charts.without_curves(findings.tasks, records, curves),
+        totals=charts.totals(curves),
         tunable=sum(task.uses for task in findings.tasks),
         recorded={group.output: choices for task, choices in chosen.items() for group in task.groups},
         has_paired=any("paired" in name for k in kernels for name in k.spec.operators),
         has_unknown_sizes=any("?" in k.spec.shapes for k in kernels),
         patterns=Counter(k.spec.operators for k in kernels if len(k.spec.operators) > 1).most_common(),
         refusals=_by_refusal(kernels),
-        memory=memory_of(findings, costs.colours),
+        memory=charts.memory_of(findings, costs.colours),
         code_bytes=sum(map(len, program.images)),
         firsts=firsts,
         called={item for items in findings.plan.touches for item in items},

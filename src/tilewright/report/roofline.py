@@ -1,17 +1,15 @@
 """The most that this machine computes and reads in a second, measured on kernels generated for that."""
 
 import functools
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tilewright import te
-from tilewright.codegen import CpuCode
+from tilewright.backends import compile_kernel
 from tilewright.ir.stage import Kernel
-from tilewright.lower import lower
-from tilewright.runtime import Executable, allocate, available_threads
+from tilewright.runtime import allocate, available_threads
 from tilewright.runtime.model import KernelProfile
 from tilewright.schedule import Schedule
 from tilewright.target import Cpu, parse_target
@@ -108,14 +106,10 @@ def peak_bytes(cpu: Cpu, working_set: int) -> float:
 
 def _best_seconds(s: Schedule, cpu: Cpu) -> float:
     s.parallel("out", "t")
-    program = CpuCode(lower(s.plan), len(s.plan.kernel.inputs), cpu, cache=True).program({})
+    program = compile_kernel(s.plan, cpu, cache=True).program({})
     specs = (*program.inputs, *program.outputs)
     buffers = [allocate(spec.shape_with()[0] * np.dtype(spec.dtype).itemsize) for spec in specs]
     for buffer in buffers:
         buffer.fill(0)  # pages that were never written are all one page
-    run, times = Executable(program, cpu.threads).bind([x.ctypes.data for x in buffers]), []
-    for _ in range(8):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    mean = program.engine().open().timer(buffers[:-1], buffers[-1:])
+    return min(mean(1) for _ in range(7))  # after the timer's own first run

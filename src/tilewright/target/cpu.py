@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from tilewright.runtime.host import architecture
 
@@ -141,7 +142,7 @@ class Cpu:
     threads: int
 
     @property
-    def kind(self) -> str:
+    def kind(self) -> Literal["cpu"]:
         """As `Gpu.kind`, and as the `kind` of a program for it."""
         return "cpu"
 
