@@ -44,6 +44,8 @@ def build_parser() -> argparse.ArgumentParser:
         epilog="example: tilewright tune model.onnx, and then the command that it prints",
     )
     parser.add_argument("--version", action="version", version=f"tilewright {__version__}")
+    # For the subcommands that lack these flags. `opened` is where a command keeps its model.
+    parser.set_defaults(tuning_records=None, scheduler=None, certificates=None, show=None, opened=None)
     commands = Subcommands(parser, "command")
     for add in SUBCOMMANDS:
         add(commands)

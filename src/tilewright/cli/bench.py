@@ -5,9 +5,10 @@ from __future__ import annotations
 import argparse
 import math
 from collections.abc import Container, Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from tilewright.cli.flags import Subcommands, count, inputs_flag, json_flag, model_flags, options_of, seconds
+from tilewright.cli import flags
 from tilewright.cli.printing import print_json, print_note
 from tilewright.errors import Error, InputError, install_command, plural
 
@@ -16,38 +17,30 @@ if TYPE_CHECKING:
     from tilewright.target import Device
 
 
-def add_bench(commands: Subcommands) -> None:
+def add_bench(commands: flags.Subcommands) -> None:
     parser = commands.add(
         "bench",
         "race a model against ONNX Runtime and OpenVINO, and compare the answers",
         "model.onnx --tuning-records model.jsonl --threads 4",
         _bench,
     )
-    model_flags(parser, "an ONNX file")
-    inputs_flag(parser)
-    parser.add_argument("--rounds", type=count, default=24, metavar="N", help="at most (default: 24)")
-    parser.add_argument(
-        "--time",
-        type=seconds,
-        default=25.0,
-        metavar="SECONDS",
-        help="after which no round starts (default: 25)",
-    )
+    flags.model_flags(parser, "an ONNX file")
+    flags.inputs_flag(parser)
+    parser.add_argument("--rounds", type=flags.count, default=24, metavar="N", help="at most (default: 24)")
+    flags.time_flag(parser, "after which no round starts (default: 25)", 25.0)
     parser.add_argument(
         "--tolerance",
         type=_tolerance,
         metavar="X",
         help="the difference allowed, as a share of an output's largest value (default: 2e-4 for float32)",
     )
-    json_flag(parser)
+    flags.json_flag(parser)
 
 
 def _tolerance(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 <= float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 up, such as 1e-3")
 
 
@@ -55,17 +48,16 @@ def _bench(args: argparse.Namespace) -> None:
     from tilewright.bench.job import bench
     from tilewright.cli.arrays import given_inputs
     from tilewright.runtime.twfile import is_tw_file
-    from tilewright.target import parse_target
 
     if is_tw_file(args.model):
         raise InputError(
             f"{args.model!r} is already compiled, and the peers cannot read it. Give the ONNX file."
         )
-    device, given = parse_target(args.target, args.threads), given_inputs(args)
+    device, given = flags.device_of(args), given_inputs(args)
     outcome = bench(
         args.model,
         device,
-        options_of(args),
+        flags.options_of(args),
         given,
         threads=args.threads,
         rounds=args.rounds,
@@ -119,8 +111,8 @@ def _as_json(outcome: Outcome, device: Device, given: Container[str]) -> dict[st
     from tilewright.bench.job import OURS
 
     def timed(name: str) -> dict[str, object]:
-        times = outcome.times[name]
-        return {"median_ms": times["median_ms"], "min_ms": times["min_ms"], "rounds_ms": times["rounds_ms"]}
+        times = {key: outcome.times[name][key] for key in ("median_ms", "min_ms", "rounds_ms")}
+        return {"version": outcome.versions[name], **times}
 
     return {
         "device": device.device,
@@ -129,14 +121,9 @@ def _as_json(outcome: Outcome, device: Device, given: Container[str]) -> dict[st
             name: {"dtype": x.dtype.name, "shape": x.shape, "made_up": name not in given}
             for name, x in outcome.inputs.items()
         },
-        "tilewright": {"version": outcome.versions[OURS], **timed(OURS)},
+        "tilewright": timed(OURS),
         "peers": {
-            name: {
-                "version": outcome.versions[name],
-                **timed(name),
-                "speedup": outcome.speedups[name],
-                "difference": error,
-            }
+            name: {**timed(name), "speedup": outcome.speedups[name], "difference": error}
             for name, error in outcome.errors.items()
         },
         "failures": outcome.failures,

@@ -4,7 +4,7 @@ import argparse
 import os
 
 from tilewright.cli import flags
-from tilewright.cli.printing import print_json, print_note, shell_word, tensors_json
+from tilewright.cli.printing import ports_json, print_json, print_note, shell_word
 
 
 def add_compile(commands: flags.Subcommands) -> None:
@@ -12,7 +12,7 @@ def add_compile(commands: flags.Subcommands) -> None:
         "compile", "compile a model to a .tw file", "model.onnx --tuning-records model.jsonl", _compile
     )
     flags.model_flags(parser, "an ONNX file")
-    parser.add_argument("-o", "--output", metavar="FILE", help="the file to write (default: MODEL.tw, here)")
+    flags.output_flag(parser, "the file to write", ".tw")
     flags.scheduler_flags(parser, "compile for the device of this scheduler's workers")
     flags.json_flag(parser)
 
@@ -27,21 +27,13 @@ def _compile(args: argparse.Namespace) -> None:
     device, coverage = flags.device_of(args), list[str]()
     program = compile_program(opened_model(args), device, flags.options_of(args), coverage.append)
     write_program(program, path)
+    nbytes = os.path.getsize(path)
     if args.json:
-        print_json(
-            {
-                "output": path,
-                "bytes": os.path.getsize(path),
-                "device": device.device,
-                "threads": device.threads,
-                "inputs": tensors_json(program.inputs),
-                "outputs": tensors_json(program.outputs),
-                "coverage": "\n".join(coverage) or None,
-            }
-        )
+        fields = {"output": path, "bytes": nbytes, "device": device.device, "threads": device.threads}
+        print_json({**fields, **ports_json(program), "coverage": "\n".join(coverage) or None})
         return
     where = identity(device.device, device.threads) + ("" if args.tuning_records else ", untuned")
-    print(*coverage, f"Wrote {path} ({os.path.getsize(path) / 1e6:.1f} MB) for {where}.", sep="\n")
+    print(*coverage, f"Wrote {path} ({nbytes / 1e6:.1f} MB) for {where}.", sep="\n")
 
 
 def add_export(commands: flags.Subcommands) -> None:

@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tilewright.cli.flags import Subcommands, seconds, target_flags
+from tilewright.cli.flags import Subcommands, device_of, target_flags, time_flag
 from tilewright.errors import Error
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ _ROUNDS = 40
 
 def add_demo(commands: Subcommands) -> None:
     parser = commands.add("demo", "tune and run a built-in ResNet-18", "--time 30", _demo)
-    parser.add_argument("--time", type=seconds, default=20.0, metavar="SECONDS", help="to tune (default: 20)")
+    time_flag(parser, "to tune (default: 20)", 20.0)
     target_flags(parser)
 
 
@@ -32,11 +32,10 @@ def _demo(args: argparse.Namespace) -> None:
     from tilewright.frontend import open_model
     from tilewright.runtime import engine_of
     from tilewright.select.records import identity
-    from tilewright.target import parse_target
     from tilewright.tuning.reference import TOLERANCE
     from tilewright.tuning.timing import timer_for
 
-    target = parse_target(args.target, args.threads)
+    target = device_of(args)
     timer_for(target).check_present()
     model = resnet18()
     feeds = {"image": np.random.default_rng(1).standard_normal(_INPUT_SHAPE, np.float32)}

@@ -50,7 +50,7 @@ def _devices(args: argparse.Namespace) -> None:
         print_json({"back_ends": [_as_json(found) for found in _surveys()]})
         return
     for found in _surveys():
-        print(found.kind, *_indented(_described(found)), sep="\n", flush=True)
+        print(found.kind, *map(_indented, _described(found)), sep="\n", flush=True)
 
 
 def _surveys() -> Iterator[_Survey]:
@@ -84,23 +84,22 @@ def _survey_gpus(kind: GpuKind) -> _Survey:
 
 
 def _summary(target: str) -> _Summary:
-    from tilewright.target import Cpu, parse_target
+    from tilewright.target import parse_target
 
-    match parse_target(target):
-        case Cpu() as cpu:
-            threads = plural(cpu.threads, "thread")
-            caches = ", ".join(str(nbytes >> 10) for nbytes in (cpu.l1, cpu.l2, cpu.l3))
-            limits = f"{threads}, vectors of {cpu.vector_bytes} bytes, caches of {caches} KiB"
-            return _Summary(cpu.device, cpu.threads, limits)
-        case gpu:
-            limits = (
-                f"{gpu.units} units, warps of {gpu.warp}, {gpu.max_threads} threads and "
-                f"{gpu.shared_bytes >> 10} KiB shared in a block, {gpu.max_arguments} arguments, "
-                f"{'with' if gpu.float64 else 'no'} float64"
-            )
-            if gpu.matrix_fma_per_cycle:
-                limits += ", tensor cores"
-            return _Summary(f"{gpu.name} {gpu.arch}".strip(), gpu.units, limits)
+    device = parse_target(target)
+    if device.kind == "cpu":
+        threads = plural(device.threads, "thread")
+        caches = ", ".join(str(nbytes >> 10) for nbytes in (device.l1, device.l2, device.l3))
+        limits = f"{threads}, vectors of {device.vector_bytes} bytes, caches of {caches} KiB"
+        return _Summary(device.device, device.threads, limits)
+    limits = (
+        f"{device.units} units, warps of {device.warp}, {device.max_threads} threads and "
+        f"{device.shared_bytes >> 10} KiB shared in a block, {device.max_arguments} arguments, "
+        f"{'with' if device.float64 else 'no'} float64"
+    )
+    if device.matrix_fma_per_cycle:
+        limits += ", tensor cores"
+    return _Summary(f"{device.name} {device.arch}".strip(), device.units, limits)
 
 
 def _as_json(found: _Survey) -> dict[str, object]:
@@ -117,7 +116,6 @@ def _described(found: _Survey) -> Iterator[str]:
         yield f"Compiles for: {', '.join(found.compiles_for)}"
 
 
-def _indented(paragraphs: Iterator[str]) -> Iterator[str]:
-    for text in paragraphs:
-        line = " ".join(text.split())
-        yield textwrap.fill(line, 110, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False)
+def _indented(paragraph: str) -> str:
+    line = " ".join(paragraph.split())
+    return textwrap.fill(line, 110, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False)

@@ -25,7 +25,7 @@ def is_compiled(args: argparse.Namespace) -> bool:
     given = list(given_options(args))
     if args.command == "run" and "--input-shapes" in given:  # it also sizes the made-up inputs
         given.remove("--input-shapes")
-    if getattr(args, "show", None):
+    if args.show:
         given.append("--show")
     if given:
         raise InputError(f"{args.model!r} is already compiled. Use {', '.join(given)} with the ONNX file.")
@@ -36,14 +36,14 @@ def opened_model(args: argparse.Namespace) -> "Frontend":
     """It is opened once, so that a whole command sees one version of it."""
     from tilewright.frontend import open_model  # so that a .tw never waits for ONNX
 
-    opened: Frontend = getattr(args, "opened", None) or open_model(args.model)
+    opened: Frontend = args.opened or open_model(args.model)
     args.opened = opened
     return opened
 
 
 def result_path(args: argparse.Namespace, given: str | None, suffix: str, *inputs: str) -> str:
     """Where a command on a model writes: by default here, under the model's name. Never over an input."""
-    keys = Path(args.certificates).glob("*.pem") if getattr(args, "certificates", None) else ()
+    keys = Path(args.certificates).glob("*.pem") if args.certificates else ()
     named = sources_at(args.model, args.tuning_records, *inputs, *keys)
     path = output_path(given or Path(args.model).stem + suffix, suffix, named)
     if os.path.exists(path) and not is_tw_file(args.model):

@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -57,8 +57,6 @@ def option_flags(parser: argparse.ArgumentParser, records: bool = True) -> None:
     )
     if records:
         parser.add_argument("--tuning-records", metavar="FILE", help="records that `tune` wrote")
-    else:
-        parser.set_defaults(tuning_records=None)
 
 
 def options_of(args: argparse.Namespace) -> Options:
@@ -158,6 +156,14 @@ def inputs_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def output_flag(parser: argparse.ArgumentParser, what: str, suffix: str) -> None:
+    parser.add_argument("-o", "--output", metavar="FILE", help=f"{what} (default: MODEL{suffix}, here)")
+
+
+def time_flag(parser: argparse.ArgumentParser, purpose: str, default: float | None = None) -> None:
+    parser.add_argument("--time", type=seconds, default=default, metavar="SECONDS", help=purpose)
+
+
 def json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
@@ -172,11 +178,9 @@ def count(text: str) -> int:
 
 
 def seconds(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
 
 
@@ -222,9 +226,7 @@ def _spelt_by_name(given: Mapping[str, object]) -> str:
 class _AddByName(argparse.Action):
     """A flag that may be repeated. Its `const` is its syntax."""
 
-    def __call__(
-        self, parser: object, args: argparse.Namespace, values: Any, flag: str | None = None
-    ) -> None:
+    def __call__(self, parser: object, args: argparse.Namespace, values: Any, flag: object = None) -> None:
         try:
             found = self.const.read(values, getattr(args, self.dest) or {})
         except InputError as error:

@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from tilewright.cli.flags import Subcommands, json_flag, model_flags, options_of
-from tilewright.cli.printing import print_json, tensors_json
+from tilewright.cli.flags import Subcommands, device_of, json_flag, model_flags, options_of
+from tilewright.cli.printing import ports_json, print_json
 from tilewright.errors import InputError, OpenInputsError, UnsupportedError, plural, printable
 
 if TYPE_CHECKING:
@@ -99,18 +99,10 @@ def _unsupported(model: ModelDescription) -> Iterator[str]:
 
 
 def _compiled_json(program: AnyProgram) -> dict[str, object]:
-    from tilewright.runtime import Program
-
-    needs = {"features": program.features, "threads": program.threads} if isinstance(program, Program) else {}
-    ports = {"inputs": tensors_json(program.inputs), "outputs": tensors_json(program.outputs)}
-    return {
-        "format": "tw",
-        "kind": program.kind,
-        "arch": program.arch,
-        **needs,
-        **ports,
-        "bytes": _memory(program),
-    }
+    fields: dict[str, object] = {"format": "tw", "kind": program.kind, "arch": program.arch}
+    if program.kind == "cpu":
+        fields |= {"features": program.features, "threads": program.threads}
+    return {**fields, **ports_json(program), "bytes": _memory(program)}
 
 
 def _memory(program: AnyProgram) -> dict[str, int]:
@@ -119,9 +111,7 @@ def _memory(program: AnyProgram) -> dict[str, int]:
 
 
 def _compiled(program: AnyProgram) -> Iterator[str]:
-    from tilewright.runtime import Program
-
-    if isinstance(program, Program):
+    if program.kind == "cpu":
         yield f"Compiled model for {program.triple}, {plural(program.threads, 'thread')}"
         yield f"Needs: {' '.join(program.features)}"
     else:
@@ -144,10 +134,8 @@ def _compiled(program: AnyProgram) -> Iterator[str]:
 
 def _form(args: argparse.Namespace) -> Iterator[str]:
     from tilewright.driver import compilation_of
-    from tilewright.target import parse_target
 
-    device = parse_target(args.target, args.threads)
-    compilation = compilation_of(args.model, device, options_of(args))
+    compilation = compilation_of(args.model, device_of(args), options_of(args))
     if args.show == "graph":
         yield str(compilation.graph)
         return

@@ -15,6 +15,7 @@ from tilewright.activity import LOG
 
 if TYPE_CHECKING:
     from tilewright.runtime import TensorSpec
+    from tilewright.runtime.model import AnyProgram
 
 QUIET_SECONDS = 2.0  # before the first line of progress
 _INTERVAL = 5.0  # before another line on the same activity
@@ -41,6 +42,10 @@ def print_json(fields: Mapping[str, object]) -> None:
 def tensors_json(specs: Iterable["TensorSpec"]) -> list[dict[str, object]]:
     """Without the input that counts runs, which has no name."""
     return [{"name": x.name, "dtype": x.dtype, "shape": x.shape} for x in specs if x.name]
+
+
+def ports_json(program: "AnyProgram") -> dict[str, object]:
+    return {"inputs": tensors_json(program.inputs), "outputs": tensors_json(program.outputs)}
 
 
 def _finite(value: object) -> object:

@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from tilewright.cli.flags import Subcommands, inputs_flag, model_flags, options_of
+from tilewright.cli.flags import Subcommands, device_of, inputs_flag, model_flags, options_of, output_flag
 from tilewright.cli.printing import print_note
 from tilewright.errors import InputError
 
@@ -17,9 +17,7 @@ def add_report(commands: Subcommands) -> None:
     )
     model_flags(parser, "an ONNX file")
     inputs_flag(parser)
-    parser.add_argument(
-        "-o", "--output", metavar="FILE", help="the page to write (default: MODEL.html, here)"
-    )
+    output_flag(parser, "the page to write", ".html")
 
 
 def _report(args: argparse.Namespace) -> None:
@@ -29,7 +27,6 @@ def _report(args: argparse.Namespace) -> None:
     from tilewright.report.page import render
     from tilewright.runtime import write_atomically
     from tilewright.runtime.twfile import is_tw_file
-    from tilewright.target import parse_target
 
     if is_tw_file(args.model):
         raise InputError(
@@ -37,7 +34,7 @@ def _report(args: argparse.Namespace) -> None:
             "or time this file's kernels with `tilewright run --profile`."
         )
     path = result_path(args, args.output, ".html", *input_paths(args))
-    device, given = parse_target(args.target, args.threads), given_inputs(args)
+    device, given = device_of(args), given_inputs(args)
     findings = examine(opened_model(args), device, options_of(args), given, print_note)
     if findings.not_run_because:
         print_note(f"warning: the page has no times, because {findings.not_run_because}")

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from tilewright.report.roofline import Roofline
     from tilewright.runtime.model import AnyProgram, Engine, KernelProfile
-    from tilewright.target import Target
+    from tilewright.target import Device
 
 Feeds: TypeAlias = "dict[str, NDArray[Any]]"
 
@@ -103,7 +103,7 @@ def _here(args: argparse.Namespace, feeds: Feeds) -> Iterator[Engine]:
     from tilewright.cli.files import is_compiled
     from tilewright.runtime import read_program
 
-    program = read_program(args.model) if is_compiled(args) else _compile(args, args.target, feeds)
+    program = read_program(args.model) if is_compiled(args) else _compile(args, flags.device_of(args), feeds)
     yield _on_device(program, args.device).engine(args.threads)
 
 
@@ -128,13 +128,11 @@ def _on_a_worker(args: argparse.Namespace, feeds: Feeds) -> Iterator[Engine]:
         yield RemoteEngine(_on_device(program, args.device), runner)
 
 
-def _compile(args: argparse.Namespace, target: Target, feeds: Feeds) -> AnyProgram:
+def _compile(args: argparse.Namespace, device: Device, feeds: Feeds) -> AnyProgram:
     """Inputs that must be constants are taken out of `feeds` and of the flags."""
     from tilewright.cli.files import opened_model
     from tilewright.driver import compile_program
-    from tilewright.target import parse_target
 
-    device = parse_target(target, args.threads)
     shapes = {name: array.shape for name, array in feeds.items()} | (args.input_shapes or {})
     values = {**(args.input_values or {})}
     while True:

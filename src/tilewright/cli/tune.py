@@ -24,12 +24,8 @@ def add_tune(commands: flags.Subcommands) -> None:
         "tune", "measure schedules for a model", "model.onnx -o model.jsonl --time 120", _tune
     )
     flags.model_flags(parser, "an ONNX file", records=False)
-    parser.add_argument(
-        "-o", "--output", metavar="FILE", help="records to append to (default: MODEL.jsonl, here)"
-    )
-    parser.add_argument(
-        "--time", type=flags.seconds, metavar="SECONDS", help="stop after this long (default: 60)"
-    )
+    flags.output_flag(parser, "records to append to", ".jsonl")
+    flags.time_flag(parser, "stop after this long (default: 60)")
     parser.add_argument("--trials", type=flags.count, metavar="N", help="stop after this many measurements")
     parser.add_argument(
         "--tasks",
@@ -71,7 +67,7 @@ def _tune(args: argparse.Namespace) -> None:
     records = result_path(args, args.output, ".jsonl")
     try:
         driver.tune(
-            getattr(args, "opened", args.model),  # if still unopened, a wrong --scheduler is reported first
+            args.opened or args.model,  # if still unopened, a wrong --scheduler is reported first
             target=args.target,
             seconds=args.time,
             trials=args.trials,
@@ -109,18 +105,19 @@ def _compile_command(args: argparse.Namespace, records: str) -> list[str]:
 def add_records(commands: flags.Subcommands) -> None:
     parser = commands.add("records", "show, merge or prune tuning records", "show model.jsonl")
     actions = flags.Subcommands(parser, "action")
-    for add in (_add_show, _add_merge, _add_prune):
-        add(actions)
 
+    show = actions.add("show", "list each task's best record and its failures", "model.jsonl", _show)
+    flags.json_flag(show)
+    show.add_argument("files", nargs="+", metavar="FILE", help="records that `tune` wrote")
 
-def _add_merge(commands: flags.Subcommands) -> None:
-    parser = commands.add(
+    merge = actions.add(
         "merge", "add the records of several files to one, each once", "a.jsonl b.jsonl -o all.jsonl", _merge
     )
-    parser.add_argument("files", nargs="+", metavar="FILE", help="records that `tune` wrote")
-    parser.add_argument(
-        "-o", "--output", required=True, metavar="FILE", help="the file to add to, or to make"
-    )
+    merge.add_argument("files", nargs="+", metavar="FILE", help="records that `tune` wrote")
+    merge.add_argument("-o", "--output", required=True, metavar="FILE", help="the file to add to, or to make")
+
+    prune = actions.add("prune", "drop all but the records that compiling can use", "model.jsonl", _prune)
+    prune.add_argument("file", metavar="FILE", help="the records to rewrite")
 
 
 def _merge(args: argparse.Namespace) -> None:
@@ -131,11 +128,6 @@ def _merge(args: argparse.Namespace) -> None:
     print(f"Added {added:,} records to {args.output}, which now has {total:,}.")
 
 
-def _add_prune(commands: flags.Subcommands) -> None:
-    parser = commands.add("prune", "drop all but the records that compiling can use", "model.jsonl", _prune)
-    parser.add_argument("file", metavar="FILE", help="the records to rewrite")
-
-
 def _prune(args: argparse.Namespace) -> None:
     from tilewright.tuning.record_files import prune_file
 
@@ -143,12 +135,6 @@ def _prune(args: argparse.Namespace) -> None:
         raise InputError(f"{args.file!r} is not a file. Name records that `tilewright tune` wrote.")
     before, after = prune_file(args.file)
     print(f"Kept {after:,} of the {before:,} lines of {args.file}.")
-
-
-def _add_show(commands: flags.Subcommands) -> None:
-    parser = commands.add("show", "list each task's best record and its failures", "model.jsonl", _show)
-    flags.json_flag(parser)
-    parser.add_argument("files", nargs="+", metavar="FILE", help="records that `tune` wrote")
 
 
 def _show(args: argparse.Namespace) -> None:

@@ -53,15 +53,12 @@ def run_node(
 ) -> tuple[Any, ...]:
     """Run one node, by the rules of `opset_version` or else of the newest opset."""
     feeds = {name: np.asarray(x) for name, x in _by_name(inputs, list(filter(None, node.input))).items()}
-    graph = helper.make_graph(
-        [node],
-        "node",
-        [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-            for name, x in feeds.items()
-        ],
-        [onnx.ValueInfoProto(name=name) for name in node.output if name],
-    )
+    ports = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in feeds.items()
+    ]
+    results = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+    graph = helper.make_graph([node], "node", ports, results)
     opset = helper.make_opsetid("", opset_version or onnx.defs.onnx_opset_version())
     return run_model(helper.make_model(graph, opset_imports=[opset]), feeds, device, **options)
 

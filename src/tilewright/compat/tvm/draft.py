@@ -399,12 +399,7 @@ def _as_vector(s: Schedule, stage: str, loop: str, regions: Regions) -> str:
 
 
 def _auto_unrolled(
-    plan: Plan,
-    start: Place,
-    limit: int,
-    marks: Marks,
-    places: Mapping[str, Place],
-    regions: Regions,
+    plan: Plan, start: Place, limit: int, marks: Marks, places: Mapping[str, Place], regions: Regions
 ) -> dict[Place, tuple[str, ...]]:
     """The innermost loops from `start` in that take at most `limit` steps together."""
     stage, order = start[0], plan.nests[start[0]].order

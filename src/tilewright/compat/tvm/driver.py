@@ -12,7 +12,6 @@ from tilewright.compat.tvm.runtime import BuiltFunction, Module
 from tilewright.compat.tvm.target import Spelling, chosen
 from tilewright.compat.tvm.te.schedule import Schedule
 from tilewright.errors import InputError, UnsupportedError
-from tilewright.target import Gpu
 
 Buildable: TypeAlias = Schedule | PrimFunc | IRModule
 
@@ -46,7 +45,7 @@ def build(
     for key, function in _module(inputs, args, name, binds).functions.items():
         device = chosen(target or function.attrs.get("target")).native
         native = tw.build(function.by_hand() or function.tensors, target=device)
-        where = Device(device.kind, device.index) if isinstance(device, Gpu) else cpu()
+        where = cpu() if device.kind == "cpu" else Device(device.kind, device.index)
         named = isinstance(inputs, PrimFunc) and name != "default_function"
         symbol = name if named else function.attrs.get("global_symbol", key)
         built[symbol] = BuiltFunction(native, function.params, where)

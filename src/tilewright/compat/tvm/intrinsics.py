@@ -10,18 +10,8 @@ from typing import Any
 import ml_dtypes
 
 from tilewright import te
-from tilewright.compat.tvm.expression import (
-    IterVar,
-    PrimExpr,
-    Value,
-    const,
-    convert,
-    element_type,
-    floor_remainder,
-    lifted,
-    promoted,
-    to_size,
-)
+from tilewright.compat.tvm import expression
+from tilewright.compat.tvm.expression import IterVar, PrimExpr, Value, const, convert, lifted
 from tilewright.errors import ExpressionError, UnsupportedError
 from tilewright.ir.expr import FLOATS
 from tilewright.ir.index import Var, index
@@ -73,7 +63,7 @@ __all__ = [
 
 
 def if_then_else(cond: Value, t: Value, f: Value) -> PrimExpr:
-    terms, dtype = promoted(t, f)
+    terms, dtype = expression.promoted(t, f)
     return PrimExpr(te.select(convert(cond).exact, *terms), dtype)
 
 
@@ -86,11 +76,11 @@ def any(*conditions: Value) -> PrimExpr:
 
 
 def min_value(dtype: str) -> PrimExpr:
-    return _limit(element_type(dtype), 0)
+    return _limit(expression.element_type(dtype), 0)
 
 
 def max_value(dtype: str) -> PrimExpr:
-    return _limit(element_type(dtype), 1)
+    return _limit(expression.element_type(dtype), 1)
 
 
 def _limit(dtype: str, side: int) -> PrimExpr:
@@ -133,7 +123,7 @@ isnan = lifted(lambda x: x != x)
 isinf = lifted(lambda x: builtins.abs(x) == math.inf)
 isfinite = lifted(lambda x: builtins.abs(x) < math.inf)
 floordiv = indexdiv = lifted(operator.floordiv)
-floormod = indexmod = lifted(floor_remainder)
+floormod = indexmod = lifted(expression.floor_remainder)
 ceildiv = lifted(lambda a, b: (a + b - 1) // b)
 div = truncdiv = lifted(_truncdiv)
 truncmod = lifted(lambda a, b: a - (_trunc(a / b) if a.dtype in FLOATS else _truncdiv(a, b)) * b)
@@ -145,7 +135,7 @@ truncmod = lifted(lambda a, b: a - (_trunc(a / b) if a.dtype in FLOATS else _tru
 def reduce_axis(dom: Sequence[Value], name: str = "rv") -> IterVar:
     if not isinstance(dom, Sequence) or len(dom) != 2:
         raise ExpressionError(f"the range of {name!r} must be a pair (start, stop), not {dom!r}.")
-    start, stop = map(to_size, dom)
+    start, stop = map(expression.to_size, dom)
     extent = index(stop) - start
     if builtins.any(isinstance(v, Var) and v.extent is not None for v in extent.free):
         raise UnsupportedError(

@@ -83,24 +83,11 @@ def device(dev_type: object, dev_id: int = 0) -> Device:
     return Device(kind, dev_id)
 
 
-def cpu(dev_id: int = 0) -> Device:
-    return Device("cpu", dev_id)
+def _of_kind(kind: str) -> Callable[..., Device]:
+    return lambda dev_id=0: Device(kind, dev_id)
 
 
-def cuda(dev_id: int = 0) -> Device:
-    return Device("cuda", dev_id)
-
-
-def opencl(dev_id: int = 0) -> Device:
-    return Device("opencl", dev_id)
-
-
-def metal(dev_id: int = 0) -> Device:
-    return Device("metal", dev_id)
-
-
-def rocm(dev_id: int = 0) -> Device:
-    return Device("rocm", dev_id)
+cpu, cuda, opencl, metal, rocm = map(_of_kind, ("cpu", "cuda", "opencl", "metal", "rocm"))
 
 
 class NDArray:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import statistics
-import time
+import timeit
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,7 +20,6 @@ from tilewright.compat.tvm.gaps import absent, also_at, lacking, warn_unused
 from tilewright.compat.tvm.nd import Device, NDArray, cpu, device
 from tilewright.compat.tvm.tensor import Tensor
 from tilewright.errors import InputError, UnsupportedError
-from tilewright.runtime.gpu import GpuProgram
 from tilewright.runtime.gpu.executable import GpuExecutable
 from tilewright.runtime.twfile import read_program, write_program
 
@@ -85,19 +84,16 @@ class BuiltFunction:
 
     def _check_size(self, size: Var, value: int, arrays: Sequence[Any]) -> None:
         for parameter, array in zip(self._params, arrays):
-            if isinstance(parameter, Tensor):
-                for extent, found in zip(parameter.shape, array.shape):
-                    if size.same_as(extent) and found != value:
-                        raise InputError(
-                            f"{size} is {value}, but {parameter.name!r} has shape {array.shape}."
-                        )
+            extents = zip(parameter.shape, array.shape) if isinstance(parameter, Tensor) else ()
+            if any(size.same_as(extent) and found != value for extent, found in extents):
+                raise InputError(f"{size} is {value}, but {parameter.name!r} has shape {array.shape}.")
 
 
 class LoadedFunction:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._program = program = read_program(path)
         self._model = model = tw.Model(program.engine())
-        self.device = Device(program.kind, program.device) if isinstance(program, GpuProgram) else cpu()
+        self.device = cpu() if program.kind == "cpu" else Device(program.kind, program.device)
         names = [spec.name for spec in (*model.inputs, *model.outputs)]
         numbered = {name: name.partition(":")[0] for name in names}
         in_order = all(number.isdigit() for number in numbered.values())
@@ -114,21 +110,15 @@ class LoadedFunction:
 
     def time(self, args: Sequence[Any], number: int, repeat: int) -> list[float]:
         self(*args)  # starts the threads and touches the memory
-        if isinstance(program := self._program, GpuProgram):
-            arrays = dict(zip(self._names, _unwrapped(args, self._names, self.device)))
-            executable = GpuExecutable(program)
-            executable.run(
-                [np.ascontiguousarray(np.from_dlpack(arrays[spec.name])) for spec in program.inputs],
-                [np.empty(spec.shape_with(), spec.dtype) for spec in program.outputs],
-            )
-            return [executable.time(number) for _ in range(repeat)]
-        results = []
-        for _ in range(repeat):
-            start = time.perf_counter()
-            for _ in range(number):
-                self(*args)
-            results.append((time.perf_counter() - start) / number)
-        return results
+        if self._program.kind == "cpu":
+            totals = timeit.repeat(lambda: self(*args), number=number, repeat=repeat)
+            return [total / number for total in totals]
+        arrays = dict(zip(self._names, _unwrapped(args, self._names, self.device)))
+        mean = GpuExecutable(self._program).timer(
+            [np.ascontiguousarray(np.from_dlpack(arrays[spec.name])) for spec in self._program.inputs],
+            [np.empty(spec.shape_with(), spec.dtype) for spec in self._program.outputs],
+        )
+        return [mean(number) for _ in range(repeat)]
 
 
 class Module:

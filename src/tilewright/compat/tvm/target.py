@@ -10,7 +10,7 @@ from typing import Any, Self, TypeAlias
 
 from tilewright.compat.tvm.gaps import lacking
 from tilewright.errors import TargetError
-from tilewright.target import Gpu, parse_target
+from tilewright.target import parse_target
 
 Spelling: TypeAlias = "Target | str | Mapping[str, Any]"
 
@@ -26,7 +26,7 @@ class Target:
         self.native = native = parse_target(self._text)
         self.host: Target | None = Target(host) if host else None
         self.attrs: dict[str, str | int]
-        if isinstance(native, Gpu):
+        if native.kind != "cpu":
             self.kind, self.keys = SimpleNamespace(name=native.kind), [native.kind, "gpu"]
             self.mcpu = self.arch = native.arch
             self.attrs = {

@@ -9,17 +9,8 @@ from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
 from tilewright import te
-from tilewright.compat.tvm.expression import (
-    IntImm,
-    IterVar,
-    PrimExpr,
-    ScalarOperators,
-    Value,
-    convert,
-    element_type,
-    from_size,
-    to_size,
-)
+from tilewright.compat.tvm import expression
+from tilewright.compat.tvm.expression import IntImm, IterVar, PrimExpr, ScalarOperators, Value, convert
 from tilewright.compat.tvm.gaps import warn_unused
 from tilewright.errors import ExpressionError
 from tilewright.ir import stage as native
@@ -63,7 +54,7 @@ class Tensor(ScalarOperators):
     def __init__(self, tensor: native.Tensor, op: Operation | None = None) -> None:
         self.native, self._op = tensor, op
         self.name, self.dtype, self.ndim = tensor.name, tensor.dtype, tensor.rank
-        self.shape: list[IntImm | PrimExpr] = [from_size(n) for n in tensor.shape]
+        self.shape: list[IntImm | PrimExpr] = [expression.from_size(n) for n in tensor.shape]
 
     @property
     def op(self) -> Operation:
@@ -163,11 +154,11 @@ def tagged(tensor: native.Tensor, tag: str) -> Tensor:
 
 
 def to_shape(shape: Value | Sequence[Value]) -> list[Size]:
-    return [to_size(n) for n in (shape if isinstance(shape, Sequence) else [shape])]
+    return [expression.to_size(n) for n in (shape if isinstance(shape, Sequence) else [shape])]
 
 
 def placeholder(shape: Value | Sequence[Value], dtype: Any = None, name: str = "placeholder") -> Tensor:
-    return Tensor(te.placeholder(to_shape(shape), element_type(dtype or "float32"), name))
+    return Tensor(te.placeholder(to_shape(shape), expression.element_type(dtype or "float32"), name))
 
 
 def compute(

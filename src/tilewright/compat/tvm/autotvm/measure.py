@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 from tilewright.compat.tvm.gaps import lacking, warn_unused
 
-_REASON = "the tuner times each candidate against the best so far, until it can tell them apart."
+_BUILDING = "candidates are compiled in this process, as the tuner needs them."
+_TIMING = "the tuner times each candidate against the best so far, until it can tell them apart."
 
 
 class MeasureInput(NamedTuple):
@@ -25,14 +26,12 @@ class LocalBuilder:
         self, timeout: float | None = None, n_parallel: int | None = None, **options: object
     ) -> None:
         asked = {"timeout": timeout, "n_parallel": n_parallel, **options}
-        warn_unused(
-            "LocalBuilder", asked, "candidates are compiled in this process, as the tuner needs them."
-        )
+        warn_unused("LocalBuilder", asked, _BUILDING)
 
 
 class LocalRunner:
     def __init__(self, timeout: float | None = None, number: int | None = None, **options: object) -> None:
-        warn_unused("LocalRunner", {"timeout": timeout, "number": number, **options}, _REASON)
+        warn_unused("LocalRunner", {"timeout": timeout, "number": number, **options}, _TIMING)
 
 
 def measure_option(builder: LocalBuilder | str, runner: LocalRunner | str) -> dict[str, object]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 from tilewright.compat.tvm.draft import Draft, Place, placed_extents
 from tilewright.compat.tvm.expression import from_size
@@ -30,6 +30,9 @@ class LoopRV:
     place: Place
     age: int  # how many of the draft's moves it has already seen
     is_init: bool = False
+
+
+Block: TypeAlias = BlockRV | str
 
 
 class Schedule:
@@ -75,7 +78,7 @@ class Schedule:
             raise ScheduleError(f"there is no block {name!r}. The blocks are: {', '.join(self._blocks)}.")
         return self._blocks[name]
 
-    def get_loops(self, block: BlockRV | str) -> list[LoopRV]:
+    def get_loops(self, block: Block) -> list[LoopRV]:
         """The loops around a block, with those of the stages that it is attached to."""
         found = self._block(block)
         own = [(found.stage, loop) for loop in self._loops(found.stage)]
@@ -85,11 +88,11 @@ class Schedule:
         around = [LoopRV(at, age) for at in self._enclosing(found.stage)]
         return around + [LoopRV(at, age, found.is_init) for at in own]
 
-    def get_producers(self, block: BlockRV | str) -> list[BlockRV]:
+    def get_producers(self, block: Block) -> list[BlockRV]:
         stage, plan = self._block(block).stage, self._draft.shaped.plan
         return [self._of(name) for name in plan.nests if stage in plan.consumers(name)]
 
-    def get_consumers(self, block: BlockRV | str) -> list[BlockRV]:
+    def get_consumers(self, block: Block) -> list[BlockRV]:
         return [self._of(name) for name in self._draft.shaped.plan.consumers(self._block(block).stage)]
 
     def get(self, rand_var: BlockRV | LoopRV) -> SimpleNamespace:
@@ -101,7 +104,7 @@ class Schedule:
     def split(
         self, loop: LoopRV, factors: Sequence[int | None], preserve_unit_iters: bool = True
     ) -> list[LoopRV]:
-        stage, name = self._shapeable([loop])[0]
+        stage, name = self._shapeable(loop)
         given = [int(factor) for factor in factors if factor is not None]
         if not factors or len(given) < len(factors) - 1 or min(given, default=1) < 1:
             raise ScheduleError(f"the factors {list(factors)} must be from 1 up, with at most one None.")
@@ -123,14 +126,14 @@ class Schedule:
         return [LoopRV((stage, piece), len(self._draft.moves)) for piece in (*outer, name, *inner)]
 
     def fuse(self, *loops: LoopRV, preserve_unit_iters: bool = True) -> LoopRV:
-        places = self._shapeable(loops)
+        places = [self._shapeable(loop) for loop in loops]
         if len({stage for stage, _ in places}) != 1:
             raise ScheduleError("the loops to fuse must all be around one block and no other.")
         stage = places[0][0]
         return LoopRV((stage, self._draft.fuse(stage, [name for _, name in places])), len(self._draft.moves))
 
     def reorder(self, *ordered_loops: LoopRV) -> None:
-        places = self._shapeable(ordered_loops)
+        places = [self._shapeable(loop) for loop in ordered_loops]
         stages = list(dict.fromkeys(stage for stage, _ in places))
         if places != sorted(places, key=lambda place: len(self._enclosing(place[0]))):
             raise ScheduleError(f"the loops of {' and '.join(stages)} cannot pass each other. Reorder first.")
@@ -147,11 +150,11 @@ class Schedule:
         self._mark(loop, "unroll")
 
     def bind(self, loop: LoopRV, thread_axis: str) -> None:
-        self._draft.bind(*self._shapeable([loop])[0], thread_axis)
+        self._draft.bind(*self._shapeable(loop), thread_axis)
 
     def annotate(self, block_or_loop: BlockRV | LoopRV, ann_key: str, ann_val: Any) -> None:
         if isinstance(block_or_loop, LoopRV) and ann_key.startswith("pragma_"):
-            self._draft.pragma(*self._shapeable([block_or_loop])[0], ann_key.removeprefix("pragma_"), ann_val)
+            self._draft.pragma(*self._shapeable(block_or_loop), ann_key.removeprefix("pragma_"), ann_val)
         elif isinstance(block_or_loop, BlockRV) and ann_key == "double_buffer_scope":
             self._draft.double_buffer(block_or_loop.stage)
         else:
@@ -160,7 +163,7 @@ class Schedule:
                 "Only a loop's pragmas and a block's double_buffer_scope are."
             )
 
-    def cache_read(self, block: BlockRV | str, read_buffer_index: int | str, storage_scope: str) -> BlockRV:
+    def cache_read(self, block: Block, read_buffer_index: int | str, storage_scope: str) -> BlockRV:
         stage = self._block(block).stage
         reads = [self._draft.shaped.plan.names[tensor] for tensor in self._draft.nest(stage).stage.reads]
         if read_buffer_index not in (*reads, *range(len(reads))):
@@ -170,7 +173,7 @@ class Schedule:
         tensor = read_buffer_index if isinstance(read_buffer_index, str) else reads[read_buffer_index]
         return self._named(f"{tensor}_{storage_scope}", self._draft.cache_read(stage, tensor, storage_scope))
 
-    def cache_write(self, block: BlockRV | str, write_buffer_index: int | str, storage_scope: str) -> BlockRV:
+    def cache_write(self, block: Block, write_buffer_index: int | str, storage_scope: str) -> BlockRV:
         """Returns the block that copies the cache out."""
         found = self._block(block)
         copier = found.stage
@@ -181,49 +184,48 @@ class Schedule:
             self._draft.places[found.stage] = self._draft.places[copier]
         return self._named(f"{found.name}_{storage_scope}", copier)
 
-    def set_scope(self, block: BlockRV | str, buffer_index: int | str, storage_scope: str) -> None:
+    def set_scope(self, block: Block, buffer_index: int | str, storage_scope: str) -> None:
         self._draft.set_scope(self._block(block).stage, storage_scope)
 
-    def storage_align(
-        self, block: BlockRV | str, buffer_index: int, axis: int, factor: int, offset: int
-    ) -> None:
+    def storage_align(self, block: Block, buffer_index: int, axis: int, factor: int, offset: int) -> None:
         stage = self._block(block).stage
         rank = len(self._draft.nest(stage).stage.axes)
         self._draft.storage_align(stage, axis + rank if axis < 0 else axis, factor, offset)
 
     def rfactor(self, loop: LoopRV, factor_axis: int) -> BlockRV:
-        stage, name = self._shapeable([loop])[0]
+        stage, name = self._shapeable(loop)
         order = self._draft.nest(stage).order
         partial = self._draft.rfactor(stage, name, factor_axis)
         if set(order) == set(self._draft.nest(partial).order):
             self._draft.reorder(partial, order)  # TVM's partial block has the loops of the original
         return self._named(f"{self._of(stage).name}_rf", partial)
 
-    def compute_at(self, block: BlockRV | str, loop: LoopRV, preserve_unit_loops: bool = False) -> None:
+    def compute_at(self, block: Block, loop: LoopRV, preserve_unit_loops: bool = False) -> None:
         stage, before = self._block(block).stage, dict(self._draft.places)
-        self._draft.compute_at(stage, *self._shapeable([loop])[0])
+        self._draft.compute_at(stage, *self._shapeable(loop))
         try:
-            self._extents(stage)
+            extents = self._extents(stage)
         except ScheduleError:
             self._draft.places = before
             raise
-        self._keep_unit_loops(stage, preserve_unit_loops)
+        # TVM drops the loops that a placement leaves with one step, and scripts count what remains.
+        loops = {(stage, own) for own in self._draft.nest(stage).order}
+        self._draft.hidden -= loops
+        self._draft.hidden |= {at for at in loops if extents[at[1]].constant == 1 and not preserve_unit_loops}
 
-    def reverse_compute_at(
-        self, block: BlockRV | str, loop: LoopRV, preserve_unit_loops: bool = False
-    ) -> None:
-        stage, (producer, name) = self._block(block).stage, self._shapeable([loop])[0]
+    def reverse_compute_at(self, block: Block, loop: LoopRV, preserve_unit_loops: bool = False) -> None:
+        stage, (producer, name) = self._block(block).stage, self._shapeable(loop)
         self._draft.reverse_compute_at(stage, producer, name)
         order, extents = self._draft.nest(stage).order, self._extents(stage)
         inner = order[order.index(name) + 1 :] if not preserve_unit_loops else []
         self._draft.hidden |= {(stage, own) for own in inner if extents[own].constant == 1}
 
-    def compute_inline(self, block: BlockRV | str) -> None:
+    def compute_inline(self, block: Block) -> None:
         found = self._block(block)
         self._draft.inline_now(found.stage)
         del self._blocks[found.name]
 
-    def reverse_compute_inline(self, block: BlockRV | str) -> None:
+    def reverse_compute_inline(self, block: Block) -> None:
         """The merged block is the consumer's stage under the producer's name."""
         found, producers = self._block(block), self.get_producers(block)
         if len(producers) != 1 or len(self.get_consumers(producers[0])) != 1:
@@ -236,7 +238,7 @@ class Schedule:
         producers[0].stage = found.stage
         del self._blocks[found.name]
 
-    def decompose_reduction(self, block: BlockRV | str, loop: LoopRV) -> BlockRV:
+    def decompose_reduction(self, block: Block, loop: LoopRV) -> BlockRV:
         found = self._block(block)
         if not self._draft.nest(found.stage).stage.reduction:
             raise ScheduleError(f"{found.name!r} is not a reduction, so there is nothing to decompose.")
@@ -252,7 +254,7 @@ class Schedule:
         advice = "tw.Schedule has tensorize and set_layout, and tw.tune takes a space of your own."
         absent("tir.Schedule", name, advice)
 
-    def _block(self, block: BlockRV | str) -> BlockRV:
+    def _block(self, block: Block) -> BlockRV:
         return self.get_block(block) if isinstance(block, str) else block
 
     def _of(self, stage: str) -> BlockRV:
@@ -264,13 +266,6 @@ class Schedule:
 
     def _extents(self, stage: str) -> dict[str, Index]:
         return placed_extents(self._draft, self._function.tensors, stage)
-
-    def _keep_unit_loops(self, stage: str, keep: bool) -> None:
-        """TVM drops the loops that a placement leaves with one step, and scripts count what remains."""
-        extents = self._extents(stage)
-        loops = {(stage, loop) for loop in self._draft.nest(stage).order}
-        self._draft.hidden -= loops
-        self._draft.hidden |= {at for at in loops if extents[at[1]].constant == 1 and not keep}
 
     def _loops(self, stage: str) -> list[str]:
         return [loop for loop in self._draft.nest(stage).order if (stage, loop) not in self._draft.hidden]
@@ -289,12 +284,12 @@ class Schedule:
             place = change.get(place, place)
         return place
 
-    def _shapeable(self, loops: Sequence[LoopRV]) -> list[Place]:
-        if any(loop.is_init for loop in loops):
+    def _shapeable(self, loop: LoopRV) -> Place:
+        if loop.is_init:
             raise UnsupportedError(
                 "a reduction's accumulators start in the loops of its update. Schedule those."
             )
-        return [self._place(loop) for loop in loops]
+        return self._place(loop)
 
     def _mark(self, loop: LoopRV, primitive: str) -> None:
         if loop.is_init:
