@@ -152,9 +152,7 @@ class Measurer:
         everyone = [best, *batch] if best else batch
         constant = [[t in x.plan.kernel.constants for t in x.plan.kernel.inputs] for x in everyone]
         timeout = TIMEOUT
-        if (
-            best and not timer_for(self.runner.device).gpu
-        ):  # a GPU's driver may compile a kernel as it loads it
+        if best and not timer_for(self.runner.device).gpu:  # a GPU's driver may compile as it loads
             timeout = _LEAST_TIMEOUT + _SLOWEST * seconds
         job = TimeKernels([x.program for x in everyone], constant, self.cold_bytes, look, timeout)
         try:

@@ -50,17 +50,13 @@ class Validation:
 
     def _feeds(self) -> dict[str, NDArray[Any]]:
         """Integers are 1, which is valid as an index, a mask or a count."""
-        rng, shapes = (
-            np.random.default_rng(0),
-            {x: [*map(typical, x.shape)] for x in self._model.graph.inputs},
-        )
-        return {
-            x.name: np.asarray(
-                rng.random(shape, np.float32) if x.dtype in FLOATS else np.ones(shape), x.dtype
-            )
-            for x, shape in shapes.items()
-            if x.name != RUN_NUMBER
-        }
+        rng, feeds = np.random.default_rng(0), {}
+        for x in self._model.graph.inputs:
+            if x.name != RUN_NUMBER:
+                shape = [typical(n) for n in x.shape]
+                values = rng.random(shape, np.float32) if x.dtype in FLOATS else np.ones(shape)
+                feeds[x.name] = np.asarray(values, x.dtype)
+        return feeds
 
     def _least_seconds(self) -> float:
         """To send one model and run its fewest rounds."""
