@@ -253,6 +253,11 @@ def minimum(a: Operand, b: Operand) -> Term:
     return apply("min", a, b)
 
 
+def clamp(x: Operand, low: Operand, high: Operand) -> Term:
+    """Where the bounds cross, `high` wins."""
+    return minimum(maximum(x, low), high)
+
+
 def power(a: Operand, b: Operand) -> Term:
     return apply("pow", a, b)
 

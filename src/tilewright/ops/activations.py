@@ -5,12 +5,25 @@ import math
 from tilewright import te
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
-from tilewright.ops.arguments import TensorOrNumber, pointwise
+from tilewright.ops.arguments import TensorOrNumber, pointwise, unary_operator
 from tilewright.ops.elementwise import expm1, log1p
 
 
-def relu(x: Tensor) -> Tensor:
-    return pointwise("relu", lambda v: te.maximum(v, 0), x)
+def _sigmoid(v: Term) -> Term:
+    return 1 / (1 + te.exp(-v))
+
+
+def _softplus(v: Term) -> Term:
+    return te.maximum(v, 0) + log1p(te.exp(-abs(v)))
+
+
+relu = unary_operator("relu", lambda v: te.maximum(v, 0))
+sigmoid = unary_operator("sigmoid", _sigmoid)
+hard_swish = unary_operator("hard_swish", lambda v: v * te.clamp(v * (1 / 6) + 0.5, 0, 1))
+softplus = unary_operator("softplus", _softplus)
+softsign = unary_operator("softsign", lambda v: v / (1 + abs(v)))
+mish = unary_operator("mish", lambda v: v * te.tanh(_softplus(v)))
+gelu = unary_operator("gelu", lambda v: 0.5 * v * (1 + te.erf(v * math.sqrt(0.5))))
 
 
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
@@ -38,10 +51,6 @@ def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return pointwise("celu", lambda v: te.select(v < 0, alpha * expm1(v / alpha), v), x)
 
 
-def sigmoid(x: Tensor) -> Tensor:
-    return pointwise("sigmoid", _sigmoid, x)
-
-
 def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return pointwise("swish", lambda v: v * _sigmoid(alpha * v), x)
 
@@ -55,27 +64,7 @@ def scaled_tanh(x: Tensor, *, alpha: float, beta: float) -> Tensor:
 
 
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return pointwise("hard_sigmoid", lambda v: _ramp(alpha * v + beta), x)
-
-
-def hard_swish(x: Tensor) -> Tensor:
-    return pointwise("hard_swish", lambda v: v * _ramp(v * (1 / 6) + 0.5), x)
-
-
-def softplus(x: Tensor) -> Tensor:
-    return pointwise("softplus", _softplus, x)
-
-
-def softsign(x: Tensor) -> Tensor:
-    return pointwise("softsign", lambda v: v / (1 + abs(v)), x)
-
-
-def mish(x: Tensor) -> Tensor:
-    return pointwise("mish", lambda v: v * te.tanh(_softplus(v)), x)
-
-
-def gelu(x: Tensor) -> Tensor:
-    return pointwise("gelu", lambda v: 0.5 * v * (1 + te.erf(v * math.sqrt(0.5))), x)
+    return pointwise("hard_sigmoid", lambda v: te.clamp(alpha * v + beta, 0, 1), x)
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
@@ -87,15 +76,3 @@ def shrink(x: Tensor, *, bias: float, limit: float) -> Tensor:
     return pointwise(
         "shrink", lambda v: te.select(v < -limit, v + bias, te.select(v > limit, v - bias, 0)), x
     )
-
-
-def _sigmoid(v: Term) -> Term:
-    return 1 / (1 + te.exp(-v))
-
-
-def _ramp(v: Term) -> Term:
-    return te.minimum(te.maximum(v, 0), 1)
-
-
-def _softplus(v: Term) -> Term:
-    return te.maximum(v, 0) + log1p(te.exp(-abs(v)))

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeAlias, TypeVar
+from typing import ParamSpec, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from tilewright.ir.term import Operand, Term, unify
 P = ParamSpec("P")
 R = TypeVar("R")
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Tensor])
 
 PerAxis: TypeAlias = int | Sequence[int]
 Pads: TypeAlias = int | Sequence[int | Sequence[Size]]
@@ -210,3 +211,35 @@ def binary(name: str, formula: Callable[[Term, Term], Term], a: TensorOrNumber, 
             f"mixed types: {name} of {a.dtype} and {b.dtype}. Convert one side with ops.cast."
         )
     return pointwise(name, lambda u, v: formula(*map(Term, unify(u, v))), a, b)
+
+
+# Families of public operators that differ only in their name and formula.
+
+
+class Unary(Protocol):
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+
+class Binary(Protocol):
+    def __call__(self, a: TensorOrNumber, b: TensorOrNumber) -> Tensor: ...
+
+
+def unary_operator(name: str, formula: Callable[[Term], Term]) -> Unary:
+    def op(x: Tensor) -> Tensor:
+        return pointwise(name, formula, x)
+
+    return _named(op, name)
+
+
+def binary_operator(name: str, formula: Callable[[Term, Term], Term]) -> Binary:
+    def op(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+        return binary(name, formula, a, b)
+
+    return _named(op, name)
+
+
+def _named(op: F, name: str) -> F:
+    """Records are kept under an operator's name, and pickle finds it in the package by that name."""
+    op.__module__ = "tilewright.ops"
+    op.__name__ = op.__qualname__ = name
+    return op

@@ -11,112 +11,19 @@ from tilewright.errors import ExpressionError
 from tilewright.ir.expr import FLOATS, INTEGERS, itemsize
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term, apply, checked_dtype, reinterpreted, shifted
-from tilewright.ops.arguments import TensorOrNumber, binary, of_tensors, pointwise
+from tilewright.ops.arguments import (
+    TensorOrNumber,
+    binary,
+    binary_operator,
+    of_tensors,
+    pointwise,
+    unary_operator,
+)
 
 Formula = Callable[[Term, Term], Term]
 
 _HUGE = 1e9  # from here on, v * v + 1 is v * v in every float type
 POWERS_OF_TWO = "float8_e8m0fnu"
-
-
-def add(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
-    return binary("add", operator.add, a, b)
-
-
-def sub(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
-    return binary("sub", operator.sub, a, b)
-
-
-def mul(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
-    return binary("mul", operator.mul, a, b)
-
-
-def div(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
-    """Integers round towards zero, and give 0 for a divisor of 0."""
-    return binary("div", _by_type(operator.truediv, _quotient_towards_zero), a, b)
-
-
-def mod(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
-    """The remainder that has the divisor's sign."""
-    return binary("mod", _by_type(_float_mod, operator.mod), a, b)
-
-
-def fmod(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
-    """The remainder that has the dividend's sign."""
-    return binary("fmod", _by_type(_float_fmod, _integer_fmod), a, b)
-
-
-def power(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
-    return binary("power", _by_type(te.power, _integer_power), a, b)
-
-
-def half_power(x: Tensor) -> Tensor:
-    """`power(x, 0.5)`, which is the square root but at -inf and -0."""
-    return pointwise("half_power", lambda v: te.select(v == -math.inf, math.inf, te.sqrt(v) + 0), x)
-
-
-def real_power(x: Tensor, exponent: Tensor) -> Tensor:
-    """Integers to a power of floats. The fraction is dropped, and a whole exponent loses no digit."""
-
-    def formula(base: Term, by: Term) -> Term:
-        real = te.power(base.astype("float64"), by.astype("float64"))
-        whole = (te.floor(by) == by) & (by >= 0) & (by < 64) & (abs(real) < te.limits(base.dtype)[1])
-        return te.select(whole, _integer_power(base, by.astype(base.dtype)), real.astype(base.dtype))
-
-    return pointwise("power", formula, x, exponent)
-
-
-def maximum(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
-    return binary("maximum", te.maximum, a, b)
-
-
-def minimum(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
-    return binary("minimum", te.minimum, a, b)
-
-
-def clip(x: Tensor, *, low: float, high: float) -> Tensor:
-    """Where the bounds cross, `high` wins."""
-    return pointwise("clip", lambda v: te.minimum(te.maximum(v, low), high), x)
-
-
-def negative(x: Tensor) -> Tensor:
-    return pointwise("negative", operator.neg, x)
-
-
-def absolute(x: Tensor) -> Tensor:
-    return pointwise("absolute", abs, x)
-
-
-def sign(x: Tensor) -> Tensor:
-    return pointwise("sign", lambda v: te.select(v > 0, 1, te.select(v < 0, te.const(0, v.dtype) - 1, v)), x)
-
-
-def reciprocal(x: Tensor) -> Tensor:
-    return pointwise("reciprocal", lambda v: 1 / v, x)
-
-
-def sqrt(x: Tensor) -> Tensor:
-    return pointwise("sqrt", te.sqrt, x)
-
-
-def floor(x: Tensor) -> Tensor:
-    return pointwise("floor", te.floor, x)
-
-
-def ceil(x: Tensor) -> Tensor:
-    return pointwise("ceil", te.ceil, x)
-
-
-def rint(x: Tensor) -> Tensor:
-    """The nearest whole number, with ties to even."""
-    return pointwise("rint", te.round, x)
-
-
-@of_tensors
-def cast(x: Tensor, *, dtype: str) -> Tensor:
-    if x.dtype == checked_dtype(dtype):
-        return x
-    return pointwise("cast", lambda v: v != 0 if dtype == "bool" else v.astype(dtype), x)
 
 
 def _by_type(of_floats: Formula, of_integers: Formula) -> Formula:
@@ -155,51 +62,88 @@ def _integer_power(base: Term, exponent: Term) -> Term:
     return te.select(((exponent < 0) | (exponent > 63)) & (abs(base) != 1), 0, result)
 
 
+def _sign(v: Term) -> Term:
+    return te.select(v > 0, 1, te.select(v < 0, te.const(0, v.dtype) - 1, v))
+
+
+add = binary_operator("add", operator.add)
+sub = binary_operator("sub", operator.sub)
+mul = binary_operator("mul", operator.mul)
+power = binary_operator("power", _by_type(te.power, _integer_power))
+maximum = binary_operator("maximum", te.maximum)
+minimum = binary_operator("minimum", te.minimum)
+
+negative = unary_operator("negative", operator.neg)
+absolute = unary_operator("absolute", abs)
+sign = unary_operator("sign", _sign)
+reciprocal = unary_operator("reciprocal", lambda v: 1 / v)
+sqrt = unary_operator("sqrt", te.sqrt)
+floor = unary_operator("floor", te.floor)
+ceil = unary_operator("ceil", te.ceil)
+
+
+def rint(x: Tensor) -> Tensor:
+    """The nearest whole number, with ties to even."""
+    return pointwise("rint", te.round, x)
+
+
+def div(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    """Integers round towards zero, and give 0 for a divisor of 0."""
+    return binary("div", _by_type(operator.truediv, _quotient_towards_zero), a, b)
+
+
+def mod(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    """The remainder that has the divisor's sign."""
+    return binary("mod", _by_type(_float_mod, operator.mod), a, b)
+
+
+def fmod(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
+    """The remainder that has the dividend's sign."""
+    return binary("fmod", _by_type(_float_fmod, _integer_fmod), a, b)
+
+
+def half_power(x: Tensor) -> Tensor:
+    """`power(x, 0.5)`, which is the square root but at -inf and -0."""
+    return pointwise("half_power", lambda v: te.select(v == -math.inf, math.inf, te.sqrt(v) + 0), x)
+
+
+def real_power(x: Tensor, exponent: Tensor) -> Tensor:
+    """Integers to a power of floats. The fraction is dropped, and a whole exponent loses no digit."""
+
+    def formula(base: Term, by: Term) -> Term:
+        real = te.power(base.astype("float64"), by.astype("float64"))
+        whole = (te.floor(by) == by) & (by >= 0) & (by < 64) & (abs(real) < te.limits(base.dtype)[1])
+        return te.select(whole, _integer_power(base, by.astype(base.dtype)), real.astype(base.dtype))
+
+    return pointwise("power", formula, x, exponent)
+
+
+def clip(x: Tensor, *, low: float, high: float) -> Tensor:
+    """Where the bounds cross, `high` wins."""
+    return pointwise("clip", lambda v: te.clamp(v, low, high), x)
+
+
+@of_tensors
+def cast(x: Tensor, *, dtype: str) -> Tensor:
+    if x.dtype == checked_dtype(dtype):
+        return x
+    return pointwise("cast", lambda v: v != 0 if dtype == "bool" else v.astype(dtype), x)
+
+
 # Comparisons, logic, and operators on the bits of each element.
 
 
-def equal(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
-    return binary("equal", operator.eq, a, b)
-
-
-def not_equal(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
-    return binary("not_equal", operator.ne, a, b)
-
-
-def less(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
-    return binary("less", operator.lt, a, b)
-
-
-def less_equal(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
-    return binary("less_equal", operator.le, a, b)
-
-
-def greater(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
-    return binary("greater", operator.gt, a, b)
-
-
-def greater_equal(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
-    return binary("greater_equal", operator.ge, a, b)
-
-
-def bitwise_and(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
-    return binary("bitwise_and", operator.and_, a, b)
-
-
-def bitwise_or(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
-    return binary("bitwise_or", operator.or_, a, b)
-
-
-def bitwise_xor(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
-    return binary("bitwise_xor", operator.xor, a, b)
-
-
-def bitwise_not(x: Tensor) -> Tensor:
-    return pointwise("bitwise_not", operator.invert, x)
-
-
-def is_nan(x: Tensor) -> Tensor:
-    return pointwise("is_nan", lambda v: v != v, x)
+equal = binary_operator("equal", operator.eq)
+not_equal = binary_operator("not_equal", operator.ne)
+less = binary_operator("less", operator.lt)
+less_equal = binary_operator("less_equal", operator.le)
+greater = binary_operator("greater", operator.gt)
+greater_equal = binary_operator("greater_equal", operator.ge)
+bitwise_and = binary_operator("bitwise_and", operator.and_)
+bitwise_or = binary_operator("bitwise_or", operator.or_)
+bitwise_xor = binary_operator("bitwise_xor", operator.xor)
+bitwise_not = unary_operator("bitwise_not", operator.invert)
+is_nan = unary_operator("is_nan", lambda v: v != v)
 
 
 def is_inf(x: Tensor, *, negative: bool = True, positive: bool = True) -> Tensor:
@@ -245,7 +189,7 @@ def saturating_cast(x: Tensor, *, dtype: str, infinities: bool = True) -> Tensor
 
     def formula(v: Term) -> Term:
         v = _widened(v)
-        clamped = te.minimum(te.maximum(v, -most), most)
+        clamped = te.clamp(v, -most, most)
         return (clamped if infinities else te.select(abs(v) == math.inf, v, clamped)).astype(dtype)
 
     return pointwise("cast", formula, x)
@@ -257,7 +201,7 @@ def power_of_two(x: Tensor, *, rounding: str, saturate: bool) -> Tensor:
 
     def formula(v: Term) -> Term:
         size = abs(_widened(v))
-        clamped = te.minimum(te.maximum(size, least), most)
+        clamped = te.clamp(size, least, most)
         power = clamped.astype(POWERS_OF_TWO).astype(size.dtype)
         if rounding == "up":
             power = te.select(power < clamped, power * 2.0, power)
@@ -273,74 +217,6 @@ def _widened(v: Term) -> Term:
 
 
 # Exponentials, logarithms and trigonometry. What the language lacks is built from what it has.
-
-
-def exp(x: Tensor) -> Tensor:
-    return pointwise("exp", te.exp, x)
-
-
-def log(x: Tensor) -> Tensor:
-    return pointwise("log", te.log, x)
-
-
-def log_one_plus(x: Tensor) -> Tensor:
-    return pointwise("log_one_plus", log1p, x)
-
-
-def exp_minus_one(x: Tensor) -> Tensor:
-    return pointwise("exp_minus_one", expm1, x)
-
-
-def erf(x: Tensor) -> Tensor:
-    return pointwise("erf", te.erf, x)
-
-
-def sin(x: Tensor) -> Tensor:
-    return pointwise("sin", te.sin, x)
-
-
-def cos(x: Tensor) -> Tensor:
-    return pointwise("cos", te.cos, x)
-
-
-def tan(x: Tensor) -> Tensor:
-    return pointwise("tan", lambda v: te.sin(v) / te.cos(v), x)
-
-
-def asin(x: Tensor) -> Tensor:
-    return pointwise("asin", lambda v: _atan(v / te.sqrt((1 - v) * (1 + v))), x)
-
-
-def acos(x: Tensor) -> Tensor:
-    return pointwise("acos", lambda v: 2 * _atan(te.sqrt((1 - v) / (1 + v))), x)
-
-
-def atan(x: Tensor) -> Tensor:
-    return pointwise("atan", _atan, x)
-
-
-def sinh(x: Tensor) -> Tensor:
-    return pointwise("sinh", lambda v: te.tanh(v) * _cosh(v), x)
-
-
-def cosh(x: Tensor) -> Tensor:
-    return pointwise("cosh", _cosh, x)
-
-
-def tanh(x: Tensor) -> Tensor:
-    return pointwise("tanh", te.tanh, x)
-
-
-def asinh(x: Tensor) -> Tensor:
-    return pointwise("asinh", _asinh, x)
-
-
-def acosh(x: Tensor) -> Tensor:
-    return pointwise("acosh", _acosh, x)
-
-
-def atanh(x: Tensor) -> Tensor:
-    return pointwise("atanh", lambda v: _with_sign_of(v, log1p(2 * abs(v) / (1 - abs(v))) / 2), x)
 
 
 def log1p(v: Term) -> Term:
@@ -384,3 +260,28 @@ def _asinh(v: Term) -> Term:
 def _acosh(v: Term) -> Term:
     moderate = log1p((v - 1) + te.sqrt(v - 1) * te.sqrt(v + 1))
     return te.select(v > _HUGE, te.log(v) + math.log(2), moderate)
+
+
+exp = unary_operator("exp", te.exp)
+log = unary_operator("log", te.log)
+erf = unary_operator("erf", te.erf)
+sin = unary_operator("sin", te.sin)
+cos = unary_operator("cos", te.cos)
+tan = unary_operator("tan", lambda v: te.sin(v) / te.cos(v))
+asin = unary_operator("asin", lambda v: _atan(v / te.sqrt((1 - v) * (1 + v))))
+acos = unary_operator("acos", lambda v: 2 * _atan(te.sqrt((1 - v) / (1 + v))))
+atan = unary_operator("atan", _atan)
+sinh = unary_operator("sinh", lambda v: te.tanh(v) * _cosh(v))
+cosh = unary_operator("cosh", _cosh)
+tanh = unary_operator("tanh", te.tanh)
+asinh = unary_operator("asinh", _asinh)
+acosh = unary_operator("acosh", _acosh)
+atanh = unary_operator("atanh", lambda v: _with_sign_of(v, log1p(2 * abs(v) / (1 - abs(v))) / 2))
+
+
+def log_one_plus(x: Tensor) -> Tensor:
+    return pointwise("log_one_plus", log1p, x)
+
+
+def exp_minus_one(x: Tensor) -> Tensor:
+    return pointwise("exp_minus_one", expm1, x)

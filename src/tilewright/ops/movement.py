@@ -188,18 +188,15 @@ def take(x: Tensor, *, axis: int, position: Size) -> Tensor:
     """The slice at one position of an axis, without that axis. A negative number counts from the end."""
     axis = checked_axis(axis, x.rank)
     n = x.shape[axis]
-    if isinstance(position, Index):
-        return _taken(x, axis, position)
-    if not is_whole(position) or (isinstance(n, int) and not -n <= position < n):
-        raise ExpressionError(
-            f"axis {axis} of {x.shape} has no position {position!r}. Choose from {-n} to {n - 1}, "
-            "or use ops.gather for positions that a tensor holds."
-        )
-    return _taken(x, axis, position if position >= 0 else n + int(position))
-
-
-def _taken(x: Tensor, axis: int, i: Size) -> Tensor:
-    return te.compute(without(x.shape, [axis]), lambda *at: x.padded((*at[:axis], i, *at[axis:]), 0), "take")
+    if not isinstance(position, Index):
+        if not is_whole(position) or (isinstance(n, int) and not -n <= position < n):
+            raise ExpressionError(
+                f"axis {axis} of {x.shape} has no position {position!r}. Choose from {-n} to {n - 1}, "
+                "or use ops.gather for positions that a tensor holds."
+            )
+        position = position if position >= 0 else n + int(position)
+    shape = without(x.shape, [axis])
+    return te.compute(shape, lambda *at: x.padded((*at[:axis], position, *at[axis:]), 0), "take")
 
 
 @of_tensors
@@ -213,13 +210,9 @@ def flip(x: Tensor, *, axes: Axes = None) -> Tensor:
 
 def along_axis(shape: Sequence[Size], axis: int, start: Size, length: Size) -> dict[str, Any]:
     """The attributes with which `strided_slice` takes a run of one axis, and all of the others."""
-    origin: list[Size] = [0] * len(shape)
     axis %= len(shape)
-    return {
-        "starts": replaced(origin, axis, start),
-        "steps": (1,) * len(shape),
-        "shape": replaced(shape, axis, length),
-    }
+    starts = tuple(start if d == axis else 0 for d in range(len(shape)))
+    return {"starts": starts, "steps": (1,) * len(shape), "shape": replaced(shape, axis, length)}
 
 
 def strided_slice(
@@ -278,9 +271,7 @@ def concat(*xs: Tensor, axis: int = 0) -> Tensor:
     parts = [x for x in xs if x.shape[axis] != 0] or [xs[0]]
     if len(parts) == 1:
         return parts[0]
-    starts: list[Size] = [0]
-    for part in parts:
-        starts.append(starts[-1] + part.shape[axis])
+    starts = list(itertools.accumulate((part.shape[axis] for part in parts), initial=size(0)))
 
     def read(at: tuple[Term, ...], first: int, stop: int) -> Term:
         """By halves, so that the formula stays shallow however many parts there are."""
@@ -312,7 +303,7 @@ def padded(x: Tensor, *, pads: Sequence[tuple[Size, Size]], mode: str, value: fl
     def source(i: Term, n: Size) -> Operand:
         match mode:
             case "edge":
-                return te.minimum(te.maximum(i, 0), n - 1)
+                return te.clamp(i, 0, n - 1)
             case "wrap":
                 return i % maximum(n, 1)
             case "reflect":

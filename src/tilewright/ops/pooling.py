@@ -1,10 +1,7 @@
 """Pools over any number of spatial axes: sliding, adaptive and global ones, and their gradients."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,8 +17,6 @@ from tilewright.ops.movement import reshape
 from tilewright.ops.reductions import Point, best_position, p_norm, row_major
 from tilewright.ops.windows import Window, compute_image, image_shape, spatial_names, stored
 
-_NOWHERE = te.limits("int32")[1]  # the number of a tap in the padding, so that it loses every tie
-
 
 @of_tensors
 def max_pool(
@@ -35,13 +30,8 @@ def max_pool(
     layout: str = "NCHW",
 ) -> Tensor:
     """The greatest element of each window. Padding never wins."""
-    pool = _PoolWindow.of(x, window, strides, pads, dilations, ceil_mode, layout)
-    taps = pool.window.tap_axes()
-
-    def element(*at: Term) -> Term:
-        return te.max(pool.read(at, taps, te.limits(x.dtype)[0]), taps)
-
-    return compute_image(pool.shape, layout, element, "max_pool")
+    pool = _PoolWindow(x, window, strides, pads, dilations, ceil_mode, layout)
+    return pool.compute(lambda *at: te.max(pool.read(at, te.limits(x.dtype)[0]), pool.taps), "max_pool")
 
 
 @of_tensors
@@ -58,13 +48,12 @@ def average_pool(
 ) -> Tensor:
     """`count_include_pad` counts the declared pads in the divisor, never the overhang of `ceil_mode`."""
     check_floats("average_pool", x)
-    pool = _PoolWindow.of(x, window, strides, pads, dilations, ceil_mode, layout)
-    taps = pool.window.tap_axes()
+    pool = _PoolWindow(x, window, strides, pads, dilations, ceil_mode, layout)
 
     def element(*at: Term) -> Term:
-        return te.sum(pool.read(at, taps, 0), taps) / pool.divisor(at, count_include_pad, x.dtype)
+        return te.sum(pool.read(at, 0), pool.taps) / pool.divisor(at, count_include_pad, x.dtype)
 
-    return compute_image(pool.shape, layout, element, "average_pool")
+    return pool.compute(element, "average_pool")
 
 
 def lowest_where_empty(
@@ -85,29 +74,24 @@ def lowest_where_empty(
 
 def max_pool_positions(x: Tensor, *, column_major: bool, **geometry: Any) -> Tensor:
     """Where each window's first maximum is among all of `x`. `column_major` reverses the spatial axes."""
-    pool = _PoolWindow.of(x, layout="NCHW", **geometry)
-    taps, sizes, nowhere = pool.window.tap_axes(), pool.sizes, te.limits("int64")[1]
+    pool = _PoolWindow(x, layout="NCHW", **geometry)
+    sizes, nowhere = pool.sizes, te.limits("int64")[1]
 
     def element(*at: Term) -> Term:
-        source = pool.window.source(at[2:], taps)
-        value = pool.read(at, taps, te.limits(x.dtype)[0])
-        best = best_position(
-            value, te.select(pool.is_inside(source), row_major(source, sizes), nowhere), taps
-        )
+        best = pool.first_maximum(at, row_major(pool.window.source(at[2:], pool.taps), sizes), nowhere)
         place = best
         if column_major:
             point = [best // product(sizes[d + 1 :]) % n for d, n in enumerate(sizes)]
             place = row_major(point[::-1], sizes[::-1])
         return te.select(best == nowhere, -1, row_major(at[:2], x.shape) * product(sizes) + place)
 
-    return compute_image(pool.shape, "NCHW", element, "max_pool_positions")
+    return pool.compute(element, "max_pool_positions")
 
 
 def lp_pool(x: Tensor, *, p: int, **geometry: Any) -> Tensor:
     """The p-norm of each window."""
-    pool = _PoolWindow.of(x, layout="NCHW", **geometry)
-    taps = pool.window.tap_axes()
-    return compute_image(pool.shape, "NCHW", lambda *at: p_norm(pool.read(at, taps, 0), p, taps), "lp_pool")
+    pool = _PoolWindow(x, layout="NCHW", **geometry)
+    return pool.compute(lambda *at: p_norm(pool.read(at, 0), p, pool.taps), "lp_pool")
 
 
 def fold(
@@ -134,18 +118,11 @@ def fold(
     return compute_image((batch, channels, *sizes), "NCHW", element, "fold")
 
 
-@dataclass(frozen=True)
 class _PoolWindow:
     """A window over `x`. The `shape` of the result and each point `at` of it have channels first."""
 
-    x: Tensor
-    layout: str
-    window: Window
-    sizes: Sequence[Size]  # the spatial ones of x
-    shape: Sequence[Size]
-
-    @staticmethod
-    def of(
+    def __init__(
+        self,
         x: Tensor,
         window: PerAxis,
         strides: PerAxis,
@@ -153,20 +130,26 @@ class _PoolWindow:
         dilations: PerAxis,
         ceil_mode: bool,
         layout: str,
-    ) -> _PoolWindow:
-        batch, channels, *sizes = image_shape(x, layout)
-        slides = Window.of(per_axis("window", window, len(sizes)), strides, pads, dilations)
-        return _PoolWindow(x, layout, slides, sizes, (batch, channels, *slides.places(sizes, ceil_mode)))
+    ) -> None:
+        self.x, self.layout = x, layout
+        batch, channels, *self.sizes = image_shape(x, layout)
+        self.window = Window.of(per_axis("window", window, len(self.sizes)), strides, pads, dilations)
+        self.shape = (batch, channels, *self.window.places(self.sizes, ceil_mode))
+        self.taps = self.window.tap_axes()
 
-    def read(self, at: Sequence[Term], tap: Sequence[Term], padding: float) -> Term:
-        return self.x.padded(stored([*at[:2], *self.window.source(at[2:], tap)], self.layout), padding)
+    def read(self, at: Sequence[Term], padding: float) -> Term:
+        return self.x.padded(stored([*at[:2], *self.window.source(at[2:], self.taps)], self.layout), padding)
 
-    def is_inside(self, source: Sequence[Term]) -> Term:
-        """Whether a spatial point is in `x`, and not in its padding."""
+    def compute(self, element: Callable[..., Term], name: str) -> Tensor:
+        return compute_image(self.shape, self.layout, element, name)
+
+    def first_maximum(self, at: Sequence[Term], position: Term, nowhere: float) -> Term:
+        """The least `position` of a window's greatest elements. The padding is `nowhere`, and loses ties."""
         inside = te.const(True, "bool")
-        for i, n in zip(source, self.sizes):
+        for i, n in zip(self.window.source(at[2:], self.taps), self.sizes):
             inside = inside & (i >= 0) & (i < n)
-        return inside
+        value = self.read(at, te.limits(self.x.dtype)[0])
+        return best_position(value, te.select(inside, position, nowhere), self.taps)
 
     def divisor(self, at: Sequence[Term], count_include_pad: bool, dtype: str) -> Term:
         """How many elements the mean of one window is over."""
@@ -178,10 +161,7 @@ class _PoolWindow:
                 varying.append(counted.astype(dtype))
             else:
                 fixed *= number
-        divisor = te.const(fixed, dtype)
-        for factor in varying:
-            divisor = divisor * factor
-        return divisor
+        return math.prod(varying, start=te.const(fixed, dtype))
 
 
 # Pools that are given the size of their result, and fit their windows to it. Global pools ask for 1.
@@ -275,19 +255,14 @@ def max_pool_grad(
     layout: str = "NCHW",
 ) -> Tensor:
     """Each element of `dy` goes to the first maximum of its window, in row-major order."""
-    pool = _PoolWindow.of(x, window, strides, pads, dilations, ceil_mode, layout)
+    pool = _PoolWindow(x, window, strides, pads, dilations, ceil_mode, layout)
     _check_shape(dy, pool)
-    taps, extents = pool.window.tap_axes(), [slide.taps for slide in pool.window.slides]
+    extents, nowhere = [slide.taps for slide in pool.window.slides], te.limits("int32")[1]
 
     def number(tap: Sequence[Term]) -> Term:
         return row_major(tap, extents).astype("int32")
 
-    def winning_tap(*at: Term) -> Term:
-        inside = pool.is_inside(pool.window.source(at[2:], taps))
-        value = pool.read(at, taps, te.limits(x.dtype)[0])
-        return best_position(value, te.select(inside, number(taps), _NOWHERE), taps)
-
-    winner = compute_image(pool.shape, layout, winning_tap, "winner")
+    winner = pool.compute(lambda *at: pool.first_maximum(at, number(pool.taps), nowhere), "winner")
 
     def share(place: Point, tap: Point) -> Term:
         return te.select(winner.padded(place, -1) == number(tap), dy.padded(place, 0), 0)
@@ -310,13 +285,13 @@ def average_pool_grad(
 ) -> Tensor:
     """Each element of `dy` is spread evenly over its window. Only the shape of `x` matters."""
     check_floats("average_pool_grad", dy)
-    pool = _PoolWindow.of(x, window, strides, pads, dilations, ceil_mode, layout)
+    pool = _PoolWindow(x, window, strides, pads, dilations, ceil_mode, layout)
     _check_shape(dy, pool)
 
     def divided(*at: Term) -> Term:
         return dy[stored(at, layout)] / pool.divisor(at, count_include_pad, dy.dtype)
 
-    share = compute_image(pool.shape, layout, divided, "share")
+    share = pool.compute(divided, "share")
     return _gathered("average_pool_grad", pool, lambda place, _: share.padded(place, 0))
 
 

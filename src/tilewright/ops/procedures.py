@@ -15,21 +15,9 @@ from dataclasses import replace
 from typing import Concatenate
 
 from tilewright import te
+from tilewright.ir import loops
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Size, Var, clamped, size
-from tilewright.ir.loops import (
-    Access,
-    Block,
-    Buffer,
-    For,
-    If,
-    Let,
-    Statement,
-    Store,
-    While,
-    access,
-    allocating,
-)
 from tilewright.ir.stage import Procedure, Tensor
 from tilewright.ir.term import Operand, Term, unify
 
@@ -39,7 +27,7 @@ class Steps:
 
     def __init__(self, tasks: Sequence[Var]) -> None:
         self._tasks = tasks
-        self._open: list[tuple[list[Statement], list[Buffer]]] = [([], [])]
+        self._open: list[tuple[list[loops.Statement], list[loops.Buffer]]] = [([], [])]
         self.scratch_tensors: list[Tensor] = []
 
     def scratch(self, shape: Sequence[Size], dtype: str, name: str) -> Callable[..., Term]:
@@ -50,16 +38,16 @@ class Steps:
 
     def variable(self, value: Operand, name: str) -> Term:
         """A scalar that can be set, and that lives to the end of the present block."""
-        buffer = Buffer(name, (), unify(value)[0].dtype, (), 1, "local")
+        buffer = loops.Buffer(name, (), unify(value)[0].dtype, (), 1, "local")
         self._open[-1][1].append(buffer)
-        variable = Term(access(buffer, ()))
+        variable = Term(loops.access(buffer, ()))
         self.set(variable, value)
         return variable
 
     def set(self, target: Term, value: Operand) -> None:
         """`target` is a variable, or an element of the result or of scratch."""
-        if isinstance(target.expr, Load | Access):  # an empty tensor's element is only a number
-            self._add(Store((target.expr,), unify(target, value)[1:]))
+        if isinstance(target.expr, Load | loops.Access):  # an empty tensor's element is only a number
+            self._add(loops.Store((target.expr,), unify(target, value)[1:]))
 
     @contextmanager
     def loop(self, most: Size, count: Term | None = None) -> Iterator[Term]:
@@ -67,29 +55,29 @@ class Steps:
         extent = most
         if count is not None:
             extent = Var("count", most + 1)
-            self._add(Let(extent, clamped(count.expr, most + 1)))
+            self._add(loops.Let(extent, clamped(count.expr, most + 1)))
         var = Var("step", extent)
         self._open.append(([], []))
         yield Term(var)
-        self._add(For(var, self.close()))
+        self._add(loops.For(var, self.close()))
 
     @contextmanager
     def when(self, condition: Term) -> Iterator[None]:
         self._open.append(([], []))
         yield
-        self._add(If(condition.expr, self.close()))
+        self._add(loops.If(condition.expr, self.close()))
 
     @contextmanager
     def as_long_as(self, condition: Term) -> Iterator[None]:
         self._open.append(([], []))
         yield
-        self._add(While(condition.expr, self.close()))
+        self._add(loops.While(condition.expr, self.close()))
 
-    def close(self) -> Block:
+    def close(self) -> loops.Block:
         statements, variables = self._open.pop()
-        return allocating(reversed(variables), tuple(statements))
+        return loops.allocating(reversed(variables), tuple(statements))
 
-    def _add(self, statement: Statement) -> None:
+    def _add(self, statement: loops.Statement) -> None:
         self._open[-1][0].append(statement)
 
 

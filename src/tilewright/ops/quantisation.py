@@ -43,9 +43,7 @@ def recentre(q: Tensor, zero: Tensor, *, dtype: str) -> Tensor:
 def spread_blocks(x: Tensor, *, axis: int, block: int, length: Size) -> Tensor:
     """Each element along an axis, `block` times."""
     shape = replaced(x.shape, axis, length)
-    return te.compute(
-        shape, lambda *at: x.padded([*at[:axis], at[axis] // block, *at[axis + 1 :]], 0), "spread"
-    )
+    return te.compute(shape, lambda *at: x.padded(replaced(at, axis, at[axis] // block), 0), "spread")
 
 
 def byte_range(x: Tensor) -> Tensor:

@@ -261,7 +261,7 @@ def composed(product: Tensor) -> Tensor:
     info = np.finfo(product.dtype)
 
     def element(*at: Term) -> Term:
-        exponent = te.minimum(te.maximum(product[(*at, 1)], 2 * info.minexp), -2 * info.minexp)
+        exponent = te.clamp(product[(*at, 1)], 2 * info.minexp, -2 * info.minexp)
         half = te.floor(exponent / 2)
         return product[(*at, 0)] * _power_of_two(half) * _power_of_two(exponent - half)
 
@@ -272,7 +272,7 @@ def _decomposed(v: Term) -> tuple[Term, Term]:
     """v is mantissa * 2^exponent exactly, with a mantissa near 1 unless v is 0, subnormal or not finite."""
     info = np.finfo(v.dtype)
     biased = shifted("shr", reinterpreted(abs(v), _bits(v)), info.nmant).astype(v.dtype)
-    exponent = te.minimum(te.maximum(biased - (info.maxexp - 1), info.minexp), -info.minexp)
+    exponent = te.clamp(biased - (info.maxexp - 1), info.minexp, -info.minexp)
     return v * _power_of_two(-exponent), exponent
 
 

@@ -93,7 +93,7 @@ def _interpolated(x: Tensor, axis: int, new: int, coordinates: str) -> Tensor:
     return te.compute(replaced(x.shape, axis, new), element, "resize")
 
 
-# _Resampling one axis through tables, which say where each new element reads and with what weights.
+# Resampling one axis through tables, which say where each new element reads and with what weights.
 #
 # Each table takes the axis's `scale` and the two ends of its `region`, if it has one, as scalars, and the
 # other fields of `_Resampling` as attributes.
@@ -202,7 +202,7 @@ def nearest_pixels(scale: Tensor, *region: Tensor, rounding: str, **fields: Any)
             "ceil": rest > 0,
             "outwards": (rest > 0) & (scale[()] < 1),
         }[rounding]
-        return te.minimum(te.maximum(below + goes_up.astype("int64"), 0), axis.old - 1)
+        return te.clamp(below + goes_up.astype("int64"), 0, axis.old - 1)
 
     return te.compute((axis.new,), element, "nearest_pixels")
 
@@ -242,7 +242,7 @@ def filter_pixels(scale: Tensor, weights: Tensor, *region: Tensor, **fields: Any
 
     def element(i: Term, tap: Term) -> Term:
         step = te.select(weights[i, tap] == 0, 0, tap - weights.shape[1] // 2 + 1)
-        return te.minimum(te.maximum(axis.position(i).below + step, 0), axis.old - 1)
+        return te.clamp(axis.position(i).below + step, 0, axis.old - 1)
 
     return te.compute(weights.shape, element, "filter_pixels")
 

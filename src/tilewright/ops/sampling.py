@@ -11,7 +11,7 @@ from tilewright import te
 from tilewright.errors import ExpressionError
 from tilewright.ir.index import Size, maximum, product
 from tilewright.ir.stage import Tensor
-from tilewright.ir.term import Operand, Term
+from tilewright.ir.term import Term
 from tilewright.ops.arguments import Pads, PerAxis
 from tilewright.ops.windows import Window
 
@@ -53,10 +53,6 @@ def _weighted_pixels(read: Callable[..., Term], taps: Sequence[Sequence[_Tap]]) 
     return terms
 
 
-def _clamped(v: Term, low: Operand, high: Operand) -> Term:
-    return te.minimum(te.maximum(v, low), high)
-
-
 def _sample(x: Tensor, n: Term, c: Term, taps: Sequence[Sequence[_Tap]]) -> Term:
     first, *others = _weighted_pixels(lambda *pixel: x.padded([n, c, *pixel], 0), taps)
     return sum(others, first)
@@ -75,21 +71,20 @@ def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding: str, align_corne
         length = te.const(n, normal.dtype)
         if padding == "reflection":  # whole periods are dropped first, which is exact however far out
             normal = normal - 4 * te.round(normal / 4)
-        normal = te.select(normal == normal, _clamped(normal, -_FAR_OUTSIDE, _FAR_OUTSIDE), -1)
+        normal = te.select(normal == normal, te.clamp(normal, -_FAR_OUTSIDE, _FAR_OUTSIDE), -1)
         position = (normal + 1) / 2 * (length - 1) if align_corners else ((normal + 1) * length - 1) / 2
         if padding == "border":  # from here on every tap is the edge, so one takes all the weight
             margin = 1 if mode == "cubic" else 0
-            position = _clamped(position, -margin, length - 1 + margin)
-        return [
-            _Tap(inside(pixel, n), weight.astype(x.dtype)) for pixel, weight in _taps_around(position, mode)
-        ]
+            position = te.clamp(position, -margin, length - 1 + margin)
+        taps = _taps_around(position, mode)
+        return [_Tap(inside(pixel, n), weight.astype(x.dtype)) for pixel, weight in taps]
 
     def inside(pixel: Term, n: Size) -> Term:
         if padding == "reflection":
             period = maximum(2 * n - 2 if align_corners else 2 * n, 1)
             mirror = te.const(period if align_corners else period - 1, "int64")
             return te.minimum(pixel % period, mirror - pixel % period)
-        return _clamped(pixel, 0, n - 1) if padding == "border" else pixel
+        return te.clamp(pixel, 0, n - 1) if padding == "border" else pixel
 
     def element(n: Term, c: Term, *at: Term) -> Term:
         taps = [along(grid[(n, *at, len(sizes) - 1 - d)], size) for d, size in enumerate(sizes)]
@@ -149,7 +144,7 @@ def deformed_columns(
             for d, pixel in enumerate(slides.source(at, steps))
         ]
         # Any position outside reads only zeros, but an infinite one would give them the weight NaN.
-        near = [_clamped(p, -1, te.const(size, x.dtype)) for p, size in zip(positions, sizes)]
+        near = [te.clamp(p, -1, te.const(size, x.dtype)) for p, size in zip(positions, sizes)]
         value = _sample(x, n, c, [_taps_around(position) for position in near])
         return value if mask is None else value * mask[(n, which, *at)]
 
@@ -198,7 +193,7 @@ def roi_align(
             start, length, edge = spans[box, axis, 0], spans[box, axis, 1], te.const(n, x.dtype)
             count = te.maximum(te.ceil(length), 0) if adaptive else te.const(samples, x.dtype)
             position = start + place.astype(x.dtype) * length + (step.astype(x.dtype) + 0.5) * length / count
-            taps.append(_taps_around(te.minimum(te.maximum(position, 0), edge - 1)))
+            taps.append(_taps_around(te.clamp(position, 0, edge - 1)))
             total, taken = total * count, taken & (step.astype(x.dtype) < count)
             near = near & (position >= -1) & (position <= edge)
         first, *others = _weighted_pixels(lambda *pixel: x[(images[box], *pixel, c)], taps)
@@ -222,7 +217,7 @@ def whole_bins(boxes: Tensor, *, axis: int, bins: int, scale: float, size: Size)
         start, last = (rounded(boxes[box, end - axis] * scale) for end in (2, 4))
         length, i = te.maximum(last - start + 1, 1) / bins, place.astype(boxes.dtype)
         first, stop = (
-            te.minimum(te.maximum((start + offset).astype("int64"), 0), size)
+            te.clamp((start + offset).astype("int64"), 0, size)
             for offset in (te.floor(i * length), te.ceil((i + 1) * length))
         )
         return te.select(field == 0, first, stop - first)

@@ -120,9 +120,8 @@ def starts_a_run(x: Tensor) -> Tensor:
 
     def element(i: Term) -> Term:
         a, b = x[i, column], x.padded((i - 1, column), 0)
-        return te.reduce(lambda u, v: [u[0] | v[0]], [False], [_less(a, b) | _less(b, a)], column)[0] | (
-            i == 0
-        )
+        (differs,) = te.reduce(lambda u, v: [u[0] | v[0]], [False], [_less(a, b) | _less(b, a)], column)
+        return differs | (i == 0)
 
     return te.compute(x.shape[:1], element, "starts_a_run")
 

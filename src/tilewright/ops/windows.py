@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from tilewright import te
 from tilewright.errors import ExpressionError
@@ -16,6 +16,7 @@ from tilewright.ir.index import Size, ceil_div, minimum, size
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
 from tilewright.ops.arguments import Pads, PerAxis, check_choice, pad_pairs, per_axis
+from tilewright.ops.reductions import Point
 
 T = TypeVar("T")
 
@@ -55,14 +56,6 @@ def spatial_names(count: int) -> list[str]:
 
 def _channels_first(items: Sequence[T], layout: str) -> tuple[T, ...]:
     return tuple(items) if layout == "NCHW" else (items[0], items[-1], *items[1:-1])
-
-
-class Reach(NamedTuple):
-    """The window at `place` covers some element with its tap `tap`, provided that `lands` is true."""
-
-    place: tuple[Term, ...]
-    tap: tuple[Term, ...]
-    lands: Term
 
 
 @dataclass(frozen=True)
@@ -125,22 +118,22 @@ class Window:
             )
         return counts
 
-    def tap_axes(self) -> tuple[Term, ...]:
+    def tap_axes(self) -> Point:
         return tuple(te.reduce_axis(slide.taps, f"k{slide.name}") for slide in self.slides)
 
-    def source(self, place: Sequence[Term], tap: Sequence[Term]) -> tuple[Term, ...]:
+    def source(self, place: Sequence[Term], tap: Sequence[Term]) -> Point:
         """The element that a tap reads, which may be in the padding."""
         return tuple(slide.start(i) + t * slide.dilation for slide, i, t in zip(self.slides, place, tap))
 
-    def reach_axes(self) -> tuple[Term, ...]:
+    def reach_axes(self) -> Point:
         """Axes over the windows that can cover one element. Undilated, only every stride-th tap can."""
         return tuple(
             te.reduce_axis(ceil_div(s.taps, s.stride) if s.dilation == 1 else s.taps, f"k{s.name}")
             for s in self.slides
         )
 
-    def reach(self, at: Sequence[Term], steps: Sequence[Term]) -> Reach:
-        """The inverse of `source`, at the given steps of `reach_axes`."""
+    def reach(self, at: Sequence[Term], steps: Sequence[Term]) -> tuple[Point, Point, Term]:
+        """The inverse of `source` at steps of `reach_axes`: a place, a tap, and whether it lands on `at`."""
         place, tap, lands = [], [], te.const(True, "bool")
         for slide, i, t in zip(self.slides, at, steps):
             padded = i + slide.before
@@ -153,4 +146,4 @@ class Window:
                 place.append(start // slide.stride)
                 tap.append(t)
                 lands = lands & (start % slide.stride == 0)
-        return Reach(tuple(place), tuple(tap), lands)
+        return tuple(place), tuple(tap), lands
