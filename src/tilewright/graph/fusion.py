@@ -150,9 +150,8 @@ def fuse(
         if node in homes:
             continue
         users = [(reader, group) for reader in readers.get(node.output, []) for group in homes[reader]]
-        refused = (
-            FusionRefusal.RESULT if node.output in results else _refusal(node, users, traits, most_inputs)
-        )
+        is_result = node.output in results
+        refused = FusionRefusal.RESULT if is_result else _refusal(node, users, traits, most_inputs)
         if refused:
             homes[node] = [_OpenGroup([node], refused)]
             continue

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,7 @@ from tilewright.ops.movement import listed
 
 Definition: TypeAlias = tuple[Sequence[Tensor], Tensor]  # the placeholders and the result
 Operator = Callable[..., Tensor]
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -60,9 +61,6 @@ class Value(Array):
     def elements(self) -> Elements | None:
         return self.formulas if self.data is None else self.data
 
-    def placeholder(self, name: str) -> Tensor:
-        return Tensor(name, self.shape, self.dtype)
-
 
 @dataclass(frozen=True, eq=False)
 class Node:
@@ -73,10 +71,9 @@ class Node:
     attrs: Mapping[str, Any]
     output: Value
 
-    def define(self, tensors: Sequence[Tensor] | None = None) -> tuple[Sequence[Tensor], Tensor]:
-        """The operator applied to the given tensors or to fresh placeholders: (inputs, result)."""
-        if tensors is None:
-            tensors = [value.placeholder(f"in{i}") for i, value in enumerate(self.inputs)]
+    def define(self) -> Definition:
+        """The operator applied to fresh placeholders."""
+        tensors = [Tensor(f"in{i}", x.shape, x.dtype) for i, x in enumerate(self.inputs)]
         return tensors, self.op(*tensors, **self.attrs)
 
     @property
@@ -130,6 +127,16 @@ def needs(effect: Effect) -> list[Value]:
     if isinstance(effect, ControlRegion):
         return [*effect.inputs, *(value for body in effect.bodies for value in body.captured)]
     return [read.array for read in loads_in([effect.expr]) if isinstance(read.array, Value)]
+
+
+def reachable(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> set[T]:
+    """The starts, and all that any number of steps leads to. `following` is asked once about each."""
+    found, pending = set[T](), list(starts)
+    while pending:
+        if (item := pending.pop()) not in found:
+            found.add(item)
+            pending += following(item)
+    return found
 
 
 @dataclass
@@ -306,9 +313,7 @@ class Graph(Sizes):
 # An operator applied to placeholders. A model's layers repeat, so each such definition is made once.
 
 
-def _shared_definition(
-    op: Callable[..., Tensor], inputs: Sequence[Array], attrs: Mapping[str, Any]
-) -> Definition:
+def _shared_definition(op: Operator, inputs: Sequence[Array], attrs: Mapping[str, Any]) -> Definition:
     """Equal calls may give the very same tensors, so two of these must never meet in one kernel."""
     types = tuple((x.shape, x.dtype) for x in inputs)
     return _defined(_Application(op, types, _spelt(list(attrs.items())), attrs))
@@ -322,7 +327,7 @@ def _placeholder_number(tensor: Array) -> int | None:
 
 @dataclass(frozen=True)
 class _Application:
-    op: Callable[..., Tensor]
+    op: Operator
     inputs: tuple[tuple[tuple[Size, ...], str], ...]
     spelling: Hashable
     attrs: Mapping[str, Any] = field(compare=False)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from tilewright.errors import OpenInputsError, UnsupportedError
-from tilewright.graph.graph import Graph, Value, needs
+from tilewright.graph.graph import Graph, Value, needs, reachable
 from tilewright.graph.sizes import Symbol
 from tilewright.graph.symbolic import MOST_ELEMENTS
 from tilewright.ir.index import Var, symbols
@@ -19,13 +19,7 @@ def refusal(graph: Graph, unknowns: Iterable[Unknown], message: str) -> Unsuppor
     while graph.parent:
         sources, graph = sources | _sources(graph), graph.parent
     sources |= _sources(graph)
-    reached, pending = set[Unknown](), list(unknowns)
-    while pending:
-        item = pending.pop()
-        is_constant = isinstance(item, Value) and item.data is not None
-        if item not in reached and not is_constant:
-            reached.add(item)
-            pending += sources.get(item, [])
+    reached = reachable(filter(_varies, unknowns), lambda x: filter(_varies, sources.get(x, [])))
     values = [x for x in graph.inputs if x in reached and x.name != RUN_NUMBER]
     shaped = [x for x in graph.inputs if x not in reached and reached.intersection(symbols(*x.shape))]
     given = {*values, *(var for x in graph.inputs for var in symbols(*x.shape))}
@@ -33,6 +27,10 @@ def refusal(graph: Graph, unknowns: Iterable[Unknown], message: str) -> Unsuppor
     if not (reached and small and reached - sources.keys() <= given):
         return UnsupportedError(message)
     return OpenInputsError(message, tuple(x.name for x in values), tuple(x.name for x in shaped))
+
+
+def _varies(x: Unknown) -> bool:
+    return isinstance(x, Var) or x.data is None
 
 
 def _sources(graph: Graph) -> dict[Unknown, list[Unknown]]:

@@ -16,7 +16,7 @@ import numpy as np
 
 from tilewright import ops
 from tilewright.graph.fusion import traits_of
-from tilewright.graph.graph import Graph, Node, Value, needs
+from tilewright.graph.graph import Graph, Node, Value, needs, reachable
 from tilewright.graph.group import FusionGroup
 from tilewright.graph.simplify import without_dead_nodes
 from tilewright.ir.expr import FLOATS, FP16_TYPES, Load, Op
@@ -78,12 +78,8 @@ def _rounded_alike(
     `fp16` has the type that the model gives each float32 that stands for a 16-bit float.
     """
     makers, readers = {node.output: node for node in nodes}, Graph(nodes=list(nodes)).readers()
-    behind, pending = set[Value](), list(seen)
-    while pending:  # whoever rounds a value rounds those that were only handed on to it
-        if (value := pending.pop()) not in behind:
-            behind.add(value)
-            if value in makers:
-                pending += _handed_on(makers[value])
+    # Whoever rounds a value rounds those that were only handed on to it.
+    behind = reachable(seen, lambda value: _handed_on(makers[value]) if value in makers else ())
     rounded = {value for value in behind if value in fp16 and len(readers.get(value, ())) > 1}
     exact, pending = set[Value](), list(rounded)
     while pending:  # and no node mixes a rounded value with one that is not
@@ -109,27 +105,26 @@ def _rounding(node: Node, dtype: str) -> list[Node]:
 def _handed_on(node: Node) -> set[Value]:
     """The inputs whose elements may come out as they went in, but for their sign."""
     tensors, result = node.definition
-    found: set[Expr] = set()
-    pending = list(result.stage.values if result.stage else ())
     stages = stages_behind([result], tensors)
-    pending += [x for stage in stages if stage.procedure for x in stage.loads]
+    ends = list(result.stage.values if result.stage else ())
+    ends += [x for stage in stages if stage.procedure for x in stage.loads]
     merged: dict[Expr, Reduction] = {
         total: stage.reduction
         for stage in stages
         if stage.reduction and all(_picks(x) for x in stage.reduction.reducer.merged)
         for total in stage.reduction.totals
     }
-    while pending:
-        if (expr := pending.pop()) in found or expr.dtype != "float32":
-            continue
-        found.add(expr)
+
+    def sources(expr: Expr) -> Sequence[Expr]:
+        if expr.dtype != "float32":
+            return ()
         if isinstance(expr, Load) and isinstance(expr.array, Tensor) and expr.array.stage:
-            pending += expr.array.stage.values
-        elif expr in merged:
-            pending += merged[expr].terms
-        elif _picks(expr):
-            pending += expr.args
-    read = {expr.array for expr in found if isinstance(expr, Load)}
+            return expr.array.stage.values
+        if expr in merged:
+            return merged[expr].terms
+        return expr.args if _picks(expr) else ()
+
+    read = {x.array for x in reachable(ends, sources) if isinstance(x, Load) and x.dtype == "float32"}
     return {value for value, tensor in zip(node.inputs, tensors) if tensor in read}
 
 

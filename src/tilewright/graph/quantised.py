@@ -8,9 +8,9 @@ the inputs stay bytes: the padding holds their zero point, and what that adds to
 worked out from the weights (zero-point compensation).
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +37,9 @@ BYTES = ("uint8", "int8")
 _MOST_EXCESS = 2**30  # of a sum and of its bias, so that the two together fit an int32
 _MOST_DEPTH = 3  # of the sums that a scale is folded through: a bias, a residual and an activation
 
+_Sums: TypeAlias = tuple[Value, Value]  # integer sums, and their excess
+_Call: TypeAlias = tuple[Operator, *tuple[Value, ...]]  # an operator and its inputs
+
 
 @dataclass(frozen=True)
 class Multiplier:
@@ -49,11 +52,9 @@ class Multiplier:
     @staticmethod
     def of(cpu: Cpu) -> "Multiplier":
         dots = [dot for dot in usable_instructions(cpu).values() if dot.types[1] == "int8"]
-        return (
-            Multiplier(dots[0].types[0], bool(dots[0].widened_by), dots[0].k)
-            if dots
-            else Multiplier(None, depth=2)
-        )
+        if not dots:
+            return Multiplier(None, depth=2)
+        return Multiplier(dots[0].types[0], bool(dots[0].widened_by), dots[0].k)
 
     def as_bytes(self, weights: NDArray[Any]) -> NDArray[np.int8] | None:
         narrow = weights.astype(np.int8)
@@ -63,13 +64,13 @@ class Multiplier:
 
 @dataclass(frozen=True)
 class _Products:
-    """Adds contractions of q - zero with constant int16 weights. Each gives (sums, their excess)."""
+    """Adds contractions of q - zero with constant int16 weights."""
 
     graph: Graph
     multiplier: Multiplier
     recentred: dict[tuple[Value, Value | int, str], Value]
 
-    def matmul(self, q: Value, zero: Value, weights: Value, data: NDArray[Any]) -> tuple[Value, Value]:
+    def matmul(self, q: Value, zero: Value, weights: Value, data: NDArray[Any]) -> _Sums:
         apply, offsets = self.graph.apply, np.zeros(data.shape[1], np.int16)
         if (narrow := self.multiplier.as_bytes(data)) is None:
             # Weights that had a zero point of their own fit once each column is centred.
@@ -85,9 +86,7 @@ class _Products:
             excess = apply(ops.sub, excess, apply(ops.mul, rows, _whole(offsets)))
         return apply(integer_matmul, q, Value.of(narrow, weights.name)), excess
 
-    def conv(
-        self, q: Value, zero: Value, weights: Value, data: NDArray[Any], attrs: Mapping[str, Any]
-    ) -> tuple[Value, Value]:
+    def conv(self, q: Value, zero: Value, weights: Value, data: NDArray[Any], **attrs: Any) -> _Sums:
         apply, groups, narrow = self.graph.apply, attrs.get("groups", 1), self.multiplier.as_bytes(data)
         fillable = zero.data is not None or all(n == 0 for pair in attrs["pads"] for n in pair)
         if fillable and data.shape[:2] == (groups, 1):  # depthwise: no dot product applies, so any type does
@@ -152,7 +151,7 @@ class _Rewriter:
 
     def add(self, node: Node) -> None:
         node = replace(node, inputs=tuple(map(self._original, node.inputs)))
-        rules = {
+        rules: dict[object, Callable[[Node], _Call | None]] = {
             **dict.fromkeys((ops.conv, ops.matmul), self._product),
             **dict.fromkeys((ops.max_pool, ops.reshape, ops.transpose, strided_slice), self._movement),
             ops.add: self._bias,
@@ -188,16 +187,14 @@ class _Rewriter:
         simple = found and found[0].dtype in BYTES and found[1].shape == found[2].shape == ()
         return found if simple and value.dtype == "float32" else ()
 
-    def _contracted(
-        self, node: Node, q: Value, zero: Value, data: NDArray[Any]
-    ) -> tuple[Value, Value] | None:
+    def _contracted(self, node: Node, q: Value, zero: Value, data: NDArray[Any]) -> _Sums | None:
         if not data.size:
             return None
         if node.op is ops.conv:
-            return self.products.conv(q, zero, node.inputs[1], data, node.attrs)
+            return self.products.conv(q, zero, node.inputs[1], data, **node.attrs)
         return self.products.matmul(q, zero, node.inputs[1], data) if data.ndim == 2 else None
 
-    def _product(self, node: Node) -> tuple[Any, ...] | None:
+    def _product(self, node: Node) -> _Call | None:
         if node.output.dtype != "int32":
             return self._real_product(node)
         (x, weights), found = map(self._words, node.inputs), self._made_by(recentre, node.inputs[0])
@@ -207,7 +204,7 @@ class _Rewriter:
         if data is not None and (result := self._contracted(node, found[0], found[1], data)):
             return ops.sub, *result
         product = integer_conv if node.op is ops.conv else integer_matmul
-        return ops.sub, self.graph.apply(product, x, weights, **node.attrs), Value.of(np.zeros((), np.int32))
+        return ops.sub, self.graph.apply(product, x, weights, **node.attrs), _whole(0)
 
     def _words(self, value: Value) -> Value | None:
         """The difference of two bytes, as int16."""
@@ -217,7 +214,7 @@ class _Rewriter:
         found = self._made_by(recentre, value)
         return self.graph.apply(recentre, *found, dtype="int16") if found else None
 
-    def _real_product(self, node: Node) -> tuple[Any, ...] | None:
+    def _real_product(self, node: Node) -> _Call | None:
         found, weights = self._steps(node.inputs[0]), node.inputs[1]
         if not found or weights.data is None or weights.step is None:
             return None
@@ -239,7 +236,7 @@ class _Rewriter:
         per_output = Value.of(along[:, 0] if axis == 0 else along)
         return dequantise, result[0], self.graph.apply(ops.mul, scale, per_output), result[1]
 
-    def _movement(self, node: Node) -> tuple[Any, ...] | None:
+    def _movement(self, node: Node) -> _Call | None:
         """It is cheaper on bytes. A maximum needs their order kept, and no window that is all padding."""
         if not (found := self._steps(node.inputs[0])):
             return None
@@ -251,7 +248,7 @@ class _Rewriter:
                 return None
         return dequantise, self.graph.apply(node.op, q, **node.attrs), scale, zero
 
-    def _bias(self, node: Node) -> tuple[Any, ...] | None:
+    def _bias(self, node: Node) -> _Call | None:
         """One that is a whole number of the sums' steps is added to them, as integer runtimes do."""
         for x, bias in (node.inputs, node.inputs[::-1]):
             found = self._made_by(dequantise, x)
@@ -266,7 +263,7 @@ class _Rewriter:
                         return dequantise, sums, scale, Value.of(rest.astype(np.int64).astype(np.int32))
         return None
 
-    def _requantisation(self, node: Node) -> tuple[Any, ...] | None:
+    def _requantisation(self, node: Node) -> _Call | None:
         apply, (ratio, zero) = self.graph.apply, node.inputs
         if (found := self._made_by(dequantise, ratio)) and found[0].dtype == "int32":
             self.inexact.add(node.output)  # the operator form of a fused group
