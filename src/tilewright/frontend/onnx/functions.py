@@ -4,28 +4,16 @@ The function is one of the model's own, or the body that ONNX's specification gi
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
 import onnx
-from onnx import AttributeProto, defs, helper
+from onnx import AttributeProto, GraphProto, defs, helper
 
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontend.onnx.converters import OPSETS
 from tilewright.frontend.onnx.tensors import TYPE_CODES
 from tilewright.frontend.onnx.traversal import Extent, extent_of, nested_nodes
 from tilewright.graph.graph import Value
-
-
-@dataclass(frozen=True)
-class Body:
-    """A graph that reads nothing from outside, and the default domain's opset inside it.
-
-    Its inputs and outputs stand for the node's by position. One that the node leaves out is named "".
-    """
-
-    graph: onnx.GraphProto
-    opset: int
 
 
 class Functions:
@@ -51,23 +39,26 @@ class Functions:
     def defines(self, node: onnx.NodeProto, opset: int) -> bool:
         return self.local(node) is not None or self._schema(node, opset) is not None
 
-    def expand(self, node: onnx.NodeProto, inputs: Sequence[object], opset: int) -> Body:
+    def expand(self, node: onnx.NodeProto, inputs: Sequence[object], opset: int) -> tuple[GraphProto, int]:
+        """A graph that reads nothing from outside, and the default domain's opset inside it.
+
+        Its inputs and outputs stand for the node's by position. One that the node leaves out is named "".
+        """
         if (function := self.local(node)) is not None:
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
         else:
             schema = self._schema(node, opset)
             assert schema is not None
             function = _standard_body(schema, node, inputs, self._version(node, opset))
-            defaults = {
-                name: a.default_value for name, a in schema.attributes.items() if a.default_value.type
-            }
+            declared = schema.attributes.items()
+            defaults = {name: a.default_value for name, a in declared if a.default_value.type}
         if len(node.input) > len(function.input) or any(node.output[len(function.output) :]):
             raise ModelError(
                 f"its function has {len(function.input)} inputs and {len(function.output)} outputs."
             )
         inputs_given = [formal if actual else "" for formal, actual in zip(function.input, node.input)]
         outputs_asked = [formal if actual else "" for formal, actual in zip(function.output, node.output)]
-        graph = onnx.GraphProto(
+        graph = GraphProto(
             name=function.name,
             node=function.node,
             input=[onnx.ValueInfoProto(name=name) for name in inputs_given],
@@ -81,7 +72,7 @@ class Functions:
             raise UnsupportedError(
                 f"its function uses opset {inner_opset}, and {OPSETS[0]} to {OPSETS[-1]} are supported."
             )
-        return Body(graph, inner_opset)
+        return graph, inner_opset
 
     def _version(self, node: onnx.NodeProto, opset: int) -> int:
         return self._versions.get(node.domain, 1) if _domain(node.domain) else opset

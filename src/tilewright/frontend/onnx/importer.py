@@ -10,13 +10,7 @@ from functools import partial
 import onnx
 
 from tilewright.activity import counted
-from tilewright.errors import (
-    ExpressionError,
-    ModelError,
-    OpenInputsError,
-    UnsupportedError,
-    printable,
-)
+from tilewright.errors import ExpressionError, ModelError, OpenInputsError, UnsupportedError, printable
 from tilewright.frontend.interface import Shapes, Values, new_graph
 from tilewright.frontend.onnx.converters import CONVERTERS, OPSETS
 from tilewright.frontend.onnx.description import ModelDescription, describe_model
@@ -85,7 +79,7 @@ class _NameScope:
                 results = done.get(key)
                 if results is None:
                     converted = OnnxNode(node, inputs, graph, self.opset, used, partial(scope.call, graph))
-                    draws, results = root.draws, scope.convert(converted, inputs)
+                    draws, results = root.draws, scope.convert(converted)
                     if root.draws == draws:
                         done[key] = results
                 for name, item in zip(node.output, results):
@@ -113,15 +107,15 @@ class _NameScope:
             raise ModelError(f"its graph takes {len(names)} inputs, but is given {len(arguments)}.")
         return self.run(proto, dict(zip(names, arguments)), graph or here)
 
-    def convert(self, node: OnnxNode, inputs: Sequence[Item]) -> Sequence[Item]:
-        proto = node.proto
+    def convert(self, node: OnnxNode) -> Sequence[Item]:
+        proto, inputs = node.proto, node.items
         if self.functions.local(proto) or operator_name(proto) not in CONVERTERS:
             if not self.functions.defines(proto, self.opset):
                 raise UnsupportedError("the operator is not supported.")
-            body = self.functions.expand(proto, inputs, self.opset)
-            return replace(self, opset=body.opset, items={}, outer=None).call(node.graph, body.graph, inputs)
+            body, opset = self.functions.expand(proto, inputs, self.opset)
+            return replace(self, opset=opset, items={}, outer=None).call(node.graph, body, inputs)
         try:
-            return in_single_precision(node, inputs, _convert)
+            return in_single_precision(node, _convert)
         except (ExpressionError, ModelError, TypeError) as error:
             # With numbers for its sizes, the node either converts or shows what is really wrong with it.
             unknown = symbols(*(n for x in inputs if isinstance(x, Value) for n in x.shape))

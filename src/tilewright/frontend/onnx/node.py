@@ -17,7 +17,7 @@ from tilewright.frontend.onnx.traversal import label
 from tilewright.graph.graph import Graph, Value
 from tilewright.graph.origins import refusal
 from tilewright.ir.expr import FLOATS, INTEGERS
-from tilewright.ir.index import Size, product, symbols
+from tilewright.ir.index import Size, known, product, symbols
 from tilewright.ops.arguments import checked_axis
 from tilewright.ops.movement import reshaped
 
@@ -50,23 +50,20 @@ class OnnxNode:
     ) -> None:
         self.proto, self.graph, self.opset, self.label = proto, graph, opset, label(proto)
         self.apply, self.run_graph = graph.apply, run_graph
-        self._inputs, self._used = inputs, used
+        self.items, self._used = inputs, used
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
         self._unread_inputs = {i for i, value in enumerate(inputs) if value is not None}
         self._unread_attributes = set(self._attributes)
 
-    def replace_inputs(self, inputs: Sequence[Item]) -> None:
-        self._inputs = inputs
-
     def with_inputs(self, *inputs: Item) -> "OnnxNode":
         """For another operator's converter, which then reads this node's attributes."""
         twin = copy.copy(self)
-        twin._inputs, twin._unread_inputs = inputs, set()
+        twin.items, twin._unread_inputs = inputs, set()
         return twin
 
     def anything(self, position: int = 0) -> Item:
         self._unread_inputs.discard(position)
-        return self._inputs[position] if position < len(self._inputs) else None
+        return self.items[position] if position < len(self.items) else None
 
     def sequence(self, position: int = 0) -> list[Value]:
         if not isinstance(found := self.anything(position), list):
@@ -90,7 +87,7 @@ class OnnxNode:
         return value
 
     def inputs(self) -> list[Value]:
-        return [self.input(position) for position in range(max(len(self._inputs), 1))]
+        return [self.input(position) for position in range(max(len(self.items), 1))]
 
     def constant(self, position: int) -> NDArray[Any]:
         """An input that must be known now, because it decides a rank or the like."""
@@ -98,9 +95,8 @@ class OnnxNode:
 
     def data_of(self, value: Value, subject: str) -> NDArray[Any]:
         if value.data is None:
-            raise refusal(
-                self.graph, [value], f"{subject} must be a constant, but is known only at run time."
-            )
+            message = f"{subject} must be a constant, but is known only at run time."
+            raise refusal(self.graph, [value], message)
         return value.data
 
     def known(self, n: Size, subject: str) -> int:
@@ -144,14 +140,9 @@ class OnnxNode:
         return self.integers(name) if default is None or self.has(name) else tuple(default)
 
     def constant_integers(self, position: int, default: Sequence[int] | None = None) -> tuple[int, ...]:
-        if default is not None and self.optional(position) is None:
-            return tuple(default)
-        data = self.constant(position)
-        if data.dtype.name not in INTEGERS or data.ndim > 1:
-            name = self.proto.input[position]
-            raise ModelError(f"{name!r} must be a list of integers, not {data.dtype}{list(data.shape)}.")
-        check_length(data.size, f"the list {self.proto.input[position]!r}")
-        return tuple(map(int, data.flat))
+        if default is None or self.optional(position) is not None:
+            self.constant(position)  # refuses a list that is known only in a run
+        return tuple(map(known, self.sizes(position, default)))
 
     def constant_scalar(self, position: int) -> Any:
         if (data := self.constant(position)).size != 1:
@@ -162,9 +153,9 @@ class OnnxNode:
         self, name: str, position: int, since: int, default: Sequence[int] | None = None
     ) -> tuple[int, ...]:
         """A list that was an attribute until the opset `since` made it an input."""
-        return (
-            self.constant_integers(position, default) if self.opset >= since else self.integers(name, default)
-        )
+        if self.opset >= since:
+            return self.constant_integers(position, default)
+        return self.integers(name, default)
 
     def has(self, name: str) -> bool:
         return name in self._attributes

@@ -21,12 +21,10 @@ _TRUE_TYPES |= {"RandomUniformLike"}  # rounding a wider number could reach the 
 _DISCONTINUOUS = {"Ceil", "Floor", "Mod", "Round", "Sign"}
 
 
-def in_single_precision(
-    node: OnnxNode, inputs: Sequence[Item], convert: Callable[[OnnxNode], Sequence[Item]]
-) -> Sequence[Item]:
-    operator, types = node.proto.op_type, {x.dtype for x in inputs if isinstance(x, Value)}
+def in_single_precision(node: OnnxNode, convert: Callable[[OnnxNode], Sequence[Item]]) -> Sequence[Item]:
+    operator, types = node.proto.op_type, {x.dtype for x in node.items if isinstance(x, Value)}
     is_widened = types.intersection(FP16_TYPES) and operator not in _TRUE_TYPES
-    wanted = _types(node.proto, inputs, node.opset) if is_widened else []
+    wanted = _types(node.proto, node.items, node.opset) if is_widened else []
     if not wanted:
         try:
             return convert(node)
@@ -35,7 +33,7 @@ def in_single_precision(
                 raise UnsupportedError(f"it is not supported for {name}. Cast that first.") from None
             raise
     exact = operator in _DISCONTINUOUS or not set(wanted) <= {*FLOATS}
-    node.replace_inputs([widened(node.graph, x, exact) if isinstance(x, Value) else x for x in inputs])
+    node.items = [widened(node.graph, x, exact) if isinstance(x, Value) else x for x in node.items]
     return [rounded(node.graph, x, t) if isinstance(x, Value) else x for x, t in zip(convert(node), wanted)]
 
 

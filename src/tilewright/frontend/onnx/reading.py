@@ -16,16 +16,9 @@ from tilewright import limits
 from tilewright.activity import announce
 from tilewright.errors import InputError, ModelError, install_command
 from tilewright.frontend.interface import Frontend, Port, Shapes, Values
+from tilewright.frontend.onnx import tensors
 from tilewright.frontend.onnx.description import describe_model, shortest_table
 from tilewright.frontend.onnx.importer import import_model
-from tilewright.frontend.onnx.tensors import (
-    check_unchanged,
-    external_bytes,
-    external_fields,
-    is_external,
-    pin,
-    stored_bytes,
-)
 from tilewright.frontend.onnx.traversal import graphs_in, too_deep
 from tilewright.frontend.onnx.wire_format import OWN_FILE, WORTH_SKIPPING, nests_deeper, without_weights
 from tilewright.graph.graph import Graph
@@ -133,7 +126,7 @@ class OnnxModel(Frontend):
         """Once its weights are read. Files are saved in turn, so even a later change can mean a mixture."""
         if len(self.files) > 1:
             for file in self.files:
-                check_unchanged(file)
+                tensors.check_unchanged(file)
 
     def __reduce__(self) -> tuple[object, ...]:
         """The weights go one by one, since protobuf writes no message of more than 2 GB."""
@@ -175,7 +168,7 @@ def open_onnx(source: object) -> OnnxModel:
     contents, own = _contents(path)
     model, files = _parse(contents, repr(os.fsdecode(source))), {OWN_FILE: own}
     for tensor in _external_tensors(model):
-        location = external_fields(tensor).get("location", "")
+        location = tensors.external_fields(tensor).get("location", "")
         where = "data" if location == OWN_FILE else f"external data {location!r}"
         subject = f"the {where} of the tensor {tensor.name!r}"
         try:
@@ -192,7 +185,7 @@ def self_contained(model: onnx.ModelProto) -> onnx.ModelProto:
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     for tensor in _external_tensors(copy):
-        tensor.raw_data = bytes(external_bytes(tensor))
+        tensor.raw_data = bytes(tensors.external_bytes(tensor))
         tensor.ClearField("data_location")
         tensor.ClearField("external_data")
     return copy
@@ -210,7 +203,7 @@ def _contents(path: Path) -> tuple[bytes, SourceFile]:
                 file.seek(0)
                 raise _not_a_model(file.read(WORTH_SKIPPING), repr(str(path))) from None
             finally:
-                check_unchanged(own, file.fileno())
+                tensors.check_unchanged(own, file.fileno())
     except IsADirectoryError:
         raise ModelError(f"{str(path)!r} is a directory. Name the .onnx file in it.") from None
     except FileNotFoundError:
@@ -251,9 +244,10 @@ def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     attributes += [a for graph in graphs for node in graph.node for a in node.attribute]
     sparse = [t for graph in graphs for t in graph.sparse_initializer]
     sparse += [a.sparse_tensor for a in attributes if a.HasField("sparse_tensor")]
-    yield from filter(is_external, (t for graph in graphs for t in graph.initializer))
-    yield from filter(is_external, (a.t for a in attributes if a.HasField("t")))
-    yield from filter(is_external, (part for t in sparse for part in (t.values, t.indices)))
+    stored = [t for graph in graphs for t in graph.initializer]
+    stored += [a.t for a in attributes if a.HasField("t")]
+    stored += [part for t in sparse for part in (t.values, t.indices)]
+    return filter(tensors.is_external, stored)
 
 
 def _data_file(model: Path, location: str, remote: HubFile | None, subject: str) -> Path:
@@ -278,8 +272,9 @@ def _data_file(model: Path, location: str, remote: HubFile | None, subject: str)
 
 
 def _complete(tensor: onnx.TensorProto, file: SourceFile, subject: str) -> None:
-    fields, size = external_fields(tensor), os.path.getsize(file.path)
-    offset, length = int(fields.get("offset", 0)), int(fields.get("length", 0)) or stored_bytes(tensor)
+    fields, size = tensors.external_fields(tensor), os.path.getsize(file.path)
+    offset = int(fields.get("offset", 0))
+    length = int(fields.get("length", 0)) or tensors.stored_bytes(tensor)
     if offset < 0 or length < 0 or offset + length > size:
         raise ModelError(f"{subject} is truncated: {size} bytes do not hold {length} at offset {offset}.")
-    pin(tensor, file, offset, length)
+    tensors.pin(tensor, file, offset, length)

@@ -136,9 +136,8 @@ def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, subject: str) ->
             array = numpy_helper.to_array(tensor)
         elif LOW_BIT_TYPES.get(dtype, 8) < 8:
             data = bytes(external_bytes(tensor))
-            array = numpy_helper.to_array(
-                onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
-            )
+            packed = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+            array = numpy_helper.to_array(packed)
         else:
             array = np.frombuffer(external_bytes(tensor), dtype).reshape(tensor.dims)
     except (TypeError, ValueError) as error:

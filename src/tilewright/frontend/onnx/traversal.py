@@ -7,6 +7,7 @@ import onnx
 
 from tilewright import limits
 from tilewright.errors import ModelError, UnsupportedError
+from tilewright.graph.graph import reachable
 
 
 def label(node: onnx.NodeProto) -> str:
@@ -38,11 +39,8 @@ def live_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
                 raise ModelError(f"{label(node)} defines {name!r}, which is already defined.")
             producers[name] = number
     needs = [sorted({producers[name] for name in reads(node) if name in producers}) for node in nodes]
-    live, pending = set(), [producers[output.name] for output in graph.output if output.name in producers]
-    while pending:
-        if (number := pending.pop()) not in live:
-            live.add(number)
-            pending += needs[number]
+    last = [producers[output.name] for output in graph.output if output.name in producers]
+    live = reachable(last, needs.__getitem__)
     ordered: dict[int, None] = {}
     entered, stack = set(), [(number, False) for number in sorted(live, reverse=True)]
     while stack:

@@ -105,7 +105,5 @@ def _varint(data: bytes | _FileBytes, start: int, end: int) -> tuple[int, int]:
 
 def _field(number: int, contents: bytes) -> bytes:
     groups = [len(contents) >> shift & 127 for shift in range(0, len(contents).bit_length() or 1, 7)]
-    return (
-        bytes([number << 3 | _LENGTH_PREFIXED, *(group | 128 for group in groups[:-1]), groups[-1]])
-        + contents
-    )
+    head = bytes([number << 3 | _LENGTH_PREFIXED, *(group | 128 for group in groups[:-1]), groups[-1]])
+    return head + contents

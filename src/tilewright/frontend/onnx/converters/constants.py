@@ -2,7 +2,6 @@
 
 import math
 import struct
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -12,10 +11,10 @@ from tilewright import ops, te
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontend.onnx.node import Converter, OnnxNode, scalar
 from tilewright.frontend.onnx.tensors import array_of
-from tilewright.graph.graph import Value
+from tilewright.graph.graph import Operator, Value
 from tilewright.graph.sizes import LARGEST
 from tilewright.ir.expr import FLOATS
-from tilewright.ir.index import Index, Size, product
+from tilewright.ir.index import Index, product
 from tilewright.ir.term import Term
 from tilewright.ops import random, reductions
 from tilewright.ops.movement import ramp
@@ -27,8 +26,6 @@ _PLAIN_VALUES = {
     "value_int": (AttributeProto.INT, "int64"),
     "value_ints": (AttributeProto.INTS, "int64"),
 }
-
-Draw = Callable[[OnnxNode, tuple[Size, ...], str], Value]
 
 
 def constant(node: OnnxNode) -> Value:
@@ -55,10 +52,6 @@ def constant_of_shape(node: OnnxNode) -> Value:
 def shape(node: OnnxNode) -> Value:
     sizes = node.input().shape
     return node.graph.from_sizes(sizes[node.integer("start", 0) : node.integer("end", len(sizes))])
-
-
-def size(node: OnnxNode) -> Value:
-    return node.graph.from_sizes([product(node.input().shape)], shape=())
 
 
 def arange(node: OnnxNode) -> Value:
@@ -88,22 +81,13 @@ def _whole_steps(start: Term, limit: Term, delta: Term) -> Term:
 # The random operators. Their numbers follow from the seed, the node, the run and the trips of any loops.
 
 
-def uniform(node: OnnxNode, shape: tuple[Size, ...], dtype: str) -> Value:
-    low, high = node.number("low", 0), node.number("high", 1)
-    return node.apply(random.uniform, _key(node), shape=shape, dtype=dtype, low=low, high=high)
-
-
-def normal(node: OnnxNode, shape: tuple[Size, ...], dtype: str) -> Value:
-    mean, scale = node.number("mean", 0), node.number("scale", 1)
-    return node.apply(random.normal, _key(node), shape=shape, dtype=dtype, mean=mean, scale=scale)
-
-
-def drawn(node: OnnxNode, draw: Draw, like: bool) -> Value:
+def drawn(node: OnnxNode, op: Operator, like: bool, **defaults: float) -> Value:
     shape, default = (node.input().shape, node.input().dtype) if like else (node.integers("shape"), "float32")
     dtype = node.element_type("dtype", default)
     if dtype not in FLOATS:
         raise ModelError(f"it draws floats, not {dtype}. Set the attribute 'dtype'.")
-    return draw(node, shape, dtype)
+    numbers = {name: node.number(name, value) for name, value in defaults.items()}
+    return node.apply(op, _key(node), shape=shape, dtype=dtype, **numbers)
 
 
 def bernoulli(node: OnnxNode) -> Value:
@@ -159,12 +143,12 @@ CONVERTERS: dict[str, Converter] = {
     "ConstantOfShape": constant_of_shape,
     "Range": arange,
     "Shape": shape,
-    "Size": size,
+    "Size": lambda node: node.graph.from_sizes([product(node.input().shape)], shape=()),
     "Bernoulli": bernoulli,
     "Dropout": dropout,
     "Multinomial": multinomial,
-    "RandomNormal": partial(drawn, draw=normal, like=False),
-    "RandomNormalLike": partial(drawn, draw=normal, like=True),
-    "RandomUniform": partial(drawn, draw=uniform, like=False),
-    "RandomUniformLike": partial(drawn, draw=uniform, like=True),
+    "RandomNormal": partial(drawn, op=random.normal, like=False, mean=0, scale=1),
+    "RandomNormalLike": partial(drawn, op=random.normal, like=True, mean=0, scale=1),
+    "RandomUniform": partial(drawn, op=random.uniform, like=False, low=0, high=1),
+    "RandomUniformLike": partial(drawn, op=random.uniform, like=True, low=0, high=1),
 }

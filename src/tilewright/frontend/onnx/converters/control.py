@@ -51,11 +51,9 @@ def repetition(node: OnnxNode) -> Sequence[Item]:
     heeded = going is not None or trips is None
     ranks = [len(entry.type.tensor_type.shape.dim) for entry in body.input[:2]]
 
-    def trip(
-        graph: Graph, step: Size, carried: Sequence[Item]
-    ) -> tuple[list[Item], list[Value], Value | None]:
-        counters = graph.from_sizes([step], [1] * ranks[0]), Value.of(np.ones([1] * ranks[1], bool))
-        again, *results = node.run_graph(body, [*counters, *carried], graph)
+    def trip(g: Graph, step: Size, carried: Sequence[Item]) -> tuple[list[Item], list[Value], Value | None]:
+        counters = g.from_sizes([step], [1] * ranks[0]), Value.of(np.ones([1] * ranks[1], bool))
+        again, *results = node.run_graph(body, [*counters, *carried], g)
         stacked = _tensors(results[len(initial) :])
         return results[: len(initial)], stacked, _tensors([again])[0] if heeded else None
 

@@ -1,6 +1,6 @@
 """Arithmetic, logic, activations and casts."""
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -26,14 +26,10 @@ def _of_floats(op: Operator, **defaults: float) -> Converter:
     return lambda node: node.apply(op, node.floats(), **{k: node.number(k, v) for k, v in defaults.items()})
 
 
-def _odd(op: Operator) -> Converter:
+def _odd(op: Operator, node: OnnxNode) -> Value:
     """A function of one float that keeps the sign of a zero."""
-
-    def convert(node: OnnxNode) -> Value:
-        x = node.floats()
-        return node.apply(ops.where, node.apply(ops.equal, x, scalar(0, x)), x, node.apply(op, x))
-
-    return convert
+    x = node.floats()
+    return node.apply(ops.where, node.apply(ops.equal, x, scalar(0, x)), x, node.apply(op, x))
 
 
 def on_reals(node: OnnxNode, op: Operator, /, *others: Value, **attrs: Any) -> Value:
@@ -44,7 +40,7 @@ def on_reals(node: OnnxNode, op: Operator, /, *others: Value, **attrs: Any) -> V
 
 
 def _variadic(op: Operator) -> Converter:
-    return lambda node: reduce(lambda a, b: node.apply(op, a, b), node.inputs())
+    return lambda node: reduce(partial(node.apply, op), node.inputs())
 
 
 def identity(node: OnnxNode) -> list[Item]:
@@ -55,17 +51,13 @@ def identity(node: OnnxNode) -> list[Item]:
 
 
 def mean(node: OnnxNode) -> Value:
-    total = reduce(lambda a, b: node.apply(ops.add, a, b), node.inputs())
+    total = reduce(partial(node.apply, ops.add), node.inputs())
     return node.apply(ops.div, total, scalar(len(node.inputs()), node.floats()))
 
 
 def sign(node: OnnxNode) -> Value:
     y = node.apply(ops.sign, node.input())
     return node.apply(ops.add, y, scalar(0, y)) if y.dtype in FLOATS else y  # which takes -0 to 0
-
-
-def mod(node: OnnxNode) -> Value:
-    return node.apply(ops.fmod if node.flag("fmod") else ops.mod, node.input(0), node.input(1))
 
 
 def power(node: OnnxNode) -> Value:
@@ -76,7 +68,7 @@ def power(node: OnnxNode) -> Value:
             x = node.apply(ops.reshape, x, shape=(*[1] * (len(exponent.shape) - len(x.shape)), *x.shape))
             if number in (0.5, -1):
                 return node.apply(elementwise.half_power if number == 0.5 else ops.reciprocal, x)
-            return reduce(lambda a, b: node.apply(ops.mul, a, b), [x] * int(number))
+            return reduce(partial(node.apply, ops.mul), [x] * int(number))
     if x.dtype == exponent.dtype:
         return node.apply(ops.power, x, exponent)
     if x.dtype not in FLOATS and exponent.dtype in FLOATS:
@@ -133,10 +125,6 @@ def bit_shift(node: OnnxNode) -> Value:
     return node.apply(elementwise.shift, node.input(0), node.input(1), left=left)
 
 
-def bit_cast(node: OnnxNode) -> Value:
-    return node.apply(elementwise.reinterpret, node.input(), dtype=node.element_type("to"))
-
-
 def is_inf(node: OnnxNode) -> Value:
     negative, positive = node.flag("detect_negative", True), node.flag("detect_positive", True)
     return node.apply(ops.is_inf, node.floats(), negative=negative, positive=positive)
@@ -167,30 +155,24 @@ def converted(node: OnnxNode, x: Value, dtype: str) -> Value:
     return node.apply(ops.cast, x, dtype=dtype)
 
 
-def cast(node: OnnxNode) -> Value:
-    return converted(node, node.input(), node.element_type("to"))
-
-
-def cast_like(node: OnnxNode) -> Value:
-    return converted(node, node.input(0), node.input(1).dtype)
-
-
 CONVERTERS: dict[str, Converter] = {
     "Abs": _direct(ops.absolute),
     "Acos": _of_floats(ops.acos),
     "Acosh": _of_floats(ops.acosh),
     "Add": _direct(ops.add, 2),
     "And": _direct(ops.bitwise_and, 2),
-    "Asin": _odd(ops.asin),
-    "Asinh": _odd(ops.asinh),
-    "Atan": _odd(ops.atan),
-    "Atanh": _odd(ops.atanh),
-    "BitCast": bit_cast,
+    "Asin": partial(_odd, ops.asin),
+    "Asinh": partial(_odd, ops.asinh),
+    "Atan": partial(_odd, ops.atan),
+    "Atanh": partial(_odd, ops.atanh),
+    "BitCast": lambda node: node.apply(elementwise.reinterpret, node.input(), dtype=node.element_type("to")),
     "BitShift": bit_shift,
     "BitwiseAnd": _direct(ops.bitwise_and, 2),
     "BitwiseNot": _direct(ops.bitwise_not),
     "BitwiseOr": _direct(ops.bitwise_or, 2),
     "BitwiseXor": _direct(ops.bitwise_xor, 2),
+    "Cast": lambda node: converted(node, node.input(), node.element_type("to")),
+    "CastLike": lambda node: converted(node, node.input(0), node.input(1).dtype),
     "Ceil": _rounding(ops.ceil),
     "Celu": _of_floats(ops.celu, alpha=1),
     "Clip": clip,
@@ -220,7 +202,7 @@ CONVERTERS: dict[str, Converter] = {
     "Mean": mean,
     "Min": _variadic(ops.minimum),
     "Mish": _of_floats(ops.mish),
-    "Mod": mod,
+    "Mod": lambda node: node.apply(ops.fmod if node.flag("fmod") else ops.mod, node.input(0), node.input(1)),
     "Mul": _direct(ops.mul, 2),
     "Neg": _direct(ops.negative),
     "Not": _direct(ops.bitwise_not),
@@ -247,6 +229,4 @@ CONVERTERS: dict[str, Converter] = {
     "ThresholdedRelu": _of_floats(activations.thresholded_relu, alpha=1),
     "Where": _direct(ops.where, 3),
     "Xor": _direct(ops.bitwise_xor, 2),
-    "Cast": cast,
-    "CastLike": cast_like,
 }

@@ -69,7 +69,7 @@ def _pick(graph: Graph, n: Size, start: Size, end: Size, step: Size) -> _Pick:
             if abs(bound) < LARGEST:
                 graph.require(term(n) < abs(bound), f"an axis of size {n} is too long for its slice.")
             return last if bound > 0 else te.minimum(first, last)
-        return te.minimum(te.maximum(te.select(term(bound) < 0, bound + n, bound), first), last)
+        return te.clamp(te.select(term(bound) < 0, bound + n, bound), first, last)
 
     first, stop = position(start, term(0)), position(end, -back)
     stride, span = te.maximum(step, -term(step)), te.select(back == 1, first - stop, stop - first)
@@ -124,9 +124,8 @@ def pad(node: OnnxNode) -> Value:
     if mode != "constant":  # what a negative pad removes is not there to be copied
         x = cropped(x)
         for n, pair in zip(x.shape, added):
-            graph.require(
-                (term(n) > 0) | (term(sum(pair)) == 0), "an empty axis has no elements to pad with."
-            )
+            can_copy = (term(n) > 0) | (term(sum(pair)) == 0)
+            graph.require(can_copy, "an empty axis has no elements to pad with.")
         return node.apply(padded, x, pads=added, mode=mode)
     if fill is None or 0 in fill.shape:
         return cropped(node.apply(padded, x, pads=added, mode=mode))

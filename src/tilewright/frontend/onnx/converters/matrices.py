@@ -18,15 +18,10 @@ from tilewright.ir.expr import FLOATS
 from tilewright.ir.index import Size, minimum, product, size
 from tilewright.ops import matrices, reductions
 from tilewright.ops.arguments import checked_axis, without
-from tilewright.ops.matrices import diagonal
 from tilewright.ops.movement import along_axis, strided_slice
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 _LONGEST_DIRECT = 512  # a longer transform is split in two, because its matrix grows with the square
-
-
-def matmul(node: OnnxNode) -> Value:
-    return node.apply(ops.matmul, node.input(0), node.input(1))
 
 
 def gemm(node: OnnxNode) -> Value:
@@ -140,16 +135,15 @@ def _plain(node: OnnxNode, operand: _Labelled, sizes: Mapping[str, Size]) -> _La
     x = node.graph.stretch(x, [n if label.isalpha() else sizes[label] for label, n in zip(labels, x.shape)])
     x, distinct = node.graph.conform(x, [sizes[label] for label in labels]), list(dict.fromkeys(labels))
     if distinct != labels:
-        x = node.apply(diagonal, x, sources=tuple(map(distinct.index, labels)))
+        x = node.apply(matrices.diagonal, x, sources=tuple(map(distinct.index, labels)))
     return _Labelled(x, distinct)
 
 
 def _summed(node: OnnxNode, operand: _Labelled, kept: Container[str]) -> _Labelled:
     x, labels = operand
     axes = tuple(axis for axis, label in enumerate(labels) if label not in kept)
-    return _Labelled(
-        node.apply(ops.reduce_sum, x, axes=axes) if axes else x, [x for x in labels if x in kept]
-    )
+    total = node.apply(ops.reduce_sum, x, axes=axes) if axes else x
+    return _Labelled(total, [label for label in labels if label in kept])
 
 
 def _product(
@@ -274,7 +268,7 @@ def _first(node: OnnxNode, x: Value, count: Size) -> Value:
 CONVERTERS: dict[str, Converter] = {
     "Det": determinant,
     "Gemm": gemm,
-    "MatMul": matmul,
+    "MatMul": lambda node: node.apply(ops.matmul, node.input(0), node.input(1)),
     "Einsum": einsum,
     "DFT": dft,
     "MelWeightMatrix": mel_weight_matrix,

@@ -1,5 +1,7 @@
 """Softmax and the norms. A norm's scale and bias become nodes of their own, which later passes fuse."""
 
+from functools import partial
+
 from tilewright import ops
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontend.onnx.converters.elementwise import stretchable
@@ -12,12 +14,9 @@ from tilewright.ops.normalisation import inverse_rms, lp_norm
 _MOST_CANCELLED = 16  # of a batch norm's shift, which then costs its result four bits at most
 
 
-def _softmax(op: Operator) -> Converter:
-    def convert(node: OnnxNode) -> Value:
-        x = node.floats()
-        return node.apply(op, x, axes=(node.axis(x, -1),) if node.opset >= 13 else _axes_from(node, x, 1))
-
-    return convert
+def softmax(op: Operator, node: OnnxNode) -> Value:
+    x = node.floats()
+    return node.apply(op, x, axes=(node.axis(x, -1),) if node.opset >= 13 else _axes_from(node, x, 1))
 
 
 def batch_norm(node: OnnxNode) -> list[Value]:
@@ -156,10 +155,10 @@ CONVERTERS: dict[str, Converter] = {
     "GroupNormalization": group_norm,
     "InstanceNormalization": instance_norm,
     "LayerNormalization": layer_norm,
-    "LogSoftmax": _softmax(ops.log_softmax),
+    "LogSoftmax": partial(softmax, ops.log_softmax),
     "LpNormalization": lp_normalisation,
     "LRN": lrn,
     "MeanVarianceNormalization": mean_variance_norm,
     "RMSNormalization": rms_norm,
-    "Softmax": _softmax(ops.softmax),
+    "Softmax": partial(softmax, ops.softmax),
 }

@@ -5,7 +5,7 @@ import numpy as np
 
 from tilewright import ops
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontend.onnx.converters import matrices, windows
+from tilewright.frontend.onnx.converters import windows
 from tilewright.frontend.onnx.converters.elementwise import converted, stretchable
 from tilewright.frontend.onnx.node import Converter, OnnxNode, scalar
 from tilewright.graph.graph import Graph, Value
@@ -73,10 +73,6 @@ def dynamically_quantised(graph: Graph, x: Value) -> list[Value]:
     return [graph.apply(quantise, graph.apply(ops.div, x, scale), zero), scale, zero]
 
 
-def matmul_integer(node: OnnxNode) -> Value:
-    return node.apply(ops.matmul, centred(node, 0, 2, -2), centred(node, 1, 3, -1))
-
-
 def conv_integer(node: OnnxNode) -> Value:
     return windows.conv(node.with_inputs(centred(node, 0, 2, 1), centred(node, 1, 3, 0)))
 
@@ -84,7 +80,7 @@ def conv_integer(node: OnnxNode) -> Value:
 def qlinear_matmul(node: OnnxNode) -> Value:
     a, b = centred(node, 0, 2, -2), centred(node, 3, 5, -1)
     scale = node.apply(ops.mul, along(node, node.floats(1), a, -2), along(node, node.floats(4), b, -1))
-    return requantised(node, matrices.matmul(node.with_inputs(a, b)), scale, 6)
+    return requantised(node, node.apply(ops.matmul, a, b), scale, 6)
 
 
 def qlinear_conv(node: OnnxNode) -> Value:
@@ -177,7 +173,7 @@ CONVERTERS: dict[str, Converter] = {
     "ConvInteger": conv_integer,
     "DequantizeLinear": dequantize_linear,
     "DynamicQuantizeLinear": dynamic_quantize_linear,
-    "MatMulInteger": matmul_integer,
+    "MatMulInteger": lambda node: node.apply(ops.matmul, centred(node, 0, 2, -2), centred(node, 1, 3, -1)),
     "QLinearConv": qlinear_conv,
     "QLinearMatMul": qlinear_matmul,
     "QuantizeLinear": quantize_linear,

@@ -22,7 +22,6 @@ from tilewright.ir.expr import FLOATS, INTEGERS, itemsize, value_of
 from tilewright.ir.index import Size, size
 from tilewright.ops import resizing, sampling
 from tilewright.ops.arguments import checked_axes
-from tilewright.ops.resizing import ROUNDINGS, TRANSFORMS
 
 _EXACT_DIGITS = 2**8  # a scale that is a ratio of numbers this small multiplies any image's size exactly
 
@@ -58,8 +57,8 @@ def resize(node: OnnxNode) -> Value:
         return upsample(node)
     x, region = node.input(), node.optional(1)
     mode = node.choice("mode", "nearest", "linear", "cubic")
-    rounding = node.choice("nearest_mode", *ROUNDINGS)
-    transform = node.choice("coordinate_transformation_mode", *TRANSFORMS)
+    rounding = node.choice("nearest_mode", *resizing.ROUNDINGS)
+    transform = node.choice("coordinate_transformation_mode", *resizing.TRANSFORMS)
     policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     axes = checked_axes(node.integers("axes", range(len(x.shape))), len(x.shape))
     node.ignore("antialias", "cubic_coeff_a", "exclude_outside", "extrapolation_value")  # each has its modes
@@ -115,11 +114,8 @@ def _arithmetic(node: OnnxNode) -> str:
     """The type of scales and weights. It holds the input's numbers, as far as any float does."""
     dtype = node.input().dtype
     filtered = node.choice("mode", "nearest", "linear", "cubic") != "nearest"
-    return "float64" if filtered and (dtype == "float64" or _is_wide_integer(dtype)) else "float32"
-
-
-def _is_wide_integer(dtype: str) -> bool:
-    return dtype in INTEGERS and itemsize(dtype) >= 4
+    is_wide = dtype == "float64" or (dtype in INTEGERS and itemsize(dtype) >= 4)
+    return "float64" if filtered and is_wide else "float32"
 
 
 def _real(node: OnnxNode, n: Size, dtype: str) -> Value:
@@ -279,9 +275,8 @@ def roi_align(node: OnnxNode) -> Value:
         require_within(node, most, 0, _MOST_SAMPLES, "the side of a bin")
         samples = node.graph.size_from(node.apply(ops.clip, most, low=1, high=_MOST_SAMPLES), "samples")
     x = node.apply(ops.identity, node.apply(ops.transpose, x, perm=(0, 2, 3, 1)))  # a copy, and not a view
-    y = node.apply(
-        sampling.roi_align, x, spans, images, bins=bins, samples=samples, adaptive=ratio <= 0, mode=mode
-    )
+    attrs = {"bins": bins, "samples": samples, "adaptive": ratio <= 0, "mode": mode}
+    y = node.apply(sampling.roi_align, x, spans, images, **attrs)
     return node.apply(ops.transpose, y, perm=(0, 3, 1, 2))
 
 

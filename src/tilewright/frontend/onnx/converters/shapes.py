@@ -83,10 +83,9 @@ def squeeze(node: OnnxNode) -> Value:
     axes = checked_axes(node.moved_integers("axes", 1, 13), len(x.shape))
     if not axes and any(node.graph.least(n) <= 1 and n != 0 for n in x.shape):
         raise UnsupportedError("runtimes disagree on what an empty list of axes means. Name the axes.")
+    message = f"the axes {list(axes)} of {x.shape} are not all of size 1."
     for axis in axes:
-        node.graph.require_equal(
-            x.shape[axis], 1, f"the axes {list(axes)} of {x.shape} are not all of size 1."
-        )
+        node.graph.require_equal(x.shape[axis], 1, message)
     x = node.graph.conform(x, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
     return node.apply(ops.reshape, x, shape=without(x.shape, axes))
 
@@ -102,10 +101,6 @@ def unsqueeze(node: OnnxNode) -> Value:
 def transpose(node: OnnxNode) -> Value:
     x = node.input()
     return node.apply(ops.transpose, x, perm=node.integers("perm", range(len(x.shape))[::-1]))
-
-
-def concat(node: OnnxNode) -> Value:
-    return joined(node, node.inputs(), node.axis(node.input()))
 
 
 def joined(node: OnnxNode, parts: Sequence[Value], axis: int) -> Value:
@@ -159,7 +154,7 @@ def _shuffled(node: OnnxNode, split: Sequence[Size], perm: Sequence[int], joined
 
 
 CONVERTERS: dict[str, Converter] = {
-    "Concat": concat,
+    "Concat": lambda node: joined(node, node.inputs(), node.axis(node.input())),
     "DepthToSpace": depth_to_space,
     "Expand": expand,
     "Flatten": flatten,

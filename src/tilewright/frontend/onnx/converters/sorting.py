@@ -17,9 +17,8 @@ from tilewright.ops.arguments import without
 
 def cumulative(node: OnnxNode, kind: str) -> Value:
     axis, exclusive, reverse = node.constant_scalar(1), node.flag("exclusive"), node.flag("reverse")
-    return node.apply(
-        reductions.scan, node.input(), axis=axis, kind=kind, exclusive=exclusive, reverse=reverse
-    )
+    x = node.input()
+    return node.apply(reductions.scan, x, axis=axis, kind=kind, exclusive=exclusive, reverse=reverse)
 
 
 def log_cum_sum_exp(node: OnnxNode) -> Value:
