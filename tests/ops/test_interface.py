@@ -1,4 +1,5 @@
 import inspect
+import pickle
 import re
 from pathlib import Path
 
@@ -38,6 +39,13 @@ def test_the_pages_example_runs():
 
 def test_the_package_holds_no_operator_beyond_the_public_ones():
     assert sorted(name for name, value in vars(ops).items() if inspect.isfunction(value)) == ops.__all__
+
+
+def test_every_operator_has_its_own_name_and_can_be_pickled():
+    for name in ops.__all__:
+        op = getattr(ops, name)
+        assert op.__name__ == name
+        assert pickle.loads(pickle.dumps(op)) is op
 
 
 def tensor(*shape, dtype="float32"):
