@@ -66,14 +66,9 @@ def check_threads(threads: Sequence[int], gpu: Gpu) -> None:
 
 
 def check_grid(grid: Sequence[Size], threads: Sequence[int], gpu: Gpu) -> None:
-    most = most_blocks(threads, gpu)
+    most = gpu.most_blocks(threads)
     if any(isinstance(n, int) and n > limit for n, limit in zip(grid, most)):
         refuse(f"the grid has {_shown(grid)} blocks, and the limit is {_shown(most)}. Give each block more.")
-
-
-def most_blocks(threads: Sequence[int], gpu: Gpu) -> list[int]:
-    """All but CUDA count the threads along an axis of the whole grid in 32 bits."""
-    return [n if gpu.kind == "cuda" else min(n, (2**32 - 1) // t) for n, t in zip(gpu.max_grid, threads)]
 
 
 def check_memory(launch: LaunchLoops, gpu: Gpu) -> None:

@@ -12,17 +12,8 @@ from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
 from tilewright.errors import Error, TargetError
-from tilewright.runtime.gpu.driver import (
-    BoundLaunch,
-    Copy,
-    Driver,
-    Limits,
-    Runner,
-    Timer,
-    fault,
-    out_of_memory,
-)
-from tilewright.runtime.gpu.program import GpuKernel
+from tilewright.runtime.gpu import GpuKernel, Limits
+from tilewright.runtime.gpu.driver import BoundLaunch, Copy, Driver, Runner, Timer, fault, out_of_memory
 from tilewright.runtime.memory import round_up
 
 _PARAMETER_BYTES = 4096
@@ -36,7 +27,7 @@ _capturing = threading.Lock()
 _retired: list["Cuda"] = []
 
 
-class Cuda:
+class Cuda(Driver):
     def __init__(self, ordinal: int) -> None:
         self._context = _primary_context(ordinal)
         self._owned: list[tuple[Callable[[Any], object], Any]] = []
@@ -106,14 +97,12 @@ class Cuda:
             for (buffer, data), place in zip(writes, places):
                 if place:
                     place[0][:] = data
-                _call(
-                    cu.cuMemcpyHtoDAsync, buffer, place[1] if place else data.ctypes.data, data.size, stream
-                )
+                source = place[1] if place else data.ctypes.data
+                _call(cu.cuMemcpyHtoDAsync, buffer, source, data.size, stream)
             _call(cu.cuGraphLaunch, graph, stream)
             for (buffer, data), place in zip(reads, staged_reads):
-                _call(
-                    cu.cuMemcpyDtoHAsync, place[1] if place else data.ctypes.data, buffer, data.size, stream
-                )
+                target = place[1] if place else data.ctypes.data
+                _call(cu.cuMemcpyDtoHAsync, target, buffer, data.size, stream)
             _call(cu.cuStreamSynchronize, stream)
             for (_, data), place in zip(reads, staged_reads):
                 if place:

@@ -40,6 +40,10 @@ class Limits:
     units: int  # multiprocessors, or compute units
     float64: bool
 
+    def most_blocks(self, threads: Sequence[int]) -> list[int]:
+        """Along each axis of a grid. All but CUDA count the whole grid's threads along it in 32 bits."""
+        return [n if self.kind == "cuda" else min(n, (2**32 - 1) // t) for n, t in zip(self.max_grid, threads)]
+
 
 @dataclass(frozen=True, eq=False)
 class BoundLaunch:
@@ -71,7 +75,8 @@ class Driver(Protocol):
 
     def allocate(self, nbytes: int) -> Any: ...
 
-    def write(self, copies: Sequence[Copy]) -> None: ...
+    def write(self, copies: Sequence[Copy]) -> None:
+        self.runner(())(copies, ())
 
     def runner(self, calls: Sequence[BoundLaunch]) -> Runner:
         """A function that makes writes, then the calls, then reads. Their sizes are the same each time."""
@@ -110,12 +115,8 @@ def driver_for(kind: GpuKind) -> type[Driver]:
         driver: type[Driver] = importlib.import_module(f"tilewright.runtime.gpu.{kind}").DRIVER
     except (ImportError, OSError) as error:
         where = " It runs only on macOS." if kind == "metal" else ""
-        advice = (
-            f"Install it with: {install_command(kind)}" if kind in REQUIREMENTS else "Reinstall Tilewright"
-        )
-        raise TargetError(
-            f"the {kind} back end lacks a Python package ({error}). {advice}.{where}"
-        ) from error
+        fix = f"Install it with: {install_command(kind)}" if kind in REQUIREMENTS else "Reinstall Tilewright"
+        raise TargetError(f"the {kind} back end lacks a Python package ({error}). {fix}.{where}") from error
     return driver
 
 

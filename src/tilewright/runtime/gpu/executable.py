@@ -345,9 +345,7 @@ class _Run:
 
     def _check_grid(self, launch: Launch) -> None:
         kernel, limits = self._program.kernels[launch.kernel], self._executable.limits
-        for axis, blocks, threads, most in zip("xyz", launch.grid, kernel.threads, limits.max_grid):
-            if self._program.kind != "cuda":  # the others count threads, in 32 bits
-                most = min(most, (2**32 - 1) // threads)
+        for axis, blocks, most in zip("xyz", launch.grid, limits.most_blocks(kernel.threads)):
             if blocks > most:
                 raise InputError(
                     f"at these sizes kernel '{kernel.name}' needs {blocks:,} blocks along {axis}, and "

@@ -12,17 +12,8 @@ import objc
 from numpy.typing import NDArray
 
 from tilewright.errors import TargetError
-from tilewright.runtime.gpu.driver import (
-    BoundLaunch,
-    Copy,
-    Driver,
-    Limits,
-    Runner,
-    Timer,
-    fault,
-    out_of_memory,
-)
-from tilewright.runtime.gpu.program import GpuKernel
+from tilewright.runtime.gpu import GpuKernel, Limits
+from tilewright.runtime.gpu.driver import BoundLaunch, Copy, Driver, Runner, Timer, fault, out_of_memory
 from tilewright.runtime.memory import round_up
 
 _BUFFER_SLOTS = 31
@@ -32,7 +23,7 @@ _WARP = 32  # only a pipeline knows its own, so each is checked as it is loaded
 _UNITS = 8  # Metal does not say: those of an M1
 
 
-class Mtl:
+class Mtl(Driver):
     """Buffers are private and reached by copying, since a separate GPU reads shared ones over the bus."""
 
     def __init__(self, ordinal: int) -> None:

@@ -10,17 +10,8 @@ from typing import Any
 import pyopencl as cl
 
 from tilewright.errors import Error, TargetError
-from tilewright.runtime.gpu.driver import (
-    BoundLaunch,
-    Copy,
-    Driver,
-    Limits,
-    Runner,
-    Timer,
-    fault,
-    out_of_memory,
-)
-from tilewright.runtime.gpu.program import GpuKernel
+from tilewright.runtime.gpu import GpuKernel, Limits
+from tilewright.runtime.gpu.driver import BoundLaunch, Copy, Driver, Runner, Timer, fault, out_of_memory
 
 _MAX_BLOCKS = 2**31 - 1  # OpenCL states no limit
 _NO_MEMORY = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")
@@ -31,7 +22,7 @@ _INSTALL = (
 )
 
 
-class OpenCl:
+class OpenCl(Driver):
     def __init__(self, ordinal: int) -> None:
         self._device = _devices()[ordinal]
         self._buffers: list[Any] = []
@@ -65,9 +56,6 @@ class OpenCl:
     def allocate(self, nbytes: int) -> Any:
         self._buffers.append(cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes))
         return self._buffers[-1]
-
-    def write(self, copies: Sequence[Copy]) -> None:
-        self.runner(())(copies, ())
 
     def runner(self, calls: Sequence[BoundLaunch]) -> Runner:
         queue, launches = self._queue, self._bind(calls)

@@ -10,17 +10,8 @@ from ctypes import byref, c_float, c_int, c_size_t, c_void_p
 from typing import Any
 
 from tilewright.errors import Error, TargetError
-from tilewright.runtime.gpu.driver import (
-    BoundLaunch,
-    Copy,
-    Driver,
-    Limits,
-    Runner,
-    Timer,
-    fault,
-    out_of_memory,
-)
-from tilewright.runtime.gpu.program import GpuKernel
+from tilewright.runtime.gpu import GpuKernel, Limits
+from tilewright.runtime.gpu.driver import BoundLaunch, Copy, Driver, Runner, Timer, fault, out_of_memory
 
 _NAMES = ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5")
 _PARAMETER_BYTES = 4096
@@ -31,7 +22,7 @@ _OUT_OF_MEMORY = 2
 _FAULTS = (700, 702, 710, 719)  # an illegal address, a time-out, an assertion, a failed launch
 
 
-class Hip:
+class Hip(Driver):
     """Handles stay ctypes objects, since a bare integer would be passed as 32 bits."""
 
     def __init__(self, ordinal: int) -> None:
@@ -67,9 +58,6 @@ class Hip:
 
     def allocate(self, nbytes: int) -> Any:
         return self._make("hipMalloc", "hipFree", c_size_t(nbytes))
-
-    def write(self, copies: Sequence[Copy]) -> None:
-        self.runner(())(copies, ())
 
     def runner(self, calls: Sequence[BoundLaunch]) -> Runner:
         launches, stream = [self._bind(call) for call in calls], self._stream

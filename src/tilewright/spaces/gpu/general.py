@@ -16,7 +16,6 @@ from tilewright.ir.choose import Choices
 from tilewright.ir.expr import Load, itemsize
 from tilewright.ir.index import Var
 from tilewright.ir.stage import loads_in, shared_axes
-from tilewright.lower.gpu.launch import most_blocks
 from tilewright.lower.gpu.vectors import WIDEST
 from tilewright.schedule import Schedule
 from tilewright.spaces.general import unroll_taps
@@ -120,7 +119,7 @@ class GpuGeneralSpace:
         """Share some adjacent loops among blocks of so many threads. Returns the threads' loop."""
         s = self.s
         blocks, thread = s.split(stage, s.fuse(stage, *loops), threads)
-        count, most = s.plan.nests[stage].extents()[blocks].range[1], most_blocks([1024] * 3, self.gpu)[0]
+        count, most = s.plan.nests[stage].extents()[blocks].range[1], self.gpu.most_blocks([1024] * 3)[0]
         s.bind(stage, s.split(stage, blocks, most)[1] if most < count < math.inf else blocks, "block.x")
         s.bind(stage, thread, axis)
         return thread

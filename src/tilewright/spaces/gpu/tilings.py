@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from tilewright.lower.gpu.launch import most_blocks
 from tilewright.spaces.gpu import machine
 from tilewright.target import Gpu
 from tilewright.target.instructions import MATRIX_INSTRUCTIONS, copies_asynchronously, matrix_instructions
@@ -108,7 +107,7 @@ def _variants(instruction: str, shape: _Shape, p: MatmulProblem, gpu: Gpu) -> It
         each = -(-steps // parts)
         if parts > 1 and (blocks * parts > 4 * gpu.units or each * (parts - 1) >= steps or each < 2):
             continue
-        if blocks * parts > most_blocks(t.threads, gpu)[0]:
+        if blocks * parts > gpu.most_blocks(t.threads)[0]:
             continue
         staging = [0, 1]
         if t.slices > 1:  # the slices' results meet in shared memory
