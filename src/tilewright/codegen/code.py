@@ -9,7 +9,7 @@ from tilewright.codegen.function import SYMBOL, emit_kernel
 from tilewright.codegen.objects import assembly, cached_object, compile_object
 from tilewright.errors import TargetError
 from tilewright.ir.index import Var, index, resolve
-from tilewright.ir.loops import Call, LoopFunction, access, byte_buffer
+from tilewright.ir.loops import Call, LoopFunction, access, flat_buffer
 from tilewright.runtime import Program, TensorSpec, allocate
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.target import Cpu
@@ -73,11 +73,10 @@ class CpuCode:
     def program(self, sizes: Mapping[Var, int]) -> Program:
         function, cpu, (symbol, image) = self.function, self._cpu, self.object
         specs = [TensorSpec(b.name, (resolve(b.elements, sizes),), b.dtype) for b in function.buffers]
-        arena, tensors = byte_buffer("arena"), [byte_buffer(spec.name) for spec in specs]
+        arena, tensors = flat_buffer("arena"), [flat_buffer(spec.name) for spec in specs]
         arguments = [*(access(b, [0]) for b in (*tensors, arena)), *(index(sizes[v]) for v in function.sizes)]
-        entry = LoopFunction(
-            (byte_buffer("constants"), arena, *tensors), (), (Call(symbol, tuple(arguments)),)
-        )
+        call = Call(symbol, tuple(arguments))
+        entry = LoopFunction((flat_buffer("constants"), arena, *tensors), (), (call,))
         return Program(
             triple=cpu.triple,
             features=cpu.required_features,

@@ -63,11 +63,11 @@ PROFILE = "tw_observe"
 PROFILE_FUNCTION = f"""
 define void @{PROFILE}(ptr %context, i64 %kernel, i64 %operations, i64 %weights, i64 %others) nounwind {{
   %field = getelementptr ptr, ptr %context, i64 9
-  %observe = load ptr, ptr %field
-  %absent = icmp eq ptr %observe, null
+  %profile = load ptr, ptr %field
+  %absent = icmp eq ptr %profile, null
   br i1 %absent, label %done, label %tell
 tell:
-  call void %observe(i64 %kernel, i64 %operations, i64 %weights, i64 %others)
+  call void %profile(i64 %kernel, i64 %operations, i64 %weights, i64 %others)
   br label %done
 done:
   ret void

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from tilewright.codegen.arithmetic import binary
-from tilewright.codegen.builder import Builder, LlvmModule, LlvmValue, literal
+from tilewright.codegen.builder import Builder, LlvmModule, LlvmValue, literal, type_name
 from tilewright.codegen.dots import whole_word
 from tilewright.codegen.elementary import EXPANSIONS, expander
 from tilewright.codegen.fp16 import widener
@@ -31,6 +30,7 @@ from tilewright.ir.loops import (
     Store,
     While,
     access,
+    flat_buffer,
     map_expressions,
 )
 from tilewright.ir.node import Expr, rewriter
@@ -40,7 +40,7 @@ _STACK_BYTES = 8192  # the largest buffer that goes on the stack, where LLVM can
 _FRAME_BYTES = 131072  # of all such buffers in one function
 _READ_DATA_INTO_L2 = "i32 0, i32 2, i32 1"
 CONTEXT_ARGUMENT = LlvmValue("%context", "ptr")
-CONTEXT, TENSORS = (Buffer(name, (0,), "int64", (1,), 0) for name in ("context", "tensors"))
+CONTEXT, TENSORS = flat_buffer("context", "int64"), flat_buffer("tensors", "int64")
 
 
 @dataclass(frozen=True)
@@ -68,9 +68,6 @@ def emit_kernel(function: LoopFunction, converts_fp16: bool) -> LlvmKernel:
 
 class Pointer(Expr):
     """An int64 taken as an address, for an entry to pass on."""
-
-    def rebuild(self, args: tuple[Expr, ...]) -> Expr:
-        return pointer_to(args[0])
 
 
 def pointer_to(address: Expr) -> Expr:
@@ -122,7 +119,7 @@ class Emitter:
                 case Let(var, value):
                     self.values.variables[var] = self.scalar(value)
                 case Store(targets, values):
-                    exprs = self._current([*targets, *values])
+                    exprs = [self._at_these_steps(expr) for expr in (*targets, *values)]
                     for target, result in zip(exprs, self.values.of(exprs[len(targets) :])):
                         assert isinstance(target, Access)
                         self.values.store(target, result)
@@ -149,10 +146,7 @@ class Emitter:
     def field(self, record: LlvmValue, slot: int, dtype: str) -> LlvmValue:
         """One of a record's 8-byte fields."""
         pointer = self.b.pure(f"getelementptr i64, {record}, i64 {slot}", "ptr", 0, record)
-        return self.b.pure(f"load {LlvmValue('', dtype).type}, {pointer}", dtype, 0, pointer)
-
-    def _current(self, exprs: Sequence[Expr]) -> list[Expr]:
-        return [self._at_these_steps(expr) for expr in exprs]
+        return self.b.pure(f"load {type_name(dtype)}, {pointer}", dtype, 0, pointer)
 
     def _at_these_steps(self, expr: Expr) -> Expr:
         """A part that only some unrolled loops change is rebuilt once for each of their steps."""
@@ -164,14 +158,14 @@ class Emitter:
         return self._rebuilt[key]
 
     def scalar(self, expr: Expr) -> LlvmValue:
-        return self.values.of(self._current([expr]))[0]
+        return self.values.of([self._at_these_steps(expr)])[0]
 
     def argument(self, expr: Expr) -> LlvmValue:
         """An element's address, or any other expression's value."""
         if isinstance(expr, Pointer):
             address = self.scalar(expr.args[0])
             return self.b.pure(f"inttoptr {address} to ptr", "ptr", 0, address)
-        (expr,) = self._current([expr])
+        expr = self._at_these_steps(expr)
         (value,) = self.values.of([index(0) if isinstance(expr, Access) else expr])
         return self.values.address(expr) if isinstance(expr, Access) else value
 
@@ -191,9 +185,8 @@ class Emitter:
                 lanes = known(var.size)
                 variables[var] = LlvmValue(f"<{', '.join(f'i64 {n}' for n in range(lanes))}>", "int64", lanes)
                 if id(loop) not in self._uniform:
-                    self._uniform[id(loop)] = map_expressions(
-                        loop.body, rewriter(lambda e: whole_word(whole_vector(e, var), var))
-                    )
+                    uniform = rewriter(lambda expr: whole_word(whole_vector(expr, var), var))
+                    self._uniform[id(loop)] = map_expressions(loop.body, uniform)
                 self.values.lane = var
                 self.block(self._uniform[id(loop)])
                 self.values.lane = None
@@ -214,9 +207,8 @@ class Emitter:
         closure = b.alloca("int64", len(captured))
         for slot, value in enumerate(captured):
             b.do(f"store {value}, {b.pure(f'getelementptr i64, {closure}, i64 {slot}', 'ptr', 0)}")
-        context, *seen = (
-            task.field(LlvmValue("%closure", "ptr"), i, v.dtype) for i, v in enumerate(captured)
-        )
+        given = LlvmValue("%closure", "ptr")
+        context, *seen = (task.field(given, slot, value.dtype) for slot, value in enumerate(captured))
         task.values.pointers.update(zip(self.values.pointers, seen))
         task.values.variables.update(zip(self.values.variables, seen[len(self.values.pointers) :]))
         share = binary(task.b, "mul", LlvmValue("%thread", "int64"), task.field(context, 3, "int64"))

@@ -50,9 +50,8 @@ def _float_bits(x: Term, dtype: str) -> Term:
     normal = rounded_bits((bits & 0x7FFFFFFF) - _rebias(dtype), 23 - info.nmant)
     size = te.minimum(te.select(abs(x) < float(info.tiny), steps, normal), _code(math.inf, dtype))
     negative = bits < 0 if _code(-0.0, dtype) else (bits < 0) & (size != 0)
-    return te.select(
-        x != x, _code(math.nan, dtype), te.select(negative, size | 2 ** (LOW_BIT_TYPES[dtype] - 1), size)
-    )
+    signed = te.select(negative, size | 2 ** (LOW_BIT_TYPES[dtype] - 1), size)
+    return te.select(x != x, _code(math.nan, dtype), signed)
 
 
 def _rebias(dtype: str) -> int:

@@ -10,7 +10,7 @@ from tilewright.frontend import Shapes
 from tilewright.graph.graph import Value
 from tilewright.ir.expr import op
 from tilewright.ir.index import Index, Size, Var, index, name_of, symbols
-from tilewright.ir.loops import Block, Call, Fail, Let, LoopFunction, Statement, Store, byte_buffer, when
+from tilewright.ir.loops import Block, Call, Fail, Let, LoopFunction, Statement, Store, flat_buffer, when
 from tilewright.ir.node import Expr
 from tilewright.ir.stage import Kernel, Tensor
 from tilewright.kernels.function import (
@@ -83,7 +83,7 @@ def _with_dynamic_shapes(plan: Plan, code: CpuCode, cpu: Cpu) -> Program:
     body.append(Call(code.object[0], (*map(host.start, (*inputs, *outputs, code)), *code.function.sizes)))
     body += (x for k, y in enumerate(outputs, len(inputs)) for x in host.hand_over(k, y))
 
-    entry = LoopFunction((byte_buffer("constants"), host.arena, *host.given.values()), (), tuple(body))
+    entry = LoopFunction((flat_buffer("constants"), host.arena, *host.given.values()), (), tuple(body))
     texts = emit_entry(entry, host.views), BLOCK_FUNCTIONS
     specs = [
         TensorSpec(x.name, tuple(n if isinstance(n, int) else labels[n] for n in x.shape), x.dtype)

@@ -61,9 +61,8 @@ def keeps_identity(reducer: Reducer) -> bool:
     """Whether merging the identity with itself gives it back. NaN passes, as from a mean of nothing."""
     identity = [_Grid((), {}, {})(value) for value in reducer.identity]
     with np.errstate(all="ignore"):
-        return all(
-            got == value or got != got for got, value in zip(_merge(reducer, identity, identity), identity)
-        )
+        merged = _merge(reducer, identity, identity)
+        return all(got == value or got != got for got, value in zip(merged, identity))
 
 
 class _Grid:

@@ -29,13 +29,9 @@ FP16_TYPES = ("float16", np.dtype(ml_dtypes.bfloat16).name)  # importing it teac
 FLOATS = (*FP16_TYPES, "float32", "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 DTYPES = (*FLOATS, *INTEGERS, "bool")
+_FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu")
 # These are only cast and stored, a byte to an element. The numbers are their widths in a file, in bits.
-LOW_BIT_TYPES = {
-    **dict.fromkeys(
-        ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"), 8
-    ),
-    **{"float4_e2m1fn": 4, "int4": 4, "uint4": 4, "int2": 2, "uint2": 2},
-}
+LOW_BIT_TYPES = dict.fromkeys(_FLOAT8, 8) | {"float4_e2m1fn": 4, "int4": 4, "uint4": 4, "int2": 2, "uint2": 2}
 COMPARISONS = ("lt", "le", "eq", "ne")
 
 

@@ -236,10 +236,8 @@ def resolve(value: Size, sizes: Mapping[Var, int]) -> int:
 
 def symbols(*exprs: Size | Expr) -> list[Var]:
     """The symbolic sizes that some expressions mention, oldest first."""
-    found = {
-        v for x in exprs if isinstance(x, Expr) for v in x.free if isinstance(v, Var) and v.extent is None
-    }
-    return sorted(found, key=lambda var: var.serial)
+    free = {v for x in exprs if isinstance(x, Expr) for v in x.free}
+    return sorted((v for v in free if isinstance(v, Var) and v.extent is None), key=lambda var: var.serial)
 
 
 def name_of(value: Size) -> str:

@@ -110,9 +110,8 @@ class Layout:
         """A view of the storage with each axis's digits together, largest step first."""
         extents, strides = self.extents(shape), self.strides(shape)
         order = sorted(range(len(self.digits)), key=lambda d: (self.digits[d][0], -self.digits[d][1]))
-        return strided(
-            flat, [known(extents[d]) for d in order], [known(strides[d]) * flat.itemsize for d in order]
-        )
+        byte_strides = [known(strides[d]) * flat.itemsize for d in order]
+        return strided(flat, [known(extents[d]) for d in order], byte_strides)
 
     def _radix(self, axis: int, step: int) -> int | None:
         return next((larger // step for larger in self.steps(axis) if larger > step), None)

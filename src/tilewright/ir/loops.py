@@ -37,9 +37,9 @@ class Buffer(Array):
         return sum((at * stride for at, stride in zip(position, self.strides)), index(0))
 
 
-def byte_buffer(name: str, nbytes: int = 0) -> Buffer:
-    """Memory whose parts are only passed on, by their offsets."""
-    return Buffer(name, (nbytes,), "uint8", (1,), nbytes)
+def flat_buffer(name: str, dtype: str = "uint8", elements: Size = 0) -> Buffer:
+    """A row of elements. One whose length nothing depends on has 0."""
+    return Buffer(name, (elements,), dtype, (1,), elements)
 
 
 class Access(Expr):
@@ -66,16 +66,20 @@ def access(array: Array, indices: Sequence[Size], predicate: Expr = TRUE) -> Acc
 class Address(Expr):
     """Where an element of a GPU's shared memory is, before any swizzle."""
 
-    def rebuild(self, args: tuple[Expr, ...]) -> Expr:
-        return address_of(args[0])
-
 
 def address_of(element: Expr) -> Expr:
     return Address.intern("uint32", (element,))
 
 
+class Statement:
+    """The base of all that a block can hold."""
+
+
+Block: TypeAlias = tuple[Statement, ...]
+
+
 @dataclass(frozen=True)
-class For:
+class For(Statement):
     """Runs `body` for `var` from 0 up to its extent.
 
     A vector or unrolled loop has a constant extent, and a vector loop holds only stores. `thread`
@@ -89,14 +93,14 @@ class For:
 
 
 @dataclass(frozen=True)
-class If:
+class If(Statement):
     condition: Expr
     body: Block
     otherwise: Block = ()
 
 
 @dataclass(frozen=True)
-class While:
+class While(Statement):
     """Runs `body` for as long as `condition`, which is computed anew before each iteration, holds."""
 
     condition: Expr
@@ -104,7 +108,7 @@ class While:
 
 
 @dataclass(frozen=True)
-class Let:
+class Let(Statement):
     """For the rest of its block, `var` is what the int64 `value` is now, which must be in its range."""
 
     var: Var
@@ -112,7 +116,7 @@ class Let:
 
 
 @dataclass(frozen=True)
-class Store:
+class Store(Statement):
     """Computes every value, then writes each to its target."""
 
     targets: tuple[Expr, ...]
@@ -120,7 +124,7 @@ class Store:
 
 
 @dataclass(frozen=True)
-class Allocate:
+class Allocate(Statement):
     """Memory that lives for `body`, and starts out holding anything."""
 
     buffer: Buffer
@@ -128,7 +132,7 @@ class Allocate:
 
 
 @dataclass(frozen=True)
-class Prefetch:
+class Prefetch(Statement):
     """A hint to fetch the cache line at `offset`, which may be beyond the buffer."""
 
     buffer: Buffer
@@ -136,7 +140,7 @@ class Prefetch:
 
 
 @dataclass(frozen=True)
-class Call:
+class Call(Statement):
     """Runs another function on sizes and on parts of buffers, each given by its first element."""
 
     symbol: str
@@ -144,14 +148,14 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Fail:
+class Fail(Statement):
     """Stops the program, which reports `status`."""
 
     status: int
 
 
 @dataclass(frozen=True)
-class CooperativeStage:
+class CooperativeStage(Statement):
     """A stage that all the threads of a GPU block run together, whichever of them reach it.
 
     One that is inside no other is a launch. One that runs `ahead` fills a copy that nobody reads yet.
@@ -163,12 +167,12 @@ class CooperativeStage:
 
 
 @dataclass(frozen=True)
-class Barrier:
+class Barrier(Statement):
     """Each thread of a block waits for the others, and then sees what they wrote to shared memory."""
 
 
 @dataclass(frozen=True)
-class Combine:
+class Combine(Statement):
     """A cross-thread reduction: the threads along an axis each end up with the merge of all their `totals`.
 
     `merged` is written over `totals` and the holes `others`.
@@ -181,7 +185,7 @@ class Combine:
 
 
 @dataclass(frozen=True)
-class MatrixProduct:
+class MatrixProduct(Statement):
     """accumulators += left * right over every `row`, `column` and `depth`, by the threads along thread.x.
 
     `accumulators` is a thread's first, and `MatrixInstruction` says which ones it holds. With `lag`, the
@@ -197,32 +201,13 @@ class MatrixProduct:
 
 
 @dataclass(frozen=True)
-class Instruction:
+class Instruction(Statement):
     """PTX text over `results` and then `operands`. An element that is not local stands for its address."""
 
     text: str
     results: tuple[Expr, ...] = ()
     operands: tuple[Expr, ...] = ()
     updates: bool = False  # whether it reads its results too
-
-
-Statement: TypeAlias = (
-    For
-    | If
-    | While
-    | Let
-    | Store
-    | Allocate
-    | Prefetch
-    | Call
-    | Fail
-    | CooperativeStage
-    | Barrier
-    | Combine
-    | MatrixProduct
-    | Instruction
-)
-Block: TypeAlias = tuple[Statement, ...]
 
 
 @dataclass(frozen=True)
@@ -256,6 +241,10 @@ def statements(block: Block) -> Iterator[Statement]:
             yield from statements(statement.otherwise)
 
 
+def contains(block: Block, *kinds: type[Statement]) -> bool:
+    return any(isinstance(statement, kinds) for statement in statements(block))
+
+
 def expressions(block: Block) -> Iterator[Expr]:
     """The root of every expression in a block, loop extents included."""
     for statement in statements(block):
@@ -279,6 +268,11 @@ def accesses(block: Block) -> Iterator[Access]:
 def buffer_of(element: Expr) -> Buffer:
     assert isinstance(element, Access) and isinstance(element.array, Buffer)
     return element.array
+
+
+def buffers_in(block: Block, scope: Scope) -> list[Buffer]:
+    """Those of a scope that a block touches."""
+    return [buffer for buffer in dict.fromkeys(map(buffer_of, accesses(block))) if buffer.scope == scope]
 
 
 def written_buffers(block: Block) -> list[Buffer]:
@@ -321,10 +315,8 @@ def map_expressions(block: Block, change: Callable[[Expr], Expr]) -> Block:
                 return Call(symbol, tuple(map(change, arguments)))
             case Combine(totals, others, merged, thread):
                 return Combine(tuple(map(change, totals)), others, tuple(map(change, merged)), thread)
-            case MatrixProduct(_, accumulators, left, right):
-                return replace(
-                    statement, accumulators=change(accumulators), left=change(left), right=change(right)
-                )
+            case MatrixProduct(name, accumulators, left, right, axes, lag):
+                return MatrixProduct(name, change(accumulators), change(left), change(right), axes, lag)
             case Instruction(text, results, operands, updates):
                 return Instruction(text, tuple(map(change, results)), tuple(map(change, operands)), updates)
         return statement

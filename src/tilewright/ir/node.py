@@ -35,8 +35,8 @@ class Expr:
         return cast(Self, node)
 
     def rebuild(self, args: tuple[Expr, ...]) -> Expr:
-        """The same operation on other arguments, simplified."""
-        return self
+        """The same operation on other arguments, simplified. A node with fields must override this."""
+        return self.intern(self.dtype, args) if args else self
 
     def __repr__(self) -> str:
         from tilewright.ir.printer import format_expr

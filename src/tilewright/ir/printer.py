@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TypeAlias
 
 from tilewright.ir.expr import TRUE, Array, Const, Hole, Lane, Load, Op, Pack, value_of
@@ -42,10 +43,7 @@ def format_expr(expr: Expr, names: Names | None = None, binding: int = 0) -> str
     """The expression, in brackets if it binds less tightly than `binding`."""
     if names and expr in names:
         return names[expr]
-
-    def listed(args: Iterable[Expr]) -> str:
-        return ", ".join(format_expr(arg, names) for arg in args)
-
+    listed = partial(_listed, names=names)
     match expr:
         case Var() | Hole():
             return _name(expr.name)
@@ -96,18 +94,14 @@ def format_stages(stages: Iterable[Stage], given: Names | None = None) -> str:
         where = f" where {format_expr(stage.needed, given)}" if stage.is_conditional else ""
         lines.append(f"for {_ranges(stage.axes, names) or 'one element'}{where}:")
         if reduction := stage.reduction:
-            terms = ", ".join(format_expr(term, names) for term in reduction.terms)
-            totals = ", ".join(format_expr(total, names) for total in reduction.totals)
-            body.append(
-                f"{totals} = {_reducer(reduction.reducer)}({terms} for {_ranges(reduction.axes, names)})"
-            )
-        point = ", ".join(format_expr(axis, names) for axis in stage.axes)
+            terms = f"{_listed(reduction.terms, names)} for {_ranges(reduction.axes, names)}"
+            body.append(f"{_listed(reduction.totals, names)} = {_reducer(reduction.reducer)}({terms})")
+        point = _listed(stage.axes, names)
         for tensor, value in zip(stage.outputs, stage.values):
             body.append(f"{names.get(tensor) or _name(tensor.name)}[{point}] = {format_expr(value, names)}")
         lines += [f"  {line}" for line in body]
         if procedure := stage.procedure:
-            lines.append(f"then for {_ranges(procedure.tasks) or 'one task'}:")
-            lines += _block(procedure.body, "  ")
+            lines += _suite(f"then for {_ranges(procedure.tasks) or 'one task'}", procedure.body)
     return "\n".join(lines)
 
 
@@ -135,14 +129,17 @@ def format_shape(shape: Sequence[Size]) -> str:
 
 def format_function(function: LoopFunction) -> str:
     arguments = [*map(_declaration, function.buffers), *map(format_expr, function.sizes)]
-    return "\n".join([f"function({', '.join(arguments)}):", *_block(function.body, "  ")])
+    return "\n".join(_suite(f"function({', '.join(arguments)})", function.body))
+
+
+def _listed(exprs: Iterable[Expr], names: Names | None = None) -> str:
+    return ", ".join(format_expr(expr, names) for expr in exprs)
 
 
 def _reducer(reducer: Reducer) -> str:
     if reducer.is_sum:
         return "sum"
-    merged, identity = (", ".join(map(format_expr, exprs)) for exprs in (reducer.merged, reducer.identity))
-    return f"reduce[{merged} from {identity}]"
+    return f"reduce[{_listed(reducer.merged)} from {_listed(reducer.identity)}]"
 
 
 def _name(name: str) -> str:
@@ -180,46 +177,44 @@ def _shared(roots: Sequence[Expr], given: Names | None = None) -> tuple[list[str
     return lines, names
 
 
-def _block(block: Block, indent: str) -> Iterator[str]:
+def _suite(head: str, body: Block) -> list[str]:
+    return [f"{head}:", *(f"  {line}" for line in _block(body))]
+
+
+def _block(block: Block) -> Iterator[str]:
     for statement in block:
         match statement:
             case For(var, body, kind, thread):
                 marker = "" if kind == "serial" else f"{thread or kind} "
-                yield f"{indent}{marker}for {_ranges([var])}:"
-                yield from _block(body, indent + "  ")
+                yield from _suite(f"{marker}for {_ranges([var])}", body)
             case If(condition, body, otherwise):
-                yield f"{indent}if {format_expr(condition)}:"
-                yield from _block(body, indent + "  ")
+                yield from _suite(f"if {format_expr(condition)}", body)
                 if otherwise:
-                    yield f"{indent}else:"
-                    yield from _block(otherwise, indent + "  ")
+                    yield from _suite("else", otherwise)
             case While(condition, body):
-                yield f"{indent}while {format_expr(condition)}:"
-                yield from _block(body, indent + "  ")
+                yield from _suite(f"while {format_expr(condition)}", body)
             case Let(var, value):
-                yield f"{indent}let {format_expr(var)} = {format_expr(value)}"
+                yield f"let {format_expr(var)} = {format_expr(value)}"
             case Store(targets, values):
                 lines, names = _shared([*targets, *values])
-                left, right = (", ".join(format_expr(e, names) for e in side) for side in (targets, values))
-                yield from (indent + line for line in (*lines, f"{left} = {right}"))
+                yield from (*lines, f"{_listed(targets, names)} = {_listed(values, names)}")
             case Allocate(buffer, body):
-                yield f"{indent}allocate {buffer.scope} {_declaration(buffer)}"
-                yield from _block(body, indent)
+                yield f"allocate {buffer.scope} {_declaration(buffer)}"
+                yield from _block(body)
             case Prefetch(buffer, offset):
-                yield f"{indent}prefetch {_name(buffer.name)} + {format_expr(offset)}"
+                yield f"prefetch {_name(buffer.name)} + {format_expr(offset)}"
             case Call(symbol, arguments):
-                yield f"{indent}call {symbol}({', '.join(map(format_expr, arguments))})"
+                yield f"call {symbol}({_listed(arguments)})"
             case Fail(status):
-                yield f"{indent}fail {status}"
+                yield f"fail {status}"
             case CooperativeStage(stage, body, ahead):
-                yield f"{indent}together {_name(stage)}{', ahead' if ahead else ''}:"
-                yield from _block(body, indent + "  ")
+                yield from _suite(f"together {_name(stage)}{', ahead' if ahead else ''}", body)
             case Barrier():
-                yield f"{indent}barrier"
+                yield "barrier"
             case Combine(totals, _, _, thread):
-                yield f"{indent}combine {', '.join(map(format_expr, totals))} along {thread}"
+                yield f"combine {_listed(totals)} along {thread}"
             case MatrixProduct(instruction, accumulators, left, right, axes):
                 product = f"{format_expr(left)} * {format_expr(right)} for {_ranges(axes)}"
-                yield f"{indent}{format_expr(accumulators)}... += {instruction}({product})"
+                yield f"{format_expr(accumulators)}... += {instruction}({product})"
             case Instruction(text, results, operands):
-                yield f"{indent}{text} {', '.join(map(format_expr, (*results, *operands)))}"
+                yield f"{text} {_listed((*results, *operands))}"

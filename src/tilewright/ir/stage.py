@@ -64,10 +64,8 @@ class Tensor(Array):
         """An element, or `outside` beyond the edges."""
         indices = indices if isinstance(indices, list | tuple) else (indices,)
         found, fill = self._indices(indices), number(outside, self.dtype)
-        inside = all_of(
-            [in_range(at.args[0], 0, n) for at, n in zip(found, self.shape) if isinstance(at, Clamped)]
-        )
-        return Term(op("select", inside, load(self, found, fill), fill), unguarded_read(indices))
+        inside = [in_range(at.args[0], 0, n) for at, n in zip(found, self.shape) if isinstance(at, Clamped)]
+        return Term(op("select", all_of(inside), load(self, found, fill), fill), unguarded_read(indices))
 
     def _indices(self, indices: Sequence[Operand]) -> list[Index]:
         if len(indices) != self.rank:

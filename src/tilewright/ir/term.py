@@ -26,7 +26,11 @@ _ACCEPTED_TYPES = {
 
 
 def _operator(name: str, swap: bool = False) -> Callable[[Term, Operand], Term]:
-    return lambda a, b: apply(name, b, a) if swap else apply(name, a, b)
+    def method(self: Term, other: Operand) -> Term:
+        a, b = (other, self) if swap else (self, other)
+        return _divide(a, b, name) if name in ("/", "//") else apply(name, a, b)
+
+    return method
 
 
 class Term:
@@ -48,32 +52,20 @@ class Term:
     __add__, __radd__ = _operator("add"), _operator("add", swap=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", swap=True)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", swap=True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", swap=True)
+    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", swap=True)
     __mod__, __rmod__ = _operator("mod"), _operator("mod", swap=True)
     __and__, __rand__ = _operator("and"), _operator("and", swap=True)
     __or__, __ror__ = _operator("or"), _operator("or", swap=True)
     __xor__, __rxor__ = _operator("xor"), _operator("xor", swap=True)
     __lt__, __gt__ = _operator("lt"), _operator("lt", swap=True)
     __le__, __ge__ = _operator("le"), _operator("le", swap=True)
-
-    def __truediv__(self, other: Operand) -> Term:
-        return _divide(self, other, "/")
-
-    def __rtruediv__(self, other: Operand) -> Term:
-        return _divide(other, self, "/")
-
-    def __floordiv__(self, other: Operand) -> Term:
-        return _divide(self, other, "//")
-
-    def __rfloordiv__(self, other: Operand) -> Term:
-        return _divide(other, self, "//")
+    __rpow__ = _operator("pow", swap=True)
 
     def __pow__(self, exponent: Operand) -> Term:
         if isinstance(exponent, int) and 0 < exponent <= 4:
             return self if exponent == 1 else self ** (exponent - 1) * self
         return apply("pow", self, exponent)
-
-    def __rpow__(self, base: Operand) -> Term:
-        return apply("pow", base, self)
 
     def __neg__(self) -> Term:
         return 0 - self if self.dtype in INTEGERS else apply("neg", self)
@@ -139,9 +131,7 @@ def unify(*operands: Operand) -> tuple[Expr, ...]:
     plain = [_unwrapped(x) for x in operands]
     if typed := [x.dtype for x in plain if isinstance(x, Expr) and x.dtype not in ("int64", "bool")]:
         # A symbolic size is like a Python number, and takes the other side's type.
-        plain = [
-            cast(given, typed[0]) if isinstance(given, Index) else x for x, given in zip(plain, operands)
-        ]
+        plain = [cast(x, typed[0]) if isinstance(x, Index) else _unwrapped(x) for x in operands]
     types = list(dict.fromkeys(x.dtype for x in plain if isinstance(x, Expr)))
     if len(types) > 1:
         shown = " and ".join(f"`{x}` is {x.dtype}" for x in plain if isinstance(x, Expr))

@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 from tilewright.codegen.c.arithmetic import C99, CArithmetic, held_as
 from tilewright.codegen.c.kernel import PREAMBLE, CCode, CFunction, print_entry, print_kernel
 from tilewright.codegen.function import SYMBOL
-from tilewright.graph.graph import Check, Graph, Value
+from tilewright.graph.graph import Graph, Value
 from tilewright.graph.origins import refusal
 from tilewright.ir.expr import Load, itemsize, op
 from tilewright.ir.index import Size, Var, index, name_of, resolve, symbols
 from tilewright.ir.layout import Layout
-from tilewright.ir.loops import Access, Block, Buffer, Call, access, buffer_of, when
-from tilewright.ir.node import Expr, rewriter
+from tilewright.ir.loops import Access, Block, Buffer, Call, access, buffer_of, flat_buffer, when
+from tilewright.ir.node import Expr
 from tilewright.link.calls import Constants, KernelCall, specs_of
-from tilewright.link.entry import EntryBuilder, Order, passed_on
+from tilewright.link.entry import EntryBuilder, Host, Order, passed_on
 from tilewright.link.memory import Planned, plan_arena
 from tilewright.lower import lower
 from tilewright.runtime import ENTRY, TensorSpec, allocate
@@ -89,9 +89,8 @@ def link_for_c(
     entry = EntryBuilder(order, _StaticHost(memory, starts, functions))
     source = memory.source({names[kernel.text]: kernel for kernel in kernels.values()}, entry.whole(graph))
     types = {at: held_as(operand[0].dtype) for operand, at in weights.offsets.items()}
-    return StaticProgram(
-        source, *specs_of(graph), weights.memory, types, memory.nbytes, tuple(entry.failures)
-    )
+    failures = tuple(entry.failures)
+    return StaticProgram(source, *specs_of(graph), weights.memory, types, memory.nbytes, failures)
 
 
 def link_kernel_for_c(plan: Plan, sizes: Mapping[Var, int]) -> StaticProgram:
@@ -106,9 +105,8 @@ def link_kernel_for_c(plan: Plan, sizes: Mapping[Var, int]) -> StaticProgram:
         for shape in [t.shape if plan.layout(t) == Layout.plain(len(t.shape)) else [buffer.elements]]
     ]
     count, source = len(plan.kernel.inputs), memory.source({SYMBOL: kernel}, (call,))
-    return StaticProgram(
-        source, tuple(specs[:count]), tuple(specs[count:]), allocate(0), {}, memory.nbytes, ()
-    )
+    inputs, outputs = tuple(specs[:count]), tuple(specs[count:])
+    return StaticProgram(source, inputs, outputs, allocate(0), {}, memory.nbytes, ())
 
 
 def _refuse_symbolic(graph: Graph, name: str, sizes: Sequence[Size]) -> None:
@@ -171,12 +169,12 @@ class _Memory:
         return "\n".join([PREAMBLE, *arenas, "", *helpers, "", *texts])
 
     def _array(self, dtype: str, text: str) -> Access:
-        self._texts[buffer := Buffer("array", (0,), dtype, (1,), 0)] = text
+        self._texts[buffer := flat_buffer("array", dtype)] = text
         return access(buffer, [0])
 
 
 @dataclass(frozen=True)
-class _StaticHost:
+class _StaticHost(Host):
     memory: _Memory
     starts: Mapping[Hashable, Access]  # of values, packed constants, and each call's workspace of each type
     functions: Mapping[KernelCall, tuple[str, Iterable[str]]]  # each one's name, and its workspaces' types
@@ -187,18 +185,10 @@ class _StaticHost:
     def new_cell(self) -> Access:
         return self.memory.take("int64", 1)
 
-    def on_host(self, expr: Expr) -> Expr:
-        def rule(x: Expr) -> Expr:
-            if not isinstance(x, Load):
-                return x
-            strides = Layout.plain(len(x.indices)).strides(x.array.shape)
-            start = self.memory.view(self.starts[x.array], x.dtype)
-            return _moved(start, sum(i * stride for i, stride in zip(x.indices, strides)))
-
-        return rewriter(rule)(expr)
-
-    def reserve(self, value: Value) -> Block:
-        return ()
+    def read(self, element: Load) -> Expr:
+        strides = Layout.plain(len(element.indices)).strides(element.array.shape)
+        start = self.memory.view(self.starts[element.array], element.dtype)
+        return _moved(start, sum(i * stride for i, stride in zip(element.indices, strides)))
 
     def call(self, call: KernelCall) -> Block:
         name, dtypes = self.functions[call]
@@ -210,9 +200,3 @@ class _StaticHost:
         start = _moved(self.starts[target], offset // itemsize(target.dtype))
         move = Call("memmove", (start, self.starts[source], index(nbytes)))
         return when(op("lt", index(0), index(nbytes)), lambda: (move,))
-
-    def hand_over(self, position: int, output: Value) -> Block:
-        return ()
-
-    def defers(self, check: Check) -> bool:
-        return False

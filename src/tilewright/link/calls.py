@@ -43,9 +43,6 @@ class KernelCall:
         return found
 
 
-# A model's tensors as a program holds them: sizes in bytes, descriptions, and packed weights.
-
-
 class Constants(NamedTuple):
     """All the weights, in the order that they are used."""
 

@@ -19,11 +19,8 @@ def elide_concats(
     free = set()
     for call in reversed(calls):
         whole, parts = call.group.output, call.group.nodes[0].inputs
-        if (
-            stored.issuperset([whole, *parts])
-            and slices.keys().isdisjoint(parts)
-            and (starts := _starts(call))
-        ):
+        can_move = stored.issuperset([whole, *parts]) and slices.keys().isdisjoint(parts)
+        if can_move and (starts := _starts(call)):
             outermost, base = slices.get(whole, (whole, 0))
             slices |= {part: (outermost, base + start) for part, start in zip(parts, starts)}
             free.add(call)

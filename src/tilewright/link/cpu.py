@@ -7,7 +7,7 @@ from functools import reduce
 from tilewright.codegen import CpuCode, compile_object, emit_entry
 from tilewright.codegen.entry import BLOCK_FUNCTIONS, COPY, PROFILE, PROFILE_FUNCTION, RESERVE
 from tilewright.codegen.function import CONTEXT, TENSORS, pointer_to
-from tilewright.graph.graph import Check, Graph, Value
+from tilewright.graph.graph import Graph, Value
 from tilewright.graph.sizes import LARGEST
 from tilewright.ir.expr import Load, all_of, cast, const, op
 from tilewright.ir.index import Compound, Index, Size, Var, ceil_div, index, maximum, size, symbols, typical
@@ -23,14 +23,15 @@ from tilewright.ir.loops import (
     LoopFunction,
     Store,
     access,
-    byte_buffer,
+    flat_buffer,
 )
-from tilewright.ir.node import Expr, rewriter
+from tilewright.ir.node import Expr
 from tilewright.link.calls import Constants, KernelCall, plain_bytes, specs_of, stored_bytes
 from tilewright.link.concat_elision import elide_concats
-from tilewright.link.entry import EntryBuilder, Order, passed_on
+from tilewright.link.entry import EntryBuilder, Host, Order, passed_on
 from tilewright.link.memory import MemoryPlan, Planned, plan_arena, plan_buffers
 from tilewright.link.op_counts import op_counts, spec_of
+from tilewright.lower.storage import scratch
 from tilewright.runtime import Program
 from tilewright.runtime.program import BLOCK_FIELDS, FINISHED, OUT_OF_MEMORY
 from tilewright.target import Cpu
@@ -39,11 +40,7 @@ _SCRATCH, _STRIDE, _THREADS, _SIZES, _BLOCKS = 2, 3, 4, 7, 8  # fields of the co
 _PAGE = 4096
 
 
-def words(name: str) -> Buffer:
-    return Buffer(name, (0,), "int64", (1,), 0)
-
-
-class CpuHost:
+class CpuHost(Host):
     """Where a CPU's program keeps each value, and how it calls a kernel.
 
     What has a known size lies in the arena. The rest share blocks, which grow when a run needs more and keep
@@ -61,7 +58,7 @@ class CpuHost:
         profiled: Sequence[KernelCall] = (),
     ) -> None:
         self._profiled = {call: number for number, call in enumerate(profiled)}
-        self.arena, self.given = byte_buffer("arena"), {value: byte_buffer(value.name) for value in given}
+        self.arena, self.given = flat_buffer("arena"), {value: flat_buffer(value.name) for value in given}
         self.nbytes, self.packed, self.views = nbytes, packed, dict[Buffer, Expr]()
         fixed = {item: n for item, n in nbytes.items() if isinstance(n, int)}
         self.offsets, self.arena_bytes = plan_arena(touches, fixed, roomy)
@@ -70,7 +67,7 @@ class CpuHost:
         if sum(blocks) > roomy:
             self.numbers, blocks = plan_buffers(touches, guesses)
         self.blocks = len(blocks)
-        self._sizes, self._blocks = words("sizes"), words("blocks")
+        self._sizes, self._blocks = flat_buffer("sizes", "int64"), flat_buffer("blocks", "int64")
 
     def start(self, item: Hashable, offset: Size = 0) -> Expr:
         """A pointer into an item, as an argument of a call."""
@@ -88,21 +85,16 @@ class CpuHost:
         return access(self._sizes, [position])
 
     def new_cell(self) -> Access:
-        cell = words("cell")
+        cell = flat_buffer("cell", "int64")
         self.views[cell] = access(self.arena, [self.arena_bytes])
         self.arena_bytes += 8
         return access(cell, [0])
 
-    def on_host(self, expr: Expr) -> Expr:
-        def rule(x: Expr) -> Expr:
-            if not isinstance(x, Load):
-                return x
-            plain, shape = Layout.plain(len(x.indices)), x.array.shape
-            view = Buffer(x.array.name, shape, x.dtype, plain.strides(shape), plain.elements(shape))
-            self.views[view] = self.start(x.array)
-            return access(view, x.indices)
-
-        return rewriter(rule)(expr)
+    def read(self, element: Load) -> Expr:
+        value = element.array
+        view = scratch(value.name, element.dtype, value.shape, "global")
+        self.views[view] = self.start(value)
+        return access(view, element.indices)
 
     def reserve(self, item: Hashable, nbytes: Size | None = None, kept: Size = 0) -> Block:
         """Make room for an item, of which the first `kept` bytes stay."""
@@ -134,9 +126,6 @@ class CpuHost:
         if output not in self.numbers:
             return ()
         return (Store((access(TENSORS, [position]),), (self.address(output),)),)
-
-    def defers(self, check: Check) -> bool:
-        return False
 
     def _announced(self, call: KernelCall, native: Call) -> Block:
         if call not in self._profiled:
@@ -204,7 +193,7 @@ def link_for_cpu(
         if call.group.output not in elsewhere:
             nbytes[call.group.output] = stored_bytes(*call.operands[-1])
     nbytes |= {value: plain_bytes(value) for value in passed_on(graph)}
-    order, constants = Order(running), byte_buffer("constants")
+    order, constants = Order(running), flat_buffer("constants")
     wholes: dict[Hashable, Hashable] = {part: whole for part, (whole, _) in slices.items()}
     touches = [[wholes.get(item, item) for item in items] for items in order.touches(graph)]
     packed = {operand: access(constants, [at]) for operand, at in weights.offsets.items()}
@@ -220,7 +209,7 @@ def link_for_cpu(
     if host.blocks or graph.regions:
         support += BLOCK_FUNCTIONS
     texts = emit_entry(function, host.views), support
-    scratch = [call.in_graph(code.code.scratch_bytes) for call, code in codes.items()]
+    per_thread = [call.in_graph(code.code.scratch_bytes) for call, code in codes.items()]
     return Program(
         cpu.triple,
         cpu.required_features,
@@ -228,7 +217,7 @@ def link_for_cpu(
         *specs_of(graph),
         constants=weights.memory,
         arena_bytes=host.arena_bytes,
-        scratch_bytes=max((n for n in scratch if isinstance(n, int)), default=0),
+        scratch_bytes=max((n for n in per_thread if isinstance(n, int)), default=0),
         failures=tuple(entry.failures),
         threads=cpu.threads,
         blocks=host.blocks,

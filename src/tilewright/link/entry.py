@@ -9,10 +9,10 @@ from typing import Protocol, TypeAlias
 from tilewright.graph.graph import Check, ControlRegion, Effect, Graph, Value, needs
 from tilewright.graph.regions import Branch, LoopRegion
 from tilewright.graph.sizes import Requirement, Symbol
-from tilewright.ir.expr import all_of, load, op
+from tilewright.ir.expr import Load, all_of, load, op
 from tilewright.ir.index import Size, Var, index
 from tilewright.ir.loops import Access, Block, Fail, If, Let, Statement, Store, While, when
-from tilewright.ir.node import Expr
+from tilewright.ir.node import Expr, rewriter
 from tilewright.link.calls import KernelCall, plain_bytes
 
 Action: TypeAlias = KernelCall | Effect | Check
@@ -28,9 +28,8 @@ class Order:
         """Each effect comes as soon as it can, which is before every call that was added after it."""
         own = {node.output for node in graph.nodes}
         if graph.parent is None:  # a pass may have given a call's output another type
-            own = self._positions.keys() - {
-                node.output for inner in graph.nested() if inner is not graph for node in inner.nodes
-            }
+            nested = {node.output for inner in graph.nested() if inner is not graph for node in inner.nodes}
+            own = self._positions.keys() - nested
         calls = deque(self.calls[n] for n in sorted(self._positions[x] for x in own if x in self._positions))
         missing = own | {value for region in graph.regions for value in region.outputs}
         effects = deque((effect, needs(effect)) for effect in graph.effects)
@@ -87,10 +86,12 @@ class Host(Protocol):
     def new_cell(self) -> Access:
         """An int64 that outlives a region."""
 
-    def on_host(self, expr: Expr) -> Expr:
-        """A formula that reads small values, with each read from where it lies."""
+    def read(self, element: Load) -> Expr:
+        """An element of a small value, from where it lies."""
+        return element
 
-    def reserve(self, value: Value) -> Block: ...
+    def reserve(self, value: Value) -> Block:
+        return ()
 
     def call(self, call: KernelCall) -> Block: ...
 
@@ -99,9 +100,11 @@ class Host(Protocol):
 
     def hand_over(self, position: int, output: Value) -> Block:
         """Tell the caller where an output is. Positions count the inputs too."""
+        return ()
 
     def defers(self, check: Check) -> bool:
         """Whether the runtime looks at a check by itself, after the run."""
+        return False
 
 
 @dataclass
@@ -128,15 +131,18 @@ class EntryBuilder:
                 case KernelCall():
                     yield from self._call(action)
                 case Symbol(var, expr):
-                    yield Let(var, self.host.on_host(expr))
+                    yield Let(var, self._on_host(expr))
                 case Requirement(expr, message):
-                    yield from self._require(self.host.on_host(expr), message)
+                    yield from self._require(self._on_host(expr), message)
                 case Check(failed, message) if not self.host.defers(action):
-                    yield from self._require(self.host.on_host(op("not", load(failed, []))), message)
+                    yield from self._require(self._on_host(op("not", load(failed, []))), message)
                 case Branch():
                     yield from self._branch(action)
                 case LoopRegion():
                     yield from self._loop(action)
+
+    def _on_host(self, formula: Expr) -> Expr:
+        return rewriter(lambda x: self.host.read(x) if isinstance(x, Load) else x)(formula)
 
     def _require(self, condition: Expr, message: str) -> Block:
         status = self.failures.setdefault(message, len(self.failures) + 1)
@@ -193,18 +199,17 @@ class EntryBuilder:
         yield from self.host.copy(row, stack, plain_bytes(row), loop.step * plain_bytes(row))
 
     def _cells(self, values: Sequence[Value], new: frozenset[Var]) -> dict[Size, Access]:
-        return {
-            n: self.host.new_cell() for n in dict.fromkeys(n for x in values for n in x.shape) if n in new
-        }
+        sizes = dict.fromkeys(n for value in values for n in value.shape)
+        return {n: self.host.new_cell() for n in sizes if n in new}
 
     def _assign(
         self, sources: Sequence[Value], targets: Sequence[Value], cells: Mapping[Size, Access]
     ) -> Iterator[Statement]:
         for source, target in zip(sources, targets):
             yield from self.host.copy(source, target, plain_bytes(source))
-            yield from (
-                Store((cells[m],), (index(n),)) for n, m in zip(source.shape, target.shape) if m in cells
-            )
+            for n, m in zip(source.shape, target.shape):
+                if m in cells:
+                    yield Store((cells[m],), (index(n),))
 
 
 def _read(cells: Mapping[Size, Access]) -> Block:

@@ -11,11 +11,10 @@ from tilewright.errors import UnsupportedError
 from tilewright.graph.graph import Check, Graph, Value
 from tilewright.ir.expr import Const, Load, Op
 from tilewright.ir.index import Clamped, Compound, Index, Size, Var, index, known, product, typical
-from tilewright.ir.loops import Access, Block, Call, Fail, If, Let, Store, While, access
+from tilewright.ir.loops import Access, Block, Call, Fail, If, Let, Store, While, access, flat_buffer
 from tilewright.ir.node import Expr
 from tilewright.link.calls import Constants, KernelCall, plain_bytes, specs_of, stored_bytes
-from tilewright.link.cpu import words
-from tilewright.link.entry import EntryBuilder, Order, passed_on
+from tilewright.link.entry import EntryBuilder, Host, Order, passed_on
 from tilewright.link.memory import MemoryPlan, Planned, plan_buffers
 from tilewright.link.op_counts import op_counts, spec_of
 from tilewright.runtime.gpu import GpuProgram, LaunchTemplate
@@ -24,7 +23,7 @@ from tilewright.target import Gpu
 
 
 @dataclass
-class GpuHost:
+class GpuHost(Host):
     """Turns the host's loops into a script, as `runtime/gpu/program.py` defines it.
 
     `numbers` has the buffer of each value, and of each (step, temporary) of a kernel.
@@ -42,10 +41,7 @@ class GpuHost:
         return cell
 
     def new_cell(self) -> Access:
-        return access(words("cell"), [0])
-
-    def on_host(self, expr: Expr) -> Expr:
-        return expr
+        return access(flat_buffer("cell", "int64"), [0])
 
     def reserve(self, value: Hashable) -> Block:
         return () if isinstance(n := self.nbytes[value], int) else (_call("reserve", self.numbers[value], n),)
@@ -65,9 +61,6 @@ class GpuHost:
             _call("reserve", self.numbers[target], offset + nbytes),
             _call("launch", number, *copy_grid(nbytes), nbytes, offset),
         )
-
-    def hand_over(self, position: int, output: Value) -> Block:
-        return ()
 
     def defers(self, check: Check) -> bool:
         return check in self.deferred

@@ -58,14 +58,13 @@ def plan_buffers(
     for number, step in enumerate(steps):
         items = [item for item in dict.fromkeys(step) if item in sizes]
         for item in (item for item in items if item not in homes):
-            if not any(buffers[n] == sizes[item] or not same_size for n in free):
+            nbytes = sizes[item]
+            if not any(buffers[n] == nbytes or not same_size for n in free):
                 free.append(len(buffers))
-                buffers.append(sizes[item])
-            homes[item] = home = min(
-                free, key=lambda n: (buffers[n] < sizes[item], abs(buffers[n] - sizes[item]))
-            )
+                buffers.append(nbytes)
+            homes[item] = home = min(free, key=lambda n: (buffers[n] < nbytes, abs(buffers[n] - nbytes)))
             free.remove(home)
-            buffers[home] = max(buffers[home], sizes[item])
+            buffers[home] = max(buffers[home], nbytes)
         free += [homes[item] for item in items if last_use[item] == number]
     return homes, buffers
 

@@ -119,18 +119,18 @@ class _Lowering:
         block = when(all_of([op("lt", index(0), span.count) for span in region]), body)
         return _unroll_short_loops(block, nest.auto_unroll) if nest.auto_unroll else block
 
-    def loops(self, name: str, point: Point, loops: Sequence[Loop], inner: Callable[[Point], Block]) -> Block:
-        """Enter each of `loops` in turn, with `inner` giving the innermost body."""
-        if not loops:
+    def loops(self, name: str, point: Point, todo: Sequence[Loop], inner: Callable[[Point], Block]) -> Block:
+        """Enter each loop of `todo` in turn, with `inner` giving the innermost body."""
+        if not todo:
             return inner(point)
-        loop, extent = loops[0], point.extents[loops[0].name]
+        loop, extent = todo[0], point.extents[todo[0].name]
         if loop.is_fixed:
             extent = index(max(int(extent.range[1]), 0))
         if extent.range[1] <= 0:
             return ()
 
         def rest(point: Point) -> Block:
-            body = self.loops(name, point, loops[1:], inner)
+            body = self.loops(name, point, todo[1:], inner)
             body = (*prefetches(self.allocations, point, loop.name), *body)
             return self.place((name, loop.name), body, point.scope)
 

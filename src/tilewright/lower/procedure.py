@@ -34,10 +34,8 @@ def lower_procedure(name: str, procedure: Procedure, on_gpu: bool) -> Block:
         t: Allocation.of(t.name, t.dtype, Layout.plain(t.rank), whole(t.shape)) for t in procedure.scratch
     }
     block = (CooperativeStage(f"{name}.steps", _on_threads(procedure)),) if on_gpu else _on_cores(procedure)
-    block = bind_buffers(
-        map_expressions(map_statements(block, _safe_store), rewriter(_safe_load)), allocations
-    )
-    return allocating([allocation.buffer for allocation in allocations.values()], block)
+    block = map_expressions(map_statements(block, _safe_store), rewriter(_safe_load))
+    return allocating([x.buffer for x in allocations.values()], bind_buffers(block, allocations))
 
 
 def _on_threads(procedure: Procedure) -> Block:

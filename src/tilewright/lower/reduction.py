@@ -178,11 +178,11 @@ def _microkernel_loops(nest: Nest) -> list[Loop]:
     return [loop for loop in nest.loops[nest.microkernel_start :] if loop.kind != "tensorized"]
 
 
-def _buffers(point: Point, name: str, loops: Sequence[Loop]) -> list[Buffer]:
-    """A buffer for each of the reducer's values, with an element for every step of the loops."""
+def _buffers(point: Point, name: str, spanned: Sequence[Loop]) -> list[Buffer]:
+    """A buffer for each of the reducer's values, with an element for every step of those loops."""
     assert point.nest.stage.reduction
     shape = []
-    for loop in loops:
+    for loop in spanned:
         # The lanes of a reduction all keep their accumulators, even through a K block with a narrower tail.
         extent = (point.nest.extents() if point.nest.reduces(loop.name) else point.extents)[loop.name]
         fixed = loop.kind in ("vector", "unrolled")

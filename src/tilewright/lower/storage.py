@@ -24,6 +24,7 @@ from tilewright.ir.loops import (
     access,
     accesses,
     map_expressions,
+    nested,
 )
 from tilewright.ir.node import Expr, rewriter, substitute
 from tilewright.ir.stage import Tensor, is_inside
@@ -130,28 +131,25 @@ def fill_halo(allocation: Allocation) -> Block:
         return ()
     plane = Var("plane", product(buffer.shape[: edged[0]]))
     leading = [plane // product(buffer.shape[p + 1 : edged[0]]) % buffer.shape[p] for p in range(edged[0])]
-    strips: list[For] = []
+    strips: Block = ()
     spans = [(index(0), extent) for extent in buffer.shape]
     for position in edged:
         (before, after), extent = layout.margins(layout.digits[position][0]), buffer.shape[position]
         for start, count in ((index(0), before), (index(extent) - after, after)):
             if count:
                 spans[position] = start, count
-                strips.append(_fill(buffer, leading, spans[edged[0] :], const(layout.fill, buffer.dtype)))
+                strips += _fill(buffer, leading, spans[edged[0] :], const(layout.fill, buffer.dtype))
         spans[position] = index(before), extent - before - after
     shared = index(buffer.elements).range[1] > _WORTH_SHARING and plane.range[1] > 0
-    return (For(plane, tuple(strips), "parallel" if shared else "serial"),)
+    return (For(plane, strips, "parallel" if shared else "serial"),)
 
 
-def _fill(buffer: Buffer, leading: list[Index], spans: Sequence[tuple[Index, Size]], value: Expr) -> For:
-    loops = [Var(f"edge{d}", count) for d, (_, count) in enumerate(spans)]
-    target = access(buffer, [*leading, *(start + var for (start, _), var in zip(spans, loops))])
-    lanes = loops[-1].size
-    vector = isinstance(lanes, int) and 1 < lanes <= _FILL_LANES
-    loop = For(loops[-1], (Store((target,), (value,)),), "vector" if vector else "serial")
-    for var in loops[-2::-1]:
-        loop = For(var, (loop,))
-    return loop
+def _fill(buffer: Buffer, leading: list[Index], spans: Sequence[tuple[Index, Size]], value: Expr) -> Block:
+    *outer, inner = edges = [Var(f"edge{d}", count) for d, (_, count) in enumerate(spans)]
+    target = access(buffer, [*leading, *(start + var for (start, _), var in zip(spans, edges))])
+    vector = isinstance(inner.size, int) and 1 < inner.size <= _FILL_LANES
+    row = For(inner, (Store((target,), (value,)),), "vector" if vector else "serial")
+    return nested(outer, (row,), "serial")
 
 
 def read(plan: Plan, point: Point, exprs: Sequence[Expr]) -> tuple[Expr, ...]:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.errors import Error, InputError
+from tilewright.errors import Error, InputError, plural
 from tilewright.runtime.files import SourceFile
 from tilewright.runtime.host import available_threads, check_host
 from tilewright.runtime.link import Library
@@ -46,7 +46,7 @@ class CpuEngine(LocalEngine):
 
     @property
     def where(self) -> str:
-        return "1 thread" if self.threads == 1 else f"{self.threads} threads"
+        return plural(self.threads, "thread")
 
     def open(self) -> "Executable":
         return self.executable

@@ -26,13 +26,7 @@ from numpy.typing import NDArray
 
 from tilewright import limits
 from tilewright.errors import InputError, ModelError
-from tilewright.runtime.files import (
-    LFS_EXPLANATION,
-    LFS_START,
-    SourceFile,
-    check_not_a_source,
-    write_atomically,
-)
+from tilewright.runtime import files
 from tilewright.runtime.gpu.program import GpuKernel, GpuKind, GpuProgram, Launch, script_of
 from tilewright.runtime.memory import allocate
 from tilewright.runtime.program import Program
@@ -63,12 +57,12 @@ def is_tw_file(path: object) -> bool:
 
 
 def write_program(
-    program: Program | GpuProgram, path: str | os.PathLike[str], sources: Iterable[SourceFile] = ()
+    program: Program | GpuProgram, path: str | os.PathLike[str], sources: Iterable[files.SourceFile] = ()
 ) -> None:
     """It may replace another compiled model, but no other of its `sources`, and no ONNX file."""
     _check_path(path)
     if not _has_magic(path):
-        check_not_a_source(path, sources, "Save to another file.")
+        files.check_not_a_source(path, sources, "Save to another file.")
         if os.fsdecode(path).lower().endswith(".onnx") and os.path.isfile(path) and os.path.getsize(path):
             raise InputError(f"writing '{path}' would destroy an ONNX model. Save to a .tw file.")
     sections: list[bytes | memoryview] = [*program.images, program.constants.data]
@@ -82,7 +76,7 @@ def write_program(
     header = json.dumps(fields, default=int).encode()  # a size may be one of NumPy's integers
     preamble = _PREAMBLE.pack(MAGIC, VERSION, len(header), xxhash.xxh3_64_intdigest(header))
     checksum = _CHECKSUM.pack(xxhash.xxh3_64_intdigest(preamble))
-    write_atomically(path, [preamble, checksum, header, *sections])
+    files.write_atomically(path, [preamble, checksum, header, *sections])
 
 
 def read_program(path: str | os.PathLike[str]) -> Program | GpuProgram:
@@ -140,8 +134,8 @@ def _read_all_but_constants(file: io.BufferedReader) -> tuple[Program | GpuProgr
 
 def _read_header(file: io.BufferedReader) -> Any:
     preamble, checksum = file.read(_PREAMBLE.size), file.read(_CHECKSUM.size)
-    if preamble.startswith(LFS_START):
-        raise ModelError(f"'{file.name}' is {LFS_EXPLANATION}")
+    if preamble.startswith(files.LFS_START):
+        raise ModelError(f"'{file.name}' is {files.LFS_EXPLANATION}")
     if not MAGIC.startswith(preamble[: len(MAGIC)]):
         raise ModelError(
             f"'{file.name}' is not a Tilewright model. "

@@ -24,10 +24,7 @@ def problems(plan: Plan, changed: Iterable[str]) -> Iterator[str]:
     # Consumers first: checking a placement follows those of the stage's consumers.
     for name, nest in reversed(list(plan.nests.items())):
         if nest.place and (problem := _placement_problem(plan, name, nest.place)):
-            legal = ", ".join(
-                ["root", *(f"{loop} of {parent!r}" for parent, loop in _legal_places(plan, name))]
-            )
-            yield f"{problem}\n  Legal places for {name!r}: {legal}."
+            yield f"{problem}\n  Legal places for {name!r}: {', '.join(_legal_places(plan, name))}."
             return
     for name, nest in plan.nests.items():
         if any(hint.tensor not in nest.stage.reads for hint in nest.prefetches):
@@ -42,9 +39,10 @@ def problems(plan: Plan, changed: Iterable[str]) -> Iterator[str]:
             yield f"{' and '.join(parallel)} would both be parallel. Fuse them, or keep only the outer one."
 
 
-def _legal_places(plan: Plan, stage: str) -> list[tuple[str, str]]:
+def _legal_places(plan: Plan, stage: str) -> list[str]:
     places = [(parent, loop) for parent, nest in plan.nests.items() for loop in nest.order]
-    return [place for place in places if not _placement_problem(plan, stage, place)]
+    legal = [place for place in places if not _placement_problem(plan, stage, place)]
+    return ["root", *(f"{loop} of {parent!r}" for parent, loop in legal)]
 
 
 def _placement_problem(plan: Plan, stage: str, place: tuple[str, str]) -> str | None:

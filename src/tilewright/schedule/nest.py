@@ -73,9 +73,7 @@ class Nest:
     relations: tuple[Split | Fuse, ...] = ()
     place: tuple[str, str] | None = None
     prefetches: tuple[PrefetchHint, ...] = ()
-    ceded: tuple[
-        str, ...
-    ] = ()  # outer loops that reverse_compute_at gave to its consumer; here they run once
+    ceded: tuple[str, ...] = ()  # outer loops that reverse_compute_at gave to its consumer, so they run once
     stored_at: tuple[Index, ...] | None = None  # the element that a point defines, if not the point itself
     stored_if: Expr = TRUE
     auto_unroll: int = 0  # inner loops of at most this many steps in all are unrolled
@@ -130,9 +128,8 @@ class Nest:
             if isinstance(relation, Split):
                 whole = found[relation.parent]
                 short = not whole.terms and 0 < whole.offset < relation.factor
-                found[relation.outer] = _at_most(
-                    ceil_div(whole, relation.factor), whole.range[1] / relation.factor
-                )
+                most = whole.range[1] / relation.factor
+                found[relation.outer] = _at_most(ceil_div(whole, relation.factor), most)
                 found[relation.inner] = given.get(relation.inner, whole if short else index(relation.factor))
             else:
                 parts = [found[part] for part in relation.parts]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tilewright.errors import TargetError
 from tilewright.runtime import gpu as drivers
@@ -254,19 +254,13 @@ def _with_code_object(gpu: Gpu, options: TargetOptions) -> Gpu:
 
 
 def _narrowed(gpu: Gpu, options: TargetOptions) -> Gpu:
-    limits: dict[str, int] = {}
+    limits: dict[str, Any] = {}
     for option, name in _LIMITS.items():
         most = getattr(gpu, name)
         asked = options.number(option) or most
         if asked > most:
             raise TargetError(f"-{option}={asked} is more than {gpu.device} can do. Give {most} or less.")
         limits[name] = min(asked, limits.get(name, most))
+    del limits["warp"]  # it stays as wide as the hardware makes it
     x, y, z = (min(n, limits["max_threads"]) for n in gpu.max_block)
-    return replace(  # a warp stays as wide as the hardware makes it
-        gpu,
-        max_threads=limits["max_threads"],
-        max_block=(x, y, z),
-        shared_bytes=limits["shared_bytes"],
-        unit_registers=limits["unit_registers"],
-        max_arguments=limits["max_arguments"],
-    )
+    return replace(gpu, max_block=(x, y, z), **limits)

@@ -159,7 +159,6 @@ class CArithmetic:
     ) -> str:
         function = f"tw_{name}_{dtype}"
         parameters = ", ".join(f"{self.type(dtype)} {x}" for x in names[: len(args)])
-        self.helpers[function] = (
-            f"{self.language.inline} {self.type(result)} {function}({parameters}) {{ {body} }}"
-        )
+        signature = f"{self.type(result)} {function}({parameters})"
+        self.helpers[function] = f"{self.language.inline} {signature} {{ {body} }}"
         return f"{function}({', '.join(args)})"

@@ -29,6 +29,7 @@ from tilewright.ir.loops import (
     Prefetch,
     Statement,
     Store,
+    flat_buffer,
     inside,
     map_expressions,
     with_values,
@@ -210,7 +211,7 @@ class _C99Printer(CPrinter):
             self._stack_left += nbytes
             return
         dtype = held_as(buffer.dtype)
-        workspace = self.workspaces.setdefault(dtype, Buffer("workspace", (0,), dtype, (1,), 0))
+        workspace = self.workspaces.setdefault(dtype, flat_buffer("workspace", dtype))
         before = self._used.get(dtype, index(0))
         self._used[dtype] = before + maximum(buffer.elements, 0)
         self._peaks[dtype] = maximum(self._peaks.get(dtype, 0), self._used[dtype])

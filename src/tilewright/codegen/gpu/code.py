@@ -8,7 +8,7 @@ from tilewright.codegen.gpu.dialects import DIALECTS
 from tilewright.codegen.gpu.printer import kernel_name, print_launch
 from tilewright.ir.expr import op
 from tilewright.ir.index import Size, Var, ceil_div, resolve
-from tilewright.ir.loops import Buffer, For, If, LoopFunction, Store, access
+from tilewright.ir.loops import For, If, LoopFunction, Store, access, flat_buffer
 from tilewright.lower.gpu import GpuFunction, LaunchLoops
 from tilewright.lower.gpu.launch import uses_float64
 from tilewright.runtime import TensorSpec, allocate
@@ -111,9 +111,7 @@ def copy_grid(nbytes: Size) -> tuple[Size, Size, Size]:
 def copy_kernel(gpu: Gpu) -> GpuKernel:
     """It takes the source, the target, the count and the offset."""
     count, offset = Var("count"), Var("offset", least=0)
-    source, target = (
-        Buffer(name, (n,), "uint8", (1,), n) for name, n in (("source", count), ("target", offset + count))
-    )
+    source, target = flat_buffer("source", "uint8", count), flat_buffer("target", "uint8", offset + count)
     block, thread = Var("block", copy_grid(count)[0]), Var("thread", _COPY_THREADS)
     at = block * _COPY_THREADS + thread
     work = If(op("lt", at, count), (Store((access(target, [offset + at]),), (access(source, [at]),)),))

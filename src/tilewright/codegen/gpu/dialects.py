@@ -5,7 +5,7 @@ A float16 is held as its 16 bits, and only ever converted, so no dialect needs h
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 from tilewright.codegen.c.arithmetic import Language
 from tilewright.runtime.gpu.program import GpuKind
@@ -30,21 +30,21 @@ _SHADERS = r"""
 kernel constant all any clamp clz ctz cross degrees distance dot fract length mad mix normalize popcount
 powr radians rotate select sign smoothstep step (add|sub|mad)_sat r?hadd (mul|mad)(24|_?hi) atomic\w*
 """
-_OPENCL = r"""
+_OPENCL_WORDS = r"""
 global local private generic pipe uniform vec_step read_only write_only read_write complex imaginary quad
 (get|as|convert|native|half|fast|async|work_group|sub_group|cl|CLK?)_\w+ v(load|store)\w*
 (read|write)_image\w+ abs_diff barrier bitselect (read_|write_)?mem_fence (max|min)mag pown prefetch rootn
 shuffle2? upsample is(not)?equal is(greater|less)\w* is(un)?ordered (image\w+|sampler|event|queue)_t
 """
-_METAL = r"""
+_METAL_WORDS = r"""
 metal device thread threadgroup\w* vertex fragment simd\w* quad_\w+ packed_\w+ texture\w+ as_type fast precise
 access array determinant matrix reflect refract sampler saturate transpose vec
 """
 _WORDS: dict[GpuKind, tuple[str, ...]] = {
     "cuda": (_CPLUSPLUS, _RUNTIMES),
     "rocm": (_CPLUSPLUS, _RUNTIMES),
-    "metal": (_CPLUSPLUS, _SHADERS, _METAL),
-    "opencl": (_SHADERS, _OPENCL),
+    "metal": (_CPLUSPLUS, _SHADERS, _METAL_WORDS),
+    "opencl": (_SHADERS, _OPENCL_WORDS),
 }
 
 
@@ -66,7 +66,7 @@ class Dialect(Language):
     shuffle: str  # the 32 bits of `value` in the lane whose number differs by the bits of `mask`
     fp16: Mapping[str, str]  # the bodies of tw_widen(h) and tw_narrow(x)
     implicit: tuple[str, ...] = ()  # parameters that the driver fills
-    lacks: frozenset[str] = field(default_factory=frozenset)  # functions, which we write out
+    lacks: frozenset[str] = frozenset()  # functions, which we write out
 
 
 _UNSIGNED = """\
@@ -84,6 +84,7 @@ _C_INTEGERS = {"int8": "signed char", "int64": "long long", "uint64": "unsigned 
 _SHADER_INTEGERS = {"int8": "char", "int64": "long", "uint64": "ulong"}
 _CUDA_INLINE = "static __device__ __forceinline__"
 _HIP_INLINE = "static inline __attribute__((device, always_inline))"
+_HIP_BIT_CAST = _BIT_CAST.format(inline=_HIP_INLINE)
 _HIP_VECTORS = "".join(
     f"typedef {scalar} tw_{scalar}{n} __attribute__((ext_vector_type({n})));\n"
     for scalar in ("float", "uint")
@@ -91,115 +92,103 @@ _HIP_VECTORS = "".join(
 )
 _VECTORS = "".join(f"typedef {scalar}{n} tw_{scalar}{n};\n" for scalar in ("float", "uint") for n in (2, 4))
 
-
-DIALECTS: dict[GpuKind, Dialect] = {
-    "cuda": Dialect(
-        language="CUDA C",
-        preamble=_UNSIGNED + _VECTORS + _BIT_CAST.format(inline=_CUDA_INLINE),
-        spellings={("mul", "float32"): "__fmul_rn({}, {})", ("mul", "float64"): "__dmul_rn({}, {})"},
-        kernel='extern "C" __global__ void __launch_bounds__({threads}) {name}({parameters})',
-        buffer="{type}* {restrict}{name}",
-        size="long long {name}",
-        restrict="__restrict__ ",
-        device_space="",
-        shared_space="",
-        pool="extern __shared__ __align__(1024) tw_uint4 tw_shared[];",
-        block="blockIdx.{axis}",
-        thread="threadIdx.{axis}",
-        barrier="__syncthreads();",
-        shuffle="__shfl_xor_sync(0xffffffffu, {value}, {mask})",
-        bitcast="tw_bits<{type}>({value})",
-        function="{name}{suffix}",
-        inline=_CUDA_INLINE,
-        fp16={
-            "widen": 'float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h)); return x;',
-            "narrow": 'ushort h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x)); return h;',
-        },
-        integers=_C_INTEGERS,
+_CUDA = Dialect(
+    language="CUDA C",
+    preamble=_UNSIGNED + _VECTORS + _BIT_CAST.format(inline=_CUDA_INLINE),
+    spellings={("mul", "float32"): "__fmul_rn({}, {})", ("mul", "float64"): "__dmul_rn({}, {})"},
+    kernel='extern "C" __global__ void __launch_bounds__({threads}) {name}({parameters})',
+    buffer="{type}* {restrict}{name}",
+    size="long long {name}",
+    restrict="__restrict__ ",
+    device_space="",
+    shared_space="",
+    pool="extern __shared__ __align__(1024) tw_uint4 tw_shared[];",
+    block="blockIdx.{axis}",
+    thread="threadIdx.{axis}",
+    barrier="__syncthreads();",
+    shuffle="__shfl_xor_sync(0xffffffffu, {value}, {mask})",
+    bitcast="tw_bits<{type}>({value})",
+    function="{name}{suffix}",
+    inline=_CUDA_INLINE,
+    fp16={
+        "widen": 'float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h)); return x;',
+        "narrow": 'ushort h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x)); return h;',
+    },
+    integers=_C_INTEGERS,
+)
+_HIP = replace(
+    _CUDA,
+    language="HIP",
+    preamble="#pragma clang fp contract(off)\n" + _UNSIGNED + _HIP_VECTORS + _HIP_BIT_CAST,
+    spellings={},
+    kernel='extern "C" __attribute__((global, amdgpu_flat_work_group_size({threads}, {threads}))) '
+    "void {name}({parameters})",
+    pool="static __attribute__((shared)) tw_uint4 tw_shared[{lines}];",
+    block="__builtin_amdgcn_workgroup_id_{axis}()",
+    thread="__builtin_amdgcn_workitem_id_{axis}()",
+    barrier='__builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup"); __builtin_amdgcn_s_barrier(); '
+    '__builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");',
+    shuffle="(uint)__builtin_amdgcn_ds_bpermute("
+    "(__builtin_amdgcn_mbcnt_hi(~0u, __builtin_amdgcn_mbcnt_lo(~0u, 0u)) ^ {mask}) << 2, (int){value})",
+    function="__builtin_{name}{suffix}",
+    inline=_HIP_INLINE,
+    fp16={
+        "widen": "return (float)tw_bits<_Float16>(h);",
+        "narrow": "return tw_bits<ushort>((_Float16)x);",
+    },
+    lacks=frozenset({"exp", "log", "tanh", "erf", "pow", "sin", "cos"}),
+)
+_METAL = Dialect(
+    language="Metal",
+    preamble="#include <metal_stdlib>\nusing namespace metal;\n#pragma METAL fp contract(off)\n" + _VECTORS,
+    spellings={},
+    kernel="[[max_total_threads_per_threadgroup({threads})]] kernel void {name}({parameters})",
+    buffer="device {type}* {name} [[buffer({slot})]]",
+    size="constant long& {name} [[buffer({slot})]]",
+    restrict="",
+    device_space="device ",
+    shared_space="threadgroup ",
+    pool="threadgroup int4 tw_shared[{lines}];",
+    block="tw_block.{axis}",
+    thread="tw_thread.{axis}",
+    barrier="threadgroup_barrier(mem_flags::mem_threadgroup);",
+    shuffle="simd_shuffle_xor({value}, (ushort){mask})",
+    bitcast="as_type<{type}>({value})",
+    function="{name}",
+    inline="static inline",
+    fp16={"widen": "return (float)as_type<half>(h);", "narrow": "return as_type<ushort>((half)x);"},
+    integers=_SHADER_INTEGERS,
+    implicit=(
+        "uint3 tw_block [[threadgroup_position_in_grid]]",
+        "uint3 tw_thread [[thread_position_in_threadgroup]]",
     ),
-    "rocm": Dialect(
-        language="HIP",
-        preamble="#pragma clang fp contract(off)\n"
-        + _UNSIGNED
-        + _HIP_VECTORS
-        + _BIT_CAST.format(inline=_HIP_INLINE),
-        spellings={},
-        kernel='extern "C" __attribute__((global, amdgpu_flat_work_group_size({threads}, {threads}))) '
-        "void {name}({parameters})",
-        buffer="{type}* {restrict}{name}",
-        size="long long {name}",
-        restrict="__restrict__ ",
-        device_space="",
-        shared_space="",
-        pool="static __attribute__((shared)) tw_uint4 tw_shared[{lines}];",
-        block="__builtin_amdgcn_workgroup_id_{axis}()",
-        thread="__builtin_amdgcn_workitem_id_{axis}()",
-        barrier='__builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup"); __builtin_amdgcn_s_barrier(); '
-        '__builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");',
-        shuffle="(uint)__builtin_amdgcn_ds_bpermute("
-        "(__builtin_amdgcn_mbcnt_hi(~0u, __builtin_amdgcn_mbcnt_lo(~0u, 0u)) ^ {mask}) << 2, (int){value})",
-        bitcast="tw_bits<{type}>({value})",
-        function="__builtin_{name}{suffix}",
-        inline=_HIP_INLINE,
-        fp16={
-            "widen": "return (float)tw_bits<_Float16>(h);",
-            "narrow": "return tw_bits<ushort>((_Float16)x);",
-        },
-        integers=_C_INTEGERS,
-        lacks=frozenset({"exp", "log", "tanh", "erf", "pow", "sin", "cos"}),
-    ),
-    "metal": Dialect(
-        language="Metal",
-        preamble="#include <metal_stdlib>\nusing namespace metal;\n#pragma METAL fp contract(off)\n"
-        + _VECTORS,
-        spellings={},
-        kernel="[[max_total_threads_per_threadgroup({threads})]] kernel void {name}({parameters})",
-        buffer="device {type}* {name} [[buffer({slot})]]",
-        size="constant long& {name} [[buffer({slot})]]",
-        restrict="",
-        device_space="device ",
-        shared_space="threadgroup ",
-        pool="threadgroup int4 tw_shared[{lines}];",
-        block="tw_block.{axis}",
-        thread="tw_thread.{axis}",
-        barrier="threadgroup_barrier(mem_flags::mem_threadgroup);",
-        shuffle="simd_shuffle_xor({value}, (ushort){mask})",
-        bitcast="as_type<{type}>({value})",
-        function="{name}",
-        inline="static inline",
-        fp16={"widen": "return (float)as_type<half>(h);", "narrow": "return as_type<ushort>((half)x);"},
-        integers=_SHADER_INTEGERS,
-        implicit=(
-            "uint3 tw_block [[threadgroup_position_in_grid]]",
-            "uint3 tw_thread [[thread_position_in_threadgroup]]",
-        ),
-        lacks=frozenset({"erf", "tanh"}),
-    ),
-    "opencl": Dialect(
-        language="OpenCL C",
-        preamble="#pragma OPENCL FP_CONTRACT OFF\n" + _VECTORS,
-        spellings={},
-        kernel="__kernel __attribute__((reqd_work_group_size({x}, {y}, {z}))) void {name}({parameters})",
-        buffer="__global {type}* {restrict}{name}",
-        size="long {name}",
-        restrict="restrict ",
-        device_space="__global ",
-        shared_space="__local ",
-        pool="__local tw_uint4 tw_shared[{lines}];",
-        block="get_group_id({number})",
-        thread="get_local_id({number})",
-        barrier="barrier(CLK_LOCAL_MEM_FENCE);",
-        shuffle="",
-        bitcast="as_{type}({value})",
-        function="{name}",
-        inline="static inline",
-        fp16={
-            "widen": "return vload_half(0, (const half*)&h);",
-            "narrow": "ushort h; vstore_half_rte(x, 0, (half*)&h); return h;",
-        },
-        integers=_SHADER_INTEGERS,
-    ),
-}
+    lacks=frozenset({"erf", "tanh"}),
+)
+_OPENCL = Dialect(
+    language="OpenCL C",
+    preamble="#pragma OPENCL FP_CONTRACT OFF\n" + _VECTORS,
+    spellings={},
+    kernel="__kernel __attribute__((reqd_work_group_size({x}, {y}, {z}))) void {name}({parameters})",
+    buffer="__global {type}* {restrict}{name}",
+    size="long {name}",
+    restrict="restrict ",
+    device_space="__global ",
+    shared_space="__local ",
+    pool="__local tw_uint4 tw_shared[{lines}];",
+    block="get_group_id({number})",
+    thread="get_local_id({number})",
+    barrier="barrier(CLK_LOCAL_MEM_FENCE);",
+    shuffle="",
+    bitcast="as_{type}({value})",
+    function="{name}",
+    inline="static inline",
+    fp16={
+        "widen": "return vload_half(0, (const half*)&h);",
+        "narrow": "ushort h; vstore_half_rte(x, 0, (half*)&h); return h;",
+    },
+    integers=_SHADER_INTEGERS,
+)
+DIALECTS: dict[GpuKind, Dialect] = {"cuda": _CUDA, "rocm": _HIP, "metal": _METAL, "opencl": _OPENCL}
 
 
 def is_reserved(name: str, kind: GpuKind) -> bool:

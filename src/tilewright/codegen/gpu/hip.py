@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from tilewright.errors import TargetError, UnsupportedError
@@ -93,10 +94,8 @@ def _rocm() -> Path:
 @functools.cache
 def _hiprtc() -> ctypes.CDLL | None:
     for name in (str(_rocm() / "lib" / "libhiprtc.so"), "libhiprtc.so"):
-        try:
+        with suppress(OSError):
             return ctypes.CDLL(name)
-        except OSError:
-            continue
     return None
 
 

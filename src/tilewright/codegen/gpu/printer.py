@@ -22,6 +22,7 @@ from tilewright.ir.loops import (
     Instruction,
     Statement,
     buffer_of,
+    contains,
     expressions,
     inside,
     map_expressions,
@@ -54,17 +55,10 @@ def print_launch(launch: LaunchLoops, dialect: Dialect, name: str = "") -> str:
     lines = list(printer.block(body))
     lines[:0] = _shared(launch, printer.values)
     x, y, z = launch.threads
-    return "\n".join(
-        [
-            f"// {x} x {y} x {z} threads a block, {launch.shared_bytes} bytes of shared memory",
-            dialect.preamble.rstrip(),
-            *printer.values.c.helpers.values(),
-            "",
-            f"{signature} {{",
-            *(f"  {line}" for line in lines),
-            "}\n",
-        ]
-    )
+    heading = f"// {x} x {y} x {z} threads a block, {launch.shared_bytes} bytes of shared memory"
+    preamble = "\n".join([heading, dialect.preamble.rstrip(), *printer.values.c.helpers.values()])
+    indented = "".join(f"  {line}\n" for line in lines)
+    return f"{preamble}\n\n{signature} {{\n{indented}}}\n"
 
 
 def _closed_by_barriers(statement: Statement) -> Block:
@@ -74,8 +68,9 @@ def _closed_by_barriers(statement: Statement) -> Block:
     """
 
     def closed(block: Block) -> Block:
-        waits = any(isinstance(x, Barrier) for x in statements(block))
-        return (*block, Barrier()) if waits and not isinstance(block[-1], Barrier) else block
+        return (
+            (*block, Barrier()) if contains(block, Barrier) and not isinstance(block[-1], Barrier) else block
+        )
 
     return (inside(statement, closed) if isinstance(statement, If) else statement,)
 
@@ -89,13 +84,10 @@ def _signature(launch: LaunchLoops, values: GpuValues, name: str) -> str:
             kind = f"const {kind}"
         # `restrict` would let a load move up, past the wait for the launch before this one.
         restrict = "" if launch.overlaps and buffer not in launch.constants else dialect.restrict
-        parameters.append(
-            dialect.buffer.format(type=kind, restrict=restrict, name=values.name(buffer), slot=slot)
-        )
-    parameters += [
-        dialect.size.format(name=values.name(var), slot=slot)
-        for slot, var in enumerate(function.sizes, len(parameters))
-    ]
+        parameter = dialect.buffer.format(type=kind, restrict=restrict, name=values.name(buffer), slot=slot)
+        parameters.append(parameter)
+    for slot, var in enumerate(function.sizes, len(parameters)):
+        parameters.append(dialect.size.format(name=values.name(var), slot=slot))
     return dialect.kernel.format(
         name=name,
         parameters=",".join(f"\n    {parameter}" for parameter in (*parameters, *dialect.implicit)),
@@ -143,8 +135,7 @@ class _GpuPrinter(CPrinter):
         if loop.kind == "unrolled":
             self.values.unrolled.add(loop.var)
             return ["#pragma unroll"]
-        waits = any(isinstance(x, Barrier) for x in statements(loop.body))
-        return ["#pragma unroll 1"] if waits else []
+        return ["#pragma unroll 1"] if contains(loop.body, Barrier) else []
 
     def _instruction(self, instruction: Instruction) -> list[str]:
         values, outputs, inputs = self.values, [], []

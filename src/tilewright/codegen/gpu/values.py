@@ -19,9 +19,7 @@ _PACKED = {
 class GpuArithmetic(CArithmetic):
     """Adds packed values, conversions of float16, and shuffles."""
 
-    def __init__(self, dialect: Dialect) -> None:
-        super().__init__(dialect)
-        self.dialect = dialect
+    language: Dialect
 
     def type(self, dtype: str) -> str:
         return _PACKED.get(dtype) or super().type(dtype)
@@ -33,9 +31,9 @@ class GpuArithmetic(CArithmetic):
 
     def convert(self, value: str, source: str, dtype: str) -> str:
         if source == "float16":
-            return self._call("widen", source, self.dialect.fp16["widen"], dtype, [value], "h")
+            return self._call("widen", source, self.language.fp16["widen"], dtype, [value], "h")
         if dtype == "float16":
-            return self._call("narrow", source, self.dialect.fp16["narrow"], dtype, [value], "x")
+            return self._call("narrow", source, self.language.fp16["narrow"], dtype, [value], "x")
         return super().convert(value, source, dtype)
 
     def pack(self, dtype: str, values: Sequence[str]) -> str:
@@ -56,7 +54,7 @@ class GpuArithmetic(CArithmetic):
 
     def _shuffle(self, dtype: str, value: str, mask: str) -> str:
         def moved(word: str) -> str:
-            return self.dialect.shuffle.format(value=word, mask=mask)
+            return self.language.shuffle.format(value=word, mask=mask)
 
         kind, wide = self.type(dtype), self.type("uint64")
         if dtype == "float32":
@@ -107,9 +105,8 @@ class GpuValues(CValues):
         # Whole periods of the swizzle stay outside it, where they fold into the instruction.
         piece = 16 // bytes_of(buffer.dtype)
         period = buffer.swizzle // 2 * piece
-        whole = total(
-            [(a, c) for a, c in offset.terms.items() if c % period == 0], offset.offset // period * period
-        )
+        periods = [(a, c) for a, c in offset.terms.items() if c % period == 0]
+        whole = total(periods, offset.offset // period * period)
         rest = self.define("int", self.text(offset - whole))
         return f"({self.text(whole)} + ({rest} ^ ({rest} >> 3 & {(buffer.swizzle // 16 - 1) * piece})))"
 

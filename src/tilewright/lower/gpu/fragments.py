@@ -19,10 +19,10 @@ from tilewright.ir.loops import (
     MatrixProduct,
     Statement,
     access,
-    accesses,
     address_of,
     allocating,
     buffer_of,
+    buffers_in,
     map_statements,
     nested,
     statements,
@@ -50,10 +50,8 @@ def expand_products(block: Block, thread: Var, gpu: Gpu) -> Block:
             refuse(
                 f"{name} takes all of thread.x, as {needed} threads, but a loop binds {thread.size} to it."
             )
-        left, right = (
-            _SharedTile(x, own, product.axes[2])
-            for x, own in zip((product.left, product.right), product.axes)
-        )
+        row, column, depth = product.axes
+        left, right = _SharedTile(product.left, row, depth), _SharedTile(product.right, column, depth)
         if MATRIX_INSTRUCTIONS[name].asynchronous:
             return _by_descriptors(product, left, right)
         return _by_fragments(product, left, right, thread, 16 if gpu.capability >= 80 else 8)
@@ -98,11 +96,9 @@ class _SharedTile:
 
 
 def _accumulators(product: MatrixProduct, start: Size, count: int) -> tuple[Expr, ...]:
-    assert isinstance(product.accumulators, Access)
-    return tuple(
-        access(product.accumulators.array, [product.accumulators.indices[0] + start + n])
-        for n in range(count)
-    )
+    first = product.accumulators
+    assert isinstance(first, Access)
+    return tuple(access(first.array, [first.indices[0] + start + n]) for n in range(count))
 
 
 def _registers(start: int, count: int) -> str:
@@ -114,10 +110,8 @@ def _by_fragments(
 ) -> Block:
     rows, columns, steps = (known(axis.size) // 16 for axis in product.axes)
     down, across, step, side = Var("down", rows), Var("across", columns), Var("step", steps), Var("side", 2)
-    a, b = (
-        scratch(f"{x.buffer.name}.fragment", "uint32", [4 * n], "local")
-        for x, n in ((left, rows), (right, columns))
-    )
+    a = scratch(f"{left.buffer.name}.fragment", "uint32", [4 * rows], "local")
+    b = scratch(f"{right.buffer.name}.fragment", "uint32", [4 * columns], "local")
 
     def fetch(operand: _SharedTile, tile: Var, into: Sequence[Expr], own: Index, deep: Index) -> Block:
         """Four 8 x 8 matrices. Each eighth of the warp names one, by which half of each axis it is in."""
@@ -134,15 +128,10 @@ def _by_fragments(
     operands = ", ".join(_registers(*group) for group in groups)
     text = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.f16.f16.f32 {operands};"
     accumulators = _accumulators(product, ((down * columns + across) * 2 + side) * 4, 4)
-    body = (
-        *fetch(left, down, lefts, lane // 8 % 2, lane // 16),
-        *fetch(right, across, rights, lane // 16, lane // 8 % 2),
-        *(
-            x
-            for part in parts
-            for x in nested([down, across, side], (Instruction(text, accumulators, part, True),))
-        ),
-    )
+    body = fetch(left, down, lefts, lane // 8 % 2, lane // 16)
+    body += fetch(right, across, rights, lane // 16, lane // 8 % 2)
+    for part in parts:
+        body += nested([down, across, side], (Instruction(text, accumulators, part, True),))
     return nested([step], allocating([b, a], body))
 
 
@@ -207,7 +196,7 @@ def with_fences(block: Block) -> Block:
 def as_dependent_launch(block: Block, constants: Container[Array]) -> Block:
     """Programmatic dependent launch: wait for the last launch as late as possible, then start the next."""
     for position, statement in enumerate(block):
-        if any(buffer_of(x).scope == "global" and x.array not in constants for x in accesses((statement,))):
+        if any(buffer not in constants for buffer in buffers_in((statement,), "global")):
             if isinstance(statement, CooperativeStage | Allocate) or (
                 isinstance(statement, For) and statement.thread
             ):

@@ -35,9 +35,8 @@ class LaunchLoops:
     overlaps: bool
 
     def __str__(self) -> str:
-        return (
-            f"launch {self.grid} blocks of {self.threads}, {self.shared_bytes} bytes shared\n{self.function}"
-        )
+        heading = f"launch {self.grid} blocks of {self.threads}, {self.shared_bytes} bytes shared"
+        return f"{heading}\n{self.function}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,14 +9,12 @@ from tilewright.ir.index import known
 from tilewright.ir.loops import (
     Allocate,
     Block,
-    Buffer,
     CooperativeStage,
     For,
     LoopFunction,
     Scope,
     Statement,
-    accesses,
-    buffer_of,
+    buffers_in,
     expressions,
     map_statements,
     written_buffers,
@@ -64,24 +62,19 @@ def _scope(plan: Plan, name: str) -> Scope:
         if asked in ("shared", "warp"):
             refuse(f"{name!r} is shared, so it must be computed under a loop of its reader. Use compute_at.")
         return "global"
-    spread = nest.matrix_instruction or any(
-        x.kind == "thread" and not nest.reduces(x.name) for x in nest.loops
-    )
+    is_bound = any(x.kind == "thread" and not nest.reduces(x.name) for x in nest.loops)
+    spread = is_bound or nest.matrix_instruction
     above = {name, *_enclosing_stages(plan, name)}
-    shared_users = [
+    sharers = [
         user
         for reader in plan.consumers(name)
         for user in (reader, *_enclosing_stages(plan, reader))
         if user not in above and plan.stored(user).scope == "shared"
     ]
-    if asked == "local" and (spread or shared_users):
-        why = (
-            "its loops are spread over threads"
-            if spread
-            else f"the shared stage {shared_users[0]!r} needs it"
-        )
+    if asked == "local" and (spread or sharers):
+        why = "its loops are spread over threads" if spread else f"the shared stage {sharers[0]!r} needs it"
         refuse(f"{name!r} is local to a thread, but {why}. Use set_scope({name!r}, 'shared').")
-    return "shared" if spread or shared_users or asked in ("shared", "warp") else "local"
+    return "shared" if spread or sharers or asked in ("shared", "warp") else "local"
 
 
 def _enclosing_stages(plan: Plan, name: str) -> list[str]:
@@ -91,8 +84,8 @@ def _enclosing_stages(plan: Plan, name: str) -> list[str]:
 
 def _axes(nest: Nest, last: str | None = None) -> list[str]:
     """The GPU axes that a stage's loops take, down to the loop `last`."""
-    loops = nest.loops[: nest.order.index(last) + 1] if last else nest.loops
-    axes = [loop.tag for loop in loops if loop.kind == "thread"]
+    outer = nest.loops[: nest.order.index(last) + 1] if last else nest.loops
+    axes = [loop.tag for loop in outer if loop.kind == "thread"]
     return [*axes, "thread.x"] if nest.matrix_instruction else axes
 
 
@@ -175,8 +168,7 @@ def _launch(
     used = frozenset().union(*(expr.free for expr in expressions(body)))
     for axis, var in axes.items():
         body = (For(var, body, "thread", axis),) if var in used else body
-    touched = dict.fromkeys(b for element in accesses(body) if (b := buffer_of(element)).scope == "global")
-    buffers: list[Buffer] = sorted(touched, key=lambda b: (*function.buffers, b).index(b))
+    buffers = sorted(buffers_in(body, "global"), key=lambda b: (*function.buffers, b).index(b))
     masks = [int(value_of(x.args[0]) or 0) for x in found if isinstance(x, Op) and x.name == "shuffle"]
     launch = LaunchLoops(
         stage=root.stage,

@@ -25,6 +25,7 @@ from tilewright.ir.loops import (
     accesses,
     allocating,
     buffer_of,
+    contains,
     map_expressions,
     map_statements,
     statements,
@@ -56,7 +57,7 @@ def pipelined(block: Block, asynchronous: bool, constants: Container[Array]) -> 
 
 
 def _filled(stage: CooperativeStage) -> list[Buffer]:
-    if any(isinstance(x, CooperativeStage) for x in statements(stage.body)):
+    if contains(stage.body, CooperativeStage):
         return []
     return [buffer for buffer in written_buffers(stage.body) if buffer.copies > 1]
 
@@ -76,12 +77,9 @@ def _with_fills_ahead(
 
     def fill(stages: Sequence[CooperativeStage], step: Index) -> Block:
         """For a step that may be past the end."""
-        body = tuple(
-            x for stage in stages for x in (_as_async_copies(stage.body) if stage in direct else stage.body)
-        )
-        return when(
-            op("lt", step, steps), lambda: with_values(_in_copy(body, buffers, var % copies), {var: step})
-        )
+        bodies = [_as_async_copies(stage.body) if stage in direct else stage.body for stage in stages]
+        body = _in_copy(sum(bodies, ()), buffers, var % copies)
+        return when(op("lt", step, steps), lambda: with_values(body, {var: step}))
 
     direct = [stage for stage in fills if asynchronous and _is_plain_copy(stage)]
     commit: Block = (Instruction("cp.async.commit_group;"),) if direct else ()
@@ -170,7 +168,7 @@ def _fits_registers(block: Block, steps: Size = 1) -> bool:
     return True
 
 
-def _by_registers(block: Block, loops: list[Var], buffers: list[Buffer]) -> tuple[Block, Block]:
+def _by_registers(block: Block, around: list[Var], buffers: list[Buffer]) -> tuple[Block, Block]:
     """(a block that computes the values into new local `buffers`, one that stores them from there)."""
     loads: list[Statement] = []
     stores: list[Statement] = []
@@ -178,18 +176,16 @@ def _by_registers(block: Block, loops: list[Var], buffers: list[Buffer]) -> tupl
         match statement:
             case For(var, body, kind):
                 loop = statement if kind == "thread" else replace(statement, kind="unrolled")
-                first, second = _by_registers(body, loops if kind == "thread" else [*loops, var], buffers)
+                first, second = _by_registers(body, around if kind == "thread" else [*around, var], buffers)
                 loads.append(replace(loop, body=first))
                 stores.append(replace(loop, body=second))
             case If(condition, body, otherwise):
-                sides = list(
-                    zip(_by_registers(body, loops, buffers), _by_registers(otherwise, loops, buffers))
-                )
-                loads.append(If(condition, *sides[0]))
-                stores.append(If(condition, *sides[1]))
+                then, other = _by_registers(body, around, buffers), _by_registers(otherwise, around, buffers)
+                loads.append(If(condition, then[0], other[0]))
+                stores.append(If(condition, then[1], other[1]))
             case Store(targets, values):
-                new = [scratch("held", value.dtype, [var.size for var in loops], "local") for value in values]
-                held = tuple(access(buffer, [buffer.offset(loops)]) for buffer in new)
+                new = [scratch("held", value.dtype, [x.size for x in around], "local") for value in values]
+                held = tuple(access(buffer, [buffer.offset(around)]) for buffer in new)
                 buffers += new
                 loads.append(Store(held, values))
                 stores.append(Store(targets, held))

@@ -15,11 +15,12 @@ from tilewright.ir.loops import (
     If,
     Instruction,
     Statement,
-    Store,
-    accesses,
     buffer_of,
+    buffers_in,
     statements,
+    written_buffers,
 )
+from tilewright.runtime.memory import round_up
 
 
 def _alignment(buffer: Buffer) -> int:
@@ -28,15 +29,11 @@ def _alignment(buffer: Buffer) -> int:
 
 
 def copy_bytes(buffer: Buffer) -> int:
-    return -(-known(buffer.nbytes) // _alignment(buffer)) * _alignment(buffer)
+    return round_up(known(buffer.nbytes), _alignment(buffer))
 
 
 def total_bytes(buffer: Buffer) -> int:
     return buffer.copies * copy_bytes(buffer)
-
-
-def _shared_buffers(block: Block) -> list[Buffer]:
-    return list(dict.fromkeys(buffer for x in accesses(block) if (buffer := buffer_of(x)).scope == "shared"))
 
 
 def place_buffers(body: Block) -> dict[Buffer, int]:
@@ -46,8 +43,7 @@ def place_buffers(body: Block) -> dict[Buffer, int]:
         start = 0
         for other in sorted(offsets, key=offsets.__getitem__):
             if not lives[buffer].isdisjoint(lives[other]) and offsets[other] < start + total_bytes(buffer):
-                end = offsets[other] + total_bytes(other)
-                start = max(start, -(-end // _alignment(buffer)) * _alignment(buffer))
+                start = max(start, round_up(offsets[other] + total_bytes(other), _alignment(buffer)))
         offsets[buffer] = start
     return offsets
 
@@ -61,25 +57,26 @@ def _is_step(statement: Statement) -> bool:
 def _live_ranges(body: Block) -> dict[Buffer, set[int]]:
     """For each buffer, the numbers of the steps during which it holds something."""
     touches: dict[Buffer, set[int]] = {}
-    loops: list[set[int]] = []
+    loop_steps: list[set[int]] = []
     numbers = itertools.count()
 
     def visit(block: Block) -> Iterator[int]:
         for statement in block:
             if _is_step(statement):
                 yield (number := next(numbers))
-                for buffer in _shared_buffers((statement,)):
+                for buffer in buffers_in((statement,), "shared"):
                     touches.setdefault(buffer, set()).add(number)
                 continue
             steps = set(visit((*getattr(statement, "body", ()), *getattr(statement, "otherwise", ()))))
             if isinstance(statement, For) and statement.kind != "thread":
-                loops.append(steps)
+                loop_steps.append(steps)
             yield from steps
 
     list(visit(body))
     # What a loop touches without holding all its uses must last through every step of that loop.
-    spans = {b: own.union(*(x for x in loops if own & x and not own <= x)) for b, own in touches.items()}
-    return {buffer: set(range(min(span), max(span) + 1)) for buffer, span in spans.items()}
+    for own in touches.values():
+        own.update(*(steps for steps in loop_steps if own & steps and not own <= steps))
+    return {buffer: set(range(min(own), max(own) + 1)) for buffer, own in touches.items()}
 
 
 @dataclass(frozen=True)
@@ -132,12 +129,6 @@ def with_barriers(body: Block, offsets: Mapping[Buffer, int]) -> Block:
 def _touched(step: Statement) -> _Pending:
     if isinstance(step, CooperativeStage) and step.ahead:
         return _Pending()
-    writes = [
-        x.targets if isinstance(x, Store) else x.results
-        for x in statements((step,))
-        if isinstance(x, Store | Instruction)
-    ]
-    touched = frozenset(_shared_buffers((step,)))
-    return _Pending(
-        touched, touched.intersection(buffer_of(target) for targets in writes for target in targets)
-    )
+    results = [y for x in statements((step,)) if isinstance(x, Instruction) for y in x.results]
+    touched = frozenset(buffers_in((step,), "shared"))
+    return _Pending(touched, touched & {*written_buffers((step,)), *map(buffer_of, results)})

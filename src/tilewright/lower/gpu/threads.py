@@ -24,6 +24,7 @@ from tilewright.ir.loops import (
     Store,
     access,
     buffer_of,
+    contains,
     inside,
     map_expressions,
     map_statements,
@@ -67,9 +68,7 @@ def _bound(block: Block, axes: Mapping[str, Var], idle: frozenset[str], varying:
         statement = inside(statement, lambda body: _bound(body, axes, spare, within))  # noqa: B023
         match statement:
             case Store(targets, values):
-                first = all_of(
-                    [op("eq", axes[axis], index(0)) for axis in sorted(idle) if axes[axis].size != 1]
-                )
+                first = all_of([op("eq", axes[x], index(0)) for x in sorted(idle) if axes[x].size != 1])
                 result.append(Store(tuple(_only_if(first, target) for target in targets), values))
             case For(var, body, "thread", axis):
                 exists = op("lt", axes[axis], index(var.size))
@@ -100,7 +99,7 @@ def _only_if(condition: Expr, target: Expr) -> Expr:
 
 
 def _is_collective(statement: Statement) -> bool:
-    return any(isinstance(inner, CooperativeStage | Combine) for inner in statements((statement,)))
+    return contains((statement,), CooperativeStage, Combine)
 
 
 def _under(condition: Expr, block: Block) -> Block:
@@ -185,24 +184,21 @@ def expand_combines(body: Block, axes: Mapping[str, Var], warp: int) -> Block:
 
 def _through_shared(combine: Combine, threads: Sequence[Var], along: Var, lanes: int) -> Block:
     totals, parts, mine = combine.totals, known(along.size) // lanes, along // lanes
-    shape = [len(totals), *(parts if var is along else var.size for var in threads[::-1])]
+    shape = [parts if var is along else var.size for var in threads[::-1]]
     dtypes = [total.dtype for total in totals]
-    buffers = {t: scratch("parts", t, [dtypes.count(t), *shape[1:]], "shared") for t in dict.fromkeys(dtypes)}
+    buffers = {t: scratch("parts", t, [dtypes.count(t), *shape], "shared") for t in dict.fromkeys(dtypes)}
 
     def part(number: Size, predicate: Expr = TRUE) -> tuple[Expr, ...]:
-        place: list[Index] = [index(number) if var is along else var for var in threads[::-1]]
-        return tuple(
-            access(buffers[t], [dtypes[:n].count(t), *place], predicate) for n, t in enumerate(dtypes)
-        )
+        at: list[Index] = [index(number) if var is along else var for var in threads[::-1]]
+        return tuple(access(buffers[t], [dtypes[:n].count(t), *at], predicate) for n, t in enumerate(dtypes))
 
     leads = op("eq", along % lanes, index(0))
     steps = [Store(part(mine, leads), totals)]
     while parts > _READ_BY_ALL:
         half = (parts + 1) // 2
         active = op("and", leads, op("lt", mine, index(parts - half)))
-        steps.append(
-            Store(part(mine, active), _merged(combine, part(mine, active), part(mine + half, active)))
-        )
+        low, high = part(mine, active), part(mine + half, active)
+        steps.append(Store(low, _merged(combine, low, high)))
         parts = half
     result = part(0)
     for number in range(1, parts):

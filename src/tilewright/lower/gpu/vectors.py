@@ -49,9 +49,8 @@ def flattened(block: Block) -> Block:
 def _zero_unless(condition: Expr, value: Expr) -> Expr | None:
     match value:
         case Access():
-            return access(
-                value.array, value.indices, all_of([*conjuncts(condition), *conjuncts(value.predicate)])
-            )
+            both = all_of([*conjuncts(condition), *conjuncts(value.predicate)])
+            return access(value.array, value.indices, both)
         case Op(name="cast", args=(inner,)) if (read := _zero_unless(condition, inner)) is not None:
             return cast(read, value.dtype)
     return None

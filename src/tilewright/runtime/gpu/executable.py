@@ -22,17 +22,8 @@ from numpy.typing import NDArray
 from tilewright.errors import InputError
 from tilewright.fork import new_lock
 from tilewright.runtime.files import SourceFile
-from tilewright.runtime.gpu.driver import (
-    BoundLaunch,
-    Driver,
-    Runner,
-    Timer,
-    check_device,
-    check_not_forked,
-    driver_for,
-    is_forked,
-    out_of_memory,
-)
+from tilewright.runtime.gpu import driver as drivers
+from tilewright.runtime.gpu.driver import BoundLaunch, Driver, Runner, Timer, check_not_forked, out_of_memory
 from tilewright.runtime.gpu.program import GpuKind, GpuProgram, Interpreter, Launch, exchanged
 from tilewright.runtime.memory import new_array, round_up
 from tilewright.runtime.model import LocalEngine
@@ -99,7 +90,7 @@ class GpuExecutable:
     """
 
     def __init__(self, program: GpuProgram, *, poison: bool = False) -> None:
-        self.program, self.limits, self._poison = program, check_device(program), poison
+        self.program, self.limits, self._poison = program, drivers.check_device(program), poison
         self._lock, self._drivers = threading.Lock(), set[Driver]()
         self._batches: dict[Hashable, _Batch] = {}  # the latest to be used is the last
         self._timers: dict[tuple[tuple[Launch, ...], int], Timer] = {}
@@ -262,7 +253,7 @@ class GpuExecutable:
         self._driver.write([(self._buffers[k], poison[:n]) for k, n in sizes.items()])
 
     def _new_driver(self) -> Driver:
-        driver = driver_for(self.program.kind)(self.program.device)
+        driver = drivers.driver_for(self.program.kind)(self.program.device)
         self._drivers.add(driver)
         return driver
 
@@ -382,9 +373,9 @@ def _check_arrays(role: str, arrays: Arrays, nbytes: list[int]) -> None:
         raise InputError(f"the program's {role} must be contiguous arrays of {nbytes} bytes.")
 
 
-def _close_all(drivers: set[Driver], kind: GpuKind) -> None:
-    if is_forked(kind):
-        _inherited.extend(drivers)
+def _close_all(opened: set[Driver], kind: GpuKind) -> None:
+    if drivers.is_forked(kind):
+        _inherited.extend(opened)
     else:
-        for driver in drivers:
+        for driver in opened:
             driver.close()

@@ -252,7 +252,6 @@ def _number(value: Any) -> Any:
 def _as_type(value: Any, dtype: str) -> Any:
     if np.dtype(dtype).kind in "iu" and value.dtype.kind not in "iub":
         limits = np.iinfo(dtype)
-        return np.dtype(dtype).type(
-            0 if value != value else int(min(max(float(value), limits.min), limits.max))
-        )
+        saturated = 0 if value != value else int(min(max(float(value), limits.min), limits.max))
+        return np.dtype(dtype).type(saturated)
     return value.astype(dtype)
