@@ -12,27 +12,10 @@ from tilewright.codegen.elementary import EXPANSIONS, expander
 from tilewright.codegen.fp16 import widener
 from tilewright.codegen.values import LlvmValues, stored_type
 from tilewright.errors import ScheduleError
+from tilewright.ir import loops
 from tilewright.ir.expr import whole_vector
 from tilewright.ir.index import Index, Size, ceil_div, index, known, maximum, size
-from tilewright.ir.loops import (
-    Access,
-    Allocate,
-    Block,
-    Buffer,
-    Call,
-    Fail,
-    For,
-    If,
-    Let,
-    LoopFunction,
-    MatrixProduct,
-    Prefetch,
-    Store,
-    While,
-    access,
-    flat_buffer,
-    map_expressions,
-)
+from tilewright.ir.loops import Access, Block, Buffer, LoopFunction
 from tilewright.ir.node import Expr, rewriter
 
 SYMBOL = "tw_kernel"  # stands for a kernel's name until its text is known
@@ -40,7 +23,7 @@ _STACK_BYTES = 8192  # the largest buffer that goes on the stack, where LLVM can
 _FRAME_BYTES = 131072  # of all such buffers in one function
 _READ_DATA_INTO_L2 = "i32 0, i32 2, i32 1"
 CONTEXT_ARGUMENT = LlvmValue("%context", "ptr")
-CONTEXT, TENSORS = flat_buffer("context", "int64"), flat_buffer("tensors", "int64")
+CONTEXT, TENSORS = loops.flat_buffer("context", "int64"), loops.flat_buffer("tensors", "int64")
 
 
 @dataclass(frozen=True)
@@ -79,10 +62,11 @@ def flattened(block: Block, converts_fp16: bool = False) -> Block:
 
     def rule(expr: Expr) -> Expr:
         if isinstance(expr, Access) and isinstance(expr.array, Buffer):
-            return access(expr.array, [expr.array.offset(expr.indices)], expr.predicate)
+            return loops.access(expr.array, [expr.array.offset(expr.indices)], expr.predicate)
         return expander(EXPANSIONS)(expr)
 
-    return map_expressions(map_expressions(block, rewriter(widener(converts_fp16))), rewriter(rule))
+    widened = loops.map_expressions(block, rewriter(widener(converts_fp16)))
+    return loops.map_expressions(widened, rewriter(rule))
 
 
 class StackArea:
@@ -109,38 +93,38 @@ class Emitter:
         b = self.b
         for statement in block:
             match statement:
-                case For():
+                case loops.For():
                     self._loop(statement)
-                case If(condition, body, otherwise):
+                case loops.If(condition, body, otherwise):
                     test = self.scalar(condition)
                     b.branch(test, partial(self.block, body), partial(self.block, otherwise))
-                case While(condition, body):
+                case loops.While(condition, body):
                     b.repeat(partial(self.scalar, condition), partial(self.block, body))
-                case Let(var, value):
+                case loops.Let(var, value):
                     self.values.variables[var] = self.scalar(value)
-                case Store(targets, values):
+                case loops.Store(targets, values):
                     exprs = [self._at_these_steps(expr) for expr in (*targets, *values)]
                     for target, result in zip(exprs, self.values.of(exprs[len(targets) :])):
                         assert isinstance(target, Access)
                         self.values.store(target, result)
-                case Allocate():
+                case loops.Allocate():
                     self._allocate(statement)
-                case Prefetch(buffer, offset):
+                case loops.Prefetch(buffer, offset):
                     assert isinstance(offset, Index)
                     b.declare("void", "llvm.prefetch.p0", "ptr", "i32", "i32", "i32")
-                    line = self.argument(access(buffer, [offset]))
+                    line = self.argument(loops.access(buffer, [offset]))
                     b.do(f"call void @llvm.prefetch.p0({line}, {_READ_DATA_INTO_L2})")
-                case Call(symbol, arguments):
+                case loops.Call(symbol, arguments):
                     passed = [CONTEXT_ARGUMENT, *map(self.argument, arguments)]
                     b.declare("void", symbol, *(value.type for value in passed))
                     b.do(f"call void @{symbol}({', '.join(map(str, passed))})")
                     self.values.forget_loads()
-                case MatrixProduct(instruction):
+                case loops.MatrixProduct(instruction):
                     raise ScheduleError(f"{instruction} is a GPU's instruction. Build for a CUDA target.")
-                case Fail(status):
+                case loops.Fail(status):
                     b.leave(str(status))
         for statement in block:
-            if isinstance(statement, Let):
+            if isinstance(statement, loops.Let):
                 self.values.variables.pop(statement.var, None)
 
     def field(self, record: LlvmValue, slot: int, dtype: str) -> LlvmValue:
@@ -169,7 +153,7 @@ class Emitter:
         (value,) = self.values.of([index(0) if isinstance(expr, Access) else expr])
         return self.values.address(expr) if isinstance(expr, Access) else value
 
-    def _loop(self, loop: For) -> None:
+    def _loop(self, loop: loops.For) -> None:
         var, variables = loop.var, self.values.variables
         match loop.kind:
             case "serial":
@@ -186,7 +170,7 @@ class Emitter:
                 variables[var] = LlvmValue(f"<{', '.join(f'i64 {n}' for n in range(lanes))}>", "int64", lanes)
                 if id(loop) not in self._uniform:
                     uniform = rewriter(lambda expr: whole_word(whole_vector(expr, var), var))
-                    self._uniform[id(loop)] = map_expressions(loop.body, uniform)
+                    self._uniform[id(loop)] = loops.map_expressions(loop.body, uniform)
                 self.values.lane = var
                 self.block(self._uniform[id(loop)])
                 self.values.lane = None
@@ -198,7 +182,7 @@ class Emitter:
                 )
         variables.pop(var, None)
 
-    def _parallel(self, loop: For) -> None:
+    def _parallel(self, loop: loops.For) -> None:
         """The body becomes a task function, which finds all that is in scope in a closure."""
         b, name = self.b, f"{SYMBOL}.task{next(self.b.module.numbers)}"
         task = Emitter(b.module, self.scratch, self.scratch)
@@ -222,7 +206,7 @@ class Emitter:
         b.do(f"call void {run.name}({pool}, ptr @{name}, {closure}, {self.scalar(index(loop.var.size))})")
         self.values.forget_loads()
 
-    def _allocate(self, statement: Allocate) -> None:
+    def _allocate(self, statement: loops.Allocate) -> None:
         buffer, memory, pointers = statement.buffer, self.memory, self.values.pointers
         before, nbytes = memory.used, buffer.nbytes
         room = min(_STACK_BYTES, self._stack_left)

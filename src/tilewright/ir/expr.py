@@ -22,7 +22,7 @@ import ml_dtypes
 import numpy as np
 
 from tilewright.ir.bounds import never_negative
-from tilewright.ir.index import Index, Size, Var, index, known, maximum, minimum
+from tilewright.ir.index import Index, Size, Var, index, maximum, minimum
 from tilewright.ir.node import Expr
 
 FP16_TYPES = ("float16", np.dtype(ml_dtypes.bfloat16).name)  # importing it teaches NumPy the name
@@ -263,12 +263,6 @@ def lanes_of(dtype: str) -> tuple[str, int]:
 def bytes_of(dtype: str) -> int:
     element, count = lanes_of(dtype)
     return itemsize(element) * count
-
-
-def is_aligned_run(offset: Index, var: Var) -> bool:
-    """Whether the steps of `var` are at adjacent offsets, from a multiple of their number."""
-    first, width = offset - var, known(var.size)
-    return var not in first.free and not any(n % width for n in (first.offset, *first.terms.values()))
 
 
 def whole_vector(expr: Expr, var: Var) -> Expr:

@@ -261,6 +261,12 @@ def ceil_div(a: Size, b: Size) -> Size:
     return size((index(a) + b - 1) // b)
 
 
+def is_aligned_run(offset: Index, var: Var) -> bool:
+    """Whether the steps of `var` are at adjacent offsets, from a multiple of their number."""
+    first, width = offset - var, known(var.size)
+    return var not in first.free and not any(n % width for n in (first.offset, *first.terms.values()))
+
+
 def clamped(value: Expr, extent: Size) -> Index:
     if isinstance(value, Index):
         return maximum(minimum(value, extent - 1), 0)

@@ -5,28 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TypeAlias
 
+from tilewright.ir import loops
 from tilewright.ir.expr import TRUE, Array, Const, Hole, Lane, Load, Op, Pack, value_of
 from tilewright.ir.index import Clamped, Compound, Index, Size, Var, index
-from tilewright.ir.loops import (
-    Access,
-    Address,
-    Allocate,
-    Barrier,
-    Block,
-    Call,
-    Combine,
-    CooperativeStage,
-    Fail,
-    For,
-    If,
-    Instruction,
-    Let,
-    LoopFunction,
-    MatrixProduct,
-    Prefetch,
-    Store,
-    While,
-)
+from tilewright.ir.loops import Access, Address, Block, LoopFunction
 from tilewright.ir.node import Expr, walk
 from tilewright.ir.stage import Kernel, Reducer, Stage
 
@@ -184,37 +166,37 @@ def _suite(head: str, body: Block) -> list[str]:
 def _block(block: Block) -> Iterator[str]:
     for statement in block:
         match statement:
-            case For(var, body, kind, thread):
+            case loops.For(var, body, kind, thread):
                 marker = "" if kind == "serial" else f"{thread or kind} "
                 yield from _suite(f"{marker}for {_ranges([var])}", body)
-            case If(condition, body, otherwise):
+            case loops.If(condition, body, otherwise):
                 yield from _suite(f"if {format_expr(condition)}", body)
                 if otherwise:
                     yield from _suite("else", otherwise)
-            case While(condition, body):
+            case loops.While(condition, body):
                 yield from _suite(f"while {format_expr(condition)}", body)
-            case Let(var, value):
+            case loops.Let(var, value):
                 yield f"let {format_expr(var)} = {format_expr(value)}"
-            case Store(targets, values):
+            case loops.Store(targets, values):
                 lines, names = _shared([*targets, *values])
                 yield from (*lines, f"{_listed(targets, names)} = {_listed(values, names)}")
-            case Allocate(buffer, body):
+            case loops.Allocate(buffer, body):
                 yield f"allocate {buffer.scope} {_declaration(buffer)}"
                 yield from _block(body)
-            case Prefetch(buffer, offset):
+            case loops.Prefetch(buffer, offset):
                 yield f"prefetch {_name(buffer.name)} + {format_expr(offset)}"
-            case Call(symbol, arguments):
+            case loops.Call(symbol, arguments):
                 yield f"call {symbol}({_listed(arguments)})"
-            case Fail(status):
+            case loops.Fail(status):
                 yield f"fail {status}"
-            case CooperativeStage(stage, body, ahead):
+            case loops.CooperativeStage(stage, body, ahead):
                 yield from _suite(f"together {_name(stage)}{', ahead' if ahead else ''}", body)
-            case Barrier():
+            case loops.Barrier():
                 yield "barrier"
-            case Combine(totals, _, _, thread):
+            case loops.Combine(totals, _, _, thread):
                 yield f"combine {_listed(totals)} along {thread}"
-            case MatrixProduct(instruction, accumulators, left, right, axes):
+            case loops.MatrixProduct(instruction, accumulators, left, right, axes):
                 product = f"{format_expr(left)} * {format_expr(right)} for {_ranges(axes)}"
                 yield f"{format_expr(accumulators)}... += {instruction}({product})"
-            case Instruction(text, results, operands):
+            case loops.Instruction(text, results, operands):
                 yield f"{text} {_listed((*results, *operands))}"

@@ -9,22 +9,11 @@ from tilewright.codegen.entry import BLOCK_FUNCTIONS, COPY, PROFILE, PROFILE_FUN
 from tilewright.codegen.function import CONTEXT, TENSORS, pointer_to
 from tilewright.graph.graph import Graph, Value
 from tilewright.graph.sizes import LARGEST
+from tilewright.ir import loops
 from tilewright.ir.expr import Load, all_of, cast, const, op
 from tilewright.ir.index import Compound, Index, Size, Var, ceil_div, index, maximum, size, symbols, typical
 from tilewright.ir.layout import Layout
-from tilewright.ir.loops import (
-    Access,
-    Block,
-    Buffer,
-    Call,
-    Fail,
-    If,
-    Let,
-    LoopFunction,
-    Store,
-    access,
-    flat_buffer,
-)
+from tilewright.ir.loops import Access, Block, Buffer, Call, Fail, If, Let, LoopFunction, Store
 from tilewright.ir.node import Expr
 from tilewright.link.calls import Constants, KernelCall, plain_bytes, specs_of, stored_bytes
 from tilewright.link.concat_elision import elide_concats
@@ -58,7 +47,8 @@ class CpuHost(Host):
         profiled: Sequence[KernelCall] = (),
     ) -> None:
         self._profiled = {call: number for number, call in enumerate(profiled)}
-        self.arena, self.given = flat_buffer("arena"), {value: flat_buffer(value.name) for value in given}
+        self.arena = loops.flat_buffer("arena")
+        self.given = {value: loops.flat_buffer(value.name) for value in given}
         self.nbytes, self.packed, self.views = nbytes, packed, dict[Buffer, Expr]()
         fixed = {item: n for item, n in nbytes.items() if isinstance(n, int)}
         self.offsets, self.arena_bytes = plan_arena(touches, fixed, roomy)
@@ -67,34 +57,34 @@ class CpuHost(Host):
         if sum(blocks) > roomy:
             self.numbers, blocks = plan_buffers(touches, guesses)
         self.blocks = len(blocks)
-        self._sizes, self._blocks = flat_buffer("sizes", "int64"), flat_buffer("blocks", "int64")
+        self._sizes, self._blocks = loops.flat_buffer("sizes", "int64"), loops.flat_buffer("blocks", "int64")
 
     def start(self, item: Hashable, offset: Size = 0) -> Expr:
         """A pointer into an item, as an argument of a call."""
         if item in self.numbers:
             return pointer_to(op("add", self.address(item), index(offset)))
         if isinstance(item, Value) and item in self.given:
-            return access(self.given[item], [offset])
-        return access(self.arena, [self.offsets[item] + offset])
+            return loops.access(self.given[item], [offset])
+        return loops.access(self.arena, [self.offsets[item] + offset])
 
     def address(self, item: Hashable) -> Access:
         return self._field(self.numbers[item], 0)
 
     def size_entry(self, position: int) -> Access:
-        self.views[self._sizes] = pointer_to(access(CONTEXT, [_SIZES]))
-        return access(self._sizes, [position])
+        self.views[self._sizes] = pointer_to(loops.access(CONTEXT, [_SIZES]))
+        return loops.access(self._sizes, [position])
 
     def new_cell(self) -> Access:
-        cell = flat_buffer("cell", "int64")
-        self.views[cell] = access(self.arena, [self.arena_bytes])
+        cell = loops.flat_buffer("cell", "int64")
+        self.views[cell] = loops.access(self.arena, [self.arena_bytes])
         self.arena_bytes += 8
-        return access(cell, [0])
+        return loops.access(cell, [0])
 
     def read(self, element: Load) -> Expr:
         value = element.array
         view = scratch(value.name, element.dtype, value.shape, "global")
         self.views[view] = self.start(value)
-        return access(view, element.indices)
+        return loops.access(view, element.indices)
 
     def reserve(self, item: Hashable, nbytes: Size | None = None, kept: Size = 0) -> Block:
         """Make room for an item, of which the first `kept` bytes stay."""
@@ -125,7 +115,7 @@ class CpuHost(Host):
     def hand_over(self, position: int, output: Value) -> Block:
         if output not in self.numbers:
             return ()
-        return (Store((access(TENSORS, [position]),), (self.address(output),)),)
+        return (Store((loops.access(TENSORS, [position]),), (self.address(output),)),)
 
     def _announced(self, call: KernelCall, native: Call) -> Block:
         if call not in self._profiled:
@@ -139,17 +129,17 @@ class CpuHost(Host):
             return ()
         number, stride = max(self.numbers.values(), default=-1) + 1, index(ceil_div(nbytes, _PAGE)) * _PAGE
         self.blocks, threads = number + 1, Var("threads")
-        fields = access(CONTEXT, [_SCRATCH]), access(CONTEXT, [_STRIDE])
+        fields = loops.access(CONTEXT, [_SCRATCH]), loops.access(CONTEXT, [_STRIDE])
         grow = (
-            Let(threads, access(CONTEXT, [_THREADS])),
+            Let(threads, loops.access(CONTEXT, [_THREADS])),
             *self._reserve(number, stride * threads, 0),
             Store(fields, (self._field(number, 0), stride)),
         )
         return (If(op("lt", fields[1], stride), grow),)
 
     def _field(self, block: int, field: int) -> Access:
-        self.views[self._blocks] = pointer_to(access(CONTEXT, [_BLOCKS]))
-        return access(self._blocks, [BLOCK_FIELDS * block + field])
+        self.views[self._blocks] = pointer_to(loops.access(CONTEXT, [_BLOCKS]))
+        return loops.access(self._blocks, [BLOCK_FIELDS * block + field])
 
     def _reserve(self, block: int, nbytes: Index, kept: Size) -> Block:
         short, fail = op("lt", self._field(block, 1), nbytes), (Fail(OUT_OF_MEMORY),)
@@ -193,10 +183,10 @@ def link_for_cpu(
         if call.group.output not in elsewhere:
             nbytes[call.group.output] = stored_bytes(*call.operands[-1])
     nbytes |= {value: plain_bytes(value) for value in passed_on(graph)}
-    order, constants = Order(running), flat_buffer("constants")
+    order, constants = Order(running), loops.flat_buffer("constants")
     wholes: dict[Hashable, Hashable] = {part: whole for part, (whole, _) in slices.items()}
     touches = [[wholes.get(item, item) for item in items] for items in order.touches(graph)]
-    packed = {operand: access(constants, [at]) for operand, at in weights.offsets.items()}
+    packed = {operand: loops.access(constants, [at]) for operand, at in weights.offsets.items()}
     roomy = cpu.l3 * 7 // 8 if cpu.threads > 1 else 0
     host = CpuHost(tensors, nbytes, touches, packed, roomy, profiled=calls)
     if planned:

@@ -9,35 +9,15 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from functools import partial
 
+from tilewright.ir import loops
 from tilewright.ir.bounds import highest
 from tilewright.ir.expr import Array, all_of, op
 from tilewright.ir.index import Var, ceil_div, index, maximum, size
-from tilewright.ir.loops import (
-    Allocate,
-    Block,
-    CooperativeStage,
-    For,
-    If,
-    LoopFunction,
-    Statement,
-    Store,
-    allocating,
-    map_statements,
-    when,
-)
+from tilewright.ir.loops import Allocate, Block, CooperativeStage, For, If, LoopFunction, Statement, Store
+from tilewright.lower import storage
 from tilewright.lower.procedure import lower_procedure
 from tilewright.lower.reduction import lower_matrix, lower_reduction
-from tilewright.lower.storage import (
-    Allocation,
-    Span,
-    bind_buffers,
-    fill_halo,
-    infer_region,
-    prefetches,
-    read,
-    targets,
-    whole,
-)
+from tilewright.lower.storage import Allocation, Span
 from tilewright.schedule import Plan
 from tilewright.schedule.legality import MOST_COPIES, extent_problems
 from tilewright.schedule.nest import Loop, Nest, Point, Split
@@ -48,14 +28,15 @@ def lower(plan: Plan, cooperative: Container[str] = ()) -> LoopFunction:
     """`cooperative` names the stages that the threads of a GPU block compute together."""
     kernel = plan.kernel
     allocations: dict[Array, Allocation] = {
-        tensor: Allocation.of(plan.names[tensor], tensor.dtype, plan.layout(tensor), whole(tensor.shape))
-        for tensor in (*kernel.inputs, *kernel.outputs)
+        t: Allocation.of(plan.names[t], t.dtype, plan.layout(t), storage.whole(t.shape))
+        for t in (*kernel.inputs, *kernel.outputs)
     }
-    body = bind_buffers(_Lowering(plan, allocations, cooperative).place(None, (), frozenset()), allocations)
+    body = _Lowering(plan, allocations, cooperative).place(None, (), frozenset())
+    body = storage.bind_buffers(body, allocations)
     if (copies := _most_copies(body)) > MOST_COPIES:
         reason = f"nested unrolling makes {copies:.0f} copies, and the limit is {MOST_COPIES}. Unroll less."
         raise explained("lower the schedule", reason, plan)
-    halos = [statement for tensor in kernel.outputs for statement in fill_halo(allocations[tensor])]
+    halos = [statement for tensor in kernel.outputs for statement in storage.fill_halo(allocations[tensor])]
     buffers = tuple(allocation.buffer for allocation in allocations.values())
     return LoopFunction(buffers, kernel.sizes, (*halos, *body))
 
@@ -74,17 +55,17 @@ class _Lowering:
             is_cooperative = name in self.cooperative
             # A cooperative stage's region spans all the threads of a block.
             fixed = scope - self.threads if is_cooperative else scope
-            region = infer_region(private, body, fixed) if private else None
+            region = storage.infer_region(private, body, fixed) if private else None
             if plan.is_output(name) or (region is not None and nest.is_whole):
-                shape = whole(nest.stage.outputs[0].shape)
-                region = [_covering(span, read) for span, read in zip(shape, region or shape)]
+                shape = storage.whole(nest.stage.outputs[0].shape)
+                region = [_covering(span, used) for span, used in zip(shape, region or shape)]
             if region is None:
                 continue
             if nest.stored_at is None:
                 work = self.stage(name, region, fixed)
                 spans = [_padded(nest, axis, span) for axis, span in zip(nest.axes, region)]
             else:  # as_matmul gave it axes that are not its tensor's
-                work = self.stage(name, whole([axis.size for axis in nest.stage.axes]), fixed)
+                work = self.stage(name, storage.whole([axis.size for axis in nest.stage.axes]), fixed)
                 spans = region
             if nest.stage.procedure:
                 body = (*lower_procedure(name, nest.stage.procedure, is_cooperative), *body)
@@ -94,7 +75,7 @@ class _Lowering:
                 for t in private
             }
             if allocations:
-                body = allocating([x.buffer for x in allocations.values()], bind_buffers(body, allocations))
+                body = storage.allocated(allocations, body)
         return body
 
     def stage(self, name: str, region: Sequence[Span], scope: frozenset[Var]) -> Block:
@@ -107,7 +88,8 @@ class _Lowering:
             raise explained(f"compute {name!r} where it is placed", problem, self.plan)
 
         def define(point: Point) -> Block:
-            return (Store(targets(self.plan, point), read(self.plan, point, nest.stage.values)),)
+            targets = storage.targets(self.plan, point)
+            return (Store(targets, storage.read(self.plan, point, nest.stage.values)),)
 
         if nest.matrix_instruction:
             body = partial(lower_matrix, self.plan, start, partial(self.loops, name))
@@ -116,7 +98,7 @@ class _Lowering:
         else:
             body = partial(self.loops, name, start, nest.loops, define)
         # Counts that were clipped to the tensor may be negative, and fusing two of those would give steps.
-        block = when(all_of([op("lt", index(0), span.count) for span in region]), body)
+        block = loops.when(all_of([op("lt", index(0), span.count) for span in region]), body)
         return _unroll_short_loops(block, nest.auto_unroll) if nest.auto_unroll else block
 
     def loops(self, name: str, point: Point, todo: Sequence[Loop], inner: Callable[[Point], Block]) -> Block:
@@ -131,7 +113,7 @@ class _Lowering:
 
         def rest(point: Point) -> Block:
             body = self.loops(name, point, todo[1:], inner)
-            body = (*prefetches(self.allocations, point, loop.name), *body)
+            body = (*storage.prefetches(self.allocations, point, loop.name), *body)
             return self.place((name, loop.name), body, point.scope)
 
         if extent.range[1] == 1:
@@ -152,14 +134,14 @@ class _Lowering:
             in_k_block = nest.reduces(limit.loop) and nest.order.index(loop.name) < nest.k_loop_start
             if limit.tail in ("guard", "shift") and not in_k_block:
                 inside = replace(point, guarded=point.guarded | {limit.loop})
-                return when(limit.condition, partial(self.tails, inside, loop, rest))
+                return loops.when(limit.condition, partial(self.tails, inside, loop, rest))
         if peeled := point.peel():
-            return when(peeled[0], *(partial(self.tails, side, loop, rest) for side in peeled[1:]))
+            return loops.when(peeled[0], *(partial(self.tails, side, loop, rest) for side in peeled[1:]))
         stage = nest.stage
         undecided = stage.needed.free.intersection(stage.axes).difference(point.axes)
         if stage.is_conditional and not point.needed and not undecided:
-            (needed,) = read(self.plan, point, [stage.needed])
-            return when(needed, partial(rest, replace(point, needed=True)))
+            (needed,) = storage.read(self.plan, point, [stage.needed])
+            return loops.when(needed, partial(rest, replace(point, needed=True)))
         return rest(point)
 
 
@@ -185,12 +167,12 @@ def _unroll_short_loops(block: Block, steps: int) -> Block:
             return (replace(statement, kind="unrolled"),)
         return (statement,)
 
-    return map_statements(block, unrolled)
+    return loops.map_statements(block, unrolled)
 
 
-def _covering(span: Span, read: Span) -> Span:
+def _covering(span: Span, used: Span) -> Span:
     """A whole axis, with room for whatever is read past its end."""
-    return replace(span, room=size(maximum(span.room, highest(read.start) + read.room)))
+    return replace(span, room=size(maximum(span.room, highest(used.start) + used.room)))
 
 
 def _padded(nest: Nest, axis: str, span: Span) -> Span:

@@ -2,25 +2,14 @@
 
 from collections.abc import Sequence
 
+from tilewright.ir import loops
 from tilewright.ir.expr import Array, Load, op
 from tilewright.ir.index import Index, Size, Var, ceil_div, index, maximum, minimum, product
 from tilewright.ir.layout import Layout
-from tilewright.ir.loops import (
-    Block,
-    CooperativeStage,
-    For,
-    Statement,
-    Store,
-    access,
-    allocating,
-    map_expressions,
-    map_statements,
-    when,
-    with_values,
-)
+from tilewright.ir.loops import Block, CooperativeStage, For, Statement, Store
 from tilewright.ir.node import Expr, rewriter
 from tilewright.ir.stage import Procedure, is_inside
-from tilewright.lower.storage import Allocation, bind_buffers, whole
+from tilewright.lower.storage import Allocation, allocated, whole
 
 _WORTH_SHARING = 8192  # steps of all the tasks
 _THREADS = 32  # in a block: few, so that a few long tasks still spread over the device
@@ -34,15 +23,16 @@ def lower_procedure(name: str, procedure: Procedure, on_gpu: bool) -> Block:
         t: Allocation.of(t.name, t.dtype, Layout.plain(t.rank), whole(t.shape)) for t in procedure.scratch
     }
     block = (CooperativeStage(f"{name}.steps", _on_threads(procedure)),) if on_gpu else _on_cores(procedure)
-    block = map_expressions(map_statements(block, _safe_store), rewriter(_safe_load))
-    return allocating([x.buffer for x in allocations.values()], bind_buffers(block, allocations))
+    block = loops.map_expressions(loops.map_statements(block, _safe_store), rewriter(_safe_load))
+    return allocated(allocations, block)
 
 
 def _on_threads(procedure: Procedure) -> Block:
     count = product(task.size for task in procedure.tasks)
     block, thread = Var("block", ceil_div(count, _THREADS)), Var("thread", _at_most(count, _THREADS))
     number = block * _THREADS + thread
-    body = when(op("lt", number, index(count)), lambda: _numbered(procedure.tasks, number, procedure.body))
+    exists = op("lt", number, index(count))
+    body = loops.when(exists, lambda: _numbered(procedure.tasks, number, procedure.body))
     return (For(block, (For(thread, body, "thread", "thread.x"),), "thread", "block.x"),)
 
 
@@ -56,8 +46,8 @@ def _on_cores(procedure: Procedure) -> Block:
     if tasks and tasks[-1].size != 1 and _walks_columns(body, last := tasks[-1]):
         tasks[-1] = run = Var("run", ceil_div(last.size, _NEIGHBOURS))
         member = Var("member", minimum(last.size - run * _NEIGHBOURS, _NEIGHBOURS))
-        body = map_statements(
-            with_values(body, {last: run * _NEIGHBOURS + member}),
+        body = loops.map_statements(
+            loops.with_values(body, {last: run * _NEIGHBOURS + member}),
             lambda x: (For(member, (x,)),) if isinstance(x, Store) else (x,),
         )
     number = Var("task", product(task.size for task in tasks))
@@ -81,13 +71,13 @@ def _numbered(tasks: Sequence[Var], number: Index, body: Block) -> Block:
     for task in reversed(tasks[1:]):
         extent = maximum(task.size, 1)
         digits[task], number = number % extent, number // extent
-    return with_values(body, digits | dict.fromkeys(tasks[:1], number))
+    return loops.with_values(body, digits | dict.fromkeys(tasks[:1], number))
 
 
 def _safe_store(statement: Statement) -> Block:
     match statement:
         case Store((Load() as target,), values):
-            return (Store((access(target.array, target.indices, is_inside(target)),), values),)
+            return (Store((loops.access(target.array, target.indices, is_inside(target)),), values),)
     return (statement,)
 
 
@@ -95,4 +85,4 @@ def _safe_load(expr: Expr) -> Expr:
     if not isinstance(expr, Load):
         return expr
     inside = is_inside(expr)
-    return op("select", inside, access(expr.array, expr.indices, inside), expr.outside)
+    return op("select", inside, loops.access(expr.array, expr.indices, inside), expr.outside)

@@ -9,23 +9,11 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
+from tilewright.ir import loops
 from tilewright.ir.bounds import highest
 from tilewright.ir.expr import FALSE, FLOATS, TRUE, Hole, all_of, cast, const, op
 from tilewright.ir.index import Index, Size, Var, index, known, maximum, size
-from tilewright.ir.loops import (
-    Access,
-    Allocate,
-    Block,
-    Buffer,
-    Combine,
-    For,
-    MatrixProduct,
-    Store,
-    access,
-    allocating,
-    nested,
-    when,
-)
+from tilewright.ir.loops import Access, Allocate, Block, Buffer, Combine, For, MatrixProduct, Store
 from tilewright.ir.node import Expr, substitute
 from tilewright.ir.stage import fp16_operands
 from tilewright.lower.storage import read, scratch, targets
@@ -49,7 +37,7 @@ def lower_reduction(plan: Plan, start: Point, enter: Enter) -> Block:
         tile = _microkernel_loops(nest)
         partials = _buffers(point, "partial", [*held, *tile]) if blocked else []
         body = enter(point, blocked, lambda p: _Accumulators(plan, p, enter).run(partials, held))
-        return allocating(partials, body)
+        return loops.allocating(partials, body)
 
     return enter(start, nest.loops[:first_block], k_blocks)
 
@@ -91,7 +79,8 @@ class _Accumulators:
         update = partial(self._update_by_instruction, dot) if dot else self._update
         inner = [loop for loop in nest.loops[nest.k_loop_start :] if loop is not dot]
         k_loop = self.enter(point, inner, update)
-        return allocating(self.buffers, (*when(first, start, reload), *k_loop, *when(last, finish, save)))
+        body = (*loops.when(first, start, reload), *k_loop, *loops.when(last, finish, save))
+        return loops.allocating(self.buffers, body)
 
     def _update(self, point: Point) -> Block:
         current = self._elements(point)
@@ -192,7 +181,7 @@ def _buffers(point: Point, name: str, spanned: Sequence[Loop]) -> list[Buffer]:
 
 
 def _at(buffers: Sequence[Buffer], position: Sequence[Index]) -> tuple[Expr, ...]:
-    return tuple(access(buffer, position) for buffer in buffers)
+    return tuple(loops.access(buffer, position) for buffer in buffers)
 
 
 def lower_matrix(plan: Plan, start: Point, enter: Enter) -> Block:
@@ -219,20 +208,20 @@ def lower_matrix(plan: Plan, start: Point, enter: Enter) -> Block:
         if axes[1] in left.free or axes[0] in right.free:
             reason = "one operand must not depend on its columns, and the other not on its rows."
             raise explained(f"use {name}", reason, plan)
-        return (MatrixProduct(name, access(accumulators, [0] * len(slots)), left, right, axes),)
+        return (MatrixProduct(name, loops.access(accumulators, [0] * len(slots)), left, right, axes),)
 
     def finish(point: Point) -> Block:
         lane = Var("lane", instruction.threads)
         point = point.enter(tile[0], down * instruction.m + lane // 32 * 16 + half * 8 + lane % 32 // 4)
         point = point.enter(tile[1], across * 8 + lane % 4 * 2 + pair)
-        totals: dict[Expr, Expr] = {reduction.totals[0]: access(accumulators, slots)}
+        totals: dict[Expr, Expr] = {reduction.totals[0]: loops.access(accumulators, slots)}
         values = tuple(substitute(value, totals) for value in read(plan, point, nest.stage.values))
         store = For(pair, (Store(targets(plan, point), values),), "vector")
-        return (For(lane, nested([down, half, across], (store,)), "thread", "thread.x"),)
+        return (For(lane, loops.nested([down, half, across], (store,)), "thread", "thread.x"),)
 
     def whole_tile(point: Point) -> Block:
-        clear = nested(slots, (Store((access(accumulators, slots),), (const(0, instruction.accumulator),)),))
+        clear = Store((loops.access(accumulators, slots),), (const(0, instruction.accumulator),))
         k_loop = enter(point, nest.loops[nest.k_loop_start : nest.microkernel_start], update)
-        return (Allocate(accumulators, (*clear, *k_loop, *finish(point))),)
+        return (Allocate(accumulators, (*loops.nested(slots, (clear,)), *k_loop, *finish(point))),)
 
     return enter(start, nest.loops[: nest.k_loop_start], whole_tile)

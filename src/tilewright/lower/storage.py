@@ -9,23 +9,12 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import reduce
 
+from tilewright.ir import loops
 from tilewright.ir.bounds import highest, lowest, never_negative, within
 from tilewright.ir.expr import Array, Load, all_of, conjuncts, const, in_range, itemsize, op
 from tilewright.ir.index import Index, Size, Var, index, index_at, maximum, minimum, product, size
 from tilewright.ir.layout import Layout
-from tilewright.ir.loops import (
-    Access,
-    Block,
-    Buffer,
-    For,
-    Prefetch,
-    Scope,
-    Store,
-    access,
-    accesses,
-    map_expressions,
-    nested,
-)
+from tilewright.ir.loops import Access, Block, Buffer, For, Prefetch, Scope, Store
 from tilewright.ir.node import Expr, rewriter, substitute
 from tilewright.ir.stage import Tensor, is_inside
 from tilewright.schedule import Plan
@@ -75,7 +64,7 @@ def scratch(name: str, dtype: str, shape: Sequence[Size], scope: Scope) -> Buffe
 
 def infer_region(tensors: Sequence[Array], users: Block, scope: Container[Var]) -> list[Span] | None:
     """Bounds inference: the region covering each access in `users`, with the variables in `scope` fixed."""
-    found = [x for x in accesses(users) if x.array in tensors]
+    found = [x for x in loops.accesses(users) if x.array in tensors]
     if not found:
         return None
     spans = []
@@ -118,9 +107,14 @@ def bind_buffers(block: Block, allocations: Mapping[Array, Allocation]) -> Block
         if not (isinstance(expr, Access) and (allocation := allocations.get(expr.array))):
             return expr
         local = [at - start for at, start in zip(expr.indices, allocation.origin)]
-        return access(allocation.buffer, allocation.layout.position(local), expr.predicate)
+        return loops.access(allocation.buffer, allocation.layout.position(local), expr.predicate)
 
-    return map_expressions(block, rewriter(rule))
+    return loops.map_expressions(block, rewriter(rule))
+
+
+def allocated(allocations: Mapping[Array, Allocation], block: Block) -> Block:
+    """The block inside the allocations, with its accesses bound to them."""
+    return loops.allocating([x.buffer for x in allocations.values()], bind_buffers(block, allocations))
 
 
 def fill_halo(allocation: Allocation) -> Block:
@@ -146,10 +140,10 @@ def fill_halo(allocation: Allocation) -> Block:
 
 def _fill(buffer: Buffer, leading: list[Index], spans: Sequence[tuple[Index, Size]], value: Expr) -> Block:
     *outer, inner = edges = [Var(f"edge{d}", count) for d, (_, count) in enumerate(spans)]
-    target = access(buffer, [*leading, *(start + var for (start, _), var in zip(spans, edges))])
+    target = loops.access(buffer, [*leading, *(start + var for (start, _), var in zip(spans, edges))])
     vector = isinstance(inner.size, int) and 1 < inner.size <= _FILL_LANES
     row = For(inner, (Store((target,), (value,)),), "vector" if vector else "serial")
-    return nested(outer, (row,), "serial")
+    return loops.nested(outer, (row,), "serial")
 
 
 def read(plan: Plan, point: Point, exprs: Sequence[Expr]) -> tuple[Expr, ...]:
@@ -166,7 +160,8 @@ def read(plan: Plan, point: Point, exprs: Sequence[Expr]) -> tuple[Expr, ...]:
             moved = [(d, index_at(at, axes)) for d, at in enumerate(expr.indices) if at.free & overrun]
             if not all(_has_storage(plan, expr.array, d, at) for d, at in moved):
                 masks.append(limit.condition)
-        return op("select", inside, access(expr.array, expr.indices, all_of([inside, *masks])), expr.outside)
+        element = loops.access(expr.array, expr.indices, all_of([inside, *masks]))
+        return op("select", inside, element, expr.outside)
 
     visit, memo = rewriter(rule), dict[Expr, Expr]()
     return tuple(substitute(visit(expr), axes, memo) for expr in exprs)
@@ -180,11 +175,11 @@ def targets(plan: Plan, point: Point) -> tuple[Expr, ...]:
     limits = [limit for limit in point.limits if not point.nest.reduces(limit.loop)]
     if point.nest.stored_at is not None:  # a step past the end may name any element
         counts = all_of([substitute(point.nest.stored_if, axes), *(limit.condition for limit in limits)])
-        return tuple(access(tensor, indices, counts) for tensor in stage.outputs)
+        return tuple(loops.access(tensor, indices, counts) for tensor in stage.outputs)
     elements = []
     for tensor in stage.outputs:
         tests = [x.condition for x in limits if not _lands_in_padding(plan, tensor, indices, x)]
-        elements.append(access(tensor, indices, all_of(tests)))
+        elements.append(loops.access(tensor, indices, all_of(tests)))
     return tuple(elements)
 
 

@@ -19,7 +19,7 @@ from tilewright.runtime.files import SourceFile
 from tilewright.runtime.host import available_threads, check_host
 from tilewright.runtime.link import Library
 from tilewright.runtime.memory import LIBC, WORTH_KEEPING, Block, Output, allocate, new_array, round_up
-from tilewright.runtime.model import LocalEngine
+from tilewright.runtime.model import Arrays, LocalEngine
 from tilewright.runtime.pool import ThreadPool, shared_pool
 from tilewright.runtime.program import BLOCK_FIELDS, ENTRY, OUT_OF_MEMORY, ProfileHook, Program
 
@@ -51,9 +51,7 @@ class CpuEngine(LocalEngine):
     def open(self) -> "Executable":
         return self.executable
 
-    def _execute(
-        self, inputs: Sequence[NDArray[Any]], sizes: Sequence[int], hook: ProfileHook | None
-    ) -> list[NDArray[Any]] | str:
+    def _execute(self, inputs: Arrays, sizes: Sequence[int], hook: ProfileHook | None) -> Arrays | str:
         outputs = [output.fresh(shape) for output, shape in self._memory]
 
         def collect(workspace: Workspace) -> None:
@@ -122,14 +120,12 @@ class Executable:
         workspace.point_at(pointers)
         return functools.partial(self._enter, workspace)
 
-    def run(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]) -> str | None:
+    def run(self, inputs: Arrays, outputs: Arrays) -> str | None:
         """For a program with fixed shapes: fill `outputs` from `inputs`. Returns why it failed, if it did."""
         status = self.call([array.ctypes.data for array in (*inputs, *outputs)])
         return _failure(self._program, status) if status else None
 
-    def timer(
-        self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]
-    ) -> Callable[[int], float]:
+    def timer(self, inputs: Arrays, outputs: Arrays) -> Callable[[int], float]:
         """A function that gives the mean seconds of so many runs. The caller keeps the arrays alive."""
         run = self.bind([array.ctypes.data for array in (*inputs, *outputs)])
         run()  # starts the threads and touches the memory

@@ -26,6 +26,7 @@ from tilewright.runtime.program import FINISHED, RUN_NUMBER, KernelSpec, Profile
 from tilewright.runtime.twfile import read_prepared, write_program
 
 AnyProgram: TypeAlias = Program | GpuProgram
+Arrays: TypeAlias = Sequence[NDArray[Any]]
 Feeds: TypeAlias = Mapping[str, ArrayLike]
 Outputs: TypeAlias = dict[str, NDArray[Any]]
 
@@ -156,9 +157,7 @@ class LocalEngine(ABC):
         """The executable. The first call takes the device, and so needs the program's constants."""
 
     @abstractmethod
-    def _execute(
-        self, inputs: Sequence[NDArray[Any]], sizes: Sequence[int], hook: ProfileHook | None
-    ) -> Sequence[NDArray[Any]] | str:
+    def _execute(self, inputs: Arrays, sizes: Sequence[int], hook: ProfileHook | None) -> Arrays | str:
         """The outputs, or why the run failed. The inputs have been checked."""
 
     def run(self, feeds: Feeds, hook: ProfileHook | None = None) -> Outputs:

@@ -24,7 +24,7 @@ The objects define `i32 tw_main(ptr context, ptr constants, ptr arena, ptr tenso
 import importlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -100,11 +100,7 @@ class Program:
     threads: int  # the count it was scheduled for; any count gives the right answer
     blocks: int = 0
     kernels: tuple[KernelSpec, ...] | None = field(default=None, repr=False)  # None if it cannot be profiled
-
-    @property
-    def kind(self) -> Literal["cpu"]:
-        """The kind of device that runs it."""
-        return "cpu"
+    kind: ClassVar[Literal["cpu"]] = "cpu"  # of the device that runs it
 
     @property
     def arch(self) -> str:

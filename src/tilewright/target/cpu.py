@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from tilewright.runtime.host import architecture
 
@@ -140,11 +140,7 @@ class Cpu:
     l2: int
     l3: int
     threads: int
-
-    @property
-    def kind(self) -> Literal["cpu"]:
-        """As `Gpu.kind`, and as the `kind` of a program for it."""
-        return "cpu"
+    kind: ClassVar[Literal["cpu"]] = "cpu"  # as `Gpu.kind`, and as the `kind` of a program for it
 
     @property
     def required_features(self) -> tuple[str, ...]:
@@ -186,10 +182,5 @@ class PortableC(Cpu):
     l3: int = 8 << 20
     threads: int = 1
 
-    @property
-    def required_features(self) -> tuple[str, ...]:
-        return ()
-
-    @property
-    def device(self) -> str:
-        return "c"
+    required_features = ()
+    device = "c"

@@ -4,6 +4,7 @@ Each architecture that a target may name is described by a typical card.
 """
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from tilewright.runtime.gpu.driver import Limits
 from tilewright.runtime.gpu.program import GpuKind
@@ -46,6 +47,7 @@ class Gpu(Limits):
     cache_bytes_per_cycle: float  # from the cache that all units share
     code_object: int = 5  # the version of ROCm's code objects
     index: int = 0  # which of this machine's devices of its kind
+    threads: ClassVar[int] = 1  # of the host, which only launches kernels
 
     @property
     def capability(self) -> int:
@@ -60,11 +62,6 @@ class Gpu(Limits):
         """
         parts = (self.arch, f"{self.units} units") if self.arch else (self.name,)
         return "/".join(filter(None, (self.kind, *parts)))
-
-    @property
-    def threads(self) -> int:
-        """Of the host, which only launches kernels."""
-        return 1
 
 
 def _typical(kind: GpuKind, arch: str, row: tuple[int, ...], warp: int, unit_registers: int) -> Gpu:

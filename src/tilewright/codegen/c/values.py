@@ -6,21 +6,10 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from tilewright.codegen.c.arithmetic import CArithmetic
+from tilewright.ir import loops
 from tilewright.ir.expr import FALSE, TRUE, Array, Const, Lane, Op, const
 from tilewright.ir.index import Clamped, Compound, Index, Var, index
-from tilewright.ir.loops import (
-    Access,
-    Block,
-    For,
-    If,
-    Let,
-    Statement,
-    Store,
-    While,
-    accesses,
-    buffer_of,
-    with_values,
-)
+from tilewright.ir.loops import Access, Block, For, If, Let, Statement, Store, While
 from tilewright.ir.node import Expr, walk
 
 _LONGEST = 100  # characters of an expression, beyond which it gets a name
@@ -170,7 +159,7 @@ class CPrinter:
         values = self.values
         match statement:
             case For(var, body) if var.size == 1:
-                yield from self._scoped(with_values(body, {var: index(0)}), alone)
+                yield from self._scoped(loops.with_values(body, {var: index(0)}), alone)
             case For(var, body):
                 extent = index(var.size)
                 name, stop = values.name(var), self._text(extent)
@@ -219,8 +208,8 @@ class CPrinter:
         targets = [target for target in store.targets if isinstance(target, Access)]
         values.begin([*store.values, *(arg for target in targets for arg in target.args)])
         results = [values.text(value) for value in store.values]
-        read = {x.array for x in accesses((Store((), store.values),))}
-        if len(targets) > 1 and any(t.array in read or buffer_of(t).scope == "global" for t in targets):
+        read = {x.array for x in loops.accesses((Store((), store.values),))}
+        if len(targets) > 1 and any(t.array in read or loops.buffer_of(t).scope == "global" for t in targets):
             results = [values.define(values.type(value), text) for value, text in zip(store.values, results)]
         lines = []
         for target, result in zip(targets, results):

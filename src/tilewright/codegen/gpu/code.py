@@ -46,9 +46,9 @@ class GpuCode:
     def source(self, form: str = "source") -> str:
         if form == "loops":
             return str(self.function)
-        return "\n".join(
-            text if form == "source" else toolchain.translate(text, self.gpu, form) for text in self.texts
-        )
+        if form == "source":
+            return "\n".join(self.texts)
+        return "\n".join(toolchain.translate(text, self.gpu, form) for text in self.texts)
 
     def program(self, sizes: Mapping[Var, int]) -> GpuProgram:
         """The kernel alone, with its buffers as they lie in memory for inputs and outputs."""

@@ -9,26 +9,10 @@ from tilewright.codegen.fp16 import widener
 from tilewright.codegen.gpu.dialects import Dialect
 from tilewright.codegen.gpu.values import GpuValues
 from tilewright.errors import UnsupportedError
+from tilewright.ir import loops
 from tilewright.ir.expr import Op
 from tilewright.ir.index import known
-from tilewright.ir.loops import (
-    Access,
-    Allocate,
-    Barrier,
-    Block,
-    CooperativeStage,
-    For,
-    If,
-    Instruction,
-    Statement,
-    buffer_of,
-    contains,
-    expressions,
-    inside,
-    map_expressions,
-    map_statements,
-    statements,
-)
+from tilewright.ir.loops import Access, Block, Statement
 from tilewright.ir.node import rewriter, walk
 from tilewright.lower.gpu import LaunchLoops
 
@@ -40,16 +24,16 @@ def kernel_name(launch: LaunchLoops) -> str:
 
 
 def print_launch(launch: LaunchLoops, dialect: Dialect, name: str = "") -> str:
-    body = map_expressions(launch.function.body, rewriter(widener(native=True)))
-    body = map_expressions(body, rewriter(expander(dialect.lacks)))
-    for expr in walk(expressions(body)):
+    body = loops.map_expressions(launch.function.body, rewriter(widener(native=True)))
+    body = loops.map_expressions(body, rewriter(expander(dialect.lacks)))
+    for expr in walk(loops.expressions(body)):
         if isinstance(expr, Op) and expr.name in dialect.lacks:
             raise UnsupportedError(
                 f"{launch.stage!r} takes {expr.name} of {expr.dtype}, which we cannot do in "
                 f"{dialect.language}. Use float32, or the target 'cpu'."
             )
     if dialect.language.startswith("OpenCL"):
-        body = map_statements(body, _closed_by_barriers)
+        body = loops.map_statements(body, _closed_by_barriers)
     printer = _GpuPrinter(GpuValues(dialect, launch.shared))
     signature = _signature(launch, printer.values, name or kernel_name(launch))
     lines = list(printer.block(body))
@@ -68,11 +52,10 @@ def _closed_by_barriers(statement: Statement) -> Block:
     """
 
     def closed(block: Block) -> Block:
-        return (
-            (*block, Barrier()) if contains(block, Barrier) and not isinstance(block[-1], Barrier) else block
-        )
+        waits = loops.contains(block, loops.Barrier)
+        return (*block, loops.Barrier()) if waits and not isinstance(block[-1], loops.Barrier) else block
 
-    return (inside(statement, closed) if isinstance(statement, If) else statement,)
+    return (loops.inside(statement, closed) if isinstance(statement, loops.If) else statement,)
 
 
 def _signature(launch: LaunchLoops, values: GpuValues, name: str) -> str:
@@ -97,10 +80,10 @@ def _signature(launch: LaunchLoops, values: GpuValues, name: str) -> str:
 
 
 def _shared(launch: LaunchLoops, values: GpuValues) -> Iterator[str]:
-    space = values.dialect.shared_space
+    space, body = values.dialect.shared_space, launch.function.body
     if launch.shared:
         yield values.dialect.pool.format(lines=launch.shared_bytes // 16)
-        if any(isinstance(x, Instruction) and x.operands for x in statements(launch.function.body)):
+        if any(isinstance(x, loops.Instruction) and x.operands for x in loops.statements(body)):
             yield "const uint tw_base = (uint)__cvta_generic_to_shared(tw_shared);"
     for buffer, start in launch.shared.items():
         pointer = f"{space}{values.c.stored_type(buffer.dtype)}*"
@@ -114,34 +97,34 @@ class _GpuPrinter(CPrinter):
     def _statement(self, statement: Statement, alone: bool) -> Iterator[str]:
         values = self.values
         match statement:
-            case For(var, body, "thread", axis) if var.size != 1:
+            case loops.For(var, body, "thread", axis) if var.size != 1:
                 level, name = axis.split(".")
                 number = getattr(values.dialect, level).format(axis=name, number="xyz".index(name))
                 first = f"const {values.type(var)} {values.name(var, axis)} = ({values.type(var)}){number};"
                 yield from self._scoped(body, alone, first)
-            case Allocate(buffer, body):
+            case loops.Allocate(buffer, body):
                 kind, count = values.c.stored_type(buffer.dtype), known(buffer.elements)
                 yield from self._scoped(body, alone, f"{kind} {values.name(buffer)}[{count}];")
-            case CooperativeStage(_, body):
+            case loops.CooperativeStage(_, body):
                 yield from self._scoped(body, alone)
-            case Barrier():
+            case loops.Barrier():
                 yield values.dialect.barrier
-            case Instruction():
+            case loops.Instruction():
                 yield from self._instruction(statement)
             case _:
                 yield from super()._statement(statement, alone)
 
-    def _pragmas(self, loop: For) -> list[str]:
+    def _pragmas(self, loop: loops.For) -> list[str]:
         if loop.kind == "unrolled":
             self.values.unrolled.add(loop.var)
             return ["#pragma unroll"]
-        return ["#pragma unroll 1"] if contains(loop.body, Barrier) else []
+        return ["#pragma unroll 1"] if loops.contains(loop.body, loops.Barrier) else []
 
-    def _instruction(self, instruction: Instruction) -> list[str]:
+    def _instruction(self, instruction: loops.Instruction) -> list[str]:
         values, outputs, inputs = self.values, [], []
         values.begin([*instruction.results, *instruction.operands])
         for position, expr in enumerate((*instruction.results, *instruction.operands)):
-            scope = buffer_of(expr).scope if isinstance(expr, Access) else "local"
+            scope = loops.buffer_of(expr).scope if isinstance(expr, Access) else "local"
             if isinstance(expr, Access) and scope == "shared":
                 inputs.append(f'"r"{values.shared_address(expr)}')
             elif isinstance(expr, Access) and scope == "global":

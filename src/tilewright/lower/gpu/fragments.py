@@ -6,8 +6,8 @@ Hopper's products and launches run asynchronously, so the fences and waits that 
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
-from tilewright.ir.expr import Array, cast, const, is_aligned_run, op
-from tilewright.ir.index import Index, Size, Var, index, index_at, known
+from tilewright.ir.expr import Array, cast, const, op
+from tilewright.ir.index import Index, Size, Var, index, index_at, is_aligned_run, known
 from tilewright.ir.loops import (
     Access,
     Allocate,

@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from tilewright.errors import UnsupportedError
+from tilewright.ir import loops
 from tilewright.ir.index import Size, Var, known
-from tilewright.ir.loops import Allocate, Block, Buffer, LoopFunction, expressions, statements
+from tilewright.ir.loops import Allocate, Block, Buffer, CooperativeStage, LoopFunction
 from tilewright.ir.node import walk
 from tilewright.lower.gpu.shared import total_bytes
 from tilewright.runtime.gpu.program import Triple
@@ -50,21 +52,22 @@ class GpuFunction:
         return "\n\n".join(map(str, self.launches))
 
 
-def check_sizes_are_known(body: Block) -> None:
-    for statement in statements(body):
+def check_stage(root: CooperativeStage, gpu: Gpu) -> None:
+    for statement in loops.statements(root.body):
         if isinstance(statement, Allocate) and not isinstance((buffer := statement.buffer).nbytes, int):
             refuse(f"the {buffer.scope} buffer {buffer.name!r} has a symbolic size. Place it further in.")
+    if not gpu.float64 and uses_float64(root.body):
+        raise UnsupportedError(
+            f"{root.stage!r} computes in float64, which {gpu.device} lacks. Use float32, or the target 'cpu'."
+        )
 
 
-def check_threads(threads: Sequence[int], gpu: Gpu) -> None:
+def check_grid(grid: Sequence[Size], threads: Sequence[int], gpu: Gpu) -> None:
     if math.prod(threads) > gpu.max_threads or any(n > most for n, most in zip(threads, gpu.max_block)):
         refuse(
             f"a block has {_shown(threads)} = {math.prod(threads)} threads, and the limit is "
             f"{gpu.max_threads} in all and {_shown(gpu.max_block)} by axis. Bind fewer steps to threads."
         )
-
-
-def check_grid(grid: Sequence[Size], threads: Sequence[int], gpu: Gpu) -> None:
     most = gpu.most_blocks(threads)
     if any(isinstance(n, int) and n > limit for n, limit in zip(grid, most)):
         refuse(f"the grid has {_shown(grid)} blocks, and the limit is {_shown(most)}. Give each block more.")
@@ -78,7 +81,7 @@ def check_memory(launch: LaunchLoops, gpu: Gpu) -> None:
             f"{gpu.shared_bytes:,}. The buffers are {_listed(launch.shared)}. "
             "Use smaller tiles, or place them further in."
         )
-    local = dict.fromkeys(x.buffer for x in statements(body) if isinstance(x, Allocate))
+    local = dict.fromkeys(x.buffer for x in loops.statements(body) if isinstance(x, Allocate))
     most = min(_MOST_LOCAL_BYTES, _MOST_BLOCK_LOCAL_BYTES // math.prod(launch.threads))
     if (nbytes := sum(known(buffer.nbytes) for buffer in local)) > most:
         refuse(
@@ -93,7 +96,7 @@ def check_memory(launch: LaunchLoops, gpu: Gpu) -> None:
 
 
 def uses_float64(body: Block) -> bool:
-    return any(expr.dtype == "float64" for expr in walk(expressions(body)))
+    return any(expr.dtype == "float64" for expr in walk(loops.expressions(body)))
 
 
 def _shown(sizes: Iterable[Size]) -> str:

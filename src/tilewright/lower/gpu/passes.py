@@ -3,33 +3,14 @@
 from collections.abc import Container, Iterator
 from dataclasses import replace
 
-from tilewright.errors import ScheduleError, UnsupportedError
+from tilewright.errors import ScheduleError
+from tilewright.ir import loops
 from tilewright.ir.expr import Array, Op, value_of
 from tilewright.ir.index import known
-from tilewright.ir.loops import (
-    Allocate,
-    Block,
-    CooperativeStage,
-    For,
-    LoopFunction,
-    Scope,
-    Statement,
-    buffers_in,
-    expressions,
-    map_statements,
-    written_buffers,
-)
+from tilewright.ir.loops import Allocate, Block, CooperativeStage, For, LoopFunction, Scope, Statement
 from tilewright.ir.node import walk
 from tilewright.lower.gpu.fragments import as_dependent_launch, expand_products, with_fences
-from tilewright.lower.gpu.launch import (
-    GpuFunction,
-    LaunchLoops,
-    check_grid,
-    check_memory,
-    check_sizes_are_known,
-    check_threads,
-    uses_float64,
-)
+from tilewright.lower.gpu.launch import GpuFunction, LaunchLoops, check_grid, check_memory, check_stage
 from tilewright.lower.gpu.pipeline import pipelined
 from tilewright.lower.gpu.shared import place_buffers, total_bytes, with_barriers
 from tilewright.lower.gpu.threads import expand_combines, for_one_thread, launch_axes
@@ -144,18 +125,13 @@ def _roots(block: Block) -> Iterator[CooperativeStage]:
 def _launch(
     root: CooperativeStage, function: LoopFunction, gpu: Gpu, constants: Container[Array]
 ) -> LaunchLoops:
-    check_sizes_are_known(root.body)
-    if not gpu.float64 and uses_float64(root.body):
-        raise UnsupportedError(
-            f"{root.stage!r} computes in float64, which {gpu.device} lacks. Use float32, or the target 'cpu'."
-        )
+    check_stage(root, gpu)
     axes = launch_axes(root.body)
     grid = tuple(axes[f"block.{name}"].size for name in "xyz")
     x, y, z = (known(axes[f"thread.{name}"].size) for name in "xyz")
-    check_threads((x, y, z), gpu)
     check_grid(grid, (x, y, z), gpu)
 
-    body = for_one_thread(map_statements(root.body, _without_shared_lifetimes), axes)
+    body = for_one_thread(loops.map_statements(root.body, _without_shared_lifetimes), axes)
     body = vectorised(flattened(expand_combines(body, axes, gpu.warp)))
     body = pipelined(body, copies_asynchronously(gpu), constants)
     offsets = place_buffers(body)
@@ -164,16 +140,16 @@ def _launch(
     if overlaps:
         body = as_dependent_launch(body, constants)
 
-    found = list(walk(expressions(body)))
-    used = frozenset().union(*(expr.free for expr in expressions(body)))
+    found = list(walk(loops.expressions(body)))
+    used = frozenset().union(*(expr.free for expr in loops.expressions(body)))
     for axis, var in axes.items():
         body = (For(var, body, "thread", axis),) if var in used else body
-    buffers = sorted(buffers_in(body, "global"), key=lambda b: (*function.buffers, b).index(b))
+    buffers = sorted(loops.buffers_in(body, "global"), key=lambda b: (*function.buffers, b).index(b))
     masks = [int(value_of(x.args[0]) or 0) for x in found if isinstance(x, Op) and x.name == "shuffle"]
     launch = LaunchLoops(
         stage=root.stage,
         function=LoopFunction(tuple(buffers), tuple(v for v in function.sizes if v in used), body),
-        written=frozenset(written_buffers(body)),
+        written=frozenset(loops.written_buffers(body)),
         constants=frozenset(buffer for buffer in buffers if buffer in constants),
         threads=(x, y, z),
         grid=grid,

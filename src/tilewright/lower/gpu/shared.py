@@ -4,22 +4,9 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from tilewright.ir import loops
 from tilewright.ir.index import index, known
-from tilewright.ir.loops import (
-    Allocate,
-    Barrier,
-    Block,
-    Buffer,
-    CooperativeStage,
-    For,
-    If,
-    Instruction,
-    Statement,
-    buffer_of,
-    buffers_in,
-    statements,
-    written_buffers,
-)
+from tilewright.ir.loops import Block, Buffer, Statement
 from tilewright.runtime.memory import round_up
 
 
@@ -50,8 +37,8 @@ def place_buffers(body: Block) -> dict[Buffer, int]:
 
 def _is_step(statement: Statement) -> bool:
     """Whether threads go through it with no need to wait for each other."""
-    inner = itertools.islice(statements((statement,)), 1, None)
-    return not any(isinstance(x, CooperativeStage | Barrier) for x in inner)
+    inner = itertools.islice(loops.statements((statement,)), 1, None)
+    return not any(isinstance(x, loops.CooperativeStage | loops.Barrier) for x in inner)
 
 
 def _live_ranges(body: Block) -> dict[Buffer, set[int]]:
@@ -64,11 +51,11 @@ def _live_ranges(body: Block) -> dict[Buffer, set[int]]:
         for statement in block:
             if _is_step(statement):
                 yield (number := next(numbers))
-                for buffer in buffers_in((statement,), "shared"):
+                for buffer in loops.buffers_in((statement,), "shared"):
                     touches.setdefault(buffer, set()).add(number)
                 continue
             steps = set(visit((*getattr(statement, "body", ()), *getattr(statement, "otherwise", ()))))
-            if isinstance(statement, For) and statement.kind != "thread":
+            if isinstance(statement, loops.For) and statement.kind != "thread":
                 loop_steps.append(steps)
             yield from steps
 
@@ -101,21 +88,21 @@ def with_barriers(body: Block, offsets: Mapping[Buffer, int]) -> Block:
     def visit(block: Block, pending: _Pending) -> tuple[Block, _Pending]:
         result: list[Statement] = []
         for statement in block:
-            if isinstance(statement, Barrier):
+            if isinstance(statement, loops.Barrier):
                 pending = _Pending()
             elif _is_step(statement):
                 step = _touched(statement)
                 if overlap(pending.written, step.read | step.written) or overlap(pending.read, step.written):
-                    result.append(Barrier())
+                    result.append(loops.Barrier())
                     pending = _Pending()
                 pending |= step
-            elif isinstance(statement, If):
+            elif isinstance(statement, loops.If):
                 (first, a), (second, b) = visit(statement.body, pending), visit(statement.otherwise, pending)
-                statement, pending = If(statement.condition, first, second), a | b
+                statement, pending = loops.If(statement.condition, first, second), a | b
             else:
-                assert isinstance(statement, For | CooperativeStage | Allocate)
+                assert isinstance(statement, loops.For | loops.CooperativeStage | loops.Allocate)
                 inner, after = visit(statement.body, pending)
-                if isinstance(statement, For) and statement.kind != "thread":
+                if isinstance(statement, loops.For) and statement.kind != "thread":
                     # A later step starts from what the one before it left. Barriers only add up.
                     inner, after = visit(inner, pending | after)
                     after = after if index(statement.var.size).range[0] > 0 else after | pending
@@ -127,8 +114,8 @@ def with_barriers(body: Block, offsets: Mapping[Buffer, int]) -> Block:
 
 
 def _touched(step: Statement) -> _Pending:
-    if isinstance(step, CooperativeStage) and step.ahead:
+    if isinstance(step, loops.CooperativeStage) and step.ahead:
         return _Pending()
-    results = [y for x in statements((step,)) if isinstance(x, Instruction) for y in x.results]
-    touched = frozenset(buffers_in((step,), "shared"))
-    return _Pending(touched, touched & {*written_buffers((step,)), *map(buffer_of, results)})
+    results = [y for x in loops.statements((step,)) if isinstance(x, loops.Instruction) for y in x.results]
+    touched = frozenset(loops.buffers_in((step,), "shared"))
+    return _Pending(touched, touched & {*loops.written_buffers((step,)), *map(loops.buffer_of, results)})

@@ -2,31 +2,10 @@
 
 from collections.abc import Callable
 
-from tilewright.ir.expr import (
-    Op,
-    all_of,
-    cast,
-    conjuncts,
-    const,
-    is_aligned_run,
-    itemsize,
-    lane,
-    pack,
-    whole_vector,
-)
-from tilewright.ir.index import Var, index, known
-from tilewright.ir.loops import (
-    Access,
-    Block,
-    For,
-    Statement,
-    Store,
-    access,
-    accesses,
-    buffer_of,
-    map_expressions,
-    map_statements,
-)
+from tilewright.ir import loops
+from tilewright.ir.expr import Op, all_of, cast, conjuncts, const, itemsize, lane, pack, whole_vector
+from tilewright.ir.index import Var, index, is_aligned_run, known
+from tilewright.ir.loops import Access, Block, For, Statement, Store
 from tilewright.ir.node import Expr, rewriter, substitute, walk
 
 WIDEST = 16  # bytes
@@ -38,19 +17,19 @@ def flattened(block: Block) -> Block:
     def rule(expr: Expr) -> Expr:
         match expr:
             case Access():
-                return access(expr.array, [buffer_of(expr).offset(expr.indices)], expr.predicate)
+                return loops.access(expr.array, [loops.buffer_of(expr).offset(expr.indices)], expr.predicate)
             case Op(name="select", args=(condition, value, other)) if other is const(0, expr.dtype):
                 return _zero_unless(condition, value) or expr
         return expr
 
-    return map_expressions(block, rewriter(rule))
+    return loops.map_expressions(block, rewriter(rule))
 
 
 def _zero_unless(condition: Expr, value: Expr) -> Expr | None:
     match value:
         case Access():
             both = all_of([*conjuncts(condition), *conjuncts(value.predicate)])
-            return access(value.array, value.indices, both)
+            return loops.access(value.array, value.indices, both)
         case Op(name="cast", args=(inner,)) if (read := _zero_unless(condition, inner)) is not None:
             return cast(read, value.dtype)
     return None
@@ -62,12 +41,12 @@ def vectorised(block: Block) -> Block:
             case For(var, body, "vector"):
                 return tuple(_all_lanes(var, store) for store in body)
             case For(var, (Store() as store,), "unrolled") if _worth_jamming(var, store):
-                copies = [map_expressions((store,), _at(var, n))[0] for n in range(known(var.size))]
+                copies = [loops.map_expressions((store,), _at(var, n))[0] for n in range(known(var.size))]
                 stores = [copy for copy in copies if isinstance(copy, Store)]
                 return (Store(sum((s.targets for s in stores), ()), sum((s.values for s in stores), ())),)
         return (statement,)
 
-    return map_statements(block, merged)
+    return loops.map_statements(block, merged)
 
 
 def _at(var: Var, step: int, given: dict[Expr, Expr] | None = None) -> Callable[[Expr], Expr]:
@@ -77,20 +56,21 @@ def _at(var: Var, step: int, given: dict[Expr, Expr] | None = None) -> Callable[
 
 def _worth_jamming(var: Var, store: Store) -> bool:
     """Unroll-and-jam: as one statement, the steps share a transform's work, and load before any stores."""
-    written = {buffer_of(target) for target in store.targets}
+    written = {loops.buffer_of(target) for target in store.targets}
     found = list(walk(store.values))
-    if any(isinstance(x, Access) and x.array in written for x in found):
+    reads = [x for x in found if isinstance(x, Access)]
+    if any(x.array in written for x in reads):
         return False
     if any(isinstance(x, Op) and x.name == "mux" and var in x.args[0].free for x in found):
         return True
-    loads = any(isinstance(x, Access) and buffer_of(x).scope == "global" and var in x.free for x in found)
+    loads = any(loops.buffer_of(x).scope == "global" for x in reads if var in x.free)
     few = len(store.targets) * known(var.size) <= _MOST_JAMMED
     return loads and few and all(buffer.scope == "global" for buffer in written)
 
 
 def _all_lanes(var: Var, store: Statement) -> Store:
     assert isinstance(store, Store)
-    runs = {x: found for x in accesses((store,)) if var in x.free and (found := _runs(x, var))}
+    runs = {x: found for x in loops.accesses((store,)) if var in x.free and (found := _runs(x, var))}
     widths = {x: known(var.size) // len(found) for x, found in runs.items()}
     lanes = []
     for step in range(known(var.size)):
@@ -109,7 +89,7 @@ def _all_lanes(var: Var, store: Statement) -> Store:
 
 def _runs(element: Access, var: Var) -> list[Access]:
     """The widest aligned accesses that together are all the lanes of one, if there are any."""
-    if element.dtype not in _PACKED or buffer_of(element).scope == "local":
+    if element.dtype not in _PACKED or loops.buffer_of(element).scope == "local":
         return []
     width, lanes = WIDEST // itemsize(element.dtype), known(var.size)
     while width > 1:

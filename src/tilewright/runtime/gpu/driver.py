@@ -42,9 +42,9 @@ class Limits:
 
     def most_blocks(self, threads: Sequence[int]) -> list[int]:
         """Along each axis of a grid. All but CUDA count the whole grid's threads along it in 32 bits."""
-        return [
-            n if self.kind == "cuda" else min(n, (2**32 - 1) // t) for n, t in zip(self.max_grid, threads)
-        ]
+        if self.kind == "cuda":
+            return list(self.max_grid)
+        return [min(blocks, (2**32 - 1) // n) for blocks, n in zip(self.max_grid, threads)]
 
 
 @dataclass(frozen=True, eq=False)

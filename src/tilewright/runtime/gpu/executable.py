@@ -26,10 +26,9 @@ from tilewright.runtime.gpu import driver as drivers
 from tilewright.runtime.gpu.driver import BoundLaunch, Driver, Runner, Timer, check_not_forked, out_of_memory
 from tilewright.runtime.gpu.program import GpuKind, GpuProgram, Interpreter, Launch, exchanged
 from tilewright.runtime.memory import new_array, round_up
-from tilewright.runtime.model import LocalEngine
+from tilewright.runtime.model import Arrays, LocalEngine
 from tilewright.runtime.program import FINISHED, ProfileHook
 
-Arrays: TypeAlias = Sequence[NDArray[Any]]
 _Copies: TypeAlias = list[tuple[int, NDArray[np.uint8]]]  # by the buffer's number
 
 _MOST_BATCHES = 8
@@ -225,12 +224,11 @@ class GpuExecutable:
 
     def _bind(self, launches: Sequence[Launch]) -> list[BoundLaunch]:
         kernels, functions, buffers = self.program.kernels, self._functions, self._buffers
-        return [
-            BoundLaunch(
-                kernels[x.kernel], functions[x.kernel], x.grid, tuple(buffers[k] for k in x.buffers), x.sizes
-            )
-            for x in launches
-        ]
+        bound = []
+        for x in launches:
+            handles = tuple(buffers[k] for k in x.buffers)
+            bound.append(BoundLaunch(kernels[x.kernel], functions[x.kernel], x.grid, handles, x.sizes))
+        return bound
 
     def _grow(self, needed: Sequence[int], keep: bool) -> None:
         """All the buffers but the constants move, and the runners and timers that name them go."""

@@ -2,11 +2,11 @@
 
 import contextlib
 import ctypes
-import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_float, c_int, c_size_t, c_void_p
+from functools import cache, partial
 from typing import Any
 
 from tilewright.errors import Error, TargetError
@@ -107,15 +107,13 @@ class Hip(Driver):
         block_at, nbytes_at = (ctypes.cast(ctypes.pointer(x), c_void_p) for x in (block, nbytes))
         extra = (c_void_p * 5)(_ARGUMENTS, block_at, _ARGUMENT_BYTES, nbytes_at, _END)  # keeps both alive
         shape = map(int, (*call.grid, *call.kernel.threads))
-        return functools.partial(
-            _call, "hipModuleLaunchKernel", call.function, *shape, 0, self._stream, None, extra
-        )
+        return partial(_call, "hipModuleLaunchKernel", call.function, *shape, 0, self._stream, None, extra)
 
 
 DRIVER: type[Driver] = Hip
 
 
-@functools.cache
+@cache
 def _library() -> ctypes.CDLL:
     for folder in ("", os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")):
         for name in _NAMES:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from tilewright.ir.expr import TRUE, Load, is_aligned_run, whole_vector
-from tilewright.ir.index import Index, Var, index, typical
+from tilewright.ir.expr import TRUE, Load, whole_vector
+from tilewright.ir.index import Index, Var, index, is_aligned_run, typical
 from tilewright.ir.layout import Layout
 from tilewright.ir.node import rewriter, substitute
 from tilewright.ir.stage import is_inside
