@@ -58,7 +58,7 @@ def frozen_files(
     loops = {
         (kernel_name(launch), binary.image): launch
         for code in codes
-        for launch, binary in zip(code.function.launches, code.binaries)
+        for launch, binary in zip(code.function.launches, code.build())
     }
     files: dict[str, bytes] = {}
     kernels = []

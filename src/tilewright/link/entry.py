@@ -1,7 +1,7 @@
 """What the host does in a run, as loops: it works out sizes, calls kernels, branches and repeats."""
 
 from collections import deque
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol, TypeAlias
@@ -16,6 +16,7 @@ from tilewright.ir.node import Expr, rewriter
 from tilewright.link.calls import KernelCall, plain_bytes
 
 Action: TypeAlias = KernelCall | Effect | Check
+Cells: TypeAlias = dict[Size, Access]  # where the host keeps each size that outlives a region
 
 
 @dataclass(frozen=True)
@@ -188,9 +189,7 @@ class EntryBuilder:
             *_read(after),
         )
 
-    def _push(
-        self, loop: LoopRegion, row: Value, stack: Value, cells: Mapping[Size, Access]
-    ) -> Iterator[Statement]:
+    def _push(self, loop: LoopRegion, row: Value, stack: Value, cells: Cells) -> Iterator[Statement]:
         message = f"{loop.label}: the shape of {row.name!r} changes between trips, so it cannot be stacked."
         for n, m in zip(row.shape, stack.shape[1:]):
             if m in cells:
@@ -198,12 +197,12 @@ class EntryBuilder:
                 yield from (*self._require(same, message), Store((cells[m],), (index(n),)))
         yield from self.host.copy(row, stack, plain_bytes(row), loop.step * plain_bytes(row))
 
-    def _cells(self, values: Sequence[Value], new: frozenset[Var]) -> dict[Size, Access]:
+    def _cells(self, values: Sequence[Value], new: frozenset[Var]) -> Cells:
         sizes = dict.fromkeys(n for value in values for n in value.shape)
         return {n: self.host.new_cell() for n in sizes if n in new}
 
     def _assign(
-        self, sources: Sequence[Value], targets: Sequence[Value], cells: Mapping[Size, Access]
+        self, sources: Sequence[Value], targets: Sequence[Value], cells: Cells
     ) -> Iterator[Statement]:
         for source, target in zip(sources, targets):
             yield from self.host.copy(source, target, plain_bytes(source))
@@ -212,7 +211,7 @@ class EntryBuilder:
                     yield Store((cells[m],), (index(n),))
 
 
-def _read(cells: Mapping[Size, Access]) -> Block:
+def _read(cells: Cells) -> Block:
     return tuple(Let(var, cell) for var, cell in cells.items() if isinstance(var, Var))
 
 

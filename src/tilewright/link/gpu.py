@@ -26,12 +26,12 @@ from tilewright.target import Gpu
 class GpuHost(Host):
     """Turns the host's loops into a script, as `runtime/gpu/program.py` defines it.
 
-    `numbers` has the buffer of each value, and of each (step, temporary) of a kernel.
+    `numbers` has the buffer of each value, and of each (call, temporary) of a kernel.
     """
 
     numbers: Mapping[Hashable, int]
     nbytes: Mapping[Hashable, Size]
-    templates: Mapping[KernelCall, range]  # of each step's launches
+    templates: Mapping[KernelCall, range]  # of each call's launches
     deferred: Sequence[Check]
     copies: dict[tuple[int, int], int] = field(default_factory=dict)  # their templates, from the end
     names: dict[Hashable, str] = field(default_factory=dict)
@@ -44,22 +44,23 @@ class GpuHost(Host):
         return access(flat_buffer("cell", "int64"), [0])
 
     def reserve(self, value: Hashable) -> Block:
-        return () if isinstance(n := self.nbytes[value], int) else (_call("reserve", self.numbers[value], n),)
+        nbytes = self.nbytes[value]
+        return () if isinstance(nbytes, int) else (_action("reserve", self.numbers[value], nbytes),)
 
-    def call(self, step: KernelCall) -> Block:
-        code = step.kernel.code
+    def call(self, call: KernelCall) -> Block:
+        code = call.kernel.code
         assert isinstance(code, GpuCode)
         launches = (
-            _call("launch", number, *map(step.in_graph, (*launch.grid, *launch.function.sizes)))
-            for number, launch in zip(self.templates[step], code.function.launches)
+            _action("launch", number, *map(call.in_graph, (*launch.grid, *launch.function.sizes)))
+            for number, launch in zip(self.templates[call], code.function.launches)
         )
-        return (*(x for buffer in code.function.temporaries for x in self.reserve((step, buffer))), *launches)
+        return (*(x for buffer in code.function.temporaries for x in self.reserve((call, buffer))), *launches)
 
     def copy(self, source: Value, target: Value, nbytes: Size, offset: Size = 0) -> Block:
         number = self.copies.setdefault((self.numbers[source], self.numbers[target]), -1 - len(self.copies))
         return (
-            _call("reserve", self.numbers[target], offset + nbytes),
-            _call("launch", number, *copy_grid(nbytes), nbytes, offset),
+            _action("reserve", self.numbers[target], offset + nbytes),
+            _action("launch", number, *copy_grid(nbytes), nbytes, offset),
         )
 
     def defers(self, check: Check) -> bool:
@@ -103,22 +104,22 @@ class GpuHost(Host):
         raise UnsupportedError(f"on a GPU, a size or a condition cannot be `{expr}`. Give input_shapes.")
 
 
-def _call(action: str, *arguments: Size) -> Call:
-    return Call(action, tuple(map(index, arguments)))
+def _action(name: str, *arguments: Size) -> Call:
+    return Call(name, tuple(map(index, arguments)))
 
 
 def link_for_gpu(
-    graph: Graph, steps: Sequence[KernelCall], constants: Constants, gpu: Gpu, planned: Planned | None = None
+    graph: Graph, calls: Sequence[KernelCall], constants: Constants, gpu: Gpu, planned: Planned | None = None
 ) -> GpuProgram:
     weights, packed = constants
-    codes = {step: typing.cast(GpuCode, step.kernel.code) for step in steps}
-    given, order = (*graph.inputs, *(value for _, value in graph.outputs)), Order(steps)
+    codes = {call: typing.cast(GpuCode, call.kernel.code) for call in calls}
+    given, order = (*graph.inputs, *(value for _, value in graph.outputs)), Order(calls)
     nbytes: dict[Hashable, Size] = {value: plain_bytes(value) for value in (*given, *passed_on(graph))}
     operands: dict[Hashable, list[Hashable]] = {}
-    for step, code in codes.items():
-        own = {(step, buffer): step.in_graph(buffer.nbytes) for buffer in code.function.temporaries}
-        nbytes.update([*own.items(), (step.group.output, stored_bytes(*step.operands[-1]))])
-        operands[step] = [*(x if x in packed else x[0] for x in step.operands), *own]
+    for call, code in codes.items():
+        own = {(call, buffer): call.in_graph(buffer.nbytes) for buffer in code.function.temporaries}
+        nbytes.update([*own.items(), (call.group.output, stored_bytes(*call.operands[-1]))])
+        operands[call] = [*(x if x in packed else x[0] for x in call.operands), *own]
     touches = [operands.get(items[-1], items) for items in order.touches(graph) if items]
     guesses = {item: typical(n) for item, n in nbytes.items() if item not in given}
     homes, temporaries = plan_buffers([*touches, [check.failed for check in graph.checks]], guesses)
@@ -128,10 +129,10 @@ def link_for_gpu(
 
     numbers: dict[Hashable, int] = {item: number for number, item in enumerate((*given, *packed))}
     numbers |= {item: len(given) + len(packed) + home for item, home in homes.items()}
-    calls = [(code, [numbers[item] for item in operands[step]]) for step, code in codes.items()]
-    program = link_kernels(calls, gpu)
+    bound = [(code, [numbers[item] for item in operands[call]]) for call, code in codes.items()]
+    program = link_kernels(bound, gpu)
     counts = (len(code.function.launches) for code in codes.values())
-    templates = {step: range(*span) for step, span in zip(codes, pairwise(accumulate(counts, initial=0)))}
+    templates = {call: range(*span) for call, span in zip(codes, pairwise(accumulate(counts, initial=0)))}
     host = GpuHost(numbers, nbytes, templates, graph.checks)
     entry = EntryBuilder(order, host)
     script = host.script(entry.whole(graph))
@@ -154,7 +155,7 @@ def link_for_gpu(
         failures=tuple((numbers[check.failed], check.message) for check in graph.checks),
         refusals=tuple(entry.failures),
         steps=tuple(
-            GpuStep(spec_of(step), tuple(own), tuple(host.formula(index(n)) for n in op_counts(step)))
-            for step, own in templates.items()
+            GpuStep(spec_of(call), tuple(own), tuple(host.formula(index(n)) for n in op_counts(call)))
+            for call, own in templates.items()
         ),
     )

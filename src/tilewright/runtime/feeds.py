@@ -85,9 +85,8 @@ def symbolic_sizes(arrays: Sequence[NDArray[Any]], inputs: Sequence[TensorSpec])
 
 
 def _fits(shape: tuple[int, ...], spec: TensorSpec) -> bool:
-    return len(shape) == len(spec.shape) and all(
-        m == n or isinstance(m, str) for m, n in zip(spec.shape, shape)
-    )
+    agree = all(m == n or isinstance(m, str) for m, n in zip(spec.shape, shape))
+    return agree and len(shape) == len(spec.shape)
 
 
 def _to_array(value: ArrayLike, spec: TensorSpec, dtype: np.dtype[Any]) -> NDArray[Any]:

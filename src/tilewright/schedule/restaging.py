@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tilewright.ir.expr import TRUE, Load, all_of, cast, const, load, op
-from tilewright.ir.index import Size, Var, ceil_div, index, index_at, product, size
+from tilewright.ir.index import Var, ceil_div, index, index_at, product, size
 from tilewright.ir.loops import Scope
 from tilewright.ir.node import Expr, rewriter, substitute
 from tilewright.ir.stage import Role, Stage, Tensor, as_fp16, factors, is_aligned, is_inside
@@ -36,7 +36,7 @@ def inline(plan: Plan, stage: str) -> Plan:
 
 
 def cache_read(plan: Plan, stage: str, source: Tensor, scope: Scope) -> tuple[Plan, str]:
-    (copy,) = _like(plan, [source], "cache", source.shape)
+    copy = _cache_of(plan, source)
     axes = tuple(Var(f"i{d}", n) for d, n in enumerate(source.shape))
     nest = plan.nests[stage]
 
@@ -54,7 +54,7 @@ def cache_write(plan: Plan, stage: str, scope: Scope) -> tuple[Plan, str]:
     _check_own_axes(plan, stage)
     nest = plan.nests[stage]
     outputs = nest.stage.outputs
-    caches = _like(plan, outputs, "cache", outputs[0].shape)
+    caches = tuple(_cache_of(plan, output) for output in outputs)
     axes = tuple(Var(name, axis.size) for name, axis in zip(nest.axes, nest.stage.axes))
     copy = Nest.of(Stage(outputs, axes, tuple(load(cache, axes) for cache in caches)))
     writer = replace(nest, stage=replace(nest.stage, outputs=caches))
@@ -164,10 +164,8 @@ def _spatial_relations(nest: Nest) -> tuple[Split | Fuse, ...]:
     return tuple(r for r in nest.relations if not nest.reduces(r.parent if isinstance(r, Split) else r.fused))
 
 
-def _like(plan: Plan, tensors: Sequence[Tensor], suffix: str, shape: tuple[Size, ...]) -> tuple[Tensor, ...]:
-    return tuple(
-        Tensor(fresh_name(f"{plan.names[t]}.{suffix}", plan.tensors), shape, t.dtype) for t in tensors
-    )
+def _cache_of(plan: Plan, tensor: Tensor) -> Tensor:
+    return Tensor(fresh_name(f"{plan.names[tensor]}.cache", plan.tensors), tensor.shape, tensor.dtype)
 
 
 def _reattached(plan: Plan, old: str, new: str, loops: Sequence[str]) -> Plan:
@@ -240,10 +238,8 @@ def as_matmul(
         axes = [at[role] for role in own]
         return new_stage(suffix, axes, op("select", is_real(axes), value, const(0, value.dtype)))
 
-    pairs = [
-        (operand("left", a, "bmk"), operand("right", b, "bkn"))
-        for a, b in (factors(nest.stage), factors(nest.stage)[::-1])
-    ]
+    orders = factors(nest.stage), factors(nest.stage)[::-1]
+    pairs = [(operand("left", a, "bmk"), operand("right", b, "bkn")) for a, b in orders]
     left, right = next((pair for pair in pairs if all(pair)), (None, None))
     if not left or not right:
         refuse("one factor must not depend on the columns, and the other not on the rows.")

@@ -30,18 +30,14 @@ class GpuCode:
         self._inputs, self._cache = inputs, cache
         self._binaries: list[toolchain.Binary] | None = None
 
-    @property
-    def binaries(self) -> list[toolchain.Binary]:
+    def build(self) -> list[toolchain.Binary]:
         if self._binaries is None:  # not a cached property, whose lock would let only one kernel compile
             self._binaries = [toolchain.compile_source(text, self.gpu, self._cache) for text in self.texts]
         return self._binaries
 
-    def build(self) -> list[toolchain.Binary]:
-        return self.binaries
-
     @property
     def spilled_bytes(self) -> int:
-        return sum(binary.spilled_bytes for binary in self.binaries)
+        return sum(binary.spilled_bytes for binary in self.build())
 
     def source(self, form: str = "source") -> str:
         if form == "loops":
@@ -75,7 +71,7 @@ def link_kernels(calls: Sequence[tuple[GpuCode, Sequence[int]]], gpu: Gpu) -> Gp
     templates = []
     for code, buffers in calls:
         numbers = dict(zip((*code.function.buffers, *code.function.temporaries), buffers))
-        for loops, binary in zip(code.function.launches, code.binaries):
+        for loops, binary in zip(code.function.launches, code.build()):
             kernel = kernels.setdefault(_kernel_of(loops, binary), len(kernels))
             operands = tuple(numbers[buffer] for buffer in loops.function.buffers)
             templates.append(LaunchTemplate(kernel, operands, len(loops.function.sizes)))
