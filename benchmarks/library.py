@@ -49,7 +49,7 @@ def race(args, feeds, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="NAME.onnx; NAME.npz beside it gives the inputs")
-    parser.add_argument("--open", action="store_true", help="leave the model's sizes open")
+    parser.add_argument("--open", action="store_true", help="keep the model's dynamic shapes")
     parser.add_argument("--records", type=Path)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=24, help="0 only builds and checks")
