@@ -5,7 +5,7 @@ import pytest
 
 import tilewright as tw
 from tilewright import te
-from tilewright.runtime.gpu import executable
+from tilewright.runtime.gpu import driver
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +34,7 @@ def test_the_device_is_first_needed_by_a_call(monkeypatch):
     def absent(program):
         raise tw.TargetError("no device")
 
-    monkeypatch.setattr(executable, "check_device", absent)
+    monkeypatch.setattr(driver, "check_device", absent)
     kernel = tw.build(scaled(5), target="nvidia/nvidia-t4")
     assert kernel.source() == kernel.source("source") != kernel.source("loops")
     assert ".entry" in kernel.source("ptx")
