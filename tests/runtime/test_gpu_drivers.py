@@ -12,6 +12,7 @@ from runtime.gpu_programs import check, scale_twice
 
 import tilewright as tw
 from tilewright.runtime.gpu import find_devices, opencl, rocm
+from tilewright.runtime.gpu.driver import driver_for
 from tilewright.runtime.gpu.executable import GpuExecutable
 
 pytestmark = pytest.mark.slow
@@ -61,6 +62,16 @@ def test_cuda_copies_large_tensors_without_pinning_them(monkeypatch):
         executable = GpuExecutable(scale_twice("cuda", size=1000))
         check(executable, size=1000)
         assert sum(block.data.size for block in gpu.held("pinned block")) < 1000
+
+
+def test_cuda_pins_nothing_for_launches_with_no_copies():
+    with fake_driver("cuda") as gpu:
+        driver = driver_for("cuda")(0)
+        run = driver.runner([])
+        for _ in range(3):
+            run([], [])
+        assert not gpu.held("pinned block")
+        driver.close()
 
 
 def test_cuda_shares_one_context_and_leaves_none_current():

@@ -140,7 +140,7 @@ class Cuda(Driver):
     def _pin(self, sizes: Sequence[int]) -> Iterator[tuple[NDArray[np.uint8], int] | None]:
         """Page-locked memory and its address for each small copy, which then waits for nothing."""
         rooms = [round_up(size, 256) if size <= _STAGED_BYTES else 0 for size in sizes]
-        address = self._own(cu.cuMemFreeHost, _call(cu.cuMemHostAlloc, max(sum(rooms), 1), 0))
+        address = self._own(cu.cuMemFreeHost, _call(cu.cuMemHostAlloc, sum(rooms), 0)) if any(rooms) else 0
         for size, room in zip(sizes, rooms):
             if room:
                 yield np.asarray((ctypes.c_uint8 * size).from_address(address)), address
