@@ -52,16 +52,16 @@ def cycles(loop, cpu, mca):
 
 def report(path, chip, args):
     cpu, shapes = parse_target(f"llvm -mcpu={chip}", 2), {k: x.shape for k, x in peers.inputs(path).items()}
-    steps = compilation_of(path, cpu, Options(input_shapes=shapes)).lower()
+    calls = compilation_of(path, cpu, Options(input_shapes=shapes)).lower()
     work, first = collections.Counter(), {}
-    for step in steps:
-        work[first.setdefault(step.kernel, step)] += op_counts(step)[0]
-    for step, operations in work.most_common(args.kernels):
-        loops = innermost_loops(step.kernel.code.source("asm"))
+    for call in calls:
+        work[first.setdefault(call.kernel, call)] += op_counts(call)[0]
+    for call, operations in work.most_common(args.kernels):
+        loops = innermost_loops(call.kernel.code.source("asm"))
         loop = max(loops, key=lambda lines: products(lines) ** 2 / len(lines), default=[""])
-        main = step.group.anchor or step.group.nodes[0]
+        main = call.group.anchor or call.group.nodes[0]
         print(
-            f"| {path.stem} | {chip} | {main.op.__name__} {spec_of(step).shapes} "
+            f"| {path.stem} | {chip} | {main.op.__name__} {spec_of(call).shapes} "
             f"| {operations / work.total():.0%} | {products(loop)} | {len(loop) - 1} | {count(SPILL, loop)} "
             f"| {products(loop) / cycles(loop, cpu, args.mca):.2f} |",
             flush=True,

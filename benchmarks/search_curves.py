@@ -21,7 +21,7 @@ from tilewright.select.task import Task
 from tilewright.spaces import Candidate
 from tilewright.target import parse_target
 from tilewright.tuning.cost_model import CostModel, traits_of
-from tilewright.tuning.measurer import CLEAR_WIN, FIRST_LOOK, CandidateBuilder, Outcome
+from tilewright.tuning.measurer import CLEAR_WIN, FIRST_LOOK, CandidateBuilder, TrialResult
 from tilewright.tuning.runner import LocalRunner
 from tilewright.tuning.search import BATCH, HOPELESS, Search
 from tilewright.tuning.timing import TimeKernels
@@ -92,7 +92,7 @@ def searched(task, earlier=()):
         for choices in search.take(BATCH):
             seconds = task.times[key_of(choices)][0]
             wins = not search.best or seconds < CLEAR_WIN * search.seconds
-            search.note(search.record(Outcome(choices, seconds, wins)))
+            search.note(search.record(TrialResult(choices, seconds, wins)))
     return search.trials
 
 

@@ -11,7 +11,7 @@ import tilewright as tw
 
 REPOSITORY, MOST_TOKENS = "distilbert/distilgpt2", 20
 tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-model = tw.compile(to_onnx.gpt2(REPOSITORY))  # its sizes are open, so it serves every step
+model = tw.compile(to_onnx.gpt2(REPOSITORY))  # its shapes are dynamic, so it serves every step
 
 tokens = tokenizer.encode(" ".join(sys.argv[1:]) or "The best way to learn a language is").ids
 cache = {x.name: np.zeros(x.shape_with([0]), x.dtype) for x in model.inputs if x.name.startswith("past.")}

@@ -15,7 +15,7 @@ def check_at_sizes(model, feeds):
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=2e-5, strict=True)
 
 
-def check_open_node(op_type, dims, sizes, *constants, opset=21, outputs=1, **attrs):
+def check_dynamic_node(op_type, dims, sizes, *constants, opset=21, outputs=1, **attrs):
     """`dims` has the shape of each float input, in which a name takes each of its `sizes` in turn."""
     b = Builder(opset)
     names = [b.input(np.float32(0), dims=shape) for shape in dims]

@@ -207,7 +207,7 @@ DECODER_FEEDS = {"ids": np.int64([[3, 1, 4, 1, 5], [9, 2, 6, 5, 3]]), "cache": r
 
 
 def mixture():
-    """(model, feeds) with an open size, parallel loops, large frames, halves and calls of the C library."""
+    """(model, feeds) with a dynamic shape, parallel loops, large frames, fp16 and calls of the C library."""
     b = Builder()
     x = b.input(randn(2, 16, 12, 12), "image", ["batch", 16, 12, 12])
     y = b.node("Relu", b.node("Conv", x, randn(16, 16, 3, 3) / 12, pads=[1] * 4))

@@ -47,7 +47,7 @@ def embedding():
 
 
 def decoder():
-    """One head of causal attention over a cache, with every size open."""
+    """One head of causal attention over a cache, with every dimension symbolic."""
     b = Builder()
     ids = b.input(np.int64([[0]]), "ids", ["batch", "length"])
     cache = b.input(randn(1, 0, 8), "cache", ["batch", "past", 8])

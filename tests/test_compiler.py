@@ -1,10 +1,13 @@
 """The way from a graph to a program."""
 
 import dataclasses
+import gc
 import inspect
 import itertools
 import subprocess
 import sys
+import weakref
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -17,7 +20,9 @@ import tilewright as tw
 from tilewright import ops
 from tilewright.compiler import OptionKeywords, Options, compile_graph
 from tilewright.driver import compile_program
+from tilewright.frontend import open_model
 from tilewright.graph.graph import Graph, Value
+from tilewright.link import pack_constants
 from tilewright.spaces import Spaces
 from tilewright.target import PortableC, parse_target
 
@@ -73,6 +78,33 @@ def test_layers_that_are_alike_are_ranked_and_scheduled_once(monkeypatch):
     assert asked == ["candidates", "apply", "apply", "apply"]
 
 
+def test_weights_that_a_pass_replaces_are_freed_before_packing(monkeypatch):
+    b, weights, alive = Builder(), [], []
+    y = b.node("Mul", b.node("Conv", b.input(randn(1, 8, 4, 4)), randn(8, 8, 1, 1)), randn(8, 1, 1))
+
+    def imported():
+        graph = open_model(b.model(y)).to_graph(None, None)
+        weights.append(weakref.ref(graph.nodes[0].inputs[1]))
+        return graph
+
+    def pack(calls):
+        gc.collect()
+        alive.append(weights[0]() is not None)
+        return pack_constants(calls)
+
+    monkeypatch.setattr("tilewright.compiler.pack_constants", pack)
+    compile_graph(imported(), CPU)
+    assert alive == [False]
+
+
+def test_a_warning_names_the_users_line_from_any_job(tmp_path):
+    (records := tmp_path / "r.jsonl").touch()
+    with pytest.warns(UserWarning, match="the model is untuned") as warned:
+        tw.compile(classifier()[0], records=records)
+        calls_of(classifier()[0], CPU, Options(records=records))
+    assert [Path(x.filename).name for x in warned] == ["test_compiler.py", "compiling.py"]
+
+
 def test_the_target_c_makes_no_llvm():
     calls = calls_of(classifier()[0], PortableC())
     assert {call.kernel.code.forms for call in calls} == {("loops", "source")}
@@ -84,7 +116,7 @@ def test_each_job_shows_every_option_and_refuses_others(job, tmp_path):
     fields = {field.name: field.default for field in dataclasses.fields(Options) if field.name != "records"}
     assert {name: shown[name].default for name in OptionKeywords.__annotations__} == fields
     output = [tmp_path] if job is tw.export else []
-    with pytest.raises(TypeError, match="winogard"):
+    with pytest.raises(TypeError, match=rf"^{job.__name__}\(\) got .*winogard"):
         job(classifier()[0], *output, records=tmp_path / "r.jsonl", winogard=False)
 
 

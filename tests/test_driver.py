@@ -31,7 +31,7 @@ def test_a_file_compiles_saves_loads_and_runs_on_any_thread_count(tmp_path, targ
         assert_right(tw.load(tmp_path / "m.tw", threads=threads), MODEL, FEEDS)
 
 
-def test_open_sizes_are_taken_from_input_shapes():
+def test_dynamic_shapes_are_taken_from_input_shapes():
     model, feeds = classifier("batch")
     assert_right(tw.compile(model, input_shapes={"image": (2, 16, 12, 12)}), model, feeds)
     assert tw.compile(model, input_shapes={"image": (None, 16, 12, 12)}).inputs[0].shape[0] == "batch"

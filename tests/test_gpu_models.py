@@ -49,7 +49,7 @@ def test_float16_keeps_a_fully_masked_row_finite():
     assert relative_error(tw.compile(model, target="opencl", precision="float16"), model, b.feeds) < 5e-3
 
 
-def test_attention_with_open_sizes_keeps_its_tensor_cores():
+def test_attention_with_dynamic_shapes_keeps_its_tensor_cores():
     n, m = te.symbol("n"), te.symbol("m")
     q, k = te.placeholder((n, 12, m, 64), "float16"), te.placeholder((n, 12, 64, m), "float16")
     assert "mma" in tw.build([q, k, ops.matmul(q, k)], target="nvidia/nvidia-h100").source()

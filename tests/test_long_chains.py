@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 
 def chain(layers):
-    """Open rows, and a check of its own in each layer."""
+    """Symbolic rows, and a check of its own in each layer."""
     b = Builder()
     x, ids = b.input(randn(3, 4), "x", ["rows", 4]), b.input([1], "ids")
     for layer in range(layers):

@@ -105,7 +105,7 @@ def test_a_header_that_is_malformed_under_a_right_checksum_is_refused(tmp_path, 
                     found = described(json.dumps(header).encode())
                 except tw.Error:
                     refused += 1
-                else:  # only an empty list, an optional field or an open size can be spelt so
+                else:  # only an empty list, an optional field or a symbolic dimension can be spelt so
                     assert found == expected or misfit in ("text", {}), (key, misfit)
         container[key] = kept
     assert refused > 200

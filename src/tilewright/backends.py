@@ -54,16 +54,17 @@ def _without_spills(first: CompiledKernel) -> CompiledKernel:
     if not spilled(first):
         return first
     kernel, gpu = first.schedule.plan.kernel, cast(GpuCode, first.code).gpu
+    backend = backend_of(gpu)
     # Split-K, pipeline stages and staging do not change the registers, so each kind is tried once.
     best: dict[Hashable, Choices] = {}
-    for choices, _ in GPU.spaces.candidates(kernel, gpu):
+    for choices, _ in backend.spaces.candidates(kernel, gpu):
         kind = tuple(option for name, option in choices.items() if name not in ("parts", "copies", "staged"))
         best.setdefault(kind, choices)
     tried = [first]
     for choices in list(best.values())[1 : 1 + _MOST_RETRIES]:
         schedule = Schedule(kernel)
-        GPU.spaces.apply(schedule, gpu, choices)
-        tried.append(GPU.compile(schedule, gpu))
+        backend.spaces.apply(schedule, gpu, choices)
+        tried.append(backend.compile(schedule, gpu))
         if not spilled(tried[-1]):
             break
     return min(tried, key=spilled)

@@ -3,7 +3,6 @@
 import inspect
 import logging
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,24 +10,23 @@ from typing import Any, TypeAlias, TypedDict, TypeVar
 
 from tilewright.activity import announce, counted
 from tilewright.backends import backend_of
-from tilewright.errors import InputError, ScheduleError, UnsupportedError
-from tilewright.frontend.interface import Shapes, Values
+from tilewright.errors import InputError, ScheduleError, UnsupportedError, warn
 from tilewright.graph.graph import Graph
 from tilewright.graph.origins import refusal
 from tilewright.graph.passes import Partition
 from tilewright.ir.choose import Choices
 from tilewright.link import CompiledKernel, KernelCall, pack_constants
 from tilewright.link.memory import Planned
-from tilewright.runtime import Program, available_threads
-from tilewright.runtime.gpu import GpuProgram
+from tilewright.runtime import AnyProgram, available_threads
+from tilewright.runtime.feeds import Shapes, Values
 from tilewright.schedule import Schedule
 from tilewright.select.coverage import coverage, why_none
 from tilewright.select.model_tasks import ModelTask
+from tilewright.select.records import Path
 from tilewright.select.selector import Selection, Selector
 from tilewright.select.task import ByTask, Task, read_by_task
 from tilewright.target import Device
 
-Path: TypeAlias = str | os.PathLike[str]
 Report: TypeAlias = Callable[[str], object]  # hears how the records applied
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -42,6 +40,12 @@ class Options:
     winograd: bool = True
     precision: str = "float32"
     input_values: Values | None = None
+
+    @staticmethod
+    def given_to(job: str, records: Path | None, keywords: "OptionKeywords") -> "Options":
+        for name in keywords.keys() - OptionKeywords.__annotations__.keys():
+            raise TypeError(f"{job}() got an unexpected keyword argument {name!r}")
+        return Options(records=records, **keywords)
 
 
 class OptionKeywords(TypedDict, total=False):
@@ -79,10 +83,11 @@ class RecordsSnapshot:
 
 def compile_graph(
     graph: Graph, device: Device, options: Options = DEFAULTS, report: Report | None = None
-) -> Program | GpuProgram:
+) -> AnyProgram:
     """For any device, since nothing is loaded. The graph is used up."""
     compilation = Compilation(run_passes(graph, device, options), device, options)
-    program: Program | GpuProgram = compilation.link(compilation.lower(report=report))
+    del graph  # it holds the weights from before they were folded or compressed
+    program: AnyProgram = compilation.link(compilation.lower(report=report))
     return program
 
 
@@ -146,7 +151,7 @@ class Compilation:
         records = path.by_task if isinstance(path, RecordsSnapshot) else read_by_task(path)
         if reason := why_none(self.tasks, records):
             message = f"no record in {os.fspath(path)!r} is for {reason}, so the model is untuned."
-            warnings.warn(message, stacklevel=6)  # the line that called tw.compile
+            warn(message)
         summary = coverage(self.tasks, records, len(self.partition.groups))
         (report or logging.getLogger("tilewright").info)(summary)
         return {task: task.recorded(records) for task in self.tasks}
@@ -157,7 +162,9 @@ class Compilation:
         with ThreadPoolExecutor(available_threads()) as compilers:  # a vendor's compiler frees the GIL
             for schedule, measured in counted(new.items(), "generating kernels"):
                 kernel = self._kernels[schedule] = self._backend.compile(schedule, self.device)
-                if self._backend.avoid_spills and not measured:
+                if self._backend.avoid_spills and measured:  # which stands, whether or not it spills
+                    compilers.submit(kernel.code.build)
+                elif self._backend.avoid_spills:
                     checks[schedule] = compilers.submit(self._backend.avoid_spills, kernel)
         self._kernels |= {schedule: check.result() for schedule, check in checks.items()}
 

@@ -13,7 +13,6 @@ from tilewright.compiler import (
     Compilation,
     OptionKeywords,
     Options,
-    Path,
     RecordsSnapshot,
     Report,
     check_precision,
@@ -22,15 +21,16 @@ from tilewright.compiler import (
     takes_options,
 )
 from tilewright.errors import InputError, OpenInputsError
-from tilewright.frontend import Frontend, Shapes, Source, Values, open_model
+from tilewright.frontend import Frontend, Source, open_model
 from tilewright.graph.graph import Graph
 from tilewright.ir.stage import Tensor
 from tilewright.jit import JitEngine
 from tilewright.kernels import SearchSpace, kernel_task
-from tilewright.runtime import Engine, Model, Program
+from tilewright.runtime import AnyProgram, Engine, Model
+from tilewright.runtime.feeds import Shapes, Values
 from tilewright.runtime.files import SourceFile, check_not_a_source, sources_at
-from tilewright.runtime.gpu.program import GpuProgram
 from tilewright.schedule import Schedule
+from tilewright.select.records import Path
 from tilewright.select.task import read_by_task
 from tilewright.target import Device, Target, parse_target
 
@@ -76,7 +76,7 @@ def compile(
     `input_values` makes inputs constants. A model that needs more of either is compiled at first use.
     With the address of a `scheduler`, the model is compiled for its workers and runs on them.
     """
-    options = Options(records=records, **keywords)
+    options = Options.given_to("compile", records, keywords)
     runner = _connect(scheduler, certificates, target, threads)
     device = runner.device if runner else parse_target(target, threads)
     opened = open_model(model)
@@ -125,7 +125,7 @@ def tune(
     from tilewright.tuning.runner import LocalRunner
     from tilewright.tuning.tuner import Budget, run_tuning
 
-    options = Options(**keywords)
+    options = Options.given_to("tune", None, keywords)
     budget, is_kernel = Budget(seconds, trials), isinstance(model, list | tuple)
     if isinstance(model, Schedule):
         raise InputError("a Schedule leaves nothing to choose. Pass the tensors, as in tune([a, b, c], ...).")
@@ -146,7 +146,7 @@ def tune(
 
 def compile_program(
     model: Source, device: Device, options: Options = DEFAULTS, report: Report | None = None
-) -> Program | GpuProgram:
+) -> AnyProgram:
     """As `compile`, but for any device, since nothing is loaded."""
     return compile_graph(_graph_of(model, device, options), device, options, report)
 
@@ -162,7 +162,7 @@ def _graph_of(model: Source, device: Device, options: Options) -> Graph:
 
 
 def _loaded(
-    program: Program | GpuProgram,
+    program: AnyProgram,
     device: Device,
     runner: "RemoteRunner | None",
     sources: tuple[SourceFile, ...] = (),

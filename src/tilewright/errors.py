@@ -1,6 +1,8 @@
 """Every error that Tilewright raises on purpose. A message names the cause and the way out."""
 
 import shlex
+import sys
+import warnings
 
 REQUIREMENTS = {  # as in pyproject.toml
     "cluster": ("cryptography>=42", "distributed>=2025.4"),
@@ -77,3 +79,11 @@ def plural(n: int, noun: str) -> str:
 def install_command(extra: str) -> str:
     """Names an extra's packages and never the extra, since `tilewright` is not ours in the package index."""
     return shlex.join(["pip", "install", *REQUIREMENTS[extra]])
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however deep inside Tilewright this is called."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("tilewright."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -220,7 +220,7 @@ def test_a_pickled_model_makes_its_own_connection_and_is_not_saved_over_its_keys
             twin.save(Path(where["certificates"], "client.pem"))
 
 
-def test_remote_models_keep_open_sizes_errors_and_random_numbers(cluster):
+def test_remote_models_keep_dynamic_shapes_errors_and_random_numbers(cluster):
     b = Builder()
     noise = b.model(b.node("RandomUniformLike", b.input(randn(5), "x"), seed=1.0))
     sums, lookup, remote = (tw.compile(m, **cluster.where) for m in (running_sums(), embedding()[0], noise))

@@ -133,7 +133,7 @@ BOUNDS = [(0, END, 1), (-2, END, 1), (1, -1, 2), (-1, -END, -1), (9, 0, -3), (-9
 
 
 @pytest.mark.parametrize(("start", "end", "step"), BOUNDS)
-def test_slices_of_an_open_axis(start, end, step):
+def test_slices_of_a_symbolic_axis(start, end, step):
     check(open_node("Slice", ["n"], [start], [end], [0], [step]), *([randn(n)] for n in (1, 2, 5, 12)))
 
 
@@ -225,7 +225,7 @@ def test_a_saved_decoder_fills_an_empty_cache_and_then_extends_it(target, tmp_pa
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("shapes", [None, {"x0": (40, 32)}])
-def test_records_apply_to_an_open_model_however_it_was_tuned(shapes, tmp_path):
+def test_records_apply_to_a_dynamic_model_however_it_was_tuned(shapes, tmp_path):
     b = Builder()
     model = b.model(b.node("MatMul", b.input(randn(3, 32), dims=["rows", 32]), randn(32, 48)))
     tw.tune(model, records=tmp_path / "r.jsonl", trials=2, input_shapes=shapes, quiet=True)

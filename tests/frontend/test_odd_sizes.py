@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from compiling import calls_of
-from dynamic_shapes import check_at_sizes, check_open_node
+from dynamic_shapes import check_at_sizes, check_dynamic_node
 from onnx_builder import Builder, one_node, poisoned, randn
 
 import tilewright as tw
@@ -22,11 +22,11 @@ LEAST, MOST = -(2**63), 2**63 - 1
         ("Einsum", [["a", "b", 2, 4], [2, 3, 4, 5]], {"equation": "...ij,...jk->...ik"}),
     ],
 )
-def test_an_open_size_of_one_broadcasts_one_way(op_type, dims, attrs):
-    check_open_node(op_type, dims, {"a": [2, 1, 2, 1], "b": [3, 3, 1, 1]}, **attrs)
+def test_a_symbolic_size_of_one_broadcasts_one_way(op_type, dims, attrs):
+    check_dynamic_node(op_type, dims, {"a": [2, 1, 2, 1], "b": [3, 3, 1, 1]}, **attrs)
 
 
-def test_zero_points_of_an_open_count_may_be_one_for_all():
+def test_zero_points_of_a_symbolic_count_may_be_one_for_all():
     b, rng = Builder(), np.random.default_rng(0)
     left, right = (rng.integers(0, 256, shape, np.uint8) for shape in ((2, 5), (5, 3)))
     inputs = b.input(left), b.input(right), np.uint8(9), b.input(np.uint8(0), dims=["n"])
@@ -57,7 +57,7 @@ def test_sizes_whose_product_wraps_do_not_make_a_reshape():
 
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("opencl", marks=pytest.mark.slow)])
-def test_a_sum_over_an_open_axis_and_an_empty_one_is_zero(target):
+def test_a_sum_over_a_symbolic_axis_and_an_empty_one_is_zero(target):
     b = Builder()
     model = b.model(b.node("ReduceSum", b.input(np.float32(0), dims=[4, 3, "n", 0]), [1, 2, 3], keepdims=0))
     assert poisoned(model, target=target).run({"x0": randn(4, 3, 5, 0)})["n0:0"].tolist() == [0] * 4

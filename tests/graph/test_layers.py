@@ -1,4 +1,4 @@
-"""Rewrites of matmuls with constant weights: merging, moving reshapes, tying and narrowing."""
+"""Rewrites of matmuls with constant weights: merging, moving reshapes, tying and weight compression."""
 
 import ml_dtypes
 import numpy as np

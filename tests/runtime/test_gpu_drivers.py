@@ -66,10 +66,12 @@ def test_cuda_copies_large_tensors_without_pinning_them(monkeypatch):
 
 def test_cuda_pins_nothing_for_launches_with_no_copies():
     with fake_driver("cuda") as gpu:
+        find_devices("cuda")
         driver = driver_for("cuda")(0)
-        run = driver.runner([])
-        for _ in range(3):
-            run([], [])
+        with driver.current():
+            run = driver.runner([])
+            for _ in range(3):
+                run([], [])
         assert not gpu.held("pinned block")
         driver.close()
 

@@ -7,9 +7,9 @@ from onnx_builder import Builder, randn
 import tilewright as tw
 
 
-def appending(open_size):
+def appending(is_dynamic):
     b = Builder()
-    past = b.input(randn(600, 64), "past", ["past", 64] if open_size else None)
+    past = b.input(randn(600, 64), "past", ["past", 64] if is_dynamic else None)
     return tw.compile(b.model(b.node("Concat", past, b.input(randn(1, 64), "new"), axis=0)))
 
 
@@ -18,9 +18,9 @@ def run(model, past, new):
     return present
 
 
-@pytest.mark.parametrize("open_size", [False, True])
-def test_a_result_is_left_alone_while_any_view_of_it_lives(open_size):
-    model, inputs = appending(open_size), [randn(600, 64) + n for n in range(6)]
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_result_is_left_alone_while_any_view_of_it_lives(is_dynamic):
+    model, inputs = appending(is_dynamic), [randn(600, 64) + n for n in range(6)]
     corners = [run(model, past, past[:1])[::100, 3].T for past in inputs]
     del model
     gc.collect()
@@ -28,15 +28,15 @@ def test_a_result_is_left_alone_while_any_view_of_it_lives(open_size):
         np.testing.assert_array_equal(corner, np.concatenate([past, past[:1]])[::100, 3])
 
 
-@pytest.mark.parametrize("open_size", [False, True])
-def test_the_memory_of_dropped_results_is_used_again(open_size):
-    model, past = appending(open_size), randn(600, 64)
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_the_memory_of_dropped_results_is_used_again(is_dynamic):
+    model, past = appending(is_dynamic), randn(600, 64)
     places = {run(model, past, past[:1]).ctypes.data for _ in range(20)}
     assert len(places) <= 2 and not any(place % 64 for place in places)
 
 
 def test_a_cache_that_grows_and_shrinks_can_be_fed_back():
-    model, rng = appending(open_size=True), np.random.default_rng(0)
+    model, rng = appending(is_dynamic=True), np.random.default_rng(0)
     cache = expected = randn(250, 64)
     for step in range(700):
         new, keep = rng.standard_normal((1, 64), np.float32), 20 if step == 400 else None

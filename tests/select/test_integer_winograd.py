@@ -28,7 +28,7 @@ def test_full_range_sums_are_exact_at_odd_sizes(target):
 
 
 @pytest.mark.parametrize(("tile", "pad", "dims"), [(2, 0, None), (4, 2, ["n", 9, "h", "w"])])
-def test_signed_inputs_and_open_sizes_are_exact(tile, pad, dims):
+def test_signed_inputs_and_dynamic_shapes_are_exact(tile, pad, dims):
     x, weights = integers((1, 9, 6, 11), np.int8), integers((8, 9, 3, 3), np.int8)
     assert_exact(x, weights, -128, pad, tile, "cpu", dims)
 

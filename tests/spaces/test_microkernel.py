@@ -1,5 +1,6 @@
 """The microkernel's forms, and that a new dot-product instruction takes only its row."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from tilewright.schedule import Schedule
 from tilewright.spaces import CPU_SPACES
 from tilewright.spaces.microkernel import DotMicrokernel, Microkernel, PairedMicrokernel
 from tilewright.target import parse_target
+from tilewright.target.cpu import INSTRUCTION_SETS
 from tilewright.target.instructions import INSTRUCTIONS, DotInstruction, OperandLayout
 
 WORDS = OperandLayout.WORDS, OperandLayout.WORDS
@@ -64,12 +66,27 @@ def assert_right(plan):
 @pytest.mark.parametrize("name", NEW)
 def test_a_registered_instruction_reaches_the_machine_code_of_an_untuned_kernel(name, monkeypatch):
     instruction, target = NEW[name]
+    monkeypatch.delitem(INSTRUCTIONS, name, raising=False)
     kernel, cpu = product(instruction.types), parse_target(target, threads=2)
     assert "tensorized" not in {x.kind for nest in by_default(kernel, cpu).nests.values() for x in nest.loops}
     monkeypatch.setitem(INSTRUCTIONS, name, instruction)
     assert name in compile_kernel(by_default(kernel, cpu), cpu).source("asm")
     if instruction.feature in HOST.required_features:
         assert_right(by_default(kernel, HOST))
+
+
+@pytest.mark.parametrize("name", INSTRUCTIONS)
+def test_each_row_names_a_feature_and_an_intrinsic_that_llvm_has(name):
+    """LLVM takes an intrinsic that it does not know for a function to call."""
+    row = INSTRUCTIONS[name]
+    (family,) = [family for family, known in INSTRUCTION_SETS.items() if row.feature in known]
+    cpu = parse_target(f"llvm -mtriple={family}-linux-gnu -mcpu=generic -mattr=+{row.feature}")
+    kernel = product(row.types)
+    s = Schedule(replace(kernel, small=kernel.constants))
+    microkernel = DotMicrokernel(cpu=cpu, lanes=row.n, accumulator=row.accumulator, instruction=name)
+    microkernel.apply(s, "c", "i", "j", ["k"])
+    code = compile_kernel(s.plan, cpu)
+    assert name in code.instructions and not re.search(r"(call|bl)\w*\s+llvm\.", code.source("asm"))
 
 
 def test_the_fastest_instruction_is_taken_wherever_its_row_is(monkeypatch):

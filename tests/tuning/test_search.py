@@ -19,7 +19,7 @@ from tilewright.spaces import Candidate
 from tilewright.target import parse_target
 from tilewright.tuning import timing
 from tilewright.tuning.cost_model import CostModel
-from tilewright.tuning.measurer import Outcome
+from tilewright.tuning.measurer import TrialResult
 from tilewright.tuning.search import BATCH, Search
 
 CPU = parse_target("cpu", threads=1)
@@ -52,7 +52,7 @@ def searched(task, seconds, trials, earlier=()):
         for choices in search.take(BATCH):
             taken = seconds(choices)
             wins = not search.best or taken < search.seconds
-            record = search.record(Outcome(choices, taken, wins))
+            record = search.record(TrialResult(choices, taken, wins))
             search.note(record)
             model.add(record)
     return search

@@ -38,10 +38,8 @@ class Subcommands:
         return parser
 
 
-# How a model is compiled. Each field of `Options` appears in each of the next three functions.
-
-
 def option_flags(parser: argparse.ArgumentParser, records: bool = True) -> None:
+    """A flag for each field of `Options`. `given_options` spells them out again."""
     parser.add_argument(
         "--precision",
         type=str.lower,
@@ -60,15 +58,10 @@ def option_flags(parser: argparse.ArgumentParser, records: bool = True) -> None:
 
 
 def options_of(args: argparse.Namespace) -> Options:
-    from tilewright.compiler import Options
+    from tilewright.compiler import OptionKeywords, Options
 
-    return Options(
-        records=args.tuning_records,
-        input_shapes=args.input_shapes,
-        winograd=args.winograd,
-        precision=args.precision,
-        input_values=args.input_values,
-    )
+    keywords = {name: getattr(args, name) for name in OptionKeywords.__annotations__}
+    return Options(records=args.tuning_records, **keywords)
 
 
 def given_options(args: argparse.Namespace) -> dict[str, list[str]]:

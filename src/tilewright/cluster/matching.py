@@ -1,12 +1,11 @@
 """Which workers serve a target. Each says what the target means on its device, and only like ones serve."""
 
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import TypeAlias
 
-from tilewright.errors import TargetError
+from tilewright.errors import TargetError, warn
 from tilewright.runtime import AnyProgram
 from tilewright.select.records import identity
 from tilewright.target import Cpu, Device, Gpu, Target, parse_target
@@ -94,10 +93,9 @@ def the_one_group(offers: Mapping[str, Offer]) -> list[str]:
             "the workers have unlike devices, whose times do not compare. Choose one:\n  " + "\n  ".join(ways)
         )
     if others:
-        warnings.warn(
+        warn(
             f"left out {', '.join(worker for group in others for worker in group)}, whose hardware differs "
-            f"from that of {chosen[0]}. Times from unlike devices do not compare.",
-            stacklevel=2,
+            f"from that of {chosen[0]}. Times from unlike devices do not compare."
         )
     return chosen
 

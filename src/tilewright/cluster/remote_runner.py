@@ -4,7 +4,6 @@ import asyncio
 import os
 import pickle
 import uuid
-import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError
@@ -17,7 +16,7 @@ from tilewright.cluster.client import Client, WorkerLost
 from tilewright.cluster.matching import Demand, Offer, for_target, likeness, the_one_group
 from tilewright.cluster.security import Folder, certificate_files
 from tilewright.cluster.worker import NAME
-from tilewright.errors import Error, TargetError, TuningError
+from tilewright.errors import Error, TargetError, TuningError, warn
 from tilewright.runtime.files import sources_at
 from tilewright.runtime.host import checked_threads
 from tilewright.target import Device, Target
@@ -95,7 +94,7 @@ class RemoteRunner:
                 self._busy -= 1
                 async with self._change:
                     self._change.notify_all()
-            warnings.warn(f"lost the worker {worker}. Its work moves to another.", stacklevel=1)
+            warn(f"lost the worker {worker}. Its work moves to another.")
 
     async def _take(self) -> str:
         async with self._change:
@@ -170,4 +169,4 @@ def _warn_of_versions(announced: Mapping[str, Any], used: list[str]) -> None:
             text = f"{worker} has Dask's distributed {theirs['distributed']}, and this machine has {ours}."
         else:
             continue
-        warnings.warn(f"{text} Install the same on both.", stacklevel=2)
+        warn(f"{text} Install the same on both.")

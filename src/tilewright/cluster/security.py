@@ -3,14 +3,13 @@
 import ipaddress
 import os
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
-from tilewright.errors import Error, InputError, install_command
+from tilewright.errors import Error, InputError, install_command, warn
 
 LOOPBACK = "127.0.0.1"
 PORT = 8786
@@ -130,7 +129,7 @@ def security_of(role: Role, folder: Folder | None) -> Any:
             "Copy them from the folder that `tilewright certificates` made."
         ) from error
     if own.stat().st_mode & 0o044:
-        warnings.warn(f"other users can read the key in {str(own)!r}. Give it mode 600.", stacklevel=2)
+        warn(f"other users can read the key in {str(own)!r}. Give it mode 600.")
     return security
 
 

@@ -92,7 +92,7 @@ def _on_floats(b: Builder, name: str, x: LlvmValue, *rest: LlvmValue) -> LlvmVal
         return b.pure(f"fneg {x}", x.dtype, x.lanes, x)
     if name in _INTRINSICS:
         return b.call(f"llvm.{_INTRINSICS[name]}.{type_suffix(x.dtype, x.lanes)}", x.dtype, x.lanes, x, *rest)
-    # The rest (pow, sin, cos, and every float64 function) call the C library, a lane at a time.
+    # The rest (fmod, and every float64 function) call the C library, a lane at a time.
     function = f"{name}f" if x.dtype == "float32" else name
     if not x.lanes:
         return b.call(function, x.dtype, 0, x, *rest)

@@ -1,7 +1,6 @@
 """ONNX Runtime's Python interface: `import tilewright.compat.onnxruntime as ort`."""
 
 import enum
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -10,7 +9,7 @@ import onnx
 from numpy.typing import ArrayLike
 
 from tilewright.driver import compile
-from tilewright.errors import TargetError
+from tilewright.errors import TargetError, warn
 from tilewright.frontend import Port, Source
 from tilewright.frontend.onnx import describe_model, open_onnx
 from tilewright.frontend.onnx.tensors import TYPE_CODES
@@ -160,7 +159,7 @@ def _choose(providers: Sequence[Provider], options: Sequence[Mapping[str, Any]])
         reason = _absence(target) if name in _TARGETS else "Tilewright has nothing like it."
         if not reason:
             return name, target
-        warnings.warn(f"{name} is passed over: {reason}", stacklevel=3)
+        warn(f"{name} is passed over: {reason}")
     return _CPU, "cpu"
 
 

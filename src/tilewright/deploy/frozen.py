@@ -74,23 +74,23 @@ def frozen_files(
 
 def _of_model(model: Source, gpu: Gpu, options: Options) -> tuple[GpuProgram, list[GpuCode]]:
     compilation = compilation_of(model, gpu, options)
-    graph, steps = compilation.graph, compilation.lower()
+    graph, calls = compilation.graph, compilation.lower()
     if graph.regions:
         raise UnsupportedError(
             f"{_FIXED} and a fixed order, but {graph.regions[0].label} branches or repeats. "
             "Export the model as a library instead."
         )
     unknown = symbols(*(n for value in graph.inputs for n in value.shape))
-    if unknown := unknown or [var for step in steps for var in step.group.sizes]:
+    if unknown := unknown or [var for call in calls for var in call.group.sizes]:
         names = ", ".join(dict.fromkeys(repr(var.name) for var in unknown))
         raise refusal(graph, unknown, f"{_FIXED}, but only a run knows {names}.")
-    program: GpuProgram = compilation.link(steps)
+    program: GpuProgram = compilation.link(calls)
     if program.fixed_launches is None:
         raise UnsupportedError(
             "frozen kernels run with no help from the host, but this model has it look at values between "
             "launches. Export the model as a library instead."
         )
-    return program, [cast(GpuCode, step.kernel.code) for step in steps]
+    return program, [cast(GpuCode, call.kernel.code) for call in calls]
 
 
 def _forms(launch: LaunchLoops, symbol: str, gpu: Gpu) -> Iterator[tuple[str, tuple[str, bytes]]]:

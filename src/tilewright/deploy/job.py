@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias, Unpack
 
-from tilewright.compiler import DEFAULTS, OptionKeywords, Options, Path, takes_options
+from tilewright.compiler import DEFAULTS, OptionKeywords, Options, takes_options
 from tilewright.deploy.cpu_engine import cpu_engine
 from tilewright.deploy.engine import checked_name
 from tilewright.deploy.folder import Files, checked_folder, write_folder
@@ -24,6 +24,7 @@ from tilewright.runtime.host import checked_threads
 from tilewright.runtime.model import AnyProgram
 from tilewright.runtime.twfile import is_tw_file
 from tilewright.schedule import Schedule
+from tilewright.select.records import Path
 from tilewright.target import Device, Target
 from tilewright.target.parse import is_portable
 
@@ -53,7 +54,7 @@ def export(
     folder, name = checked_folder(output), checked_name(name)
     system = None if platform is None else named_platform(platform)
     targets = list(target) if isinstance(target, list | tuple) else [target]
-    options = Options(records=records, **keywords)
+    options = Options.given_to("export", records, keywords)
     if isinstance(model, Function | Schedule | list | tuple):
         unused = {
             "winograd": not options.winograd,

@@ -6,7 +6,6 @@ from typing import TypeAlias, cast
 from tilewright.codegen import CpuCode, compile_object, emit_entry
 from tilewright.codegen.entry import BLOCK_FUNCTIONS
 from tilewright.errors import OpenInputsError
-from tilewright.frontend import Shapes
 from tilewright.graph.graph import Value
 from tilewright.ir.expr import op
 from tilewright.ir.index import Index, Size, Var, index, name_of, symbols
@@ -24,6 +23,7 @@ from tilewright.kernels.function import (
 from tilewright.link.calls import plain_bytes
 from tilewright.link.cpu import CpuHost
 from tilewright.runtime import Program, TensorSpec, allocate
+from tilewright.runtime.feeds import Shapes
 from tilewright.runtime.model import AnyProgram
 from tilewright.schedule import Plan, Schedule
 from tilewright.target import Cpu, Device

@@ -9,10 +9,10 @@ from typing import TypeAlias
 
 from onnx import ModelProto
 
-from tilewright.frontend.interface import Frontend, Port, Shapes, Values
+from tilewright.frontend.interface import Frontend, Port
 from tilewright.frontend.onnx import open_onnx
 
-__all__ = ["OPENERS", "Frontend", "Port", "Shapes", "Source", "Values", "open_model"]
+__all__ = ["OPENERS", "Frontend", "Port", "Source", "open_model"]
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto | Frontend
 

@@ -3,22 +3,17 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from tilewright.errors import InputError, ModelError, OpenInputsError, UnsupportedError, printable
 from tilewright.graph.graph import Graph, Value, check_extent
 from tilewright.ir.expr import DTYPES, LOW_BIT_TYPES
 from tilewright.ir.index import Size, Var, symbols
 from tilewright.runtime import TensorSpec
-from tilewright.runtime.feeds import typed_array, unknown_name
+from tilewright.runtime.feeds import Dims, Shapes, Values, typed_array, unknown_name
 from tilewright.runtime.files import SourceFile
-
-Dims: TypeAlias = Sequence[int | str | None]  # a name, None or -1 is a symbolic dimension
-Shapes: TypeAlias = Mapping[str, Dims]
-Values: TypeAlias = Mapping[str, ArrayLike]
 
 
 @dataclass(frozen=True)

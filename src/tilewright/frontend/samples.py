@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tilewright.errors import InputError
-from tilewright.frontend.interface import Frontend, Port, Shapes, Values, resolve_shapes, supported_type
+from tilewright.frontend.interface import Frontend, Port, resolve_shapes, supported_type
 from tilewright.ir.index import Size, typical
+from tilewright.runtime.feeds import Shapes, Values
 
 _EARLIER_TOKENS = re.compile(r"(past|cache)\w*", re.IGNORECASE)
 

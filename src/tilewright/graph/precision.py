@@ -59,9 +59,9 @@ def round_for_all_readers(model: Graph) -> None:
     used = {value for graph in live for node in graph.nodes for value in node.inputs}
     used.update(value for graph in live for effect in graph.effects for value in needs(effect))
     used.update(value for graph in live[1:] for value in graph.results)
-    halves = {node.inputs[0]: node.output.dtype for node in roundings}
+    declared = {node.inputs[0]: node.output.dtype for node in roundings}
     seen = [node.inputs[0] for node in roundings if node.output in used]
-    changes = _rounded_alike([node for graph in live for node in graph.nodes], halves, seen)
+    changes = _rounded_alike([node for graph in live for node in graph.nodes], declared, seen)
     for graph in graphs:
         graph.nodes = graph.replacing(changes).nodes
 

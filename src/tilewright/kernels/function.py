@@ -1,4 +1,4 @@
-"""A built kernel."""
+"""A built kernel, and how a call's arrays are checked against its tensors and give its symbolic sizes."""
 
 import copy
 import functools
@@ -29,9 +29,6 @@ from tilewright.target import Device
 _SHAPES_KEPT, _SHAPES_KEPT_ON_GPU = 32, 4  # on a GPU, each holds memory for all its arguments
 _TIMED_SECONDS = 0.05  # in each repeat, unless the number of calls is given
 _MOST_LAUNCHES = 1000  # in one repeat, likewise: a GPU has them all queued at once
-
-
-# Check a call's arrays against a kernel's tensors, and find the symbolic sizes that they imply.
 
 
 def as_array(value: Any, tensor: Tensor) -> NDArray[Any]:

@@ -1,13 +1,12 @@
 """Choose a tensor expression's schedule, from a space and from records."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
 from tilewright.backends import automatic, backend_of, candidates
-from tilewright.errors import InputError, ScheduleError, UnsupportedError
+from tilewright.errors import InputError, ScheduleError, UnsupportedError, warn
 from tilewright.ir.choose import Choose, Chooser
 from tilewright.ir.index import resolve
 from tilewright.ir.printer import describe_kernel, format_shape
@@ -58,8 +57,7 @@ def build(
     task = _task(Kernel.of(kernel), device, space)
     choices = None if records is None else task.recorded(read_by_task(records))
     if records is not None and choices is None:
-        # Level 2 would be the decorator's frame.
-        warnings.warn(f"{task.no_record_in(records)} Was it tuned in another `space`?", stacklevel=3)
+        warn(f"{task.no_record_in(records)} Was it tuned in another `space`?")
     s = task.schedule(choices or {}, report=True)
     backend = backend_of(device)
     if backend.avoid_spills and space is None and choices is None:

@@ -18,7 +18,7 @@ from tilewright.link.entry import EntryBuilder, Host, Order, passed_on
 from tilewright.link.memory import MemoryPlan, Planned, plan_buffers
 from tilewright.link.op_counts import op_counts, spec_of
 from tilewright.runtime.gpu import GpuProgram, LaunchTemplate
-from tilewright.runtime.gpu.program import OPERATIONS, GpuStep, Script, exchanged
+from tilewright.runtime.gpu.program import OPERATIONS, GpuKernelCall, Script, exchanged
 from tilewright.target import Gpu
 
 
@@ -155,7 +155,7 @@ def link_for_gpu(
         failures=tuple((numbers[check.failed], check.message) for check in graph.checks),
         refusals=tuple(entry.failures),
         steps=tuple(
-            GpuStep(spec_of(call), tuple(own), tuple(host.formula(index(n)) for n in op_counts(call)))
+            GpuKernelCall(spec_of(call), tuple(own), tuple(host.formula(index(n)) for n in op_counts(call)))
             for call, own in templates.items()
         ),
     )

@@ -216,22 +216,22 @@ def binary(name: str, formula: Callable[[Term, Term], Term], a: TensorOrNumber, 
 # Families of public operators that differ only in their name and formula.
 
 
-class Unary(Protocol):
+class UnaryOperator(Protocol):
     def __call__(self, x: Tensor) -> Tensor: ...
 
 
-class Binary(Protocol):
+class BinaryOperator(Protocol):
     def __call__(self, a: TensorOrNumber, b: TensorOrNumber) -> Tensor: ...
 
 
-def unary_operator(name: str, formula: Callable[[Term], Term]) -> Unary:
+def unary_operator(name: str, formula: Callable[[Term], Term]) -> UnaryOperator:
     def op(x: Tensor) -> Tensor:
         return pointwise(name, formula, x)
 
     return _named(op, name)
 
 
-def binary_operator(name: str, formula: Callable[[Term, Term], Term]) -> Binary:
+def binary_operator(name: str, formula: Callable[[Term, Term], Term]) -> BinaryOperator:
     def op(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
         return binary(name, formula, a, b)
 

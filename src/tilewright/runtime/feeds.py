@@ -2,13 +2,17 @@
 
 import difflib
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tilewright.errors import InputError, printable
 from tilewright.runtime.program import TensorSpec
+
+Dims: TypeAlias = Sequence[int | str | None]  # a name, None or -1 is a symbolic dimension
+Shapes: TypeAlias = Mapping[str, Dims]
+Values: TypeAlias = Mapping[str, ArrayLike]
 
 # The kinds of array that Python values of each kind may become.
 _WIDER_KINDS = {"b": "biufc", "i": "iufc", "u": "iufc", "f": "fc", "c": "c"}

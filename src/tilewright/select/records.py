@@ -11,13 +11,12 @@ import os
 import re
 import reprlib
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import IO, Any, Literal, TypeAlias
 
-from tilewright.errors import InputError, TuningError
+from tilewright.errors import InputError, TuningError, warn
 from tilewright.ir.choose import Choices
 from tilewright.limits import RECORD_BYTES
 from tilewright.runtime.files import LFS_EXPLANATION, LFS_START
@@ -123,7 +122,7 @@ def read_records(path: Path) -> list[Record]:
         )
     for skipped in ([line for line in lines if line.is_damaged], newer):
         if skipped:
-            warnings.warn(f"{os.fspath(path)!r}: skipped {unread(skipped)}", stacklevel=2)
+            warn(f"{os.fspath(path)!r}: skipped {unread(skipped)}")
     return records
 
 

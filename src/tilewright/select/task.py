@@ -1,11 +1,11 @@
 """A computation with several candidate schedules, and which of a file's records apply to it."""
 
 import os
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
+from tilewright.errors import warn
 from tilewright.ir.choose import Choices, Chooser
 from tilewright.ir.index import Var
 from tilewright.ir.stage import Stage
@@ -82,6 +82,4 @@ class Task(ABC):
     def report_missed(self, chooser: Chooser) -> None:
         if chooser.missed:
             names = ", ".join(chooser.missed)
-            warnings.warn(
-                f"{self.title}: the recorded {names} is not on offer; took the nearest", stacklevel=2
-            )
+            warn(f"{self.title}: the recorded {names} is not on offer; took the nearest")

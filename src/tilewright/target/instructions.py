@@ -52,7 +52,7 @@ class DotInstruction(TensorInstruction):
     """A CPU's: m is 1, and n is the lanes of a vector. Each lane may also have an `a` of its own."""
 
     feature: str  # that the CPU must have, by LLVM's name
-    intrinsic: str  # LLVM's
+    intrinsic: str  # LLVM's name for it, without "llvm."
     spelt_as: str  # the element type that the intrinsic declares for a and b
     accumulates: bool = True  # whether the intrinsic takes c too, or an addition must follow
     # The intrinsic may give sums of pairs in 16 bits, which the instruction named here then adds up. Those

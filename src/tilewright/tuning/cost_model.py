@@ -65,7 +65,7 @@ def _steps(task: Task, stage: Stage) -> int:
     return _count(task, *(axis.size for axis in (*stage.axes, *stage.reduce_axes)))
 
 
-class Point(NamedTuple):
+class Observation(NamedTuple):
     choices: Choices
     behind: float  # the log of its estimate over that of its task's default
     log_seconds: float | None = None
@@ -78,7 +78,11 @@ class Forecast:
     """
 
     def __init__(
-        self, points: Sequence[Point], others: Sequence[Sequence[Point]], traits: Floats, spread: float
+        self,
+        points: Sequence[Observation],
+        others: Sequence[Sequence[Observation]],
+        traits: Floats,
+        spread: float,
     ) -> None:
         """`traits` has a row for this task and then for each other. `spread` is the error to expect."""
         tasks = [points, *others]
@@ -131,7 +135,7 @@ class Forecast:
         return surprise
 
 
-def _errors(points: Sequence[Point]) -> Floats:
+def _errors(points: Sequence[Observation]) -> Floats:
     """Of one task's estimates, from their median. A point that is not timed has NaN."""
     errors = np.array([point.log_seconds for point in points], float) - [point.behind for point in points]
     return np.asarray(errors - np.nanmedian(errors))
@@ -163,7 +167,9 @@ class CostModel:
             self._trials.setdefault((record.task, record.sizes), []).append(record)
             self.size += 1
 
-    def forecast(self, task: Task, traits: Features, points: Sequence[Point], spread: float) -> Forecast:
+    def forecast(
+        self, task: Task, traits: Features, points: Sequence[Observation], spread: float
+    ) -> Forecast:
         """It borrows trials, both quick and slow, from the most similar tasks that have the same choices."""
         names = {name for point in points for name in point.choices}
         similar = [
@@ -172,10 +178,12 @@ class CostModel:
             if key != (task.key, task.measured_at) and len(trials) > 1 and names.issuperset(trials[0].choices)
         ]
         similar.sort(key=lambda found: sum(abs(a - b) for a, b in zip(found[0], traits.values())))
-        rows, others = [list(traits.values())], list[list[Point]]()
+        rows, others = [list(traits.values())], list[list[Observation]]()
         for row, trials in similar:
             if sum(map(len, others)) < _BORROWED:
-                timed = [Point(x.choices, x.features["behind"], math.log(x.seconds or 1)) for x in trials]
+                timed = [
+                    Observation(x.choices, x.features["behind"], math.log(x.seconds or 1)) for x in trials
+                ]
                 timed.sort(key=lambda point: point.log_seconds or 0)
                 others.append(timed[:: math.ceil(len(timed) / _BORROWED_EACH)])
                 rows.append(row)

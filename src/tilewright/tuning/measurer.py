@@ -35,7 +35,7 @@ class Built(NamedTuple):
     program: AnyProgram
 
 
-class Outcome(NamedTuple):
+class TrialResult(NamedTuple):
     """The fields of a record that a trial finds out."""
 
     choices: Choices
@@ -104,7 +104,7 @@ class Measurer:
 
     def measure(
         self, task: Task, batch: Sequence[Built], best: Built | None, seconds: float
-    ) -> list[Outcome]:
+    ) -> list[TrialResult]:
         """Only a winner is `checked`. The `best` took `seconds`; with none yet, the batch is of one."""
         timings = self._time(batch, best, seconds, FIRST_LOOK)
 
@@ -123,9 +123,9 @@ class Measurer:
                 break
             timings[n] = failure
         return [
-            Outcome(built.choices, seconds * x.ratio if best else x.seconds, checked=built is winner)
+            TrialResult(built.choices, seconds * x.ratio if best else x.seconds, checked=built is winner)
             if isinstance(x, Timing)
-            else Outcome(built.choices, failure=str(x))
+            else TrialResult(built.choices, failure=str(x))
             for built, x in zip(batch, timings)
         ]
 

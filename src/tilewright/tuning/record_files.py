@@ -5,13 +5,12 @@ Lines are copied byte for byte, and only a record of which this release understa
 
 import json
 import os
-import warnings
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from typing import IO
 
-from tilewright.errors import TuningError
+from tilewright.errors import TuningError, warn
 from tilewright.limits import RECORD_BYTES
 from tilewright.runtime import write_atomically
 from tilewright.select.records import (
@@ -71,10 +70,9 @@ def prune_file(path: Path) -> tuple[int, int]:
         _warn_of_damage(lines, path, "kept")
         useful = _useful(lines)
         if count := sum(1 for x in lines if x.record and not x.is_plain and x.number not in useful):
-            warnings.warn(
+            warn(
                 f"{os.fspath(path)!r}: kept {count:,} of the records only for a field or a kind that this "
-                "release does not know.",
-                stacklevel=2,
+                "release does not know."
             )
         # Compiling follows the sizes that were tuned last, so subjects keep the order of their last trials.
         latest = {subject(line.record): line.number for line in lines if line.record}
@@ -135,7 +133,7 @@ def _useful(lines: Sequence[Line]) -> set[int]:
 
 def _warn_of_damage(lines: Sequence[Line], path: Path, verb: str) -> None:
     if damaged := [line for line in lines if line.is_damaged]:
-        warnings.warn(f"{os.fspath(path)!r}: {verb} {unread(damaged)}", stacklevel=3)
+        warn(f"{os.fspath(path)!r}: {verb} {unread(damaged)}")
 
 
 def _replace(path: Path, lines: Iterable[Line]) -> None:

@@ -15,8 +15,8 @@ from tilewright.ir.choose import Choices, Chooser, key_of
 from tilewright.kernels.tasks import TemplateTask
 from tilewright.select.records import Record, best_of
 from tilewright.select.task import ByTask, Task
-from tilewright.tuning.cost_model import CostModel, Features, Point, traits_of
-from tilewright.tuning.measurer import Built, Outcome
+from tilewright.tuning.cost_model import CostModel, Features, Observation, traits_of
+from tilewright.tuning.measurer import Built, TrialResult
 from tilewright.tuning.timing import timer_for
 
 BATCH = 4  # candidates that are compiled and timed together
@@ -90,7 +90,7 @@ class Search:
         timed = sorted((r for r in self.trials if r.seconds), key=lambda record: record.seconds or 0)
         return [record.choices for record in timed[:count]]
 
-    def record(self, outcome: Outcome) -> Record:
+    def record(self, outcome: TrialResult) -> Record:
         task, features = self.task, {}
         if candidate := self._candidates.get(key_of(outcome.choices)):
             estimate, behind = math.log(max(candidate.cycles, 1)), self._behind(candidate.cycles)
@@ -134,7 +134,9 @@ class Search:
 
     def _propose(self, count: int) -> tuple[list[Choices], float]:
         pool = self._candidates
-        points = [Point(c.choices, self._behind(c.cycles), self._times.get(key)) for key, c in pool.items()]
+        points = [
+            Observation(c.choices, self._behind(c.cycles), self._times.get(key)) for key, c in pool.items()
+        ]
         untried = np.array([key not in self._times for key in pool])
         if not untried.any() or all(point.log_seconds is None for point in points):
             return [points[n].choices for n in np.flatnonzero(untried)[:count]], 1.0

@@ -3,7 +3,6 @@
 import math
 import os
 import time
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -14,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.compiler import Compilation
-from tilewright.errors import InputError, TuningError, printable
+from tilewright.errors import InputError, TuningError, printable, warn
 from tilewright.ir.choose import Choices
 from tilewright.select.records import Path, Record, read_records
 from tilewright.select.task import Task, by_task, read_by_task
 from tilewright.tuning.cost_model import CostModel
-from tilewright.tuning.measurer import Built, CandidateBuilder, Measurer, Outcome
+from tilewright.tuning.measurer import Built, CandidateBuilder, Measurer, TrialResult
 from tilewright.tuning.record_files import append_records
 from tilewright.tuning.runner import LocalRunner, Runner, TrialFailure
 from tilewright.tuning.search import BATCH, Search
@@ -69,7 +68,7 @@ def run_tuning(
         records = [] if is_new else read_records(path)
         append_records(path, [])
         if not (runner and tasks):
-            warnings.warn("nothing to tune: the model has no convolution, matmul or pooling", stacklevel=3)
+            warn("nothing to tune: the model has no convolution, matmul or pooling")
             return
         device, earlier = runner.device, by_task(records)
         builder = stack.enter_context(closing(CandidateBuilder(device)))
@@ -118,7 +117,7 @@ class _Tuner:
         room = runner.slots
         if runner.remote or not timer_for(runner.device).uses_host_cores:
             room += 1  # a batch can be compiled while others are timed
-        pending: dict[Future[list[Outcome]], _Batch] = {}
+        pending: dict[Future[list[TrialResult]], _Batch] = {}
         pool, begun = ThreadPoolExecutor(room), 0
         for search in self.searches:
             search.look_ahead()
@@ -162,7 +161,7 @@ class _Tuner:
         for search in searches:
             best, choices = search.task.best(records), (tuned if ratio < 1 else untuned)[search.task]
             if best and best.choices != choices and self._is_right(search, choices):
-                self._keep(search, [best.overruled_by(search.record(Outcome(choices)))])
+                self._keep(search, [best.overruled_by(search.record(TrialResult(choices)))])
         if ratio < 1:
             return f"The whole model, tuned, took {ratio:.3f} of its untuned time."
         return "The whole model was no quicker tuned than untuned, so the records keep the untuned schedules."
@@ -183,7 +182,7 @@ class _Tuner:
         search.build_seconds = (time.monotonic() - start) / len(wanted)
         for choices, failure in zip(wanted, found):
             if not isinstance(failure, Built):
-                self._keep(search, [search.record(Outcome(choices, failure=str(failure)))])
+                self._keep(search, [search.record(TrialResult(choices, failure=str(failure)))])
         return _Batch(search, [x for x in found if isinstance(x, Built)], start)
 
     def _built_best(self, search: Search) -> Built | None:
@@ -197,7 +196,7 @@ class _Tuner:
             search.built = built
         return search.built
 
-    def _conclude(self, batch: _Batch, outcomes: Sequence[Outcome]) -> None:
+    def _conclude(self, batch: _Batch, outcomes: Sequence[TrialResult]) -> None:
         search = batch.search
         self._keep(search, [search.record(outcome) for outcome in outcomes], batch.built)
         search.look_ahead()
@@ -220,7 +219,9 @@ class _Tuner:
         (built,) = self.builder.build(search.task, [choices])
         failure = self.measurer.check(search.task, built) if isinstance(built, Built) else built
         if failure:
-            self._keep(search, [replace(search.record(Outcome(choices, failure=str(failure))), kind="model")])
+            self._keep(
+                search, [replace(search.record(TrialResult(choices, failure=str(failure))), kind="model")]
+            )
         return not failure
 
 
@@ -269,7 +270,7 @@ def _explain_failures(searches: Sequence[Search]) -> list[str]:
     for why, listed in lost.items():
         named = " and of ".join(f"task {x.number}, {x.task.title}," for x in listed)
         keeps = "It keeps" if len(listed) == 1 else "Each keeps"
-        warnings.warn(f"every trial of {named} failed ({why}). {keeps} its default schedule.", stacklevel=4)
+        warn(f"every trial of {named} failed ({why}). {keeps} its default schedule.")
     counts = sum((search.failures for search in searches), Counter[str]()).most_common()
     others = [f"{count} failed ({printable(cause)})." for cause, count in counts if cause not in told]
     return others[:_MOST_CAUSES]

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from dynamic_shapes import check_open_node
+from dynamic_shapes import check_dynamic_node
 from onnx_builder import check_node, one_node, randn
 
 from tilewright import ops
@@ -41,7 +41,7 @@ def test_a_contraction_is_a_matrix_product():
 
 def test_sizes_may_be_open():
     dims = [["b", "s", 2, 4], ["b", "t", 2, 4]]
-    check_open_node("Einsum", dims, {"b": (1, 3), "s": (5, 1), "t": (2, 9)}, equation="bshd,bthd->bhst")
+    check_dynamic_node("Einsum", dims, {"b": (1, 3), "s": (5, 1), "t": (2, 9)}, equation="bshd,bthd->bhst")
 
 
 @pytest.mark.parametrize("equation", ["ijk,jk", "ij", "ij,jk->ii", "ij,jk->z", "i1,jk", "ij,ik", "..i,jk"])

@@ -8,7 +8,7 @@ import tilewright as tw
 
 
 @pytest.mark.parametrize("operator", ["ArgMax", "ArgMin"])
-def test_an_open_axis_that_is_empty_has_no_position(operator):
+def test_a_symbolic_axis_that_is_empty_has_no_position(operator):
     b = Builder()
     y = b.node(operator, b.input(randn(2, 3), "x", ["rows", "columns"]), axis=1, keepdims=0)
     model = tw.compile(b.model(y))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from dynamic_shapes import check_open_node
+from dynamic_shapes import check_dynamic_node
 from onnx import TensorProto
 from onnx_builder import Builder, check_model, check_node, one_node, randn, run_model
 
@@ -92,8 +92,8 @@ def test_dft_cuts_or_extends_the_signal(given, length):
 
 
 def test_spectra_of_signals_of_any_length():
-    check_open_node("STFT", [["b", "t", 1]], {"b": (1, 2), "t": (16, 45)}, np.int64(5), randn(16))
-    check_open_node("DFT", [[2, "t", 1]], {"t": (1, 6, 9)}, onesided=1, opset=17)
+    check_dynamic_node("STFT", [["b", "t", 1]], {"b": (1, 2), "t": (16, 45)}, np.int64(5), randn(16))
+    check_dynamic_node("DFT", [[2, "t", 1]], {"t": (1, 6, 9)}, onesided=1, opset=17)
 
 
 def test_mel_weight_matrix():

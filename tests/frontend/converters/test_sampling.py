@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from dynamic_shapes import check_at_sizes, check_open_node
+from dynamic_shapes import check_at_sizes, check_dynamic_node
 from onnx_builder import Builder, check_model, check_node, one_node, randn, run_model, run_onnxruntime
 
 import tilewright as tw
@@ -23,10 +23,10 @@ def test_grid_sample_of_volumes_and_by_its_first_names():
     check_node("GridSample", X, randn(2, 4, 5, 2), mode="bicubic", opset=16)
 
 
-def test_grid_sample_at_open_sizes():
+def test_grid_sample_at_dynamic_shapes():
     dims = [["n", 2, "h", "w"], ["n", "rows", 3, 2]]
     sizes = {"n": (1, 2), "h": (4, 2), "w": (7, 5), "rows": (2, 6)}
-    check_open_node("GridSample", dims, sizes, padding_mode="reflection")
+    check_dynamic_node("GridSample", dims, sizes, padding_mode="reflection")
 
 
 @pytest.mark.parametrize(

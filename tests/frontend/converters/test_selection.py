@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 import pytest
-from dynamic_shapes import check_at_sizes, check_open_node
+from dynamic_shapes import check_at_sizes, check_dynamic_node
 from onnx_builder import Builder, check_model, check_node, one_node, randn
 
 import tilewright as tw
@@ -23,8 +23,8 @@ def test_one_hot_wraps_negative_indices_from_opset_11(opset, first):
     )
 
 
-def test_eye_like_at_open_sizes():
-    check_open_node("EyeLike", [["rows", "columns"]], {"rows": (3, 1), "columns": (2, 4)}, k=1, dtype=7)
+def test_eye_like_at_dynamic_shapes():
+    check_dynamic_node("EyeLike", [["rows", "columns"]], {"rows": (3, 1), "columns": (2, 4)}, k=1, dtype=7)
 
 
 def test_reverse_sequence_leaves_the_tail():

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from dynamic_shapes import check_open_node
+from dynamic_shapes import check_dynamic_node
 from onnx_builder import Builder, check_model, check_node, one_node, randn, run_onnxruntime
 
 import tilewright as tw
@@ -72,7 +72,7 @@ def test_max_pool_finds_the_first_maximum_and_never_the_padding(order):
     ],
 )
 def test_one_build_takes_images_of_any_size(op, constants, attrs):
-    check_open_node(op, [IMAGE], SIZES, *constants, **attrs)
+    check_dynamic_node(op, [IMAGE], SIZES, *constants, **attrs)
 
 
 def test_an_image_smaller_than_the_window_is_an_error():

@@ -13,8 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
 from tilewright import te
-from tilewright.compat.tvm.gaps import warn
-from tilewright.errors import InputError, ScheduleError, UnsupportedError
+from tilewright.errors import InputError, ScheduleError, UnsupportedError, warn
 from tilewright.ir.index import Index, Size, minimum
 from tilewright.ir.layout import Layout
 from tilewright.ir.loops import Allocate, statements

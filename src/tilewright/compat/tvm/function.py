@@ -9,10 +9,9 @@ from typing import Any, TypeAlias
 from tilewright.backends import automatic
 from tilewright.compat.tvm.draft import Draft, replay, shared_stages
 from tilewright.compat.tvm.expression import Var
-from tilewright.compat.tvm.gaps import warn
 from tilewright.compat.tvm.target import chosen
 from tilewright.compat.tvm.tensor import Tensor
-from tilewright.errors import InputError
+from tilewright.errors import InputError, warn
 from tilewright.ir import stage as native
 from tilewright.ir.choose import Chooser
 from tilewright.lower import lower

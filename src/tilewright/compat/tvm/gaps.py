@@ -1,13 +1,11 @@
 """Errors and warnings for what TVM has and this package lacks, and modules under TVM's dotted names."""
 
-import inspect
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, NoReturn
 
-from tilewright.errors import UnsupportedError
+from tilewright.errors import UnsupportedError, warn
 
 _PACKAGE = __name__.rpartition(".")[0]
 
@@ -48,14 +46,6 @@ def also_at(name: str, module: ModuleType) -> ModuleType:
     """Let `import` find a module under another of TVM's dotted names."""
     sys.modules[f"{_PACKAGE}.{name}"] = module
     return module
-
-
-def warn(message: str) -> None:
-    """Warn at the line of the user's script."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith("tilewright."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
 
 
 def warn_unused(call: str, options: Mapping[str, object], reason: str) -> None:

@@ -11,7 +11,7 @@ import onnx
 
 from tilewright.activity import counted
 from tilewright.errors import ExpressionError, ModelError, OpenInputsError, UnsupportedError, printable
-from tilewright.frontend.interface import Shapes, Values, new_graph
+from tilewright.frontend.interface import new_graph
 from tilewright.frontend.onnx.converters import CONVERTERS, OPSETS
 from tilewright.frontend.onnx.description import ModelDescription, describe_model
 from tilewright.frontend.onnx.functions import Functions
@@ -26,6 +26,7 @@ from tilewright.graph.simplify import without_dead_nodes
 from tilewright.graph.sizes import ContradictionError
 from tilewright.graph.symbolic import MOST_ELEMENTS
 from tilewright.ir.index import symbols
+from tilewright.runtime.feeds import Shapes, Values
 
 _NAMES_SHOWN = 5  # for each unsupported operator
 

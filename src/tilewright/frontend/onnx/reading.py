@@ -15,13 +15,14 @@ from google.protobuf.message import DecodeError
 from tilewright import limits
 from tilewright.activity import announce
 from tilewright.errors import InputError, ModelError, install_command
-from tilewright.frontend.interface import Frontend, Port, Shapes, Values
+from tilewright.frontend.interface import Frontend, Port
 from tilewright.frontend.onnx import tensors
 from tilewright.frontend.onnx.description import describe_model, shortest_table
 from tilewright.frontend.onnx.importer import import_model
 from tilewright.frontend.onnx.traversal import graphs_in, too_deep
 from tilewright.frontend.onnx.wire_format import OWN_FILE, WORTH_SKIPPING, nests_deeper, without_weights
 from tilewright.graph.graph import Graph
+from tilewright.runtime.feeds import Shapes, Values
 from tilewright.runtime.files import LFS_EXPLANATION, LFS_START, SourceFile
 from tilewright.runtime.twfile import MAGIC
 

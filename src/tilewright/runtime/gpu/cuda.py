@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tilewright.errors import Error, TargetError
 from tilewright.runtime.gpu import GpuKernel, Limits
-from tilewright.runtime.gpu.driver import BoundLaunch, Copy, Driver, Runner, Timer, fault, out_of_memory
+from tilewright.runtime.gpu.driver import BoundLaunch, Copy, Driver, Replay, TimedReplay, fault, out_of_memory
 from tilewright.runtime.memory import round_up
 
 _PARAMETER_BYTES = 4096
@@ -86,7 +86,7 @@ class Cuda(Driver):
             _call(cu.cuMemcpyHtoDAsync, buffer, data.ctypes.data, data.size, self._stream)
         _call(cu.cuStreamSynchronize, self._stream)
 
-    def runner(self, calls: Sequence[BoundLaunch]) -> Runner:
+    def runner(self, calls: Sequence[BoundLaunch]) -> Replay:
         graph = self._capture(lambda: self._launch(calls))
         places: list[tuple[NDArray[np.uint8], int] | None] = []
 
@@ -110,7 +110,7 @@ class Cuda(Driver):
 
         return run
 
-    def timer(self, calls: Sequence[BoundLaunch]) -> Timer:
+    def timer(self, calls: Sequence[BoundLaunch]) -> TimedReplay:
         start, end = (self._own(cu.cuEventDestroy, _call(cu.cuEventCreate, 0)) for _ in range(2))
         # The events are nodes of the graph, so that the time to submit it is not between them.
         as_node = int(cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)

@@ -17,8 +17,8 @@ from tilewright.fork import delaying_forks
 from tilewright.runtime.gpu.program import GpuKernel, GpuKind, GpuProgram, Triple
 
 Copy: TypeAlias = tuple[Any, NDArray[np.uint8]]  # a buffer, and the host's side of its first bytes: 1 or more
-Runner: TypeAlias = Callable[[Sequence[Copy], Sequence[Copy]], None]
-Timer: TypeAlias = Callable[[], float]
+Replay: TypeAlias = Callable[[Sequence[Copy], Sequence[Copy]], None]
+TimedReplay: TypeAlias = Callable[[], float]
 
 _RECOMPILE = "Compile it again with a target that describes this device."
 _first_users: dict[GpuKind, int] = {}  # the process that started each driver
@@ -80,10 +80,10 @@ class Driver(Protocol):
     def write(self, copies: Sequence[Copy]) -> None:
         self.runner(())(copies, ())
 
-    def runner(self, calls: Sequence[BoundLaunch]) -> Runner:
+    def runner(self, calls: Sequence[BoundLaunch]) -> Replay:
         """A function that makes writes, then the calls, then reads. Their sizes are the same each time."""
 
-    def timer(self, calls: Sequence[BoundLaunch]) -> Timer:
+    def timer(self, calls: Sequence[BoundLaunch]) -> TimedReplay:
         """A function that makes the calls, and returns their seconds by the device's clock."""
 
     def close(self) -> None:

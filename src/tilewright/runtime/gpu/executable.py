@@ -23,7 +23,14 @@ from tilewright.errors import InputError
 from tilewright.fork import new_lock
 from tilewright.runtime.files import SourceFile
 from tilewright.runtime.gpu import driver as drivers
-from tilewright.runtime.gpu.driver import BoundLaunch, Driver, Runner, Timer, check_not_forked, out_of_memory
+from tilewright.runtime.gpu.driver import (
+    BoundLaunch,
+    Driver,
+    Replay,
+    TimedReplay,
+    check_not_forked,
+    out_of_memory,
+)
 from tilewright.runtime.gpu.program import GpuKind, GpuProgram, Interpreter, Launch, exchanged
 from tilewright.runtime.memory import new_array, round_up
 from tilewright.runtime.model import Arrays, LocalEngine
@@ -76,9 +83,9 @@ class _Results:
 
 
 @dataclass(frozen=True)
-class _Batch:
+class _Segment:
     driver: Driver
-    runner: Runner
+    runner: Replay
     results: _Results | None  # if it is a whole run
 
 
@@ -91,8 +98,8 @@ class GpuExecutable:
     def __init__(self, program: GpuProgram, *, poison: bool = False) -> None:
         self.program, self.limits, self._poison = program, drivers.check_device(program), poison
         self._lock, self._drivers = threading.Lock(), set[Driver]()
-        self._batches: dict[Hashable, _Batch] = {}  # the latest to be used is the last
-        self._timers: dict[tuple[tuple[Launch, ...], int], Timer] = {}
+        self._batches: dict[Hashable, _Segment] = {}  # the latest to be used is the last
+        self._timers: dict[tuple[tuple[Launch, ...], int], TimedReplay] = {}
         self._clock: Driver | None = None  # the owner of the timers
         spans = dict(enumerate(program.constant_spans, len(program.inputs) + len(program.outputs)))
         self.least = [0 if k in spans else n for k, n in enumerate(program.least_bytes)]
@@ -208,17 +215,17 @@ class GpuExecutable:
         send(_as_bytes(outputs, len(self.program.inputs)) + flags)
         return next((message for (_, flag), (_, message) in zip(flags, results.failures) if flag[0]), outputs)
 
-    def _recall(self, key: Hashable) -> _Batch:
+    def _recall(self, key: Hashable) -> _Segment:
         batch = self._batches[key] = self._batches.pop(key)
         return batch
 
     def _record(self, key: Hashable, launches: Sequence[Launch], results: _Results | None = None) -> None:
         with self._tentative_driver() as driver:
-            self._batches[key] = _Batch(driver, driver.runner(self._bind(launches)), results)
+            self._batches[key] = _Segment(driver, driver.runner(self._bind(launches)), results)
         if len(self._batches) > _MOST_BATCHES:
             self._drop(self._batches.pop(next(iter(self._batches))).driver)
 
-    def _play(self, batch: _Batch, writes: _Copies, reads: _Copies) -> None:
+    def _play(self, batch: _Segment, writes: _Copies, reads: _Copies) -> None:
         buffers = self._buffers
         batch.runner([(buffers[k], data) for k, data in writes], [(buffers[k], data) for k, data in reads])
 

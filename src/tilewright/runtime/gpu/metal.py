@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tilewright.errors import TargetError
 from tilewright.runtime.gpu import GpuKernel, Limits
-from tilewright.runtime.gpu.driver import BoundLaunch, Copy, Driver, Runner, Timer, fault, out_of_memory
+from tilewright.runtime.gpu.driver import BoundLaunch, Copy, Driver, Replay, TimedReplay, fault, out_of_memory
 from tilewright.runtime.memory import round_up
 
 _BUFFER_SLOTS = 31
@@ -71,7 +71,7 @@ class Mtl(Driver):
             with self.current():
                 self.runner(())([copy], ())
 
-    def runner(self, calls: Sequence[BoundLaunch]) -> Runner:
+    def runner(self, calls: Sequence[BoundLaunch]) -> Replay:
         stages: list[Any] = []
 
         def run(writes: Sequence[Copy], reads: Sequence[Copy]) -> None:
@@ -91,7 +91,7 @@ class Mtl(Driver):
 
         return run
 
-    def timer(self, calls: Sequence[BoundLaunch]) -> Timer:
+    def timer(self, calls: Sequence[BoundLaunch]) -> TimedReplay:
         def time() -> float:
             commands = self._queue.commandBuffer()
             _encode_calls(commands, calls)

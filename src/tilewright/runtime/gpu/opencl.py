@@ -11,7 +11,7 @@ import pyopencl as cl
 
 from tilewright.errors import Error, TargetError
 from tilewright.runtime.gpu import GpuKernel, Limits
-from tilewright.runtime.gpu.driver import BoundLaunch, Copy, Driver, Runner, Timer, fault, out_of_memory
+from tilewright.runtime.gpu.driver import BoundLaunch, Copy, Driver, Replay, TimedReplay, fault, out_of_memory
 
 _MAX_BLOCKS = 2**31 - 1  # OpenCL states no limit
 _NO_MEMORY = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")
@@ -57,7 +57,7 @@ class OpenCl(Driver):
         self._buffers.append(cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes))
         return self._buffers[-1]
 
-    def runner(self, calls: Sequence[BoundLaunch]) -> Runner:
+    def runner(self, calls: Sequence[BoundLaunch]) -> Replay:
         queue, launches = self._queue, self._bind(calls)
 
         def run(writes: Sequence[Copy], reads: Sequence[Copy]) -> None:
@@ -70,7 +70,7 @@ class OpenCl(Driver):
 
         return run
 
-    def timer(self, calls: Sequence[BoundLaunch]) -> Timer:
+    def timer(self, calls: Sequence[BoundLaunch]) -> TimedReplay:
         launches = self._bind(calls)
 
         def time() -> float:
@@ -131,7 +131,7 @@ def _limits(device: Any) -> Limits:
         max_threads=device.max_work_group_size,
         max_block=(x, y, z),
         max_grid=(_MAX_BLOCKS, _MAX_BLOCKS, _MAX_BLOCKS),
-        shared_bytes=device.local_mem_size - 64 * ("NVIDIA" in device.vendor),  # which keeps a little
+        shared_bytes=device.local_mem_size - (64 if "NVIDIA" in device.vendor else 0),  # it keeps a little
         max_arguments=device.max_parameter_size // 8,
         units=device.max_compute_units,
         float64="cl_khr_fp64" in device.extensions.split(),

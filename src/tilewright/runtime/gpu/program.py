@@ -77,7 +77,7 @@ def script_of(launches: Iterable[Launch]) -> Script:
 
 
 @dataclass(frozen=True)
-class GpuStep:
+class GpuKernelCall:
     """One of a model's kernels, for a profile."""
 
     spec: KernelSpec
@@ -108,7 +108,7 @@ class GpuProgram:
     needs_float64: bool = False
     device: int = 0  # the ordinal to run on, among the devices of its kind
     refusals: tuple[str, ...] = ()  # why the script fails
-    steps: tuple[GpuStep, ...] | None = field(default=None, repr=False)
+    steps: tuple[GpuKernelCall, ...] | None = field(default=None, repr=False)
 
     @property
     def least_bytes(self) -> list[int]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from tilewright.errors import Error, TargetError
 from tilewright.runtime.gpu import GpuKernel, Limits
-from tilewright.runtime.gpu.driver import BoundLaunch, Copy, Driver, Runner, Timer, fault, out_of_memory
+from tilewright.runtime.gpu.driver import BoundLaunch, Copy, Driver, Replay, TimedReplay, fault, out_of_memory
 
 _NAMES = ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5")
 _PARAMETER_BYTES = 4096
@@ -59,7 +59,7 @@ class Hip(Driver):
     def allocate(self, nbytes: int) -> Any:
         return self._make("hipMalloc", "hipFree", c_size_t(nbytes))
 
-    def runner(self, calls: Sequence[BoundLaunch]) -> Runner:
+    def runner(self, calls: Sequence[BoundLaunch]) -> Replay:
         launches, stream = [self._bind(call) for call in calls], self._stream
 
         def run(writes: Sequence[Copy], reads: Sequence[Copy]) -> None:
@@ -73,7 +73,7 @@ class Hip(Driver):
 
         return run
 
-    def timer(self, calls: Sequence[BoundLaunch]) -> Timer:
+    def timer(self, calls: Sequence[BoundLaunch]) -> TimedReplay:
         launches = [self._bind(call) for call in calls]
         start, end = (self._make("hipEventCreate", "hipEventDestroy") for _ in range(2))
 

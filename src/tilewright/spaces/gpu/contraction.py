@@ -136,12 +136,12 @@ class GpuContractionSpace:
             math.prod(map(self._extent, x)) for x in (self.rows, self.columns, self._reduced)
         )
         batch = math.prod(map(usual_steps, nest.axes.values())) // (rows * columns * depth)
-        halves = all(map(as_fp16, (self.left, self.right)))
-        left = self._operand(self.left, self.rows, halves)
-        right = self._operand(self.right, self.columns, halves)
+        is_fp16 = all(map(as_fp16, (self.left, self.right)))
+        left = self._operand(self.left, self.rows, is_fp16)
+        right = self._operand(self.right, self.columns, is_fp16)
         sizes = itemsize(self.left.dtype), itemsize(nest.stage.outputs[0].dtype)
         known = all(isinstance(axis.size, int) for axis in nest.stage.reduce_axes)
-        return MatmulProblem(batch, rows, columns, depth, left, right, *sizes, known, halves)
+        return MatmulProblem(batch, rows, columns, depth, left, right, *sizes, known, is_fp16)
 
     def _extent(self, name: str) -> int:
         if self.grouped and self.grouped[0] == name:
@@ -159,13 +159,13 @@ class GpuContractionSpace:
         names = [name for name in nest.order if nest.reduces(name)]
         return sorted(names, key=lambda name: -stride_along(plan, fixed, nest.axes[name]))
 
-    def _operand(self, factor: Expr, own: list[str], halves: bool) -> Operand:
+    def _operand(self, factor: Expr, own: list[str], is_fp16: bool) -> Operand:
         plan, axes, read = self.s.plan, self.s.plan.nests[self.stage].axes, self._main_load(factor)
         value = as_fp16(factor) or factor
         size, as_stored = itemsize(value.dtype), value is read
         deep, side = ([x for x in names if self._extent(x) > 1][-1:] for names in (self._reduced, own))
         if is_packable(plan, read):
-            is_deep = halves and self.gpu.matrix_fma_per_cycle > 0
+            is_deep = is_fp16 and self.gpu.matrix_fma_per_cycle > 0
             run = math.gcd(WIDEST // size, *map(self._extent, deep if is_deep else side))
             return Operand(size, is_deep, run, as_stored)
         strides = [

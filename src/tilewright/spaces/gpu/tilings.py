@@ -41,7 +41,7 @@ class MatmulProblem(NamedTuple):
     accumulator_size: int  # bytes
     result_size: int
     known_depth: bool  # if not, `depth` is a guess
-    halves: bool  # whether tensor cores can take it
+    is_fp16: bool  # whether tensor cores can take it
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Tiling:
 @functools.lru_cache(256)
 def tilings(p: MatmulProblem, gpu: Gpu) -> list[Tiling]:
     """Those of which a unit has room for a block, in shared memory and in registers."""
-    instructions = matrix_instructions(gpu) if p.halves else []
+    instructions = matrix_instructions(gpu) if p.is_fp16 else []
     shapes = [(name, shape) for name in instructions or [FMA] for shape in _shapes(name, p)]
     found = (t for name, shape in shapes for t in _variants(name, shape, p, gpu))
     return [t for t in found if _resident_blocks(t, p, gpu)]

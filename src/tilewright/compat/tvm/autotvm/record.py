@@ -2,16 +2,13 @@
 
 import os
 from collections.abc import Iterable
-from typing import TypeAlias
 
 from tilewright.compat.tvm.autotvm.task import DispatchContext, Task
 from tilewright.compat.tvm.gaps import lacking
 from tilewright.ir.choose import Choices
-from tilewright.select.records import read_records
+from tilewright.select.records import Path, read_records
 from tilewright.select.task import by_task
 from tilewright.tuning.record_files import merge_files, prune_file
-
-Path: TypeAlias = str | os.PathLike[str]
 
 
 class ApplyHistoryBest(DispatchContext):

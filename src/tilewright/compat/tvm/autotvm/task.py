@@ -12,11 +12,11 @@ from tilewright.backends import backend_of
 from tilewright.compat.tvm.autotvm import space
 from tilewright.compat.tvm.autotvm.space import ConfigSpace
 from tilewright.compat.tvm.function import PrimFunc
-from tilewright.compat.tvm.gaps import also_at, lacking, warn
+from tilewright.compat.tvm.gaps import also_at, lacking
 from tilewright.compat.tvm.target import Spelling, Target, chosen
 from tilewright.compat.tvm.te.schedule import Schedule
 from tilewright.compat.tvm.tensor import Tensor, placeholder
-from tilewright.errors import InputError, ScheduleError
+from tilewright.errors import InputError, ScheduleError, warn
 from tilewright.ir.choose import Choices, Choose, Chooser
 from tilewright.kernels.tasks import TemplateTask
 from tilewright.schedule import Schedule as NativeSchedule

@@ -7,9 +7,9 @@ from typing import NoReturn
 
 from tilewright.compat.tvm import tir
 from tilewright.compat.tvm.function import IRModule, PrimFunc, as_module
-from tilewright.compat.tvm.gaps import absent, lacking, warn
+from tilewright.compat.tvm.gaps import absent, lacking
 from tilewright.compat.tvm.target import Spelling, Target
-from tilewright.errors import TuningError
+from tilewright.errors import TuningError, warn
 from tilewright.kernels import kernel_task
 from tilewright.select.records import read_records
 from tilewright.select.task import read_by_task

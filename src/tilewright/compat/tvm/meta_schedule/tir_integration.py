@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from tilewright.compat.tvm import tir
 from tilewright.compat.tvm.function import IRModule, PrimFunc, as_module
-from tilewright.compat.tvm.gaps import warn, warn_unused
+from tilewright.compat.tvm.gaps import warn_unused
 from tilewright.compat.tvm.meta_schedule.database import JSONDatabase
 from tilewright.compat.tvm.target import Spelling, Target
-from tilewright.errors import InputError
+from tilewright.errors import InputError, warn
 from tilewright.kernels import kernel_task
 from tilewright.tuning.tuner import Budget, run_tuning
 

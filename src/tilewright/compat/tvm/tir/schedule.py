@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 from tilewright.compat.tvm.draft import Draft, Place, placed_extents
 from tilewright.compat.tvm.expression import from_size
 from tilewright.compat.tvm.function import IRModule, PrimFunc, as_module
-from tilewright.compat.tvm.gaps import absent, warn
-from tilewright.errors import ScheduleError, UnsupportedError
+from tilewright.compat.tvm.gaps import absent
+from tilewright.errors import ScheduleError, UnsupportedError, warn
 from tilewright.ir.index import Index
 
 
