@@ -23,7 +23,7 @@ def ratios(race):
 
 
 def text(x, y, words, anchor="start", bold=False):
-    weight = ' font-weight="bold"' * bold
+    weight = ' font-weight="bold"' if bold else ""
     return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}"{weight}>{escape(words)}</text>'
 
 

@@ -53,7 +53,8 @@ def loops_by_kernel(path, threads):
 
 def shared_seconds(loops, threads):
     return sum(
-        time / items * math.ceil(items / threads) + FORK_SECONDS * (items > 1) for items, time in loops
+        time / items * math.ceil(items / threads) + (FORK_SECONDS if items > 1 else 0)
+        for items, time in loops
     )
 
 

@@ -94,7 +94,7 @@ def race(kernel, args, folder):
         times, names = {name: [] for name in sides}, list(sides)
         for turn in range(ROUNDS):
             for name in names[turn % 3 :] + names[: turn % 3]:
-                time.sleep(0.05 * (args.cores > 1))  # the last one's threads spin for a while
+                time.sleep(0.05 if args.cores > 1 else 0)  # the last one's threads spin for a while
                 times[name].append(sides[name][1]())
     each = {name: cost["seconds"] / cost["trials"] for name, (cost, _) in sides.items()}
     for name, (cost, _) in sides.items():
