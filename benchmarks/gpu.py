@@ -22,8 +22,8 @@ from torch.fx.experimental.optimization import fuse
 
 import tilewright as tw
 from tilewright.backends import compile_kernel
-from tilewright.compiler import Options
 from tilewright.driver import compile_program
+from tilewright.options import Options
 from tilewright.runtime.gpu.executable import GpuExecutable
 from tilewright.target import parse_target
 

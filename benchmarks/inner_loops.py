@@ -11,9 +11,9 @@ from pathlib import Path
 
 import peers
 
-from tilewright.compiler import Options
 from tilewright.driver import compilation_of
 from tilewright.link.op_counts import op_counts, spec_of
+from tilewright.options import Options
 from tilewright.target import parse_target
 
 CHIPS = ("haswell", "znver3", "neoverse-n1", "neoverse-v1", "apple-m1")

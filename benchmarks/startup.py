@@ -1,63 +1,59 @@
-"""Time a compile with an empty cache, and loading the result against ONNX Runtime's load."""
+"""Time a whole process that opens a model by InferenceSession and runs it once, against ONNX Runtime's.
+
+Our first process has an empty cache. The later ones find the model there, and take turns with ONNX Runtime's.
+"""
 
 import argparse
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
-import peers
+PROCESS = """
+import sys, importlib, numpy as np
+ort = importlib.import_module(sys.argv[1])
+options = ort.SessionOptions()
+options.intra_op_num_threads = int(sys.argv[2])
+ort.InferenceSession(sys.argv[3] + ".onnx", options).run(None, dict(np.load(sys.argv[3] + ".npz")))
+"""
+OURS, THEIRS = "tilewright.compat.onnxruntime", "onnxruntime"
 
-import tilewright as tw
 
-
-def timed(action):
-    """The seconds that an action took, and its result: freeing that is not part of the time."""
+def seconds(module, model, threads):
     start = time.perf_counter()
-    result = action()
-    return time.perf_counter() - start, result
+    subprocess.run(
+        [sys.executable, "-c", PROCESS, module, str(threads), str(model.with_suffix(""))], check=True
+    )
+    return time.perf_counter() - start
 
 
-def race_loads(loads, rounds):
-    """Each load's seconds by round. An untimed first round does the imports and caches the files."""
-    times = {name: [] for name in loads}
-    for index in range(rounds + 1):
-        for name in sorted(loads, reverse=index % 2 == 1):
-            peers.settle()
-            times[name].append(timed(loads[name])[0])
-    return {name: seconds[1:] for name, seconds in times.items()}
+def row(model, threads, rounds):
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(TILEWRIGHT_CACHE=folder, TILEWRIGHT_CACHE_SIZE="", ORT_DISABLE_TELEMETRY="1")
+        seconds(THEIRS, model, threads)  # which brings the files into memory
+        first = seconds(OURS, model, threads)
+        times = {OURS: [], THEIRS: []}
+        for turn in range(rounds):
+            for module in sorted(times, reverse=turn % 2 == 1):
+                times[module].append(seconds(module, model, threads))
+    later, theirs = (statistics.median(times[module]) for module in (OURS, THEIRS))
+    ratio = statistics.median(a / b for a, b in zip(times[OURS], times[THEIRS]))
+    return f"| {model.stem} | {theirs:.2f} | {first:.1f} | {first / theirs:.0f} | {later:.2f} | {ratio:.2f} |"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="NAME.onnx; NAME.npz beside it gives the input shapes")
+    parser.add_argument("models", type=Path, nargs="+", help="NAME.onnx, with its inputs in NAME.npz")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
-    feeds = peers.inputs(args.model) if args.model.with_suffix(".npz").exists() else {}
-    shapes = {name: array.shape for name, array in feeds.items()} or None
-
-    def compile_model():
-        return tw.compile(args.model, threads=args.threads, input_shapes=shapes)
-
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["TILEWRIGHT_CACHE"] = os.path.join(folder, "cache")
-        print(f"compile, empty cache: {timed(compile_model)[0]:.2f} s")
-        seconds, model = timed(compile_model)
-        print(f"compile, full cache: {seconds:.2f} s")
-        saved = Path(folder, "model.tw")
-        model.save(saved)
-        del model
-        loads = {
-            "tw.load": lambda: tw.load(saved, threads=args.threads),
-            "ONNX Runtime's load": lambda: peers.session(args.model, peers.session_options(args.threads)),
-        }
-        times = race_loads(loads, args.rounds)
-    for name, seconds in times.items():
-        print(f"{name}: {1e3 * statistics.median(seconds):.1f} ms")
-    ratio = statistics.median(theirs / ours for ours, theirs in zip(*times.values()))
-    print(f"ONNX Runtime's time over ours: {ratio:.2f}")
+    print("| Model | ONNX Runtime, s | Our first, s | Over theirs | Our later ones, s | Over theirs |")
+    print("| --- | --: | --: | --: | --: | --: |")
+    for model in args.models:
+        print(row(model, args.threads, args.rounds), flush=True)
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ from fake_drivers import fake_driver
 from onnx_builder import poisoned
 
 import tilewright as tw
-from tilewright.compiler import Options
 from tilewright.driver import compile_program
+from tilewright.options import Options
 from tilewright.runtime.host import host_features
 from tilewright.target import parse_target
 

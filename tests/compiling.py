@@ -1,8 +1,8 @@
 """The compiler's steps for a model, one at a time."""
 
 from tilewright.backends import backend_of
-from tilewright.compiler import DEFAULTS, Options
 from tilewright.driver import compilation_of
+from tilewright.options import DEFAULTS, LOG_REPORT, Options
 from tilewright.select.algorithms import variants
 from tilewright.target import parse_target
 
@@ -19,5 +19,5 @@ def tasks_of(model, device, options=DEFAULTS):
     return compilation_of(model, device, options).tasks
 
 
-def calls_of(model, device, options=DEFAULTS, report=None):
+def calls_of(model, device, options=DEFAULTS, report=LOG_REPORT):
     return compilation_of(model, device, options).lower(report=report)

@@ -8,6 +8,7 @@ import pytest
 def private_cache(tmp_path_factory):
     """Tests never read or fill the user's caches."""
     os.environ["TILEWRIGHT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["TILEWRIGHT_CACHE_SIZE"] = "0"  # so that no test is served another's model
 
 
 @pytest.fixture(autouse=True)

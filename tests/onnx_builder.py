@@ -5,9 +5,9 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from tilewright.compiler import Options
 from tilewright.driver import compile_program
 from tilewright.frontend.onnx import import_model, read_model
+from tilewright.options import Options
 from tilewright.runtime import Executable, Model, Program, engine_of
 from tilewright.target import parse_target
 

@@ -18,11 +18,12 @@ from small_models import classifier
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.compiler import OptionKeywords, Options, compile_graph
+from tilewright.compiler import compile_graph
 from tilewright.driver import compile_program
 from tilewright.frontend import open_model
 from tilewright.graph.graph import Graph, Value
 from tilewright.link import pack_constants
+from tilewright.options import OptionKeywords, Options
 from tilewright.spaces import Spaces
 from tilewright.target import PortableC, parse_target
 

@@ -13,8 +13,8 @@ from spaces.gpu.gpu_workloads import residual
 import tilewright as tw
 from tilewright import ops, te
 from tilewright.codegen.gpu import toolchain
-from tilewright.compiler import Options
 from tilewright.driver import compile_program
+from tilewright.options import Options
 from tilewright.target import parse_target
 
 pytestmark = pytest.mark.slow

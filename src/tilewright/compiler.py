@@ -1,12 +1,9 @@
 """The way from a graph to a program, whatever the front end and the device."""
 
-import inspect
-import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any, TypeAlias, TypedDict, TypeVar
+from typing import Any
 
 from tilewright.activity import announce, counted
 from tilewright.backends import backend_of
@@ -17,72 +14,19 @@ from tilewright.graph.passes import Partition
 from tilewright.ir.choose import Choices
 from tilewright.link import CompiledKernel, KernelCall, pack_constants
 from tilewright.link.memory import Planned
+from tilewright.options import DEFAULTS, LOG_REPORT, Options, RecordsSnapshot, Report
 from tilewright.runtime import AnyProgram, available_threads
-from tilewright.runtime.feeds import Shapes, Values
 from tilewright.schedule import Schedule
 from tilewright.select.coverage import coverage, why_none
 from tilewright.select.model_tasks import ModelTask
-from tilewright.select.records import Path
+from tilewright.select.records import read_by_task
 from tilewright.select.selector import Selection, Selector
-from tilewright.select.task import ByTask, Task, read_by_task
+from tilewright.select.task import Task
 from tilewright.target import Device
-
-Report: TypeAlias = Callable[[str], object]  # hears how the records applied
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """How a model is compiled, whatever the device. `tw.compile` says what each means."""
-
-    records: Path | None = None
-    input_shapes: Shapes | None = None
-    winograd: bool = True
-    precision: str = "float32"
-    input_values: Values | None = None
-
-    @staticmethod
-    def given_to(job: str, records: Path | None, keywords: "OptionKeywords") -> "Options":
-        for name in keywords.keys() - OptionKeywords.__annotations__.keys():
-            raise TypeError(f"{job}() got an unexpected keyword argument {name!r}")
-        return Options(records=records, **keywords)
-
-
-class OptionKeywords(TypedDict, total=False):
-    """The same for type checkers, but for `records`, which each job takes for itself."""
-
-    input_shapes: Shapes | None
-    winograd: bool
-    precision: str
-    input_values: Values | None
-
-
-DEFAULTS = Options()
-
-
-def takes_options(job: F) -> F:
-    """Spell out a public function's `**options` after its `threads`, so that `help` shows them."""
-    signature = inspect.signature(job)
-    own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
-    added = [p for p in inspect.signature(Options).parameters.values() if p.name not in signature.parameters]
-    at = own.index(signature.parameters["threads"]) + 1
-    vars(job)["__signature__"] = signature.replace(parameters=[*own[:at], *added, *own[at:]])
-    return job
-
-
-@dataclass(frozen=True)
-class RecordsSnapshot:
-    """Stands for a file of records as it was, for compiling after it has changed or gone."""
-
-    path: str
-    by_task: ByTask
-
-    def __fspath__(self) -> str:
-        return self.path
 
 
 def compile_graph(
-    graph: Graph, device: Device, options: Options = DEFAULTS, report: Report | None = None
+    graph: Graph, device: Device, options: Options = DEFAULTS, report: Report = LOG_REPORT
 ) -> AnyProgram:
     """For any device, since nothing is loaded. The graph is used up."""
     compilation = Compilation(run_passes(graph, device, options), device, options)
@@ -120,7 +64,7 @@ class Compilation:
         return self._selector.tasks
 
     def lower(
-        self, wanted: Mapping[Task, Choices | None] | None = None, report: Report | None = None
+        self, wanted: Mapping[Task, Choices | None] | None = None, report: Report = LOG_REPORT
     ) -> list[KernelCall]:
         """Select, lower and emit every kernel, with the `wanted` choices or else those of the records."""
         try:
@@ -144,7 +88,7 @@ class Compilation:
         announce("linking")
         return self._backend.link(self.graph, calls, constants.result(), self.device, planned)
 
-    def _recorded(self, report: Report | None) -> dict[Task, Choices | None]:
+    def _recorded(self, report: Report) -> dict[Task, Choices | None]:
         path = self._records
         if path is None:
             return {}
@@ -153,7 +97,7 @@ class Compilation:
             message = f"no record in {os.fspath(path)!r} is for {reason}, so the model is untuned."
             warn(message)
         summary = coverage(self.tasks, records, len(self.partition.groups))
-        (report or logging.getLogger("tilewright").info)(summary)
+        report(summary)
         return {task: task.recorded(records) for task in self.tasks}
 
     def _emit(self, selections: Sequence[Selection]) -> None:

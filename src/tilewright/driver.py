@@ -1,41 +1,32 @@
-"""The public jobs for a whole model: open it with a front end, then compile or tune it for a target."""
+"""The public jobs for a whole model: open it with a front end, then compile or tune it for a target.
+
+The compiler is imported only where it is used, so that a model which is in the cache starts at once.
+"""
 
 import copy
-import os
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Unpack
 
-from tilewright.compiler import (
-    DEFAULTS,
-    Compilation,
-    OptionKeywords,
-    Options,
-    RecordsSnapshot,
-    Report,
-    check_precision,
-    compile_graph,
-    run_passes,
-    takes_options,
-)
 from tilewright.errors import InputError, OpenInputsError
 from tilewright.frontend import Frontend, Source, open_model
-from tilewright.graph.graph import Graph
-from tilewright.ir.stage import Tensor
 from tilewright.jit import JitEngine
-from tilewright.kernels import SearchSpace, kernel_task
+from tilewright.model_cache import cached_program, open_cached
+from tilewright.options import DEFAULTS, LOG_REPORT, OptionKeywords, Options, Report, takes_options
 from tilewright.runtime import AnyProgram, Engine, Model
 from tilewright.runtime.feeds import Shapes, Values
 from tilewright.runtime.files import SourceFile, check_not_a_source, sources_at
-from tilewright.schedule import Schedule
 from tilewright.select.records import Path
-from tilewright.select.task import read_by_task
 from tilewright.target import Device, Target, parse_target
 
 if TYPE_CHECKING:
     from tilewright.cluster.remote_runner import RemoteRunner
+    from tilewright.compiler import Compilation
+    from tilewright.graph.graph import Graph
+    from tilewright.ir.stage import Tensor
+    from tilewright.kernels import SearchSpace
 
 
 @dataclass
@@ -79,16 +70,16 @@ def compile(
     options = Options.given_to("compile", records, keywords)
     runner = _connect(scheduler, certificates, target, threads)
     device = runner.device if runner else parse_target(target, threads)
-    opened = open_model(model)
+    opened = open_cached(model)
     sources = (*opened.files, *sources_at(records))
+    options = options.with_records_read()
     try:
         return Model(_loaded(compile_program(opened, device, options), device, runner, sources))
     except OpenInputsError as error:
         needed = OpenInputsError(str(error), error.values, error.shapes)  # its traceback holds the weights
     kept, (inputs, outputs) = opened.in_memory(), opened.ports()
     shapes, values = copy.deepcopy((dict(options.input_shapes or {}), dict(options.input_values or {})))
-    held = None if records is None else RecordsSnapshot(os.fsdecode(records), read_by_task(records))
-    options = replace(options, records=held, input_shapes=shapes, input_values=values)
+    options = replace(options, input_shapes=shapes, input_values=values)
     inputs = [port for port in inputs if port.name not in values]
     compiler = _FirstUse(kept, device, options, runner)
     return Model(
@@ -98,14 +89,14 @@ def compile(
 
 @takes_options
 def tune(
-    model: Source | list[Tensor] | tuple[Tensor, ...],
+    model: "Source | list[Tensor] | tuple[Tensor, ...]",
     *,
     records: Path,
     target: Target = "cpu",
     seconds: float | None = None,
     trials: int | None = None,
     threads: int | None = None,
-    space: SearchSpace | None = None,
+    space: "SearchSpace | None" = None,
     quiet: bool = False,
     tasks: Iterable[int] | None = None,
     scheduler: str | None = None,
@@ -122,6 +113,8 @@ def tune(
     Without `trials`, it also stops when little is left to gain.
     It carries on from what the file already holds. Progress goes to standard error unless `quiet`.
     """
+    from tilewright.kernels import kernel_task
+    from tilewright.schedule import Schedule
     from tilewright.tuning.runner import LocalRunner
     from tilewright.tuning.tuner import Budget, run_tuning
 
@@ -145,18 +138,29 @@ def tune(
 
 
 def compile_program(
-    model: Source, device: Device, options: Options = DEFAULTS, report: Report | None = None
+    model: Source, device: Device, options: Options = DEFAULTS, report: Report = LOG_REPORT
 ) -> AnyProgram:
     """As `compile`, but for any device, since nothing is loaded."""
-    return compile_graph(_graph_of(model, device, options), device, options, report)
+    opened, options = open_cached(model), options.with_records_read()
+
+    def make(report: Report) -> AnyProgram:
+        from tilewright.compiler import compile_graph
+
+        return compile_graph(_graph_of(opened, device, options), device, options, report)
+
+    return cached_program(opened, device, options, report, make)
 
 
-def compilation_of(model: Source, device: Device, options: Options = DEFAULTS) -> Compilation:
+def compilation_of(model: Source, device: Device, options: Options = DEFAULTS) -> "Compilation":
     """The model after its graph passes, for a job that takes the other steps itself."""
+    from tilewright.compiler import Compilation, run_passes
+
     return Compilation(run_passes(_graph_of(model, device, options), device, options), device, options)
 
 
-def _graph_of(model: Source, device: Device, options: Options) -> Graph:
+def _graph_of(model: Source, device: Device, options: Options) -> "Graph":
+    from tilewright.compiler import check_precision
+
     check_precision(device, options.precision)  # now, even if the model will be compiled at first use
     return open_model(model).to_graph(options.input_shapes, options.input_values)
 
@@ -186,7 +190,7 @@ def _connect(
     return connect(scheduler, target, threads, certificates)
 
 
-def compilation_to_tune(model: Source, device: Device, options: Options) -> Compilation:
+def compilation_to_tune(model: Source, device: Device, options: Options) -> "Compilation":
     try:
         return compilation_of(model, device, options)
     except OpenInputsError as needed:

@@ -3,6 +3,9 @@
 import shlex
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 REQUIREMENTS = {  # as in pyproject.toml
     "cluster": ("cryptography>=42", "distributed>=2025.4"),
@@ -81,8 +84,24 @@ def install_command(extra: str) -> str:
     return shlex.join(["pip", "install", *REQUIREMENTS[extra]])
 
 
+_recorded: ContextVar[list[str] | None] = ContextVar("recorded", default=None)
+
+
+@contextmanager
+def recording_warnings() -> Iterator[list[str]]:
+    """Also list what this thread warns of."""
+    messages: list[str] = []
+    token = _recorded.set(messages)
+    try:
+        yield messages
+    finally:
+        _recorded.reset(token)
+
+
 def warn(message: str) -> None:
     """Warn at the user's own line, however deep inside Tilewright this is called."""
+    if (messages := _recorded.get()) is not None:
+        messages.append(message)
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("tilewright."):
         frame, level = frame.f_back, level + 1

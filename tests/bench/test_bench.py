@@ -12,7 +12,7 @@ from small_models import classifier, decoder
 
 from tilewright.bench import job, peers, rounds
 from tilewright.cli import main
-from tilewright.compiler import Options
+from tilewright.options import Options
 from tilewright.target import parse_target
 
 pytestmark = pytest.mark.slow

@@ -11,7 +11,7 @@ from small_models import convolution
 
 import tilewright as tw
 from tilewright.bench.rounds import is_same_build
-from tilewright.compiler import Options
+from tilewright.options import Options
 from tilewright.select.records import Record
 from tilewright.target import parse_target
 from tilewright.tuning.record_files import append_records

@@ -8,8 +8,7 @@ import tilewright as tw
 from tilewright.compat import tvm
 from tilewright.compat.tvm import autotvm, te
 from tilewright.compat.tvm.autotvm.tuner import GridSearchTuner, XGBTuner
-from tilewright.select.records import read_records
-from tilewright.select.task import read_by_task
+from tilewright.select.records import read_by_task, read_records
 
 pytestmark = pytest.mark.slow
 

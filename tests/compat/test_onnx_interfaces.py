@@ -9,10 +9,13 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 from onnx_builder import Builder, one_node, randn
+from small_models import classifier
 
 import tilewright as tw
 import tilewright.compat.onnxruntime as ort
 from tilewright.compat import onnx_backend
+from tilewright.frontend.onnx.tensors import TYPE_CODES
+from tilewright.ir.expr import DTYPES, LOW_BIT_TYPES
 from tilewright.target import parse_target
 
 
@@ -90,3 +93,21 @@ def test_a_saved_model_in_bfloat16_loads_in_a_bare_process(tmp_path):
     script = "import tilewright as tw; print(*tw.load('m.tw').run({'x0': [1.5, -2]}).values())"
     printed = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert printed.stdout == "[-1.5 2]\n", printed.stderr
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, *LOW_BIT_TYPES])
+def test_each_type_has_onnxs_name(dtype):
+    (argument,) = ort._arguments([tw.TensorSpec("x", (1,), dtype)], ())
+    assert argument.type == f"tensor({onnx.TensorProto.DataType.Name(TYPE_CODES[dtype]).lower()})"
+
+
+def test_a_session_opens_a_compiled_model(tmp_path):
+    model, feeds = classifier("batch")
+    tw.compile(model).save(path := tmp_path / "m.tw")
+    loaded, compiled = ort.InferenceSession(path), ort.InferenceSession(model)
+    assert (loaded.get_inputs(), loaded.get_providers()) == (compiled.get_inputs(), ["CPUExecutionProvider"])
+    np.testing.assert_array_equal(loaded.run(None, feeds)[0], compiled.run(None, feeds)[0])
+    with pytest.raises(tw.InputError, match="already compiled, so leave out winograd"):
+        ort.InferenceSession(path, winograd=False)
+    with pytest.raises(tw.ModelError, match="a compiled Tilewright model, not an ONNX file"):
+        ort.InferenceSession(path.rename(tmp_path / "downloaded.bin"))

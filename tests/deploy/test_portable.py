@@ -17,9 +17,9 @@ from small_models import assert_close, classifier, decoder, embedding, running_s
 
 import tilewright as tw
 from tilewright import te
-from tilewright.compiler import Options
 from tilewright.deploy import portable_source
 from tilewright.deploy.portable_source import static_program
+from tilewright.options import Options
 
 pytestmark = pytest.mark.slow
 

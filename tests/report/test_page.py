@@ -14,13 +14,12 @@ from onnx_builder import Builder, randn
 from small_models import classifier, decoder, embedding, running_sums
 
 from tilewright.cli import main
-from tilewright.compiler import Options
+from tilewright.options import Options
 from tilewright.report import page
 from tilewright.report.charts import Costs, curves_of, memory_of, overall
 from tilewright.report.findings import examine
 from tilewright.report.plots import Axis
-from tilewright.select.records import Record
-from tilewright.select.task import by_task
+from tilewright.select.records import Record, by_task
 from tilewright.target import parse_target
 from tilewright.tuning.record_files import append_records
 

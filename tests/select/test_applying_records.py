@@ -8,7 +8,7 @@ from onnx_builder import run_model, run_onnxruntime
 from small_models import assert_close, convolution
 
 import tilewright as tw
-from tilewright.compiler import Options
+from tilewright.options import Options
 from tilewright.select.records import VERSION
 from tilewright.target import parse_target
 

@@ -7,9 +7,10 @@ from compiling import partitioned, tasks_of, variants_of
 from onnx_builder import Builder, randn
 
 from tilewright.backends import automatic
-from tilewright.compiler import Compilation, Options
+from tilewright.compiler import Compilation
 from tilewright.graph.layouts import add_halos
 from tilewright.ir.choose import Chooser
+from tilewright.options import Options
 from tilewright.runtime import Model, engine_of
 from tilewright.runtime.cpu import Executable
 from tilewright.schedule import Schedule

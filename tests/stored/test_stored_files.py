@@ -13,7 +13,7 @@ from compiling import calls_of
 from small_models import assert_close, classifier
 
 import tilewright as tw
-from tilewright.compiler import Options
+from tilewright.options import Options
 from tilewright.runtime import TensorSpec, read_program
 from tilewright.runtime.host import host_triple, platform
 from tilewright.runtime.model import profile

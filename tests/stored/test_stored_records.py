@@ -13,11 +13,10 @@ from compiling import tasks_of
 from small_models import classifier
 from stored.tuned_kernels import TASKS
 
-from tilewright.compiler import Options
 from tilewright.driver import compile_program
 from tilewright.ir.choose import Chooser
-from tilewright.select.records import read_records
-from tilewright.select.task import by_task, read_by_task
+from tilewright.options import Options
+from tilewright.select.records import by_task, read_by_task, read_records
 from tilewright.spaces import pick
 from tilewright.target import parse_target
 from tilewright.tuning.record_files import prune_file

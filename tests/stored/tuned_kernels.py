@@ -11,8 +11,8 @@ from quantised_models import integers
 from spaces.workloads import ZEN, bottleneck, conv, matmul
 
 from tilewright import te
-from tilewright.compiler import Options
 from tilewright.kernels import kernel_task
+from tilewright.options import Options
 from tilewright.target import parse_target
 
 CUDA = parse_target("cuda -arch=sm_80")

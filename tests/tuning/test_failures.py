@@ -18,7 +18,7 @@ from small_models import assert_right, classifier, convolution
 
 import tilewright as tw
 from tilewright.codegen import CpuCode, compile_object
-from tilewright.compiler import Options
+from tilewright.options import Options
 from tilewright.runtime import ENTRY
 from tilewright.select.records import read_records
 from tilewright.target import parse_target

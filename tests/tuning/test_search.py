@@ -14,7 +14,8 @@ import pytest
 from tilewright import te
 from tilewright.ir.stage import Kernel
 from tilewright.kernels import kernel_task
-from tilewright.select.task import Task, by_task
+from tilewright.select.records import by_task
+from tilewright.select.task import Task
 from tilewright.spaces import Candidate
 from tilewright.target import parse_target
 from tilewright.tuning import timing

@@ -11,8 +11,8 @@ from onnx_builder import Builder, one_node, randn
 from small_models import assert_right, bfloat16_weights, classifier, convolution, embedding, stored_in
 
 import tilewright as tw
-from tilewright.compiler import Options
 from tilewright.ir.expr import FP16_TYPES, LOW_BIT_TYPES
+from tilewright.options import Options
 from tilewright.target import parse_target
 from tilewright.tuning.measurer import CandidateBuilder, Measurer
 from tilewright.tuning.runner import LocalRunner

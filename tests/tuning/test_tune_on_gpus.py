@@ -14,7 +14,7 @@ from tilewright import ops, te
 from tilewright.codegen import GpuCode
 from tilewright.ir.stage import Kernel
 from tilewright.kernels import kernel_task
-from tilewright.select.task import read_by_task
+from tilewright.select.records import read_by_task
 from tilewright.target import parse_target
 from tilewright.tuning.reference import Reference, random_inputs
 from tilewright.tuning.timing import RunKernel, Timing

@@ -9,11 +9,10 @@ from compiling import tasks_of
 from small_models import assert_right, convolution
 
 import tilewright as tw
-from tilewright.compiler import Options
 from tilewright.driver import compilation_of
 from tilewright.kernels import kernel_task
-from tilewright.select.records import Record, read_records
-from tilewright.select.task import read_by_task
+from tilewright.options import Options
+from tilewright.select.records import Record, read_by_task, read_records
 from tilewright.target import parse_target
 from tilewright.tuning.record_files import append_records
 from tilewright.tuning.runner import LocalRunner, TrialFailure

@@ -13,11 +13,11 @@ from tilewright import driver
 from tilewright.bench.agreement import Judgement, Outputs, Standard, decoded, error, judge, standard_for
 from tilewright.bench.peers import PEERS, TITLES, Feeds, Path, Run, installed
 from tilewright.bench.rounds import Times, paired, race
-from tilewright.compiler import Options
 from tilewright.errors import InputError, UnsupportedError, install_command
 from tilewright.frontend.onnx import open_onnx
 from tilewright.frontend.onnx.reading import SCHEME, HubFile
 from tilewright.frontend.samples import sample_inputs
+from tilewright.options import Options
 from tilewright.runtime import available_threads
 from tilewright.target import Device
 

@@ -15,7 +15,7 @@ import warnings
 from collections.abc import Sequence
 
 from tilewright import __version__
-from tilewright.cli import bench, cluster, compile, demo, devices, inspect, report, run, tune
+from tilewright.cli import bench, cache, cluster, compile, demo, devices, inspect, report, run, tune
 from tilewright.cli.flags import Subcommands
 from tilewright.cli.printing import showing_progress
 from tilewright.errors import Error, OpenInputsError, printable
@@ -31,6 +31,7 @@ SUBCOMMANDS = (  # in the order of the help
     bench.add_bench,
     demo.add_demo,
     devices.add_devices,
+    cache.add_cache,
     cluster.add_scheduler,
     cluster.add_worker,
     cluster.add_certificates,

@@ -34,9 +34,9 @@ def is_compiled(args: argparse.Namespace) -> bool:
 
 def opened_model(args: argparse.Namespace) -> "Frontend":
     """It is opened once, so that a whole command sees one version of it."""
-    from tilewright.frontend import open_model  # so that a .tw never waits for ONNX
+    from tilewright.model_cache import open_cached  # so that a .tw never waits for ONNX
 
-    opened: Frontend = args.opened or open_model(args.model)
+    opened: Frontend = args.opened or open_cached(args.model)
     args.opened = opened
     return opened
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from tilewright.errors import InputError
 
 if TYPE_CHECKING:
-    from tilewright.compiler import Options
+    from tilewright.options import Options
     from tilewright.target import Device
 
 
@@ -58,7 +58,7 @@ def option_flags(parser: argparse.ArgumentParser, records: bool = True) -> None:
 
 
 def options_of(args: argparse.Namespace) -> Options:
-    from tilewright.compiler import OptionKeywords, Options
+    from tilewright.options import OptionKeywords, Options
 
     keywords = {name: getattr(args, name) for name in OptionKeywords.__annotations__}
     return Options(records=args.tuning_records, **keywords)

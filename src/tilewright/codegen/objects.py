@@ -2,15 +2,14 @@
 
 import functools
 import hashlib
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from pathlib import Path
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
 
+from tilewright import cache
 from tilewright.codegen.function import SYMBOL
 from tilewright.errors import Error
 from tilewright.runtime import write_atomically
@@ -71,33 +70,23 @@ def _machine(triple: str, name: str, features: tuple[str, ...]) -> Any:
 
 def cached_object(text: str, cpu: Cpu) -> tuple[str, bytes]:
     """A kernel's symbol, which is named after its text, and its object file."""
-    symbol = entry_name(_RECIPE, llvmlite.__version__, cpu.triple, cpu.name, cpu.features, text)
+    symbol = cache.entry_name(_RECIPE, llvmlite.__version__, cpu.triple, cpu.name, cpu.features, text)
     return symbol, cached(symbol, lambda: compile_object(text.replace(f"@{SYMBOL}", f"@{symbol}"), cpu))
-
-
-def entry_name(*identity: object) -> str:
-    """A name for everything that decides what a compiler makes."""
-    return "tw_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
 
 def cached(name: str, make: Callable[[], bytes]) -> bytes:
     """The cache only saves time: if it is damaged or read-only, we compile."""
     with suppress(OSError, RuntimeError):
-        stored = (_folder() / name).read_bytes()
+        stored = (cache.root() / "kernels" / name).read_bytes()
         if stored[:_DIGEST_BYTES] == _seal(name, stored[_DIGEST_BYTES:]):
             return stored[_DIGEST_BYTES:]
     image = make()
     with suppress(OSError, RuntimeError, Error):
-        _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_atomically(_folder() / name, [_seal(name, image), image], durable=False)
+        folder = cache.root() / "kernels"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_atomically(folder / name, [_seal(name, image), image], durable=False)
+        cache.trim_once()
     return image
-
-
-def _folder() -> Path:
-    """Raises RuntimeError for a user with no home."""
-    if chosen := os.environ.get("TILEWRIGHT_CACHE"):
-        return Path(chosen) / "kernels"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tilewright" / "kernels"
 
 
 def _seal(name: str, image: bytes) -> bytes:

@@ -1,19 +1,18 @@
 """ONNX Runtime's Python interface: `import tilewright.compat.onnxruntime as ort`."""
 
 import enum
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-import onnx
 from numpy.typing import ArrayLike
 
 from tilewright.driver import compile
-from tilewright.errors import TargetError, warn
+from tilewright.errors import InputError, TargetError, warn
 from tilewright.frontend import Port, Source
-from tilewright.frontend.onnx import describe_model, open_onnx
-from tilewright.frontend.onnx.tensors import TYPE_CODES
-from tilewright.runtime import TensorSpec
+from tilewright.model_cache import open_cached
+from tilewright.runtime import TensorSpec, engine_of, load
 from tilewright.runtime.feeds import unknown_name
 from tilewright.target import parse_target
 
@@ -24,6 +23,13 @@ _TARGETS = {
     **dict.fromkeys(("CUDAExecutionProvider", "TensorrtExecutionProvider"), "cuda"),
     **dict.fromkeys(("ROCMExecutionProvider", "MIGraphXExecutionProvider"), "rocm"),
     _CPU: "cpu",
+}
+# ONNX's names for types, where they are not NumPy's without the underscores.
+_ELEMENTS = {
+    "float32": "float",
+    "float64": "double",
+    "float4_e2m1fn": "float4e2m1",
+    "float8_e8m0fnu": "float8e8m0",
 }
 
 
@@ -68,13 +74,13 @@ class NodeArg:
 
 @dataclass(frozen=True)
 class ModelMetadata:
-    producer_name: str
-    graph_name: str
-    domain: str
-    description: str
-    graph_description: str
-    version: int
-    custom_metadata_map: dict[str, str]
+    producer_name: str = ""
+    graph_name: str = ""
+    domain: str = ""
+    description: str = ""
+    graph_description: str = ""
+    version: int = 0
+    custom_metadata_map: dict[str, str] = field(default_factory=dict)
 
 
 class InferenceSession:
@@ -89,12 +95,28 @@ class InferenceSession:
         **options: Any,
     ) -> None:
         self._options = sess_options or SessionOptions()
-        self._provider, target = _choose(providers or (), provider_options or ())
         threads = self._options.intra_op_num_threads or None
-        opened = open_onnx(path_or_bytes)
-        self._model = compile(opened, **{"target": target, "threads": threads, **options})
-        self._described, self._metadata = describe_model(opened.proto), _metadata(opened.proto)
+        # By its name alone: people open ONNX files of any name without trusting them to run native code.
+        if isinstance(path_or_bytes, str | os.PathLike) and os.fsdecode(path_or_bytes).endswith(".tw"):
+            self._load(path_or_bytes, threads, options)
+        else:
+            self._provider, target = _choose(providers or (), provider_options or ())
+            opened = open_cached(path_or_bytes)
+            self._model = compile(opened, **{"target": target, "threads": threads, **options})
+            self._ports, self._metadata = opened.ports(), ModelMetadata(**opened.metadata())
         self._output_names = [spec.name for spec in self._model.outputs]
+
+    def _load(self, path: Any, threads: int | None, options: Mapping[str, Any]) -> None:
+        """A compiled model runs on the kind of device that it was compiled for, whatever the providers."""
+        if others := [name for name in options if name != "threads"]:
+            raise InputError(f"'{path}' is already compiled, so leave out {' and '.join(others)}.")
+        self._model, self._ports, self._metadata = (
+            load(path, options.get("threads", threads)),
+            ((), ()),
+            ModelMetadata(),
+        )
+        kind = engine_of(self._model).program.kind
+        self._provider = next((name for name, target in _TARGETS.items() if target == kind), _CPU)
 
     def run(
         self,
@@ -109,10 +131,10 @@ class InferenceSession:
         return [outputs[name] for name in output_names or self._output_names]
 
     def get_inputs(self) -> list[NodeArg]:
-        return _arguments(self._model.inputs, self._described.inputs)
+        return _arguments(self._model.inputs, self._ports[0])
 
     def get_outputs(self) -> list[NodeArg]:
-        return _arguments(self._model.outputs, self._described.outputs)
+        return _arguments(self._model.outputs, self._ports[1])
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """There are none: an initialiser is compiled in, even if the model lists it as an input."""
@@ -167,21 +189,9 @@ def _arguments(specs: Sequence[TensorSpec], ports: Sequence[Port]) -> list[NodeA
     """The shapes that the model declares, as ONNX Runtime gives them, or else those that we found."""
     declared, arguments = {port.name: port.dims for port in ports}, []
     for spec in specs:
-        shape = declared[spec.name]
+        shape = declared.get(spec.name)
         if shape is None:
             shape = () if "..." in spec.shape else spec.shape
-        element = onnx.TensorProto.DataType.Name(TYPE_CODES.get(spec.dtype, 0)).lower()
+        element = _ELEMENTS.get(spec.dtype, spec.dtype.replace("_", ""))
         arguments.append(NodeArg(spec.name, f"tensor({element})", list(shape)))
     return arguments
-
-
-def _metadata(model: onnx.ModelProto) -> ModelMetadata:
-    return ModelMetadata(
-        producer_name=model.producer_name,
-        graph_name=model.graph.name,
-        domain=model.domain,
-        description=model.doc_string,
-        graph_description=model.graph.doc_string,
-        version=model.model_version,
-        custom_metadata_map={entry.key: entry.value for entry in model.metadata_props},
-    )

@@ -13,7 +13,6 @@ from tilewright.codegen import GpuCode
 from tilewright.codegen.gpu import toolchain
 from tilewright.codegen.gpu.dialects import DIALECTS, is_reserved
 from tilewright.codegen.gpu.printer import kernel_name, print_launch
-from tilewright.compiler import Options
 from tilewright.deploy.kernel import KernelSource, fixed_sizes
 from tilewright.driver import compilation_of
 from tilewright.errors import InputError, TargetError, UnsupportedError
@@ -24,6 +23,7 @@ from tilewright.ir.index import symbols
 from tilewright.kernels import build
 from tilewright.kernels.function import code_of, program_at
 from tilewright.lower.gpu import LaunchLoops
+from tilewright.options import Options
 from tilewright.runtime import TensorSpec
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.runtime.program import RUN_NUMBER

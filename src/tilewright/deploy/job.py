@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias, Unpack
 
-from tilewright.compiler import DEFAULTS, OptionKeywords, Options, takes_options
 from tilewright.deploy.cpu_engine import cpu_engine
 from tilewright.deploy.engine import checked_name
 from tilewright.deploy.folder import Files, checked_folder, write_folder
@@ -18,6 +17,7 @@ from tilewright.driver import compile_program
 from tilewright.errors import InputError, OpenInputsError, TargetError
 from tilewright.frontend import Source, open_model
 from tilewright.kernels import Function, build
+from tilewright.options import DEFAULTS, OptionKeywords, Options, takes_options
 from tilewright.runtime import Model, engine_of, read_program
 from tilewright.runtime.files import sources_at
 from tilewright.runtime.host import checked_threads

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.backends import automatic
-from tilewright.compiler import Options
 from tilewright.deploy.engine import EngineCode, c_array, c_string, for_model, shipped
 from tilewright.deploy.folder import Files
 from tilewright.deploy.kernel import KernelSource, fixed_sizes
@@ -18,6 +17,7 @@ from tilewright.errors import InputError
 from tilewright.frontend import Source
 from tilewright.ir.choose import Chooser
 from tilewright.link.c import StaticProgram, c_type, link_kernel_for_c
+from tilewright.options import Options
 from tilewright.schedule import Schedule
 from tilewright.target.parse import parse_portable
 

@@ -1,18 +1,83 @@
 """Front ends: a model in some framework's format in, a `Graph` of `ops` out.
 
-`interface.py` says what a front end offers. Sizes that the model does not fix become symbols.
+Sizes that the model does not fix become symbols. A front end is imported only when a model needs it,
+which one that is in the cache does not.
 """
 
 import os
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
-from onnx import ModelProto
+from tilewright.errors import printable
+from tilewright.runtime import TensorSpec
+from tilewright.runtime.feeds import Shapes, Values
+from tilewright.runtime.files import SourceFile
 
-from tilewright.frontend.interface import Frontend, Port
-from tilewright.frontend.onnx import open_onnx
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
-__all__ = ["OPENERS", "Frontend", "Port", "Source", "open_model"]
+    from tilewright.graph.graph import Graph
+else:
+    ModelProto = object
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. A dimension is a size, a symbol or None; `dims` is None if the rank is unknown."""
+
+    name: str
+    dtype: str
+    dims: tuple[int | str | None, ...] | None
+
+    @property
+    def shape_text(self) -> str:
+        if self.dims is None:
+            return "[...]"
+        return f"[{', '.join('?' if d is None else printable(d) for d in self.dims)}]"
+
+    @property
+    def spec(self) -> TensorSpec:
+        """As a model that is not yet compiled describes it."""
+        dims = ("...",) if self.dims is None else tuple("?" if n is None else n for n in self.dims)
+        return TensorSpec(self.name, dims, self.dtype)
+
+    def __str__(self) -> str:
+        return f"{self.name!r}: {self.dtype}{self.shape_text}"
+
+
+@runtime_checkable
+class Frontend(Protocol):
+    """One version of a model, opened in its own format. A job may look at it more than once."""
+
+    files: tuple[SourceFile, ...]  # that it was read from, which no result may replace
+
+    def ports(self) -> tuple[Sequence[Port], Sequence[Port]]:
+        """Its inputs and its outputs, as it declares them."""
+
+    def to_graph(self, shapes: Shapes | None, values: Values | None) -> "Graph":
+        """Start from `inputs.new_graph`. Raise `OpenInputsError` if more shapes or values must be known."""
+
+    def in_memory(self) -> "Frontend":
+        """A copy that needs no file and can be pickled, for compiling at first use."""
+        return self
+
+    def digest(self) -> str | None:
+        """Of all that `to_graph` depends on, for the model cache. With None, it is never cached."""
+        return None
+
+    def metadata(self) -> Mapping[str, Any]:
+        """What it says of itself, as JSON can hold it, by the fields of ONNX Runtime's `ModelMetadata`."""
+        return {}
+
+    def node_count(self) -> int:
+        """How many operators it has in its own format, for the report."""
+        return len(self.to_graph(None, None).nodes)
+
+    def index_limit(self, name: str) -> int:
+        """The length of the shortest table that this input indexes, or 0. Made-up inputs stay below it."""
+        return 0
+
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto | Frontend
 
@@ -26,4 +91,6 @@ def open_model(source: Source) -> Frontend:
     for opener in OPENERS:
         if opened := opener(source):
             return opened
+    from tilewright.frontend.onnx import open_onnx
+
     return open_onnx(source)

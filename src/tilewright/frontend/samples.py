@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tilewright.errors import InputError
-from tilewright.frontend.interface import Frontend, Port, resolve_shapes, supported_type
+from tilewright.frontend import Frontend, Port
+from tilewright.frontend.inputs import resolve_shapes, supported_type
 from tilewright.ir.index import Size, typical
 from tilewright.runtime.feeds import Shapes, Values
 

@@ -15,7 +15,7 @@ from tilewright.kernels.function import Function, check_not_negative, find_sizes
 from tilewright.kernels.tasks import KernelTask, RankedTask, TemplateTask
 from tilewright.runtime.files import sources_at
 from tilewright.schedule import Schedule
-from tilewright.select.task import read_by_task
+from tilewright.select.records import read_by_task
 from tilewright.target import Device, Target, parse_target
 
 SearchSpace: TypeAlias = Callable[[Schedule, Device, Choose], object]

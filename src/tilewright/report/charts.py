@@ -14,8 +14,7 @@ from tilewright.report.plots import Axis, Mark, Plot, Polyline, duration, figure
 from tilewright.report.roofline import Roofline
 from tilewright.select.coverage import why_not
 from tilewright.select.model_tasks import ModelTask
-from tilewright.select.records import Record, timing_of
-from tilewright.select.task import ByTask
+from tilewright.select.records import ByTask, Record, timing_of
 
 _COLOURS = 6  # for the costliest kinds of kernel
 _REST = "rest"  # the colour of the other kinds, and of workspaces

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tilewright import ops
 from tilewright.bench.rounds import foreign_cpu
-from tilewright.compiler import Compilation, Options
+from tilewright.compiler import Compilation
 from tilewright.driver import compilation_of
 from tilewright.errors import Error, OpenInputsError
 from tilewright.frontend import Frontend, Source, open_model
@@ -25,12 +25,13 @@ from tilewright.ir.stage import stages_behind
 from tilewright.link import KernelCall
 from tilewright.link.memory import MemoryPlan
 from tilewright.link.op_counts import op_counts, operands_of, spec_of
+from tilewright.options import Options
 from tilewright.report.roofline import Roofline
 from tilewright.runtime import Model, available_threads
 from tilewright.runtime.model import AnyProgram, KernelProfile, profile
 from tilewright.runtime.program import KernelSpec
 from tilewright.select.model_tasks import ModelTask
-from tilewright.select.task import ByTask, read_by_task
+from tilewright.select.records import ByTask, read_by_task
 from tilewright.target import Device
 
 RUNS = 15

@@ -6,6 +6,7 @@ frees however the process ends. So a draft with no lock is abandoned, and the ne
 
 import errno
 import fcntl
+import hashlib
 import os
 import re
 import shutil
@@ -46,6 +47,15 @@ class SourceFile:
             return SourceFile(real)
         identity = f"{found.st_dev}:{found.st_ino}:{found.st_size}:{found.st_mtime_ns}"
         return SourceFile(real, identity, found.st_ctime_ns)
+
+    def digest(self) -> str | None:
+        """Of its contents, or None if they are no longer what they were at that moment."""
+        if os.path.isfile(self.path):  # a pipe can be read only once
+            with suppress(OSError), open(self.path, "rb") as file:
+                found = hashlib.file_digest(file, "sha256").hexdigest()
+                if SourceFile.at(self.path, file.fileno()) == self:
+                    return found
+        return None
 
 
 def sources_at(*paths: object) -> tuple[SourceFile, ...]:

@@ -57,7 +57,10 @@ def is_tw_file(path: object) -> bool:
 
 
 def write_program(
-    program: Program | GpuProgram, path: str | os.PathLike[str], sources: Iterable[files.SourceFile] = ()
+    program: Program | GpuProgram,
+    path: str | os.PathLike[str],
+    sources: Iterable[files.SourceFile] = (),
+    durable: bool = True,
 ) -> None:
     """It may replace another compiled model, but no other of its `sources`, and no ONNX file."""
     _check_path(path)
@@ -76,7 +79,7 @@ def write_program(
     header = json.dumps(fields, default=int).encode()  # a size may be one of NumPy's integers
     preamble = _PREAMBLE.pack(MAGIC, VERSION, len(header), xxhash.xxh3_64_intdigest(header))
     checksum = _CHECKSUM.pack(xxhash.xxh3_64_intdigest(preamble))
-    files.write_atomically(path, [preamble, checksum, header, *sections])
+    files.write_atomically(path, [preamble, checksum, header, *sections], durable)
 
 
 def read_program(path: str | os.PathLike[str]) -> Program | GpuProgram:

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.select.model_tasks import ModelTask
-from tilewright.select.records import identity
-from tilewright.select.task import ByTask
+from tilewright.select.records import ByTask, identity
 
 _MOST_NAMED = 3  # tasks, for each reason
 

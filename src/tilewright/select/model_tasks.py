@@ -17,7 +17,8 @@ from tilewright.ir.printer import format_shape
 from tilewright.ir.stage import Stage, stages_behind
 from tilewright.schedule import Schedule
 from tilewright.select.algorithms import DIRECT
-from tilewright.select.task import ByTask, Task
+from tilewright.select.records import ByTask
+from tilewright.select.task import Task
 from tilewright.spaces import Candidate, Spaces
 from tilewright.target import Device
 

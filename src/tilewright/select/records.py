@@ -92,6 +92,21 @@ class Line:
         return (text if text.endswith(("\n", "\r")) else text + "\n").encode(errors="surrogateescape")
 
 
+ByTask: TypeAlias = Mapping[str, Sequence[Record]]  # the task that was tuned last comes last
+
+
+def by_task(records: Iterable[Record]) -> ByTask:
+    found: dict[str, list[Record]] = {}
+    for record in records:
+        found[record.task] = found.pop(record.task, [])
+        found[record.task].append(record)
+    return found
+
+
+def read_by_task(path: Path) -> ByTask:
+    return by_task(read_records(path))
+
+
 def best_of(records: Iterable[Record]) -> Record | None:
     """The one that compiling takes, of those of one task, device and size."""
     return min((record for record in records if record.is_usable), key=lambda r: r.rank, default=None)

@@ -2,31 +2,16 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Container, Mapping, Sequence
 
 from tilewright.errors import warn
 from tilewright.ir.choose import Choices, Chooser
 from tilewright.ir.index import Var
 from tilewright.ir.stage import Stage
 from tilewright.schedule import Schedule
-from tilewright.select.records import Record, best_of, identity, read_records
+from tilewright.select.records import ByTask, Record, best_of, identity
 from tilewright.spaces import Candidate
 from tilewright.target import Device
-
-ByTask: TypeAlias = Mapping[str, Sequence[Record]]  # the task that was tuned last comes last
-
-
-def by_task(records: Iterable[Record]) -> ByTask:
-    found: dict[str, list[Record]] = {}
-    for record in records:
-        found[record.task] = found.pop(record.task, [])
-        found[record.task].append(record)
-    return found
-
-
-def read_by_task(path: str | os.PathLike[str]) -> ByTask:
-    return by_task(read_records(path))
 
 
 class Task(ABC):

@@ -143,6 +143,11 @@ class Cpu:
     kind: ClassVar[Literal["cpu"]] = "cpu"  # as `Gpu.kind`, and as the `kind` of a program for it
 
     @property
+    def index(self) -> int:
+        """Among this machine's devices of its kind."""
+        return 0
+
+    @property
     def required_features(self) -> tuple[str, ...]:
         """The instruction sets that generated code may use, which a loader must find on its host."""
         known = INSTRUCTION_SETS[architecture(self.triple)]

@@ -13,8 +13,8 @@ import numpy as np
 
 from tilewright.ir.choose import Choices, Chooser, key_of
 from tilewright.kernels.tasks import TemplateTask
-from tilewright.select.records import Record, best_of
-from tilewright.select.task import ByTask, Task
+from tilewright.select.records import ByTask, Record, best_of
+from tilewright.select.task import Task
 from tilewright.tuning.cost_model import CostModel, Features, Observation, traits_of
 from tilewright.tuning.measurer import Built, TrialResult
 from tilewright.tuning.timing import timer_for

@@ -15,8 +15,8 @@ import numpy as np
 from tilewright.compiler import Compilation
 from tilewright.errors import InputError, TuningError, printable, warn
 from tilewright.ir.choose import Choices
-from tilewright.select.records import Path, Record, read_records
-from tilewright.select.task import Task, by_task, read_by_task
+from tilewright.select.records import Path, Record, by_task, read_by_task, read_records
+from tilewright.select.task import Task
 from tilewright.tuning.cost_model import CostModel
 from tilewright.tuning.measurer import Built, CandidateBuilder, Measurer, TrialResult
 from tilewright.tuning.record_files import append_records

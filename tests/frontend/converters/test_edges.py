@@ -6,7 +6,7 @@ from compiling import tasks_of
 from onnx_builder import Builder, check_model, check_node, one_node, poisoned, randn, run_model
 
 import tilewright as tw
-from tilewright.compiler import Options
+from tilewright.options import Options
 from tilewright.target import parse_target
 
 INF, NAN, MOST = np.inf, np.nan, np.finfo("float32").max

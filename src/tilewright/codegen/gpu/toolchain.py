@@ -8,8 +8,9 @@ import struct
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from tilewright.cache import entry_name
 from tilewright.codegen.gpu import hip, nvrtc
-from tilewright.codegen.objects import cached, entry_name
+from tilewright.codegen.objects import cached
 from tilewright.errors import InputError
 from tilewright.target.gpu import Gpu
 
@@ -39,6 +40,11 @@ def compile_source(text: str, gpu: Gpu, cache: bool = False) -> Binary:
 
     entry = cached(entry_name(compiler.version(), options, text), make) if cache else make()
     return Binary(entry[_FIGURES.size :], *_FIGURES.unpack_from(entry))
+
+
+def version(gpu: Gpu) -> object:
+    """Of the vendor's compiler, if it runs here and not in the driver."""
+    return _COMPILERS[gpu.kind].version() if gpu.kind in _COMPILERS else None
 
 
 def image_arch(texts: Iterable[str], gpu: Gpu) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import onnx
 
 from tilewright.errors import ModelError
-from tilewright.frontend.interface import Port
+from tilewright.frontend import Port
 from tilewright.frontend.onnx.converters import CONVERTERS
 from tilewright.frontend.onnx.functions import Functions
 from tilewright.frontend.onnx.tensors import type_name

@@ -11,7 +11,7 @@ import onnx
 
 from tilewright.activity import counted
 from tilewright.errors import ExpressionError, ModelError, OpenInputsError, UnsupportedError, printable
-from tilewright.frontend.interface import new_graph
+from tilewright.frontend.inputs import new_graph
 from tilewright.frontend.onnx.converters import CONVERTERS, OPSETS
 from tilewright.frontend.onnx.description import ModelDescription, describe_model
 from tilewright.frontend.onnx.functions import Functions

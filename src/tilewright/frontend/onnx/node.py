@@ -11,7 +11,7 @@ from onnx import AttributeProto
 
 from tilewright import limits
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontend.interface import supported_type
+from tilewright.frontend.inputs import supported_type
 from tilewright.frontend.onnx.tensors import type_name
 from tilewright.frontend.onnx.traversal import label
 from tilewright.graph.graph import Graph, Value

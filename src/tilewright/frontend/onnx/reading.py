@@ -4,9 +4,10 @@ import os
 import posixpath
 import re
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 from urllib.parse import unquote
 
 import onnx
@@ -15,7 +16,7 @@ from google.protobuf.message import DecodeError
 from tilewright import limits
 from tilewright.activity import announce
 from tilewright.errors import InputError, ModelError, install_command
-from tilewright.frontend.interface import Frontend, Port
+from tilewright.frontend import Frontend, Port
 from tilewright.frontend.onnx import tensors
 from tilewright.frontend.onnx.description import describe_model, shortest_table
 from tilewright.frontend.onnx.importer import import_model
@@ -116,6 +117,24 @@ class OnnxModel(Frontend):
         proto = self_contained(self.proto)
         self._check_whole()
         return OnnxModel(proto)
+
+    def digest(self) -> str | None:
+        """A model that was given in memory may have been decrypted there, so it never goes to the disk."""
+        digests = [file.digest() for file in self.files]
+        is_whole = all(SourceFile.at(file.path) == file for file in self.files)
+        return repr((onnx.__version__, digests)) if digests and all(digests) and is_whole else None
+
+    def metadata(self) -> Mapping[str, Any]:
+        model = self.proto
+        return {
+            "producer_name": model.producer_name,
+            "graph_name": model.graph.name,
+            "domain": model.domain,
+            "description": model.doc_string,
+            "graph_description": model.graph.doc_string,
+            "version": model.model_version,
+            "custom_metadata_map": {entry.key: entry.value for entry in model.metadata_props},
+        }
 
     def node_count(self) -> int:
         return sum(describe_model(self.proto).operators.values())

@@ -19,7 +19,7 @@ from onnx import helper, numpy_helper
 
 from tilewright import limits
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontend.interface import supported_type
+from tilewright.frontend.inputs import supported_type
 from tilewright.ir.expr import DTYPES, LOW_BIT_TYPES
 from tilewright.runtime.files import SourceFile
 

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from tilewright.compat.tvm.autotvm.task import DispatchContext, Task
 from tilewright.compat.tvm.gaps import lacking
 from tilewright.ir.choose import Choices
-from tilewright.select.records import Path, read_records
-from tilewright.select.task import by_task
+from tilewright.select.records import Path, by_task, read_records
 from tilewright.tuning.record_files import merge_files, prune_file
 
 

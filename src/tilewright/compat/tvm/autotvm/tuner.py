@@ -12,8 +12,7 @@ from tilewright.compat.tvm.autotvm.measure import MeasureInput, MeasureResult
 from tilewright.compat.tvm.autotvm.space import ConfigSpace
 from tilewright.compat.tvm.autotvm.task import Task
 from tilewright.compat.tvm.gaps import warn_unused
-from tilewright.select.records import Record
-from tilewright.select.task import read_by_task
+from tilewright.select.records import Record, read_by_task
 from tilewright.tuning.tuner import Budget, run_tuning
 
 _RUNTIME_ERROR = 4  # TVM's number for a candidate that failed as it ran

@@ -11,8 +11,7 @@ from tilewright.compat.tvm.gaps import absent, lacking
 from tilewright.compat.tvm.target import Spelling, Target
 from tilewright.errors import TuningError, warn
 from tilewright.kernels import kernel_task
-from tilewright.select.records import read_records
-from tilewright.select.task import read_by_task
+from tilewright.select.records import read_by_task, read_records
 
 
 class JSONDatabase:

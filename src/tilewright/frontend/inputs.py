@@ -1,68 +1,16 @@
-"""What every front end offers, and what they share: a model's inputs, with the shapes and values given."""
+"""What every front end starts from: a model's inputs, with the shapes and values that the caller gives."""
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from tilewright.errors import InputError, ModelError, OpenInputsError, UnsupportedError, printable
+from tilewright.errors import InputError, ModelError, OpenInputsError, UnsupportedError
+from tilewright.frontend import Port
 from tilewright.graph.graph import Graph, Value, check_extent
 from tilewright.ir.expr import DTYPES, LOW_BIT_TYPES
 from tilewright.ir.index import Size, Var, symbols
-from tilewright.runtime import TensorSpec
 from tilewright.runtime.feeds import Dims, Shapes, Values, typed_array, unknown_name
-from tilewright.runtime.files import SourceFile
-
-
-@dataclass(frozen=True)
-class Port:
-    """An input or output. A dimension is a size, a symbol or None; `dims` is None if the rank is unknown."""
-
-    name: str
-    dtype: str
-    dims: tuple[int | str | None, ...] | None
-
-    @property
-    def shape_text(self) -> str:
-        if self.dims is None:
-            return "[...]"
-        return f"[{', '.join('?' if d is None else printable(d) for d in self.dims)}]"
-
-    @property
-    def spec(self) -> TensorSpec:
-        """As a model that is not yet compiled describes it."""
-        dims = ("...",) if self.dims is None else tuple("?" if n is None else n for n in self.dims)
-        return TensorSpec(self.name, dims, self.dtype)
-
-    def __str__(self) -> str:
-        return f"{self.name!r}: {self.dtype}{self.shape_text}"
-
-
-@runtime_checkable
-class Frontend(Protocol):
-    """One version of a model, opened in its own format. A job may look at it more than once."""
-
-    files: tuple[SourceFile, ...]  # that it was read from, which no result may replace
-
-    def ports(self) -> tuple[Sequence[Port], Sequence[Port]]:
-        """Its inputs and its outputs, as it declares them."""
-
-    def to_graph(self, shapes: Shapes | None, values: Values | None) -> Graph:
-        """Start from `new_graph`. Raise `OpenInputsError` if more shapes or values must be known."""
-
-    def in_memory(self) -> "Frontend":
-        """A copy that needs no file and can be pickled, for compiling at first use."""
-        return self
-
-    def node_count(self) -> int:
-        """How many operators it has in its own format, for the report."""
-        return len(self.to_graph(None, None).nodes)
-
-    def index_limit(self, name: str) -> int:
-        """The length of the shortest table that this input indexes, or 0. Made-up inputs stay below it."""
-        return 0
 
 
 def new_graph(
