@@ -86,12 +86,13 @@ def test_a_folder_that_cannot_be_written_only_costs_time(folder, misses):
 def test_processes_that_share_a_cache_while_it_is_damaged_each_get_what_they_asked_for(folder):
     script = """
 import random, sys
-from tilewright.codegen.objects import _folder, cached
+from tilewright import cache
+from tilewright.codegen.objects import cached
 rng = random.Random(sys.argv[1])
 for _ in range(300):
     image = (name := rng.choice("abc")).encode() * 100_000
     assert cached(name, lambda: image) == image
-    with open(_folder() / name, "r+b") as entry:
+    with open(cache.root() / "kernels" / name, "r+b") as entry:
         rng.choice([entry.truncate, entry.seek, lambda at: entry.write(b"z" * at)])(rng.randrange(1000))
 """
     sharers = [subprocess.Popen([sys.executable, "-c", script, seed]) for seed in "12"]
