@@ -75,7 +75,7 @@ CPU = Backend(
     algorithms=cpu_algorithms,
     spaces=CPU_SPACES,
     gemv_variants=True,
-    lower=lambda plan, cpu: lower(plan),
+    lower=lambda plan, cpu: lower(plan, flushes=cpu.is_slow_on_subnormals),
     emit=CpuCode,
     link=link_for_cpu,
 )

@@ -1,8 +1,10 @@
 """The way from a graph to a program, whatever the front end and the device."""
 
 import os
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tilewright.activity import announce, counted
@@ -24,6 +26,8 @@ from tilewright.select.selector import Selection, Selector
 from tilewright.select.task import Task
 from tilewright.target import Device
 
+_SWITCH_SECONDS = 1e-4
+
 
 def compile_graph(
     graph: Graph, device: Device, options: Options = DEFAULTS, report: Report = LOG_REPORT
@@ -31,7 +35,7 @@ def compile_graph(
     """For any device, since nothing is loaded. The graph is used up."""
     compilation = Compilation(run_passes(graph, device, options), device, options)
     del graph  # it holds the weights from before they were folded or compressed
-    program: AnyProgram = compilation.link(compilation.lower(report=report))
+    program: AnyProgram = compilation.link(compilation.lower(report=report, builds=True))
     return program
 
 
@@ -64,12 +68,15 @@ class Compilation:
         return self._selector.tasks
 
     def lower(
-        self, wanted: Mapping[Task, Choices | None] | None = None, report: Report = LOG_REPORT
+        self, wanted: Mapping[Task, Choices | None] | None = None, report: Report = LOG_REPORT, builds: bool = False
     ) -> list[KernelCall]:
-        """Select, lower and emit every kernel, with the `wanted` choices or else those of the records."""
+        """Select, lower and emit every kernel, with the `wanted` choices or else those of the records.
+
+        With `builds`, the native compiler works on each kernel while the next is emitted.
+        """
         try:
             selections = self._selector.select(self._recorded(report) if wanted is None else wanted)
-            self._emit([*selections, *(x.gemv for x in selections if x.gemv)])
+            self._emit([*selections, *(x.gemv for x in selections if x.gemv)], builds)
         except ScheduleError as error:
             unknown = [var for group in self.partition.groups for var in group.sizes]
             if not unknown:
@@ -100,18 +107,34 @@ class Compilation:
         report(summary)
         return {task: task.recorded(records) for task in self.tasks}
 
-    def _emit(self, selections: Sequence[Selection]) -> None:
+    def _emit(self, selections: Sequence[Selection], builds: bool) -> None:
         new = {x.schedule: x.measured for x in selections if x.schedule not in self._kernels}
         checks: dict[Schedule, Future[CompiledKernel]] = {}
-        with ThreadPoolExecutor(available_threads()) as compilers:  # a vendor's compiler frees the GIL
+        with _in_background(available_threads() if self._backend.avoid_spills else 1) as compilers:
             for schedule, measured in counted(new.items(), "generating kernels"):
                 kernel = self._kernels[schedule] = self._backend.compile(schedule, self.device)
-                if self._backend.avoid_spills and measured:  # which stands, whether or not it spills
-                    compilers.submit(kernel.code.build)
-                elif self._backend.avoid_spills:
+                if self._backend.avoid_spills and not measured:  # what was measured stands, spills and all
                     checks[schedule] = compilers.submit(self._backend.avoid_spills, kernel)
-        self._kernels |= {schedule: check.result() for schedule, check in checks.items()}
+                elif builds or self._backend.avoid_spills:
+                    compilers.submit(kernel.code.build)
+            self._kernels |= {schedule: check.result() for schedule, check in checks.items()}
 
     def _call(self, selection: Selection) -> KernelCall:
         gemv = self._call(selection.gemv) if selection.gemv else None
         return KernelCall(selection.group, self._kernels[selection.schedule], gemv)
+
+
+@contextmanager
+def _in_background(threads: int) -> Iterator[ThreadPoolExecutor]:
+    """For native compilers, which work without the GIL but ask for it between their many calls.
+
+    Python would make each such call wait 5 ms for its turn, which is longer than most of them take.
+    """
+    usual = sys.getswitchinterval()
+    with ExitStack() as stack:
+        if usual > 2 * _SWITCH_SECONDS:  # or else another compile has shortened it, and will put it back
+            stack.callback(sys.setswitchinterval, usual)
+            sys.setswitchinterval(_SWITCH_SECONDS)
+        pool = ThreadPoolExecutor(threads)
+        stack.callback(pool.shutdown, cancel_futures=True)  # linking builds whatever is left
+        yield pool

@@ -50,10 +50,12 @@ class LlvmValue(NamedTuple):
         return type_name(self.dtype, self.lanes)
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return f"{type_name(self.dtype, self.lanes)} {self.name}"
 
 
 def literal(number: float, dtype: str) -> LlvmValue:
+    if dtype == "int64" and -(2**63) <= number < 2**63:  # by far the commonest
+        return LlvmValue(str(int(number)), dtype)
     if dtype in _FLOATS:
         return LlvmValue("0x" + struct.pack(">d", number).hex().upper(), dtype)
     if dtype == "bool":
@@ -95,7 +97,7 @@ class Builder:
 
     def pure(self, text: str, dtype: str, lanes: int, *operands: LlvmValue) -> LlvmValue:
         """An instruction that is safe to run early, and whose result depends on its operands alone."""
-        return self._numbered(text, dtype, lanes, max((v.depth for v in operands), default=0), 0)
+        return self._numbered(text, dtype, lanes, max([0, *[v.depth for v in operands]]), 0)
 
     def read(self, text: str, dtype: str, lanes: int, version: int) -> LlvmValue:
         """A load, which stays where it is. It is reused until its buffer's `version` moves on."""
@@ -103,6 +105,10 @@ class Builder:
 
     def do(self, *lines: str) -> None:
         self._scopes[-1].lines.extend(lines)
+
+    def do_first(self, line: str) -> None:
+        """Once, ahead of all the loops and branches that are open."""
+        self._scopes[0].lines.append(line)
 
     def alloca(self, dtype: str, count: int) -> LlvmValue:
         name = self.fresh()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from tilewright.codegen.arithmetic import binary
 from tilewright.codegen.builder import Builder, LlvmModule, LlvmValue, literal, type_name
@@ -22,6 +24,7 @@ SYMBOL = "tw_kernel"  # stands for a kernel's name until its text is known
 _STACK_BYTES = 8192  # the largest buffer that goes on the stack, where LLVM can keep it in registers
 _FRAME_BYTES = 131072  # of all such buffers in one function
 _READ_DATA_INTO_L2 = "i32 0, i32 2, i32 1"
+_FLUSH_BITS = 0x8040  # of MXCSR: flush to zero, and denormals are zero
 CONTEXT_ARGUMENT = LlvmValue("%context", "ptr")
 CONTEXT, TENSORS = loops.flat_buffer("context", "int64"), loops.flat_buffer("tensors", "int64")
 
@@ -76,13 +79,49 @@ class StackArea:
         self.base, self.used, self.peak = base, index(0), index(0)
 
 
+class _FloatMode:
+    """Whether one x86 function flushes subnormals. Each thread has its own MXCSR, and gets it back as it was."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.b, self.flushed, self._switches = builder, False, 0
+
+    @contextmanager
+    def switched(self, flushed: bool) -> Iterator[None]:
+        if flushed == self.flushed:
+            yield
+            return
+        self._set(flushed, self._switches + 1)
+        yield
+        self._set(not flushed, self._switches - 1)
+
+    def _set(self, flushed: bool, switches: int) -> None:
+        b, self.flushed, self._switches = self.b, flushed, switches
+        state = self._at_entry
+        if flushed:
+            state = binary(b, "or", state, literal(_FLUSH_BITS, "int32"))
+        elif switches:  # a task's thread may have come in flushing
+            state = binary(b, "and", state, literal(~_FLUSH_BITS, "int32"))
+        b.declare("void", "llvm.x86.sse.ldmxcsr", "ptr")
+        b.do(f"store {state}, {self._slot}", f"call void @llvm.x86.sse.ldmxcsr({self._slot})")
+
+    @cached_property
+    def _slot(self) -> LlvmValue:
+        return self.b.alloca("int32", 1)
+
+    @cached_property
+    def _at_entry(self) -> LlvmValue:
+        self.b.declare("void", "llvm.x86.sse.stmxcsr", "ptr")
+        self.b.do_first(f"call void @llvm.x86.sse.stmxcsr({self._slot})")
+        return self.b.pure(f"load i32, {self._slot}", "int32", 0)
+
+
 class Emitter:
     """Emits one function. Its buffers come from `memory`, and those of its parallel loops from `scratch`."""
 
     def __init__(self, module: LlvmModule, memory: StackArea, scratch: StackArea) -> None:
         self.b = Builder(module)
         self.values = LlvmValues(self.b)
-        self.memory, self.scratch = memory, scratch
+        self.memory, self.scratch, self.mode = memory, scratch, _FloatMode(self.b)
         self.unrolled: dict[Expr, Expr] = {}
         self._stack: dict[Buffer, LlvmValue] = {}
         self._stack_left = _FRAME_BYTES
@@ -109,6 +148,9 @@ class Emitter:
                         self.values.store(target, result)
                 case loops.Allocate():
                     self._allocate(statement)
+                case loops.Subnormals(flushed, body):
+                    with self.mode.switched(flushed):
+                        self.block(body)
                 case loops.Prefetch(buffer, offset):
                     assert isinstance(offset, Index)
                     b.declare("void", "llvm.prefetch.p0", "ptr", "i32", "i32", "i32")
@@ -134,12 +176,12 @@ class Emitter:
 
     def _at_these_steps(self, expr: Expr) -> Expr:
         """A part that only some unrolled loops change is rebuilt once for each of their steps."""
-        steps = [pair for pair in self.unrolled.items() if pair[0] in expr.free]
-        if not steps or expr in self.unrolled:
+        free = expr.free
+        if free.isdisjoint(self.unrolled) or expr in self.unrolled:
             return self.unrolled.get(expr, expr)
-        if (key := (expr, *steps)) not in self._rebuilt:
-            self._rebuilt[key] = expr.rebuild(tuple(map(self._at_these_steps, expr.args)))
-        return self._rebuilt[key]
+        if (found := self._rebuilt.get(key := (expr, *map(self.unrolled.get, free)))) is None:
+            found = self._rebuilt[key] = expr.rebuild(tuple(map(self._at_these_steps, expr.args)))
+        return found
 
     def scalar(self, expr: Expr) -> LlvmValue:
         return self.values.of([self._at_these_steps(expr)])[0]
@@ -198,7 +240,8 @@ class Emitter:
         share = binary(task.b, "mul", LlvmValue("%thread", "int64"), task.field(context, 3, "int64"))
         scratch = task.field(context, 2, "ptr")
         self.scratch.base = task.b.pure(f"getelementptr i8, {scratch}, {share}", "ptr", 0)
-        with task.b.loop(LlvmValue("%begin", "int64"), LlvmValue("%end", "int64")) as step:
+        steps = LlvmValue("%begin", "int64"), LlvmValue("%end", "int64")
+        with task.mode.switched(self.mode.flushed), task.b.loop(*steps) as step:
             task.values.variables[loop.var] = step
             task.block(loop.body)
         task.b.finish(f"internal void @{name}(ptr %closure, i64 %begin, i64 %end, i64 %thread)", "ret void")

@@ -16,6 +16,7 @@ from tilewright.ir.node import Expr, substitute
 
 _ZERO, _ONE = literal(0, "int64"), literal(1, "int64")
 _HARMLESS_BYTES = 2048  # the widest vector; a load whose predicate is false reads these instead
+_WINDOW = 1024  # bytes: neighbouring loads with one predicate share the choice between the two addresses
 
 
 def stored_type(dtype: str) -> str:
@@ -80,12 +81,23 @@ class LlvmValues:
         b.declare("void", name, value.type, pointer.type, "i32", mask.type)
         b.do(f"call void @{name}({value}, {pointer}, i32 {align}, {mask})")
 
-    def address(self, element: Access, lanes: int = 0) -> LlvmValue:
-        """One pointer if `lanes` elements lie side by side from there, and otherwise a pointer for each."""
+    def address(self, element: Access, lanes: int = 0, back: int = 0) -> LlvmValue:
+        """One pointer if `lanes` elements lie side by side from there, and otherwise a pointer for each.
+
+        It is so many elements `back` from the one that is accessed.
+        """
+        offset, base = element.indices[0], self.pointers[element.array]
+        if offset.reads:
+            return self._address(element, lanes, back)
+        if (key := (base, element.dtype, lanes, back, self._key(offset))) not in self._indices:
+            self._indices[key] = self._address(element, lanes, back)
+        return self._indices[key]
+
+    def _address(self, element: Access, lanes: int, back: int) -> LlvmValue:
         offset, kind = element.indices[0], type_name(stored_type(element.dtype))
         varying = self._varying(offset)
         pointer = self.pointers[element.array]
-        steps = self._parts({a: c for a, c in offset.terms.items() if a not in varying}, offset.offset)
+        steps = self._parts({a: c for a, c in offset.terms.items() if a not in varying}, offset.offset - back)
         if lanes and varying != {self.lane: 1}:
             steps.append(self.b.splat(self._value(total(varying.items())), lanes))
         for step in steps:
@@ -105,9 +117,27 @@ class LlvmValues:
 
     def _index(self, expr: Expr) -> LlvmValue:
         """Cached across statements, since with dynamic shapes all those of a microkernel repeat it."""
-        if (key := (expr, *map(self.variables.get, expr.free))) not in self._indices:
+        if (key := self._key(expr)) not in self._indices:
             self._indices[key] = self._compute(expr)
         return self._indices[key]
+
+    def _key(self, expr: Expr) -> Hashable:
+        return expr, self.lane, *map(self.variables.get, expr.free)
+
+    def _counted_on(self, digit: Compound) -> LlvmValue | None:
+        """A tile's rows are neighbouring pixels. Only the first needs a division: the others count on from it."""
+        b, (value, divisor) = self.b, digit.parts
+        if value.offset < 1 or digit.reads or self._lanes(digit):
+            return None
+        before = (value - 1) // divisor, (value - 1) % divisor
+        if not any(self._key(x) in self._indices for x in before):
+            return None
+        quotient, rest = map(self._value, before)
+        rest = binary(b, "add", rest, _ONE)
+        carries = operate(b, "eq", rest, self._value(divisor))
+        if digit.kind == "div":
+            return binary(b, "add", quotient, convert(b, carries, "int64"))
+        return operate(b, "select", carries, _ZERO, rest)
 
     def _compute(self, expr: Expr) -> LlvmValue:
         b = self.b
@@ -136,6 +166,8 @@ class LlvmValues:
                 last = self._value(expr.extent - 1)
                 return operate(b, "max", operate(b, "min", self._value(expr.args[0]), last), _ZERO)
             case Compound(kind="div" | "mod") if expr.parts[0].range[0] >= 0:
+                if expr.parts[1].terms and (counted := self._counted_on(expr)):
+                    return counted
                 value, divisor = map(self._value, expr.parts)
                 if expr.parts[1].terms:  # hoisted out of an empty loop, it could divide by that extent
                     divisor = operate(b, "max", divisor, _ONE)
@@ -160,7 +192,10 @@ class LlvmValues:
         lanes = self._lanes(element.indices[0])
         if lanes and not self._lanes(element.predicate) and self._is_strided(element):
             return self._load_lanes(element, lanes)
-        pointer, mask = self.address(element, lanes), self._value(element.predicate)
+        mask, back = self._value(element.predicate), 0
+        if element.predicate is not TRUE and not mask.lanes and self._is_one_load(element):
+            back = element.indices[0].offset % (_WINDOW // align)
+        pointer = self.address(element, lanes, back)
         if mask.lanes and not lanes:
             mask = b.widen(mask)
             mask = b.call(f"llvm.vector.reduce.or.{type_suffix('bool', mask.lanes)}", "bool", 0, mask)
@@ -175,9 +210,11 @@ class LlvmValues:
         else:
             if element.predicate is not TRUE:
                 name, spelt = f"@harmless.{fill.hex()}", "".join(f"\\{byte:02X}" for byte in fill)
-                data = f'[{_HARMLESS_BYTES} x i8] c"{spelt * (_HARMLESS_BYTES // len(fill))}"'
+                length = _WINDOW + _HARMLESS_BYTES
+                data = f'[{length} x i8] c"{spelt * (length // len(fill))}"'
                 b.module.declarations[f"{name} = private constant {data}, align 64"] = None
                 pointer = operate(b, "select", mask, pointer, LlvmValue(name, "ptr"))
+                pointer = b.pure(f"getelementptr i8, {pointer}, i64 {back * align}", "ptr", 0, pointer)
             text = f"load {type_name(dtype, lanes)}, {pointer}, align {align}"
         value = b.resize(b.read(text, dtype, loaded, self._version(element.array)), lanes)
         return convert(b, value, "bool") if element.dtype == "bool" else value

@@ -8,7 +8,7 @@ from tilewright import ops
 from tilewright.graph.graph import Graph, Node
 from tilewright.graph.group import FusionGroup
 from tilewright.graph.layouts import BLOCK, is_depthwise
-from tilewright.ir.index import symbols, typical
+from tilewright.ir.index import typical
 
 _LARGE = 2**18  # elements, from which an image and what is made of it overflow a core's own cache
 _MOST_TERMS = 32  # in a sum: a longer one is worth an algorithm of its own, and costs more to repeat in halos
@@ -40,8 +40,8 @@ def fuse_depthwise(graph: Graph, groups: Sequence[FusionGroup]) -> list[FusionGr
 
 
 def _is_plain(conv: Node) -> bool:
-    """Whether it is a float32 convolution with constant weights, of images whose size is fixed."""
+    """Whether it is a float32 convolution with constant weights, of images."""
     if conv.op is not ops.conv or conv.output.dtype != "float32":
         return False
     x, weights = conv.inputs
-    return len(x.shape) == 4 and weights.data is not None and not symbols(*x.shape[1:])
+    return len(x.shape) == 4 and weights.data is not None

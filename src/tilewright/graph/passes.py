@@ -36,7 +36,7 @@ class Partition:
 
 def cpu_passes(graph: Graph, cpu: Cpu, precision: str) -> Partition:
     def passes(graph: Graph) -> Partition:
-        graph, tied = tie_weights(compress_weights(simplify(as_subpixel_convolutions(graph))))
+        graph, tied = tie_weights(compress_weights(simplify(as_subpixel_convolutions(graph, BLOCK))))
         graph = convert_inputs(graph, fewest_channels=0)
         reasons: dict[Value, FusionRefusal] = {}
         groups = fuse(graph, math.inf, reasons)

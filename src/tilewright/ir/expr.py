@@ -14,9 +14,10 @@ from __future__ import annotations
 
 import math
 import struct
+import typing
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 import ml_dtypes
 import numpy as np
@@ -85,7 +86,7 @@ class Load(Expr):
 
     @property
     def indices(self) -> tuple[Index, ...]:
-        return tuple(a for a in self.args if isinstance(a, Index))
+        return typing.cast("tuple[Index, ...]", self.args)
 
     def rebuild(self, args: tuple[Expr, ...]) -> Expr:
         return Load.intern(self.dtype, args, array=self.array, outside=self.outside)
@@ -93,11 +94,17 @@ class Load(Expr):
 
 def const(value: float, dtype: str) -> Expr:
     if "float" in dtype:
-        with np.errstate(over="ignore"):
-            return Const.intern(dtype, (), bits=struct.pack("d", np.dtype(dtype).type(value)))
+        return _float(value, math.copysign(1, value), dtype)
     if dtype == "int64":
         return index(int(value))
     return Const.intern(dtype, (), bits=bool(value) if dtype == "bool" else int(value))
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _float(value: float, sign: float, dtype: str) -> Expr:
+    """The sign tells -0.0 from 0.0, which are equal as keys."""
+    with np.errstate(over="ignore"):
+        return Const.intern(dtype, (), bits=struct.pack("d", np.dtype(dtype).type(value)))
 
 
 TRUE, FALSE = const(True, "bool"), const(False, "bool")
@@ -193,6 +200,7 @@ def _unless_it_wraps(result: Index) -> Index | None:
     return result if widest < 2**63 else None
 
 
+@lru_cache(maxsize=8192)
 def _fold_indices(name: str, a: Index, b: Index) -> Expr | None:
     match name:
         case "add":

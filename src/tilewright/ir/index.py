@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Any, TypeAlias, cast
 
 from tilewright.errors import ExpressionError
@@ -17,6 +17,7 @@ from tilewright.ir.node import Expr, substitute
 
 Range: TypeAlias = tuple[float, float]  # whole numbers, or an infinity
 _serials = itertools.count()
+_remembered = lru_cache(maxsize=8192)  # lowering asks the same of the same few indices, over and over
 _MOST_FORKS = 4  # each one doubles the work of a bound by cases; past this, a looser bound will do
 
 
@@ -29,7 +30,7 @@ class Index(Expr):
 
     @cached_property
     def terms(self) -> dict[Atom, int]:
-        return {a: c for a, c in zip(self.args, self.scales) if isinstance(a, Atom)}
+        return dict(zip(cast("tuple[Atom, ...]", self.args), self.scales))
 
     @property
     def constant(self) -> int | None:
@@ -77,19 +78,19 @@ class Index(Expr):
         return total(zip(_indices(args), self.scales), self.offset)
 
     def __add__(self, other: Size) -> Index:
-        return total([(self, 1), (index(other), 1)]) if isinstance(other, int | Index) else NotImplemented
+        return _add(self, index(other), 1) if isinstance(other, (int, Index)) else NotImplemented
 
     def __sub__(self, other: Size) -> Index:
-        return total([(self, 1), (index(other), -1)]) if isinstance(other, int | Index) else NotImplemented
+        return _add(self, index(other), -1) if isinstance(other, (int, Index)) else NotImplemented
 
     def __mul__(self, other: Size) -> Index:
-        return _multiply(self, index(other)) if isinstance(other, int | Index) else self._not_a_term(other)
+        return _multiply(self, index(other)) if isinstance(other, (int, Index)) else self._not_a_term(other)
 
     def __floordiv__(self, other: Size) -> Index:
-        return _divide(self, index(other))[0] if isinstance(other, int | Index) else NotImplemented
+        return _divide(self, index(other))[0] if isinstance(other, (int, Index)) else NotImplemented
 
     def __mod__(self, other: Size) -> Index:
-        return _divide(self, index(other))[1] if isinstance(other, int | Index) else NotImplemented
+        return _divide(self, index(other))[1] if isinstance(other, (int, Index)) else NotImplemented
 
     def __radd__(self, other: int) -> Index:
         return self + other
@@ -204,7 +205,12 @@ class Clamped(Atom):
 
 
 def index(value: Size) -> Index:
-    return value if isinstance(value, Index) else Index.intern("int64", (), scales=(), offset=int(value))
+    return value if isinstance(value, Index) else _number(int(value))
+
+
+@_remembered
+def _number(value: int) -> Index:
+    return Index.intern("int64", (), scales=(), offset=value)
 
 
 def size(value: Size) -> Size:
@@ -288,19 +294,27 @@ def total(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
         offset += part.offset * scale
         for atom, inner in part.terms.items():
             terms[atom] = terms.get(atom, 0) + inner * scale
-    kept = [(atom, scale) for atom, scale in terms.items() if scale]
+    kept = [term for term in terms.items() if term[1]]
     if len(kept) == 1 and kept[0][1] == 1 and not offset:
         return kept[0][0]
     if len(kept) > 1:
         if (joined := _join_digits(dict(kept), offset)) is not None:
             return joined
         kept.sort(key=lambda term: term[0].key)
-    return Index.intern("int64", tuple(a for a, _ in kept), scales=tuple(c for _, c in kept), offset=offset)
+    atoms, scales = zip(*kept) if kept else ((), ())
+    return Index.intern("int64", atoms, scales=scales, offset=offset)
+
+
+@_remembered
+def _add(a: Index, b: Index, scale: int) -> Index:
+    return total([(a, 1), (b, scale)])
 
 
 def _join_digits(terms: dict[Atom, int], offset: int) -> Index | None:
     """Undo a split: d * (x // d) + x % d is x."""
     for atom, scale in terms.items():
+        if not isinstance(atom, Compound):
+            continue
         for digit in (factors := _factors(atom)):  # the other factors are a symbolic stride
             if not (isinstance(digit, Compound) and digit.kind == "mod"):
                 continue
@@ -315,9 +329,9 @@ def _join_digits(terms: dict[Atom, int], offset: int) -> Index | None:
 
 
 def _indices(args: tuple[Expr, ...]) -> tuple[Index, ...]:
-    found = tuple(a for a in args if isinstance(a, Index))
-    assert len(found) == len(args), "an index can only be replaced by an index"
-    return found
+    for arg in args:
+        assert isinstance(arg, Index), "an index can only be replaced by an index"
+    return cast("tuple[Index, ...]", args)
 
 
 def _compound(kind: str, *parts: Index) -> Index:
@@ -335,6 +349,7 @@ def _range_product(a: Range, b: Range) -> Range:
     return min(corners), max(corners)
 
 
+@_remembered
 def _extreme(kind: str, a: Index, b: Index) -> Index:
     low, high = (a - b).range
     if high <= 0 or low >= 0:
@@ -352,6 +367,7 @@ def _monomial(factors: list[Index]) -> Index:
     return _compound("mul", *sorted(factors, key=lambda part: part.key))
 
 
+@_remembered
 def _multiply(a: Index, b: Index) -> Index:
     crossed = [
         (_monomial(_factors(x) + _factors(y)), p * q) for x, p in a.terms.items() for y, q in b.terms.items()
@@ -359,6 +375,7 @@ def _multiply(a: Index, b: Index) -> Index:
     return total([*crossed, (a, b.offset), (b, a.offset)], -a.offset * b.offset)
 
 
+@_remembered
 def _divide(a: Index, divisor: Index) -> tuple[Index, Index]:
     """The floor quotient and the remainder."""
     if divisor.terms:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from tilewright.ir.expr import FALSE, TRUE, Array, bytes_of
-from tilewright.ir.index import Index, Size, Var, index, index_at, size
+from tilewright.ir.index import Index, Size, Var, index, index_at, size, total
 from tilewright.ir.node import Expr, substitute, walk
 
 LoopKind: TypeAlias = Literal["serial", "parallel", "vector", "unrolled", "thread", "virtual", "tensorized"]
@@ -34,7 +35,7 @@ class Buffer(Array):
         return size(self.elements * bytes_of(self.dtype))
 
     def offset(self, position: Sequence[Index]) -> Index:
-        return sum((at * stride for at, stride in zip(position, self.strides)), index(0))
+        return total([(at * stride, 1) for at, stride in zip(position, self.strides)])
 
 
 def flat_buffer(name: str, dtype: str = "uint8", elements: Size = 0) -> Buffer:
@@ -53,7 +54,7 @@ class Access(Expr):
 
     @property
     def indices(self) -> tuple[Index, ...]:
-        return tuple(a for a in self.args[1:] if isinstance(a, Index))
+        return typing.cast("tuple[Index, ...]", self.args[1:])
 
     def rebuild(self, args: tuple[Expr, ...]) -> Expr:
         return Access.intern(self.dtype, args, array=self.array)
@@ -128,6 +129,14 @@ class Allocate(Statement):
     """Memory that lives for `body`, and starts out holding anything."""
 
     buffer: Buffer
+    body: Block
+
+
+@dataclass(frozen=True)
+class Subnormals(Statement):
+    """Whether the arithmetic in `body` may take subnormal operands and results as 0."""
+
+    flushed: bool
     body: Block
 
 
@@ -235,7 +244,7 @@ def statements(block: Block) -> Iterator[Statement]:
     """Every statement, each before those inside it."""
     for statement in block:
         yield statement
-        if isinstance(statement, For | If | While | Allocate | CooperativeStage):
+        if isinstance(statement, For | If | While | Allocate | Subnormals | CooperativeStage):
             yield from statements(statement.body)
         if isinstance(statement, If):
             yield from statements(statement.otherwise)
@@ -284,7 +293,7 @@ def inside(statement: Statement, change: Callable[[Block], Block]) -> Statement:
     """The statement with each block directly inside it changed."""
     if isinstance(statement, If):
         return If(statement.condition, change(statement.body), change(statement.otherwise))
-    if isinstance(statement, For | While | Allocate | CooperativeStage):
+    if isinstance(statement, For | While | Allocate | Subnormals | CooperativeStage):
         return replace(statement, body=change(statement.body))
     return statement
 
@@ -299,7 +308,7 @@ def map_expressions(block: Block, change: Callable[[Expr], Expr]) -> Block:
 
     def visit(statement: Statement) -> Statement:
         match statement:
-            case For() | Allocate() | CooperativeStage():
+            case For() | Allocate() | Subnormals() | CooperativeStage():
                 return replace(statement, body=tuple(map(visit, statement.body)))
             case If(condition, body, otherwise):
                 return If(change(condition), tuple(map(visit, body)), tuple(map(visit, otherwise)))

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Self, cast
-from weakref import WeakValueDictionary
+from typing import Any, Self, cast
 
 from tilewright.fork import new_lock
 
+
+class _Entry(weakref.ref[Any]):
+    """As in a WeakValueDictionary, whose methods took a tenth of a compile's time."""
+
+    __slots__ = ("key",)
+    key: Hashable
+
+
 _NOTHING: frozenset[Expr] = frozenset()
 _lock = new_lock()
-_interned: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
+_interned: dict[Hashable, _Entry] = {}
+_dead: list[_Entry] = []
 
 
 class Expr:
@@ -24,15 +33,26 @@ class Expr:
     @classmethod
     def intern(cls, dtype: str, args: tuple[Expr, ...], **fields: Hashable) -> Self:
         key = (id(cls), dtype, args, *fields.values())
-        node = _interned.get(key)
+        known = _interned.get(key)
+        node: Self | None = known() if known else None
         if node is None:
-            node = object.__new__(cls)
-            free = args[0].free if len(args) == 1 else _NOTHING.union(*(a.free for a in args))
-            height = 1 + max([a.height for a in args], default=0)
-            node.__dict__.update(fields, dtype=dtype, args=args, free=free, height=height)
-            with _lock:  # another thread may be making the same node
-                node = _interned.setdefault(key, node)
-        return cast(Self, node)
+            node, free, height = object.__new__(cls), _NOTHING, 0
+            for arg in args:
+                if not arg.free <= free:
+                    free = free | arg.free if free else arg.free
+                height = max(arg.height, height)
+            vars(node).update(fields, dtype=dtype, args=args, free=free, height=height + 1)
+            entry = _Entry(node, _dead.append)
+            entry.key = key
+            with _lock:
+                while _dead:
+                    if _interned.get((gone := _dead.pop()).key) is gone:
+                        del _interned[gone.key]
+                known = _interned.get(key)
+                if known and (twin := known()) is not None:  # another thread has made the same node
+                    return cast(Self, twin)
+                _interned[key] = entry
+        return node
 
     def rebuild(self, args: tuple[Expr, ...]) -> Expr:
         """The same operation on other arguments, simplified. A node with fields must override this."""
@@ -53,7 +73,7 @@ def substitute(expr: Expr, values: Mapping[Expr, Expr], memo: dict[Expr, Expr] |
     if memo is None:
         memo = {}
     if expr not in memo:
-        memo[expr] = expr.rebuild(tuple(substitute(a, values, memo) for a in expr.args))
+        memo[expr] = expr.rebuild(tuple([substitute(a, values, memo) for a in expr.args]))
     return memo[expr]
 
 
@@ -63,7 +83,7 @@ def rewriter(rule: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
 
     def visit(expr: Expr) -> Expr:
         if expr not in memo:
-            args = tuple(visit(a) for a in expr.args)
+            args = tuple(map(visit, expr.args))
             memo[expr] = rule(expr if args == expr.args else expr.rebuild(args))
         return memo[expr]
 

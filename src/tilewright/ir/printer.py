@@ -183,6 +183,8 @@ def _block(block: Block) -> Iterator[str]:
             case loops.Allocate(buffer, body):
                 yield f"allocate {buffer.scope} {_declaration(buffer)}"
                 yield from _block(body)
+            case loops.Subnormals(flushed, body):
+                yield from _suite(f"{'flush' if flushed else 'keep'} subnormals", body)
             case loops.Prefetch(buffer, offset):
                 yield f"prefetch {_name(buffer.name)} + {format_expr(offset)}"
             case loops.Call(symbol, arguments):

@@ -34,6 +34,8 @@ from tilewright.ir.loops import Block, expressions, map_expressions
 from tilewright.ir.node import Expr, rewriter, substitute, walk
 from tilewright.ir.term import Operand, Term, number, unguarded_read, unify
 
+_POLYNOMIALS, _POLYNOMIAL_LENGTH = ("exp", "log", "tanh", "erf", "pow", "sin", "cos"), 18
+
 
 @dataclass(eq=False)
 class Tensor(Array):
@@ -250,6 +252,12 @@ class Stage:
         own = (*self.outputs, *self.procedure.scratch) if self.procedure else ()
         found = dict.fromkeys(x.array for x in self.loads)
         return tuple(array for array in found if isinstance(array, Tensor) and array not in own)
+
+    @cached_property
+    def epilogue_length(self) -> int:
+        """Roughly the instructions that one element's values take."""
+        names = [x.name for x in walk(self.values) if isinstance(x, Op)]
+        return sum(_POLYNOMIAL_LENGTH if name in _POLYNOMIALS else 1 for name in names)
 
     def map(self, change: Callable[[Expr], Expr]) -> Stage:
         """The stage with each of its expressions changed."""

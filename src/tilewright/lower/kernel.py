@@ -12,26 +12,33 @@ from functools import partial
 from tilewright.ir import loops
 from tilewright.ir.bounds import highest
 from tilewright.ir.expr import Array, all_of, op
-from tilewright.ir.index import Var, ceil_div, index, maximum, size
-from tilewright.ir.loops import Allocate, Block, CooperativeStage, For, If, LoopFunction, Statement, Store
+from tilewright.ir.index import Index, Var, ceil_div, index, maximum, minimum, size
+from tilewright.ir.loops import Allocate, Block, CooperativeStage, For, If, Let, LoopFunction, Statement, Store, Subnormals
+from tilewright.ir.stage import contraction_operands
 from tilewright.lower import storage
 from tilewright.lower.procedure import lower_procedure
 from tilewright.lower.reduction import lower_matrix, lower_reduction
 from tilewright.lower.storage import Allocation, Span
+from tilewright.lower.subnormals import in_mode
 from tilewright.schedule import Plan
 from tilewright.schedule.legality import MOST_COPIES, extent_problems
 from tilewright.schedule.nest import Loop, Nest, Point, Split
 from tilewright.schedule.plan import explained
 
+_ROLLED_SLOWDOWN = 4  # of a tile's steps when each runs alone, and waits for its own sums
 
-def lower(plan: Plan, cooperative: Container[str] = ()) -> LoopFunction:
-    """`cooperative` names the stages that the threads of a GPU block compute together."""
+
+def lower(plan: Plan, cooperative: Container[str] = (), flushes: bool = False) -> LoopFunction:
+    """`cooperative` names the stages that the threads of a GPU block compute together.
+
+    `flushes` is for a device that is slow over subnormal numbers.
+    """
     kernel = plan.kernel
     allocations: dict[Array, Allocation] = {
         t: Allocation.of(plan.names[t], t.dtype, plan.layout(t), storage.whole(t.shape))
         for t in (*kernel.inputs, *kernel.outputs)
     }
-    body = _Lowering(plan, allocations, cooperative).place(None, (), frozenset())
+    body = _Lowering(plan, allocations, cooperative, flushes).place(None, (), frozenset())
     body = storage.bind_buffers(body, allocations)
     if (copies := _most_copies(body)) > MOST_COPIES:
         reason = f"nested unrolling makes {copies:.0f} copies, and the limit is {MOST_COPIES}. Unroll less."
@@ -42,8 +49,8 @@ def lower(plan: Plan, cooperative: Container[str] = ()) -> LoopFunction:
 
 
 class _Lowering:
-    def __init__(self, plan: Plan, allocations: dict[Array, Allocation], cooperative: Container[str]) -> None:
-        self.plan, self.allocations, self.cooperative = plan, allocations, cooperative
+    def __init__(self, plan: Plan, allocations: dict[Array, Allocation], cooperative: Container[str], flushes: bool) -> None:
+        self.plan, self.allocations, self.cooperative, self.flushes = plan, allocations, cooperative, flushes
         self.threads: set[Var] = set()  # the variables that differ within a block
 
     def place(self, place: tuple[str, str] | None, body: Block, scope: frozenset[Var]) -> Block:
@@ -94,12 +101,14 @@ class _Lowering:
         if nest.matrix_instruction:
             body = partial(lower_matrix, self.plan, start, partial(self.loops, name))
         elif nest.stage.reduction:
-            body = partial(lower_reduction, self.plan, start, partial(self.loops, name))
+            body = partial(lower_reduction, self.plan, start, partial(self.loops, name), self.flushes)
         else:
             body = partial(self.loops, name, start, nest.loops, define)
         # Counts that were clipped to the tensor may be negative, and fusing two of those would give steps.
         block = loops.when(all_of([op("lt", index(0), span.count) for span in region]), body)
-        return _unroll_short_loops(block, nest.auto_unroll) if nest.auto_unroll else block
+        if nest.auto_unroll:
+            block = _unroll_short_loops(block, nest.auto_unroll)
+        return in_mode(nest.stage, self.plan.kernel, block) if self.flushes else block
 
     def loops(self, name: str, point: Point, todo: Sequence[Loop], inner: Callable[[Point], Block]) -> Block:
         """Enter each loop of `todo` in turn, with `inner` giving the innermost body."""
@@ -116,13 +125,23 @@ class _Lowering:
             body = (*storage.prefetches(self.allocations, point, loop.name), *body)
             return self.place((name, loop.name), body, point.scope)
 
+        if loop.name in point.entered:  # an unrolled loop that was rolled up, further out
+            return self.tails(point, loop, rest)
         if extent.range[1] == 1:
             body = self.tails(point.enter(loop.name, index(0)), loop, rest)
             return (For(Var(loop.name, 1), body, "thread", loop.tag),) if loop.kind == "thread" else body
-        var = Var(loop.name, extent)
+        var, kind = Var(loop.name, extent), loop.kind
+        if kind == "unrolled" and point.nest.reduces(loop.name) and self._rolls_k_loop(point):
+            kind = "serial"
         if loop.kind == "virtual" or loop.tag.startswith("thread."):
             self.threads.add(var)
-        return (For(var, self.tails(point.enter(loop.name, var), loop, rest), loop.kind, loop.tag),)
+        return (For(var, self.tails(point.enter(loop.name, var), loop, rest), kind, loop.tag),)
+
+    def _rolls_k_loop(self, point: Point) -> bool:
+        """Steps that differ by more than their addresses, as a window's do at an edge, stay unrolled."""
+        stage = point.nest.stage
+        operands = contraction_operands(stage) if point.in_short_tile and not self.plan.has_threads else None
+        return operands is not None and not stage.reduce_axes[0].size == 1
 
     def tails(self, point: Point, loop: Loop, rest: Callable[[Point], Block]) -> Block:
         """The tests that the loop just entered makes possible. Limits that get none become masks."""
@@ -137,6 +156,8 @@ class _Lowering:
                 return loops.when(limit.condition, partial(self.tails, inside, loop, rest))
         if peeled := point.peel():
             return loops.when(peeled[0], *(partial(self.tails, side, loop, rest) for side in peeled[1:]))
+        if not self.plan.has_threads and (tile := point.unplaced_tile()):
+            return _shifted_or_rolled(point, *tile, lambda placed: self.tails(placed, loop, rest))
         stage = nest.stage
         undecided = stage.needed.free.intersection(stage.axes).difference(point.axes)
         if stage.is_conditional and not point.needed and not undecided:
@@ -145,11 +166,26 @@ class _Lowering:
         return rest(point)
 
 
+def _shifted_or_rolled(point: Point, split: Split, start: Index, rest: Callable[[Point], Block]) -> Block:
+    """A whole tile with no test inside it, or else a loop over its steps, which takes little code."""
+    whole, factor = point.extents[split.parent], split.factor
+    first, step = Var(f"{split.parent}.start", whole - factor + 1), Var(split.inner, minimum(whole - start, factor))
+
+    def shifted() -> Block:
+        return (Let(first, minimum(start, whole - factor)), *rest(point.starting(split, first)))
+
+    def rolled() -> Block:
+        return (For(step, rest(point.starting(split, start).enter(split.inner, step))),)
+
+    worth_a_tile = op("lt", index(factor // _ROLLED_SLOWDOWN), whole - start)
+    return loops.when(all_of([op("le", index(factor), whole), worth_a_tile]), shifted, rolled)
+
+
 def _most_copies(block: Block, kinds: tuple[str, ...] = ("unrolled", "virtual")) -> float:
     """How often the loops of those kinds repeat the statement that they repeat most."""
     most = 1.0
     for statement in block:
-        if isinstance(statement, For | If | Allocate | CooperativeStage):
+        if isinstance(statement, For | If | Allocate | Subnormals | CooperativeStage):
             inner = (*statement.body, *(statement.otherwise if isinstance(statement, If) else ()))
             steps = 1.0
             if isinstance(statement, For) and statement.kind in kinds:

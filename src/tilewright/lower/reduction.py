@@ -17,6 +17,7 @@ from tilewright.ir.loops import Access, Allocate, Block, Buffer, Combine, For, M
 from tilewright.ir.node import Expr, substitute
 from tilewright.ir.stage import fp16_operands
 from tilewright.lower.storage import read, scratch, targets
+from tilewright.lower.subnormals import epilogue_in_mode
 from tilewright.schedule import Plan
 from tilewright.schedule.nest import Loop, Nest, Point
 from tilewright.schedule.plan import explained
@@ -24,8 +25,10 @@ from tilewright.target.instructions import INSTRUCTIONS, MATRIX_INSTRUCTIONS
 
 Enter: TypeAlias = Callable[[Point, Sequence[Loop], Callable[[Point], Block]], Block]
 
+_LONG_EPILOGUE = 16  # instructions
 
-def lower_reduction(plan: Plan, start: Point, enter: Enter) -> Block:
+
+def lower_reduction(plan: Plan, start: Point, enter: Enter, flushes: bool) -> Block:
     """`enter` lowers a run of the stage's loops around an innermost body."""
     nest = start.nest
     first_block = nest.order.index(nest.k_blocks[0]) if nest.k_blocks else nest.k_loop_start
@@ -36,7 +39,7 @@ def lower_reduction(plan: Plan, start: Point, enter: Enter) -> Block:
         held = [loop for loop in blocked if not nest.reduces(loop.name) and loop.kind != "thread"]
         tile = _microkernel_loops(nest)
         partials = _buffers(point, "partial", [*held, *tile]) if blocked else []
-        body = enter(point, blocked, lambda p: _Accumulators(plan, p, enter).run(partials, held))
+        body = enter(point, blocked, lambda p: _Accumulators(plan, p, enter, flushes).run(partials, held))
         return loops.allocating(partials, body)
 
     return enter(start, nest.loops[:first_block], k_blocks)
@@ -45,11 +48,11 @@ def lower_reduction(plan: Plan, start: Point, enter: Enter) -> Block:
 class _Accumulators:
     """Those of one microkernel. A vector loop along the reduction keeps an accumulator in each lane."""
 
-    def __init__(self, plan: Plan, point: Point, enter: Enter) -> None:
+    def __init__(self, plan: Plan, point: Point, enter: Enter, flushes: bool) -> None:
         assert point.nest.stage.reduction
-        self.plan, self.point, self.enter = plan, point, enter
+        self.plan, self.point, self.enter, self.flushes = plan, point, enter, flushes
         self.reduction = point.nest.stage.reduction
-        self.loops = _microkernel_loops(point.nest)
+        self.loops = [loop for loop in _microkernel_loops(point.nest) if loop.name not in point.entered]
         self.spatial = [loop for loop in self.loops if not point.nest.reduces(loop.name)]
         self.buffers = _buffers(point, "sums", self.loops)
 
@@ -57,22 +60,27 @@ class _Accumulators:
         point, nest = self.point, self.point.nest
         first = all_of([op("eq", point.entered[name], index(0)) for name in nest.k_blocks])
         last = all_of([op("eq", point.entered[name], point.extents[name] - 1) for name in nest.k_blocks])
-        slot = [point.entered[loop.name] for loop in held]
+
+        def partial_sums(at: Sequence[Index]) -> tuple[Expr, ...]:
+            steps = {**point.entered, **{loop.name: step for loop, step in zip(self.loops, at)}}
+            return _at(partials, [steps[loop.name] for loop in (*held, *_microkernel_loops(nest))])
 
         def start() -> Block:
             return self._each(lambda at: Store(_at(self.buffers, at), self.reduction.reducer.identity))
 
         def reload() -> Block:
-            return self._each(lambda at: Store(_at(self.buffers, at), _at(partials, [*slot, *at])))
+            return self._each(lambda at: Store(_at(self.buffers, at), partial_sums(at)))
 
         def save() -> Block:
-            return self._each(lambda at: Store(_at(partials, [*slot, *at]), _at(self.buffers, at)))
+            return self._each(lambda at: Store(partial_sums(at), _at(self.buffers, at)))
 
         def finish() -> Block:
             # A K block past the end of the reduction adds nothing, but still applies the epilogue.
             overruns = {limit.loop for limit in point.limits if nest.reduces(limit.loop)}
             done = replace(point, guarded=point.guarded | overruns)
-            epilogue = self.enter(done, self.spatial, self._epilogue)
+            epilogue = self._epilogue(done)
+            if self.flushes:
+                epilogue = epilogue_in_mode(nest.stage, self.plan.kernel, epilogue)
             return (*self._merge_lanes(), *self._merge_threads(), *epilogue)
 
         dot = next((loop for loop in nest.loops if loop.kind == "tensorized"), None)
@@ -112,12 +120,23 @@ class _Accumulators:
                 total = op("add", total, op("mul", cast(a, total.dtype), cast(b, total.dtype)))
         return (Store(current, (total,)),)
 
-    def _elements(self, point: Point) -> tuple[Expr, ...]:
+    def _elements(self, point: Point, buffers: Sequence[Buffer] = ()) -> tuple[Expr, ...]:
         """The epilogue does not enter a vector loop along the reduction, and so reads its lane 0."""
-        return _at(self.buffers, [point.entered.get(loop.name, index(0)) for loop in self.loops])
+        return _at(buffers or self.buffers, [point.entered.get(loop.name, index(0)) for loop in self.loops])
 
     def _epilogue(self, point: Point) -> Block:
-        totals: dict[Expr, Expr] = dict(zip(self.reduction.totals, self._elements(point)))
+        """A long one takes the sums from memory a row at a time: unrolled, it would spill them anyway."""
+        rows = self.loops[0] if self.loops and self.loops == self.spatial else None
+        is_long = point.nest.stage.epilogue_length >= _LONG_EPILOGUE and not self.plan.has_threads
+        if not (is_long and rows and rows.kind == "unrolled" and point.extents[rows.name].range[1] > 2):
+            return self.enter(point, self.spatial, partial(self._finished, self.buffers))
+        spilled, row = _buffers(point, "spilled", self.loops), Var(rows.name, point.extents[rows.name])
+        spill = self._each(lambda at: Store(_at(spilled, at), _at(self.buffers, at)))
+        one_row = self.enter(point.enter(rows.name, row), self.spatial, partial(self._finished, spilled))
+        return loops.allocating(spilled, (*spill, For(row, one_row)))
+
+    def _finished(self, sums: Sequence[Buffer], point: Point) -> Block:
+        totals: dict[Expr, Expr] = dict(zip(self.reduction.totals, self._elements(point, sums)))
         memo: dict[Expr, Expr] = {}
         values = tuple(substitute(v, totals, memo) for v in read(self.plan, point, point.nest.stage.values))
         return (Store(targets(self.plan, point), values),)

@@ -12,13 +12,13 @@ from functools import reduce
 from tilewright.ir import loops
 from tilewright.ir.bounds import highest, lowest, never_negative, within
 from tilewright.ir.expr import Array, Load, all_of, conjuncts, const, in_range, itemsize, op
-from tilewright.ir.index import Index, Size, Var, index, index_at, maximum, minimum, product, size
+from tilewright.ir.index import Index, Size, Var, index, index_at, maximum, minimum, product, size, typical
 from tilewright.ir.layout import Layout
 from tilewright.ir.loops import Access, Block, Buffer, For, Prefetch, Scope, Store
 from tilewright.ir.node import Expr, rewriter, substitute
 from tilewright.ir.stage import Tensor, is_inside
 from tilewright.schedule import Plan
-from tilewright.schedule.nest import Limit, Point
+from tilewright.schedule.nest import Limit, Point, Split
 from tilewright.schedule.plan import Storage
 
 _WORTH_SHARING = 32768  # elements of a buffer, below which one thread fills its halo
@@ -230,10 +230,19 @@ def prefetches(allocations: Mapping[Array, Allocation], point: Point, loop: str)
         length = (highest(offset, point.scope) - start).range[1] + 1
         step, steps = index(0), 1.0
         for name in between[: between.index(loop) + 1]:
-            most = point.extents[name].range[1]
-            step, steps = step * int(min(most, 2**31)) + point.entered[name], steps * most
+            most = _likely_steps(point, name)
+            step, steps = step * int(min(most, 2**31)) + minimum(point.entered[name], int(min(most, 2**31)) - 1), steps * most
         if math.isinf(length * steps):
             continue
         share, line = math.ceil(length / steps), _LINE // itemsize(load.dtype)
         for part in range(0, min(share, _MOST_LINES * line), line):
             yield Prefetch(allocation.buffer, start + int(length) + step * share + part)
+
+
+def _likely_steps(point: Point, loop: str) -> float:
+    """A block of tiles may be longer than a symbolic extent leaves it, and prefetching must not be cut short."""
+    most = point.extents[loop].range[1]
+    for split in point.nest.relations:
+        if isinstance(split, Split) and split.inner == loop and (whole := point.extents[split.parent]).terms:
+            return min(most, max(typical(highest(whole)) * 3 // 4, 1))
+    return most

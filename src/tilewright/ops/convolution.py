@@ -184,14 +184,14 @@ def phase_groups(window: Sequence[int], strides: Sequence[int]) -> list[tuple[Ph
     return list(itertools.product(*axes))
 
 
-def phase_weights(weights: Tensor, *, strides: Sequence[int], group: Sequence[Phases]) -> Tensor:
-    """(channels, outputs, ...) to (phases * outputs, channels, ...), reversed."""
-    (channels, outputs, *_), counts = weights.shape, [phases.number for phases in group]
+def phase_weights(weights: Tensor, *, strides: Sequence[int], group: Sequence[Phases], outputs: int) -> Tensor:
+    """(channels, outputs, ...) to (phases * outputs, channels, ...), reversed. Zeros fill up the `outputs`."""
+    channels, counts = weights.shape[0], [phases.number for phases in group]
 
     def element(k: Term, c: Term, *at: Term) -> Term:
         digits = [k // outputs // math.prod(counts[d + 1 :]) % n for d, n in enumerate(counts)]
         axes = zip(group, digits, at, strides)
-        return weights[(c, k % outputs, *(x.first + p + (x.taps - 1 - j) * s for x, p, j, s in axes))]
+        return weights.padded([c, k % outputs, *(x.first + p + (x.taps - 1 - j) * s for x, p, j, s in axes)], 0)
 
     shape = (math.prod(counts) * outputs, channels, *(phases.taps for phases in group))
     return te.compute(shape, element, "weights")
@@ -211,7 +211,8 @@ def interleave_phases(
                 phase = (i + crop) % stride - phases.first
                 number = number * phases.number + phase % phases.number
                 is_here &= (phase >= 0) & (phase < phases.number)
-            result = te.select(is_here, part[(n, number * shape[1] + k, *places)], result)
+            outputs = part.shape[1] // math.prod(phases.number for phases in group)
+            result = te.select(is_here, part[(n, number * outputs + k, *places)], result)
         return result
 
     return te.compute(shape, element, "interleave")

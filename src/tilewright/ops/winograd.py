@@ -39,7 +39,7 @@ def winograd_weights(weights: Tensor, *, tile: int, strides: Pair = (1, 1), even
     With `even`, all the points come out about as large as the taps: see `evened`.
     """
     axes = filterings(tile, (known(weights.shape[2]), known(weights.shape[3])), strides)
-    return transformed_weights(weights, [evened(f)[0] if even else f for f in axes], "float64", weights.dtype)
+    return transformed_weights(weights, [evened(f)[0] if even else f for f in axes], weights.dtype)
 
 
 def winograd_conv(x: Tensor, kernel: Tensor, weights: Tensor, units: Tensor, **geometry: Any) -> Tensor:
@@ -146,7 +146,7 @@ def exact_tiles(dtype: str, weights: NDArray[Any]) -> list[int]:
 
 
 def integer_winograd_weights(weights: Tensor, *, tile: int) -> Tensor:
-    return transformed_weights(weights, [_whole_matrices(tile)[0]] * 2, "int16", "int16")
+    return transformed_weights(weights, [_whole_matrices(tile)[0]] * 2, "int16")
 
 
 def integer_winograd_conv(

@@ -22,17 +22,21 @@ _LOUDEST = 48  # a tile over its quietest window, however accurate the transform
 _HEADROOM = 2.0**60  # more than the transforms and the weights can make of an input
 
 
-def transformed_weights(weights: Tensor, axes: Sequence[Filtering], working: str, dtype: str) -> Tensor:
+def transformed_weights(weights: Tensor, axes: Sequence[Filtering], dtype: str) -> Tensor:
+    """Summed in float64, as one matrix product, which the interpreter is quick at."""
     down, across = axes
 
-    def column(a: Term, j: Term, k: Term, c: Term) -> Term:
-        return te.mux(a, transform(down.g, [weights[k, c, i, j].astype(working) for i in range(down.taps)]))
+    def coefficient(a: Term, b: Term, i: Term, j: Term) -> Term:
+        return entry(down, a, i) * entry(across, b, j)
+
+    def entry(f: Filtering, point: Term, tap: Term) -> Term:
+        return te.mux(point * f.taps + tap, [te.const(float(x), "float64") for row in f.g for x in row])
 
     def point(a: Term, b: Term, k: Term, c: Term) -> Term:
-        points = transform(across.g, [half[a, j, k, c] for j in range(across.taps)])
-        return te.mux(b, [x.astype(dtype) for x in points])
+        i, j = over = te.reduce_axis(down.taps, "i"), te.reduce_axis(across.taps, "j")
+        return te.sum(g[a, b, i, j] * weights[k, c, i, j].astype("float64"), over).astype(dtype)
 
-    half = te.compute((down.side, across.taps, *weights.shape[:2]), column)
+    g = te.compute((down.side, across.side, down.taps, across.taps), coefficient)
     return te.compute((down.side, across.side, *weights.shape[:2]), point, "weights")
 
 

@@ -121,6 +121,15 @@ class Nest:
     def extents(self, given: Mapping[str, Index] | None = None) -> dict[str, Index]:
         """Every loop's extent, where those in `given` are not what the stage and its splits say."""
         given = given or {}
+        if (key := tuple(given.items())) not in self._extents:
+            self._extents[key] = self._measure(given)
+        return self._extents[key]
+
+    @cached_property
+    def _extents(self) -> dict[object, dict[str, Index]]:
+        return {}
+
+    def _measure(self, given: Mapping[str, Index]) -> dict[str, Index]:
         found = {name: given.get(name, index(axis.size)) for name, axis in self.axes.items()}
         # A reduction that may be empty still takes one step, under a guard, so that its epilogue runs.
         found |= {name: maximum(found[name], 1) for name in self.axes if self.reduces(name)}
@@ -215,6 +224,7 @@ class Point:
     scope: frozenset[Var]  # every loop variable in scope, those of enclosing stages included
     entered: Mapping[str, Index] = field(default_factory=dict)
     pinned: Mapping[str, Index] = field(default_factory=dict)  # outer loops known to be at their last step
+    starts: Mapping[str, Index] = field(default_factory=dict)  # of tiles that are known to fit, by parent loop
     guarded: frozenset[str] = frozenset()  # limits that an enclosing test has dealt with
     needed: bool = False  # whether an enclosing test has found the stage's condition to hold
 
@@ -227,7 +237,7 @@ class Point:
         """The limits that the loops entered so far can break."""
         return [limit for limit in self._solved[1] if limit.loop not in self.guarded]
 
-    @property
+    @cached_property
     def axes(self) -> dict[Expr, Expr]:
         """The value of each axis that the loops entered so far decide."""
         values = self._solved[0]
@@ -263,6 +273,32 @@ class Point:
                 )
         return None
 
+    def unplaced_tile(self) -> tuple[Split, Index] | None:
+        """An unrolled tile that has just become known, and its start, if there may be no room to shift it."""
+        for split in self.nest.relations:
+            if isinstance(split, Split) and split.tail == "shift" and split.parent not in self.starts:
+                is_ahead = Loop(split.inner, "unrolled") in self.nest.loops and split.inner not in self.entered
+                outer = self._solved[0].get(split.outer)
+                if is_ahead and outer is not None and self.extents[split.parent].terms and self._has_tail(split):
+                    return split, outer * split.factor
+        return None
+
+    @property
+    def in_short_tile(self) -> bool:
+        """Whether a tile's height is known only to the run. Such a tile is rare, so it should take little code."""
+        return any(
+            loop.kind == "unrolled" and not self.nest.reduces(loop.name) and self._is_short(loop.name)
+            for loop in self.nest.loops
+        )
+
+    def _is_short(self, loop: str) -> bool:
+        step = self.entered.get(loop)
+        return bool(self.extents[loop].terms or (isinstance(step, Var) and index(step.size).terms))
+
+    def starting(self, split: Split, start: Index) -> Point:
+        scope = self.scope | {start} if isinstance(start, Var) else self.scope
+        return replace(self, starts={**self.starts, split.parent: start}, scope=scope)
+
     def _has_tail(self, split: Split) -> bool:
         whole = self.extents[split.parent]
         return whole is not self.extents[split.inner] and remainders(whole, split.factor) != {0}
@@ -283,7 +319,9 @@ class Point:
                 whole = extents[relation.parent]
                 start = self.pinned.get(relation.outer, values[relation.outer]) * relation.factor
                 ragged = relation.tail != "peel" and self._has_tail(relation)
-                if ragged and relation.tail == "shift":
+                if relation.parent in self.starts:
+                    start, ragged = self.starts[relation.parent], False
+                elif ragged and relation.tail == "shift":
                     start = maximum(minimum(start, whole - relation.factor), 0)
                     ragged = not never_negative(whole - relation.factor)
                 values[relation.parent] = start + values[relation.inner]

@@ -47,6 +47,11 @@ class Plan:
     def names(self) -> dict[Tensor, str]:
         return {tensor: name for name, tensor in self.tensors.items()}
 
+    @cached_property
+    def has_threads(self) -> bool:
+        """Whether it is for a GPU."""
+        return any(loop.kind in ("thread", "virtual") for nest in self.nests.values() for loop in nest.loops)
+
     @property
     def operand_layouts(self) -> list[Layout]:
         """Of the kernel's inputs, and then of its outputs."""

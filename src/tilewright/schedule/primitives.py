@@ -32,10 +32,10 @@ def _primitive(method: Callable[Concatenate[Schedule, P], R]) -> Callable[Concat
     def traced(self: Schedule, /, *args: P.args, **keywords: P.kwargs) -> R:
         before = self.plan
 
-        def shown(value: object) -> str:
+        def shown(value: Any) -> str:
             if isinstance(value, Tensor):
                 return repr(before.names.get(value, value.name))
-            return repr(operator.index(value) if isinstance(value, SupportsIndex) else value)
+            return repr(operator.index(value) if hasattr(value, "__index__") else value)
 
         listed = [*map(shown, args), *(f"{key}={shown(value)}" for key, value in keywords.items())]
         call = f"{method.__name__}({', '.join(listed)})"
@@ -103,7 +103,8 @@ class Schedule:
         guard: skip the steps past the end, by a test or, in a vector loop, a mask.
         mask: run them, and suppress only the loads and stores that need it.
         peel: a second, narrower copy of the inner loops. No test inside them, but more code.
-        shift: move the last tile back to end at the edge, computing some elements twice.
+        shift: move the last tile back to end at the edge, computing some elements twice. Where a
+            symbolic extent leaves no room for an unrolled tile, its steps run one at a time.
         pad: as mask, but lengthen the stage's own storage so that its stores need no mask.
         """
         count = factor if parts is None else parts

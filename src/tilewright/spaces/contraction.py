@@ -13,15 +13,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tilewright.ir.choose import Choices
-from tilewright.ir.expr import Load, Op, itemsize
+from tilewright.ir.expr import Load, itemsize
 from tilewright.ir.index import Compound, Index, Var, known
 from tilewright.ir.layout import Layout
-from tilewright.ir.node import Expr, walk
+from tilewright.ir.node import Expr
 from tilewright.ir.stage import Stage, contraction_operands, factors, loads_in
 from tilewright.schedule import Schedule
 from tilewright.schedule.nest import Nest, Tail
 from tilewright.spaces import machine
-from tilewright.spaces.general import contiguous_axis, in_vectors
+from tilewright.spaces.general import contiguous_axis, in_vectors, pad_constants
 from tilewright.spaces.machine import LANES, estimate
 from tilewright.spaces.microkernel import DotMicrokernel, Microkernel, OuterLoops
 from tilewright.spaces.space import heaviest_stage, is_empty, is_packable, tensor_of
@@ -29,6 +29,8 @@ from tilewright.target import Cpu
 from tilewright.target.instructions import usable_instructions
 
 _K_BLOCKS = (128, 256, 512)  # steps of the microkernel
+_FEW_WEIGHTS = 2**16
+_FEWEST_PIXELS = 32  # of an image that is tiled alone: with fewer, its last tile would be much of the work
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ class ContractionSpace:
         constant is packed as the kernel runs.
         """
         cost, vectors = self._cost, math.ceil(self.group / self.form.lanes)
-        rows, taps = max(x.rows for x in self._weighted_costs), self._size(self._reduced[1:])
+        (images, rows), taps = max((x.images, x.rows) for x in self._weighted_costs), self._size(self._reduced[1:])
         depths = [0, *(d for d in _K_BLOCKS if 2 * d <= cost.steps and d // taps >= LANES and cost.rows > 14)]
         packs = [0]
         if not self._is_constant:
@@ -123,7 +125,7 @@ class ContractionSpace:
             if self.group < cost.columns and vectors % microkernel.vectors:
                 continue
             size = {"vectors": microkernel.vectors, "rows": microkernel.rows}
-            blocks = machine.block_sizes(math.ceil(rows / microkernel.rows), self.cpu.threads)
+            blocks = machine.block_sizes(images * math.ceil(rows / microkernel.rows), self.cpu.threads)
             for block, depth, pack in itertools.product(blocks, depths, packs):
                 yield size | {"block": block, "depth": depth, "pack": pack}
 
@@ -136,13 +138,16 @@ class ContractionSpace:
         microkernel, block, depth, pack = self._read(choices)
         layout, source = self._packed_layout(microkernel), s.plan.names[tensor_of(self.vector)]
         s.reorder(stage, *self.batch, *self.rows, self.column)
-        row = s.fuse(stage, *self.rows) if len(self.rows) > 1 else next(iter(self.rows), None)
-        k_blocks, (tiles, panels, k_loops) = self._apply_microkernel(microkernel, row, depth, "peel")
+        rows = self.rows[len(self._images) :]
+        row = s.fuse(stage, *rows) if len(rows) > 1 else next(iter(rows), None)
+        k_blocks, (tiles, panels, k_loops) = self._apply_microkernel(microkernel, row, depth, self._column_tail(microkernel))
         blocks = []
         if tiles:
-            outer, inner = s.split(stage, tiles[0], block)
+            tile = s.fuse(stage, *self._images, *tiles) if self._images else tiles[0]
+            outer, inner = s.split(stage, tile, block)
             blocks, tiles = [outer], [inner]
         s.reorder(stage, *blocks, panels, *k_blocks, *tiles, *k_loops)
+        pad_constants(s, stage, self._nest.axes[self.column])
         s.parallel(stage, work := s.fuse(stage, *self.batch, *blocks, panels))
 
         panel = k_blocks[0] if k_blocks else work  # each step of it reads one panel of the vector operand
@@ -181,8 +186,17 @@ class ContractionSpace:
             reduction = [outer, *taps, inner]
         # Unrolled steps along a window share their inputs, and holding those would spill the accumulators.
         unroll = self._in_blocks or not taps
-        loops = microkernel.apply(s, stage, row, self.column, reduction, ("peel", column_tail), unroll)
+        tails: tuple[Tail, Tail] = "shift" if self._shifts else "peel", column_tail
+        loops = microkernel.apply(s, stage, row, self.column, reduction, tails, unroll)
         return k_blocks, loops
+
+    def _column_tail(self, microkernel: Microkernel) -> Tail:
+        """A last panel that ends in the padding of a block of channels needs no code of its own."""
+        plan, nest = self.s.plan, self._nest
+        columns, axis = self._size([self.column]), list(nest.axes).index(self.column)
+        is_padded = plan.layout(nest.stage.outputs[0]).steps(axis)[-1] == LANES == microkernel.lanes
+        fills = math.ceil(columns / LANES) % microkernel.vectors == 0 and not self._is_symbolic([self.column])
+        return "mask" if is_padded and fills and self._is_constant and self.group == columns else "peel"
 
     def _packed_layout(self, microkernel: Microkernel) -> Layout | None:
         """The vector operand in the order of the loops, if each of its indices follows one of them."""
@@ -222,15 +236,18 @@ class ContractionSpace:
         batch, rows, columns, terms = map(self._size, (self.batch, self.rows, [self.column], self._reduced))
         stage = self._nest.stage
         inputs = min(math.prod(map(estimate, self.broadcast.array.shape)) / batch, rows * terms)
+        images = self._size(self._images)
         return _Cost(
             batch,
-            rows,
+            images,
+            rows // images,
             columns,
             steps=math.ceil(terms / self.form.depth),
             size=itemsize(self.vector.dtype) * self.form.depth,
             row_bytes=inputs / rows * itemsize(self.broadcast.dtype),
             result_size=itemsize(stage.outputs[0].dtype),
-            epilogue=1 + sum(isinstance(x, Op) for x in walk(stage.values)),
+            epilogue=1 + stage.epilogue_length,
+            shifts=self._shifts,
             constant=self._is_constant,
             contiguous=self._is_contiguous,
             pitches=(self._pitch(self.broadcast, self.rows), self._pitch(self.vector, self._reduced)),
@@ -238,8 +255,40 @@ class ContractionSpace:
 
     @cached_property
     def _weighted_costs(self) -> dict[_Cost, float]:
-        counts = machine.row_counts(self._cost.rows, self._is_symbolic(self.rows))
-        return {replace(self._cost, rows=rows): weight for rows, weight in counts.items()}
+        cost = self._cost
+        if self._pixels and self._is_symbolic(self.rows) and not self._is_symbolic(self._pixels):
+            if self._size(self._pixels) == 1 and self._has_few_weights:  # as in squeeze-and-excite
+                return {cost: 1}
+            more = {"images": 4 * cost.images} if self._images else {"rows": 4 * cost.rows}
+            return {cost: 0.8, replace(cost, **more): 0.05}
+        counts = machine.row_counts(cost.rows, self._is_symbolic(self.rows))
+        return {replace(cost, rows=rows): weight for rows, weight in counts.items()}
+
+    @cached_property
+    def _pixels(self) -> list[str]:
+        """The rows that come after the columns, as an image's pixels come after its channels."""
+        names = list(self._nest.axes)
+        return [name for name in self.rows if names.index(name) > names.index(self.column)]
+
+    @cached_property
+    def _images(self) -> list[str]:
+        """The rows that no tile crosses. Within one image, a tile's pixels lie at fixed distances."""
+        leading = [name for name in self.rows if name not in self._pixels]
+        is_large = self._is_symbolic(self._pixels) or self._size(self._pixels) >= _FEWEST_PIXELS
+        return leading if is_large and (self._is_symbolic(leading) or self._size(leading) > 1) else []
+
+    @cached_property
+    def _shifts(self) -> bool:
+        """Whether a last tile of unknown height moves back to be whole.
+
+        Rows that fill no tile then read the weights one at a time, and a sequence often has so few.
+        """
+        is_symbolic = self._is_symbolic(self.rows[len(self._images) :])
+        return is_symbolic and (bool(self._pixels) or self._has_few_weights)
+
+    @cached_property
+    def _has_few_weights(self) -> bool:
+        return self._is_constant and self._size([self.column, *self._reduced]) <= _FEW_WEIGHTS
 
     def _pitch(self, read: Load, names: list[str]) -> int:
         """The bytes between what an operand reads at neighbouring steps of the last of these loops."""
@@ -322,6 +371,7 @@ class _Cost:
     """`batch` products of rows x steps by steps x columns. A step is all that one instruction sums."""
 
     batch: int
+    images: int  # each of which has the rows, and which share the vector operand
     rows: int
     columns: int
     steps: int
@@ -329,18 +379,20 @@ class _Cost:
     row_bytes: float  # of the broadcast operand, counting once what windows share
     result_size: int
     epilogue: int  # operations
+    shifts: bool
     constant: bool  # these two are said of the vector operand
     contiguous: bool
     pitches: tuple[int, int]  # the bytes between the broadcast operand's rows, and between the vector one's
 
     def cycles(self, microkernel: Microkernel, block: int, depth: int, pack: int) -> float:
-        cpu, batch, rows, steps, size = microkernel.cpu, self.batch, self.rows, self.steps, self.size
-        height, width = microkernel.tile
-        tiles, blocks = math.ceil(rows / height), math.ceil(rows / (block * height))
+        cpu, batch, steps, size = microkernel.cpu, self.batch, self.steps, self.size
+        (height, width), rows = microkernel.tile, self.images * self.rows
+        blocks = math.ceil((tiles := self.images * math.ceil(self.rows / height)) / block)
         panels, k_blocks = math.ceil(self.columns / width), math.ceil(steps / depth) if depth else 1
         ending = (self.epilogue + 3 * (k_blocks - 1)) / cpu.fma_per_cycle
         vectors = math.ceil(self.columns / microkernel.lanes)
-        compute = batch * (microkernel.cycles(rows, vectors, steps, ending) + blocks * panels * 60)
+        estimated = microkernel.shifted_cycles if self.shifts else microkernel.cycles
+        compute = batch * (self.images * estimated(self.rows, vectors, steps, ending) + blocks * panels * 60)
 
         weights, panel = steps * panels * width * size, steps / k_blocks * width * size
         inputs = rows * self.row_bytes

@@ -50,7 +50,7 @@ class DepthwiseFusionSpace:
             or reads[0].indices[1].terms.get(after.axes[1]) != 1
             or reads[0].indices[1].range[1] != after.axes[1].range[1]
             or plan.layout(after.outputs[0]).digits != _BLOCKED.digits
-            or any(isinstance(axis.size, Index) for axis in (*before.axes[1:], *after.axes[1:]))
+            or isinstance(after.axes[1].size, Index)
         ):
             return None
         s.set_layout(first, _BLOCKED)
@@ -74,10 +74,12 @@ class DepthwiseFusionSpace:
         terms, taps = (math.prod(estimate(x.size) for x in stage.reduce_axes) for stage in (before, after))
         (down,) = (x.indices[2] for x in after.loads if x.array in before.outputs)
         stride, vectors = down.terms.get(after.axes[2], 1), microkernel.vectors
-        span = down.range[1] - down.range[0] + 1 - stride * (rows - 1)
+        reach = down - after.axes[2] * down.terms.get(after.axes[2], 0)
+        span = reach.range[1] - reach.range[0] + 1
         bands, read = math.ceil(rows / band), min((band - 1) * stride + span, height)
         scratch = 4 * read * width * vectors * LANES
-        products = read * microkernel.cycles(width, vectors, terms / microkernel.depth, 3 / cpu.fma_per_cycle)
+        estimated = microkernel.shifted_cycles if isinstance(before.axes[3].size, Index) else microkernel.cycles
+        products = read * estimated(width, vectors, terms / microkernel.depth, 3 / cpu.fma_per_cycle)
         registers = band * width / stride * vectors * microkernel.vector_registers
         windows = registers * (taps + 3) / cpu.fma_per_cycle
         memory = 2 * scratch * machine.spilled(2 * scratch, cpu.l2) / machine.L3_RATE

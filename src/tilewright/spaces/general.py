@@ -15,14 +15,14 @@ from tilewright.ir.index import Index, Size, Var, index
 from tilewright.ir.layout import Layout
 from tilewright.ir.stage import loads_in, shared_axes
 from tilewright.schedule import Schedule
-from tilewright.schedule.nest import Tail
 from tilewright.spaces.machine import LANES, estimate
-from tilewright.spaces.space import is_empty, tensor_of
+from tilewright.spaces.space import is_empty, is_packable, tensor_of
 from tilewright.target import Cpu
 
 _WORTH_SHARING = 16384  # steps, below which a parallel loop costs more than it saves
 _MOST_TAPS = 25  # of a window that is unrolled whole
 _ROW_LANES = 4 * LANES  # accumulators along a long row, to hide the latency of adding
+_NARROWEST = 4  # lanes that are still quicker than a gather
 _PART = 4096  # terms of one running float32 sum, once a sum is long enough to be done in parts
 _LONG = 2**16  # stands for a symbolic extent in estimates
 _LONGEST_RUN = 512  # steps of a symbolic loop in one item, each tested even if it is past the end
@@ -147,16 +147,26 @@ class GeneralSpace:
         extents = s.plan.nests[stage].extents()
         if reduced and tile > 1 and (across := [x for x in order if extents[x].range[1] > 1]):
             position = order.index(across[-1])
-            # A tile can be shifted inwards only if there is sure to be room for it.
-            tail: Tail = "peel" if extents[across[-1]].terms else "shift"
-            order[position], inner = s.split(stage, across[-1], tile, tail=tail)
+            order[position], inner = s.split(stage, across[-1], tile, tail="shift")
             unrolled.append(inner)
+        if not reduced and (width := self._aligned_lanes(stage, along)) < LANES:
+            part, lane = s.split(stage, lane, width, tail="mask")
+            unrolled.append(part)
         s.reorder(stage, *order, *reduced, *unrolled, lane)
         unroll_taps(s, stage, reduced, _MOST_TAPS)
         for loop in unrolled:
             s.unroll(stage, loop)
         s.vectorize(stage, lane)
         return order
+
+    def _aligned_lanes(self, stage: str, along: Var) -> int:
+        """A narrower vector, if that keeps each load inside one block of channels, as in a concatenation."""
+        plan, width = self.s.plan, LANES
+        for read in plan.nests[stage].stage.loads:
+            for axis, at in enumerate(read.indices):
+                if at - at.offset is along and len(plan.layout(tensor_of(read)).steps(axis)) > 1:
+                    width = math.gcd(width, at.offset)
+        return width if width >= _NARROWEST else LANES
 
     def _row_axis(self, stage: str) -> str | None:
         """The reduction axis to put in the lanes: one along which only the main input is contiguous."""
@@ -238,6 +248,16 @@ def in_vectors(rank: int, axis: int) -> Layout:
     """Row-major, but with a vector of one axis innermost."""
     digits = Layout.plain(rank).digits
     return Layout((*digits[:axis], (axis, LANES), *digits[axis + 1 :], (axis, 1)))
+
+
+def pad_constants(s: Schedule, stage: str, lane: Var) -> None:
+    """Round the epilogue's constants up to whole vectors along `lane`, so that no load of one needs a mask."""
+    plan = s.plan
+    for read in loads_in(plan.nests[stage].stage.values):
+        if is_packable(plan, read) and (tensor := tensor_of(read)) not in plan.layouts and lane in read.indices:
+            axis = read.indices.index(lane)
+            if tensor.shape[axis] % LANES != 0:
+                s.set_layout(tensor, in_vectors(tensor.rank, axis))
 
 
 def unroll_taps(s: Schedule, stage: str, taps: Sequence[str], most: int) -> None:

@@ -1,6 +1,7 @@
 """The analytic model's view of a CPU: what memory costs, and how threads share work."""
 
 import math
+from functools import lru_cache
 
 from tilewright.ir.index import Size, typical
 
@@ -47,9 +48,11 @@ def overlapped(compute: float, memory: float) -> float:
 
 def spilled(nbytes: float, cache: int) -> float:
     """The share of a working set that misses a cache when it is swept again and again."""
-    return min(max(nbytes / cache - 0.5, 0.0) / 0.8, 1.0)
+    excess = nbytes / cache - 0.5
+    return 0.0 if excess <= 0 else 1.0 if excess >= 0.8 else excess / 0.8
 
 
+@lru_cache(maxsize=1024)
 def crowding(count: int, pitch: int) -> float:
     """From 0 to 1, how badly `count` lines that are `pitch` bytes apart fight over the sets of L1."""
     sets = _SET_SPAN // math.gcd(pitch, _SET_SPAN) if pitch > 64 else math.inf

@@ -100,13 +100,27 @@ class Microkernel:
 
     def cycles(self, rows: int, vectors: int, steps: float, ending: float) -> float:
         """For a whole result of rows x vectors. `ending` is the cost of finishing one register of it."""
-        return sum(
-            down
-            * across
-            * (steps * self._step_cycles(r, v) + r * v * self.vector_registers * ending + _TILE_CYCLES)
-            for r, down in _pieces(rows, self.rows)
-            for v, across in _pieces(vectors, self.vectors)
-        )
+        if (rows, vectors) not in self._totals:  # ranking asks again for each way of blocking
+            tiles = [
+                (down * across, r, v)
+                for r, down in _pieces(rows, self.rows)
+                for v, across in _pieces(vectors, self.vectors)
+            ]
+            step = sum(count * self._step_cycles(r, v) for count, r, v in tiles)
+            self._totals[rows, vectors] = step, sum(count for count, _, _ in tiles)
+        step, count = self._totals[rows, vectors]
+        return steps * step + rows * vectors * self.vector_registers * ending + count * _TILE_CYCLES
+
+    @cached_property
+    def _totals(self) -> dict[tuple[int, int], tuple[float, int]]:
+        """By the size of a result: the cycles of one step of all its tiles, and their number."""
+        return {}
+
+    def shifted_cycles(self, rows: int, vectors: int, steps: float, ending: float) -> float:
+        """For about that many rows, of which the last tile repeats some. With too few, each is a tile."""
+        if rows < self.rows:
+            return rows * self.cycles(1, vectors, steps, ending)
+        return (rows + 0.4 * (self.rows - 1)) / self.rows * self.cycles(self.rows, vectors, steps, ending)
 
     def operand_layout(self, column: int, k: int | None, outer: Digits = (), swept: Digits = ()) -> Layout:
         """The vector operand packed in the order that it is read, given its column and K dimensions.

@@ -20,6 +20,7 @@ from tilewright.ir.layout import Layout
 from tilewright.ir.node import walk
 from tilewright.ir.stage import Role, Tensor
 from tilewright.schedule import Schedule
+from tilewright.schedule.nest import Tail
 from tilewright.spaces import machine
 from tilewright.spaces.general import in_vectors
 from tilewright.spaces.machine import LANES, estimate
@@ -137,7 +138,8 @@ class WinogradSpace:
             s.reorder(stage, a, b, vectors, *tiles, *k_loops)
         else:  # the transformed input is stored in blocks of channels
             reduction = list(s.split(stage, reduction[0], LANES, tail="peel"))
-            tiles, panels, k_loops = microkernel.apply(s, stage, t, k, reduction)
+            tails: tuple[Tail, Tail] = "pad" if self._is_symbolic else "peel", "peel"
+            tiles, panels, k_loops = microkernel.apply(s, stage, t, k, reduction, tails)
             s.reorder(stage, panels, a, b, *tiles, *k_loops)
         s.set_layout(stage, _BY_POINT)
         s.set_layout(self.weights, microkernel.operand_layout(2, 3, swept=((0, 1), (1, 1))))
@@ -207,7 +209,8 @@ class WinogradSpace:
         if self._is_paired:
             forward += tiles * points * (math.ceil(channels / LANES) * _SCALING_CYCLES + _CROSSING_CYCLES)
             ending += _UNSCALING_CYCLES
-        compute = points * microkernel.cycles(tiles, vectors, channels / microkernel.depth, ending) + back
+        padded = math.ceil(tiles / microkernel.rows) * microkernel.rows if self._is_symbolic else tiles
+        compute = points * microkernel.cycles(padded, vectors, channels / microkernel.depth, ending) + back
         size = itemsize(self.weights.dtype)
         if size < 4:  # integers, whose requantisation is no small part
             compute += tiles * vectors * outputs * registers * _REQUANTISING / cpu.fma_per_cycle
@@ -248,8 +251,11 @@ class WinogradSpace:
 
     @cached_property
     def _tile_counts(self) -> dict[int, float]:
-        tiles = self.s.plan.tensors[self.products].shape[2]
-        return machine.row_counts(estimate(tiles), isinstance(tiles, Index))
+        return machine.row_counts(self._shape(self.products)[2], self._is_symbolic)
+
+    @cached_property
+    def _is_symbolic(self) -> bool:
+        return isinstance(self.s.plan.tensors[self.products].shape[2], Index)
 
     @cached_property
     def _measures(self) -> tuple[int, float, int, int, int]:

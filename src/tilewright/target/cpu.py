@@ -159,6 +159,10 @@ class Cpu:
         return architecture(self.triple) == "aarch64" or "f16c" in self.required_features
 
     @property
+    def is_slow_on_subnormals(self) -> bool:
+        return architecture(self.triple) == "x86_64"
+
+    @property
     def has_spare_adders(self) -> bool:
         """Whether a vector addition can start beside each multiply-add, and both broadcast as they load."""
         return self.name == "znver4" and self.vector_bytes == 64
