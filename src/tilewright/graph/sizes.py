@@ -165,14 +165,14 @@ class Sizes:
 
     def _broadcast(self, a: Size, b: Size, message: str) -> Size:
         # The side that decides the result goes first.
-        if a == 1 or (isinstance(b, int) and b != 1) or _is_capped(a, b):
+        if a == 1 or (isinstance(b, int) and b != 1) or _is_capped(a, b) or (_may_be_one(a) and not _may_be_one(b)):
             a, b = b, a
         if b == 1 or self.are_equal(a, b):
             return a
         if _is_capped(b, a):  # each is 1 only if the other is
             self.require_equal(a, b, message)
             return a
-        if isinstance(a, int):
+        if not _may_be_one(a):
             self.require((term(b) == a) | (term(b) == 1), message)
             return a
         stretched = self.facts.stretched
@@ -201,3 +201,10 @@ def _is_capped(a: Size, b: Size) -> bool:
     if not (isinstance(a, Compound) and a.kind == "min" and isinstance(b, Index) and b in a.parts):
         return False
     return any(part is not b and part.range[0] > 1 for part in a.parts)
+
+
+def _may_be_one(n: Size) -> bool:
+    """An image that was upsampled has an even size, so it is never the side that is stretched."""
+    if isinstance(n, int):
+        return n == 1
+    return (1 - n.offset) % math.gcd(*n.terms.values()) == 0

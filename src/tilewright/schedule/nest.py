@@ -20,6 +20,8 @@ from tilewright.ir.stage import Stage, Tensor
 
 Tail: TypeAlias = Literal["guard", "mask", "peel", "shift", "pad"]
 
+_WIDE = 16  # lanes
+
 
 @dataclass(frozen=True)
 class Loop:
@@ -137,6 +139,8 @@ class Nest:
             if isinstance(relation, Split):
                 whole = found[relation.parent]
                 short = not whole.terms and 0 < whole.offset < relation.factor
+                if short and self._runs_whole(relation, whole.offset):
+                    short = False
                 most = whole.range[1] / relation.factor
                 found[relation.outer] = _at_most(ceil_div(whole, relation.factor), most)
                 found[relation.inner] = given.get(relation.inner, whole if short else index(relation.factor))
@@ -144,6 +148,11 @@ class Nest:
                 parts = [found[part] for part in relation.parts]
                 found[relation.fused] = _at_most(product(parts), math.prod(part.range[1] for part in parts))
         return found
+
+    def _runs_whole(self, split: Split, steps: int) -> bool:
+        """A wide vector that is mostly full is quicker than one of just the right width, which loads in pieces."""
+        is_vector = Loop(split.inner, "vector") in self.loops
+        return is_vector and split.tail in ("mask", "pad") and _WIDE <= split.factor < 2 * steps
 
     def sized(self, given: Mapping[str, Index] | None = None) -> Nest:
         """The nest with a factor for each split into parts, from the greatest extent of its parent."""

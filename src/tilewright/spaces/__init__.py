@@ -21,15 +21,17 @@ from tilewright.target import Cpu
 
 __all__ = ["CPU_SPACES", "Candidate", "Spaces", "pick"]
 
-_CHEAP = {"add", "sub", "mul", "neg", "min", "max", "select", "cast"}
+_CHEAP = {"add", "sub", "mul", "neg", "min", "max", "cast"}
+_BOUNDS_TESTS = {"lt", "le", "and", "select"}
 _MOST_REPEATED = 2  # cheap operations that are worth doing again to save a store and a load
 
 
 def _worth_recomputing(inlined: Recomputation) -> bool:
     if any(user.reduction and is_inside(read) is not TRUE for user, read in inlined.reads):
         return False  # padding costs nothing in a load, but needs a branch round a formula
-    cheap = len(inlined.operations) <= _MOST_REPEATED and _CHEAP.issuperset(inlined.operations)
-    return inlined.repeats <= (3 if cheap else 1)
+    arithmetic = [name for name in inlined.operations if name not in _BOUNDS_TESTS]
+    cheap = len(arithmetic) <= _MOST_REPEATED and _CHEAP.issuperset(arithmetic)
+    return inlined.repeats <= (4 if cheap else 1)
 
 
 def _schedule_rest(s: Schedule, cpu: Cpu, stage: str) -> None:

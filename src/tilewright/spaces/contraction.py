@@ -14,14 +14,14 @@ from functools import cached_property
 
 from tilewright.ir.choose import Choices
 from tilewright.ir.expr import Load, itemsize
-from tilewright.ir.index import Compound, Index, Var, known
+from tilewright.ir.index import Compound, Index, Var, known, size
 from tilewright.ir.layout import Layout
 from tilewright.ir.node import Expr
 from tilewright.ir.stage import Stage, contraction_operands, factors, loads_in
 from tilewright.schedule import Schedule
 from tilewright.schedule.nest import Nest, Tail
 from tilewright.spaces import machine
-from tilewright.spaces.general import contiguous_axis, in_vectors, pad_constants
+from tilewright.spaces.general import contiguous_axis, in_vectors, lay_out_constants
 from tilewright.spaces.machine import LANES, estimate
 from tilewright.spaces.microkernel import DotMicrokernel, Microkernel, OuterLoops
 from tilewright.spaces.space import heaviest_stage, is_empty, is_packable, tensor_of
@@ -29,6 +29,7 @@ from tilewright.target import Cpu
 from tilewright.target.instructions import usable_instructions
 
 _K_BLOCKS = (128, 256, 512)  # steps of the microkernel
+_SHORTEST_LINE = 12  # pixels; twice that if the width is a guess
 _FEW_WEIGHTS = 2**16
 _FEWEST_PIXELS = 32  # of an image that is tiled alone: with fewer, its last tile would be much of the work
 
@@ -124,10 +125,10 @@ class ContractionSpace:
         for microkernel in self.form.sizes(rows, vectors):
             if self.group < cost.columns and vectors % microkernel.vectors:
                 continue
-            size = {"vectors": microkernel.vectors, "rows": microkernel.rows}
+            tile = {"vectors": microkernel.vectors, "rows": microkernel.rows}
             blocks = machine.block_sizes(images * math.ceil(rows / microkernel.rows), self.cpu.threads)
             for block, depth, pack in itertools.product(blocks, depths, packs):
-                yield size | {"block": block, "depth": depth, "pack": pack}
+                yield tile | {"block": block, "depth": depth, "pack": pack}
 
     def cycles(self, choices: Choices) -> float:
         decided = self._read(choices)
@@ -147,13 +148,14 @@ class ContractionSpace:
             outer, inner = s.split(stage, tile, block)
             blocks, tiles = [outer], [inner]
         s.reorder(stage, *blocks, panels, *k_blocks, *tiles, *k_loops)
-        pad_constants(s, stage, self._nest.axes[self.column])
+        lay_out_constants(s, self._nest.axes[self.column], loads_in(self._nest.stage.values))
         s.parallel(stage, work := s.fuse(stage, *self.batch, *blocks, panels))
 
         panel = k_blocks[0] if k_blocks else work  # each step of it reads one panel of the vector operand
         if self._is_constant and layout:
             s.set_layout(source, layout)
-            if self._size(self.rows) > microkernel.rows:
+            has_next = k_blocks or self._size([self.column]) > microkernel.tile[1] or self.batch
+            if has_next and self._size(self.rows) > microkernel.rows:
                 s.prefetch(stage, source, at=k_loops[-1], span=panel)
         elif pack and layout:
             self._pack(source, panel)
@@ -261,6 +263,8 @@ class ContractionSpace:
                 return {cost: 1}
             more = {"images": 4 * cost.images} if self._images else {"rows": 4 * cost.rows}
             return {cost: 0.8, replace(cost, **more): 0.05}
+        if self._images == self.rows[:-1] and len(self._pixels) > 1 and self._is_symbolic(self._pixels):
+            return {cost: 0.7, replace(cost, images=2 * cost.images, rows=2 * cost.rows): 0.3 / 4}
         counts = machine.row_counts(cost.rows, self._is_symbolic(self.rows))
         return {replace(cost, rows=rows): weight for rows, weight in counts.items()}
 
@@ -272,10 +276,26 @@ class ContractionSpace:
 
     @cached_property
     def _images(self) -> list[str]:
-        """The rows that no tile crosses. Within one image, a tile's pixels lie at fixed distances."""
+        """The rows that no tile crosses, so that a tile's pixels lie at fixed distances and share one pointer.
+
+        Those are the batch and, where the input has gaps between long lines, the lines.
+        """
         leading = [name for name in self.rows if name not in self._pixels]
+        if len(self._pixels) > 1 and self._has_gaps:
+            across = self._pixels[-1:]
+            if self._size(across) >= _SHORTEST_LINE * (2 if self._is_symbolic(across) else 1):
+                return self.rows[:-1]
         is_large = self._is_symbolic(self._pixels) or self._size(self._pixels) >= _FEWEST_PIXELS
         return leading if is_large and (self._is_symbolic(leading) or self._size(leading) > 1) else []
+
+    @cached_property
+    def _has_gaps(self) -> bool:
+        """Whether the broadcast operand's lines are further apart than the pixels of one line reach."""
+        tensor, (down, across) = tensor_of(self.broadcast), (self._nest.axes[x] for x in self._pixels[-2:])
+        layout = self.s.plan.layout(tensor)
+        digits = list(zip(layout.position(self.broadcast.indices), layout.strides(tensor.shape)))
+        line, pixel = (sum(at.terms.get(var, 0) * stride for at, stride in digits) for var in (down, across))
+        return size(line) != size(pixel * across.size) or self._size(self._reduced[1:]) > 1
 
     @cached_property
     def _shifts(self) -> bool:
@@ -385,7 +405,7 @@ class _Cost:
     pitches: tuple[int, int]  # the bytes between the broadcast operand's rows, and between the vector one's
 
     def cycles(self, microkernel: Microkernel, block: int, depth: int, pack: int) -> float:
-        cpu, batch, steps, size = microkernel.cpu, self.batch, self.steps, self.size
+        cpu, batch, steps, step_bytes = microkernel.cpu, self.batch, self.steps, self.size
         (height, width), rows = microkernel.tile, self.images * self.rows
         blocks = math.ceil((tiles := self.images * math.ceil(self.rows / height)) / block)
         panels, k_blocks = math.ceil(self.columns / width), math.ceil(steps / depth) if depth else 1
@@ -394,7 +414,7 @@ class _Cost:
         estimated = microkernel.shifted_cycles if self.shifts else microkernel.cycles
         compute = batch * (self.images * estimated(self.rows, vectors, steps, ending) + blocks * panels * 60)
 
-        weights, panel = steps * panels * width * size, steps / k_blocks * width * size
+        weights, panel = steps * panels * width * step_bytes, steps / k_blocks * width * step_bytes
         inputs = rows * self.row_bytes
         # Each tile rereads the panel, each panel the block of inputs, and each block all the weights.
         from_l2 = machine.spilled(panel, cpu.l1) * weights * tiles + inputs * panels
@@ -405,7 +425,7 @@ class _Cost:
         cold = weights * (1 + again * machine.spilled(2 * weights, cpu.l3)) if self.constant else 0
         from_l3 += again * weights + inputs + rows * self.columns * self.result_size
         if pack:
-            compute += batch * blocks * weights / size * (0.15 if self.contiguous else 2.5)
+            compute += batch * blocks * weights / step_bytes * (0.15 if self.contiguous else 2.5)
         elif not self.constant and rows > height:
             compute *= 1 + 0.5 * machine.crowding(steps // k_blocks, self.pitches[1])
         compute *= 1 + 0.5 * machine.crowding(height, self.pitches[0])

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.ir.choose import Choices
+from tilewright.ir.expr import Load
 from tilewright.ir.index import Index, Size, Var, index
 from tilewright.ir.layout import Layout
 from tilewright.ir.stage import loads_in, shared_axes
@@ -22,6 +23,7 @@ from tilewright.target import Cpu
 _WORTH_SHARING = 16384  # steps, below which a parallel loop costs more than it saves
 _MOST_TAPS = 25  # of a window that is unrolled whole
 _ROW_LANES = 4 * LANES  # accumulators along a long row, to hide the latency of adding
+_BAND = 4  # rows of an image of symbolic height, so that each thread gets whole bands
 _NARROWEST = 4  # lanes that are still quicker than a gather
 _PART = 4096  # terms of one running float32 sum, once a sum is long enough to be done in parts
 _LONG = 2**16  # stands for a symbolic extent in estimates
@@ -61,7 +63,7 @@ class GeneralSpace:
 
     def apply(self, choices: Choices) -> None:
         s, (*inner, last) = self.s, self.s.plan.nests
-        shared = self._shared_axes(inner, last)
+        shared = 0 if self._in_blocks(last) and self._block_inner_stages(inner, last) else self._shared_axes(inner, last)
         if not shared:
             for name in inner:
                 self.schedule_alone(name)
@@ -81,14 +83,15 @@ class GeneralSpace:
         outer = self.arrange(stage, 0, tile)
         if band in outer[:-1] and band is not None:
             # The convolutions on either side share by pixels, so this keeps each row with its core.
-            rows = math.ceil(most_steps(s.plan.nests[stage].axes[band]) / self.cpu.threads)
-            first, rest = s.split(stage, band, rows)
+            height = s.plan.nests[stage].axes[band].size
+            rows = math.ceil(estimate(height) / self.cpu.threads)
+            first, rest = s.split(stage, band, rows if isinstance(height, int) else min(rows, _BAND))
             outer = [rest if loop == band else loop for loop in outer]
             outer.insert(min(1, outer.index(rest)), first)
             s.reorder(stage, *outer)
         # Leave the innermost loops serial while the others give enough work: fused digits cost divisions.
-        extents = s.plan.nests[stage].extents()
-        while len(outer) > 1 and math.prod(_few(extents[x]) for x in outer[:-1]) >= 8 * self.cpu.threads:
+        extents, few = s.plan.nests[stage].extents(), estimate if self._in_blocks(stage) else _few
+        while len(outer) > 1 and math.prod(few(extents[x]) for x in outer[:-1]) >= 8 * self.cpu.threads:
             outer.pop()
         if outer:
             self._share(stage, s.fuse(stage, *outer) if len(outer) > 1 else outer[0], [stage])
@@ -134,7 +137,7 @@ class GeneralSpace:
         axis = contiguous_axis(layout, output.shape)
         if axis is None or axis < shared:
             return names
-        self._pack_constants(stage, nest.stage.axes[axis])
+        lay_out_constants(s, nest.stage.axes[axis], nest.stage.loads)
         steps, lane = s.split(
             stage, names[axis], LANES, tail="peel" if len(layout.steps(axis)) == 1 else "mask"
         )
@@ -187,19 +190,25 @@ class GeneralSpace:
         nest = self.s.plan.nests[stage]
         digits = self.s.plan.layout(nest.stage.outputs[0]).digits
         after = [digits[p + 1][0] for p, (_, step) in enumerate(digits[:-2]) if step > 1]
-        return (
-            list(nest.axes)[after[0]] if after and isinstance(nest.stage.axes[after[0]].size, int) else None
-        )
+        return list(nest.axes)[after[0]] if after else None
 
-    def _pack_constants(self, stage: str, lane: Var) -> None:
-        """Lay out each constant so that a vector along `lane` is one load."""
-        plan = self.s.plan
-        for read in plan.nests[stage].stage.loads:
-            tensor = tensor_of(read)
-            if tensor in plan.kernel.constants and tensor not in plan.layouts and lane in read.indices:
-                axis = read.indices.index(lane)
-                if math.prod(tensor.shape[axis + 1 :]) != 1:
-                    self.s.set_layout(tensor, in_vectors(tensor.rank, axis))
+    def _in_blocks(self, stage: str) -> bool:
+        """Whether the result is an image that is stored in blocks of channels."""
+        return self._image_rows(stage) is not None
+
+    def _block_inner_stages(self, inner: Sequence[str], last: str) -> bool:
+        """Store the images on the way to a blocked one in blocks too. Says whether there were any."""
+        plan, rank = self.s.plan, len(self.s.plan.nests[last].stage.axes)
+        images = [
+            name
+            for name in inner
+            if len((stage := plan.nests[name].stage).axes) == rank
+            and not (stage.reduction or stage.procedure or plan.is_output(name) or len(stage.outputs) > 1)
+            and any(len(plan.layout(tensor).digits) > tensor.rank for tensor in stage.reads)
+        ]
+        for name in images:
+            self.s.set_layout(name, in_vectors(rank, 1))
+        return bool(images)
 
     def _shared_axes(self, inner: Sequence[str], last: str) -> int:
         """How many leading axes all the stages have in common, short of the last stage's contiguous one."""
@@ -250,13 +259,14 @@ def in_vectors(rank: int, axis: int) -> Layout:
     return Layout((*digits[:axis], (axis, LANES), *digits[axis + 1 :], (axis, 1)))
 
 
-def pad_constants(s: Schedule, stage: str, lane: Var) -> None:
-    """Round the epilogue's constants up to whole vectors along `lane`, so that no load of one needs a mask."""
-    plan = s.plan
-    for read in loads_in(plan.nests[stage].stage.values):
-        if is_packable(plan, read) and (tensor := tensor_of(read)) not in plan.layouts and lane in read.indices:
+def lay_out_constants(s: Schedule, lane: Var, reads: Iterable[Load]) -> None:
+    """Lay out the constants among `reads` so that a vector along `lane` is one load, which needs no mask."""
+    for read in reads:
+        tensor = tensor_of(read)
+        if tensor in s.plan.kernel.constants and tensor not in s.plan.layouts and lane in read.indices:
             axis = read.indices.index(lane)
-            if tensor.shape[axis] % LANES != 0:
+            is_ragged = tensor.shape[axis] % LANES != 0 and is_packable(s.plan, read)
+            if math.prod(tensor.shape[axis + 1 :]) != 1 or is_ragged:
                 s.set_layout(tensor, in_vectors(tensor.rank, axis))
 
 

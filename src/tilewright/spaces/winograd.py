@@ -31,6 +31,7 @@ from tilewright.target import Cpu
 
 _REQUANTISING = 10  # operations on each result
 _SCALING_CYCLES, _CROSSING_CYCLES = 4.5, 10.0  # to make a vector ready for pairing, and for each row besides
+_GUARD_CYCLES = 100  # for each tile, to merge the lanes and judge
 _UNSCALING_CYCLES = 3  # to take the cross terms and the scales off a vector of paired products
 _BY_POINT = Layout(((0, 1), (1, 1), (3, LANES), (2, 1), (3, 1)), skew=(1, LANES))
 
@@ -203,8 +204,10 @@ class WinogradSpace:
         cpu, (points, side, channels, vectors, outputs) = self.cpu, self._measures
         per_block, registers = min(block * microkernel.rows, tiles), microkernel.vector_registers
         blocks, panels = math.ceil(tiles / per_block), math.ceil(vectors / microkernel.vectors)
-        per_vector = registers / cpu.fma_per_cycle * points * (3.0 + 0.35 * side)
+        per_vector = registers / cpu.fma_per_cycle * points * (4.5 + 0.55 * side)
         forward, back = tiles * math.ceil(channels / LANES) * per_vector, tiles * vectors * per_vector * 0.75
+        if Role.GUARD in self.stages:
+            forward += tiles * (_GUARD_CYCLES + points * (1 + 1.5 * math.ceil(channels / LANES) * registers))
         ending = 1 / cpu.fma_per_cycle
         if self._is_paired:
             forward += tiles * points * (math.ceil(channels / LANES) * _SCALING_CYCLES + _CROSSING_CYCLES)
@@ -223,6 +226,7 @@ class WinogradSpace:
         again = max(evicted, min(blocks, cpu.threads / parts), 1) - 1
         from_l3 = again * weights + blocks * panels * (inputs * max(overflow, shared / panels))
         from_l3 += 2 * blocks * panels * products * machine.spilled(2 * products, cpu.l2)
+        from_l3 += size * tiles * outputs * (channels * self._stride + vectors * LANES)  # the two images
         cold = weights * (1 + again * machine.spilled(2 * weights, cpu.l3))
         main = machine.overlapped(compute, cold / machine.MEMORY_RATE + from_l3 / machine.L3_RATE)
         held = inputs * blocks if shared else inputs
@@ -264,6 +268,13 @@ class WinogradSpace:
         vectors = math.ceil(self._shape(self.products)[3] / LANES)
         side = min((down + across) / 2, max(self._tile) + 3)
         return down * across, side, channels, vectors, math.prod(self._tile)
+
+    @cached_property
+    def _stride(self) -> float:
+        """The input's pixels for each of the output's."""
+        (image,) = self.s.plan.nests[self.stages[Role.INPUT_COLUMNS]].stage.reads[:1]
+        pixels = math.prod(self._shape(self.stages[Role.WINOGRAD_OUTPUT])[2:])
+        return math.prod(map(estimate, image.shape[2:])) / pixels
 
     @cached_property
     def _tile(self) -> tuple[int, int]:
