@@ -9,9 +9,12 @@ from tilewright.codegen.function import CONTEXT, CONTEXT_ARGUMENT, TENSORS, Emit
 from tilewright.ir.loops import Block, Buffer, Let, LoopFunction
 from tilewright.ir.node import Expr
 from tilewright.runtime import ENTRY
+from tilewright.runtime.host import platform
+from tilewright.runtime.memory import HUGE_PAGE
 
 _LONGEST = 96  # statements in a block
 _WORTH_A_CALL = 8
+_MADV_HUGEPAGE = 14
 K = TypeVar("K")
 
 RESERVE, COPY = "tw_reserve", "tw_copy"
@@ -19,7 +22,7 @@ RESERVE, COPY = "tw_reserve", "tw_copy"
 # What an entry calls for memory whose size only a run knows. `runtime/program.py` has the contract.
 # A block that must grow gets half as much again, so that a growing cache or stack seldom moves.
 # If that memory is not to be had, the block stays as it was.
-BLOCK_FUNCTIONS = f"""
+_BLOCK_FUNCTIONS = f"""
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 
 define void @{COPY}(ptr %context, ptr %to, ptr %from, i64 %bytes) nounwind {{
@@ -32,15 +35,26 @@ define void @{RESERVE}(ptr %context, ptr %block, i64 %bytes, i64 %kept) nounwind
   %allocate = load ptr, ptr %allocate.field
   %half = lshr i64 %bytes, 1
   %room = add i64 %bytes, %half
-  %asked = add i64 %room, 64
+  %large = icmp uge i64 %bytes, LARGE_BYTES
+  %unit = select i1 %large, i64 {HUGE_PAGE}, i64 64
+  %mask = sub i64 0, %unit
+  %spare = sub i64 %unit, 1
+  %rounded = add i64 %room, %spare
+  %length = and i64 %rounded, %mask
+  %asked = add i64 %length, %unit
   %raw = call ptr %allocate(i64 %asked)
   %failed = icmp eq ptr %raw, null
   br i1 %failed, label %done, label %move
 move:
   %number = ptrtoint ptr %raw to i64
-  %past = add i64 %number, 63
-  %aligned = and i64 %past, -64
+  %past = add i64 %number, %spare
+  %aligned = and i64 %past, %mask
   %start = inttoptr i64 %aligned to ptr
+  br i1 %large, label %advise, label %copy
+advise:
+  ADVISE
+  br label %copy
+copy:
   %old = load ptr, ptr %block
   call void @llvm.memcpy.p0.p0.i64(ptr %start, ptr %old, i64 %kept, i1 false)
   %release.field = getelementptr ptr, ptr %context, i64 6
@@ -57,6 +71,16 @@ done:
   ret void
 }}
 """
+
+
+def block_functions(triple: str) -> str:
+    """On Linux, a large block asks for huge pages, as the arena does. Without them, it misses the TLB."""
+    if platform(triple)[1] != "linux":
+        return _BLOCK_FUNCTIONS.replace("LARGE_BYTES", "-1").replace("ADVISE", "")
+    advice = f"call i32 @madvise(ptr %start, i64 %length, i32 {_MADV_HUGEPAGE})"
+    text = _BLOCK_FUNCTIONS.replace("LARGE_BYTES", str(HUGE_PAGE // 2)).replace("ADVISE", advice)
+    return f"{text}declare i32 @madvise(ptr, i64, i32)\n"
+
 
 # What an entry calls to tell a profiler, if there is one, about each kernel.
 PROFILE = "tw_observe"

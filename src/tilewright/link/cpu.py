@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from functools import reduce
 
 from tilewright.codegen import CpuCode, compile_object, emit_entry
-from tilewright.codegen.entry import BLOCK_FUNCTIONS, COPY, PROFILE, PROFILE_FUNCTION, RESERVE
+from tilewright.codegen.entry import COPY, PROFILE, PROFILE_FUNCTION, RESERVE, block_functions
 from tilewright.codegen.function import CONTEXT, TENSORS, pointer_to
 from tilewright.graph.graph import Graph, Value
 from tilewright.graph.sizes import LARGEST
@@ -197,7 +197,7 @@ def link_for_cpu(
     function = LoopFunction((constants, host.arena, *host.given.values()), (), entry.whole(graph))
     support = PROFILE_FUNCTION
     if host.blocks or graph.regions:
-        support += BLOCK_FUNCTIONS
+        support += block_functions(cpu.triple)
     texts = emit_entry(function, host.views), support
     per_thread = [call.in_graph(code.code.scratch_bytes) for call, code in codes.items()]
     return Program(
