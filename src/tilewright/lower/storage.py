@@ -234,9 +234,11 @@ def prefetches(allocations: Mapping[Array, Allocation], point: Point, loop: str)
             step, steps = step * int(min(most, 2**31)) + minimum(point.entered[name], int(min(most, 2**31)) - 1), steps * most
         if math.isinf(length * steps):
             continue
-        share, line = math.ceil(length / steps), _LINE // itemsize(load.dtype)
-        for part in range(0, min(share, _MOST_LINES * line), line):
-            yield Prefetch(allocation.buffer, start + int(length) + step * share + part)
+        # Each line of a step's share is from a run of its own: memory is faster at several runs than at one.
+        lines = math.ceil(length / steps / (_LINE // itemsize(load.dtype)))
+        run = math.ceil(length / lines)
+        for first in range(0, min(lines, _MOST_LINES) * run, run):
+            yield Prefetch(allocation.buffer, start + int(length) + first + step * math.ceil(run / steps))
 
 
 def _likely_steps(point: Point, loop: str) -> float:

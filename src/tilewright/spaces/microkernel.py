@@ -24,6 +24,7 @@ from tilewright.target.instructions import INSTRUCTIONS, usable_instructions
 Digits: TypeAlias = Sequence[tuple[int, int]]  # of a Layout
 
 _K_UNROLL = 4
+_FEW_ROWS, _PAGE = 2, 4096
 _MOST_ROWS = 14  # each may need an address register
 _FMA_LATENCY = 4.5  # 4 on most cores, but a tile with no slack at all loses every stall
 _TILE_CYCLES = 25  # to enter and leave the K loop
@@ -170,8 +171,17 @@ class Microkernel:
         self, s: Schedule, stage: str, reduction: Sequence[str], unroll: bool
     ) -> tuple[list[str], str, list[str]]:
         """Returns the K loops, the unrolled loop of steps, and any loop over the terms of one step."""
+        count = s.plan.nests[stage].extents()[reduction[-1]].constant or 0
+        if unroll and (streams := self._streams(count)) > 1:
+            stream, steps = s.split(stage, reduction[-1], count // streams)
+            return [*reduction[:-1], steps], stream, []
         steps, step = s.split(stage, reduction[-1], _K_UNROLL if unroll else 1, tail="peel")
         return [*reduction[:-1], steps], step, []
+
+    def _streams(self, steps: int) -> int:
+        """A tile of few rows waits for memory, which is a quarter faster if read at several places at once."""
+        pages = steps * self.tile[1] * itemsize(self.accumulator) // _PAGE if self.rows <= _FEW_ROWS else 0
+        return next((n for n in (8, 6, 4, 2) if steps % n == 0 and pages >= n), 1)
 
     def _tensorize(self, s: Schedule, stage: str, terms: list[str]) -> None:
         """Lowering finds a multiply-add by itself."""
