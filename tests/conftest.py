@@ -14,7 +14,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_progress_lines(monkeypatch):
     """What a command prints must not depend on how busy the machine is."""
-    monkeypatch.setattr("tilewright.cli.printing.QUIET_SECONDS", float("inf"))
+    monkeypatch.setattr("tilewright.activity.QUIET_SECONDS", float("inf"))
 
 
 def pytest_configure(config):

@@ -68,7 +68,10 @@ class Compilation:
         return self._selector.tasks
 
     def lower(
-        self, wanted: Mapping[Task, Choices | None] | None = None, report: Report = LOG_REPORT, builds: bool = False
+        self,
+        wanted: Mapping[Task, Choices | None] | None = None,
+        report: Report = LOG_REPORT,
+        builds: bool = False,
     ) -> list[KernelCall]:
         """Select, lower and emit every kernel, with the `wanted` choices or else those of the records.
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Unpack
 
+from tilewright.activity import progress_on_a_terminal
 from tilewright.errors import InputError, OpenInputsError
 from tilewright.frontend import Frontend, Source, open_model
 from tilewright.jit import JitEngine
@@ -148,7 +149,8 @@ def compile_program(
 
         return compile_graph(_graph_of(opened, device, options), device, options, report)
 
-    return cached_program(opened, device, options, report, make)
+    with progress_on_a_terminal():
+        return cached_program(opened, device, options, report, make)
 
 
 def compilation_of(model: Source, device: Device, options: Options = DEFAULTS) -> "Compilation":

@@ -13,7 +13,8 @@ from onnx_builder import Builder, one_node, randn
 from small_models import decoder
 
 import tilewright as tw
-from tilewright.cli import main, printing
+from tilewright import activity
+from tilewright.cli import main
 from tilewright.cli.flags import SHAPES
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 123456\n"
@@ -195,8 +196,8 @@ def test_a_name_that_the_terminal_cannot_encode_is_escaped(monkeypatch):
 
 
 def test_long_work_says_what_it_is_doing_in_plain_lines(capsys, monkeypatch):
-    monkeypatch.setattr(printing, "QUIET_SECONDS", 0)
-    monkeypatch.setattr(printing, "monotonic", lambda: 0)
+    monkeypatch.setattr(activity, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(activity, "monotonic", lambda: 0)
     assert main(["compile", "two.onnx"]) == 0
     assert capsys.readouterr().err.splitlines() == [
         "0 s: converting nodes: 1 of 1",

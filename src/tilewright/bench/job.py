@@ -14,11 +14,12 @@ from tilewright.bench.agreement import Judgement, Outputs, Standard, decoded, er
 from tilewright.bench.peers import PEERS, TITLES, Feeds, Path, Run, installed
 from tilewright.bench.rounds import Times, paired, race
 from tilewright.errors import InputError, UnsupportedError, install_command
+from tilewright.frontend import Frontend
 from tilewright.frontend.onnx import open_onnx
 from tilewright.frontend.onnx.reading import SCHEME, HubFile
 from tilewright.frontend.samples import sample_inputs
 from tilewright.options import Options
-from tilewright.runtime import available_threads
+from tilewright.runtime import Model, default_threads
 from tilewright.target import Device
 
 OURS, AGAIN = "tilewright", "again"
@@ -53,20 +54,30 @@ def bench(
     seconds: float,
     tolerance: float | None,
     say: Callable[[str], object],
+    compiled: Model | None = None,
 ) -> Outcome:
-    """Shapes stay dynamic for everyone, unless some are given: then the peers have all of theirs fixed."""
+    """Shapes stay dynamic for everyone, unless some are given: then the peers have all of theirs fixed.
+
+    A model that is already `compiled` runs as it is, and the peers get the shapes that it has fixed.
+    """
     if not (names := installed()):
         raise UnsupportedError(
             "there is nothing to race: neither ONNX Runtime nor OpenVINO is installed. "
             f"Install both with {install_command('peers')}, or time Tilewright alone with "
             "`tilewright run MODEL --print-time`."
         )
-    threads = device.threads if device.kind == "cpu" else threads or available_threads()
+    threads = (compiled or device).threads if device.kind == "cpu" else threads or default_threads()
     opened, constants = open_onnx(path), options.input_values or {}  # the peers read nothing but ONNX
-    feeds = sample_inputs(opened, given, options.input_shapes, options.input_values)
-    shapes = {**{name: x.shape for name, x in given.items()}, **(options.input_shapes or {})}
-    say("Compiling...")
-    model = driver.compile(opened, target=device, **{**vars(options), "input_shapes": shapes})
+    if compiled:
+        _check_same_ports(compiled, opened, path)
+        shapes: dict[str, Any] = {x.name: x.shape for x in compiled.inputs if not x.symbolic_dims}
+        feeds = sample_inputs(opened, given, {**shapes, **(options.input_shapes or {})})
+        shapes = shapes if len(shapes) == len(feeds) else {}
+    else:
+        feeds = sample_inputs(opened, given, options.input_shapes, options.input_values)
+        shapes = {**{name: x.shape for name, x in given.items()}, **(options.input_shapes or {})}
+        say("Compiling...")
+    model = compiled or driver.compile(opened, target=device, **{**vars(options), "input_shapes": shapes})
     own = {name: x for name, x in feeds.items() if name not in constants}
     by_name = model.run(own)
     ours = [by_name[port.name] for port in opened.ports()[1]]
@@ -104,6 +115,15 @@ def bench(
         judgement=judgement,
         failures=failures,
     )
+
+
+def _check_same_ports(compiled: Model, opened: Frontend, path: str) -> None:
+    for side, ours, theirs in zip(("inputs", "outputs"), (compiled.inputs, compiled.outputs), opened.ports()):
+        if (names := [x.name for x in ours]) != (others := [x.name for x in theirs]):
+            raise InputError(
+                f"the compiled model has the {side} {names}, but {path!r} has {others}. "
+                "Give --onnx the file that it was compiled from, or race that file itself."
+            )
 
 
 def compare(

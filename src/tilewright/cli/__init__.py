@@ -15,9 +15,9 @@ import warnings
 from collections.abc import Sequence
 
 from tilewright import __version__
+from tilewright.activity import showing_progress
 from tilewright.cli import bench, cache, cluster, compile, demo, devices, inspect, report, run, tune
 from tilewright.cli.flags import Subcommands
-from tilewright.cli.printing import showing_progress
 from tilewright.errors import Error, OpenInputsError, printable
 
 SUBCOMMANDS = (  # in the order of the help

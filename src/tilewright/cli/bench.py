@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import argparse
 import math
+import os
 from collections.abc import Container, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Final
 
+from tilewright import __version__
 from tilewright.cli import flags
 from tilewright.cli.printing import print_json, print_note
 from tilewright.errors import Error, InputError, install_command, plural
 
 if TYPE_CHECKING:
     from tilewright.bench.job import Outcome
+    from tilewright.runtime import Model
     from tilewright.target import Device
+
+_TIMES: Final = ("median_ms", "min_ms", "rounds_ms")
 
 
 def add_bench(commands: flags.Subcommands) -> None:
@@ -24,7 +30,10 @@ def add_bench(commands: flags.Subcommands) -> None:
         "model.onnx --tuning-records model.jsonl --threads 4",
         _bench,
     )
-    flags.model_flags(parser, "an ONNX file")
+    flags.model_flags(parser, "an ONNX file, or a .tw file")
+    parser.add_argument(
+        "--onnx", metavar="FILE", help="what the peers run against a .tw file (default: its name with .onnx)"
+    )
     flags.inputs_flag(parser)
     parser.add_argument("--rounds", type=flags.count, default=24, metavar="N", help="at most (default: 24)")
     flags.time_flag(parser, "after which no round starts (default: 25)", 25.0)
@@ -47,15 +56,27 @@ def _tolerance(text: str) -> float:
 def _bench(args: argparse.Namespace) -> None:
     from tilewright.bench.job import bench
     from tilewright.cli.arrays import given_inputs
-    from tilewright.runtime.twfile import is_tw_file
+    from tilewright.cli.files import is_compiled
+    from tilewright.runtime import engine_of, load
+    from tilewright.target import parse_target
 
-    if is_tw_file(args.model):
-        raise InputError(
-            f"{args.model!r} is already compiled, and the peers cannot read it. Give the ONNX file."
+    path, compiled = args.model, None
+    if is_compiled(args):
+        path, compiled = (
+            args.onnx or str(Path(args.model).with_suffix(".onnx")),
+            load(args.model, args.threads),
         )
-    device, given = flags.device_of(args), given_inputs(args)
+        device = parse_target(engine_of(compiled).program.kind, args.threads)
+        if not (args.onnx or os.path.isfile(path)):
+            return _time_alone(compiled, args)
+        print_note(f"The peers run {path!r}.")
+    elif args.onnx:
+        raise InputError("--onnx is for a .tw file, and the peers can read this model itself. Leave it out.")
+    else:
+        device = flags.device_of(args)
+    given = given_inputs(args)
     outcome = bench(
-        args.model,
+        path,
         device,
         flags.options_of(args),
         given,
@@ -64,17 +85,34 @@ def _bench(args: argparse.Namespace) -> None:
         seconds=args.time,
         tolerance=args.tolerance,
         say=print_note,
+        compiled=compiled,
     )
     known = {*given, *(args.input_values or ())}
     if args.json:
         print_json(_as_json(outcome, device, known))
     else:
-        print(*_lines(outcome, device, known, tuned=bool(args.tuning_records)), sep="\n")
+        print(*_lines(outcome, device, known, tuned=bool(args.tuning_records or compiled)), sep="\n")
     if outcome.judgement.verdict == "differ":
         raise Error(
             f"the{outcome.judgement.reason.removeprefix('The')} Made-up inputs can cause that: give real "
             "ones with --inputs, or set --tolerance."
         )
+
+
+def _time_alone(model: Model, args: argparse.Namespace) -> None:
+    from tilewright.bench.rounds import race
+    from tilewright.cli.arrays import add_random_inputs, given_inputs
+
+    feeds = given_inputs(args)
+    add_random_inputs(model.inputs, feeds, args.input_shapes or {}, "random")
+    (times,) = race({"": lambda: model.run(feeds)}, args.rounds, budget=args.time).values()
+    print_note("The peers read only ONNX, so there is no race. Name the model's ONNX file with --onnx.")
+    if args.json:
+        ours = {"version": __version__, **{key: times[key] for key in _TIMES}}
+        print_json({"threads": model.threads, "tilewright": ours, "peers": {}})
+    else:
+        rounds = len(times["rounds_ms"])
+        print(f"Tilewright {__version__}: {times['median_ms']:.3f} ms, by the median of {rounds} rounds.")
 
 
 def _lines(outcome: Outcome, device: Device, given: Container[str], tuned: bool) -> Iterator[str]:
@@ -111,7 +149,7 @@ def _as_json(outcome: Outcome, device: Device, given: Container[str]) -> dict[st
     from tilewright.bench.job import OURS
 
     def timed(name: str) -> dict[str, object]:
-        times = {key: outcome.times[name][key] for key in ("median_ms", "min_ms", "rounds_ms")}
+        times = {key: outcome.times[name][key] for key in _TIMES}
         return {"version": outcome.versions[name], **times}
 
     return {

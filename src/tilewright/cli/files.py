@@ -23,7 +23,7 @@ def is_compiled(args: argparse.Namespace) -> bool:
     if not is_tw_file(args.model):
         return False
     given = list(given_options(args))
-    if args.command == "run" and "--input-shapes" in given:  # it also sizes the made-up inputs
+    if args.command in ("run", "bench") and "--input-shapes" in given:  # it also sizes the made-up inputs
         given.remove("--input-shapes")
     if args.show:
         given.append("--show")

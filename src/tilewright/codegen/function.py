@@ -80,7 +80,7 @@ class StackArea:
 
 
 class _FloatMode:
-    """Whether one x86 function flushes subnormals. Each thread has its own MXCSR, and gets it back as it was."""
+    """Whether one x86 function flushes subnormals. Each thread gets its MXCSR back as it was."""
 
     def __init__(self, builder: Builder) -> None:
         self.b, self.flushed, self._switches = builder, False, 0

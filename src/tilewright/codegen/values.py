@@ -125,7 +125,7 @@ class LlvmValues:
         return expr, self.lane, *map(self.variables.get, expr.free)
 
     def _counted_on(self, digit: Compound) -> LlvmValue | None:
-        """A tile's rows are neighbouring pixels. Only the first needs a division: the others count on from it."""
+        """A tile's rows are neighbouring pixels. The first needs a division, and the others count on."""
         b, (value, divisor) = self.b, digit.parts
         if value.offset < 1 or digit.reads or self._lanes(digit):
             return None

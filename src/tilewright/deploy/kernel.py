@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TypeAlias, cast
 
 from tilewright.codegen import CpuCode, compile_object, emit_entry
-from tilewright.codegen.entry import BLOCK_FUNCTIONS
+from tilewright.codegen.entry import block_functions
 from tilewright.errors import OpenInputsError
 from tilewright.graph.graph import Value
 from tilewright.ir.expr import op
@@ -84,7 +84,7 @@ def _with_dynamic_shapes(plan: Plan, code: CpuCode, cpu: Cpu) -> Program:
     body += (x for k, y in enumerate(outputs, len(inputs)) for x in host.hand_over(k, y))
 
     entry = LoopFunction((flat_buffer("constants"), host.arena, *host.given.values()), (), tuple(body))
-    texts = emit_entry(entry, host.views), BLOCK_FUNCTIONS
+    texts = emit_entry(entry, host.views), block_functions(cpu.triple)
     specs = [
         TensorSpec(x.name, tuple(n if isinstance(n, int) else labels[n] for n in x.shape), x.dtype)
         for x in (*inputs, *outputs)

@@ -165,7 +165,12 @@ class Sizes:
 
     def _broadcast(self, a: Size, b: Size, message: str) -> Size:
         # The side that decides the result goes first.
-        if a == 1 or (isinstance(b, int) and b != 1) or _is_capped(a, b) or (_may_be_one(a) and not _may_be_one(b)):
+        if (
+            a == 1
+            or (isinstance(b, int) and b != 1)
+            or _is_capped(a, b)
+            or (_may_be_one(a) and not _may_be_one(b))
+        ):
             a, b = b, a
         if b == 1 or self.are_equal(a, b):
             return a

@@ -13,7 +13,18 @@ from tilewright.ir import loops
 from tilewright.ir.bounds import highest
 from tilewright.ir.expr import Array, all_of, op
 from tilewright.ir.index import Index, Var, ceil_div, index, maximum, minimum, size
-from tilewright.ir.loops import Allocate, Block, CooperativeStage, For, If, Let, LoopFunction, Statement, Store, Subnormals
+from tilewright.ir.loops import (
+    Allocate,
+    Block,
+    CooperativeStage,
+    For,
+    If,
+    Let,
+    LoopFunction,
+    Statement,
+    Store,
+    Subnormals,
+)
 from tilewright.ir.stage import contraction_operands
 from tilewright.lower import storage
 from tilewright.lower.procedure import lower_procedure
@@ -49,7 +60,9 @@ def lower(plan: Plan, cooperative: Container[str] = (), flushes: bool = False) -
 
 
 class _Lowering:
-    def __init__(self, plan: Plan, allocations: dict[Array, Allocation], cooperative: Container[str], flushes: bool) -> None:
+    def __init__(
+        self, plan: Plan, allocations: dict[Array, Allocation], cooperative: Container[str], flushes: bool
+    ) -> None:
         self.plan, self.allocations, self.cooperative, self.flushes = plan, allocations, cooperative, flushes
         self.threads: set[Var] = set()  # the variables that differ within a block
 
@@ -138,10 +151,10 @@ class _Lowering:
         return (For(var, self.tails(point.enter(loop.name, var), loop, rest), kind, loop.tag),)
 
     def _rolls_k_loop(self, point: Point) -> bool:
-        """Steps that differ by more than their addresses, as a window's do at an edge, stay unrolled."""
+        """Only a contraction's: the taps of a window over one channel each have tests of their own."""
         stage = point.nest.stage
         operands = contraction_operands(stage) if point.in_short_tile and not self.plan.has_threads else None
-        return operands is not None and not stage.reduce_axes[0].size == 1
+        return operands is not None and stage.reduce_axes[0].size != 1
 
     def tails(self, point: Point, loop: Loop, rest: Callable[[Point], Block]) -> Block:
         """The tests that the loop just entered makes possible. Limits that get none become masks."""
@@ -169,7 +182,10 @@ class _Lowering:
 def _shifted_or_rolled(point: Point, split: Split, start: Index, rest: Callable[[Point], Block]) -> Block:
     """A whole tile with no test inside it, or else a loop over its steps, which takes little code."""
     whole, factor = point.extents[split.parent], split.factor
-    first, step = Var(f"{split.parent}.start", whole - factor + 1), Var(split.inner, minimum(whole - start, factor))
+    first, step = (
+        Var(f"{split.parent}.start", whole - factor + 1),
+        Var(split.inner, minimum(whole - start, factor)),
+    )
 
     def shifted() -> Block:
         return (Let(first, minimum(start, whole - factor)), *rest(point.starting(split, first)))

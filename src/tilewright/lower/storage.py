@@ -231,7 +231,10 @@ def prefetches(allocations: Mapping[Array, Allocation], point: Point, loop: str)
         step, steps = index(0), 1.0
         for name in between[: between.index(loop) + 1]:
             most = _likely_steps(point, name)
-            step, steps = step * int(min(most, 2**31)) + minimum(point.entered[name], int(min(most, 2**31)) - 1), steps * most
+            step, steps = (
+                step * int(min(most, 2**31)) + minimum(point.entered[name], int(min(most, 2**31)) - 1),
+                steps * most,
+            )
         if math.isinf(length * steps):
             continue
         # Each line of a step's share is from a run of its own: memory is faster at several runs than at one.
@@ -242,7 +245,7 @@ def prefetches(allocations: Mapping[Array, Allocation], point: Point, loop: str)
 
 
 def _likely_steps(point: Point, loop: str) -> float:
-    """A block of tiles may be longer than a symbolic extent leaves it, and prefetching must not be cut short."""
+    """A symbolic extent may cut a block of tiles short, and prefetching must be done by then."""
     most = point.extents[loop].range[1]
     for split in point.nest.relations:
         if isinstance(split, Split) and split.inner == loop and (whole := point.extents[split.parent]).terms:

@@ -11,7 +11,7 @@ from tilewright.ir.loops import Block, Subnormals
 from tilewright.ir.node import Expr, walk
 from tilewright.ir.stage import Kernel, Role, Stage, contraction_operands, loads_in
 
-# These never turn a tiny change of a tiny operand into a large one, nor an ordinary operand into a tiny result.
+# These do not magnify a tiny change in an operand, nor make a tiny result of an ordinary one.
 _GENTLE = {"neg", "abs", "min", "max", "erf", "tanh", "round", "cast", "lt", "le", "mul", "fma", "div"}
 _MOST_SCALE = 2.0**20
 
@@ -62,6 +62,8 @@ def _needs_subnormals(stage: Stage, kernel: Kernel) -> bool:
             and not any(is_apart(a) for a in x.args if a.dtype in FLOATS)
         )
 
-    operations = [x for x in walk(stage.values) if isinstance(x, Op) and any(a.dtype in FLOATS for a in x.args)]
+    operations = [
+        x for x in walk(stage.values) if isinstance(x, Op) and any(a.dtype in FLOATS for a in x.args)
+    ]
     is_linked = _is_contraction(stage) or _is_fast_algorithm(stage)
     return not all(map(is_gentle, operations)) if is_linked else any(x.name != "select" for x in operations)

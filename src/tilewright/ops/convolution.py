@@ -184,14 +184,18 @@ def phase_groups(window: Sequence[int], strides: Sequence[int]) -> list[tuple[Ph
     return list(itertools.product(*axes))
 
 
-def phase_weights(weights: Tensor, *, strides: Sequence[int], group: Sequence[Phases], outputs: int) -> Tensor:
-    """(channels, outputs, ...) to (phases * outputs, channels, ...), reversed. Zeros fill up the `outputs`."""
+def phase_weights(
+    weights: Tensor, *, strides: Sequence[int], group: Sequence[Phases], outputs: int
+) -> Tensor:
+    """(channels, outputs, ...) to (phases * outputs, channels, ...), reversed. Zeros pad the `outputs`."""
     channels, counts = weights.shape[0], [phases.number for phases in group]
 
     def element(k: Term, c: Term, *at: Term) -> Term:
         digits = [k // outputs // math.prod(counts[d + 1 :]) % n for d, n in enumerate(counts)]
         axes = zip(group, digits, at, strides)
-        return weights.padded([c, k % outputs, *(x.first + p + (x.taps - 1 - j) * s for x, p, j, s in axes)], 0)
+        return weights.padded(
+            [c, k % outputs, *(x.first + p + (x.taps - 1 - j) * s for x, p, j, s in axes)], 0
+        )
 
     shape = (math.prod(counts) * outputs, channels, *(phases.taps for phases in group))
     return te.compute(shape, element, "weights")

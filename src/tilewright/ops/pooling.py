@@ -13,7 +13,6 @@ from tilewright.ir.index import Size, ceil_div, product
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
 from tilewright.ops.arguments import Pads, PerAxis, check_floats, of_tensors, per_axis
-from tilewright.ops.movement import reshape
 from tilewright.ops.reductions import Point, best_position, p_norm, row_major
 from tilewright.ops.windows import Window, compute_image, image_shape, spatial_names, stored
 
@@ -109,11 +108,15 @@ def fold(
     if columns.rank != 3 or columns.shape[1] % count != 0:
         raise ExpressionError(f"{columns.shape} is not (batch, a multiple of {count}, places).")
     batch, channels = columns.shape[0], columns.shape[1] // count
-    blocks = reshape(columns, shape=(batch, channels, *window, *places))
+    if columns.shape[2] != product(places):
+        raise ExpressionError(f"{columns.shape} does not have the {product(places)} places of the windows.")
 
     def element(n: Term, c: Term, *at: Term) -> Term:
         place, tap, lands = slides.reach(at, steps)
-        return te.sum(te.select(lands, blocks.padded([n, c, *tap, *place], 0), 0), steps)
+        for i, extent in zip(place, places):
+            lands = lands & (i >= 0) & (i < extent)
+        term = columns.padded([n, c * count + row_major(tap, window), row_major(place, places)], 0)
+        return te.sum(te.select(lands, term, 0), steps)
 
     return compute_image((batch, channels, *sizes), "NCHW", element, "fold")
 

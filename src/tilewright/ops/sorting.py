@@ -1,4 +1,4 @@
-"""Top-k, sorting and non-maximum suppression, each with a binary heap of indices.
+"""Top-k, sorting and non-maximum suppression: a heap finds the first few, and a radix sort orders all.
 
 Equal values keep the order of their indices, and NaN counts as greater than every number.
 """
@@ -7,15 +7,18 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from tilewright import te
-from tilewright.ir.expr import FLOATS
-from tilewright.ir.index import Size
+from tilewright.ir.expr import FALSE, FLOATS, FP16_TYPES, TRUE, itemsize
+from tilewright.ir.index import Size, minimum, size
 from tilewright.ir.stage import Tensor
-from tilewright.ir.term import Operand, Term
+from tilewright.ir.term import Operand, Term, reinterpreted, shifted
 from tilewright.ops.arguments import checked_axis, replaced, without
 from tilewright.ops.procedures import Steps, updated
 
 Order: TypeAlias = Callable[[Term, Term], Term]
 _LEVELS = 32  # steps for each index that goes through a heap, roughly
+_PASSES = 2048  # steps of a radix sort of no elements
+_FEW = 64  # a heap is quicker than sorting everything if only one in so many is wanted
+_ALWAYS_FEW = 16
 _FIELDS = 5  # of a box: its low corner, its high corner and its area
 
 
@@ -57,6 +60,53 @@ class _Heap:
             self.p.set(self.slot(self.count), top)
 
 
+class _RadixSort:
+    """Puts `count` indices in order of their values, a byte at a time. Equal values keep their order."""
+
+    def __init__(self, p: Steps, most: Size, count: Term | None = None) -> None:
+        self.p, self.most, self.count = p, most, count
+        self._indices, self._keys = (p.scratch([2, most], "int64", name) for name in ("indices", "keys"))
+        self._starts = p.scratch([256], "int64", "starts")
+
+    def slot(self, place: Operand) -> Term:
+        """Holds an index. Fill these first."""
+        return self._indices(0, place)
+
+    def sort(self, value: Callable[[Term], Term], descending: bool = False) -> None:
+        p, indices, keys, starts = self.p, self._indices, self._keys, self._starts
+        with p.loop(self.most, self.count) as i:
+            key, nbytes = _ordered_bits(value(self.slot(i)))
+            p.set(keys(0, i), ~key if descending else key)
+        with p.loop(nbytes) as step:
+            side = step % 2
+            with p.loop(256) as digit:
+                p.set(starts(digit), 0)
+            with p.loop(self.most, self.count) as i:
+                p.set(starts(keys(side, i) & 255), starts(keys(side, i) & 255) + 1)
+            total = p.variable(0, "total")
+            with p.loop(256) as digit:
+                p.set(total, total + starts(digit))
+                p.set(starts(digit), total - starts(digit))
+            with p.loop(self.most, self.count) as i:
+                key = p.variable(keys(side, i), "key")
+                place = p.variable(starts(key & 255), "place")
+                p.set(starts(key & 255), place + 1)
+                p.set(keys(1 - side, place), shifted("shr", key, 8))
+                p.set(indices(1 - side, place), indices(side, i))
+
+
+def _ordered_bits(x: Term) -> tuple[Term, int]:
+    """An int64 whose low bytes, read as unsigned, are in the order of the values. Then how many."""
+    if x.dtype in FLOATS:
+        x = x.astype("float32") if x.dtype in FP16_TYPES else x
+        whole = f"int{8 * itemsize(x.dtype)}"
+        bits, most = reinterpreted(abs(x), whole), te.limits(whole)[1]
+        x = te.select(x == x, te.select(x < 0, -bits, bits), most)
+    nbytes = max(itemsize(x.dtype), 2)  # an even number, so that the indices end on the side they began
+    sign = -(2 ** (8 * nbytes - 1)) if x.dtype.startswith("int") else 0
+    return x.astype("int64") ^ sign, nbytes
+
+
 def _less(a: Term, b: Term) -> Term:
     if a.dtype == "bool":
         return ~a & b
@@ -83,18 +133,41 @@ def top_indices(x: Tensor, *, k: Size, axis: int, largest: bool) -> Tensor:
             return lambda i: tensor[(*line[:axis], i, *line[axis:])]
 
         value, slot = along(x), along(out)
-        before = _by_value(value, largest)
-        heap = _Heap(p, slot, k, te.const(k, "int64"), lambda i, j: before(j, i))
-        worst = p.variable(value(slot(0)), "worst")
-        with p.loop(n - k) as step:
-            new = value(step + k)
-            with p.when(_less(worst, new) if largest else _less(new, worst)):
-                heap.sink(0, step + k)
-                p.set(worst, value(slot(0)))
-        heap.sort()
+        is_few = (te.const(k * _FEW, "int64") < n) | (te.const(k, "int64") <= _ALWAYS_FEW)
+        if is_few.expr is not FALSE:
+            with p.when(is_few):
+                _select_by_heap(p, value, slot, n, k, largest)
+        if is_few.expr is not TRUE:
+            with p.when(~is_few):
+                order = _RadixSort(p, size(minimum(n, k * _FEW)))
+                with p.loop(order.most) as place:
+                    p.set(order.slot(place), place)
+                order.sort(value, descending=largest)
+                with p.loop(k) as place:
+                    p.set(slot(place), order.slot(place))
 
     shape, lines = replaced(x.shape, axis, k), without(x.shape, [axis])
-    return updated(shape, lambda *at: at[axis], lines, steps, n + k * _LEVELS, "top_indices")
+    return updated(shape, lambda *at: at[axis], lines, steps, n + k * _LEVELS + _PASSES, "top_indices")
+
+
+def _select_by_heap(
+    p: Steps,
+    value: Callable[[Operand], Term],
+    slot: Callable[[Operand], Term],
+    n: Size,
+    k: Size,
+    largest: bool,
+) -> None:
+    """The slots start as the first k indices."""
+    before = _by_value(value, largest)
+    heap = _Heap(p, slot, k, te.const(k, "int64"), lambda i, j: before(j, i))
+    worst = p.variable(value(slot(0)), "worst")
+    with p.loop(n - k) as step:
+        new = value(step + k)
+        with p.when(_less(worst, new) if largest else _less(new, worst)):
+            heap.sink(0, step + k)
+            p.set(worst, value(slot(0)))
+    heap.sort()
 
 
 def sort_rows(x: Tensor) -> Tensor:
@@ -102,16 +175,15 @@ def sort_rows(x: Tensor) -> Tensor:
     rows, width = x.shape
 
     def steps(p: Steps, out: Tensor) -> None:
-        def after(i: Term, j: Term) -> Term:
-            column = p.variable(0, "column")
-            a, b = x[i, column], x[j, column]
-            with p.as_long_as((column < width - 1) & ~_less(a, b) & ~_less(b, a)):
-                p.set(column, column + 1)
-            return _by_value(lambda row: x[row, column], descending=False)(j, i)
+        order = _RadixSort(p, rows)
+        with p.loop(rows) as place:
+            p.set(order.slot(place), place)
+        with p.loop(width) as step:
+            order.sort(lambda row: x[row, width - 1 - step])
+        with p.loop(rows) as place:
+            p.set(out[place], order.slot(place))
 
-        _Heap(p, lambda i: out[i], rows, te.const(rows, "int64"), after).sort()
-
-    return updated((rows,), lambda i: i, (), steps, rows * _LEVELS, "sort_rows")
+    return updated((rows,), lambda i: i, (), steps, (rows * _LEVELS + _PASSES) * width, "sort_rows")
 
 
 def starts_a_run(x: Tensor) -> Tensor:
@@ -159,15 +231,17 @@ def kept_boxes(
     n = scores.shape[2]
 
     def steps(p: Steps, out: Tensor, batch: Term, label: Term) -> None:
-        slot, chosen = p.scratch([n], "int64", "heap"), p.scratch([most, _FIELDS], fields.dtype, "chosen")
         count, kept = p.variable(0, "candidates"), p.variable(0, "kept")
+        order, chosen = _RadixSort(p, n, count), p.scratch([most, _FIELDS], fields.dtype, "chosen")
         with p.loop(n) as i:
-            p.set(slot(count), i)
+            p.set(order.slot(count), i)
             qualifies = 1 if floor is None else (scores[batch, label, i] > floor[()]).astype("int64")
             p.set(count, count + qualifies)
-        heap = _Heap(p, slot, n, count, _by_value(lambda i: scores[batch, label, i], descending=True))
-        with p.as_long_as((heap.count > 0) & (kept < te.minimum(limit[()], most))):
-            best = heap.pop()
+        order.sort(lambda i: scores[batch, label, i], descending=True)
+        tried = p.variable(0, "tried")
+        with p.as_long_as((tried < count) & (kept < te.minimum(limit[()], most))):
+            best = p.variable(order.slot(tried), "best")
+            p.set(tried, tried + 1)
             box = [p.variable(fields[batch, best, field], "box") for field in range(_FIELDS)]
             other = p.variable(0, "other")
             hidden = _overlaps(box, [chosen(other, field) for field in range(_FIELDS)], overlap[()])
@@ -179,7 +253,9 @@ def kept_boxes(
                 p.set(out[batch, label, kept], best)
                 p.set(kept, kept + 1)
 
-    return updated((*scores.shape[:2], most), lambda *at: -1, scores.shape[:2], steps, n * 64, "kept_boxes")
+    return updated(
+        (*scores.shape[:2], most), lambda *at: -1, scores.shape[:2], steps, n * 64 + _PASSES, "kept_boxes"
+    )
 
 
 def triples(kept: Tensor, places: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ if sys.platform == "win32":  # before the imports, which need POSIX
 
 from tilewright.runtime.cpu import Executable
 from tilewright.runtime.files import write_atomically
-from tilewright.runtime.host import available_threads
+from tilewright.runtime.host import available_threads, default_threads
 from tilewright.runtime.memory import allocate
 from tilewright.runtime.model import AnyProgram, Engine, Model, engine_of, load
 from tilewright.runtime.program import ENTRY, Program, TensorSpec
@@ -34,6 +34,7 @@ __all__ = [
     "TensorSpec",
     "allocate",
     "available_threads",
+    "default_threads",
     "engine_of",
     "load",
     "read_program",

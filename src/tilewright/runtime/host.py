@@ -5,7 +5,7 @@ import functools
 import numbers
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -30,6 +30,8 @@ ARM_FEATURES: dict[str, tuple[str, str | None]] = {
     "sve2": ("sve2", "FEAT_SVE2"),
     "sme": ("sme", "FEAT_SME"),
 }
+
+_LEAST_CAPACITY = 0.6  # of a core that is worth a thread, as a share of the fastest one's
 
 
 def host_triple() -> str:
@@ -93,6 +95,32 @@ def available_threads() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     return min([cores, *cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
+
+
+def default_threads() -> int:
+    """One for each physical performance core. A core's second thread has no arithmetic units of its own."""
+    if sys.platform == "darwin":
+        cores = sysctl("hw.perflevel0.physicalcpu") or sysctl("hw.physicalcpu")
+    else:
+        affinity = getattr(os, "sched_getaffinity", None)
+        cores = performance_cores(Path("/sys/devices"), affinity(0)) if affinity else 0
+    available = available_threads()
+    return min(cores or available, available)
+
+
+def performance_cores(devices: Path, allowed: Set[int]) -> int:
+    """How many physical cores of the fastest kinds these of Linux's processors are on."""
+    cpus = {number: devices / f"system/cpu/cpu{number}" for number in allowed}
+    fast = _listed(_read(devices / "cpu_core/cpus")) & allowed or allowed  # Intel's hybrids name theirs
+    capacities = {number: int(_read(cpus[number] / "cpu_capacity") or 1) for number in fast}
+    fast = {number for number in fast if capacities[number] >= _LEAST_CAPACITY * max(capacities.values())}
+    return len({_read(cpus[number] / "topology/thread_siblings_list") or number for number in fast})
+
+
+def _listed(text: str) -> set[int]:
+    """Linux's list of processors, such as "0-3,8"."""
+    spans = [span.split("-") for span in text.strip().split(",") if span]
+    return {number for span in spans for number in range(int(span[0]), int(span[-1]) + 1)}
 
 
 def checked_threads(threads: object) -> int:

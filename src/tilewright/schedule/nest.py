@@ -150,7 +150,7 @@ class Nest:
         return found
 
     def _runs_whole(self, split: Split, steps: int) -> bool:
-        """A wide vector that is mostly full is quicker than one of just the right width, which loads in pieces."""
+        """A wide vector that is mostly full is quicker than an exact one, which loads in pieces."""
         is_vector = Loop(split.inner, "vector") in self.loops
         return is_vector and split.tail in ("mask", "pad") and _WIDE <= split.factor < 2 * steps
 
@@ -233,7 +233,9 @@ class Point:
     scope: frozenset[Var]  # every loop variable in scope, those of enclosing stages included
     entered: Mapping[str, Index] = field(default_factory=dict)
     pinned: Mapping[str, Index] = field(default_factory=dict)  # outer loops known to be at their last step
-    starts: Mapping[str, Index] = field(default_factory=dict)  # of tiles that are known to fit, by parent loop
+    starts: Mapping[str, Index] = field(
+        default_factory=dict
+    )  # of tiles that are known to fit, by parent loop
     guarded: frozenset[str] = frozenset()  # limits that an enclosing test has dealt with
     needed: bool = False  # whether an enclosing test has found the stage's condition to hold
 
@@ -286,15 +288,22 @@ class Point:
         """An unrolled tile that has just become known, and its start, if there may be no room to shift it."""
         for split in self.nest.relations:
             if isinstance(split, Split) and split.tail == "shift" and split.parent not in self.starts:
-                is_ahead = Loop(split.inner, "unrolled") in self.nest.loops and split.inner not in self.entered
+                is_ahead = (
+                    Loop(split.inner, "unrolled") in self.nest.loops and split.inner not in self.entered
+                )
                 outer = self._solved[0].get(split.outer)
-                if is_ahead and outer is not None and self.extents[split.parent].terms and self._has_tail(split):
+                if (
+                    is_ahead
+                    and outer is not None
+                    and self.extents[split.parent].terms
+                    and self._has_tail(split)
+                ):
                     return split, outer * split.factor
         return None
 
     @property
     def in_short_tile(self) -> bool:
-        """Whether a tile's height is known only to the run. Such a tile is rare, so it should take little code."""
+        """Whether a tile's height is known only to the run. Such a tile should take little code."""
         return any(
             loop.kind == "unrolled" and not self.nest.reduces(loop.name) and self._is_short(loop.name)
             for loop in self.nest.loops

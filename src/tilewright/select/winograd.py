@@ -15,7 +15,7 @@ from tilewright import ops
 from tilewright.fork import delaying_forks
 from tilewright.graph.graph import Node, Value
 from tilewright.graph.structure import Units, units_of
-from tilewright.ir.index import product, symbols, typical
+from tilewright.ir.index import ceil_div, product, symbols, typical
 from tilewright.ops.paired import PAIRS, RUN, crossed_weights, paired_conv, paired_matmul, scaled_weights
 from tilewright.ops.quantisation import integer_conv
 from tilewright.ops.winograd import (
@@ -67,7 +67,8 @@ def winograd_variants(conv: Node, any_window: bool, pairs: bool) -> Iterator[Res
         kernel, pads, strides = kernel[:, :, None], ((0, 0), *pads), (1, *strides)
         given = Value.of(kernel, given.name)
     phases = kernel.shape[1] < _FEWEST_CHANNELS and strides == (2, 2) and min(kernel.shape[2:]) > 4
-    if phases and symbols(*x.shape[2:]):
+    # The padding after the phases must not depend on whether a symbolic size is odd.
+    if phases and any(symbols(m - ceil_div(n, 2)) for n, m in zip(x.shape[2:], conv.output.shape[2:])):
         return
     # A tile is judged by its windows' pixels, so each window must have some.
     for pad, taps in zip(pads, kernel.shape[2:]):

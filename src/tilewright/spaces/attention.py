@@ -30,6 +30,7 @@ from tilewright.target import Cpu
 _QUERIES = (1, 4, 6, 8, 12, 18, 20, 24, 30, 36, 48, 60, 72, 96)  # in a block
 _ROW_ELEMENTS = 2048  # that are normalised together, so that short rows hide each other's latency
 _ROW_CYCLES = 14.0  # for each vector of scores, at one FMA a cycle
+_L2_CYCLES = 0.0107  # that are lost for each byte from L2
 _TRANSPOSE_CYCLES, _COPY_CYCLES = 1.5, 0.15  # to pack an element
 
 
@@ -223,14 +224,14 @@ class AttentionSpace:
             scores = 8 * rows * keys
             from_l2 = packed + 2 * scores * machine.spilled(scores, cpu.l1)
             from_l3 = (packed + 2 * scores) * machine.spilled(packed + scores, cpu.l2)
-            compute = products + vectors * _ROW_CYCLES / cpu.fma_per_cycle + 0.3 * from_l2 / machine.L2_RATE
-            return machine.overlapped(compute, from_l3 / machine.L3_RATE) if rows else 0
+            compute = products + vectors * _ROW_CYCLES / cpu.fma_per_cycle + from_l2 * _L2_CYCLES
+            return machine.overlapped(compute, from_l3 / cpu.rates.l3, cpu.rates) if rows else 0
 
         work = heads * (queries // block * one(block) + one(queries % block))
         packing = heads * keys * (depth * _TRANSPOSE_CYCLES + width * _COPY_CYCLES)
         if not shared and outer:
             return machine.shared_time(work + packing, heads, cpu.threads)
-        work += max(heads, min(heads * blocks, cpu.threads)) * 2 * packed / machine.L3_RATE
+        work += max(heads, min(heads * blocks, cpu.threads)) * 2 * packed / cpu.rates.l3
         packing = machine.shared_time(packing, heads * math.ceil(keys / LANES), cpu.threads)
         return packing + machine.REGION_CYCLES + machine.shared_time(work, heads * blocks, cpu.threads)
 

@@ -30,6 +30,8 @@ from tilewright.target.instructions import usable_instructions
 
 _K_BLOCKS = (128, 256, 512)  # steps of the microkernel
 _SHORTEST_LINE = 12  # pixels; twice that if the width is a guess
+_MOST_STREAMS = 48  # that a core prefetches
+_STORE_CYCLES = 1.6  # for each byte that is stored to a line which was not prefetched
 _FEW_WEIGHTS = 2**16
 _FEWEST_PIXELS = 32  # of an image that is tiled alone: with fewer, its last tile would be much of the work
 
@@ -117,7 +119,10 @@ class ContractionSpace:
         constant is packed as the kernel runs.
         """
         cost, vectors = self._cost, math.ceil(self.group / self.form.lanes)
-        (images, rows), taps = max((x.images, x.rows) for x in self._weighted_costs), self._size(self._reduced[1:])
+        (images, rows), taps = (
+            max((x.images, x.rows) for x in self._weighted_costs),
+            self._size(self._reduced[1:]),
+        )
         depths = [0, *(d for d in _K_BLOCKS if 2 * d <= cost.steps and d // taps >= LANES and cost.rows > 14)]
         packs = [0]
         if not self._is_constant:
@@ -141,7 +146,9 @@ class ContractionSpace:
         s.reorder(stage, *self.batch, *self.rows, self.column)
         rows = self.rows[len(self._images) :]
         row = s.fuse(stage, *rows) if len(rows) > 1 else next(iter(rows), None)
-        k_blocks, (tiles, panels, k_loops) = self._apply_microkernel(microkernel, row, depth, self._column_tail(microkernel))
+        k_blocks, (tiles, panels, k_loops) = self._apply_microkernel(
+            microkernel, row, depth, self._column_tail(microkernel)
+        )
         blocks = []
         if tiles:
             tile = s.fuse(stage, *self._images, *tiles) if self._images else tiles[0]
@@ -250,6 +257,7 @@ class ContractionSpace:
             result_size=itemsize(stage.outputs[0].dtype),
             epilogue=1 + stage.epilogue_length,
             shifts=self._shifts,
+            row_major=not self._pixels,
             constant=self._is_constant,
             contiguous=self._is_contiguous,
             pitches=(self._pitch(self.broadcast, self.rows), self._pitch(self.vector, self._reduced)),
@@ -261,8 +269,10 @@ class ContractionSpace:
         if self._pixels and self._is_symbolic(self.rows) and not self._is_symbolic(self._pixels):
             if self._size(self._pixels) == 1 and self._has_few_weights:  # as in squeeze-and-excite
                 return {cost: 1}
-            more = {"images": 4 * cost.images} if self._images else {"rows": 4 * cost.rows}
-            return {cost: 0.8, replace(cost, **more): 0.05}
+            more = (
+                replace(cost, images=4 * cost.images) if self._images else replace(cost, rows=4 * cost.rows)
+            )
+            return {cost: 0.8, more: 0.05}
         if self._images == self.rows[:-1] and len(self._pixels) > 1 and self._is_symbolic(self._pixels):
             return {cost: 0.7, replace(cost, images=2 * cost.images, rows=2 * cost.rows): 0.3 / 4}
         counts = machine.row_counts(cost.rows, self._is_symbolic(self.rows))
@@ -276,7 +286,7 @@ class ContractionSpace:
 
     @cached_property
     def _images(self) -> list[str]:
-        """The rows that no tile crosses, so that a tile's pixels lie at fixed distances and share one pointer.
+        """The rows that no tile crosses, so that its pixels lie at fixed distances from one pointer.
 
         Those are the batch and, where the input has gaps between long lines, the lines.
         """
@@ -400,6 +410,7 @@ class _Cost:
     result_size: int
     epilogue: int  # operations
     shifts: bool
+    row_major: bool  # said of the result, each of whose rows is then a stream of stores
     constant: bool  # these two are said of the vector operand
     contiguous: bool
     pitches: tuple[int, int]  # the bytes between the broadcast operand's rows, and between the vector one's
@@ -407,6 +418,7 @@ class _Cost:
     def cycles(self, microkernel: Microkernel, block: int, depth: int, pack: int) -> float:
         cpu, batch, steps, step_bytes = microkernel.cpu, self.batch, self.steps, self.size
         (height, width), rows = microkernel.tile, self.images * self.rows
+        rates = cpu.rates
         blocks = math.ceil((tiles := self.images * math.ceil(self.rows / height)) / block)
         panels, k_blocks = math.ceil(self.columns / width), math.ceil(steps / depth) if depth else 1
         ending = (self.epilogue + 3 * (k_blocks - 1)) / cpu.fma_per_cycle
@@ -417,7 +429,10 @@ class _Cost:
         weights, panel = steps * panels * width * step_bytes, steps / k_blocks * width * step_bytes
         inputs = rows * self.row_bytes
         # Each tile rereads the panel, each panel the block of inputs, and each block all the weights.
-        from_l2 = machine.spilled(panel, cpu.l1) * weights * tiles + inputs * panels
+        stalls = (
+            machine.spilled(panel, cpu.l1) * weights * tiles * rates.reread
+            + inputs * panels * rates.scattered
+        )
         from_l3 = machine.spilled(2 * panel, cpu.l2) * weights * tiles
         from_l3 += machine.spilled(inputs / blocks + 2 * panel, cpu.l2) * inputs * panels
         evicted = machine.spilled(weights + 2 * inputs / blocks, cpu.l2) * blocks
@@ -429,6 +444,11 @@ class _Cost:
         elif not self.constant and rows > height:
             compute *= 1 + 0.5 * machine.crowding(steps // k_blocks, self.pitches[1])
         compute *= 1 + 0.5 * machine.crowding(height, self.pitches[0])
-        memory = batch * (cold / machine.MEMORY_RATE + from_l3 / machine.L3_RATE)
-        total = machine.overlapped(compute + 0.1 * batch * from_l2 / machine.L2_RATE, memory)
+        memory = batch * (cold / cpu.rates.memory + from_l3 / cpu.rates.l3)
+        results = rows * self.columns * self.result_size
+        if self.row_major and min(block * height, rows) > _MOST_STREAMS:  # so each store waits for its line
+            compute = max(
+                compute, batch * results * machine.spilled(results / cpu.threads, cpu.l2) * _STORE_CYCLES
+            )
+        total = machine.overlapped(compute + batch * stalls, memory, rates)
         return machine.shared_time(total, batch * blocks * panels, cpu.threads)

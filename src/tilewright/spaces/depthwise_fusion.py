@@ -78,11 +78,13 @@ class DepthwiseFusionSpace:
         span = reach.range[1] - reach.range[0] + 1
         bands, read = math.ceil(rows / band), min((band - 1) * stride + span, height)
         scratch = 4 * read * width * vectors * LANES
-        estimated = microkernel.shifted_cycles if isinstance(before.axes[3].size, Index) else microkernel.cycles
+        estimated = (
+            microkernel.shifted_cycles if isinstance(before.axes[3].size, Index) else microkernel.cycles
+        )
         products = read * estimated(width, vectors, terms / microkernel.depth, 3 / cpu.fma_per_cycle)
         registers = band * width / stride * vectors * microkernel.vector_registers
         windows = registers * (taps + 3) / cpu.fma_per_cycle
-        memory = 2 * scratch * machine.spilled(2 * scratch, cpu.l2) / machine.L3_RATE
+        memory = 2 * scratch * machine.spilled(2 * scratch, cpu.l2) / cpu.rates.l3
         items = batch * bands * math.ceil(channels / LANES) // vectors
         cycles = machine.shared_time(items * (products + windows + memory), items, cpu.threads)
         # With fewer bands than threads, the kernels on either side find their rows in other cores.

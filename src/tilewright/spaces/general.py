@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from tilewright.ir.choose import Choices
 from tilewright.ir.expr import Load
-from tilewright.ir.index import Index, Size, Var, index
+from tilewright.ir.index import Compound, Index, Size, Var, index
 from tilewright.ir.layout import Layout
 from tilewright.ir.stage import loads_in, shared_axes
 from tilewright.schedule import Schedule
@@ -24,6 +24,7 @@ _WORTH_SHARING = 16384  # steps, below which a parallel loop costs more than it 
 _MOST_TAPS = 25  # of a window that is unrolled whole
 _ROW_LANES = 4 * LANES  # accumulators along a long row, to hide the latency of adding
 _BAND = 4  # rows of an image of symbolic height, so that each thread gets whole bands
+_MOST_PHASES, _LONG_FORMULA = 4, 32
 _NARROWEST = 4  # lanes that are still quicker than a gather
 _PART = 4096  # terms of one running float32 sum, once a sum is long enough to be done in parts
 _LONG = 2**16  # stands for a symbolic extent in estimates
@@ -63,7 +64,11 @@ class GeneralSpace:
 
     def apply(self, choices: Choices) -> None:
         s, (*inner, last) = self.s, self.s.plan.nests
-        shared = 0 if self._in_blocks(last) and self._block_inner_stages(inner, last) else self._shared_axes(inner, last)
+        shared = (
+            0
+            if self._in_blocks(last) and self._block_inner_stages(inner, last)
+            else self._shared_axes(inner, last)
+        )
         if not shared:
             for name in inner:
                 self.schedule_alone(name)
@@ -137,6 +142,8 @@ class GeneralSpace:
         axis = contiguous_axis(layout, output.shape)
         if axis is None or axis < shared:
             return names
+        if strided := self._arrange_strided(stage, axis, shared):
+            return strided
         lay_out_constants(s, nest.stage.axes[axis], nest.stage.loads)
         steps, lane = s.split(
             stage, names[axis], LANES, tail="peel" if len(layout.steps(axis)) == 1 else "mask"
@@ -161,6 +168,42 @@ class GeneralSpace:
             s.unroll(stage, loop)
         s.vectorize(stage, lane)
         return order
+
+    def _arrange_strided(self, stage: str, axis: int, shared: int) -> list[str] | None:
+        """Let a vector take every few results, and scatter them, where its work then outweighs that.
+
+        One case is long formulas over a short last axis, such as a complex number's. The other is sums that
+        read at a fraction of the result's pace, as transposed windows do, and would gather each term.
+        """
+        s, nest = self.s, self.s.plan.nests[stage]
+        axes, layout = nest.stage.axes, s.plan.layout(nest.stage.outputs[0])
+        if layout != Layout.plain(len(axes)) or axis != len(axes) - 1:
+            return None
+        (*outer, last), reduced = nest.order[: len(axes)], nest.order[len(axes) :]
+        if reduced:
+            paces = {
+                atom.parts[1].constant or 0
+                for read in loads_in(nest.stage.formulas)
+                for at in read.indices[-1:]
+                for atom in at.terms
+                if isinstance(atom, Compound)
+                and atom.kind == "div"
+                and atom.parts[0].terms.get(axes[axis]) == 1
+            }
+            if len(paces) != 1 or not 1 < (pace := paces.pop()) <= _MOST_PHASES:
+                return None
+            along, phase = s.split(stage, last, pace)
+        elif axis > shared and most_steps(axes[axis]) <= _MOST_PHASES < most_steps(axes[axis - 1]):
+            if nest.stage.epilogue_length < _LONG_FORMULA:
+                return None
+            (*outer, along), phase = outer, last
+        else:
+            return None
+        steps, lane = s.split(stage, along, LANES, tail="mask")
+        s.reorder(stage, *outer, steps, phase, *reduced, lane)
+        s.unroll(stage, phase)
+        s.vectorize(stage, lane)
+        return [*outer, steps]
 
     def _aligned_lanes(self, stage: str, along: Var) -> int:
         """A narrower vector, if that keeps each load inside one block of channels, as in a concatenation."""

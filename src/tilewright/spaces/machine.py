@@ -4,13 +4,9 @@ import math
 from functools import lru_cache
 
 from tilewright.ir.index import Size, typical
+from tilewright.target.cpu import Rates
 
 LANES = 16  # of a vector in a schedule; LLVM splits it over narrower registers
-
-# Bytes that one core moves in a cycle.
-L2_RATE = 28.0
-L3_RATE = 14.0
-MEMORY_RATE = 6.0
 
 REGION_CYCLES = 1500.0  # to start and join a parallel loop
 _SET_SPAN, _FREE_WAYS = 4096, 6  # bytes after which L1's sets repeat, and the ways that one operand can have
@@ -42,8 +38,8 @@ def shared_time(cycles: float, items: int, threads: int, lateness: float = 0.1) 
     return cycles / items * (math.ceil(items / threads) + lateness) + REGION_CYCLES
 
 
-def overlapped(compute: float, memory: float) -> float:
-    return max(compute, memory) + 0.3 * min(compute, memory)
+def overlapped(compute: float, memory: float, rates: Rates) -> float:
+    return max(compute, memory) + rates.exposed * min(compute, memory)
 
 
 def spilled(nbytes: float, cache: int) -> float:

@@ -179,7 +179,7 @@ class Microkernel:
         return [*reduction[:-1], steps], step, []
 
     def _streams(self, steps: int) -> int:
-        """A tile of few rows waits for memory, which is a quarter faster if read at several places at once."""
+        """A tile of few rows waits for memory, which is faster if read at several places at once."""
         pages = steps * self.tile[1] * itemsize(self.accumulator) // _PAGE if self.rows <= _FEW_ROWS else 0
         return next((n for n in (8, 6, 4, 2) if steps % n == 0 and pages >= n), 1)
 
@@ -196,7 +196,7 @@ class Microkernel:
         # Wide loads issue at the rate of wide FMAs, and a broadcast costs a little more than its load.
         loads = (registers + rows * 1.1) / min(self.cpu.fma_per_cycle, 2)
         arithmetic = rows * registers * (1 + (self.issues - 1) / 2) / self.cpu.fma_per_cycle
-        return max(arithmetic, loads, _FMA_LATENCY) + 0.06 * loads
+        return max(arithmetic, loads, _FMA_LATENCY) + self.cpu.rates.load * loads
 
 
 @dataclass(frozen=True, kw_only=True)

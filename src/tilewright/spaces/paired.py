@@ -130,12 +130,12 @@ class PairedSpace:
         overflow = machine.spilled(1.3 * scaled, cpu.l2)
         scaling = per_block * (runs * _SCALING_CYCLES * (1 + overflow) + _ROW_CYCLES)
         # Threads that share rows read them from other cores, and no prefetch covers the first panel.
-        waiting = (scaled if parts > 1 else 0) / machine.L3_RATE + weights / share / machine.L3_RATE
+        waiting = (scaled if parts > 1 else 0) / cpu.rates.l3 + weights / share / cpu.rates.l3
         # A thread's first item gets its weights from memory, however many later ones find them in a cache.
-        first = weights / machine.MEMORY_RATE
+        first = weights / cpu.rates.memory
         again = weights * machine.spilled(weights + 2 * scaled, cpu.l2) if parts <= cpu.threads else weights
-        later = again / (machine.MEMORY_RATE if 2 * weights * parts > cpu.l3 else machine.L3_RATE)
-        items, spilled = blocks * parts, 0.5 * overflow * share * scaled / machine.L3_RATE
+        later = again / (cpu.rates.memory if 2 * weights * parts > cpu.l3 else cpu.rates.l3)
+        items, spilled = blocks * parts, 0.5 * overflow * share * scaled / cpu.rates.l3
         firsts = min(items, max(parts, cpu.threads))
 
         def item(memory: float) -> float:

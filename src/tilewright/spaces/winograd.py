@@ -31,6 +31,7 @@ from tilewright.target import Cpu
 
 _REQUANTISING = 10  # operations on each result
 _SCALING_CYCLES, _CROSSING_CYCLES = 4.5, 10.0  # to make a vector ready for pairing, and for each row besides
+_RISKY_TERMS = 64
 _GUARD_CYCLES = 100  # for each tile, to merge the lanes and judge
 _UNSCALING_CYCLES = 3  # to take the cross terms and the scales off a vector of paired products
 _BY_POINT = Layout(((0, 1), (1, 1), (3, LANES), (2, 1), (3, 1)), skew=(1, LANES))
@@ -204,7 +205,7 @@ class WinogradSpace:
         cpu, (points, side, channels, vectors, outputs) = self.cpu, self._measures
         per_block, registers = min(block * microkernel.rows, tiles), microkernel.vector_registers
         blocks, panels = math.ceil(tiles / per_block), math.ceil(vectors / microkernel.vectors)
-        per_vector = registers / cpu.fma_per_cycle * points * (4.5 + 0.55 * side)
+        per_vector = registers / cpu.fma_per_cycle * points * (3.0 + 0.35 * side) * cpu.rates.transform
         forward, back = tiles * math.ceil(channels / LANES) * per_vector, tiles * vectors * per_vector * 0.75
         if Role.GUARD in self.stages:
             forward += tiles * (_GUARD_CYCLES + points * (1 + 1.5 * math.ceil(channels / LANES) * registers))
@@ -214,6 +215,7 @@ class WinogradSpace:
             ending += _UNSCALING_CYCLES
         padded = math.ceil(tiles / microkernel.rows) * microkernel.rows if self._is_symbolic else tiles
         compute = points * microkernel.cycles(padded, vectors, channels / microkernel.depth, ending) + back
+        compute += tiles * outputs * vectors * registers * self._fallback_cycles
         size = itemsize(self.weights.dtype)
         if size < 4:  # integers, whose requantisation is no small part
             compute += tiles * vectors * outputs * registers * _REQUANTISING / cpu.fma_per_cycle
@@ -228,11 +230,12 @@ class WinogradSpace:
         from_l3 += 2 * blocks * panels * products * machine.spilled(2 * products, cpu.l2)
         from_l3 += size * tiles * outputs * (channels * self._stride + vectors * LANES)  # the two images
         cold = weights * (1 + again * machine.spilled(2 * weights, cpu.l3))
-        main = machine.overlapped(compute, cold / machine.MEMORY_RATE + from_l3 / machine.L3_RATE)
+        compute += blocks * panels * inputs * cpu.rates.scattered + blocks * weights * cpu.rates.reread
+        main = machine.overlapped(compute, cold / cpu.rates.memory + from_l3 / cpu.rates.l3, cpu.rates)
         held = inputs * blocks if shared else inputs
-        forward += blocks * inputs * machine.spilled(held, cpu.l2) / machine.L3_RATE
+        forward += blocks * inputs * machine.spilled(held, cpu.l2) / cpu.rates.l3
         if shared:  # much of the transformed input crosses between cores
-            forward += blocks * inputs * (1 - 1 / cpu.threads) / machine.MEMORY_RATE
+            forward += blocks * inputs * (1 - 1 / cpu.threads) / cpu.rates.crossing
             forward = machine.shared_time(forward, tiles * math.ceil(channels / LANES), cpu.threads)
             return forward + machine.shared_time(main, blocks * panels, cpu.threads)
         uneven = blocks * per_block / tiles * math.ceil(panels / parts) * parts / panels
@@ -268,6 +271,17 @@ class WinogradSpace:
         vectors = math.ceil(self._shape(self.products)[3] / LANES)
         side = min((down + across) / 2, max(self._tile) + 3)
         return down * across, side, channels, vectors, math.prod(self._tile)
+
+    @cached_property
+    def _fallback_cycles(self) -> float:
+        """For each register of results. After a ReLU, windows of few terms often look unsafe to the guard."""
+        if Role.FALLBACK not in self.stages:
+            return 0
+        terms = math.prod(
+            estimate(x.size) for x in self.s.plan.nests[self.stages[Role.FALLBACK]].stage.reduce_axes
+        )
+        risk = 0 if Role.PHASES in self.stages else min(_RISKY_TERMS / terms, 1) ** 2
+        return risk * terms * 1.5 / self.cpu.fma_per_cycle
 
     @cached_property
     def _stride(self) -> float:

@@ -1,7 +1,7 @@
 """The description of a CPU that schedules and code generation work from, and its instruction sets."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from tilewright.runtime.host import architecture
@@ -129,6 +129,20 @@ def without(architecture: str, enabled: Iterable[str], dropped: str) -> frozense
 
 
 @dataclass(frozen=True)
+class Rates:
+    """What moving data costs one core, for the analytic cost models. The defaults suit AMD's Zen."""
+
+    l3: float = 14.0  # bytes a cycle
+    memory: float = 6.0
+    crossing: float = 6.0  # from the core that has just written them
+    reread: float = 0.0036  # cycles lost for each byte of packed weights that comes from L2 again
+    scattered: float = 0.0036  # and for each byte of the broadcast operand
+    load: float = 0.06  # the share of a microkernel's load time that its arithmetic does not hide
+    exposed: float = 0.3  # likewise, of the time that memory takes
+    transform: float = 1.0  # Winograd's transforms, as a multiple of what their instructions need
+
+
+@dataclass(frozen=True)
 class Cpu:
     triple: str
     name: str  # LLVM's
@@ -140,6 +154,7 @@ class Cpu:
     l2: int
     l3: int
     threads: int
+    rates: Rates = field(default=Rates(), repr=False, kw_only=True)  # which follow from the name
     kind: ClassVar[Literal["cpu"]] = "cpu"  # as `Gpu.kind`, and as the `kind` of a program for it
 
     @property

@@ -9,7 +9,7 @@ from tilewright.errors import TargetError
 from tilewright.runtime import gpu as drivers
 from tilewright.runtime.gpu.driver import Limits
 from tilewright.runtime.gpu.program import GpuKind
-from tilewright.runtime.host import architecture, available_threads, checked_threads, host_triple, platform
+from tilewright.runtime.host import architecture, checked_threads, default_threads, host_triple, platform
 from tilewright.target import cpu
 from tilewright.target.cpu import Cpu, PortableC
 from tilewright.target.gpu import ARCHITECTURES, PORTABLE, Gpu
@@ -96,7 +96,8 @@ def _parse_cpu(options: TargetOptions, threads: int | None) -> Cpu:
         l1=chip.l1,
         l2=chip.l2,
         l3=chip.l3,
-        threads=threads or cores or available_threads(),
+        threads=threads or cores or default_threads(),
+        rates=chip.rates,
     )
 
 
