@@ -13,6 +13,7 @@ from tilewright.errors import InputError, ScheduleError, UnsupportedError, warn
 from tilewright.graph.graph import Graph
 from tilewright.graph.origins import refusal
 from tilewright.graph.passes import Partition
+from tilewright.graph.typical_sizes import raise_typical_sizes
 from tilewright.ir.choose import Choices
 from tilewright.link import CompiledKernel, KernelCall, pack_constants
 from tilewright.link.memory import Planned
@@ -48,6 +49,7 @@ def check_precision(device: Device, precision: str) -> None:
 
 def run_passes(graph: Graph, device: Device, options: Options = DEFAULTS) -> Partition:
     check_precision(device, options.precision)
+    raise_typical_sizes(graph)
     return backend_of(device).passes(graph, device, options.precision)
 
 

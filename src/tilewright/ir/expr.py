@@ -23,7 +23,7 @@ import ml_dtypes
 import numpy as np
 
 from tilewright.ir.bounds import never_negative
-from tilewright.ir.index import Index, Size, Var, index, maximum, minimum
+from tilewright.ir.index import Compound, Index, Size, Var, index, maximum, minimum, symbols
 from tilewright.ir.node import Expr
 
 FP16_TYPES = ("float16", np.dtype(ml_dtypes.bfloat16).name)  # importing it teaches NumPy the name
@@ -221,10 +221,26 @@ def _fold_indices(name: str, a: Index, b: Index) -> Expr | None:
                 return TRUE
             if never_negative(-1 - spare):
                 return FALSE
+            if (product := _without_division(spare)) is not None:
+                return op("le", index(0), product)
         case "eq" | "ne":
             low, high = (a - b).range
             if a is b or low > 0 or high < 0:
                 return TRUE if (a is b) == (name == "eq") else FALSE
+    return None
+
+
+def _without_division(spare: Index) -> Index | None:
+    """Another index of the same sign, if this one compares a quotient by a symbol with a size.
+
+    That is the bounds test of a flattened image, and vectors have no integer division.
+    """
+    moving = [(atom, scale) for atom, scale in spare.terms.items() if atom.free != set(symbols(atom))]
+    match moving:
+        case [(Compound(kind="div", parts=(value, divisor)) as quotient, 1 | -1 as scale)]:
+            if divisor.terms and divisor.range[0] > 0 and divisor.free == set(symbols(divisor)):
+                rest = spare - quotient * scale
+                return value + rest * divisor if scale > 0 else (rest + 1) * divisor - 1 - value
     return None
 
 

@@ -14,7 +14,7 @@ from functools import cached_property
 
 from tilewright.ir.choose import Choices
 from tilewright.ir.expr import Load, itemsize
-from tilewright.ir.index import Compound, Index, Var, known, size
+from tilewright.ir.index import Compound, Index, Var, known, size, symbols
 from tilewright.ir.layout import Layout
 from tilewright.ir.node import Expr
 from tilewright.ir.stage import Stage, contraction_operands, factors, loads_in
@@ -345,7 +345,8 @@ class ContractionSpace:
 
     @cached_property
     def _is_constant(self) -> bool:
-        return is_packable(self.s.plan, self.vector)
+        """Whether the vector operand can be packed now. It cannot if a run decides which part is read."""
+        return is_packable(self.s.plan, self.vector) and not symbols(*self.vector.indices)
 
     @cached_property
     def _is_contiguous(self) -> bool:

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.ir.choose import Choices
-from tilewright.ir.expr import Load
+from tilewright.ir.expr import TRUE, Load
 from tilewright.ir.index import Compound, Index, Size, Var, index
 from tilewright.ir.layout import Layout
-from tilewright.ir.stage import loads_in, shared_axes
+from tilewright.ir.stage import is_inside, loads_in, shared_axes
 from tilewright.schedule import Schedule
 from tilewright.spaces.machine import LANES, estimate
 from tilewright.spaces.space import is_empty, is_packable, tensor_of
@@ -145,12 +145,15 @@ class GeneralSpace:
         if strided := self._arrange_strided(stage, axis, shared):
             return strided
         lay_out_constants(s, nest.stage.axes[axis], nest.stage.loads)
-        steps, lane = s.split(
-            stage, names[axis], LANES, tail="peel" if len(layout.steps(axis)) == 1 else "mask"
-        )
-        order = list(dict.fromkeys(steps if a == axis else names[a] for a, _ in layout.digits))
         along = nest.stage.axes[axis]
-        long = most_steps(along) > 4 * _RUN and (isinstance(along.size, int) or not self._reads_stage(stage))
+        # A window's loads have masks anyway, and a second copy of each would be much code.
+        is_window = bool(reduced) and any(is_inside(read) is not TRUE for read in nest.stage.loads)
+        is_masked = len(layout.steps(axis)) > 1 or (is_window and isinstance(along.size, Index))
+        steps, lane = s.split(stage, names[axis], LANES, tail="mask" if is_masked else "peel")
+        order = list(dict.fromkeys(steps if a == axis else names[a] for a, _ in layout.digits))
+        long = most_steps(along) > 4 * _RUN and (
+            isinstance(along.size, int) or not (is_window or self._reads_stage(stage))
+        )
         if order[-1] == steps and long and not shared:
             order[-1:] = s.split(stage, steps, _RUN // LANES)
         unrolled = []

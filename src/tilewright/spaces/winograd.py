@@ -31,7 +31,7 @@ from tilewright.target import Cpu
 
 _REQUANTISING = 10  # operations on each result
 _SCALING_CYCLES, _CROSSING_CYCLES = 4.5, 10.0  # to make a vector ready for pairing, and for each row besides
-_RISKY_TERMS = 64
+_RISKY_TERMS = 88
 _GUARD_CYCLES = 100  # for each tile, to merge the lanes and judge
 _UNSCALING_CYCLES = 3  # to take the cross terms and the scales off a vector of paired products
 _BY_POINT = Layout(((0, 1), (1, 1), (3, LANES), (2, 1), (3, 1)), skew=(1, LANES))
