@@ -1,5 +1,6 @@
 """The way from a graph to a program, whatever the front end and the device."""
 
+import gc
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,7 +28,7 @@ from tilewright.select.selector import Selection, Selector
 from tilewright.select.task import Task
 from tilewright.target import Device
 
-_SWITCH_SECONDS = 1e-4
+_SWITCH_SECONDS, _YOUNG_OBJECTS = 1e-4, 100_000
 
 
 def compile_graph(
@@ -36,7 +37,8 @@ def compile_graph(
     """For any device, since nothing is loaded. The graph is used up."""
     compilation = Compilation(run_passes(graph, device, options), device, options)
     del graph  # it holds the weights from before they were folded or compressed
-    program: AnyProgram = compilation.link(compilation.lower(report=report, builds=True))
+    with _brisk_interpreter():
+        program: AnyProgram = compilation.link(compilation.lower(report=report, builds=True))
     return program
 
 
@@ -131,15 +133,26 @@ class Compilation:
 
 @contextmanager
 def _in_background(threads: int) -> Iterator[ThreadPoolExecutor]:
-    """For native compilers, which work without the GIL but ask for it between their many calls.
-
-    Python would make each such call wait 5 ms for its turn, which is longer than most of them take.
-    """
-    usual = sys.getswitchinterval()
-    with ExitStack() as stack:
-        if usual > 2 * _SWITCH_SECONDS:  # or else another compile has shortened it, and will put it back
-            stack.callback(sys.setswitchinterval, usual)
-            sys.setswitchinterval(_SWITCH_SECONDS)
-        pool = ThreadPoolExecutor(threads)
-        stack.callback(pool.shutdown, cancel_futures=True)  # linking builds whatever is left
+    pool = ThreadPoolExecutor(threads)
+    try:
         yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)  # linking builds whatever is left
+
+
+@contextmanager
+def _brisk_interpreter() -> Iterator[None]:
+    """Two of Python's settings, changed for the length of a compile.
+
+    A native compiler's thread asks for the GIL between its many calls, and would wait 5 ms each time. And
+    the collector would spend a seventh of the time looking through expressions that are all still in use.
+    """
+    interval, (young, *older) = sys.getswitchinterval(), gc.get_threshold()
+    with ExitStack() as restore:  # a setting that is already so was changed by someone who will put it back
+        if interval > 2 * _SWITCH_SECONDS:
+            restore.callback(sys.setswitchinterval, interval)
+            sys.setswitchinterval(_SWITCH_SECONDS)
+        if 0 < young < _YOUNG_OBJECTS:
+            restore.callback(gc.set_threshold, young, *older)
+            gc.set_threshold(_YOUNG_OBJECTS, *older)
+        yield

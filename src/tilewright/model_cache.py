@@ -37,11 +37,13 @@ _ROOM_LEFT = 1 << 30  # on the disk, which the cache must not fill
 
 def _own_digest() -> str:
     """Of Tilewright's source, since a clone changes while its version does not."""
-    package, digest = Path(__file__).parent, hashlib.sha256(__version__.encode())
-    for path in sorted(package.rglob("*.py*")) + sorted(package.rglob("*.ll")):
-        if "__pycache__" not in path.parts[len(package.parts) :]:
-            with suppress(OSError):
-                digest.update(hashlib.sha256(path.read_bytes()).digest())
+    digest = hashlib.sha256(__version__.encode())
+    for folder, folders, names in os.walk(os.path.dirname(__file__)):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for name in sorted(names):
+            if name.endswith((".py", ".pyc", ".ll")):
+                with suppress(OSError), open(os.path.join(folder, name), "rb", buffering=0) as file:
+                    digest.update(file.read() + b"\0")
     return digest.hexdigest()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import NoReturn, TypeAlias
 
 import ml_dtypes
@@ -129,6 +130,9 @@ def unguarded_read(operands: Iterable[object]) -> str:
 def unify(*operands: Operand) -> tuple[Expr, ...]:
     """The operands as expressions of one type."""
     plain = [_unwrapped(x) for x in operands]
+    exprs = [x for x in plain if isinstance(x, Expr)]
+    if len(exprs) == len(plain) and len({x.dtype for x in exprs}) == 1:
+        return tuple(exprs)
     if typed := [x.dtype for x in plain if isinstance(x, Expr) and x.dtype not in ("int64", "bool")]:
         # A symbolic size is like a Python number, and takes the other side's type.
         plain = [cast(x, typed[0]) if isinstance(x, Index) else _unwrapped(x) for x in operands]
@@ -171,12 +175,17 @@ def number(value: object, dtype: str) -> Expr:
             f"expected a number or an expression, not a {type(value).__name__}. Index a tensor to get one."
         )
     if "float" not in dtype:
-        low, high = (0, 1) if dtype == "bool" else (ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max)
+        low, high = _integer_range(dtype)
         if isinstance(value, float) or not low <= value <= high:
             raise ExpressionError(
                 f"{value!r} is not a value of {dtype}. Convert the other side with .astype()."
             )
     return const(value, dtype)
+
+
+@cache
+def _integer_range(dtype: str) -> tuple[int, int]:
+    return (0, 1) if dtype == "bool" else (ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max)
 
 
 def _divide(a: Operand, b: Operand, symbol: str) -> Term:

@@ -13,6 +13,7 @@ import shutil
 import stat
 import sys
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,7 @@ LFS_START = b"version https://git-lfs"
 LFS_EXPLANATION = "a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`."
 
 _DRAFT = re.compile(r"\.tilewright-[0-9a-f]{16}\.tmp")
+_PIECE, _READ, _MOST_HASHERS = 4 << 20, 256 << 10, 4
 _ACCESS_LIST = "system.posix_acl_access"
 
 _swept: set[Path] = set()  # caches, which have too many files to list at each write
@@ -52,10 +54,24 @@ class SourceFile:
         """Of its contents, or None if they are no longer what they were at that moment."""
         if os.path.isfile(self.path):  # a pipe can be read only once
             with suppress(OSError), open(self.path, "rb") as file:
-                found = hashlib.file_digest(file, "sha256").hexdigest()
+                found = _digest(file.fileno())
                 if SourceFile.at(self.path, file.fileno()) == self:
                     return found
         return None
+
+
+def _digest(descriptor: int) -> str:
+    """SHA-256 of the hashes of a file's pieces, which several cores work out at once."""
+
+    def of_piece(start: int) -> bytes:
+        digest = hashlib.sha256()
+        for offset in range(start, start + _PIECE, _READ):
+            digest.update(os.pread(descriptor, _READ, offset))
+        return digest.digest()
+
+    with ThreadPoolExecutor(_MOST_HASHERS) as hashers:
+        pieces = hashers.map(of_piece, range(0, os.fstat(descriptor).st_size, _PIECE))
+        return hashlib.sha256(b"".join(pieces)).hexdigest()
 
 
 def sources_at(*paths: object) -> tuple[SourceFile, ...]:

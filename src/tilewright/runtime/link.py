@@ -43,9 +43,14 @@ class Library:
 
 
 def compile_for_host(source: str) -> bytes:
-    """LLVM IR as an object file that any CPU of this architecture can run."""
+    """LLVM IR as an object file that any CPU of this architecture can run.
+
+    It is not optimised: every process compiles the thread pool, whose time goes in waiting anyway.
+    """
     _initialize()
-    machine = llvm.Target.from_triple(host_triple()).create_target_machine(reloc="pic", codemodel="small")
+    machine = llvm.Target.from_triple(host_triple()).create_target_machine(
+        opt=0, reloc="pic", codemodel="small"
+    )
     module = llvm.parse_assembly(source, llvm.create_context())
     module.triple, module.data_layout = host_triple(), str(machine.target_data)
     module.verify()
