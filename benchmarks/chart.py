@@ -68,6 +68,7 @@ def chart(races):
         parts.append(text(LABELS - 10, TOP + ROW * row + 16, name.replace("@", ", "), "end", name == MEAN))
     for number, (race, rows) in enumerate(zip(races, panels)):
         title = f"{race['threads']} thread" + "s" * (race["threads"] > 1)
+        title += ", dynamic shapes" if race.get("dynamic") else ", fixed shapes"
         parts += panel(LABELS + number * (PANEL + GAP), title, rows, names, most)
     return "\n".join([*parts, "</svg>\n"])
 

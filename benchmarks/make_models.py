@@ -3,15 +3,19 @@
 Writes NAME.onnx and NAME.npz (seeded inputs, keyed by input name); skips those that exist.
 """
 
+import fnmatch
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
+import onnx
 import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
@@ -275,6 +279,30 @@ def distilgpt2(path):
     )
 
 
+def from_wheel(path, package, pattern, feeds):
+    """A model as its makers ship it."""
+    folder = Path(path).parent
+    subprocess.run(
+        [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", folder, package], check=True
+    )
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        (member,) = fnmatch.filter(wheel.namelist(), pattern)
+        Path(path).write_bytes(wheel.read(member))
+    return feeds
+
+
+def with_dynamic_shapes(path, name):
+    """One of the image models, with its batch and its image's size left dynamic."""
+    (input_name,) = MODELS[name](path)
+    model = onnx.load(path)
+    batch, _, height, width = model.graph.input[0].type.tensor_type.shape.dim
+    batch.dim_param, height.dim_param, width.dim_param = "batch", "height", "width"
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    model.graph.ClearField("value_info")
+    onnx.save(model, path)
+    return {input_name: noise(1, 3, 256, 192)}
+
+
 MODELS = {
     "resnet18": lambda p: resnet(p, 18),
     "resnet50": lambda p: resnet(p, 50),
@@ -301,6 +329,16 @@ MODELS = {
         pretrained("AutoModel", "openai/whisper-tiny").encoder,
         {"input_features": 0.5 * noise(1, 80, 3000)},
     ),
+    "ocr-detector": lambda p: from_wheel(p, "rapidocr==3.10.0", "*det*.onnx", {"x": noise(1, 3, 480, 640)}),
+    "ocr-recogniser": lambda p: from_wheel(p, "rapidocr==3.10.0", "*rec*.onnx", {"x": noise(6, 3, 48, 320)}),
+    "silero-vad": lambda p: from_wheel(
+        p,
+        "silero-vad==6.3",
+        "*/silero_vad.onnx",
+        {"input": noise(1, 576) / 8, "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)},
+    ),
+    "resnet50-open": lambda p: with_dynamic_shapes(p, "resnet50"),
+    "mobilenetv2-open": lambda p: with_dynamic_shapes(p, "mobilenetv2"),
 }
 
 

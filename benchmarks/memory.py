@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import peers
-from race import MODELS
+from race import DYNAMIC_MODELS, MODELS
 
 import tilewright as tw
 
@@ -43,7 +43,8 @@ def peak_megabytes(script, model, inputs, threads):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models_dir", type=Path, help="the folder that make_models.py filled")
-    parser.add_argument("names", nargs="*", default=MODELS, help="default: all twelve")
+    parser.add_argument("names", nargs="*", help="default: those of race.py")
+    parser.add_argument("--dynamic", action="store_true", help="leave shapes dynamic")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--no-winograd", dest="winograd", action="store_false")
     args = parser.parse_intermixed_args()
@@ -51,9 +52,9 @@ def main():
     print("| --- | --: | --: | --: | --: | --: |")
     ratios = []
     with tempfile.TemporaryDirectory() as folder:
-        for name in args.names:
+        for name in args.names or (DYNAMIC_MODELS if args.dynamic else MODELS):
             source, saved = args.models_dir / f"{name}.onnx", Path(folder, "model.tw")
-            shapes = {key: array.shape for key, array in peers.inputs(source).items()}
+            shapes = None if args.dynamic else {key: x.shape for key, x in peers.inputs(source).items()}
             tw.compile(source, threads=args.threads, input_shapes=shapes, winograd=args.winograd).save(saved)
             theirs, ours = (
                 peak_megabytes(script, path, source.with_suffix(".npz"), args.threads)

@@ -27,6 +27,10 @@ MODELS = (
     *("resnet18", "resnet50", "resnet50-int8", "mobilenetv2", "vgg16", "retinaface-resnet50"),
     *("minilm", "minilm-int8", "distilbert", "distilgpt2", "vit-base", "whisper-tiny-encoder"),
 )
+DYNAMIC_MODELS = (
+    *("ocr-detector", "ocr-recogniser", "silero-vad", "resnet50-open", "mobilenetv2-open"),
+    *("minilm", "minilm-int8", "distilgpt2"),
+)
 OTHER_SIZES = ("resnet50@8x3x224x224", "resnet50@1x3x160x160", "minilm@1x16", "minilm@1x384")
 TITLES = {
     "onnxruntime": "ONNX Runtime",
@@ -55,9 +59,9 @@ def model_and_feeds(folder, name, temporary):
     return path, {key: np.resize(array, shape) for key, array in feeds.items()}
 
 
-def compile_variants(path, feeds, records, threads, seconds):
+def compile_variants(path, shapes, records, threads, seconds):
     """Tilewright's models by name: untuned, and tuned if there are records."""
-    options = {"threads": threads, "input_shapes": {name: x.shape for name, x in feeds.items()}}
+    options = {"threads": threads, "input_shapes": shapes}
     if seconds > 0:
         tw.tune(path, records=records, seconds=seconds, **options)
     variants = {"untuned": tw.compile(path, records=None, **options)}
@@ -77,12 +81,13 @@ def busy_cores(count):
 
 
 def race_model(path, feeds, records, args):
-    variants = compile_variants(path, feeds, records, args.threads, 0 if "@" in path.name else args.tune)
+    shapes = None if args.dynamic else {name: x.shape for name, x in feeds.items()}
+    variants = compile_variants(path, shapes, records, args.threads, 0 if "@" in path.name else args.tune)
     # Two copies of one build can differ in speed, which is no gain from tuning. So it runs once.
     same_build = "tuned" in variants and is_same_build(variants["untuned"], variants["tuned"])
     if same_build:
         del variants["tuned"]
-    runs = peers.peers(path, feeds, args.threads)
+    runs = peers.peers(path, feeds, args.threads, not args.dynamic)
     answers = {name: [np.array(x) for x in run()] for name, run in runs.items()}
     standard = standard_for(onnx.load(path), "float32")
     outputs = {name: list(model.run(feeds).values()) for name, model in variants.items()}
@@ -91,7 +96,7 @@ def race_model(path, feeds, records, args):
         name: compare(ours, runs, answers, standard, path, feeds, args.threads)._asdict()
         for name, ours in outputs.items()
     }
-    runs["again"] = peers.onnxruntime(path, feeds, args.threads)
+    runs["again"] = peers.onnxruntime(path, feeds, args.threads, not args.dynamic)
     runs |= {name: lambda model=model: model.run(feeds) for name, model in variants.items()}
     with busy_cores(args.busy):
         times = peers.race(runs, args.rounds, budget=args.seconds)
@@ -112,13 +117,14 @@ def race_model(path, feeds, records, args):
     }
 
 
-def describe_machine(threads):
+def describe_machine(threads, dynamic=False):
     cpuinfo = Path("/proc/cpuinfo")
     brand = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
     packages = ("tilewright", "llvmlite", "onnxruntime", "openvino")
     return {
         "cpu": f"{brand[1] if brand else platform.processor()} ({parse_target().device})",
         "threads": threads,
+        "dynamic": dynamic,
         "versions": {name: metadata.version(name) for name in packages},
     }
 
@@ -178,10 +184,14 @@ def parse_arguments():
     parser.add_argument(
         "names",
         nargs="*",
-        default=(*MODELS, *OTHER_SIZES),
         help=f"NAME or NAME@SHAPE; default: {' '.join((*MODELS, *OTHER_SIZES))}",
     )
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument(
+        "--dynamic",
+        action="store_true",
+        help=f"leave shapes dynamic for everyone; the default models are then: {' '.join(DYNAMIC_MODELS)}",
+    )
     parser.add_argument(
         "--tune", type=float, default=0, metavar="SECONDS", help="for each model at its own size"
     )
@@ -193,6 +203,7 @@ def parse_arguments():
         "--json", type=Path, metavar="FILE", help="write every round's times, keeping its other models"
     )
     args = parser.parse_intermixed_args()
+    args.names = args.names or (DYNAMIC_MODELS if args.dynamic else (*MODELS, *OTHER_SIZES))
     if min(args.rounds, args.threads) < 1:
         parser.error("--rounds and --threads must be 1 or more")
     bases = dict.fromkeys(name.partition("@")[0] for name in args.names)
@@ -204,7 +215,7 @@ def parse_arguments():
 
 def main():
     args = parse_arguments()
-    machine, results = describe_machine(args.threads), {}
+    machine, results = describe_machine(args.threads, args.dynamic), {}
     if args.json and args.json.exists():
         earlier = json.loads(args.json.read_text())
         results = earlier.pop("models")

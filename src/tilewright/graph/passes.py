@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from tilewright.graph.attention_fusion import fuse_attention
-from tilewright.graph.depthwise_fusion import fuse_depthwise
+from tilewright.graph.band_fusion import fuse_bands
 from tilewright.graph.fusion import FusionRefusal, fuse
 from tilewright.graph.graph import ControlRegion, Graph, Value
 from tilewright.graph.group import FusionGroup
@@ -40,7 +40,7 @@ def cpu_passes(graph: Graph, cpu: Cpu, precision: str) -> Partition:
         graph = convert_inputs(graph, fewest_channels=0)
         reasons: dict[Value, FusionRefusal] = {}
         groups = fuse(graph, math.inf, reasons)
-        groups = fuse_depthwise(graph, fuse_attention(graph, groups))
+        groups = fuse_bands(graph, fuse_attention(graph, groups), cpu)
         graph, groups = convert_outputs(graph, groups)
         layouts = block_channels(graph, groups, channels_last=False) | tied
         return Partition(graph, groups, layouts, _refusals(groups, reasons), has_halos=True)

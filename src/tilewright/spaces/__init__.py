@@ -11,8 +11,8 @@ from tilewright.ir.expr import TRUE
 from tilewright.ir.stage import Role, is_inside
 from tilewright.schedule import Schedule
 from tilewright.spaces.attention import AttentionSpace, copy_operands
+from tilewright.spaces.bands import DepthwiseFusionSpace, ProjectionFusionSpace
 from tilewright.spaces.contraction import ContractionSpace
-from tilewright.spaces.depthwise_fusion import DepthwiseFusionSpace
 from tilewright.spaces.general import GeneralSpace
 from tilewright.spaces.paired import PairedSpace
 from tilewright.spaces.space import Candidate, Recomputation, Spaces, apply_best, pick
@@ -43,7 +43,13 @@ def _schedule_rest(s: Schedule, cpu: Cpu, stage: str) -> None:
 
 CPU_SPACES = Spaces[Cpu](
     by_role={Role.WINOGRAD_OUTPUT: WinogradSpace.match, Role.PAIRED_PRODUCTS: PairedSpace.match},
-    by_structure=(AttentionSpace.match, DepthwiseFusionSpace.match, ContractionSpace.match, GeneralSpace),
+    by_structure=(
+        AttentionSpace.match,
+        ProjectionFusionSpace.match,
+        DepthwiseFusionSpace.match,
+        ContractionSpace.match,
+        GeneralSpace,
+    ),
     worth_recomputing=_worth_recomputing,
     schedule_rest=_schedule_rest,
     before_inlining=copy_operands,

@@ -167,13 +167,23 @@ class ContractionSpace:
         elif pack and layout:
             self._pack(source, panel)
 
-    def apply_by_lines(self, microkernel: Microkernel) -> None:
-        """For a stage that will be placed under another: no threads, and tiles along the last of its rows."""
+    def apply_by_lines(self, microkernel: Microkernel) -> str:
+        """With no threads yet, and tiles along the last of its rows. Returns the loop of panels."""
         (*lines, across), layout = self.rows, self._packed_layout(microkernel)
-        _, (tiles, panels, k_loops) = self._apply_microkernel(microkernel, across, 0, "mask")
+        _, (tiles, panels, k_loops) = self._apply_microkernel(
+            microkernel, across, 0, self._column_tail(microkernel)
+        )
         self.s.reorder(self.stage, *self.batch, panels, *lines, *tiles, *k_loops)
         if self._is_constant and layout:
             self.s.set_layout(tensor_of(self.vector), layout)
+        lay_out_constants(self.s, self._nest.axes[self.column], loads_in(self._nest.stage.values))
+        return panels
+
+    def line_cycles(self, microkernel: Microkernel, vectors: int) -> float:
+        """Under `apply_by_lines`, for so many vectors of columns along one line."""
+        across, cost = self.rows[-1:], self._cost
+        estimated = microkernel.shifted_cycles if self._is_symbolic(across) else microkernel.cycles
+        return estimated(self._size(across), vectors, cost.steps, cost.epilogue / self.cpu.fma_per_cycle)
 
     def _read(self, choices: Choices) -> tuple[Microkernel, int, int, int]:
         microkernel = self.form.sized(int(choices["rows"]), int(choices["vectors"]))

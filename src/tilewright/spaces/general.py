@@ -64,11 +64,7 @@ class GeneralSpace:
 
     def apply(self, choices: Choices) -> None:
         s, (*inner, last) = self.s, self.s.plan.nests
-        shared = (
-            0
-            if self._in_blocks(last) and self._block_inner_stages(inner, last)
-            else self._shared_axes(inner, last)
-        )
+        shared = 0 if self._in_blocks(last) and block_inner_stages(s) else self._shared_axes(inner, last)
         if not shared:
             for name in inner:
                 self.schedule_alone(name)
@@ -242,20 +238,6 @@ class GeneralSpace:
         """Whether the result is an image that is stored in blocks of channels."""
         return self._image_rows(stage) is not None
 
-    def _block_inner_stages(self, inner: Sequence[str], last: str) -> bool:
-        """Store the images on the way to a blocked one in blocks too. Says whether there were any."""
-        plan, rank = self.s.plan, len(self.s.plan.nests[last].stage.axes)
-        images = [
-            name
-            for name in inner
-            if len((stage := plan.nests[name].stage).axes) == rank
-            and not (stage.reduction or stage.procedure or plan.is_output(name) or len(stage.outputs) > 1)
-            and any(len(plan.layout(tensor).digits) > tensor.rank for tensor in stage.reads)
-        ]
-        for name in images:
-            self.s.set_layout(name, in_vectors(rank, 1))
-        return bool(images)
-
     def _shared_axes(self, inner: Sequence[str], last: str) -> int:
         """How many leading axes all the stages have in common, short of the last stage's contiguous one."""
         plan = self.s.plan
@@ -303,6 +285,20 @@ def in_vectors(rank: int, axis: int) -> Layout:
     """Row-major, but with a vector of one axis innermost."""
     digits = Layout.plain(rank).digits
     return Layout((*digits[:axis], (axis, LANES), *digits[axis + 1 :], (axis, 1)))
+
+
+def block_inner_stages(s: Schedule) -> bool:
+    """Store the images between blocked ones in blocks of channels too. Says whether there were any."""
+    *inner, last = (nest.stage for nest in s.plan.nests.values())
+    found = False
+    for stage in inner:
+        (tensor, *others), plan = stage.outputs, s.plan
+        is_own = not (others or stage.procedure or tensor in plan.kernel.outputs or tensor in plan.layouts)
+        is_image = tensor.rank == len(last.axes) and any(n != 1 for n in tensor.shape[2:])
+        if is_own and is_image and any(len(plan.layout(x).digits) > x.rank for x in stage.reads):
+            s.set_layout(tensor, in_vectors(tensor.rank, 1))
+            found = True
+    return found
 
 
 def lay_out_constants(s: Schedule, lane: Var, reads: Iterable[Load]) -> None:

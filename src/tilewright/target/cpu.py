@@ -1,7 +1,7 @@
 """The description of a CPU that schedules and code generation work from, and its instruction sets."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from tilewright.runtime.host import architecture
@@ -142,6 +142,15 @@ class Rates:
     transform: float = 1.0  # Winograd's transforms, as a multiple of what their instructions need
 
 
+# Fitted on an Ice Lake. Intel's other server cores have the same mesh, and so as slow a third level.
+_USUAL, _MESH = (
+    Rates(),
+    Rates(l3=6, memory=4.5, crossing=2, reread=0.003, scattered=0.035, load=0.27, exposed=0.2, transform=1.7),
+)
+_MESHED = {"skylake-avx512", "cascadelake", "cooperlake", "icelake-server"}
+_MESHED |= {"sapphirerapids", "emeraldrapids", "graniterapids"}
+
+
 @dataclass(frozen=True)
 class Cpu:
     triple: str
@@ -154,7 +163,6 @@ class Cpu:
     l2: int
     l3: int
     threads: int
-    rates: Rates = field(default=Rates(), repr=False, kw_only=True)  # which follow from the name
     kind: ClassVar[Literal["cpu"]] = "cpu"  # as `Gpu.kind`, and as the `kind` of a program for it
 
     @property
@@ -172,6 +180,10 @@ class Cpu:
     def converts_fp16(self) -> bool:
         """Whether it has instructions between float16 and float32."""
         return architecture(self.triple) == "aarch64" or "f16c" in self.required_features
+
+    @property
+    def rates(self) -> Rates:
+        return _MESH if self.name in _MESHED else _USUAL
 
     @property
     def is_slow_on_subnormals(self) -> bool:

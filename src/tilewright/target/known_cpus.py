@@ -11,7 +11,7 @@ import llvmlite.binding as llvm
 
 from tilewright.errors import UnsupportedError
 from tilewright.runtime.host import architecture, host_features, host_triple, sysctl
-from tilewright.target.cpu import INSTRUCTION_SETS, UNWANTED, Rates
+from tilewright.target.cpu import INSTRUCTION_SETS, UNWANTED
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,6 @@ class Chip:
     l1: int
     l2: int
     l3: int
-    rates: Rates
 
 
 _V2 = "sse4.2 popcnt"
@@ -76,24 +75,9 @@ _TABLE = {
     },
 }
 
-# Fitted on an Ice Lake. Intel's other server cores have the same mesh, and so as slow a third level.
-_MESH = Rates(
-    l3=6, memory=4.5, crossing=2, reread=0.003, scattered=0.035, load=0.27, exposed=0.2, transform=1.7
-)
-_MESHED = ("skylake-avx512", "cascadelake", "cooperlake", "icelake-server")
-_RATES = dict.fromkeys((*_MESHED, "sapphirerapids", "emeraldrapids", "graniterapids"), _MESH)
-
 CHIPS = {
     # With no third level, the second is the shared one.
-    name: Chip(
-        architecture,
-        frozenset(sets.split()),
-        fma_bytes,
-        l1 << 10,
-        l2 << 10,
-        l3 << 20 or l2 << 10,
-        _RATES.get(name, Rates()),
-    )
+    name: Chip(architecture, frozenset(sets.split()), fma_bytes, l1 << 10, l2 << 10, l3 << 20 or l2 << 10)
     for architecture, rows in _TABLE.items()
     for names, (sets, fma_bytes, l1, l2, l3) in rows.items()
     for name in names.split()

@@ -97,7 +97,6 @@ def _parse_cpu(options: TargetOptions, threads: int | None) -> Cpu:
         l2=chip.l2,
         l3=chip.l3,
         threads=threads or cores or default_threads(),
-        rates=chip.rates,
     )
 
 

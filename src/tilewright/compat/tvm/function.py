@@ -66,8 +66,9 @@ class PrimFunc:
 
     def script(self) -> str:
         """The loops that a build would compile, in Tilewright's notation."""
-        plan = self.schedule(chosen(self.attrs.get("target")).native).plan
-        return str(lower(plan, shared_stages(plan)))
+        device = chosen(self.attrs.get("target")).native
+        plan = self.schedule(device).plan
+        return str(lower(plan, shared_stages(plan), device.kind == "cpu" and device.is_slow_on_subnormals))
 
     __str__ = script
 
