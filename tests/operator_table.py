@@ -19,7 +19,7 @@ NOTES = {
     "BatchNormalization": "Training mode from opset 14 on",
     "Col2Im": "`block_shape` must be known",
     "Det": "The size of the matrices must be known",
-    "DFT": "Computed as matmuls, so a long transform is slow if its length is prime or symbolic",
+    "DFT": "Computed as matmuls, in about n^1.5 steps for any length n",
     "Div": "Integers round towards zero, and give 0 for a divisor of 0",
     "Dropout": "Random in training mode",
     "Gemm": "For integers, `alpha` and `beta` must be whole and not negative",

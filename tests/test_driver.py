@@ -1,6 +1,7 @@
 """`tw.compile` and `tw.load` as a user meets them."""
 
 import dataclasses
+import gc
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 from host_targets import FOREIGN, TARGETS
-from onnx_builder import Builder, randn
+from onnx_builder import Builder, one_node, randn
 from small_models import assert_right, classifier, convolution, embedding, unsupported
 
 import tilewright as tw
@@ -155,3 +156,17 @@ def test_compiling_twice_gives_the_same_file(compiled, tmp_path, monkeypatch):
     compiled.save(tmp_path / "first.tw")
     tw.compile(MODEL).save(tmp_path / "second.tw")
     assert (tmp_path / "first.tw").read_bytes() == (tmp_path / "second.tw").read_bytes()
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_long_compile_shows_progress_only_on_a_terminal(is_terminal, capsys, monkeypatch):
+    monkeypatch.setattr("tilewright.activity.QUIET_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    tw.compile(one_node("Relu", randn(3))[0])
+    assert ("s: generating kernels: 1 of 1" in capsys.readouterr().err) == is_terminal
+
+
+def test_a_compile_leaves_the_interpreters_settings_as_they_were():
+    before = sys.getswitchinterval(), gc.get_threshold()
+    tw.compile(one_node("Relu", randn(3))[0])
+    assert (sys.getswitchinterval(), gc.get_threshold()) == before

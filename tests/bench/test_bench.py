@@ -1,6 +1,7 @@
 """`tilewright bench` races the peers that there are, and fails if the answers differ."""
 
 import json
+import os
 import statistics
 import sys
 
@@ -129,3 +130,19 @@ def test_paired_rounds_cancel_a_drifting_machine(monkeypatch):
     times = rounds.race({"slow": taking(3e-3), "quick": taking(1e-3)})
     assert times["slow"]["rounds_ms"][-1] > 2 * times["slow"]["rounds_ms"][0]
     assert rounds.paired(times["slow"], times["quick"]) == pytest.approx(3, rel=0.02)
+
+
+def test_a_compiled_file_races_against_the_onnx_file_beside_it_or_runs_alone(one_peer, capsys):
+    assert main(["compile", "net.onnx", "--threads", "1", "--input-shapes", "image:[2,16,12,12]"]) == 0
+    command = ["bench", "net.tw", "--rounds", "2", "--json"]
+    capsys.readouterr()
+    assert main(command) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["agrees"], result["threads"], result["inputs"]["image"]["shape"][0]) == (True, 1, 2)
+    onnx.save(decoder(), "other.onnx")
+    assert main([*command, "--onnx", "other.onnx"]) == 1
+    assert "the file that it was compiled from" in capsys.readouterr().err
+    os.remove("net.onnx")
+    assert main(command) == 0
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["peers"] == {} and "--onnx" in printed.err

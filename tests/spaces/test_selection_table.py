@@ -76,21 +76,21 @@ TABLE = """
 layer              | avx2             | avx512           | zen4             | arm              | gpu
 1x1                | contraction      | contraction      | paired           | contraction      | contraction
 3x3                | winograd6        | winograd4        | paired_winograd4 | winograd6        | winograd6
-3x3, small image   | winograd2        | winograd2        | paired_winograd2 | winograd4        | contraction
+3x3, small image   | winograd2        | contraction      | paired_winograd2 | winograd4        | contraction
 3x3, stride 2      | winograd4        | winograd2        | paired_winograd4 | winograd4        | contraction
 3x3, dilated       | contraction      | contraction      | contraction      | contraction      | contraction
 3x3, weights given | contraction      | contraction      | contraction      | contraction      | contraction
-3x3, dynamic       | winograd6        | winograd6        | paired_winograd4 | winograd6        | winograd6
+3x3, dynamic       | winograd6        | winograd4        | paired_winograd4 | winograd6        | winograd6
 3x1                | winograd6        | winograd6        | paired_winograd4 | winograd6        | contraction
 1x3                | winograd6        | winograd6        | paired_winograd4 | winograd6        | contraction
-1-D                | winograd6        | winograd6        | winograd6        | winograd6        | contraction
+1-D                | winograd6        | winograd6        | paired_winograd4 | winograd6        | contraction
 7x7 stem           | winograd5        | winograd5        | winograd5        | winograd5        | contraction
 grouped            | contraction      | contraction      | contraction      | contraction      | contraction
 depthwise          | general          | general          | general          | general          | general
 1x1, depthwise     | depthwise_fusion | depthwise_fusion | depthwise_fusion | depthwise_fusion | contraction
 transposed         | contraction      | contraction      | paired           | contraction      | contraction
 int8 1x1           | contraction      | contraction      | contraction      | contraction      | contraction
-int8 3x3           | winograd4        | winograd4        | winograd4        | contraction      | contraction
+int8 3x3           | winograd4        | contraction      | winograd4        | contraction      | contraction
 int8 matmul        | contraction      | contraction      | contraction      | contraction      | contraction
 matmul             | contraction      | contraction      | paired           | contraction      | contraction
 matmul, 1 row      | contraction      | contraction      | contraction      | contraction      | general

@@ -2,7 +2,7 @@ import llvmlite.binding as llvm
 import pytest
 
 from tilewright.errors import InputError, TargetError
-from tilewright.runtime import available_threads
+from tilewright.runtime import default_threads
 from tilewright.runtime.host import check_host
 from tilewright.target import known_cpus, parse_target
 from tilewright.target.cpu import BUNDLES, INSTRUCTION_SETS, PASSED_ON
@@ -13,7 +13,7 @@ def test_the_host_can_run_its_own_target():
     cpu = parse_target()
     check_host(cpu.triple, cpu.required_features)
     assert cpu == parse_target("LLVM") == parse_target("llvm -mcpu=native")
-    assert cpu.threads == available_threads()
+    assert cpu.threads == default_threads()
     assert 0 < cpu.l1 <= cpu.l2
 
 

@@ -16,7 +16,7 @@ from tilewright.runtime import write_atomically
 from tilewright.runtime.host import architecture
 from tilewright.target import Cpu
 
-_RECIPE = 2  # changes whenever `objects.py` would make different code from the same text
+_RECIPE = 3  # changes whenever `objects.py` would make different code from the same text
 _DIGEST_BYTES = 32
 
 
@@ -63,6 +63,8 @@ def _in_source_order() -> Iterator[None]:
 def _machine(triple: str, name: str, features: tuple[str, ...]) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    if architecture(triple) == "x86_64":  # or LLVM splits each vpdpwssd in two, for a latency that tiles hide
+        features = (*features, "+fast-dpwssd")
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu=name, features=",".join(features), opt=2, reloc="pic", codemodel="small"
     )

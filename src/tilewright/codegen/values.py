@@ -10,12 +10,13 @@ from tilewright.codegen.arithmetic import binary, convert, operate, reinterpret
 from tilewright.codegen.builder import Builder, LlvmValue, literal, type_name, type_suffix
 from tilewright.codegen.dots import dot
 from tilewright.ir.expr import TRUE, Array, Const, Op, itemsize
-from tilewright.ir.index import Atom, Clamped, Compound, Index, Var, index, total
+from tilewright.ir.index import Atom, Clamped, Compound, Index, Var, index, symbols, total
 from tilewright.ir.loops import Access
 from tilewright.ir.node import Expr, substitute
 
 _ZERO, _ONE = literal(0, "int64"), literal(1, "int64")
 _HARMLESS_BYTES = 2048  # the widest vector; a load whose predicate is false reads these instead
+_MOST_SCALE = 2**12
 _WINDOW = 1024  # bytes: neighbouring loads with one predicate share the choice between the two addresses
 
 
@@ -38,6 +39,17 @@ def _soonest_first(roots: Sequence[Expr]) -> list[Op]:
     for root in roots:
         visit(root)
     return sorted((expr for expr in ready if isinstance(expr, Op)), key=ready.__getitem__)
+
+
+def _is_modest(value: Index) -> bool:
+    """Whether it only counts elements that are in memory, a few times over. A hash of an index does not."""
+    if isinstance(value, Var | Clamped):
+        return True
+    if isinstance(value, Compound):
+        moving = [part for part in value.parts if part.free != set(symbols(part))]
+        return (value.kind != "mul" or len(moving) < 2) and all(map(_is_modest, value.parts))
+    is_small = abs(value.offset) < 2**32 and sum(map(abs, value.terms.values())) <= _MOST_SCALE
+    return is_small and all(map(_is_modest, value.terms))
 
 
 class LlvmValues:
@@ -165,6 +177,10 @@ class LlvmValues:
             case Clamped():
                 last = self._value(expr.extent - 1)
                 return operate(b, "max", operate(b, "min", self._value(expr.args[0]), last), _ZERO)
+            case Compound(kind="div" | "mod") if (
+                expr.parts[1].terms and self._lanes(expr) and _is_modest(expr)
+            ):
+                return self._divide_as_floats(expr)
             case Compound(kind="div" | "mod") if expr.parts[0].range[0] >= 0:
                 if expr.parts[1].terms and (counted := self._counted_on(expr)):
                     return counted
@@ -176,6 +192,17 @@ class LlvmValues:
                 return reduce(lambda x, y: operate(b, expr.kind, x, y), map(self._value, expr.parts))
         assert isinstance(expr, Index)
         return reduce(lambda x, y: binary(b, "add", x, y), self._parts(expr.terms, expr.offset) or [_ZERO])
+
+    def _divide_as_floats(self, digit: Compound) -> LlvmValue:
+        """Vectors have no integer division, and the floor of a float64 quotient is exact below 2^53."""
+        b, (value, divisor) = self.b, map(self._value, digit.parts)
+        divisor = operate(b, "max", divisor, _ONE)
+        ratio = operate(b, "div", convert(b, value, "float64"), convert(b, divisor, "float64"))
+        floor = b.widen(operate(b, "floor", ratio))
+        quotient = b.resize(reinterpret(b, "fptosi", floor, "int64"), ratio.lanes)
+        return (
+            quotient if digit.kind == "div" else binary(b, "sub", value, binary(b, "mul", quotient, divisor))
+        )
 
     def _parts(self, terms: Mapping[Atom, int], constant: int) -> list[LlvmValue]:
         """The addends, outermost first so that partial sums hoist, and the constant last."""

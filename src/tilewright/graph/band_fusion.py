@@ -13,7 +13,7 @@ from tilewright.graph.fusion import traits_of
 from tilewright.graph.graph import Graph, Node
 from tilewright.graph.group import FusionGroup
 from tilewright.graph.layouts import BLOCK, is_depthwise
-from tilewright.ir.index import symbols, typical
+from tilewright.ir.index import typical
 from tilewright.target import Cpu
 
 _LARGE = 2**18  # elements, from which an image and what is made of it overflow a core's own cache
@@ -86,9 +86,16 @@ def _with_projection(first: FusionGroup, last: FusionGroup, cpu: Cpu) -> FusionG
         if node is not window and (traits := traits_of(node))
     ):
         return None
-    # A copy that changes the layout reads across it, and a concatenation of fixed sizes may need no kernel.
-    is_free = first.nodes[0].op is ops.concat and len(first.nodes) == 1 and not symbols(*first.output.shape)
-    return None if is_free or first.nodes[-1].op is ops.identity else FusionGroup(nodes, conv)
+    if first.nodes[-1].op is ops.identity or _needs_no_kernel(first):  # the first reads across a layout
+        return None
+    return FusionGroup(nodes, conv)
+
+
+def _needs_no_kernel(group: FusionGroup) -> bool:
+    """Whether it only joins whole blocks of channels of one image, which their makers can write in place."""
+    (node, *others), batch = group.nodes, group.output.shape[0]
+    is_whole = all(x.shape[1] % BLOCK == 0 for x in node.inputs[:-1]) if node.op is ops.concat else False
+    return is_whole and not others and batch == 1
 
 
 def _is_plain(conv: Node) -> bool:

@@ -40,6 +40,14 @@ class FusionGroup:
     def output(self) -> Value:
         return self.nodes[-1].output
 
+    @property
+    def has_banded_input(self) -> bool:
+        """Whether the anchor is a convolution of an image that the group itself makes."""
+        conv = self.anchor
+        return bool(
+            conv and conv.op is ops.conv and any(node.output is conv.inputs[0] for node in self.nodes)
+        )
+
     @cached_property
     def sizes(self) -> dict[Var, Var]:
         """The kernel's symbol for each of the graph's.

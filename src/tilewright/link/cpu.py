@@ -2,7 +2,7 @@
 
 import typing
 from collections.abc import Hashable, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from tilewright.codegen import CpuCode, compile_object, emit_entry
 from tilewright.codegen.entry import COPY, PROFILE, PROFILE_FUNCTION, RESERVE, block_functions
@@ -10,13 +10,13 @@ from tilewright.codegen.function import CONTEXT, TENSORS, pointer_to
 from tilewright.graph.graph import Graph, Value
 from tilewright.graph.sizes import LARGEST
 from tilewright.ir import loops
-from tilewright.ir.expr import Load, all_of, cast, const, op
+from tilewright.ir.expr import FALSE, TRUE, Load, all_of, cast, const, op
 from tilewright.ir.index import Compound, Index, Size, Var, ceil_div, index, maximum, size, symbols, typical
 from tilewright.ir.layout import Layout
 from tilewright.ir.loops import Access, Block, Buffer, Call, Fail, If, Let, LoopFunction, Store
 from tilewright.ir.node import Expr
 from tilewright.link.calls import Constants, KernelCall, plain_bytes, specs_of, stored_bytes
-from tilewright.link.concat_elision import elide_concats
+from tilewright.link.concat_elision import Slice, elide_concats
 from tilewright.link.entry import EntryBuilder, Host, Order, passed_on
 from tilewright.link.memory import MemoryPlan, Planned, plan_arena, plan_buffers
 from tilewright.link.op_counts import op_counts, spec_of
@@ -35,6 +35,7 @@ class CpuHost(Host):
     What has a known size lies in the arena. The rest share blocks, which grow when a run needs more and keep
     their memory for the next run. `given` are the inputs and outputs, and `nbytes` has the size of all that
     the caller does not hold. Each of the `profiled` calls is announced to the profiler, by its position.
+    `slices` and `free` come from `elide_concats`.
     """
 
     def __init__(
@@ -45,7 +46,11 @@ class CpuHost(Host):
         packed: Mapping[tuple[Value, Layout], Access],
         roomy: int,
         profiled: Sequence[KernelCall] = (),
+        slices: Mapping[Value, Slice] = {},
+        free: Mapping[KernelCall, Expr] = {},
     ) -> None:
+        self._slices: Mapping[Hashable, Slice] = dict(slices.items())
+        self._free = free
         self._profiled = {call: number for number, call in enumerate(profiled)}
         self.arena = loops.flat_buffer("arena")
         self.given = {value: loops.flat_buffer(value.name) for value in given}
@@ -61,14 +66,24 @@ class CpuHost(Host):
 
     def start(self, item: Hashable, offset: Size = 0) -> Expr:
         """A pointer into an item, as an argument of a call."""
+        if (part := self._slices.get(item)) and part.holds is TRUE:
+            return self.start(part.whole, size(index(part.offset) + offset))
         if item in self.numbers:
             return pointer_to(op("add", self.address(item), index(offset)))
         if isinstance(item, Value) and item in self.given:
             return loops.access(self.given[item], [offset])
         return loops.access(self.arena, [self.offsets[item] + offset])
 
-    def address(self, item: Hashable) -> Access:
-        return self._field(self.numbers[item], 0)
+    def address(self, item: Hashable) -> Expr:
+        """Of an item whose size is symbolic."""
+        if not (part := self._slices.get(item)):
+            return self._field(self.numbers[item], 0)
+        inside = op("add", self.address(part.whole), index(part.offset))
+        return (
+            inside
+            if part.holds is TRUE
+            else op("select", part.holds, inside, self._field(self.numbers[item], 0))
+        )
 
     def size_entry(self, position: int) -> Access:
         self.views[self._sizes] = pointer_to(loops.access(CONTEXT, [_SIZES]))
@@ -88,6 +103,11 @@ class CpuHost(Host):
 
     def reserve(self, item: Hashable, nbytes: Size | None = None, kept: Size = 0) -> Block:
         """Make room for an item, of which the first `kept` bytes stay."""
+        if part := self._slices.get(item):
+            return loops.when(part.holds, partial(self.reserve, part.whole), partial(self._reserve_own, item))
+        return self._reserve_own(item, nbytes, kept)
+
+    def _reserve_own(self, item: Hashable, nbytes: Size | None = None, kept: Size = 0) -> Block:
         if item not in self.numbers:
             return ()
         return self._reserve(self.numbers[item], index(self.nbytes[item] if nbytes is None else nbytes), kept)
@@ -99,7 +119,7 @@ class CpuHost(Host):
     def call(self, call: KernelCall) -> Block:
         usual = self._run(call, call)
         if not call.gemv:
-            return (*self.reserve(call), *usual)
+            return loops.when(self._free.get(call, FALSE), tuple, lambda: (*self.reserve(call), *usual))
         applies = all_of([op("eq", var, index(1)) for var in call.gemv.group.ones])
         return (*self.reserve(call), If(applies, self._run(call, call.gemv), usual))
 
@@ -170,13 +190,14 @@ def _roughly(n: Index) -> Expr:
 def link_for_cpu(
     graph: Graph, calls: Sequence[KernelCall], weights: Constants, cpu: Cpu, planned: Planned | None = None
 ) -> Program:
-    slices, running = elide_concats(graph, calls)
+    slices, free = elide_concats(graph, calls)
+    running = [call for call in calls if free.get(call) is not TRUE]
     variants = [call.gemv for call in running if call.gemv]
     codes = {call: _code_of(call) for call in (*running, *variants)}
     objects = dict(code.object for code in codes.values()).values()
     tensors = [*graph.inputs, *(value for _, value in graph.outputs)]
     given = {*graph.inputs, *(value for value in tensors if not symbols(*value.shape))}
-    elsewhere = {*given, *slices}
+    elsewhere = {*given, *(part for part, place in slices.items() if place.holds is TRUE)}
 
     nbytes: dict[Hashable, Size] = {call: _workspace_bytes(call) for call in running}
     for call in calls:
@@ -184,15 +205,16 @@ def link_for_cpu(
             nbytes[call.group.output] = stored_bytes(*call.operands[-1])
     nbytes |= {value: plain_bytes(value) for value in passed_on(graph)}
     order, constants = Order(running), loops.flat_buffer("constants")
-    wholes: dict[Hashable, Hashable] = {part: whole for part, (whole, _) in slices.items()}
-    touches = [[wholes.get(item, item) for item in items] for items in order.touches(graph)]
+
+    def holders(item: Hashable) -> list[Hashable]:
+        return [item, *holders(slices[item].whole)] if isinstance(item, Value) and item in slices else [item]
+
+    touches = [[x for item in items for x in holders(item)] for items in order.touches(graph)]
     packed = {operand: loops.access(constants, [at]) for operand, at in weights.offsets.items()}
     roomy = cpu.l3 * 7 // 8 if cpu.threads > 1 else 0
-    host = CpuHost(tensors, nbytes, touches, packed, roomy, profiled=calls)
+    host = CpuHost(tensors, nbytes, touches, packed, roomy, calls, slices, free)
     if planned:
         planned(MemoryPlan(touches, nbytes, host.offsets, host.numbers))
-    parts: dict[Hashable, int] = {part: host.offsets[whole] + at for part, (whole, at) in slices.items()}
-    host.offsets = host.offsets | parts
     entry = EntryBuilder(order, host)
     function = LoopFunction((constants, host.arena, *host.given.values()), (), entry.whole(graph))
     support = PROFILE_FUNCTION

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
-from tilewright import ops
 from tilewright.graph.graph import Node
 from tilewright.graph.group import FusionGroup
 from tilewright.select.winograd import Restated, integer_winograd_variants, paired_variants, winograd_variants
@@ -29,10 +28,8 @@ def gpu_algorithms(main: Node, gpu: Gpu) -> Iterator[Restated]:
 def variants(group: FusionGroup, algorithms: Algorithms, device: Device) -> dict[str, FusionGroup]:
     """The group under each algorithm that applies to it, by name."""
     found, main = {DIRECT: group}, group.anchor
-    if not main or group.fp16 or group.chained:
+    if not main or group.fp16 or group.chained or group.has_banded_input:
         return found
-    if main.op is ops.conv and any(node.output is main.inputs[0] for node in group.nodes):
-        return found  # it reads its input a band at a time
     for name, replacement, derived in algorithms(main, device):
         nodes = tuple(replacement if node is main else node for node in group.nodes)
         found[name] = FusionGroup(nodes, replacement, {**group.derived, **{x.output: x for x in derived}})

@@ -30,7 +30,8 @@ def task_key(group: FusionGroup, symbolic: str = "") -> str:
     """
     assert group.anchor
     calls = (_call(node, symbolic) for node in (group.anchor, *group.chained))
-    return " then ".join(calls) + (" in float16" if group.fp16 else "")
+    manner = " in float16" if group.fp16 else " by bands" if group.has_banded_input else ""
+    return " then ".join(calls) + manner
 
 
 def _call(node: Node, symbolic: str) -> str:

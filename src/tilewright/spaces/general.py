@@ -259,7 +259,8 @@ class GeneralSpace:
         shared, extent = loop, self.s.plan.nests[stage].extents()[loop]
         run = min(_WORTH_SHARING // 2 * estimate(extent) // self._typical_steps(stages), _LONGEST_RUN)
         if extent.terms and run > 1 and (len(stages) > 1 or not self._reads_stage(stage)):
-            shared, loop = self.s.split(stage, loop, run)  # so that little work is one item, for one thread
+            # So little work is one item, for one thread. A power of two divides the usual sizes evenly.
+            shared, loop = self.s.split(stage, loop, 1 << run.bit_length() - 1)
         self.s.parallel(stage, shared)
         return loop
 

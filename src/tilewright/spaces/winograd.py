@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tilewright.ir.choose import Choices
-from tilewright.ir.expr import Op, itemsize
+from tilewright.ir.expr import FLOATS, Op, itemsize
 from tilewright.ir.index import Index
 from tilewright.ir.layout import Layout
 from tilewright.ir.node import walk
@@ -205,7 +205,8 @@ class WinogradSpace:
         cpu, (points, side, channels, vectors, outputs) = self.cpu, self._measures
         per_block, registers = min(block * microkernel.rows, tiles), microkernel.vector_registers
         blocks, panels = math.ceil(tiles / per_block), math.ceil(vectors / microkernel.vectors)
-        per_vector = registers / cpu.fma_per_cycle * points * (3.0 + 0.35 * side) * cpu.rates.transform
+        slowdown = cpu.rates.transform if self.weights.dtype in FLOATS else cpu.rates.integer_transform
+        per_vector = registers / cpu.fma_per_cycle * points * (3.0 + 0.35 * side) * slowdown
         forward, back = tiles * math.ceil(channels / LANES) * per_vector, tiles * vectors * per_vector * 0.75
         if Role.GUARD in self.stages:
             forward += tiles * (_GUARD_CYCLES + points * (1 + 1.5 * math.ceil(channels / LANES) * registers))
@@ -280,7 +281,7 @@ class WinogradSpace:
         terms = math.prod(
             estimate(x.size) for x in self.s.plan.nests[self.stages[Role.FALLBACK]].stage.reduce_axes
         )
-        risk = 0 if Role.PHASES in self.stages else min(_RISKY_TERMS / terms, 1) ** 2
+        risk = 0 if Role.PHASES in self.stages else min(_RISKY_TERMS / terms, 1) ** 4
         return risk * terms * 1.5 / self.cpu.fma_per_cycle
 
     @cached_property

@@ -140,12 +140,23 @@ class Rates:
     load: float = 0.06  # the share of a microkernel's load time that its arithmetic does not hide
     exposed: float = 0.3  # likewise, of the time that memory takes
     transform: float = 1.0  # Winograd's transforms, as a multiple of what their instructions need
+    integer_transform: float = 1.0
 
 
 # Fitted on an Ice Lake. Intel's other server cores have the same mesh, and so as slow a third level.
 _USUAL, _MESH = (
     Rates(),
-    Rates(l3=6, memory=4.5, crossing=2, reread=0.003, scattered=0.035, load=0.27, exposed=0.2, transform=1.7),
+    Rates(
+        l3=6,
+        memory=4.5,
+        crossing=2,
+        reread=0.003,
+        scattered=0.035,
+        load=0.27,
+        exposed=0.2,
+        transform=1.7,
+        integer_transform=5,
+    ),
 )
 _MESHED = {"skylake-avx512", "cascadelake", "cooperlake", "icelake-server"}
 _MESHED |= {"sapphirerapids", "emeraldrapids", "graniterapids"}

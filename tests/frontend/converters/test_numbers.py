@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from dynamic_shapes import check_dynamic_node
 from onnx import TensorProto
-from onnx_builder import Builder, check_model, check_node, one_node, randn, run_model
+from onnx_builder import Builder, check_model, check_node, one_node, poisoned, randn, run_model
 
 
 def test_integer_division_rounds_towards_zero_and_by_zero_gives_zero():
@@ -79,7 +79,7 @@ def as_parts(z):
     return np.stack([z.real, z.imag], -1).astype("float32")
 
 
-@pytest.mark.parametrize(("given", "length"), [(6, 6), (6, 9), (7, 4), (600, 600)])
+@pytest.mark.parametrize(("given", "length"), [(6, 6), (6, 9), (7, 4), (600, 600), (521, 521), (300, 700)])
 def test_dft_cuts_or_extends_the_signal(given, length):
     x = randn(2, given, 3, 2)
     z, inputs, atol = x[..., 0] + 1j * x[..., 1], [np.int64(length), np.int64(1)], 1e-4
@@ -94,6 +94,40 @@ def test_dft_cuts_or_extends_the_signal(given, length):
 def test_spectra_of_signals_of_any_length():
     check_dynamic_node("STFT", [["b", "t", 1]], {"b": (1, 2), "t": (16, 45)}, np.int64(5), randn(16))
     check_dynamic_node("DFT", [[2, "t", 1]], {"t": (1, 6, 9)}, onesided=1, opset=17)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("parts", "attrs", "transform"),
+    [
+        (1, {"onesided": 1}, lambda z: as_parts(np.fft.rfft(z.real, axis=1))),
+        (2, {"inverse": 1}, lambda z: as_parts(np.fft.ifft(z, axis=1))),
+        (2, {"inverse": 1, "onesided": 1}, lambda z: np.fft.irfft(z, axis=1)[..., None]),
+    ],
+)
+def test_a_long_dft_of_dynamic_length_is_accurate(parts, attrs, transform):
+    b = Builder()
+    compiled = poisoned(b.model(b.node("DFT", b.input(np.float32(0), "x", [2, "n", parts]), **attrs)))
+    for length in (2, 144, 145, 1000, 16001):
+        x = randn(2, length, 2).astype("float64")
+        (got,) = compiled.run({"x": x[..., :parts].astype("float32")}).values()
+        expected = transform(x[..., 0] + 1j * x[..., 1])
+        np.testing.assert_allclose(got, expected, atol=1e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float16", "float32", "float64", "int8", "uint8", "int32", "int64", "uint64"]
+)
+@pytest.mark.parametrize("largest", [0, 1])
+def test_a_full_sort_is_stable_in_every_type(dtype, largest):
+    x = np.random.default_rng(0).integers(-40, 40, 300).astype(dtype)
+    if "float" in dtype:
+        x[:8] = [np.nan, -0.0, 0.0, np.inf, -np.nan, -np.inf, -0.0, np.finfo(dtype).smallest_subnormal]
+    else:
+        x[:2] = np.iinfo(dtype).max, np.iinfo(dtype).min
+    ranks = np.unique(x, return_inverse=True)[1]
+    order = np.argsort(-ranks if largest else ranks, kind="stable")
+    check_model(*one_node("TopK", x, [300], outputs=2, largest=largest), [x[order], order])
 
 
 def test_mel_weight_matrix():
