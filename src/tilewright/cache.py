@@ -51,6 +51,21 @@ def entry_name(*identity: object) -> str:
     return "tw_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
 
+def is_private(folder: Path) -> bool:
+    """Entries are native code, so a folder in which someone else could put one is not used."""
+    if not folder.exists():
+        return True
+    status = folder.stat()
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
+
+
+def touch(*paths: Path) -> None:
+    """Say that entries have been used."""
+    with suppress(OSError):  # a read-only cache still serves
+        for path in paths:
+            os.utime(path)
+
+
 def files_in(part: str) -> list[CachedFile]:
     found = []
     with suppress(OSError):

@@ -132,7 +132,7 @@ def _read_summary(entry: Path) -> _Summary | None:
         summary = _Summary(fields["digest"], inputs, outputs, fields["metadata"])
     except (OSError, ValueError, LookupError, TypeError):
         return None
-    _touch(entry)
+    cache.touch(entry)
     return summary
 
 
@@ -181,7 +181,7 @@ def _path_for(*identity: object) -> Path | None:
     """None if there is no folder that can be trusted."""
     with suppress(OSError, RuntimeError):
         folder = cache.root() / "models"
-        if not folder.exists() or _is_private(folder):
+        if cache.is_private(folder):
             return folder / cache.entry_name(_IMPORTED, *identity)
     return None
 
@@ -206,12 +206,6 @@ def _describe_value(value: object) -> object:
     return type(value), array.dtype, array.shape, hashlib.sha256(array.tobytes()).hexdigest()
 
 
-def _is_private(folder: Path) -> bool:
-    """Entries are native code, so nobody else may be able to put one there."""
-    status = folder.stat()
-    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
-
-
 def _read(entry: Path) -> tuple[AnyProgram, list[str], list[str]] | None:
     """The program, its warnings and its reports, unless the entry is missing or damaged."""
     try:
@@ -219,21 +213,15 @@ def _read(entry: Path) -> tuple[AnyProgram, list[str], list[str]] | None:
         found = read_program(entry.with_suffix(".tw")), [*said["warnings"]], [*said["reports"]]
     except (OSError, ValueError, LookupError, TypeError, Error):
         return None
-    _touch(entry.with_suffix(".json"), entry.with_suffix(".tw"))
+    cache.touch(entry.with_suffix(".json"), entry.with_suffix(".tw"))
     return found
-
-
-def _touch(*paths: Path) -> None:
-    with suppress(OSError):  # a read-only cache still serves
-        for path in paths:
-            os.utime(path)
 
 
 def _write(entry: Path, program: AnyProgram, said: Mapping[str, list[str]], limit: int) -> None:
     nbytes = program.constants.size + sum(map(len, program.images))
     entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     has_room = nbytes < limit and nbytes + _ROOM_LEFT < shutil.disk_usage(entry.parent).free
-    if has_room and _is_private(entry.parent) and _own_digest() == _IMPORTED:
+    if has_room and cache.is_private(entry.parent) and _own_digest() == _IMPORTED:
         announce("caching the model")
         write_atomically(entry.with_suffix(".json"), [json.dumps(said).encode()], durable=False)
         write_program(program, entry.with_suffix(".tw"), durable=False)

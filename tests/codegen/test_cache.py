@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -98,3 +99,14 @@ for _ in range(300):
     sharers = [subprocess.Popen([sys.executable, "-c", script, seed]) for seed in "12"]
     assert [sharer.wait() for sharer in sharers] == [0, 0]
     assert sorted(path.name for path in entries(folder)) == ["a", "b", "c"]
+
+
+def test_a_hit_counts_as_a_use_unless_others_could_have_written_it(folder, misses):
+    compile_and_check()
+    (entry,) = entries(folder)
+    os.utime(entry, (0, 0))
+    compile_and_check()
+    assert entry.stat().st_mtime > 0 and len(misses) == 1
+    entry.parent.chmod(0o777)
+    compile_and_check()
+    assert len(misses) == 2

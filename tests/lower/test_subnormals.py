@@ -45,6 +45,7 @@ def test_other_inputs_and_small_scales_in_an_epilogue_keep_their_values():
     other = b.input(np.full_like(sums, TINY))
     for result, expected in (
         (b.node("Mul", y, TINY), sums * TINY),
+        (b.node("Max", b.node("Min", y, np.float32(0)), TINY), np.full_like(sums, TINY)),
         (b.node("Mul", y, other), sums * TINY),
         (b.node("Add", y, b.node("Log", other)), sums + np.log(TINY)),
     ):

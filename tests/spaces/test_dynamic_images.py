@@ -72,3 +72,13 @@ def test_a_blocked_image_is_flattened_and_reflected_at_any_size():
         b.node("Pad", b.node("Concat", flat, flat, axis=2), np.int64([0, 0, 1, 0, 0, 1]), mode="reflect")
     )
     check_at_sizes(model, [{"x": randn(1, 3, h, w)} for h, w in ((1, 1), (3, 7), (17, 49), (49, 1))])
+
+
+def test_a_flattened_row_number_may_be_compared_with_the_largest_integer():
+    b = Builder()
+    x = b.input(np.float32(0), "x", ["h", "w"])
+    height = b.node("Gather", b.node("Shape", x), np.int64(0))
+    rows = b.node("Unsqueeze", b.node("Range", np.int64(0), height, np.int64(1)), np.int64([1]))
+    kept = b.node("Expand", b.node("Less", rows, np.int64(2**63 - 1)), b.node("Shape", x))
+    model = b.model(b.node("Reshape", b.node("Where", kept, x, np.float32(0)), np.int64([-1])))
+    check_at_sizes(model, [{"x": randn(5, 7)}])

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -67,18 +67,18 @@ def bench(
             "`tilewright run MODEL --print-time`."
         )
     threads = (compiled or device).threads if device.kind == "cpu" else threads or default_threads()
-    opened, constants = open_onnx(path), options.input_values or {}  # the peers read nothing but ONNX
+    opened = open_onnx(path)  # the peers read nothing but ONNX
     if compiled:
-        _check_same_ports(compiled, opened, path)
+        _check_same_ports(compiled, opened, path, given)
         shapes: dict[str, Any] = {x.name: x.shape for x in compiled.inputs if not x.symbolic_dims}
         feeds = sample_inputs(opened, given, {**shapes, **(options.input_shapes or {})})
-        shapes = shapes if len(shapes) == len(feeds) else {}
+        shapes = shapes if len(shapes) == len(compiled.inputs) else {}
     else:
         feeds = sample_inputs(opened, given, options.input_shapes, options.input_values)
         shapes = {**{name: x.shape for name, x in given.items()}, **(options.input_shapes or {})}
         say("Compiling...")
     model = compiled or driver.compile(opened, target=device, **{**vars(options), "input_shapes": shapes})
-    own = {name: x for name, x in feeds.items() if name not in constants}
+    own = {spec.name: feeds[spec.name] for spec in model.inputs}
     by_name = model.run(own)
     ours = [by_name[port.name] for port in opened.ports()[1]]
 
@@ -117,13 +117,16 @@ def bench(
     )
 
 
-def _check_same_ports(compiled: Model, opened: Frontend, path: str) -> None:
-    for side, ours, theirs in zip(("inputs", "outputs"), (compiled.inputs, compiled.outputs), opened.ports()):
-        if (names := [x.name for x in ours]) != (others := [x.name for x in theirs]):
-            raise InputError(
-                f"the compiled model has the {side} {names}, but {path!r} has {others}. "
-                "Give --onnx the file that it was compiled from, or race that file itself."
-            )
+def _check_same_ports(compiled: Model, opened: Frontend, path: str, given: Container[str]) -> None:
+    ours, theirs = [[x.name for x in side] for side in (compiled.inputs, compiled.outputs)], opened.ports()
+    inputs, outputs = ([x.name for x in side] for side in theirs)
+    if not set(ours[0]) <= set(inputs) or ours[1] != outputs:
+        raise InputError(
+            f"the compiled model takes {ours[0]} and gives {ours[1]}, but {path!r} takes {inputs} and gives "
+            f"{outputs}. Give --onnx the file that it was compiled from, or race that file itself."
+        )
+    if built_in := [name for name in inputs if name not in ours[0] and name not in given]:
+        raise InputError(f"the values of {built_in} are compiled in. Give the peers the same with --inputs.")
 
 
 def compare(

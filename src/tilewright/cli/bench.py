@@ -104,7 +104,9 @@ def _time_alone(model: Model, args: argparse.Namespace) -> None:
     from tilewright.cli.arrays import add_random_inputs, given_inputs
 
     feeds = given_inputs(args)
-    add_random_inputs(model.inputs, feeds, args.input_shapes or {}, "random")
+    for spec in add_random_inputs(model.inputs, feeds, args.input_shapes or {}, "random"):
+        advice = " Give --inputs or --input-shapes for other sizes." if spec.symbolic_dims else ""
+        print_note(f"Input {spec.name!r} is made up, as {list(feeds[spec.name].shape)}.{advice}")
     (times,) = race({"": lambda: model.run(feeds)}, args.rounds, budget=args.time).values()
     print_note("The peers read only ONNX, so there is no race. Name the model's ONNX file with --onnx.")
     if args.json:

@@ -35,6 +35,12 @@ def _cache(args: argparse.Namespace) -> None:
     if args.json:
         print_json({"folder": str(folder), "limit": cache.most_bytes(), **parts})
         return
-    print(f"{printable(folder)}, which holds at most {cache.most_bytes() / 1e9:g} GB:")
+    limit = cache.most_bytes()
+    print(
+        f"{printable(folder)}, which "
+        + (f"holds at most {limit / 1e9:g} GB:" if limit else "takes no models:")
+    )
     for name, part in parts.items():
         print(f"  {plural(part['count'], name.removesuffix('s'))}, {part['bytes'] / 1e6:.1f} MB")
+        if not cache.is_private(folder / name):
+            print(f"  It is not used: others can write to {printable(folder / name)}. Remove that folder.")

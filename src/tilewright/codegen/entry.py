@@ -19,10 +19,20 @@ K = TypeVar("K")
 
 RESERVE, COPY = "tw_reserve", "tw_copy"
 
-# What an entry calls for memory whose size only a run knows. `runtime/program.py` has the contract.
-# A block that must grow gets half as much again, so that a growing cache or stack seldom moves.
-# If that memory is not to be had, the block stays as it was.
-_BLOCK_FUNCTIONS = f"""
+
+def block_functions(triple: str) -> str:
+    """What an entry calls for memory whose size only a run knows. `runtime/program.py` has the contract.
+
+    A block that must grow gets half as much again, so that a growing cache or stack seldom moves. If that
+    memory is not to be had, the block stays as it was. On Linux a large one asks for huge pages, as the
+    arena does.
+    """
+    large, advice, declaration = -1, "", ""
+    if platform(triple)[1] == "linux":
+        large, declaration = HUGE_PAGE // 2, "declare i32 @madvise(ptr, i64, i32)"
+        advice = f"call i32 @madvise(ptr %start, i64 %length, i32 {_MADV_HUGEPAGE})"
+    return f"""
+{declaration}
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 
 define void @{COPY}(ptr %context, ptr %to, ptr %from, i64 %bytes) nounwind {{
@@ -35,7 +45,7 @@ define void @{RESERVE}(ptr %context, ptr %block, i64 %bytes, i64 %kept) nounwind
   %allocate = load ptr, ptr %allocate.field
   %half = lshr i64 %bytes, 1
   %room = add i64 %bytes, %half
-  %large = icmp uge i64 %bytes, LARGE_BYTES
+  %large = icmp uge i64 %bytes, {large}
   %unit = select i1 %large, i64 {HUGE_PAGE}, i64 64
   %mask = sub i64 0, %unit
   %spare = sub i64 %unit, 1
@@ -52,7 +62,7 @@ move:
   %start = inttoptr i64 %aligned to ptr
   br i1 %large, label %advise, label %copy
 advise:
-  ADVISE
+  {advice}
   br label %copy
 copy:
   %old = load ptr, ptr %block
@@ -71,15 +81,6 @@ done:
   ret void
 }}
 """
-
-
-def block_functions(triple: str) -> str:
-    """On Linux, a large block asks for huge pages, as the arena does. Without them, it misses the TLB."""
-    if platform(triple)[1] != "linux":
-        return _BLOCK_FUNCTIONS.replace("LARGE_BYTES", "-1").replace("ADVISE", "")
-    advice = f"call i32 @madvise(ptr %start, i64 %length, i32 {_MADV_HUGEPAGE})"
-    text = _BLOCK_FUNCTIONS.replace("LARGE_BYTES", str(HUGE_PAGE // 2)).replace("ADVISE", advice)
-    return f"{text}declare i32 @madvise(ptr, i64, i32)\n"
 
 
 # What an entry calls to tell a profiler, if there is one, about each kernel.

@@ -79,8 +79,10 @@ def cached_object(text: str, cpu: Cpu) -> tuple[str, bytes]:
 def cached(name: str, make: Callable[[], bytes]) -> bytes:
     """The cache only saves time: if it is damaged or read-only, we compile."""
     with suppress(OSError, RuntimeError):
-        stored = (cache.root() / "kernels" / name).read_bytes()
-        if stored[:_DIGEST_BYTES] == _seal(name, stored[_DIGEST_BYTES:]):
+        entry = cache.root() / "kernels" / name
+        stored = entry.read_bytes()
+        if stored[:_DIGEST_BYTES] == _seal(name, stored[_DIGEST_BYTES:]) and cache.is_private(entry.parent):
+            cache.touch(entry)
             return stored[_DIGEST_BYTES:]
     image = make()
     with suppress(OSError, RuntimeError, Error):

@@ -10,7 +10,7 @@ from tilewright.codegen.arithmetic import binary, convert, operate, reinterpret
 from tilewright.codegen.builder import Builder, LlvmValue, literal, type_name, type_suffix
 from tilewright.codegen.dots import dot
 from tilewright.ir.expr import TRUE, Array, Const, Op, itemsize
-from tilewright.ir.index import Atom, Clamped, Compound, Index, Var, index, symbols, total
+from tilewright.ir.index import Atom, Clamped, Compound, Index, Var, index, is_moving, total
 from tilewright.ir.loops import Access
 from tilewright.ir.node import Expr, substitute
 
@@ -46,7 +46,7 @@ def _is_modest(value: Index) -> bool:
     if isinstance(value, Var | Clamped):
         return True
     if isinstance(value, Compound):
-        moving = [part for part in value.parts if part.free != set(symbols(part))]
+        moving = [part for part in value.parts if is_moving(part)]
         return (value.kind != "mul" or len(moving) < 2) and all(map(_is_modest, value.parts))
     is_small = abs(value.offset) < 2**32 and sum(map(abs, value.terms.values())) <= _MOST_SCALE
     return is_small and all(map(_is_modest, value.terms))

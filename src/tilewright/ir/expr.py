@@ -23,7 +23,7 @@ import ml_dtypes
 import numpy as np
 
 from tilewright.ir.bounds import never_negative
-from tilewright.ir.index import Compound, Index, Size, Var, index, maximum, minimum, symbols
+from tilewright.ir.index import Compound, Index, Size, Var, index, is_moving, maximum, minimum
 from tilewright.ir.node import Expr
 
 FP16_TYPES = ("float16", np.dtype(ml_dtypes.bfloat16).name)  # importing it teaches NumPy the name
@@ -235,11 +235,12 @@ def _without_division(spare: Index) -> Index | None:
 
     That is the bounds test of a flattened image, and vectors have no integer division.
     """
-    moving = [(atom, scale) for atom, scale in spare.terms.items() if atom.free != set(symbols(atom))]
+    moving = [(atom, scale) for atom, scale in spare.terms.items() if is_moving(atom)]
     match moving:
         case [(Compound(kind="div", parts=(value, divisor)) as quotient, 1 | -1 as scale)]:
-            if divisor.terms and divisor.range[0] > 0 and divisor.free == set(symbols(divisor)):
-                rest = spare - quotient * scale
+            rest = spare - quotient * scale
+            is_small = max(map(abs, (rest.offset, *rest.terms.values()))) < 2**16  # so no product wraps
+            if is_small and divisor.terms and divisor.range[0] > 0 and not is_moving(divisor):
                 return value + rest * divisor if scale > 0 else (rest + 1) * divisor - 1 - value
     return None
 

@@ -246,6 +246,11 @@ def symbols(*exprs: Size | Expr) -> list[Var]:
     return sorted((v for v in free if isinstance(v, Var) and v.extent is None), key=lambda var: var.serial)
 
 
+def is_moving(value: Index) -> bool:
+    """Whether it depends on a loop, and not on symbolic sizes alone."""
+    return len(value.free) > len(symbols(value))
+
+
 def name_of(value: Size) -> str:
     """A symbol's own name, which a formula may have to quote, or else the formula."""
     return value.name if isinstance(value, Var) else str(value)

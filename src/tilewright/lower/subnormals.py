@@ -14,6 +14,7 @@ from tilewright.ir.stage import Kernel, Role, Stage, contraction_operands, loads
 # These do not magnify a tiny change in an operand, nor make a tiny result of an ordinary one.
 _GENTLE = {"neg", "abs", "min", "max", "erf", "tanh", "round", "cast", "lt", "le", "mul", "fma", "div"}
 _MOST_SCALE = 2.0**20
+_LEAST_GUARD = 2.0**-120  # a smaller constant is there to keep a result from being 0
 
 
 def in_mode(stage: Stage, kernel: Kernel, block: Block) -> Block:
@@ -52,6 +53,8 @@ def _needs_subnormals(stage: Stage, kernel: Kernel) -> bool:
         return not has_sum and arrays <= set(kernel.inputs) and not given.isdisjoint(arrays)
 
     def is_gentle(x: Op) -> bool:
+        if any(isinstance(a, Const) and 0 < abs(a.value) < _LEAST_GUARD for a in x.args):
+            return False
         if x.name in ("add", "sub", "select", "mux"):
             return True
         scales = [abs(a.value) for a in x.args if isinstance(a, Const) and x.name in ("mul", "fma", "div")]

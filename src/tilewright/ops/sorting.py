@@ -19,18 +19,17 @@ _LEVELS = 32  # steps for each index that goes through a heap, roughly
 _PASSES = 2048  # steps of a radix sort of no elements
 _FEW = 64  # a heap is quicker than sorting everything if only one in so many is wanted
 _ALWAYS_FEW = 16
+_SHORT = 10  # values for each byte of a key, up to which insertion is quicker
 _FIELDS = 5  # of a box: its low corner, its high corner and its area
 
 
 class _Heap:
     """The indices in `slot(0)` to `slot(count - 1)`, of which none is `above` the one at the top."""
 
-    def __init__(
-        self, p: Steps, slot: Callable[[Operand], Term], most: Size, count: Term, above: Order
-    ) -> None:
-        self.p, self.slot, self.most, self.above = p, slot, most, above
-        self.count = p.variable(count, "count")
-        with p.loop(most, self.count // 2) as step:
+    def __init__(self, p: Steps, slot: Callable[[Operand], Term], count: Size, above: Order) -> None:
+        self.p, self.slot, self.above = p, slot, above
+        self.count = p.variable(te.const(count, "int64"), "count")
+        with p.loop(count // 2) as step:
             parent = self.count // 2 - 1 - step
             self.sink(parent, slot(parent))
 
@@ -47,21 +46,17 @@ class _Heap:
                 p.set(hole, child)
         p.set(slot(hole), item)
 
-    def pop(self) -> Term:
-        top = self.p.variable(self.slot(0), "top")
-        self.p.set(self.count, self.count - 1)
-        self.sink(0, self.slot(self.count))
-        return top
-
     def sort(self) -> None:
         """Leave the slots in order, with the top one last."""
         with self.p.as_long_as(self.count > 1):
-            top = self.pop()
+            top = self.p.variable(self.slot(0), "top")
+            self.p.set(self.count, self.count - 1)
+            self.sink(0, self.slot(self.count))
             self.p.set(self.slot(self.count), top)
 
 
 class _RadixSort:
-    """Puts `count` indices in order of their values, a byte at a time. Equal values keep their order."""
+    """Puts `count` indices in order of their values, a byte at a time, or by insertion if they are few."""
 
     def __init__(self, p: Steps, most: Size, count: Term | None = None) -> None:
         self.p, self.most, self.count = p, most, count
@@ -73,10 +68,36 @@ class _RadixSort:
         return self._indices(0, place)
 
     def sort(self, value: Callable[[Term], Term], descending: bool = False) -> None:
+        """Equal values keep their order."""
+        p = self.p
+        with p.loop(self.most, self.count) as i:
+            key, nbytes, sign = _ordered_bits(value(self.slot(i)))
+            p.set(self._keys(0, i), ~key if descending else key)
+        is_short = (te.const(self.most, "int64") if self.count is None else self.count) <= _SHORT * nbytes
+        with p.when(is_short):
+            self._insert()
+        with p.when(~is_short):
+            self._distribute(nbytes, sign)
+
+    def _insert(self) -> None:
+        p, indices, keys = self.p, self._indices, self._keys
+        with p.loop(self.most, self.count) as i:
+            key, index, hole = (
+                p.variable(keys(0, i), "key"),
+                p.variable(indices(0, i), "index"),
+                p.variable(i, "hole"),
+            )
+            with p.as_long_as((hole > 0) & (keys(0, hole - 1) > key)):
+                p.set(keys(0, hole), keys(0, hole - 1))
+                p.set(indices(0, hole), indices(0, hole - 1))
+                p.set(hole, hole - 1)
+            p.set(keys(0, hole), key)
+            p.set(indices(0, hole), index)
+
+    def _distribute(self, nbytes: int, sign: int) -> None:
         p, indices, keys, starts = self.p, self._indices, self._keys, self._starts
         with p.loop(self.most, self.count) as i:
-            key, nbytes = _ordered_bits(value(self.slot(i)))
-            p.set(keys(0, i), ~key if descending else key)
+            p.set(keys(0, i), keys(0, i) ^ sign)
         with p.loop(nbytes) as step:
             side = step % 2
             with p.loop(256) as digit:
@@ -95,16 +116,18 @@ class _RadixSort:
                 p.set(indices(1 - side, place), indices(side, i))
 
 
-def _ordered_bits(x: Term) -> tuple[Term, int]:
-    """An int64 whose low bytes, read as unsigned, are in the order of the values. Then how many."""
+def _ordered_bits(x: Term) -> tuple[Term, int, int]:
+    """An int64 in the order of the values, how many of its bytes count, and the sign bit among those."""
     if x.dtype in FLOATS:
         x = x.astype("float32") if x.dtype in FP16_TYPES else x
         whole = f"int{8 * itemsize(x.dtype)}"
         bits, most = reinterpreted(abs(x), whole), te.limits(whole)[1]
         x = te.select(x == x, te.select(x < 0, -bits, bits), most)
     nbytes = max(itemsize(x.dtype), 2)  # an even number, so that the indices end on the side they began
-    sign = -(2 ** (8 * nbytes - 1)) if x.dtype.startswith("int") else 0
-    return x.astype("int64") ^ sign, nbytes
+    sign = -(2 ** (8 * nbytes - 1))
+    if x.dtype == "uint64":
+        return x.astype("int64") ^ sign, nbytes, sign
+    return x.astype("int64"), nbytes, sign if x.dtype.startswith("int") else 0
 
 
 def _less(a: Term, b: Term) -> Term:
@@ -160,7 +183,7 @@ def _select_by_heap(
 ) -> None:
     """The slots start as the first k indices."""
     before = _by_value(value, largest)
-    heap = _Heap(p, slot, k, te.const(k, "int64"), lambda i, j: before(j, i))
+    heap = _Heap(p, slot, k, lambda i, j: before(j, i))
     worst = p.variable(value(slot(0)), "worst")
     with p.loop(n - k) as step:
         new = value(step + k)
@@ -175,15 +198,23 @@ def sort_rows(x: Tensor) -> Tensor:
     rows, width = x.shape
 
     def steps(p: Steps, out: Tensor) -> None:
+        def after(i: Term, j: Term) -> Term:
+            column = p.variable(0, "column")
+            a, b = x[i, column], x[j, column]
+            with p.as_long_as((column < width - 1) & ~_less(a, b) & ~_less(b, a)):
+                p.set(column, column + 1)
+            return _by_value(lambda row: x[row, column], descending=False)(j, i)
+
+        if width != 1:  # a comparison ends at the first column that differs
+            return _Heap(p, lambda i: out[i], rows, after).sort()
         order = _RadixSort(p, rows)
         with p.loop(rows) as place:
             p.set(order.slot(place), place)
-        with p.loop(width) as step:
-            order.sort(lambda row: x[row, width - 1 - step])
+        order.sort(lambda row: x[row, 0])
         with p.loop(rows) as place:
             p.set(out[place], order.slot(place))
 
-    return updated((rows,), lambda i: i, (), steps, (rows * _LEVELS + _PASSES) * width, "sort_rows")
+    return updated((rows,), lambda i: i, (), steps, rows * _LEVELS + _PASSES, "sort_rows")
 
 
 def starts_a_run(x: Tensor) -> Tensor:

@@ -119,15 +119,16 @@ def test_a_long_dft_of_dynamic_length_is_accurate(parts, attrs, transform):
     "dtype", ["float16", "float32", "float64", "int8", "uint8", "int32", "int64", "uint64"]
 )
 @pytest.mark.parametrize("largest", [0, 1])
-def test_a_full_sort_is_stable_in_every_type(dtype, largest):
-    x = np.random.default_rng(0).integers(-40, 40, 300).astype(dtype)
+@pytest.mark.parametrize("count", [19, 300])
+def test_a_full_sort_is_stable_in_every_type(dtype, largest, count):
+    x = np.random.default_rng(0).integers(-40, 40, count).astype(dtype)
     if "float" in dtype:
         x[:8] = [np.nan, -0.0, 0.0, np.inf, -np.nan, -np.inf, -0.0, np.finfo(dtype).smallest_subnormal]
     else:
         x[:2] = np.iinfo(dtype).max, np.iinfo(dtype).min
     ranks = np.unique(x, return_inverse=True)[1]
     order = np.argsort(-ranks if largest else ranks, kind="stable")
-    check_model(*one_node("TopK", x, [300], outputs=2, largest=largest), [x[order], order])
+    check_model(*one_node("TopK", x, [count], outputs=2, largest=largest), [x[order], order])
 
 
 def test_mel_weight_matrix():

@@ -12,7 +12,7 @@ from tilewright.frontend.onnx.node import Converter, OnnxNode, scalar
 from tilewright.graph.graph import Graph, Value
 from tilewright.graph.regions import branch
 from tilewright.graph.sizes import term
-from tilewright.ir.index import Size, minimum, product, size
+from tilewright.ir.index import Size, maximum, minimum, product, size
 from tilewright.ops import fourier
 from tilewright.ops.arguments import checked_axis, without
 from tilewright.ops.movement import along_axis, strided_slice
@@ -78,8 +78,9 @@ def _transformed(node: OnnxNode, x: Value, length: Size, inverse: bool, onesided
     transform = _Transform(length, inverse, half if onesided and not real else length, real)
     x = _first(g, x, size(minimum(given, half if real else length)))
     longest: Size = _LONGEST_DIRECT
-    if not isinstance(length, int):  # every run then makes the matrix, which only many signals repay
-        longest = minimum(longest, _LONGEST_DIRECT // 4 + 8 * product(x.shape[:-2]))
+    if transform.factor(x) is None:  # many signals repay a larger matrix, even one that every run must make
+        longest = minimum(4 * _LONGEST_DIRECT, _LONGEST_DIRECT // 4 + 8 * product(x.shape[:-2]))
+        longest = maximum(longest, _LONGEST_DIRECT if isinstance(length, int) else 0)
     is_short = g.apply(ops.less_equal, g.from_sizes([length]), g.from_sizes([longest]))
     (y,) = branch(g, is_short, lambda g: [transform.direct(g, x)], lambda g: [transform.fast(g, x)])
     return y
@@ -100,13 +101,18 @@ class _Transform:
         y = g.apply(ops.matmul, g.apply(ops.reshape, x, shape=(*batch, given * parts)), matrix)
         return g.apply(ops.reshape, y, shape=(*batch, self.results, results))
 
+    def factor(self, x: Value) -> int | None:
+        """The rows of a matrix that the signal fills, if there is one that is not too long."""
+        length = self.length
+        if not isinstance(length, int) or x.shape[-2] != length or self.real:
+            return None
+        rows = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
+        return rows if length // rows <= max(_LONGEST_DIRECT, 4 * rows) else None
+
     def fast(self, g: Graph, x: Value) -> Value:
         """In about length^1.5 steps."""
-        length = self.length
-        if isinstance(length, int) and x.shape[-2] == length and not self.real:
-            rows = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
-            if length // rows <= max(_LONGEST_DIRECT, 4 * rows):
-                return _first(g, self._in_two_steps(g, x, rows, length // rows), self.results)
+        if rows := self.factor(x):
+            return _first(g, self._in_two_steps(g, x, rows, self.length // rows), self.results)
         return self._by_chirps(g, x)
 
     def _in_two_steps(self, g: Graph, x: Value, rows: Size, columns: Size) -> Value:
