@@ -103,6 +103,6 @@ def warn(message: str) -> None:
     if (messages := _recorded.get()) is not None:
         messages.append(message)
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("tilewright."):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("tilewright.", "contextlib")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
