@@ -53,6 +53,8 @@ class ContractionCost:
         again = max(evicted, min(blocks, cpu.threads)) - 1
         cold = weights * (1 + again * machine.spilled(2 * weights, cpu.l3)) if self.constant else 0
         from_l3 += again * weights + inputs + rows * self.columns * self.result_size
+        if self.constant:  # each block prefetches all the weights, and brings them to L1 for its first tile
+            compute += batch * (blocks - 1) * weights * rates.refetch
         if pack:
             compute += batch * blocks * weights / step_bytes * (0.15 if self.contiguous else 2.5)
         elif not self.constant and rows > height:

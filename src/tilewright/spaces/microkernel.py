@@ -196,6 +196,8 @@ class Microkernel:
         # Wide loads issue at the rate of wide FMAs, and a broadcast costs a little more than its load.
         loads = (registers + rows * 1.1) / min(self.cpu.fma_per_cycle, 2)
         arithmetic = rows * registers * (1 + (self.issues - 1) / 2) / self.cpu.fma_per_cycle
+        if (rows + 1) * registers + self.issues >= self.cpu.vector_registers - 1:
+            arithmetic *= 1 + self.cpu.rates.crowded
         return max(arithmetic, loads, _FMA_LATENCY) + self.cpu.rates.load * loads
 
 
