@@ -113,6 +113,9 @@ class LlvmValues:
         if lanes and varying != {self.lane: 1}:
             steps.append(self.b.splat(self._value(total(varying.items())), lanes))
         for step in steps:
+            if step.depth > pointer.depth > 0:
+                # Hides how outer loops got here. LLVM's strength reduction spent half a compile on that.
+                pointer = self.b.pure(f"freeze {pointer}", "ptr", pointer.lanes, pointer)
             text = f"getelementptr {kind}, {pointer}, {step}"
             pointer = self.b.pure(text, "ptr", step.lanes, pointer, step)
         return pointer

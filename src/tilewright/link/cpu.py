@@ -27,6 +27,7 @@ from tilewright.target import Cpu
 
 _SCRATCH, _STRIDE, _THREADS, _SIZES, _BLOCKS = 2, 3, 4, 7, 8  # fields of the context
 _PAGE = 4096
+_ABOVE_TYPICAL = 5  # how much larger than the guess a run may well be
 
 
 class CpuHost(Host):
@@ -59,7 +60,7 @@ class CpuHost(Host):
         self.offsets, self.arena_bytes = plan_arena(touches, fixed, roomy)
         guesses = {item: typical(n) for item, n in nbytes.items() if item not in fixed}
         self.numbers, blocks = plan_buffers(touches, guesses, same_size=True)
-        if sum(blocks) > roomy:
+        if sum(blocks) * _ABOVE_TYPICAL > roomy:
             self.numbers, blocks = plan_buffers(touches, guesses)
         self.blocks = len(blocks)
         self._sizes, self._blocks = loops.flat_buffer("sizes", "int64"), loops.flat_buffer("blocks", "int64")
