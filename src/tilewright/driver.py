@@ -77,7 +77,7 @@ def compile(
     try:
         return Model(_loaded(compile_program(opened, device, options), device, runner, sources))
     except OpenInputsError as error:
-        needed = OpenInputsError(str(error), error.values, error.shapes)  # its traceback holds the weights
+        needed = error.saying(str(error))  # its traceback holds the weights
     kept, (inputs, outputs) = opened.in_memory(), opened.ports()
     shapes, values = copy.deepcopy((dict(options.input_shapes or {}), dict(options.input_values or {})))
     options = replace(options, input_shapes=shapes, input_values=values)

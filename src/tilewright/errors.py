@@ -31,18 +31,30 @@ class UnsupportedError(Error):
 
 
 class OpenInputsError(UnsupportedError):
-    """A model that compiles once the `values` of some inputs are known, or the `shapes` of some."""
+    """A model that compiles once the `values` of some inputs are known, or the `shapes` of some.
 
-    def __init__(self, message: str, values: tuple[str, ...] = (), shapes: tuple[str, ...] = ()) -> None:
+    With `only_ranks`, it is enough to know how many axes those shapes have.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        values: tuple[str, ...] = (),
+        shapes: tuple[str, ...] = (),
+        only_ranks: bool = False,
+    ) -> None:
         super().__init__(message)
-        self.values, self.shapes = values, shapes
+        self.values, self.shapes, self.only_ranks = values, shapes, only_ranks
+
+    def saying(self, message: str) -> "OpenInputsError":
+        """The same need, with no traceback."""
+        return OpenInputsError(message, self.values, self.shapes, self.only_ranks)
 
     def advising(self, verb: str) -> "OpenInputsError":
         """The same error, with the arguments that a caller must give."""
         wanted = {"input_values": self.values, "input_shapes": self.shapes}
         options = [f"{option} for {', '.join(map(repr, names))}" for option, names in wanted.items() if names]
-        message = f"{self}\n  To {verb} this model, give {' and '.join(options)}."
-        return OpenInputsError(message, self.values, self.shapes)
+        return self.saying(f"{self}\n  To {verb} this model, give {' and '.join(options)}.")
 
 
 class ModelError(Error):

@@ -123,8 +123,8 @@ def _summary_entry(file: SourceFile) -> Path | None:
 
 
 def _read_summary(entry: Path) -> _Summary | None:
-    def port(name: str, dtype: str, dims: list[Any] | None) -> Port:
-        return Port(name, dtype, None if dims is None else tuple(dims))
+    def port(name: str, dtype: str, dims: list[Any] | None, kind: str) -> Port:
+        return Port(name, dtype, None if dims is None else tuple(dims), kind)
 
     try:
         fields = json.loads(entry.read_bytes())

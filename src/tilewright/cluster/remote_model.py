@@ -6,18 +6,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from tilewright.cluster.matching import Offer, described, for_program, like_groups
 from tilewright.cluster.remote_runner import RemoteRunner
 from tilewright.cluster.running import Run
 from tilewright.cluster.security import Folder
 from tilewright.errors import Error, InputError, UnsupportedError
 from tilewright.runtime import AnyProgram, Model, allocate, read_program
-from tilewright.runtime.feeds import as_input, check_names
+from tilewright.runtime.containers import checked, user_specs
+from tilewright.runtime.feeds import check_names
 from tilewright.runtime.files import SourceFile, sources_at
 from tilewright.runtime.host import checked_threads
-from tilewright.runtime.model import Feeds, Outputs, RunCounter, fed_inputs
+from tilewright.runtime.model import Buffers, Feeds, Outputs, RunCounter, fed_inputs
 from tilewright.runtime.program import ProfileHook
 from tilewright.tuning.runner import TrialFailure
 
@@ -29,11 +28,11 @@ class RemoteEngine:
         self, program: AnyProgram, runner: RemoteRunner, sources: tuple[SourceFile, ...] = ()
     ) -> None:
         self.program, self.sources = program, (*sources, *runner.sources)
-        self.inputs, self.outputs = fed_inputs(program), program.outputs
+        self.inputs, self.outputs = fed_inputs(program), user_specs(program.outputs)
         self.threads, self.where = runner.device.threads, f"a worker with {described(runner.device)}"
         self._runner, self._name, self._runs = runner, uuid.uuid4().hex, RunCounter()
 
-    def run(self, feeds: Feeds, hook: ProfileHook | None = None) -> Outputs:
+    def run(self, feeds: Feeds, hook: ProfileHook | None = None, into: Buffers = None) -> Outputs:
         if hook:
             raise UnsupportedError("a model on a worker cannot be profiled from here. Profile it there.")
         return self._ask(feeds, 0)[0]
@@ -52,7 +51,7 @@ class RemoteEngine:
 
     def _ask(self, feeds: Feeds, timed: int) -> tuple[Outputs, list[float]]:
         check_names(feeds, self.inputs)
-        arrays = {spec.name: as_input(feeds[spec.name], spec, np.dtype(spec.dtype)) for spec in self.inputs}
+        arrays = {spec.name: checked(feeds.get(spec.name), spec) for spec in self.inputs}
         job = Run(self._name, None, self.threads, arrays, self._runs.take(), timed)
         measure = partial(self._runner.measure, stay=True)
         try:

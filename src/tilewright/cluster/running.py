@@ -1,14 +1,10 @@
 """The job that runs a whole model. The measuring process keeps the latest loaded, so it travels once."""
 
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
-
-from numpy.typing import NDArray
 
 from tilewright.errors import InputError
-from tilewright.runtime.model import AnyProgram, LocalEngine, Outputs, RunCounter
+from tilewright.runtime.model import AnyProgram, Feeds, LocalEngine, Outputs, RunCounter
 from tilewright.tuning.timing import Timer
 
 _MOST_KEPT = 2  # enough for an encoder and its decoder; each holds its weights
@@ -22,7 +18,7 @@ class Run:
     name: str
     program: AnyProgram | None
     threads: int
-    feeds: Mapping[str, NDArray[Any]]
+    feeds: Feeds
     number: int  # of this run, which random numbers depend on
     timed: int  # the most further runs to time
     timeout: float = 3600.0

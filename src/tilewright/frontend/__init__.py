@@ -24,11 +24,15 @@ else:
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output. A dimension is a size, a symbol or None; `dims` is None if the rank is unknown."""
+    """An input or output. A dimension is a size, a symbol or None; `dims` is None if the rank is unknown.
+
+    The `kind` is as in a `TensorSpec`.
+    """
 
     name: str
     dtype: str
     dims: tuple[int | str | None, ...] | None
+    kind: str = "tensor"
 
     @property
     def shape_text(self) -> str:
@@ -40,10 +44,11 @@ class Port:
     def spec(self) -> TensorSpec:
         """As a model that is not yet compiled describes it."""
         dims = ("...",) if self.dims is None else tuple("?" if n is None else n for n in self.dims)
-        return TensorSpec(self.name, dims, self.dtype)
+        return TensorSpec(self.name, dims, self.dtype, self.kind)
 
     def __str__(self) -> str:
-        return f"{self.name!r}: {self.dtype}{self.shape_text}"
+        holder = "" if self.kind == "tensor" else f"{self.kind} of "
+        return f"{self.name!r}: {holder}{self.dtype}{self.shape_text}"
 
 
 @runtime_checkable

@@ -2,12 +2,15 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from tilewright.errors import InputError, ModelError, OpenInputsError, UnsupportedError
 from tilewright.frontend import Port
+from tilewright.graph.containers import add_input
 from tilewright.graph.graph import Graph, Value, check_extent
+from tilewright.graph.items import Item
 from tilewright.ir.expr import DTYPES, LOW_BIT_TYPES
 from tilewright.ir.index import Size, Var, symbols
 from tilewright.runtime.feeds import Dims, Shapes, Values, typed_array, unknown_name
@@ -15,7 +18,7 @@ from tilewright.runtime.feeds import Dims, Shapes, Values, typed_array, unknown_
 
 def new_graph(
     inputs: Sequence[Port], shapes: Shapes | None, values: Values | None
-) -> tuple[Graph, dict[str, Value]]:
+) -> tuple[Graph, dict[str, Item]]:
     """A graph with no nodes yet, and each input by name. Those in `values` are constants, not inputs."""
     dtypes = {port.name: supported_type(port.dtype, f"the input {port.name!r}") for port in inputs}
     if len(dtypes) < len(inputs):
@@ -28,13 +31,26 @@ def new_graph(
     if values and isinstance(given, Mapping):  # what is wrong with the names or the shapes is found next
         given = {**given, **{name: known[name].shape if name in known else () for name in values}}
     sizes = resolve_shapes(inputs, given)
-    graph = Graph([Value(name, sizes[name], dtype) for name, dtype in dtypes.items() if name not in values])
+    graph, items = Graph(), dict[str, Item]()
+    for port in inputs:
+        if port.kind != "tensor":
+            if port.name in values:
+                raise InputError(
+                    f"input_values takes only tensors, so leave out the {port.kind} {port.name!r}."
+                )
+            dims = tuple(n if isinstance(n, int) else None for n in sizes[port.name])
+            items[port.name] = add_input(graph, replace(port, dims=dims).spec)
+        elif port.name not in values:
+            graph.inputs.append(x := Value(port.name, sizes[port.name], port.dtype))
+            items[x.name] = x
+    if len({x.name for x in graph.inputs}) < len(graph.inputs):
+        raise ModelError("an input is named like the table of a sequence's shapes. Rename it.")
     for x in graph.inputs:
         check_extent(x, f"the input {x.name!r}")
         if 0 in x.shape and not symbols(*x.shape):  # it holds nothing unknown, so no kernel needs to read it
             known[x.name] = np.zeros(x.sizes, x.dtype)
     constants = {name: Value.of(array, name) for name, array in known.items()}
-    return graph, {x.name: x for x in graph.inputs} | constants
+    return graph, items | constants
 
 
 def supported_type(name: str, subject: str) -> str:
@@ -68,7 +84,7 @@ def resolve_shapes(inputs: Sequence[Port], given: Shapes) -> dict[str, tuple[Siz
                 )
     if unranked := [port for port in inputs if port.name not in shapes and port.dims is None]:
         message = f"these inputs have no rank: {', '.join(map(str, unranked))}."
-        raise OpenInputsError(message, shapes=tuple(port.name for port in unranked))
+        raise OpenInputsError(message, shapes=tuple(port.name for port in unranked), only_ranks=True)
     sizes_by_name: dict[str, Size] = {name: size for name, (size, _) in named.items()}
 
     def size_at(port: Port, dims: Dims, axis: int) -> Size:

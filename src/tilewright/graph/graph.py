@@ -28,11 +28,14 @@ from tilewright.ir.node import Expr
 from tilewright.ir.stage import Tensor, loads_in, stages_behind
 from tilewright.ir.term import Term
 from tilewright.ops.arguments import BroadcastError, MayDifferError, conform, replaced
-from tilewright.ops.movement import listed
+from tilewright.ops.movement import concat, listed
+from tilewright.runtime.program import TensorSpec
 
 Definition: TypeAlias = tuple[Sequence[Tensor], Tensor]  # the placeholders and the result
 Operator = Callable[..., Tensor]
 T = TypeVar("T")
+
+_JOINED_AT_ONCE = 32  # each element of a concatenation evaluates all of its parts
 
 
 @dataclass(eq=False)
@@ -148,6 +151,7 @@ class Graph(Sizes):
     nodes: list[Node] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     declared: dict[Size, str] = field(default_factory=dict)  # the model's names for symbolic dimensions
+    containers: dict[tuple[str, str], TensorSpec] = field(default_factory=dict)  # by side and name
     parent: Graph | None = None
     steps: tuple[Var, ...] = ()  # the trip numbers of the loops around it
     draws: int = 0  # how many random operators it has, with those in its regions
@@ -185,6 +189,13 @@ class Graph(Sizes):
                 return self._listed(formulas, result.dtype)
         self.nodes.append(node)
         return output
+
+    def joined(self, parts: Sequence[Value], axis: int) -> Value:
+        """The concatenation of any number of tensors."""
+        while len(parts) > 1:
+            starts = range(0, len(parts), _JOINED_AT_ONCE)
+            parts = [self.apply(concat, *parts[i : i + _JOINED_AT_ONCE], axis=axis) for i in starts]
+        return parts[0]
 
     def from_sizes(self, sizes: Sequence[Size], shape: Sequence[int] | None = None) -> Value:
         """An int64 tensor of these sizes, which is a list unless `shape` says otherwise."""

@@ -5,9 +5,11 @@ from collections.abc import Iterable
 
 from tilewright.errors import OpenInputsError, UnsupportedError
 from tilewright.graph.graph import Graph, Value, needs, reachable
+from tilewright.graph.regions import Branch
 from tilewright.graph.sizes import Symbol
 from tilewright.graph.symbolic import MOST_ELEMENTS
 from tilewright.ir.index import Var, symbols
+from tilewright.runtime.containers import table_name
 from tilewright.runtime.program import RUN_NUMBER
 
 Unknown = Value | Var
@@ -20,9 +22,11 @@ def refusal(graph: Graph, unknowns: Iterable[Unknown], message: str) -> Unsuppor
         sources, graph = sources | _sources(graph), graph.parent
     sources |= _sources(graph)
     reached = reachable(filter(_varies, unknowns), lambda x: filter(_varies, sources.get(x, [])))
-    values = [x for x in graph.inputs if x in reached and x.name != RUN_NUMBER]
-    shaped = [x for x in graph.inputs if x not in reached and reached.intersection(symbols(*x.shape))]
-    given = {*values, *(var for x in graph.inputs for var in symbols(*x.shape))}
+    contained = [name for side, name in graph.containers if side == "input"]
+    plain = [x for x in graph.inputs if x.name not in (RUN_NUMBER, *contained, *map(table_name, contained))]
+    values = [x for x in plain if x in reached]
+    shaped = [x for x in plain if x not in reached and reached.intersection(symbols(*x.shape))]
+    given = {*values, *(var for x in plain for var in symbols(*x.shape))}
     small = all(math.prod(n for n in x.shape if isinstance(n, int)) <= MOST_ELEMENTS for x in values)
     if not (reached and small and reached - sources.keys() <= given):
         return UnsupportedError(message)
@@ -39,4 +43,13 @@ def _sources(graph: Graph) -> dict[Unknown, list[Unknown]]:
     for effect in graph.effects:
         if isinstance(effect, Symbol):
             found[effect.var] = [*needs(effect), *symbols(effect.expr)]
+        elif isinstance(effect, Branch):
+            flag = symbols(effect.control or 0)
+            for body in effect.bodies:
+                found |= _sources(body)
+                for output, (_, result) in zip(effect.outputs, body.outputs):
+                    found.setdefault(output, [*flag]).append(result)
+                    for var, n in zip(output.shape, result.shape):
+                        if isinstance(var, Var) and var in effect.symbols:
+                            found.setdefault(var, [*flag]).extend(symbols(n))
     return found

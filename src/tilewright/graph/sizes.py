@@ -55,6 +55,7 @@ class Facts:
     natural: set[Index] = field(default_factory=set)  # sizes that are not negative
     named: dict[tuple[Expr, float], Var] = field(default_factory=dict)
     stretched: dict[Size, frozenset[Size]] = field(default_factory=dict)  # the sizes that broadcast to each
+    flags: dict[Size, bool] = field(default_factory=dict)  # whether each is set, as in an arm of a branch
 
     def copy(self) -> Facts:
         return replace(self, **{name: held.copy() for name, held in vars(self).items()})
@@ -105,6 +106,25 @@ class Sizes:
     def integer_of(self, formula: Term, name: str) -> Size:
         """As `size_of`, for a number of either sign."""
         return self.size_of(formula.astype("int64"), name, least=-math.inf)
+
+    def flag_of(self, condition: Term, name: str) -> Size:
+        """1 or 0, which is a number if the condition is known now."""
+        return self.size_of(condition.astype("int64"), name)
+
+    def decided(self, flag: Size) -> bool | None:
+        """Whether a flag is set, if that is the same in every run that gets here."""
+        return flag != 0 if isinstance(flag, int) else self.facts.flags.get(flag)
+
+    def assume(self, flag: Size, is_set: bool) -> None:
+        self.facts.flags[flag] = is_set
+        match next((expr for (expr, _), var in self.facts.named.items() if var is flag), None):
+            case Op(name="cast", args=(Op(name="eq") as test,)) if is_set:
+                self.facts.true.add(test)
+
+    def rule_out(self, flag: Size, is_set: bool, message: str) -> None:
+        """Fail the runs in which a flag is so."""
+        self.require(term(flag) == 0 if is_set else term(flag) != 0, message)
+        self.assume(flag, not is_set)
 
     def require(self, condition: Term | bool, message: str) -> None:
         expr = const(condition, "bool") if isinstance(condition, bool) else self.simplified(condition).expr

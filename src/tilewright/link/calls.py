@@ -76,8 +76,9 @@ def plain_bytes(value: Value) -> Size:
 def specs_of(graph: Graph) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
     """The inputs and the outputs, with each symbolic dimension by its name or its formula."""
 
-    def spec(name: str, value: Value) -> TensorSpec:
+    def spec(side: str, name: str, value: Value) -> TensorSpec:
         shape = (n if isinstance(n, int) else graph.declared.get(n, name_of(n)) for n in value.shape)
-        return TensorSpec(name, tuple(shape), value.dtype)
+        return TensorSpec(name, tuple(shape), value.dtype, holds=graph.containers.get((side, name)))
 
-    return tuple(spec(x.name, x) for x in graph.inputs), tuple(spec(*output) for output in graph.outputs)
+    inputs = tuple(spec("input", x.name, x) for x in graph.inputs)
+    return inputs, tuple(spec("output", *output) for output in graph.outputs)

@@ -56,13 +56,18 @@ class CpuHost(Host):
         self.arena = loops.flat_buffer("arena")
         self.given = {value: loops.flat_buffer(value.name) for value in given}
         self.nbytes, self.packed, self.views = nbytes, packed, dict[Buffer, Expr]()
-        fixed = {item: n for item, n in nbytes.items() if isinstance(n, int)}
+        fixed = {item: n for item, n in nbytes.items() if isinstance(n, int) and item not in self.given}
         self.offsets, self.arena_bytes = plan_arena(touches, fixed, roomy)
-        guesses = {item: typical(n) for item, n in nbytes.items() if item not in fixed}
-        self.numbers, blocks = plan_buffers(touches, guesses, same_size=True)
+        outputs = [value for value in given if value in nbytes]  # a caller may lend the blocks of these
+        guesses = {
+            item: typical(n) for item, n in nbytes.items() if item not in fixed and item not in outputs
+        }
+        shared, blocks = plan_buffers(touches, guesses, same_size=True)
         if sum(blocks) * _ABOVE_TYPICAL > roomy:
-            self.numbers, blocks = plan_buffers(touches, guesses)
-        self.blocks = len(blocks)
+            shared, blocks = plan_buffers(touches, guesses)
+        self.numbers: dict[Hashable, int] = {value: number for number, value in enumerate(outputs)}
+        self.numbers |= {item: len(outputs) + number for item, number in shared.items()}
+        self.blocks = len(outputs) + len(blocks)
         self._sizes, self._blocks = loops.flat_buffer("sizes", "int64"), loops.flat_buffer("blocks", "int64")
 
     def start(self, item: Hashable, offset: Size = 0) -> Expr:

@@ -173,7 +173,11 @@ class EntryBuilder:
             *_read(varying),
             *self.block(body),
             *(x for row, stack in zip(results[count:], stacks) for x in self._push(loop, row, stack, after)),
-            *self._assign(results[:count], body.inputs, varying),
+            *(
+                x
+                for k, pair in enumerate(zip(results, body.inputs))
+                for x in (self._append if k in loop.appended else self._replace)(*pair, varying)
+            ),
             Store((trips, going), (loop.step + 1, index(loop.again))),
         )
         limit = [] if loop.control is None else [op("lt", trips, index(loop.control))]
@@ -205,10 +209,17 @@ class EntryBuilder:
         self, sources: Sequence[Value], targets: Sequence[Value], cells: Cells
     ) -> Iterator[Statement]:
         for source, target in zip(sources, targets):
-            yield from self.host.copy(source, target, plain_bytes(source))
-            for n, m in zip(source.shape, target.shape):
-                if m in cells:
-                    yield Store((cells[m],), (index(n),))
+            yield from self._replace(source, target, cells)
+
+    def _replace(self, source: Value, target: Value, cells: Cells) -> Iterator[Statement]:
+        yield from self.host.copy(source, target, plain_bytes(source))
+        for n, m in zip(source.shape, target.shape):
+            if m in cells:
+                yield Store((cells[m],), (index(n),))
+
+    def _append(self, rows: Value, target: Value, cells: Cells) -> Iterator[Statement]:
+        yield from self.host.copy(rows, target, plain_bytes(rows), plain_bytes(target))
+        yield Store((cells[target.shape[0]],), (index(target.shape[0] + rows.shape[0]),))
 
 
 def _read(cells: Cells) -> Block:

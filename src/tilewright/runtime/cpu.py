@@ -8,7 +8,7 @@ import ctypes
 import functools
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from tilewright.runtime.files import SourceFile
 from tilewright.runtime.host import available_threads, check_host
 from tilewright.runtime.link import Library
 from tilewright.runtime.memory import LIBC, WORTH_KEEPING, Block, Output, allocate, new_array, round_up
-from tilewright.runtime.model import Arrays, LocalEngine
+from tilewright.runtime.model import Arrays, Buffers, LocalEngine
 from tilewright.runtime.pool import ThreadPool, shared_pool
 from tilewright.runtime.program import BLOCK_FIELDS, ENTRY, OUT_OF_MEMORY, ProfileHook, Program
 
@@ -41,8 +41,10 @@ class CpuEngine(LocalEngine):
         super().__init__(program, threads, sources)
         self.threads = self._wanted_threads or min(program.threads, available_threads())
         self.executable = Executable(program, self.threads)
-        self._dynamic_outputs = {k: spec for k, spec in enumerate(self.outputs) if spec.symbolic_dims}
-        self._memory = [(Output(x.dtype), (0,) if x.symbolic_dims else x.shape_with()) for x in self.outputs]
+        self._dynamic_outputs = {k: spec for k, spec in enumerate(program.outputs) if spec.symbolic_dims}
+        self._memory = [
+            (Output(x.dtype), (0,) if x.symbolic_dims else x.shape_with()) for x in program.outputs
+        ]
 
     @property
     def where(self) -> str:
@@ -51,17 +53,36 @@ class CpuEngine(LocalEngine):
     def open(self) -> "Executable":
         return self.executable
 
-    def _execute(self, inputs: Arrays, sizes: Sequence[int], hook: ProfileHook | None) -> Arrays | str:
-        outputs = [output.fresh(shape) for output, shape in self._memory]
+    def _execute(
+        self, inputs: Arrays, sizes: Sequence[int], hook: ProfileHook | None, into: Buffers
+    ) -> Arrays | str:
+        given = self._suitable(into) if into else {}
+        outputs = [given[k] if k in given else x.fresh(shape) for k, (x, shape) in enumerate(self._memory)]
 
         def collect(workspace: Workspace) -> None:
             found = iter(workspace.sizes[len(sizes) :])
             for k, spec in self._dynamic_outputs.items():
-                outputs[k] = workspace.collect(len(inputs) + k, self._memory[k][0], spec.shape_with(found))
+                shape = spec.shape_with(found)
+                if not (k in given and workspace.left_in(len(inputs) + k, given[k], shape)):
+                    outputs[k] = workspace.collect(len(inputs) + k, self._memory[k][0], shape)
 
         pointers = [array.ctypes.data for array in (*inputs, *outputs)]
-        status = self.executable.call(pointers, sizes, collect if self._dynamic_outputs else None, hook)
+        lent = (
+            {block: given[k] for block, k in enumerate(self._dynamic_outputs) if k in given} if given else {}
+        )
+        status = self.executable.call(pointers, sizes, collect if self._dynamic_outputs else None, hook, lent)
         return _failure(self.program, status) if status else outputs
+
+    def _suitable(self, into: Mapping[str, NDArray[Any]]) -> dict[int, NDArray[Any]]:
+        """Those of the caller's arrays that an output can be computed in, by its position."""
+        found, remaining = {}, dict(into)
+        for k, spec in enumerate(self.program.outputs):
+            array = remaining.pop(spec.name, None)
+            if array is None or spec.holds or array.dtype != spec.dtype or not array.flags.aligned:
+                continue
+            if array.shape == spec.shape or (spec.symbolic_dims and array.size):
+                found[k] = array
+        return found
 
     def __str__(self) -> str:
         return f"threads={self.threads}"
@@ -90,16 +111,20 @@ class Executable:
         sizes: Sequence[int] = (),
         then: Callable[["Workspace"], None] | None = None,
         hook: ProfileHook | None = None,
+        lent: Mapping[int, NDArray[Any]] = {},
     ) -> int:
         """Run once on the addresses of the inputs and then the outputs; return the status.
 
-        After a run that succeeds, `then` may read what the entry left in its workspace.
+        After a run that succeeds, `then` may read what the entry left in its workspace. The arrays
+        that are `lent` serve as the blocks of those numbers, for as long as they are large enough.
         """
         try:
             workspace = self._idle.pop()
         except IndexError:
             workspace = Workspace(self._program, self._pool, self._poison)
         try:
+            if lent:
+                workspace.borrow(lent)
             workspace.point_at(pointers)
             if sizes:
                 workspace.sizes[: len(sizes)] = list(sizes)
@@ -112,6 +137,8 @@ class Executable:
         finally:
             if hook:
                 workspace.context.profile = None
+            if lent:
+                workspace.give_back()
             self._idle.append(workspace)
 
     def bind(self, pointers: Sequence[int]) -> Callable[[], int]:
@@ -212,12 +239,27 @@ class Workspace:
             )
         self._tensors[:] = list(pointers)
 
+    def borrow(self, arrays: Mapping[int, NDArray[Any]]) -> None:
+        for number, array in arrays.items():
+            fields = self._blocks[number]
+            LIBC.free(fields[2])
+            fields[:] = [array.ctypes.data, array.nbytes, 0]
+
+    def give_back(self) -> None:
+        for fields in self._blocks:
+            if not fields[2]:
+                fields[:] = [*Block()]
+
+    def left_in(self, position: int, array: NDArray[Any], shape: tuple[int, ...]) -> bool:
+        """Whether the entry's tensor at a position of the table is that array."""
+        return bool(self._tensors[position] == array.ctypes.data and array.shape == shape)
+
     def collect(self, position: int, output: Output, shape: tuple[int, ...]) -> NDArray[Any]:
         """The tensor that the entry left at a position of the table. A large one leaves with its block."""
         source, nbytes = self._tensors[position], output.nbytes(shape)
         if nbytes >= WORTH_KEEPING:
             for fields in self._blocks:
-                if fields[0] == source and fields[1] <= _MOST_SLACK * nbytes:
+                if fields[0] == source and fields[2] and fields[1] <= _MOST_SLACK * nbytes:
                     block, fields[:] = Block(*fields), [*output.spare()]
                     return output.holding(block, shape)
         array = new_array(shape, output.dtype)

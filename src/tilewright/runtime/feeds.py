@@ -19,7 +19,7 @@ _WIDER_KINDS = {"b": "biufc", "i": "iufc", "u": "iufc", "f": "fc", "c": "c"}
 
 
 def check_names(feeds: object, inputs: Sequence[TensorSpec]) -> None:
-    """Raise unless `feeds` maps exactly the inputs' names."""
+    """Raise unless `feeds` maps exactly the inputs' names. An optional may be left out."""
     expected = f"The model takes {', '.join(map(str, inputs)) or 'no inputs'}."
     if not isinstance(feeds, Mapping):
         raise InputError(f"run takes a dict of arrays by input name, not {type(feeds).__name__}. {expected}")
@@ -29,7 +29,7 @@ def check_names(feeds: object, inputs: Sequence[TensorSpec]) -> None:
         if name not in names:
             near = near_matches(name, names)
             problems.append(f"unknown input {name!r}" + (f" (did you mean {near}?)" if near else ""))
-    problems += [f"missing input {name!r}" for name in names if name not in feeds]
+    problems += [f"missing input {x.name!r}" for x in inputs if x.name not in feeds and not x.is_optional]
     if problems:
         raise InputError(f"{'; '.join(problems)}. {expected}")
 
@@ -47,10 +47,12 @@ def near_matches(name: object, known: Collection[str]) -> str:
     return " or ".join(repr(other) for match in near for other in known if other.lower() == match)
 
 
-def as_input(value: ArrayLike, spec: TensorSpec, dtype: np.dtype[Any]) -> NDArray[Any]:
+def as_input(value: object, spec: TensorSpec, dtype: np.dtype[Any]) -> NDArray[Any]:
     """`value` as a contiguous, aligned array in native byte order; copied only if it is not one."""
     array = value if type(value) is np.ndarray else _to_array(value, spec, dtype)
-    if array.shape != spec.shape and not _fits(array.shape, spec):
+    if array.shape != spec.shape and not spec.shape and array.size == 1:
+        array = array.reshape(())
+    elif array.shape != spec.shape and not _fits(array.shape, spec):
         raise InputError(
             f"input {spec.name!r} has shape {list(array.shape)}, but the model was compiled for "
             f"[{', '.join(map(printable, spec.shape))}]. Transpose or resize it to fit or, if the model "
@@ -68,7 +70,7 @@ def as_input(value: ArrayLike, spec: TensorSpec, dtype: np.dtype[Any]) -> NDArra
     return np.array(array, dtype, order="C")
 
 
-def typed_array(value: ArrayLike, name: str, dtype: str) -> NDArray[Any]:
+def typed_array(value: object, name: str, dtype: str) -> NDArray[Any]:
     """As `as_input`, for an input of any shape."""
     array = _to_array(value, TensorSpec(name, ("...",), dtype), np.dtype(dtype))
     return as_input(array, TensorSpec(name, array.shape, dtype), np.dtype(dtype))
@@ -93,7 +95,7 @@ def _fits(shape: tuple[int, ...], spec: TensorSpec) -> bool:
     return agree and len(shape) == len(spec.shape)
 
 
-def _to_array(value: ArrayLike, spec: TensorSpec, dtype: np.dtype[Any]) -> NDArray[Any]:
+def _to_array(value: object, spec: TensorSpec, dtype: np.dtype[Any]) -> NDArray[Any]:
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tilewright.errors import InputError, UnsupportedError, printable
+from tilewright.runtime.containers import Result, packed, unpacked, user_specs
 from tilewright.runtime.feeds import as_input, check_names, symbolic_sizes
 from tilewright.runtime.files import SourceFile, sources_at
 from tilewright.runtime.gpu.program import GpuProgram
@@ -27,8 +28,9 @@ from tilewright.runtime.twfile import read_prepared, write_program
 
 AnyProgram: TypeAlias = Program | GpuProgram
 Arrays: TypeAlias = Sequence[NDArray[Any]]
-Feeds: TypeAlias = Mapping[str, ArrayLike]
-Outputs: TypeAlias = dict[str, NDArray[Any]]
+Feeds: TypeAlias = Mapping[str, ArrayLike | Sequence[ArrayLike] | None]
+Outputs: TypeAlias = dict[str, Result]
+Buffers: TypeAlias = Mapping[str, NDArray[Any]] | None
 
 
 class Engine(Protocol):
@@ -47,8 +49,12 @@ class Engine(Protocol):
     def where(self) -> str:
         """What it runs on, such as "4 threads" or "cuda device 0"."""
 
-    def run(self, feeds: Feeds, hook: ProfileHook | None = None) -> Outputs:
-        """As `Model.run`. A hook is told about each kernel."""
+    def run(self, feeds: Feeds, hook: ProfileHook | None = None, into: Buffers = None) -> Outputs:
+        """As `Model.run`. A hook is told about each kernel.
+
+        An output may be computed in its array of `into`, which is then the result. Those arrays are
+        contiguous, and overlap nothing else in the run.
+        """
 
     def time(self, feeds: Feeds, runs: int) -> list[float]:
         """The seconds of each of so many runs, by the clock of the machine that makes them."""
@@ -73,8 +79,11 @@ class Model:
         """The most threads that a run uses. It never uses more than the machine offers."""
         return self._engine.threads
 
-    def run(self, feeds: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
-        """Compute the outputs, as new arrays by name, from the inputs by name."""
+    def run(self, feeds: Feeds) -> Outputs:
+        """Compute the outputs, as new arrays by name, from the inputs by name.
+
+        A sequence is a list of arrays, and an empty optional is None.
+        """
         return self._engine.run(feeds)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -139,14 +148,15 @@ class LocalEngine(ABC):
 
     def __init__(self, program: AnyProgram, threads: int | None, sources: tuple[SourceFile, ...]) -> None:
         self.program, self.sources = program, sources
-        self.inputs, self.outputs = fed_inputs(program), program.outputs
+        self.inputs, self.outputs = fed_inputs(program), user_specs(program.outputs)
         self.runs = RunCounter()
         self._wanted_threads = None if threads is None else checked_threads(threads)
         # Worked out once, since a small model's whole run takes only microseconds.
         self._input_names = {spec.name for spec in self.inputs}
         self._typed_inputs = [(spec, np.dtype(spec.dtype)) for spec in self.inputs]
-        self._takes_run_number = len(self.inputs) < len(program.inputs)
-        self._is_dynamic = any(spec.symbolic_dims for spec in self.inputs)
+        self._takes_run_number = any(spec.name == RUN_NUMBER for spec in program.inputs)
+        self._is_dynamic = any(spec.symbolic_dims for spec in program.inputs)
+        self._has_containers = any(spec.holds for spec in (*program.inputs, *program.outputs))
 
     @property
     @abstractmethod
@@ -157,21 +167,26 @@ class LocalEngine(ABC):
         """The executable. The first call takes the device, and so needs the program's constants."""
 
     @abstractmethod
-    def _execute(self, inputs: Arrays, sizes: Sequence[int], hook: ProfileHook | None) -> Arrays | str:
+    def _execute(
+        self, inputs: Arrays, sizes: Sequence[int], hook: ProfileHook | None, into: Buffers
+    ) -> Arrays | str:
         """The outputs, or why the run failed. The inputs have been checked."""
 
-    def run(self, feeds: Feeds, hook: ProfileHook | None = None) -> Outputs:
+    def run(self, feeds: Feeds, hook: ProfileHook | None = None, into: Buffers = None) -> Outputs:
         if type(feeds) is not dict or feeds.keys() != self._input_names:
             check_names(feeds, self.inputs)
-        inputs = [as_input(feeds[spec.name], spec, dtype) for spec, dtype in self._typed_inputs]
-        sizes = symbolic_sizes(inputs, self.inputs) if self._is_dynamic else {}
+        if self._has_containers:
+            inputs = [x for spec in self.inputs for x in packed(feeds.get(spec.name), spec)]
+        else:
+            inputs = [as_input(feeds[spec.name], spec, dtype) for spec, dtype in self._typed_inputs]
+        sizes = symbolic_sizes(inputs, self.program.inputs) if self._is_dynamic else {}
         if self._takes_run_number:
             inputs.append(np.array(self.runs.take(), np.int64))
-        outputs = self._execute(inputs, [*sizes.values()], hook)
+        outputs = self._execute(inputs, [*sizes.values()], hook, into)
         if isinstance(outputs, str):
             shown = ", ".join(f"{printable(name)} is {n}" for name, n in sizes.items())
             raise InputError(f"{outputs} In this run {shown}." if sizes else outputs)
-        return {spec.name: array for spec, array in zip(self.outputs, outputs)}
+        return unpacked(self.program.outputs, outputs)
 
     def time(self, feeds: Feeds, runs: int) -> list[float]:
         times = []
@@ -192,7 +207,7 @@ def _unpickled(program: AnyProgram, threads: int | None, sources: tuple[SourceFi
 
 def fed_inputs(program: AnyProgram) -> tuple[TensorSpec, ...]:
     """The inputs that a user gives, as opposed to those that the engine supplies."""
-    return tuple(spec for spec in program.inputs if spec.name != RUN_NUMBER)
+    return user_specs(spec for spec in program.inputs if spec.name != RUN_NUMBER)
 
 
 # Profiling: the time of each kernel, as it runs inside its whole model.

@@ -16,7 +16,8 @@ The objects define `i32 tw_main(ptr context, ptr constants, ptr arena, ptr tenso
   writes the pointer of such an output, which is to one of its blocks and holds until the next call.
 - `blocks` is an array of `{ptr start, i64 bytes, ptr allocated}`, all 0 before the first call. The entry
   grows them with `allocate` and `release`, which are as C's malloc and free, and may move `scratch` into
-  one. Whoever drops a context releases each block's `allocated`.
+  one. Whoever drops a context releases each block's `allocated`. From version 4 of the `.tw` file on, the
+  first blocks hold nothing but the outputs with symbolic dimensions, in order.
 - `profile` is null, or `void profile(i64 kernel, i64 operations, i64 weight_bytes, i64 other_bytes)`. The
   entry calls it just before each of `kernels`, with the work of that call, and with FINISHED just after.
 """
@@ -48,18 +49,32 @@ ProfileHook: TypeAlias = Callable[[int, int, int, int], None]
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """The name, shape and NumPy type name of an input or an output. A size that is text is symbolic."""
+    """The name, shape and NumPy type name of an input or an output. A size that is text is symbolic.
+
+    Its `kind` is "tensor", "sequence", "optional" or "optional sequence". The shape and the type are those
+    of each tensor that it holds, and the shape is ("...",) if their rank varies.
+    """
 
     name: str
     shape: tuple[int | str, ...]
     dtype: str
+    kind: str = field(default="tensor", repr=False)
+    holds: "TensorSpec | None" = field(default=None, repr=False)  # see `containers.py`
 
     def __post_init__(self) -> None:
         if self.dtype not in np.sctypeDict:
             importlib.import_module("ml_dtypes")  # which teaches NumPy names such as bfloat16
 
     def __reduce__(self) -> tuple[object, ...]:
-        return TensorSpec, (self.name, self.shape, self.dtype)  # so that the other process learns them too
+        return TensorSpec, tuple(vars(self).values())  # so that the other process learns them too
+
+    @property
+    def is_sequence(self) -> bool:
+        return self.kind.endswith("sequence")
+
+    @property
+    def is_optional(self) -> bool:
+        return self.kind.startswith("optional")
 
     @property
     def symbolic_dims(self) -> list[str]:
@@ -71,7 +86,8 @@ class TensorSpec:
         return tuple([next(remaining) if isinstance(n, str) else n for n in self.shape])
 
     def __str__(self) -> str:
-        return printable(f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]")
+        holder = "" if self.kind == "tensor" else f"{self.kind} of "
+        return printable(f"{self.name}: {holder}{self.dtype}[{', '.join(map(str, self.shape))}]")
 
 
 @dataclass(frozen=True)

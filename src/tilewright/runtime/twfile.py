@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import functools
 import io
+import itertools
 import json
 import os
 import struct
@@ -34,7 +35,7 @@ from tilewright.runtime.program import Program
 _hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 MAGIC = b"\x89TWR\r\n\x1a\n"  # as in PNG, a transfer in text mode changes it
-VERSION = 3  # 2 added dynamic shapes, and 3 what each kernel is and the context's `profile`
+VERSION = 4  # 2 added dynamic shapes, 3 what each kernel is and the context's `profile`, and 4 containers
 
 _PREAMBLE = struct.Struct("<8sIIQ")
 _CHECKSUM = struct.Struct("<Q")
@@ -276,6 +277,14 @@ def _decoded(value: Any, hint: Any) -> Any:
 
 
 def _check_types(program: Program | GpuProgram) -> None:
+    for specs in (program.inputs, program.outputs):
+        for spec, table in itertools.zip_longest(specs, specs[1:]):
+            if spec.holds and not (
+                table
+                and (spec.dtype, len(spec.shape), table.dtype, len(table.shape))
+                == (spec.holds.dtype, 1, "int64", 2)
+            ):
+                raise ValueError(f"{spec.name!r} lacks the table of its shapes")
     for spec in (*program.inputs, *program.outputs):
         if (dtype := np.dtype(spec.dtype)).name != spec.dtype or dtype.hasobject or not dtype.itemsize:
             raise ValueError(f"no tensor is of type {spec.dtype}")

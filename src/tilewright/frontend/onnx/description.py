@@ -86,11 +86,16 @@ def _reached(
 def _port(entry: onnx.ValueInfoProto) -> Port:
     if not isinstance(entry.name, str):  # protobuf gives bytes that it cannot decode as they are
         raise ModelError(f"the name {entry.name!r} is not UTF-8 text. Export the model again.")
-    kind, tensor = entry.type.WhichOneof("value"), entry.type.tensor_type
-    if kind not in (None, "tensor_type"):
-        return Port(entry.name, str(kind).removesuffix("_type"), None)
+    held, words = entry.type, []
+    for holder in ("optional", "sequence"):
+        if held.HasField(f"{holder}_type"):
+            held = getattr(held, f"{holder}_type").elem_type
+            words.append(holder)
+    if (other := held.WhichOneof("value")) not in (None, "tensor_type"):
+        return Port(entry.name, str(other).removesuffix("_type"), None)
+    tensor = held.tensor_type
     dims = tuple(map(_dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
-    return Port(entry.name, type_name(tensor.elem_type), dims)
+    return Port(entry.name, type_name(tensor.elem_type), dims, " ".join(words) or "tensor")
 
 
 def _dimension(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import onnx
@@ -14,12 +14,15 @@ from tilewright.errors import ExpressionError, ModelError, OpenInputsError, Unsu
 from tilewright.frontend.inputs import new_graph
 from tilewright.frontend.onnx.converters import CONVERTERS, OPSETS
 from tilewright.frontend.onnx.description import ModelDescription, describe_model
+from tilewright.frontend.onnx.forks import Walk
 from tilewright.frontend.onnx.functions import Functions
-from tilewright.frontend.onnx.node import Item, OnnxNode
+from tilewright.frontend.onnx.node import OnnxNode
 from tilewright.frontend.onnx.precision import in_single_precision
 from tilewright.frontend.onnx.tensors import array_of
 from tilewright.frontend.onnx.traversal import check_node_count, label, live_nodes, operator_name, reads
+from tilewright.graph.containers import add_output
 from tilewright.graph.graph import Graph, Value, check_extent
+from tilewright.graph.items import Item, settled
 from tilewright.graph.origins import refusal
 from tilewright.graph.precision import round_for_all_readers
 from tilewright.graph.simplify import without_dead_nodes
@@ -38,14 +41,14 @@ def import_model(model: onnx.ModelProto, shapes: Shapes | None = None, values: V
     graph, arguments = new_graph(description.inputs, shapes, values)
     if not description.outputs:
         raise ModelError("the model has no outputs.")
-    scope = _NameScope(Functions(model), opset, set(arguments.values()), itertools.count(1), {})
+    named = {x for x in arguments.values() if isinstance(x, Value)}
+    scope = _NameScope(Functions(model), opset, named, itertools.count(1), graph)
     for port, result in zip(description.outputs, scope.run(model.graph, arguments, graph)):
-        if not isinstance(result, Value):
-            raise UnsupportedError(
-                f"the output {port.name!r} is a sequence or an empty optional, not a tensor."
-            )
-        graph.outputs.append((port.name, result))
-        graph.declared |= {n: dim for n, dim in zip(result.shape, port.dims or ()) if isinstance(dim, str)}
+        add_output(graph, port.name, result, port.dtype)
+        if isinstance(result, Value):
+            graph.declared |= {
+                n: dim for n, dim in zip(result.shape, port.dims or ()) if isinstance(dim, str)
+            }
     graph.declared |= {var: var.name for x in graph.inputs for var in symbols(*x.shape)}
     round_for_all_readers(graph)
     return without_dead_nodes(graph)
@@ -59,44 +62,56 @@ class _NameScope:
     opset: int
     named: set[Value]
     converted: Iterator[int]  # counts the nodes of the whole model
-    items: dict[str, Item | onnx.TensorProto | onnx.SparseTensorProto]
+    graph: Graph
+    items: dict[str, Item | onnx.TensorProto | onnx.SparseTensorProto] = field(default_factory=dict)
     outer: _NameScope | None = None
+    used: Container[str] = ()
+    # Exporters repeat themselves. Sharing the work also gives equal sizes from data one symbol.
+    done: dict[Hashable, Sequence[Item]] = field(default_factory=dict)
 
     def run(self, proto: onnx.GraphProto, arguments: Mapping[str, Item], graph: Graph) -> list[Item]:
         """Add the nodes of `proto`, which is nested in this scope, to `graph`."""
         stored = {t.name: t for t in proto.initializer} | {t.values.name: t for t in proto.sparse_initializer}
-        scope, nodes = replace(self, items={**stored, **arguments}, outer=self), live_nodes(proto)
-        used = {name for node in nodes for name in reads(node)} | {entry.name for entry in proto.output}
-        used.discard("")
-        around, root = graph.label, graph.root
-        # Exporters repeat themselves. Sharing the work also gives equal sizes from data one symbol.
-        done: dict[Hashable, Sequence[Item]] = {}
-        for node in nodes if around else counted(nodes, "converting nodes"):
-            check_node_count(next(self.converted))
-            graph.label = f"{around}: {label(node)}" if around else label(node)
-            try:
-                inputs = [scope.find(name) for name in node.input]
-                key = _computation(node, inputs, used)
-                results = done.get(key)
-                if results is None:
-                    converted = OnnxNode(node, inputs, graph, self.opset, used, partial(scope.call, graph))
-                    draws, results = root.draws, scope.convert(converted)
-                    if root.draws == draws:
-                        done[key] = results
-                for name, item in zip(node.output, results):
-                    scope.define(name, item)
-            except OpenInputsError as error:
-                raise OpenInputsError(f"{label(node)}: {error}", error.values, error.shapes) from None
-            except UnsupportedError as error:
-                raise UnsupportedError(f"{label(node)}: {error}") from None
-            except (ModelError, ExpressionError) as error:
-                raise ModelError(f"{label(node)}: {error}") from None
-            except (ArithmeticError, LookupError, MemoryError, ValueError) as error:
-                # Sizes far beyond any memory, and the like, fail inside NumPy.
-                raise ModelError(f"{label(node)} is malformed: {type(error).__name__}: {error}") from error
-            finally:
-                graph.label = around
+        nodes = live_nodes(proto)
+        last_reads = {name: number for number, node in enumerate(nodes) for name in reads(node)}
+        last_reads |= {entry.name: len(nodes) for entry in proto.output}
+        last_reads.pop("", None)
+        scope = replace(self.inside(graph), items={**stored, **arguments}, used=last_reads)
+        walk = Walk(scope, last_reads)
+        for number, node in enumerate(nodes if graph.label else counted(nodes, "converting nodes")):
+            walk.add(number, node)
+        walk.finish(len(nodes))
         return [scope.find(entry.name) for entry in proto.output]
+
+    def inside(self, graph: Graph) -> _NameScope:
+        return replace(self, graph=graph, items={}, outer=self, done={})
+
+    def add(self, node: onnx.NodeProto) -> None:
+        check_node_count(next(self.converted))
+        graph, around, root = self.graph, self.graph.label, self.graph.root
+        graph.label = f"{around}: {label(node)}" if around else label(node)
+        try:
+            inputs = [self.find(name) for name in node.input]
+            key = _computation(node, inputs, self.used)
+            results = self.done.get(key)
+            if results is None:
+                converted = OnnxNode(node, inputs, graph, self.opset, self.used, partial(self.call, graph))
+                draws, results = root.draws, self.convert(converted)
+                if root.draws == draws:
+                    self.done[key] = results
+            for name, item in zip(node.output, results):
+                self.define(name, item)
+        except OpenInputsError as error:
+            raise error.saying(f"{label(node)}: {error}") from None
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{label(node)}: {error}") from None
+        except (ModelError, ExpressionError) as error:
+            raise ModelError(f"{label(node)}: {error}") from None
+        except (ArithmeticError, LookupError, MemoryError, ValueError) as error:
+            # Sizes far beyond any memory, and the like, fail inside NumPy.
+            raise ModelError(f"{label(node)} is malformed: {type(error).__name__}: {error}") from error
+        finally:
+            graph.label = around
 
     def call(
         self, here: Graph, proto: onnx.GraphProto, arguments: Sequence[Item], graph: Graph | None = None
@@ -132,13 +147,13 @@ class _NameScope:
         if name not in self.items:
             if self.outer is None:
                 raise ModelError(f"nothing in the model defines {name!r}.")
-            return self.outer.find(name)
+            return settled(self.graph, self.outer.find(name))
         if isinstance(found := self.items[name], onnx.TensorProto | onnx.SparseTensorProto):
             subject = f"the initialiser {name!r}"
             found = Value.of(array_of(found, subject))
             self.define(name, found)
             check_extent(found, subject)
-        return found
+        return settled(self.graph, found)
 
     def define(self, name: str, item: Item) -> None:
         self.items[name] = item
@@ -152,9 +167,13 @@ def _computation(node: onnx.NodeProto, inputs: Sequence[Item], used: Container[s
     """Equal for two nodes of one graph only if they have the same results, unless those are random."""
 
     def identity(x: Item) -> Hashable:
-        if isinstance(x, list):
-            return tuple(x)
-        if x is None or x.data is None or x.data.size > MOST_ELEMENTS or x.wide or x.step is not None:
+        if (
+            not isinstance(x, Value)
+            or x.data is None
+            or x.data.size > MOST_ELEMENTS
+            or x.wide
+            or x.step is not None
+        ):
             return x
         return x.dtype, x.shape, x.data.tobytes()
 

@@ -15,13 +15,14 @@ from tilewright.frontend.inputs import supported_type
 from tilewright.frontend.onnx.tensors import type_name
 from tilewright.frontend.onnx.traversal import label
 from tilewright.graph.graph import Graph, Value
+from tilewright.graph.items import Item
 from tilewright.graph.origins import refusal
+from tilewright.graph.sequences import TensorSequence
 from tilewright.ir.expr import FLOATS, INTEGERS
 from tilewright.ir.index import Size, known, product, symbols
 from tilewright.ops.arguments import checked_axis
 from tilewright.ops.movement import reshaped
 
-Item: TypeAlias = Value | list[Value] | None  # a tensor, a sequence of them, or an empty optional
 Converter: TypeAlias = Callable[["OnnxNode"], Value | Sequence[Item]]
 
 
@@ -65,13 +66,13 @@ class OnnxNode:
         self._unread_inputs.discard(position)
         return self.items[position] if position < len(self.items) else None
 
-    def sequence(self, position: int = 0) -> list[Value]:
-        if not isinstance(found := self.anything(position), list):
+    def sequence(self, position: int = 0) -> TensorSequence:
+        if not isinstance(found := self.anything(position), TensorSequence):
             raise ModelError(f"input {position} must be a sequence.")
         return found
 
     def optional(self, position: int) -> Value | None:
-        if isinstance(found := self.anything(position), list):
+        if not isinstance(found := self.anything(position), Value | None):
             raise ModelError(f"input {position} must be a tensor, not a sequence.")
         return found
 

@@ -8,9 +8,10 @@ from onnx import defs, helper, shape_inference
 from onnx.checker import ValidationError
 
 from tilewright.errors import ExpressionError, UnsupportedError
-from tilewright.frontend.onnx.node import Item, OnnxNode
+from tilewright.frontend.onnx.node import OnnxNode
 from tilewright.frontend.onnx.tensors import TYPE_CODES, type_name
 from tilewright.graph.graph import Value
+from tilewright.graph.items import Item
 from tilewright.graph.precision import rounded, widened
 from tilewright.ir.expr import FLOATS, FP16_TYPES, LOW_BIT_TYPES
 

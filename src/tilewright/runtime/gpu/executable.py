@@ -33,7 +33,7 @@ from tilewright.runtime.gpu.driver import (
 )
 from tilewright.runtime.gpu.program import GpuKind, GpuProgram, Interpreter, Launch, exchanged
 from tilewright.runtime.memory import new_array, round_up
-from tilewright.runtime.model import Arrays, LocalEngine
+from tilewright.runtime.model import Arrays, Buffers, LocalEngine
 from tilewright.runtime.program import FINISHED, ProfileHook
 
 _Copies: TypeAlias = list[tuple[int, NDArray[np.uint8]]]  # by the buffer's number
@@ -67,7 +67,9 @@ class GpuEngine(LocalEngine):
                 self._executable = GpuExecutable(self.program)
             return self._executable
 
-    def _execute(self, inputs: Arrays, sizes: Sequence[int], hook: ProfileHook | None) -> Arrays | str:
+    def _execute(
+        self, inputs: Arrays, sizes: Sequence[int], hook: ProfileHook | None, into: Buffers
+    ) -> Arrays | str:
         return (self._executable or self.open()).call(inputs, sizes, hook)
 
     def __str__(self) -> str:

@@ -7,8 +7,9 @@ import numpy as np
 
 from tilewright import ops
 from tilewright.errors import ModelError
-from tilewright.frontend.onnx.node import Converter, Item, OnnxNode, scalar
+from tilewright.frontend.onnx.node import Converter, OnnxNode, scalar
 from tilewright.graph.graph import Operator, Value
+from tilewright.graph.items import Item
 from tilewright.graph.sizes import term
 from tilewright.ir.expr import FLOATS
 from tilewright.ir.index import Size

@@ -10,7 +10,8 @@ from tilewright import ops, te
 from tilewright.errors import ModelError
 from tilewright.frontend.onnx.node import Converter, OnnxNode, scalar
 from tilewright.graph.graph import Graph, Value
-from tilewright.graph.regions import branch
+from tilewright.graph.items import choose
+from tilewright.graph.regions import truth
 from tilewright.graph.sizes import term
 from tilewright.ir.index import Size, maximum, minimum, product, size
 from tilewright.ops import fourier
@@ -82,7 +83,8 @@ def _transformed(node: OnnxNode, x: Value, length: Size, inverse: bool, onesided
         longest = minimum(4 * _LONGEST_DIRECT, _LONGEST_DIRECT // 4 + 8 * product(x.shape[:-2]))
         longest = maximum(longest, _LONGEST_DIRECT if isinstance(length, int) else 0)
     is_short = g.apply(ops.less_equal, g.from_sizes([length]), g.from_sizes([longest]))
-    (y,) = branch(g, is_short, lambda g: [transform.direct(g, x)], lambda g: [transform.fast(g, x)])
+    (y,) = choose(g, truth(g, is_short), lambda g: [transform.direct(g, x)], lambda g: [transform.fast(g, x)])
+    assert isinstance(y, Value)
     return y
 
 

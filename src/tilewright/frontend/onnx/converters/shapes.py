@@ -8,12 +8,13 @@ from tilewright import ops, te
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontend.onnx.node import Converter, OnnxNode
 from tilewright.graph.graph import Value
+from tilewright.graph.items import Either, Item
 from tilewright.graph.sizes import LARGEST, term
 from tilewright.ir.index import Size, index, name_of, product, size
 from tilewright.ops.arguments import checked_axes, checked_axis, without
-from tilewright.ops.movement import reshaped, tiled
+from tilewright.ops.movement import reshaped, strided_slice, tiled
 
-_JOINED_AT_ONCE = 32  # each element of a concatenation evaluates all of its parts
+_MOST_UNSURE = 4  # axes that a Squeeze may or may not drop, each of which doubles its cases
 
 
 def reshape(node: OnnxNode) -> Value:
@@ -75,11 +76,15 @@ def flatten(node: OnnxNode) -> Value:
     return node.apply(ops.reshape, x, shape=(product(x.shape[:axis]), product(x.shape[axis:])))
 
 
-def squeeze(node: OnnxNode) -> Value:
+def squeeze(node: OnnxNode) -> Value | list[Item]:
     x = node.input()
     if not (node.has("axes") if node.opset < 13 else node.optional(1)):
-        sizes = [n if node.graph.least(n) > 1 else node.known(n, "with no axes, each size") for n in x.shape]
-        return node.apply(ops.reshape, x, shape=tuple(n for n in sizes if n != 1))
+        x = node.apply(ops.reshape, x, shape=tuple(n for n in x.shape if n != 1))
+        flags = {n: node.graph.flag_of(term(n) == 1, f"{n} is 1") for n in x.shape}
+        unsure = {n: flag for n, flag in flags.items() if node.graph.decided(flag) is not False}
+        for n in list(unsure)[_MOST_UNSURE:]:
+            node.known(n, "with no axes, each size")
+        return [_squeezed(node, x, list(unsure.items()))]
     axes = checked_axes(node.moved_integers("axes", 1, 13), len(x.shape))
     if not axes and any(node.graph.least(n) <= 1 and n != 0 for n in x.shape):
         raise UnsupportedError("runtimes disagree on what an empty list of axes means. Name the axes.")
@@ -88,6 +93,17 @@ def squeeze(node: OnnxNode) -> Value:
         node.graph.require_equal(x.shape[axis], 1, message)
     x = node.graph.conform(x, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
     return node.apply(ops.reshape, x, shape=without(x.shape, axes))
+
+
+def _squeezed(node: OnnxNode, x: Value, unsure: Sequence[tuple[Size, Size]]) -> Item:
+    """`unsure` has each size that may be 1, and its flag."""
+    if not unsure:
+        return x
+    (n, flag), *others = unsure
+    first = tuple(1 if m == n else m for m in x.shape)
+    cut = node.apply(strided_slice, x, starts=(0,) * len(first), steps=(1,) * len(first), shape=first)
+    dropped = node.apply(ops.reshape, cut, shape=tuple(m for m in x.shape if m != n))
+    return Either(flag, _squeezed(node, dropped, others), _squeezed(node, x, others))
 
 
 def unsqueeze(node: OnnxNode) -> Value:
@@ -101,13 +117,6 @@ def unsqueeze(node: OnnxNode) -> Value:
 def transpose(node: OnnxNode) -> Value:
     x = node.input()
     return node.apply(ops.transpose, x, perm=node.integers("perm", range(len(x.shape))[::-1]))
-
-
-def joined(node: OnnxNode, parts: Sequence[Value], axis: int) -> Value:
-    while len(parts) > 1:
-        starts = range(0, len(parts), _JOINED_AT_ONCE)
-        parts = [node.apply(ops.concat, *parts[i : i + _JOINED_AT_ONCE], axis=axis) for i in starts]
-    return parts[0]
 
 
 def expand(node: OnnxNode) -> Value:
@@ -154,7 +163,7 @@ def _shuffled(node: OnnxNode, split: Sequence[Size], perm: Sequence[int], joined
 
 
 CONVERTERS: dict[str, Converter] = {
-    "Concat": lambda node: joined(node, node.inputs(), node.axis(node.input())),
+    "Concat": lambda node: node.graph.joined(node.inputs(), node.axis(node.input())),
     "DepthToSpace": depth_to_space,
     "Expand": expand,
     "Flatten": flatten,
