@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx.parser
 import onnxruntime
 from onnx import helper, numpy_helper
 
@@ -107,3 +108,38 @@ def check_node(op_type, *inputs, expected=None, rtol=1e-4, atol=1e-5, **attrs):
 def randn(*shape):
     """The same float32 numbers for the same shape."""
     return np.asarray(np.random.default_rng(shape).standard_normal(shape), np.float32)
+
+
+def parsed(text, opset=17, ir=8, **constants):
+    """A model from ONNX's text format. Constants that are Python floats become float32."""
+    model = onnx.parser.parse_model(
+        f'<ir_version: {ir}, opset_import: ["": {opset}, "com.microsoft": 1]>{text}'
+    )
+    for name, value in constants.items():
+        array = np.asarray(value)
+        array = array.astype(np.float32) if array.dtype == np.float64 else array
+        model.graph.initializer.append(numpy_helper.from_array(array, name))
+    return model
+
+
+def assert_same(ours, theirs, tolerance=1e-5):
+    """Of arrays, lists of them and None. The tolerance is relative to an array's largest value."""
+    if isinstance(theirs, list):
+        assert isinstance(ours, list)
+        for pair in zip(ours, theirs, strict=True):
+            assert_same(*pair, tolerance)
+    elif theirs is None:
+        assert ours is None
+    else:
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        largest = np.abs(theirs).max(initial=0) if theirs.dtype.kind == "f" else 0
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * largest)
+
+
+def check_runs(model, *feeds, tolerance=1e-5, **options):
+    """One program, with its sizes left open, gives ONNX Runtime's answer to each of the feeds."""
+    compiled = poisoned(model, **options)
+    for fed in feeds:
+        outputs = compiled.run(fed)
+        assert_same([outputs[x.name] for x in model.graph.output], run_onnxruntime(model, fed), tolerance)
+    return compiled

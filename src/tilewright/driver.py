@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from tilewright.activity import progress_on_a_terminal
 from tilewright.errors import InputError, OpenInputsError
-from tilewright.frontend import Frontend, Source, open_model
+from tilewright.frontend import Frontend, Source, fed_ports, open_model
 from tilewright.jit import JitEngine
 from tilewright.model_cache import cached_program, open_cached
 from tilewright.options import DEFAULTS, LOG_REPORT, OptionKeywords, Options, Report, takes_options
@@ -81,7 +81,7 @@ def compile(
     kept, (inputs, outputs) = opened.in_memory(), opened.ports()
     shapes, values = copy.deepcopy((dict(options.input_shapes or {}), dict(options.input_values or {})))
     options = replace(options, input_shapes=shapes, input_values=values)
-    inputs = [port for port in inputs if port.name not in values]
+    inputs = [port for port in fed_ports(inputs, opened.defaults(), shapes) if port.name not in values]
     compiler = _FirstUse(kept, device, options, runner)
     return Model(
         JitEngine([x.spec for x in inputs], [x.spec for x in outputs], compiler, needed, device.threads)

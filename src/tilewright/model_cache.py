@@ -55,6 +55,7 @@ class _Summary:
     digest: str
     inputs: Sequence[Port]
     outputs: Sequence[Port]
+    defaults: Sequence[Port]
     metadata: Mapping[str, Any]
 
 
@@ -69,6 +70,9 @@ class _Summarised(Frontend):
 
     def ports(self) -> tuple[Sequence[Port], Sequence[Port]]:
         return self._summary.inputs, self._summary.outputs
+
+    def defaults(self) -> Sequence[Port]:
+        return self._summary.defaults
 
     def metadata(self) -> Mapping[str, Any]:
         return self._summary.metadata
@@ -107,7 +111,7 @@ def open_cached(source: Source) -> Frontend:
     digest = opened.digest() if opened.files == (file,) else None
     if not (entry and digest):
         return opened
-    summary = _Summary(digest, *opened.ports(), opened.metadata())
+    summary = _Summary(digest, *opened.ports(), opened.defaults(), opened.metadata())
     with suppress(OSError, TypeError, Error):
         entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_atomically(entry, [json.dumps(asdict(summary)).encode()], durable=False)
@@ -128,8 +132,10 @@ def _read_summary(entry: Path) -> _Summary | None:
 
     try:
         fields = json.loads(entry.read_bytes())
-        inputs, outputs = ([port(**x) for x in fields[side]] for side in ("inputs", "outputs"))
-        summary = _Summary(fields["digest"], inputs, outputs, fields["metadata"])
+        inputs, outputs, defaults = (
+            [port(**x) for x in fields[key]] for key in ("inputs", "outputs", "defaults")
+        )
+        summary = _Summary(fields["digest"], inputs, outputs, defaults, fields["metadata"])
     except (OSError, ValueError, LookupError, TypeError):
         return None
     cache.touch(entry)

@@ -64,9 +64,9 @@ def test_a_provider_is_a_target_or_is_passed_over(monkeypatch):
             "CPUExecutionProvider"
         ]
     targets = []
-    monkeypatch.setattr(ort, "parse_target", lambda _: parse_target("cuda -arch=sm_80"))
+    monkeypatch.setattr(ort.providers, "parse_target", lambda _: parse_target("cuda -arch=sm_80"))
     monkeypatch.setattr(
-        ort, "compile", lambda model, target, threads: targets.append(target) or tw.compile(model)
+        ort.compiled, "compile", lambda model, target, threads: targets.append(target) or tw.compile(model)
     )
     session = ort.InferenceSession(model, providers=[("CUDAExecutionProvider", {"device_id": 1})])
     assert (session.get_providers()[0], targets) == ("CUDAExecutionProvider", ["cuda -device-index=1"])
@@ -97,8 +97,9 @@ def test_a_saved_model_in_bfloat16_loads_in_a_bare_process(tmp_path):
 
 @pytest.mark.parametrize("dtype", [*DTYPES, *LOW_BIT_TYPES])
 def test_each_type_has_onnxs_name(dtype):
-    (argument,) = ort._arguments([tw.TensorSpec("x", (1,), dtype)], ())
-    assert argument.type == f"tensor({onnx.TensorProto.DataType.Name(TYPE_CODES[dtype]).lower()})"
+    assert (
+        ort.binding.type_text(dtype) == f"tensor({onnx.TensorProto.DataType.Name(TYPE_CODES[dtype]).lower()})"
+    )
 
 
 def test_a_session_opens_a_compiled_model(tmp_path):

@@ -60,6 +60,10 @@ class Frontend(Protocol):
     def ports(self) -> tuple[Sequence[Port], Sequence[Port]]:
         """Its inputs and its outputs, as it declares them."""
 
+    def defaults(self) -> Sequence[Port]:
+        """Inputs that have a value of their own. Each is a constant unless it is given a shape or a value."""
+        return ()
+
     def to_graph(self, shapes: Shapes | None, values: Values | None) -> "Graph":
         """Start from `inputs.new_graph`. Raise `OpenInputsError` if more shapes or values must be known."""
 
@@ -88,6 +92,12 @@ Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto | Frontend
 
 # Each returns None for what is not in its format. What none takes is read as ONNX, which says what is wrong.
 OPENERS: list[Callable[[object], Frontend | None]] = []
+
+
+def fed_ports(inputs: Sequence[Port], defaults: Sequence[Port], *given: object) -> list[Port]:
+    """The inputs, with those of the defaults that some of the `given` mappings name."""
+    named = {name for mapping in given if isinstance(mapping, Mapping) for name in mapping}
+    return [*inputs, *(port for port in defaults if port.name in named)]
 
 
 def open_model(source: Source) -> Frontend:

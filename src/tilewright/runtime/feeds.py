@@ -41,9 +41,9 @@ def unknown_name(kind: str, name: object, known: Collection[str], owner: str = "
     return InputError(f"the {owner} has no {kind} {name!r}.{hint} Its {kind}s are: {listed}.")
 
 
-def near_matches(name: object, known: Collection[str]) -> str:
+def near_matches(name: object, known: Collection[str], cutoff: float = 0.6) -> str:
     """Whatever their letter case, and joined by "or"."""
-    near = difflib.get_close_matches(str(name).lower(), {other.lower() for other in known})
+    near = difflib.get_close_matches(str(name).lower(), {other.lower() for other in known}, cutoff=cutoff)
     return " or ".join(repr(other) for match in near for other in known if other.lower() == match)
 
 

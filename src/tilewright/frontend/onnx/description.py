@@ -39,6 +39,7 @@ class ModelDescription:
     opset: int | None
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    defaults: tuple[Port, ...]  # initialisers that may be fed instead
     operators: Mapping[str, int]
     unsupported: tuple[UnsupportedNode, ...]
 
@@ -52,6 +53,7 @@ def describe_model(model: onnx.ModelProto) -> ModelDescription:
         opset=opset,
         inputs=tuple(_port(entry) for entry in graph.input if entry.name not in constants),
         outputs=tuple(map(_port, graph.output)),
+        defaults=tuple(_port(x) for x in graph.input if x.name in constants and model.ir_version >= 4),
         operators=dict(Counter(operator_name(node) for node, _ in nodes).most_common()),
         unsupported=tuple(
             UnsupportedNode(node.name or next(filter(None, node.output)), operator_name(node))

@@ -11,6 +11,7 @@ import onnx
 
 from tilewright.activity import counted
 from tilewright.errors import ExpressionError, ModelError, OpenInputsError, UnsupportedError, printable
+from tilewright.frontend import fed_ports
 from tilewright.frontend.inputs import new_graph
 from tilewright.frontend.onnx.converters import CONVERTERS, OPSETS
 from tilewright.frontend.onnx.description import ModelDescription, describe_model
@@ -31,6 +32,7 @@ from tilewright.graph.symbolic import MOST_ELEMENTS
 from tilewright.ir.index import symbols
 from tilewright.runtime.feeds import Shapes, Values
 
+_OWN_LAYOUTS = "com.microsoft.nchwc.", "com.ms.internal.nhwc."
 _NAMES_SHOWN = 5  # for each unsupported operator
 
 
@@ -38,7 +40,9 @@ def import_model(model: onnx.ModelProto, shapes: Shapes | None = None, values: V
     """The inputs in `values` become constants, and are not inputs of the graph."""
     description = describe_model(model)
     opset = _checked_opset(description)
-    graph, arguments = new_graph(description.inputs, shapes, values)
+    graph, arguments = new_graph(
+        fed_ports(description.inputs, description.defaults, shapes, values), shapes, values
+    )
     if not description.outputs:
         raise ModelError("the model has no outputs.")
     named = {x for x in arguments.values() if isinstance(x, Value)}
@@ -185,6 +189,11 @@ def _computation(node: onnx.NodeProto, inputs: Sequence[Item], used: Container[s
 
 
 def _checked_opset(description: ModelDescription) -> int:
+    if any(node.operator.startswith(_OWN_LAYOUTS) for node in description.unsupported):
+        raise UnsupportedError(
+            "ONNX Runtime saved this model in layouts of its own, such as nchwc, which fit only its "
+            "kernels on one machine. Use the model from before, or save it with ORT_ENABLE_EXTENDED."
+        )
     if description.unsupported:
         names: dict[str, list[str]] = {}
         for node in description.unsupported:
@@ -199,12 +208,22 @@ def _checked_opset(description: ModelDescription) -> int:
         raise UnsupportedError("\n".join(lines))
     if description.opset is None:
         raise ModelError("the model does not say which ONNX opset it uses.")
+    if 0 < description.opset < OPSETS[0] and all(
+        _is_as_in_the_first_opset(x, description.opset) for x in description.operators
+    ):
+        return OPSETS[0]
     if description.opset not in OPSETS:
         raise UnsupportedError(
             f"the model uses opset {description.opset}, and {OPSETS[0]} to {OPSETS[-1]} are supported. "
             "Export it again, or convert it with onnx.version_converter."
         )
     return description.opset
+
+
+def _is_as_in_the_first_opset(operator: str, opset: int) -> bool:
+    if not onnx.defs.has(operator, OPSETS[0]):
+        return not onnx.defs.has(operator)
+    return onnx.defs.get_schema(operator, OPSETS[0]).since_version <= opset
 
 
 def _convert(node: OnnxNode) -> Sequence[Item]:

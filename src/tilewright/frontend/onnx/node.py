@@ -60,6 +60,9 @@ class OnnxNode:
         """For another operator's converter, which then reads this node's attributes."""
         twin = copy.copy(self)
         twin.items, twin._unread_inputs = inputs, set()
+        if len(inputs) > len(self.proto.input):  # messages name an input by its place
+            twin.proto = copy.deepcopy(self.proto)
+            twin.proto.input.extend([""] * (len(inputs) - len(self.proto.input)))
         return twin
 
     def anything(self, position: int = 0) -> Item:

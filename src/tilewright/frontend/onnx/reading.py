@@ -1,24 +1,27 @@
 """Open an ONNX model from a path, the hub or memory, or say what is wrong with it or its external data."""
 
+import copy
 import os
 import posixpath
 import re
 import stat
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
 import onnx
 from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
 
 from tilewright import limits
 from tilewright.activity import announce
-from tilewright.errors import InputError, ModelError, install_command
+from tilewright.errors import Error, InputError, ModelError, UnsupportedError, install_command
 from tilewright.frontend import Frontend, Port
 from tilewright.frontend.onnx import tensors
-from tilewright.frontend.onnx.description import describe_model, shortest_table
+from tilewright.frontend.onnx.description import ModelDescription, describe_model, shortest_table
 from tilewright.frontend.onnx.importer import import_model
 from tilewright.frontend.onnx.traversal import graphs_in, too_deep
 from tilewright.frontend.onnx.wire_format import OWN_FILE, WORTH_SKIPPING, nests_deeper, without_weights
@@ -37,6 +40,7 @@ _LOOKALIKES = {
     LFS_START: LFS_EXPLANATION,
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint, not an ONNX file. Export it to ONNX first.",
 }
+_ORT_FORMAT = b"ORTM"  # a flatbuffer's identifier
 _IR_VERSION_TAG = b"\x08"  # the field that writers put first
 
 
@@ -103,10 +107,17 @@ def _snapshot(file: Path) -> Path | None:
 class OnnxModel(Frontend):
     proto: onnx.ModelProto  # its large weights are still in their files, as pinned external data
     files: tuple[SourceFile, ...] = ()
+    is_on_disk: bool = False  # whether the files hold all of it
 
     def ports(self) -> tuple[Sequence[Port], Sequence[Port]]:
-        described = describe_model(self.proto)
-        return described.inputs, described.outputs
+        return self._description.inputs, self._description.outputs
+
+    def defaults(self) -> Sequence[Port]:
+        return self._description.defaults
+
+    @cached_property
+    def _description(self) -> ModelDescription:
+        return describe_model(self.proto)
 
     def to_graph(self, shapes: Shapes | None, values: Values | None) -> Graph:
         graph = import_model(self.proto, shapes, values)
@@ -120,7 +131,7 @@ class OnnxModel(Frontend):
 
     def digest(self) -> str | None:
         """A model that was given in memory may have been decrypted there, so it never goes to the disk."""
-        digests = [file.digest() for file in self.files]
+        digests = [file.digest() for file in self.files if self.is_on_disk]
         is_whole = all(SourceFile.at(file.path) == file for file in self.files)
         return repr((onnx.__version__, digests)) if digests and all(digests) and is_whole else None
 
@@ -137,7 +148,7 @@ class OnnxModel(Frontend):
         }
 
     def node_count(self) -> int:
-        return sum(describe_model(self.proto).operators.values())
+        return sum(self._description.operators.values())
 
     def index_limit(self, name: str) -> int:
         return shortest_table(name, self.proto.graph)
@@ -153,41 +164,56 @@ class OnnxModel(Frontend):
         bare = onnx.ModelProto()
         bare.CopyFrom(self.proto)
         del bare.graph.initializer[:]
-        return _with_weights, (bare, list(self.proto.graph.initializer), self.files)
+        return _with_weights, (bare, list(self.proto.graph.initializer), self.files, self.is_on_disk)
 
 
 def _with_weights(
-    proto: onnx.ModelProto, weights: list[onnx.TensorProto], files: tuple[SourceFile, ...]
+    proto: onnx.ModelProto, weights: list[onnx.TensorProto], files: tuple[SourceFile, ...], is_on_disk: bool
 ) -> OnnxModel:
     proto.graph.initializer.extend(weights)
-    return OnnxModel(proto, files)
+    return OnnxModel(proto, files, is_on_disk)
 
 
 def read_model(source: object) -> onnx.ModelProto:
     return open_onnx(source).proto
 
 
-def open_onnx(source: object) -> OnnxModel:
+@dataclass(frozen=True)
+class Supplied:
+    """Weights from elsewhere than the model and the files beside it."""
+
+    folder: str = ""  # of the external data of a model in memory
+    tensors: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # in place of initialisers
+    files: Mapping[str, memoryview] = field(default_factory=dict)  # in place of external data, by location
+
+
+def open_onnx(source: object, supplied: Supplied | None = None) -> OnnxModel:
     if isinstance(source, OnnxModel):
         return source
+    remote, files = None, dict[str, SourceFile]()
     if isinstance(source, bytes | onnx.ModelProto):
         model = _parse(source, "the model") if isinstance(source, bytes) else source
         if not model.HasField("graph"):
             raise ModelError("the ModelProto has no graph.")
-        for tensor in _external_tensors(model):
+        model = copy.deepcopy(model) if supplied and model is source else model
+        path = Path(supplied.folder, "the model") if supplied and supplied.folder else None
+    elif isinstance(source, str | os.PathLike):
+        remote = HubFile.at(source) if isinstance(source, str) and source.startswith(SCHEME) else None
+        path = remote.download() if remote else Path(os.fsdecode(source))
+        remote = remote and remote.at_commit_of(path)
+        contents, files[OWN_FILE] = _contents(path)
+        model = _parse(contents, repr(os.fsdecode(source)))
+    else:
+        raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not a {type(source).__name__}.")
+    is_on_disk = bool(files) and not (supplied and (supplied.tensors or supplied.files))
+    if supplied:
+        _supply(model, supplied)
+    for tensor in _external_tensors(model):
+        if path is None:
             raise ModelError(
                 f"the tensor {tensor.name!r} is in an external file, and a model in memory has no folder to "
                 "find it in. Pass the model's path."
             )
-        return OnnxModel(model)
-    if not isinstance(source, str | os.PathLike):
-        raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not a {type(source).__name__}.")
-    remote = HubFile.at(source) if isinstance(source, str) and source.startswith(SCHEME) else None
-    path = remote.download() if remote else Path(os.fsdecode(source))
-    remote = remote and remote.at_commit_of(path)
-    contents, own = _contents(path)
-    model, files = _parse(contents, repr(os.fsdecode(source))), {OWN_FILE: own}
-    for tensor in _external_tensors(model):
         location = tensors.external_fields(tensor).get("location", "")
         where = "data" if location == OWN_FILE else f"external data {location!r}"
         subject = f"the {where} of the tensor {tensor.name!r}"
@@ -197,18 +223,36 @@ def open_onnx(source: object) -> OnnxModel:
             _complete(tensor, files[location], subject)
         except (OSError, RuntimeError, TypeError, ValueError) as error:
             raise ModelError(f"cannot read {subject}: {error}.") from None
-    return OnnxModel(model, tuple(files.values()))
+    return OnnxModel(model, tuple(files.values()), is_on_disk)
+
+
+def _supply(model: onnx.ModelProto, supplied: Supplied) -> None:
+    for tensor in (t for graph in graphs_in(model.graph) for t in graph.initializer):
+        if (array := supplied.tensors.get(tensor.name)) is not None:
+            own = f"{tensors.type_name(tensor.data_type)}{list(tensor.dims)}"
+            if own != (given := f"{array.dtype.name}{list(array.shape)}"):
+                raise InputError(f"the initialiser {tensor.name!r} is {own}, so {given} cannot replace it.")
+            tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
+    contents = {os.path.normpath(location): data for location, data in supplied.files.items()}
+    for tensor in _external_tensors(model):
+        fields = tensors.external_fields(tensor)
+        if (data := contents.get(os.path.normpath(fields.get("location", "")))) is not None:
+            offset, length = _span(tensor, len(data), f"the data given for {fields.get('location')!r}")
+            _inline(tensor, data[offset : offset + length])
+
+
+def _inline(tensor: onnx.TensorProto, data: memoryview) -> None:
+    tensor.raw_data = bytes(data)
+    tensor.ClearField("data_location")
+    tensor.ClearField("external_data")
 
 
 def self_contained(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy of what `read_model` gave, which outlives its files and any change to the original."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    for tensor in _external_tensors(copy):
-        tensor.raw_data = bytes(tensors.external_bytes(tensor))
-        tensor.ClearField("data_location")
-        tensor.ClearField("external_data")
-    return copy
+    whole = copy.deepcopy(model)
+    for tensor in _external_tensors(whole):
+        _inline(tensor, tensors.external_bytes(tensor))
+    return whole
 
 
 def _contents(path: Path) -> tuple[bytes, SourceFile]:
@@ -246,7 +290,12 @@ def _parse(data: bytes, name: str) -> onnx.ModelProto:
     raise _not_a_model(data, name)
 
 
-def _not_a_model(data: bytes, name: str) -> ModelError:
+def _not_a_model(data: bytes, name: str) -> Error:
+    if data[4:8] == _ORT_FORMAT:
+        return UnsupportedError(
+            f"{name} is in ONNX Runtime's own .ort format, which only it reads. "
+            "Use the .onnx file that it was converted from."
+        )
     for start, what in _LOOKALIKES.items():
         if data.startswith(start):
             return ModelError(f"{name} is {what}")
@@ -292,9 +341,14 @@ def _data_file(model: Path, location: str, remote: HubFile | None, subject: str)
 
 
 def _complete(tensor: onnx.TensorProto, file: SourceFile, subject: str) -> None:
-    fields, size = tensors.external_fields(tensor), os.path.getsize(file.path)
+    tensors.pin(tensor, file, *_span(tensor, os.path.getsize(file.path), subject))
+
+
+def _span(tensor: onnx.TensorProto, size: int, subject: str) -> tuple[int, int]:
+    """Its offset and its length, in external data of that size."""
+    fields = tensors.external_fields(tensor)
     offset = int(fields.get("offset", 0))
     length = int(fields.get("length", 0)) or tensors.stored_bytes(tensor)
     if offset < 0 or length < 0 or offset + length > size:
         raise ModelError(f"{subject} is truncated: {size} bytes do not hold {length} at offset {offset}.")
-    tensors.pin(tensor, file, offset, length)
+    return offset, length

@@ -1,5 +1,7 @@
 """Quantisation, and the products of quantised tensors."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 
@@ -13,6 +15,7 @@ from tilewright.graph.quantised import BYTES
 from tilewright.ir.expr import FLOATS, LOW_BIT_TYPES
 from tilewright.ir.index import ceil_div
 from tilewright.ops.arguments import replaced
+from tilewright.ops.block_formats import FORMATS, dequantise_blocks
 from tilewright.ops.quantisation import byte_range, dequantise, quantise, recentre, spread_blocks
 
 _WORDS = (*BYTES, "int16", "uint16")
@@ -59,6 +62,22 @@ def dequantize_linear(node: OnnxNode) -> Value:
     if x.data is not None and scale.data is not None and held in BYTES:
         x.step = scale.data.ravel()
     return _cast(node, x, dtype)
+
+
+def dequantize_packed(node: OnnxNode) -> Value:
+    x, shape = node.input(), node.integers("shape")
+    if not node.has("format"):
+        raise ModelError("the attribute 'format' is missing.")
+    name = node.choice("format", *(f"gguf:{name}" for name in FORMATS)).removeprefix("gguf:")
+    numbers, nbytes = FORMATS[name].numbers, FORMATS[name].nbytes
+    if (x.dtype, len(x.shape)) != ("uint8", 1) or not shape or min(shape) < 0 or shape[-1] % numbers:
+        raise ModelError(
+            f"{x.dtype}{list(x.shape)} is not the bytes of {list(shape)} in blocks of {numbers}."
+        )
+    count = math.prod(shape) // numbers
+    blocks = node.apply(ops.reshape, node.graph.conform(x, [count * nbytes]), shape=(count, nbytes))
+    y = node.apply(ops.reshape, node.apply(dequantise_blocks, blocks, format=name), shape=shape)
+    return _cast(node, y, _type(node, "output_dtype", "float32"))
 
 
 def dynamic_quantize_linear(node: OnnxNode) -> list[Value]:
@@ -172,6 +191,7 @@ def _zero(dtype: str) -> Value:
 CONVERTERS: dict[str, Converter] = {
     "ConvInteger": conv_integer,
     "DequantizeLinear": dequantize_linear,
+    "DequantizePacked": dequantize_packed,
     "DynamicQuantizeLinear": dynamic_quantize_linear,
     "MatMulInteger": lambda node: node.apply(ops.matmul, centred(node, 0, 2, -2), centred(node, 1, 3, -1)),
     "QLinearConv": qlinear_conv,

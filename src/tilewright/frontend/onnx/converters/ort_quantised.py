@@ -1,4 +1,4 @@
-"""ONNX Runtime's own operators, which its optimiser and its quantisers write. They are taken apart."""
+"""What ONNX Runtime's quantisers write beyond the standard: dequantise, compute, quantise."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,55 +8,19 @@ import numpy as np
 from tilewright import ops
 from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontend.onnx.converters import quantisation, recurrent, windows
-from tilewright.frontend.onnx.converters.normalisation import rms_norm
+from tilewright.frontend.onnx.converters.ort_fusions import biased, channels_first, channels_last
 from tilewright.frontend.onnx.converters.quantisation import along, byte_zero, centred, requantised, single
 from tilewright.frontend.onnx.node import Converter, OnnxNode, scalar
 from tilewright.graph.graph import Graph, Operator, Value
 from tilewright.ops import robust
 from tilewright.ops.quantisation import dequantise, quantise
 
-
-def gelu(op: Operator, node: OnnxNode) -> Value:
-    return node.apply(op, _biased(node, node.floats(), 1))
-
-
-def quick_gelu(node: OnnxNode) -> Value:
-    x = node.floats()
-    gate = node.apply(ops.sigmoid, node.apply(ops.mul, x, scalar(node.number("alpha", 1.702), x)))
-    return node.apply(ops.mul, x, gate)
-
-
-def skip_norm(node: OnnxNode, centred: bool) -> list[Value | None]:
-    """The last result is the sum that was normalised. Those between are for training."""
-    total = _biased(node, node.apply(ops.add, node.floats(0), node.floats(1)), 4 if centred else 3)
-    op, epsilon = robust.layer_norm if centred else ops.rms_norm, node.number("epsilon", 1e-12)
-    y = node.apply(ops.mul, node.apply(op, total, axes=(-1,), epsilon=epsilon), node.floats(2))
-    y = _biased(node, y, 3) if centred else y
-    return [y] if node.wants(1) or node.wants(2) else [y, None, None, total]
-
-
-def fused_matmul(node: OnnxNode) -> Value:
-    def operand(position: int, letter: str) -> Value:
-        x = node.floats(position)
-        order = list(range(len(x.shape)))
-        if node.flag(f"transBatch{letter}"):
-            if len(order) < 3:
-                raise ModelError(f"transBatch{letter} needs 3 axes or more, not {list(x.shape)}.")
-            order = [*order[1:-1], 0, order[-1]]
-        if node.flag(f"trans{letter}"):
-            order[-2:] = order[-2:][::-1]
-        return x if order == sorted(order) else node.apply(ops.transpose, x, perm=tuple(order))
-
-    y, alpha = node.apply(ops.matmul, operand(0, "A"), operand(1, "B")), node.number("alpha", 1)
-    return y if alpha == 1 else node.apply(ops.mul, y, scalar(alpha, y))
-
-
-def _biased(node: OnnxNode, y: Value, position: int) -> Value:
-    bias = node.optional(position)
-    return node.apply(ops.add, y, bias) if bias else y
-
-
-# What ONNX Runtime's quantisers write beyond the standard: dequantise, compute, quantise.
+# The sixteen numbers of each of bitsandbytes' types.
+_FP4 = [sign * n / 12 for sign in (1, -1) for n in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
+_NF4 = (
+    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+)
 
 
 def binary(op: Operator, node: OnnxNode) -> Value:
@@ -68,12 +32,23 @@ def unary(compute: Callable[[OnnxNode, Value], Value], node: OnnxNode) -> Value:
 
 
 def pool(convert: Converter, node: OnnxNode, x: Value) -> Value:
-    last, rank = node.flag("channels_last"), len(x.shape)
-    if last:
-        x = node.apply(ops.transpose, x, perm=(0, rank - 1, *range(1, rank - 1)))
-    y = convert(node.with_inputs(x))
+    last = node.flag("channels_last")
+    y = convert(node.with_inputs(channels_first(node, x) if last else x))
     assert isinstance(y, Value)
-    return node.apply(ops.transpose, y, perm=(0, *range(2, rank), 1)) if last else y
+    return channels_last(node, y) if last else y
+
+
+def conv(node: OnnxNode) -> Value:
+    if not node.flag("channels_last"):
+        return quantisation.qlinear_conv(node)
+    others = map(node.optional, range(1, 9))
+    return channels_last(
+        node, quantisation.qlinear_conv(node.with_inputs(channels_first(node, node.input()), *others))
+    )
+
+
+def reduce_mean(node: OnnxNode, x: Value) -> Value:
+    return node.apply(robust.reduce_mean, x, axes=node.integers("axes"), keepdims=node.flag("keepdims", True))
 
 
 def leaky_relu(node: OnnxNode, x: Value) -> Value:
@@ -117,7 +92,7 @@ def matmul_integer_to_float(node: OnnxNode) -> Value:
     a, b = centred(node, 0, 4, -2), centred(node, 1, 5, -1)
     scale = node.apply(ops.mul, along(node, node.floats(2), a, -2), along(node, node.floats(3), b, -1))
     sums = node.apply(ops.matmul, a, b)
-    return _biased(node, node.apply(dequantise, sums, scale, scalar(0, sums)), 6)
+    return biased(node, node.apply(dequantise, sums, scale, scalar(0, sums)), 6)
 
 
 def dynamic_quantize_matmul(node: OnnxNode) -> Value:
@@ -145,7 +120,24 @@ def matmul_n_bits(node: OnnxNode) -> Value:
     zeros = unpacked(3)[:, : scales.shape[1], None] if node.optional(3) else 2 ** (bits - 1)
     weights = (unpacked(1).reshape(outputs, -1, block).astype(x.dtype) - zeros) * scales
     columns = Value.of(weights.reshape(outputs, -1)[:, :depth].T.astype(x.dtype), node.input(1).name)
-    return _biased(node, node.apply(ops.matmul, x, columns), 5)
+    return biased(node, node.apply(ops.matmul, x, columns), 5)
+
+
+def matmul_bnb4(node: OnnxNode) -> Value:
+    """The weights are (outputs, depth) with the high bits first, in blocks that may cross rows."""
+    node.ignore("training_mode")
+    x, depth, outputs, block = node.floats(), node.integer("K"), node.integer("N"), node.integer("block_size")
+    if (kind := node.integer("quant_type")) not in (0, 1) or block < 1:
+        raise ModelError(
+            f"it takes a quant_type of 0 or 1 and a positive block_size, not {kind} and {block}."
+        )
+    packed, count = node.constant(1).ravel(), outputs * depth
+    codes = np.stack([packed >> 4, packed & 15], axis=1).ravel()[:count]
+    scales = np.repeat(node.constant(2).ravel().astype(x.dtype), block)[:count]
+    weights = (np.array(_NF4 if kind else _FP4, x.dtype)[codes] * scales).reshape(outputs, depth)
+    return node.apply(
+        ops.matmul, x, Value.of(weights.T if node.flag("transB", True) else weights, node.input(1).name)
+    )
 
 
 def dynamic_quantize_lstm(node: OnnxNode) -> list[Value]:
@@ -177,25 +169,21 @@ def _quantised(node: OnnxNode, x: Value, position: int) -> Value:
 
 
 _NAMED: dict[str, Converter] = {
-    "BiasGelu": partial(gelu, ops.gelu),
-    "FastGelu": partial(gelu, ops.gelu_tanh),
-    "FusedMatMul": fused_matmul,
-    "Gelu": partial(gelu, ops.gelu),
-    "QuickGelu": quick_gelu,
-    "SkipLayerNormalization": partial(skip_norm, centred=True),
-    "SkipSimplifiedLayerNormalization": partial(skip_norm, centred=False),
     "DequantizeLinear": quantisation.dequantize_linear,
     "DynamicQuantizeLSTM": dynamic_quantize_lstm,
     "DynamicQuantizeMatMul": dynamic_quantize_matmul,
+    "MatMulBnb4": matmul_bnb4,
     "MatMulIntegerToFloat": matmul_integer_to_float,
     "MatMulNBits": matmul_n_bits,
     "QGemm": gemm,
     "QLinearAdd": partial(binary, ops.add),
     "QLinearAveragePool": partial(unary, partial(pool, windows.CONVERTERS["AveragePool"])),
     "QLinearConcat": concat,
+    "QLinearConv": conv,
     "QLinearGlobalAveragePool": partial(unary, partial(pool, windows.CONVERTERS["GlobalAveragePool"])),
     "QLinearLeakyRelu": partial(unary, leaky_relu),
     "QLinearMul": partial(binary, ops.mul),
+    "QLinearReduceMean": partial(unary, reduce_mean),
     "QLinearSigmoid": partial(unary, lambda node, x: node.apply(ops.sigmoid, x)),
     "QLinearSoftmax": partial(unary, softmax),
     "QLinearWhere": where,
@@ -203,4 +191,3 @@ _NAMED: dict[str, Converter] = {
 }
 
 CONVERTERS = {f"com.microsoft.{name}": converter for name, converter in _NAMED.items()}
-CONVERTERS["SimplifiedLayerNormalization"] = rms_norm  # which it puts in the default domain

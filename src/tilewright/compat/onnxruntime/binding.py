@@ -1,0 +1,306 @@
+"""`OrtValue` and I/O binding. A value is a NumPy array, and shares the memory that it was made from."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from tilewright.compat.onnxruntime.capi.onnxruntime_pybind11_state import as_also
+from tilewright.compat.onnxruntime.providers import CPU, get_available_providers
+from tilewright.errors import InputError, UnsupportedError
+from tilewright.runtime import TensorSpec
+from tilewright.runtime.feeds import unknown_name
+
+# By ONNX's numbers for them. That package takes a second to import.
+_TYPES = (
+    *("", "float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "", "bool", "float16", "float64"),
+    *("uint32", "uint64", "complex64", "complex128", "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz"),
+    *("float8_e5m2", "float8_e5m2fnuz"),
+)
+# ONNX's names for types, where they are not NumPy's without the underscores.
+_ELEMENTS = {
+    "float32": "float",
+    "float64": "double",
+    "float4_e2m1fn": "float4e2m1",
+    "float8_e8m0fnu": "float8e8m0",
+}
+
+
+def type_text(dtype: str, kind: str = "tensor") -> str:
+    """Such as "seq(tensor(float))"."""
+    text = f"tensor({_ELEMENTS.get(dtype, dtype.replace('_', ''))})"
+    text = f"seq({text})" if kind.endswith("sequence") else text
+    return f"optional({text})" if kind.startswith("optional") else text
+
+
+@dataclass(frozen=True)
+class OrtDevice:
+    _type: str
+    _id: int
+
+    @staticmethod
+    def make(device_type: str, device_id: int, vendor_id: int = -1) -> OrtDevice:
+        return OrtDevice(_device(device_type), device_id)
+
+    def device_id(self) -> int:
+        return self._id
+
+
+class OrtValue:
+    """One that is said to be on a GPU stays with the host, and is copied for each run."""
+
+    def __init__(self, held: Any, device: str = "cpu") -> None:
+        self._held, self._device = held, device  # an array, a list of them, or None
+
+    @classmethod
+    def ortvalue_from_numpy(
+        cls, numpy_obj: NDArray[Any], /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+    ) -> OrtValue:
+        device = _device(device_type)
+        return cls(np.array(numpy_obj, order="C", copy=None if device == "cpu" else True), device)
+
+    @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: NDArray[Any], /, onnx_element_type: int) -> OrtValue:
+        return cls(np.asarray(data, order="C").view(_dtype(onnx_element_type)))
+
+    @classmethod
+    def ortvalue_from_shape_and_type(
+        cls,
+        shape: Sequence[int],
+        element_type: DTypeLike | int,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+        memory_info: object = None,
+    ) -> OrtValue:
+        return cls(np.zeros(shape, _dtype(element_type)), _device(device_type))
+
+    @classmethod
+    def from_dlpack(cls, data: Any, /) -> OrtValue:
+        return cls(np.asarray(np.from_dlpack(data), order="C"))
+
+    def numpy(self) -> NDArray[Any]:
+        if not self.is_tensor():
+            raise as_also(
+                InputError("this OrtValue holds no tensor. `run` gives sequences as lists."), RuntimeError
+            )
+        array: NDArray[Any] = self._held
+        return array
+
+    def data_ptr(self) -> int:
+        if self._device != "cpu":
+            raise as_also(UnsupportedError("a value has no address on a GPU. Bind the OrtValue itself."))
+        return self.numpy().ctypes.data
+
+    def device_name(self) -> str:
+        return self._device
+
+    def shape(self) -> list[int]:
+        return list(self.numpy().shape)
+
+    def data_type(self) -> str:
+        if self.is_tensor_sequence():
+            return type_text(self._held[0].dtype.name if self._held else "undefined", "sequence")
+        return type_text(self.numpy().dtype.name)
+
+    def element_type(self) -> int:
+        return _TYPES.index(self.numpy().dtype.name)
+
+    def tensor_size_in_bytes(self) -> int:
+        return self.numpy().nbytes
+
+    def has_value(self) -> bool:
+        return self._held is not None
+
+    def is_tensor(self) -> bool:
+        return isinstance(self._held, np.ndarray)
+
+    def is_tensor_sequence(self) -> bool:
+        return isinstance(self._held, list)
+
+    def is_sparse_tensor(self) -> bool:
+        return False
+
+    def update_inplace(self, data: NDArray[Any] | OrtValue) -> None:
+        own, new = self.numpy(), np.asarray(data)
+        if (new.dtype, new.size) != (own.dtype, own.size):
+            message = f"{new.dtype}{list(new.shape)} cannot replace {own.dtype}{list(own.shape)} in place."
+            raise as_also(InputError(message), RuntimeError)
+        own[...] = new.reshape(own.shape)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, **keywords: Any) -> Any:
+        return self.numpy().__dlpack__(**keywords)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.numpy().__dlpack_device__()
+
+
+def plain(value: Any) -> Any:
+    """What a feed holds."""
+    return value._held if isinstance(value, OrtValue) else value
+
+
+class IOBinding:
+    def __init__(self, session: Any) -> None:
+        self._session = session
+        self._inputs: dict[str, Any] = {}
+        self._bound: dict[str, OrtValue | str] = {}  # each output's buffer, or else its device
+        self._results: dict[str, OrtValue] = {}
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: NDArray[Any]) -> None:
+        self._bind_input(name, arr_on_cpu)
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        self._bind_input(name, plain(ortvalue))
+
+    def bind_input(
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: DTypeLike | int,
+        shape: Sequence[int],
+        buffer_ptr: int,
+    ) -> None:
+        self._bind_input(name, _at_address(name, device_type, element_type, shape, buffer_ptr))
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: DTypeLike | int | None = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        if buffer_ptr is None:
+            self._bind_output(name, _device(device_type))
+        elif element_type is None or shape is None:
+            raise as_also(InputError(f"a buffer for {name!r} needs an element_type and a shape."), ValueError)
+        else:
+            self._bind_output(name, OrtValue(_at_address(name, device_type, element_type, shape, buffer_ptr)))
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        self._bind_output(name, ortvalue)
+
+    def get_outputs(self) -> list[OrtValue]:
+        """In the order that they were bound."""
+        found = {name: x for name, x in self._bound.items() if not isinstance(x, str)} | self._results
+        return [found.get(name) or OrtValue(None) for name in self._bound]
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        return [x.numpy().copy() if x.is_tensor() else plain(x) for x in self.get_outputs()]
+
+    def clear_binding_inputs(self) -> None:
+        self._inputs.clear()
+
+    def clear_binding_outputs(self) -> None:
+        self._bound.clear()
+        self._results.clear()
+
+    def synchronize_inputs(self) -> None:
+        """A run has ended when it returns."""
+
+    synchronize_outputs = synchronize_inputs
+
+    def _bind_input(self, name: str, value: Any) -> None:
+        known = [x.name for x in (*self._session.get_inputs(), *self._session.get_overridable_initializers())]
+        if name not in known:
+            raise as_also(unknown_name("input", name, known), RuntimeError)
+        self._inputs[name] = value
+
+    def _bind_output(self, name: str, place: OrtValue | str) -> None:
+        if name not in (known := [x.name for x in self._session.get_outputs()]):
+            raise as_also(unknown_name("output", name, known), RuntimeError)
+        if not (isinstance(place, str) or place.numpy().flags.writeable):
+            raise as_also(InputError(f"the array that is bound to {name!r} is read-only."), RuntimeError)
+        self._bound[name] = place
+        self._results.pop(name, None)
+
+    def _buffers(self) -> dict[str, NDArray[Any]]:
+        """Those that an output can be computed in. The rest overlap something, and are filled afterwards."""
+        buffers = {name: x.numpy() for name, x in self._bound.items() if not isinstance(x, str)}
+        shared = _overlapping([*buffers.values(), *_arrays_in(self._inputs.values())]) if buffers else set()
+        return {name: x for k, (name, x) in enumerate(buffers.items()) if k not in shared}
+
+    def _take(self, outputs: Mapping[str, Any]) -> None:
+        buffers = {name: x.numpy() for name, x in self._bound.items() if not isinstance(x, str)}
+        for name, buffer in buffers.items():
+            result = outputs[name]
+            if not isinstance(result, np.ndarray) or (result.dtype, result.shape) != (
+                buffer.dtype,
+                buffer.shape,
+            ):
+                found = (
+                    f"{result.dtype}{list(result.shape)}" if isinstance(result, np.ndarray) else "no tensor"
+                )
+                raise InputError(
+                    f"the output {name!r} is {found}, but its buffer is {buffer.dtype}{list(buffer.shape)}. "
+                    "Bind one that fits, or bind the name alone."
+                )
+        for name, buffer in buffers.items():
+            if outputs[name] is not buffer:
+                buffer[...] = outputs[name]
+        self._results = {
+            name: OrtValue(outputs[name], x) for name, x in self._bound.items() if isinstance(x, str)
+        }
+
+
+def _arrays_in(values: Iterable[Any]) -> list[NDArray[Any]]:
+    arrays = [x for value in values for x in (value if isinstance(value, list) else [value])]
+    return [np.asarray(x) for x in arrays if hasattr(x, "__array__")]
+
+
+def _overlapping(arrays: Sequence[NDArray[Any]]) -> set[int]:
+    """The positions of those that may share memory with another."""
+    spans = sorted((*np.lib.array_utils.byte_bounds(x), k) for k, x in enumerate(arrays) if x.size)
+    found, reach, farthest = set[int](), 0, 0
+    for start, end, k in spans:
+        if start < reach:
+            found |= {k, farthest}
+        if end > reach:
+            reach, farthest = end, k
+    return found
+
+
+def _at_address(
+    name: str, device: str, element_type: DTypeLike | int, shape: Sequence[int], address: int
+) -> NDArray[Any]:
+    if _device(device) != "cpu":
+        raise as_also(
+            UnsupportedError(f"{name!r} cannot be bound to a GPU's memory. Bind an array or an OrtValue.")
+        )
+    dtype, shape = _dtype(element_type), tuple(shape)
+    count = int(math.prod(shape))
+    if min(shape, default=0) < 0 or (count and not address):
+        raise as_also(
+            InputError(f"{name!r} cannot have the shape {list(shape)} at address {address}."), RuntimeError
+        )
+    if not count:
+        return np.empty(shape, dtype)
+    memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
+    return np.frombuffer(memoryview(memory), dtype).reshape(shape)
+
+
+def _dtype(element_type: DTypeLike | int) -> np.dtype[Any]:
+    if not isinstance(element_type, int):
+        return np.dtype(element_type)
+    if not (0 <= element_type < len(_TYPES) and _TYPES[element_type]):
+        raise as_also(UnsupportedError(f"an OrtValue cannot have ONNX's type {element_type}. Feed an array."))
+    return np.dtype(TensorSpec("", (), _TYPES[element_type]).dtype)  # which teaches NumPy its name
+
+
+def _device(name: str) -> str:
+    name = name.lower()
+    if name != "cpu" and get_available_providers() == [CPU]:
+        raise as_also(InputError(f"there is no {name!r} device here. Use 'cpu'."), RuntimeError)
+    return name
