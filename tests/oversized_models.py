@@ -93,7 +93,6 @@ REFUSED = {
     "a reshape's rank": (lambda: one_node("Reshape", randn(1), [1] * 5000)[0], "5,000 axes, past the limit"),
     "an unsqueeze's rank": (lambda: one_node("Unsqueeze", X, [*range(5000)])[0], "axes, past the limit"),
     "a list": (lambda: listing("Reshape", 10**9), "items, past the limit"),
-    "a sequence": (lambda: split(10**9), "items, past the limit"),
     "parts": (lambda: one_node("Split", X, num_outputs=10**9)[0], ""),
     "an input's size": (lambda: declared([2**31, 2**31, 2**31]), "GiB for one tensor"),
     "a filling": (lambda: summed("ConstantOfShape", [2**40, 2**40]), "GiB for one tensor"),
@@ -102,6 +101,7 @@ REFUSED = {
     "a sparse tensor": (lambda: sparse(2**20, 2**20), "is sparse"),
 }
 LEFT_TO_THE_RUN = {
+    "a long sequence": lambda: split(10**9),
     "a large range": lambda: summed("Range", 0, 2**33, 1),
     "a large filling": lambda: summed("ConstantOfShape", [2**17, 2**17]),
     "a large tiling": lambda: summed("Tile", X, [2**33]),

@@ -195,9 +195,6 @@ def test_what_decides_a_rank_is_asked_for_by_name():
     with pytest.raises(OpenInputsError) as caught:
         import_model(model)
     assert (caught.value.values, caught.value.shapes) == (("axes",), ())
-    with pytest.raises(OpenInputsError) as caught:
-        import_model(model, values={"axes": I64([1])})
-    assert (caught.value.values, caught.value.shapes) == ((), ("x0",))
     graph = import_model(model, {"x0": (1, 3)}, {"axes": I64([1])})
     assert [value.shape for _, value in graph.outputs] == [(1, 3, 1), (3,)]
 

@@ -1,7 +1,7 @@
 """`promised.txt` is the public surface: each name with its signature, each subcommand with its flags, and
 the C header's declarations. A release may add lines to it, or optional parameters to a line, and no more.
 
-`tw.ops` is pinned by its page, and the TVM face by TVM's own interface.
+`tw.ops` is pinned by its page, and the faces for TVM and ONNX Runtime by those two interfaces.
 """
 
 import argparse
@@ -23,11 +23,12 @@ PROMISED = [line for line in (HERE / "promised.txt").read_text().splitlines() if
 
 # The compiler shares these classes with its users, so only part of each is public.
 PARTLY_PUBLIC = {
-    tw.TensorSpec: ("name", "shape", "dtype"),
+    tw.TensorSpec: ("name", "shape", "dtype", "kind"),
     tw.Layout: ("__init__",),
     tw.te.Tensor: ("name", "shape", "dtype", "rank", "__getitem__", "padded"),
     tw.te.Term: ("dtype", "astype"),
 }
+ORT_FUNCTIONS = ("get_available_providers", "get_device", "install", "set_default_logger_severity")
 MADE_BY_FUNCTIONS = (tw.Model, tw.Function)
 
 
@@ -53,7 +54,7 @@ def python_surface():
         "tw.te": (tw.te, tw.te.__all__),
         "tw.cluster": (cluster, cluster.__all__),
         "tw.compat.onnx_backend": (onnx_backend, functions_of(onnx_backend)),
-        "tw.compat.onnxruntime": (onnxruntime, functions_of(onnxruntime)),
+        "tw.compat.onnxruntime": (onnxruntime, ORT_FUNCTIONS),
     }
     for prefix, (module, names) in faces.items():
         for name in names:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tilewright.frontend.onnx import describe_model
 from tilewright.ir.expr import LOW_BIT_TYPES
+from tilewright.runtime.containers import tensors_in
 
 Outputs: TypeAlias = Sequence[NDArray[Any]]
 
@@ -62,7 +63,7 @@ def standard_for(
 
 def decoded(answer: Outputs, ours: Outputs) -> list[NDArray[Any]]:
     """A copy of a peer's answer. For a type that NumPy lacks, a peer gives the bits under another name."""
-    found = [np.array(x) for x in answer]
+    found = [np.array(x) for result in answer for x in tensors_in(result)]
     for n, (x, own) in enumerate(zip(found, ours)):
         bits = LOW_BIT_TYPES.get(own.dtype.name, 16 if own.dtype.name == "bfloat16" else 0)
         if bits and x.dtype != own.dtype and x.nbytes == math.ceil(own.size * bits / 8):

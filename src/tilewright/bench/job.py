@@ -14,12 +14,13 @@ from tilewright.bench.agreement import Judgement, Outputs, Standard, decoded, er
 from tilewright.bench.peers import PEERS, TITLES, Feeds, Path, Run, installed
 from tilewright.bench.rounds import Times, paired, race
 from tilewright.errors import InputError, UnsupportedError, install_command
-from tilewright.frontend import Frontend
+from tilewright.frontend import Frontend, fed_shapes
 from tilewright.frontend.onnx import open_onnx
 from tilewright.frontend.onnx.reading import SCHEME, HubFile
 from tilewright.frontend.samples import sample_inputs
 from tilewright.options import Options
 from tilewright.runtime import Model, default_threads
+from tilewright.runtime.containers import tensors_in
 from tilewright.target import Device
 
 OURS, AGAIN = "tilewright", "again"
@@ -75,12 +76,12 @@ def bench(
         shapes = shapes if len(shapes) == len(compiled.inputs) else {}
     else:
         feeds = sample_inputs(opened, given, options.input_shapes, options.input_values)
-        shapes = {**{name: x.shape for name, x in given.items()}, **(options.input_shapes or {})}
+        shapes = {**fed_shapes(opened.ports()[0], given), **(options.input_shapes or {})}
         say("Compiling...")
     model = compiled or driver.compile(opened, target=device, **{**vars(options), "input_shapes": shapes})
     own = {spec.name: feeds[spec.name] for spec in model.inputs}
     by_name = model.run(own)
-    ours = [by_name[port.name] for port in opened.ports()[1]]
+    ours = [x for port in opened.ports()[1] for x in tensors_in(by_name[port.name])]
 
     file = os.fspath(HubFile.at(path).download()) if path.startswith(SCHEME) else path
     runs, answers, failures = dict[str, Run](), {}, {}

@@ -46,7 +46,9 @@ def onnxruntime(model: Path, feeds: Feeds, threads: int, static: bool = True, op
             options.add_free_dimension_override_by_name(symbol, size)
         del runner
         runner = session(model, options)
-    return lambda: runner.run(None, feeds)
+    sequences = {i.name: list(feeds[i.name]) for i in runner.get_inputs() if "seq(" in i.type}
+    fed = {**feeds, **sequences}
+    return lambda: runner.run(None, fed)
 
 
 def openvino(model: Path, feeds: Feeds, threads: int, static: bool = True) -> Run:

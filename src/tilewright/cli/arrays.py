@@ -54,7 +54,8 @@ def add_random_inputs(
 ) -> list[TensorSpec]:
     """Add to `feeds` the inputs that it lacks, and return those. A symbolic dimension defaults to 1."""
     specs, rng = {spec.name: spec for spec in inputs}, np.random.default_rng(0)
-    given = {**shapes, **{name: array.shape for name, array in feeds.items()}}
+    sequences = {spec.name for spec in inputs if spec.is_sequence}  # whose tensors lie along a first axis
+    given = {**shapes, **{name: x.shape[1:] if name in sequences else x.shape for name, x in feeds.items()}}
     for name, shape in given.items():
         if name not in specs:
             raise unknown_name("input", name, specs)
@@ -68,18 +69,20 @@ def add_random_inputs(
     missing = [spec for spec in inputs if spec.name not in feeds]
     for spec in missing:
         shape = spec.shape_with(sizes.get(size, 1) for size in spec.symbolic_dims)
-        feeds[spec.name] = _filled(new_array(shape, spec.dtype), mode, rng)
+        feeds[spec.name] = _filled(
+            new_array((1, *shape) if spec.is_sequence else shape, spec.dtype), mode, rng
+        )
     return missing
 
 
-def write_outputs(path: str, arrays: Sequence[NDArray[Any]]) -> None:
+def write_outputs(path: str, arrays: Mapping[str, NDArray[Any]]) -> None:
     # NumPy cannot store bfloat16 or a low-bit type, and float32 holds each of them exactly.
-    plain = [x if x.dtype.isbuiltin < 2 else x.astype(np.float32) for x in arrays]
+    plain = {key: x if x.dtype.isbuiltin < 2 else x.astype(np.float32) for key, x in arrays.items()}
     file = io.BytesIO()
     if Path(path).suffix.lower() != ".npy":
-        np.savez(file, allow_pickle=False, **{f"output_{number}": x for number, x in enumerate(plain)})
+        np.savez(file, allow_pickle=False, **plain)
     elif len(plain) == 1:
-        np.save(file, plain[0], allow_pickle=False)
+        np.save(file, next(iter(plain.values())), allow_pickle=False)
     else:
         raise InputError(f"the model has {len(plain)} outputs, and {path!r} holds one. Name an .npz file.")
     write_atomically(path, [file.getbuffer()])

@@ -111,6 +111,8 @@ def _memory(program: AnyProgram) -> dict[str, int]:
 
 
 def _compiled(program: AnyProgram) -> Iterator[str]:
+    from tilewright.runtime.containers import user_specs
+
     if program.kind == "cpu":
         yield f"Compiled model for {program.triple}, {plural(program.threads, 'thread')}"
         yield f"Needs: {' '.join(program.features)}"
@@ -123,9 +125,9 @@ def _compiled(program: AnyProgram) -> Iterator[str]:
         yield f"Launches: {len(program.templates)}, of {len(program.kernels)} kernels"
     for title, specs in (("Inputs:", program.inputs), ("Outputs:", program.outputs)):
         yield title
-        for spec in specs:
+        for spec in user_specs(specs):
             if spec.name:
-                yield f"  {spec.name!r}: {spec.dtype}[{', '.join(map(str, spec.shape))}]"
+                yield f"  {spec.name!r}: {spec.type_text}[{', '.join(map(str, spec.shape))}]"
     memory = ", ".join(f"{name} {nbytes / 1e6:.2f} MB" for name, nbytes in _memory(program).items())
     if any(spec.symbolic_dims for spec in (*program.inputs, *program.outputs)):
         memory += ", and more as its dynamic shapes need"

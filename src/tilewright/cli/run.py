@@ -63,6 +63,7 @@ def _device(text: str) -> tuple[str | None, int | None]:
 def _run(args: argparse.Namespace) -> None:
     from tilewright.cli.arrays import add_random_inputs, given_inputs, input_paths, write_outputs
     from tilewright.cli.files import result_path
+    from tilewright.runtime.containers import tensors_in
 
     suffix = ".npy" if (args.outputs or "").lower().endswith(".npy") else ".npz"
     path = args.outputs and result_path(args, args.outputs, suffix, *input_paths(args))
@@ -73,20 +74,27 @@ def _run(args: argparse.Namespace) -> None:
         made_up = add_random_inputs(engine.inputs, feeds, args.input_shapes or {}, args.fill_mode)
         if made_up:
             say(f"Inputs made up ({args.fill_mode}): {', '.join(repr(spec.name) for spec in made_up)}")
-        chosen = [f"{x.name}:{list(feeds[x.name].shape)}" for x in made_up if x.symbolic_dims]
+        chosen = [
+            f"{x.name}:{list(feeds[x.name].shape)[x.is_sequence :]}" for x in made_up if x.symbolic_dims
+        ]
         if chosen:
             say(f'Their symbolic dimensions are as for --input-shapes "{printable(" ".join(chosen))}"')
         by_name = engine.run(feeds)
-        arrays = [by_name[spec.name] for spec in engine.outputs]
+        arrays, outputs = {}, []
+        for number, spec in enumerate(engine.outputs):
+            if not (tensors := tensors_in(by_name[spec.name])):
+                say(f"output_{number} is {spec.name!r}, which is empty")
+            for k, array in enumerate(tensors):
+                key = f"output_{number}_{k}" if spec.is_sequence else f"output_{number}"
+                arrays[key] = array
+                outputs.append(replace(spec, shape=array.shape))
+                say(f"{key} is {spec.name!r}: {spec.dtype}{list(array.shape)}")
         if path:
             write_outputs(path, arrays)
-        outputs = [replace(spec, shape=array.shape) for spec, array in zip(engine.outputs, arrays)]
-        for number, spec in enumerate(outputs):
-            say(f"output_{number} is {spec.name!r}: {spec.dtype}{list(spec.shape)}")
         result: dict[str, object] = {"outputs": tensors_json(outputs), "made_up": [x.name for x in made_up]}
         repeats = args.repeat or _DEFAULT_REPEATS
-        if args.print_top:
-            result["top"] = _top(arrays[0], args.print_top, say)
+        if args.print_top and arrays:
+            result["top"] = _top(next(iter(arrays.values())), args.print_top, say)
         if args.print_time or args.repeat:
             where = engine.where
             if engine.program.kind != "cpu" and not args.scheduler:
@@ -132,8 +140,9 @@ def _compile(args: argparse.Namespace, device: Device, feeds: Feeds) -> AnyProgr
     """Inputs that must be constants are taken out of `feeds` and of the flags."""
     from tilewright.cli.files import opened_model
     from tilewright.driver import compile_program
+    from tilewright.frontend import fed_shapes
 
-    shapes = {name: array.shape for name, array in feeds.items()} | (args.input_shapes or {})
+    shapes = fed_shapes(opened_model(args).ports()[0], feeds) | (args.input_shapes or {})
     values = {**(args.input_values or {})}
     while True:
         try:

@@ -47,8 +47,7 @@ class Port:
         return TensorSpec(self.name, dims, self.dtype, self.kind)
 
     def __str__(self) -> str:
-        holder = "" if self.kind == "tensor" else f"{self.kind} of "
-        return f"{self.name!r}: {holder}{self.dtype}{self.shape_text}"
+        return f"{self.name!r}: {self.spec.type_text}{self.shape_text}"
 
 
 @runtime_checkable
@@ -98,6 +97,12 @@ def fed_ports(inputs: Sequence[Port], defaults: Sequence[Port], *given: object) 
     """The inputs, with those of the defaults that some of the `given` mappings name."""
     named = {name for mapping in given if isinstance(mapping, Mapping) for name in mapping}
     return [*inputs, *(port for port in defaults if port.name in named)]
+
+
+def fed_shapes(ports: Sequence[Port], arrays: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    """As `input_shapes`. An array for a sequence lists its tensors along its first axis."""
+    sequences = {port.name for port in ports if port.spec.is_sequence}
+    return {name: x.shape[1:] if name in sequences else x.shape for name, x in arrays.items()}
 
 
 def open_model(source: Source) -> Frontend:

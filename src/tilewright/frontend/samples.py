@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tilewright.errors import InputError
-from tilewright.frontend import Frontend, Port
+from tilewright.frontend import Frontend, Port, fed_shapes
 from tilewright.frontend.inputs import resolve_shapes, supported_type
 from tilewright.ir.index import Size, typical
 from tilewright.runtime.feeds import Shapes, Values
 
+_SEQUENCE_LENGTH = 2
 _EARLIER_TOKENS = re.compile(r"(past|cache)\w*", re.IGNORECASE)
 
 
@@ -25,7 +26,7 @@ def sample_inputs(
     """All of the model's inputs: the `values` in its types, those `given`, and the rest made up."""
     ports, rng, values = model.ports()[0], np.random.default_rng(0), values or {}
     given = {**given, **{port.name: _typed(port, values[port.name]) for port in ports if port.name in values}}
-    known = resolve_shapes(ports, {**{name: x.shape for name, x in given.items()}, **(shapes or {})})
+    known = resolve_shapes(ports, {**fed_shapes(ports, given), **(shapes or {})})
     return {
         port.name: given[port.name]
         if port.name in given
@@ -49,6 +50,7 @@ def _size(n: Size) -> int:
 def _filled(port: Port, shape: tuple[int, ...], model: Frontend, rng: np.random.Generator) -> NDArray[Any]:
     """Floats are positive, for roots and logarithms. 1 is valid as an index, a mask or a count."""
     dtype, name = supported_type(port.dtype, f"the input {port.name!r}"), port.name.lower()
+    shape = (_SEQUENCE_LENGTH, *shape) if port.spec.is_sequence else shape
     if "mask" in name or dtype == "bool":
         return np.ones(shape, dtype)
     if "float" in dtype or dtype == "uint8":

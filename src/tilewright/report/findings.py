@@ -13,7 +13,7 @@ from tilewright.bench.rounds import foreign_cpu
 from tilewright.compiler import Compilation
 from tilewright.driver import compilation_of
 from tilewright.errors import Error, OpenInputsError
-from tilewright.frontend import Frontend, Source, open_model
+from tilewright.frontend import Frontend, Source, fed_shapes, open_model
 from tilewright.frontend.samples import sample_inputs
 from tilewright.graph.fusion import FusionRefusal, traits_of
 from tilewright.graph.graph import Node, Value
@@ -136,7 +136,7 @@ def examine(
     """The inputs that are `given` fix their sizes, and the others are made up."""
     opened = open_model(model)
     samples = sample_inputs(opened, given, options.input_shapes, options.input_values)
-    shapes = {**{name: x.shape for name, x in given.items()}, **(options.input_shapes or {})}
+    shapes = {**fed_shapes(opened.ports()[0], given), **(options.input_shapes or {})}
     options = replace(options, input_shapes=shapes)
     say("Compiling...")
     compilation, calls, fixed_because = _lowered(opened, device, options, samples, given)
@@ -191,7 +191,10 @@ def _lowered(
             compilation = compilation_of(model, device, options)
             return compilation, compilation.lower(), because
         except OpenInputsError as needed:
-            shapes = {**(options.input_shapes or {}), **{name: samples[name].shape for name in needed.shapes}}
+            shapes = {
+                **(options.input_shapes or {}),
+                **fed_shapes(model.ports()[0], {x: samples[x] for x in needed.shapes}),
+            }
             values = {**(options.input_values or {}), **{x: given[x] for x in needed.values if x in given}}
             if shapes == options.input_shapes and len(values) == len(options.input_values or {}):
                 raise

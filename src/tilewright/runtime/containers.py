@@ -90,3 +90,10 @@ def _contents(spec: TensorSpec, data: NDArray[Any], table: NDArray[np.int64]) ->
         tensors.append(data[start : start + math.prod(shape)].reshape(shape))
         start += math.prod(shape)
     return tensors if spec.is_sequence else tensors[0]
+
+
+def tensors_in(result: Result) -> list[NDArray[Any]]:
+    """Of an output of any kind."""
+    if result is None:
+        return []
+    return list(result) if isinstance(result, list) else [result]

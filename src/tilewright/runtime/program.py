@@ -69,6 +69,10 @@ class TensorSpec:
         return TensorSpec, tuple(vars(self).values())  # so that the other process learns them too
 
     @property
+    def type_text(self) -> str:
+        return self.dtype if self.kind == "tensor" else f"{self.kind} of {self.dtype}"
+
+    @property
     def is_sequence(self) -> bool:
         return self.kind.endswith("sequence")
 
@@ -86,8 +90,7 @@ class TensorSpec:
         return tuple([next(remaining) if isinstance(n, str) else n for n in self.shape])
 
     def __str__(self) -> str:
-        holder = "" if self.kind == "tensor" else f"{self.kind} of "
-        return printable(f"{self.name}: {holder}{self.dtype}[{', '.join(map(str, self.shape))}]")
+        return printable(f"{self.name}: {self.type_text}[{', '.join(map(str, self.shape))}]")
 
 
 @dataclass(frozen=True)

@@ -29,14 +29,17 @@ def get_build_info() -> str:
     return f"ORT Build Info: Tilewright {_own_version}"
 
 
+def set_default_logger_severity(level: int) -> None:
+    """Tilewright logs through `logging`."""
+
+
 def _without_effect(*arguments: object, **keywords: object) -> None:
     """Accepted, since it changes no result."""
 
 
 create_and_register_allocator = create_and_register_allocator_v2 = _without_effect
 disable_telemetry_events = enable_telemetry_events = preload_dlls = _without_effect
-set_default_logger_severity = set_default_logger_verbosity = _without_effect
-set_global_thread_pool_sizes = set_seed = _without_effect
+set_default_logger_verbosity = set_global_thread_pool_sizes = set_seed = _without_effect
 
 __all__ = [
     "ExecutionMode",

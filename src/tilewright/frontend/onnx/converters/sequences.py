@@ -10,7 +10,7 @@ from onnx import AttributeProto
 from tilewright import ops, te
 from tilewright.errors import ModelError
 from tilewright.frontend.onnx.converters.indexing import require_within
-from tilewright.frontend.onnx.node import Converter, OnnxNode, check_length
+from tilewright.frontend.onnx.node import Converter, OnnxNode
 from tilewright.graph import sequences
 from tilewright.graph.graph import Graph, Value
 from tilewright.graph.items import Either, Item, Trip, by_number, choose, repeat, settled
@@ -118,7 +118,6 @@ def split(node: OnnxNode) -> list[Item]:
     count = lengths.shape[0]
     if not isinstance(count, int) or count > (MOST_UNROLLED if lengths.data is None else MOST_UNROLLED**2):
         return [TensorSequence(graph, x.dtype, (whole(),))]
-    check_length(count, "the sequence")
     sizes = [graph.size_of(length, "part") for length in graph.scalars(lengths)]
     bounds = zip(map(size, accumulate(sizes, initial=size(0))), sizes)
     parts = tuple(node.apply(strided_slice, x, **along_axis(x.shape, axis, *bound)) for bound in bounds)
