@@ -185,9 +185,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args()
     download()
-    print(
-        "| Library | Their first result, s | Ours, empty cache | Ours, later | Their ms | Our ms | Speed-up | Error |"
-    )
+    print("| Library | Their first, s | Our first, s | Our later, s | Their ms | Our ms | Speed-up | Error |")
     print("| --- |" + " --: |" * 7)
     if differing := [name for name in args.libraries or LIBRARIES if not race(name, args.rounds)]:
         sys.exit(f"The answers differ for {', '.join(differing)}.")

@@ -51,7 +51,7 @@ def test_no_detection_one_and_many_have_onnx_runtimes_shapes(squeeze, after):
 
 def test_what_follows_cases_that_are_alike_again_is_compiled_once():
     model = detector(
-        "indices = Squeeze(column) picked = Gather(boxes, indices) f = Reshape(picked, rows) y = MatMul(f, w)",
+        "indices = Squeeze(column) p = Gather(boxes, indices) f = Reshape(p, rows) y = MatMul(f, w)",
         w=randn(4, 5),
     )
     graph = import_model(model)

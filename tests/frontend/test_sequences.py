@@ -3,10 +3,12 @@
 import pickle
 
 import numpy as np
+import onnx
 import pytest
 from onnx_builder import assert_same, check_runs, parsed, poisoned, randn
 
 import tilewright as tw
+from tilewright.cli import main
 from tilewright.frontend.onnx import import_model
 from tilewright.runtime import engine_of
 
@@ -111,7 +113,8 @@ def test_edits_at_positions_that_are_fed_match_onnx_runtime(seed):
             count += 1
     model = parsed(
         f"""g (seq(float[?, 2]) s0, float[n, 2] x, float[3] v, int64 p0, int64 p1, int64 p2, int64 p3,
-               int64 q) => (seq(float[]) s4, float[] picked) {{ {" ".join(lines)} picked = SequenceAt(s4, q) }}""",
+               int64 q) => (seq(float[]) s4, float[] picked) {{
+              {" ".join(lines)} picked = SequenceAt(s4, q) }}""",
         **NUMBERS,
     )
     model.graph.output[1].type.tensor_type.ClearField("shape")
@@ -158,6 +161,12 @@ def test_a_tensor_is_split_by_sizes_that_are_fed(axis):
     compiled = check_runs(model, *feeds)
     with pytest.raises(tw.InputError, match="do not add up"):
         compiled.run(feeds[0] | {"sizes": np.array([3, 3])})
+
+
+@pytest.mark.parametrize("dims", ["n, 3", "4, 3"])
+def test_unbind_drops_its_axis_as_pytorch_exports_it(dims):
+    text = f"g (float[{dims}] x) => (seq(float[3]) y) {{ y = SplitToSequence<keepdims = 0>(x, one) }}"
+    check_runs(parsed(text, one=1), {"x": randn(4, 3)})
 
 
 MAPPED = """g (seq(float[?]) s, optional(float[1]) gain) => (seq(float[?]) y) {
@@ -218,3 +227,12 @@ def test_sequences_run_on_a_gpu():
     x, counts = randn(3, 4), np.array([2, 0, 1, 3])
     y = poisoned(repeat_interleave(1), target="opencl").run({"x": x, "counts": counts})["y"]
     assert_same(y, np.repeat(x, counts, 1))
+
+
+def test_the_command_line_lists_a_sequence_along_a_first_axis(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(parsed(MAPPED, two=[2.0]), "m.onnx")
+    np.savez("in.npz", s=randn(2, 5), gain=np.float32([3]))
+    assert main(["run", "m.onnx", "-i", "in.npz", "-o", "out.npz"]) == 0
+    with np.load("out.npz") as outputs:
+        assert_same([outputs[f"output_0_{k}"] for k in range(2)], list(3 * randn(2, 5)))

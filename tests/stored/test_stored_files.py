@@ -1,7 +1,8 @@
 """Files that an earlier release wrote must keep working. Never write these again: add new ones beside them.
 
 Versions 1 and 3 were made from `classifier()` and version 2 from `running_sums()`: the models for
-"llvm -mcpu=x86-64" on Linux and for "opencl", and the records for TARGET.
+"llvm -mcpu=x86-64" on Linux and for "opencl", and the records for TARGET. Version 4 multiplies each
+tensor of a sequence by an optional gain, or else by 2.
 """
 
 import json
@@ -87,6 +88,16 @@ def test_a_version_3_model_describes_its_kernels_and_an_older_one_asks_to_be_com
         assert profile(model, {"image": IMAGE}, runs=1)[-1].spec.name == "logits:0"
         with pytest.raises(tw.UnsupportedError, match="Compile the model again"):
             profile(tw.load(HERE / "version1.tw"), {"image": IMAGE})
+
+
+def test_a_version_4_model_takes_a_sequence_and_an_optional():
+    assert read_program(HERE / "version4.tw").outputs[0].holds == TensorSpec(
+        "y", ("?",), "float32", "sequence"
+    )
+    if platform(host_triple()) == ("x86_64", "linux"):
+        model, rows = tw.load(HERE / "version4.tw"), [LOGITS[0], LOGITS[0, :3]]
+        assert_close(model.run({"s": rows})["y"], [2 * x for x in rows])
+        assert_close(model.run({"s": rows, "gain": [3.0]})["y"], [3 * x for x in rows])
 
 
 @pytest.mark.slow

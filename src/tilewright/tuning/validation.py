@@ -13,7 +13,9 @@ from tilewright.compiler import Compilation
 from tilewright.ir.choose import Choices
 from tilewright.ir.expr import FLOATS
 from tilewright.ir.index import typical
+from tilewright.link.calls import specs_of
 from tilewright.runtime import AnyProgram
+from tilewright.runtime.containers import user_specs
 from tilewright.runtime.program import RUN_NUMBER
 from tilewright.select.task import Task
 from tilewright.tuning.runner import Runner
@@ -51,12 +53,14 @@ class Validation:
     def _feeds(self) -> dict[str, NDArray[Any]]:
         """Integers are 1, which is valid as an index, a mask or a count."""
         rng, feeds = np.random.default_rng(0), {}
-        for x in self._model.graph.inputs:
-            if x.name != RUN_NUMBER:
-                shape = [typical(n) for n in x.shape]
-                values = rng.random(shape, np.float32) if x.dtype in FLOATS else np.ones(shape)
-                feeds[x.name] = np.asarray(values, x.dtype)
-        return feeds
+        graph = self._model.graph
+        for spec, x in zip(specs_of(graph)[0], graph.inputs):
+            shape = [typical(n) for n in x.shape]
+            if held := spec.holds:
+                shape = [1] * held.is_sequence + [n if isinstance(n, int) else 16 for n in held.shape]
+            values = rng.random(shape, np.float32) if x.dtype in FLOATS else np.ones(shape)
+            feeds[x.name] = np.asarray(values, x.dtype)
+        return {x.name: feeds[x.name] for x in user_specs(specs_of(graph)[0]) if x.name != RUN_NUMBER}
 
     def _least_seconds(self) -> float:
         """To send one model and run its fewest rounds."""

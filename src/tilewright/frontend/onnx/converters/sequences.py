@@ -106,7 +106,8 @@ def split(node: OnnxNode) -> list[Item]:
     x, given, keepdims, graph = node.input(), node.optional(1), node.flag("keepdims", True), node.graph
     axis = node.axis(x, 0)
     n = x.shape[axis]
-    if given is None and not keepdims:
+    # ONNX ignores keepdims beside a size, but PyTorch exports `unbind` with both, and ONNX Runtime obliges.
+    if not keepdims and not (given and given.shape) and (not given or node.constant_scalar(1) == 1):
         whole = partial(sequences.unstacked, graph, x, axis)
         if not isinstance(n, int) or n > MOST_UNROLLED**2:
             return [TensorSequence(graph, x.dtype, (whole(),))]
