@@ -4,13 +4,14 @@ import gc
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tilewright.activity import announce, counted
 from tilewright.backends import backend_of
 from tilewright.errors import InputError, ScheduleError, UnsupportedError, warn
+from tilewright.fork import Threads
 from tilewright.graph.graph import Graph
 from tilewright.graph.origins import refusal
 from tilewright.graph.passes import Partition
@@ -95,7 +96,7 @@ class Compilation:
     def link(self, calls: Sequence[KernelCall], planned: Planned | None = None) -> Any:
         """Build the kernels' native code, and make the back end's kind of program from it."""
         kernels = dict.fromkeys(x.kernel for call in calls for x in (call, call.gemv) if x)
-        with ThreadPoolExecutor(1) as packer:  # LLVM and NumPy both work without the GIL
+        with Threads(1) as packer:  # LLVM and NumPy both work without the GIL
             constants = packer.submit(pack_constants, calls)
             for kernel in counted(kernels, "compiling kernels"):
                 kernel.code.build()
@@ -132,8 +133,8 @@ class Compilation:
 
 
 @contextmanager
-def _in_background(threads: int) -> Iterator[ThreadPoolExecutor]:
-    pool = ThreadPoolExecutor(threads)
+def _in_background(threads: int) -> Iterator[Threads]:
+    pool = Threads(threads)
     try:
         yield pool
     finally:

@@ -15,9 +15,12 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 # Native modules cannot be imported twice, so an import of these packages is allowed to finish.
 _AWAITED_PACKAGES = ("tilewright", "numpy", "onnx", "google", "llvmlite", "ml_dtypes", "cuda")
@@ -29,6 +32,21 @@ _gate = threading.RLock()  # held from before a fork until after it
 _native_calls: dict[object, int] = {}  # the thread that is in each
 _foreign_locks: list[AbstractContextManager[object]] = []
 _taken: dict[int, ExitStack] = {}  # the locks that each forking thread holds
+
+
+class Threads(ThreadPoolExecutor):
+    """Python gives a pool no more work once the main thread has returned. Its caller then does the work."""
+
+    def submit(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
+        if threading.main_thread().is_alive():
+            with suppress(RuntimeError):
+                return super().submit(function, *arguments, **keywords)
+        future = Future[T]()
+        try:
+            future.set_result(function(*arguments, **keywords))
+        except Exception as error:
+            future.set_exception(error)
+        return future
 
 
 def new_lock() -> AbstractContextManager[object]:

@@ -66,7 +66,7 @@ def test_a_provider_is_a_target_or_is_passed_over(monkeypatch):
     targets = []
     monkeypatch.setattr(ort.providers, "parse_target", lambda _: parse_target("cuda -arch=sm_80"))
     monkeypatch.setattr(
-        ort.compiled, "compile", lambda model, target, threads: targets.append(target) or tw.compile(model)
+        ort.compiled, "compile", lambda model, threads, target: targets.append(target) or tw.compile(model)
     )
     session = ort.InferenceSession(model, providers=[("CUDAExecutionProvider", {"device_id": 1})])
     assert (session.get_providers()[0], targets) == ("CUDAExecutionProvider", ["cuda -device-index=1"])

@@ -63,8 +63,8 @@ GAIN = "g (float[n, 4] x, float[k] gain) => (float[n, 4] y) { y = Mul(x, gain) }
 def test_an_initialiser_is_compiled_in_until_it_is_fed():
     feeds = [{"x": X}, {"x": X, "gain": randn(4)}, {"x": X, "gain": randn(1)}, {"x": X}]
     session = like_onnx_runtime(parsed(GAIN, gain=[2.0]).SerializeToString(), *feeds)
-    assert [x.name for x in session._compiled.engine.inputs] == ["x"]
-    assert len(session._compiled._others) == 1
+    assert [x.name for x in session._sess.compiled.engine.inputs] == ["x"]
+    assert len(session._sess.compiled._others) == 1
     assert_same(pickle.loads(pickle.dumps(session)).run(None, feeds[1]), [X * randn(4)])
     with pytest.raises(ValueError, match=r"^missing input 'x'"):
         session.run(None, {"gain": randn(4)})
@@ -85,7 +85,7 @@ def test_a_file_that_is_gone_is_still_compiled_again_but_one_that_was_overwritte
 def test_inputs_may_share_a_name_and_not_a_size():
     model = parsed("g (float[n, 4] a, float[n, 4] b) => (float[m, 4] y) { y = Concat<axis = 0>(a, b) }")
     feeds = [{"a": randn(m, 4), "b": randn(n, 4)} for m, n in ((2, 2), (2, 3), (5, 1), (3, 3))]
-    assert len(like_onnx_runtime(model.SerializeToString(), *feeds)._compiled._others) == 1
+    assert len(like_onnx_runtime(model.SerializeToString(), *feeds)._sess.compiled._others) == 1
 
 
 def test_one_element_stands_for_a_scalar_and_keeps_its_axes_where_they_show():
@@ -286,3 +286,48 @@ def test_errors_are_onnx_runtimes_and_ours_at_once(tmp_path):
         for error in (ours.value, pickle.loads(pickle.dumps(ours.value))):
             assert isinstance(error, theirs.type) and isinstance(error, own)
             assert isinstance(error, getattr(errors, theirs.type.__name__, theirs.type))
+
+
+def test_a_scalar_that_is_fed_with_axes_is_read_with_them():
+    model = parsed(
+        "g (float[3, 4] x, int64 i) => (float[] y) { row = Gather(x, i) y = Softmax<axis = 0>(row) }"
+    )
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    ours, theirs = (module.InferenceSession(model.SerializeToString()) for module in (ort, onnxruntime))
+    for i in (np.array(1), np.array([1]), np.array([2, 0]), [1.0]):
+        assert_same(*(session.run(None, {"x": X, "i": i}) for session in (ours, theirs)))
+
+
+def test_an_output_that_the_session_allocated_is_filled_again_while_its_shape_lasts():
+    session = ort.InferenceSession(layer())
+    binding = session.io_binding()
+    binding.bind_output("y")
+    held = []
+    for x in (X, -X, X[:2]):
+        binding.bind_cpu_input("x", x)
+        session.run_with_iobinding(binding)
+        held += binding.get_outputs()
+    assert_same([value.numpy() for value in held], [-X @ W, -X @ W, X[:2] @ W])
+
+
+def test_a_subclass_may_have_its_own_run_and_its_own_private_names():
+    class Wrapper(ort.InferenceSession):
+        _run = _start = _compile = None
+
+        def run(self, x):
+            return super().run(None, {"x": x})[0]
+
+    session = Wrapper(layer())
+    session.get_inputs()[0].shape[0] = 1
+    assert session.get_inputs()[0].shape == ["batch", 4]
+    value = ort.OrtValue.from_dlpack(X.copy().__dlpack__())
+    assert_same([session.run(X), session.run_with_ort_values(None, {"x": value})[0].numpy()], [X @ W] * 2)
+
+
+def test_options_that_cannot_take_effect_are_not_dropped_in_silence(tmp_path):
+    tw.compile(layer()).save(tmp_path / "m.tw")
+    (options := ort.SessionOptions()).add_initializer("w", -W)
+    with pytest.raises(tw.InputError, match="leave out the options that replace its weights"):
+        ort.InferenceSession(tmp_path / "m.tw", options)
+    with pytest.warns(UserWarning, match="ONNX Runtime's own"):
+        ort.InferenceSession(layer(), onnxruntime.SessionOptions())

@@ -67,10 +67,10 @@ def test_a_script_or_a_module_runs_with_no_edit(python):
 def test_a_spawned_process_gets_our_sessions_too(python):
     script = """
         import multiprocessing
+        from onnxruntime import InferenceSession
 
         def work():
-            import onnxruntime
-            return onnxruntime.InferenceSession.__module__
+            return InferenceSession.__module__
 
         if __name__ == "__main__":
             with multiprocessing.get_context("spawn").Pool(1) as pool:
@@ -88,7 +88,7 @@ def test_only_a_fallback_that_was_asked_for_takes_a_refused_model(python):
         options.intra_op_num_threads = 1
         options.graph_optimization_level = rt.GraphOptimizationLevel.ORT_ENABLE_BASIC
         print(*rt.InferenceSession("text.onnx", options).run(None, {"x": np.array(["a"], object)})[0])
-        print(rt.InferenceSession("m.onnx")._real)
+        print(rt.InferenceSession("m.onnx")._sess.real)
     """
     command = "-m", "tilewright.compat.onnxruntime"
     assert "StringConcat" in python(textwrap.dedent(script), *command, "script.py", status=1).stderr
@@ -115,9 +115,23 @@ def test_the_packages_own_tools_keep_working(python, tmp_path):
         quantization.quant_pre_process("m.onnx", "prepared.onnx", skip_symbolic_shape=True)
         quantization.quantize_static("prepared.onnx", "q.onnx", Reader())
         session = onnxruntime.InferenceSession("q.onnx")
-        assert session._compiled
+        assert session._sess.compiled
         np.save("y.npy", session.run(None, {"x": np.eye(8, dtype="f")})[0])
     """
     python(INSTALL + textwrap.dedent(script))
     assert "com.microsoft.nchwc" in {x.domain for x in onnx.load(tmp_path / "prepared.onnx").opset_import}
     assert np.abs(np.load(tmp_path / "y.npy") - np.maximum(randn(8, 64), 0)).max() < 0.25
+
+
+def test_a_thread_makes_a_session_after_the_main_one_has_returned(python):
+    script = """
+        import threading, numpy as np, onnxruntime
+
+        def serve():
+            threading.main_thread().join()
+            session = onnxruntime.InferenceSession("m.onnx")
+            session.run_async(None, {"x": np.ones((2, 8), "f")}, lambda y, *_: print(y[0].shape), None)
+
+        threading.Thread(target=serve).start()
+    """
+    assert python(INSTALL + textwrap.dedent(script)).stdout == "(2, 64)\n"

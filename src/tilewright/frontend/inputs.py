@@ -119,7 +119,7 @@ def _checked(port: Port, sizes: Dims) -> Dims:
     if any(isinstance(n, int) and n < -1 for n in shape):
         raise InputError(f"{subject} has a negative size. Only -1, which makes a size dynamic, is allowed.")
     shape = tuple(None if n == -1 else n for n in shape)
-    if port.dims == () and all(n == 1 for n in shape):  # a scalar, which then broadcasts with more axes
+    if port.dims == ():  # exporters also declare a scalar where they know no shape
         return shape
     if port.dims is not None and len(shape) != len(port.dims):
         raise InputError(f"{subject} has rank {len(shape)}, but the model declares {port.shape_text}.")

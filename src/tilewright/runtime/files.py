@@ -13,12 +13,12 @@ import shutil
 import stat
 import sys
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tilewright.errors import InputError
+from tilewright.fork import Threads
 
 # What a clone holds in place of a large file, if it was made without Git LFS.
 LFS_START = b"version https://git-lfs"
@@ -69,7 +69,7 @@ def _digest(descriptor: int) -> str:
             digest.update(os.pread(descriptor, _READ, offset))
         return digest.digest()
 
-    with ThreadPoolExecutor(_MOST_HASHERS) as hashers:
+    with Threads(_MOST_HASHERS) as hashers:
         pieces = hashers.map(of_piece, range(0, os.fstat(descriptor).st_size, _PIECE))
         return hashlib.sha256(b"".join(pieces)).hexdigest()
 

@@ -301,3 +301,30 @@ def test_files_that_only_onnx_runtime_can_run_are_named(tmp_path):
     model, _ = one_node("ReorderInput", randn(1, 16, 2, 2), domain="com.microsoft.nchwc")
     with pytest.raises(tw.UnsupportedError, match=r"nchwc.*ORT_ENABLE_EXTENDED"):
         tw.compile(model)
+
+
+def test_the_scales_of_an_integer_matmul_may_come_in_either_order():
+    a, b = RNG.integers(0, 99, (3, 4), np.uint8), RNG.integers(-9, 9, (4, 3), np.int8)
+    for scales in ((np.array(0.5, "f"), np.float32([1, 2, 3])), (np.float32([1, 2, 3]), np.array(0.5, "f"))):
+        check("MatMulIntegerToFloat", a, b, *scales, constants=(1,))
+
+
+@pytest.mark.parametrize("queries", [1, 2])
+def test_a_causal_mask_over_more_keys_than_queries_starts_at_the_first(queries):
+    check(
+        "MultiHeadAttention",
+        randn(3, queries, 12),
+        randn(3, 5, 12),
+        -randn(3, 5, 12),
+        num_heads=3,
+        unidirectional=1,
+    )
+
+
+@pytest.mark.parametrize("attrs", [{"across_channels": 1}, {"across_channels": 0, "normalize_variance": 0}])
+def test_the_first_mean_variance_normalisation(attrs):
+    check_runs(
+        *one_node(
+            "MeanVarianceNormalization", randn(2, 3, 4, 5), opset=8, **{"normalize_variance": 1, **attrs}
+        )
+    )

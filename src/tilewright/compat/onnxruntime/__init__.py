@@ -4,6 +4,7 @@ from tilewright import __version__ as _own_version
 from tilewright.compat.onnxruntime import capi
 from tilewright.compat.onnxruntime.binding import IOBinding, OrtDevice, OrtValue
 from tilewright.compat.onnxruntime.installing import install
+from tilewright.compat.onnxruntime.native import ModelMetadata, NodeArg
 from tilewright.compat.onnxruntime.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -16,7 +17,7 @@ from tilewright.compat.onnxruntime.options import (
     SessionOptions,
 )
 from tilewright.compat.onnxruntime.providers import get_all_providers, get_available_providers, get_device
-from tilewright.compat.onnxruntime.session import InferenceSession, ModelMetadata, NodeArg
+from tilewright.compat.onnxruntime.session import InferenceSession
 
 __version__ = "1.32.0"  # of the interface that it follows
 

@@ -6,6 +6,7 @@ import ctypes
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,8 @@ class OrtValue:
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
+        if not hasattr(data, "__dlpack__"):  # a capsule, which NumPy takes only from an object
+            data = SimpleNamespace(__dlpack__=lambda _=data, **keywords: _, __dlpack_device__=lambda: (1, 0))
         return cls(np.asarray(np.from_dlpack(data), order="C"))
 
     def numpy(self) -> NDArray[Any]:
@@ -140,6 +143,13 @@ class OrtValue:
     def __dlpack__(self, **keywords: Any) -> Any:
         return self.numpy().__dlpack__(**keywords)
 
+    to_dlpack = __dlpack__
+
+    @property
+    def _ortvalue(self) -> OrtValue:
+        """Wrappers reach for ONNX Runtime's native value."""
+        return self
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.numpy().__dlpack_device__()
 
@@ -155,6 +165,10 @@ class IOBinding:
         self._inputs: dict[str, Any] = {}
         self._bound: dict[str, OrtValue | str] = {}  # each output's buffer, or else its device
         self._results: dict[str, OrtValue] = {}
+
+    @property
+    def _iobinding(self) -> IOBinding:
+        return self
 
     def bind_cpu_input(self, name: str, arr_on_cpu: NDArray[Any]) -> None:
         self._bind_input(name, arr_on_cpu)
@@ -235,11 +249,7 @@ class IOBinding:
     def _take(self, outputs: Mapping[str, Any]) -> None:
         buffers = {name: x.numpy() for name, x in self._bound.items() if not isinstance(x, str)}
         for name, buffer in buffers.items():
-            result = outputs[name]
-            if not isinstance(result, np.ndarray) or (result.dtype, result.shape) != (
-                buffer.dtype,
-                buffer.shape,
-            ):
+            if not _fits(result := outputs[name], buffer):
                 found = (
                     f"{result.dtype}{list(result.shape)}" if isinstance(result, np.ndarray) else "no tensor"
                 )
@@ -247,12 +257,21 @@ class IOBinding:
                     f"the output {name!r} is {found}, but its buffer is {buffer.dtype}{list(buffer.shape)}. "
                     "Bind one that fits, or bind the name alone."
                 )
-        for name, buffer in buffers.items():
-            if outputs[name] is not buffer:
+        for name, place in self._bound.items():
+            earlier = plain(self._results.get(name))  # which its holder expects each run to fill
+            buffer = buffers.get(name, earlier)
+            if isinstance(place, str) and not (
+                isinstance(earlier, np.ndarray) and _fits(outputs[name], earlier)
+            ):
+                self._results[name] = OrtValue(outputs[name], place)
+            elif outputs[name] is not buffer:
                 buffer[...] = outputs[name]
-        self._results = {
-            name: OrtValue(outputs[name], x) for name, x in self._bound.items() if isinstance(x, str)
-        }
+
+
+def _fits(result: Any, buffer: NDArray[Any]) -> bool:
+    if not isinstance(result, np.ndarray) or result.dtype != buffer.dtype:
+        return False
+    return bool(result.shape == buffer.shape or (result.shape == () and buffer.size == 1))
 
 
 def _arrays_in(values: Iterable[Any]) -> list[NDArray[Any]]:

@@ -29,13 +29,15 @@ if TYPE_CHECKING:
     from tilewright.frontend.onnx.reading import OnnxModel
 
 _FOLDER = "session.model_external_initializers_file_folder_path"
-_MOST_KEPT = 4  # beside the first, since each holds its own copy of the weights
+_MOST_KEPT = 8  # beside the first, since each holds its own copy of the weights
 
 
 class Compiled:
     """`engine` takes the feeds that keep to what the model declares, and `engine_for` finds one for any."""
 
-    def __init__(self, source: Source, options: SessionOptions, keywords: Mapping[str, Any]) -> None:
+    def __init__(
+        self, source: Source, options: SessionOptions, target: str, keywords: Mapping[str, Any]
+    ) -> None:
         self._options, self._keywords, self._lock = options, dict(keywords), new_lock()
         self._others: dict[Hashable, Engine] = {}
         self._source: Source | None = None
@@ -46,16 +48,17 @@ class Compiled:
         self.metadata: Mapping[str, Any] = {}
         # By its name alone: people open ONNX files of any name without trusting them to run native code.
         self.is_saved = isinstance(source, str | os.PathLike) and os.fsdecode(source).endswith(".tw")
+        if not self.is_saved:
+            self._keywords.setdefault("target", target)
         self.engine = self._load(source) if self.is_saved else self._compile(source)
         self._scalars = [x.name for x in self.engine.inputs if not x.shape and x.kind == "tensor"]
-        self._least_rank = min(len(x.shape) - ("..." in x.shape) for x in self.engine.outputs)
         self._names = {x.name for x in self.engine.inputs}
 
     def is_usual(self, feeds: Feeds) -> bool:
         """A quick test. If the first engine then refuses the feeds, another may still take them."""
         if self._others or feeds.keys() != self._names:
             return False
-        return all(getattr(feeds[name], "ndim", 1) <= self._least_rank for name in self._scalars)
+        return all(getattr(feeds[name], "ndim", 1) == 0 for name in self._scalars)
 
     def engine_for(self, feeds: Feeds) -> Engine:
         shapes = {**self._fed_defaults(feeds), **self._disagreements(feeds), **self._raised_scalars(feeds)}
@@ -77,7 +80,10 @@ class Compiled:
         vars(self).update(state, _lock=new_lock())
 
     def _load(self, path: Any) -> Engine:
-        if others := [name for name in self._keywords if name not in ("threads", "target")]:
+        options, others = self._options, [name for name in self._keywords if name != "threads"]
+        if options._initializers or options._external or options._files:
+            others.append("the options that replace its weights")
+        if others:
             raise InputError(f"'{path}' is already compiled, so leave out {' and '.join(others)}.")
         try:
             return engine_of(load(path, self._keywords["threads"]))
@@ -154,7 +160,10 @@ class Compiled:
                 opened = found if (found := self._open(source)).files == self._files else None
         shapes = {**(self._keywords.get("input_shapes") or {}), **shapes}
         model = opened or self._open(self._held_contents())
-        return engine_of(compile(model, **{**self._keywords, "input_shapes": shapes}))
+        try:
+            return engine_of(compile(model, **{**self._keywords, "input_shapes": shapes}))
+        except ModelError:
+            return self.engine  # which takes one element for a scalar, or else says what does not fit
 
     def _held_contents(self) -> bytes:
         own, *others = self._files
@@ -192,9 +201,9 @@ class Compiled:
         }
 
     def _raised_scalars(self, feeds: Feeds) -> dict[str, Dims]:
-        """One element stands for a scalar, unless its axes could reach an output by broadcasting."""
+        """A scalar may be fed with axes, and the nodes that read it then see them."""
         shapes = {name: _shape_of(feeds[name]) for name in self._scalars if name in feeds}
-        return {name: x for name, x in shapes.items() if len(x) > self._least_rank and set(x) == {1}}
+        return {name: tuple(1 if n == 1 else None for n in x) for name, x in shapes.items() if x}
 
 
 def _shape_of(value: Any) -> tuple[int, ...]:

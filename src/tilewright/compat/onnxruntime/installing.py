@@ -1,7 +1,7 @@
 """Makes `import onnxruntime` give our sessions, in a library whose import cannot be changed."""
 
 import importlib
-import multiprocessing
+import multiprocessing.spawn
 import sys
 from collections.abc import Iterable
 from importlib.machinery import ModuleSpec
@@ -14,6 +14,7 @@ from tilewright.errors import UnsupportedError, install_command
 
 _NAME = "onnxruntime"
 _COLLECTION = "capi.onnxruntime_inference_collection"
+_NATIVE = "capi.onnxruntime_pybind11_state", "capi._pybind_state"
 _REPLACED = (
     *(
         "InferenceSession",
@@ -50,22 +51,22 @@ def install(fallback: bool = False) -> None:
         REAL.names = SimpleNamespace(**vars(package))
         vars(package).update({name: getattr(ours, name) for name in _REPLACED})
         vars(sys.modules[f"{_NAME}.{_COLLECTION}"])["InferenceSession"] = ours.InferenceSession
+        for name in _NATIVE:
+            vars(sys.modules[f"{_NAME}.{name}"])["SessionOptions"] = ours.SessionOptions
     REAL.takes_refusals = fallback
-    # A process that multiprocessing spawns gets a pickle of these settings, before its target is imported.
-    vars(multiprocessing.current_process())["_config"][__name__] = _InChild(fallback)
+    if not is_installed:
+        _reach_spawned_processes()
+
+
+def _reach_spawned_processes() -> None:
+    """Such a process unpickles its preparation before it imports anything of the program's."""
+    usual = multiprocessing.spawn.get_preparation_data
+    vars(multiprocessing.spawn)["get_preparation_data"] = lambda name: {**usual(name), __name__: _InChild()}
 
 
 class _InChild:
-    def __init__(self, fallback: bool) -> None:
-        self.fallback = fallback
-
     def __reduce__(self) -> tuple[object, ...]:
-        return _installed, (self.fallback,)
-
-
-def _installed(fallback: bool) -> _InChild:
-    install(fallback)
-    return _InChild(fallback)
+        return install, (REAL.takes_refusals,)
 
 
 def _stand_in(ours: ModuleType) -> None:
@@ -76,8 +77,8 @@ def _stand_in(ours: ModuleType) -> None:
     errors = {
         name: x for name, x in vars(state).items() if isinstance(x, type) and x.__module__ == state.__name__
     }
-    for name in ("capi.onnxruntime_pybind11_state", "capi._pybind_state", _COLLECTION):
-        _add_module(f"{_NAME}.{name}", names | errors)
+    for name in (*_NATIVE, _COLLECTION):
+        _add_module(f"{_NAME}.{name}", names | errors | {"Session": ours.InferenceSession})
     sys.meta_path.append(_Metadata(ours.__version__))
 
 

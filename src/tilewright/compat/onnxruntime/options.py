@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.compat.onnxruntime.capi.onnxruntime_pybind11_state import as_also
-from tilewright.errors import InputError
+from tilewright.errors import InputError, warn
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -147,6 +147,11 @@ class RunOptions:
 def snapshot(options: Any) -> SessionOptions:
     """A copy that later changes do not reach. Of ONNX Runtime's own class, only the fields can be read."""
     found = SessionOptions()
+    if not isinstance(options, SessionOptions | None):
+        warn(
+            "these options are ONNX Runtime's own, so any weights, sizes and entries that were added to them "
+            "are not seen. Make them after install(), or from tilewright.compat.onnxruntime."
+        )
     for name, default in vars(found).copy().items():
         value = getattr(options, name, default)
         setattr(found, name, value.copy() if isinstance(value, dict | list) else value)

@@ -21,6 +21,7 @@ class Profiler:
         self.start_ns, self._zero = time.time_ns(), time.perf_counter_ns()
         stamp = time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(self.start_ns // 10**9))
         self._stem = f"{prefix}_{stamp}_{self.start_ns // 10**6 % 1000:03}"
+        self._folder = os.getcwd()
         self._events: list[dict[str, Any]] = []
 
     def loaded(self) -> None:
@@ -45,7 +46,8 @@ class Profiler:
 
     def write(self) -> str:
         """The name of the file, which is a new one."""
-        names = (f"{self._stem}{f'_{n}' if n else ''}.json" for n in itertools.count())
+        stem = self._stem if os.getcwd() == self._folder else os.path.join(self._folder, self._stem)
+        names = (f"{stem}{f'_{n}' if n else ''}.json" for n in itertools.count())
         path = next(name for name in names if not os.path.lexists(name))
         write_atomically(path, [json.dumps(self._events, indent=0).encode()])
         return path

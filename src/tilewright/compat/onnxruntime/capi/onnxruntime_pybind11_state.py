@@ -60,13 +60,15 @@ _USUAL = {
 }
 
 
-def as_also(error: Error, kind: type[Exception] | None = None) -> Exception:
-    """The error as what ONNX Runtime would raise too, by its very class if that package is imported."""
-    if hasattr(error, "_both") and not kind:
-        return error
-    own, *others = getattr(error, "_both", [type(error)])
-    others.append(kind or next(theirs for ours, theirs in _USUAL.items() if isinstance(error, ours)))
-    return _joint_error((own, *others), str(error)).with_traceback(error.__traceback__)
+def as_also(error: Any, *kinds: type[Exception]) -> Any:
+    """One of our errors as those kinds too, or else as what ONNX Runtime usually raises in its place.
+
+    If that package is imported, the result is also of its very classes.
+    """
+    so_far = getattr(error, "_kinds", (type(error),))
+    if len(so_far) == 1 and not kinds:
+        kinds = (next(theirs for ours, theirs in _USUAL.items() if isinstance(error, ours)),)
+    return _joint_error((*so_far, *kinds), str(error)).with_traceback(error.__traceback__)
 
 
 def _joint_error(kinds: tuple[Any, ...], message: str) -> Exception:
@@ -78,7 +80,7 @@ def _joint_error(kinds: tuple[Any, ...], message: str) -> Exception:
 @functools.cache
 def _joint_class(kinds: tuple[Any, ...], twins: tuple[Any, ...]) -> type[Exception]:
     members = {
-        "_both": kinds,
+        "_kinds": kinds,
         "__module__": __name__,
         "__reduce__": lambda x: (_joint_error, (kinds, str(x))),
     }

@@ -64,6 +64,12 @@ def _as_in(opset: int, convert: Converter) -> Converter:
     return converted
 
 
+def pad(node: OnnxNode) -> Value:
+    return indexing.pad(
+        node.with_inputs(node.input(), node.apply(ops.reshape, node.input(1), shape=-1), node.optional(2))
+    )
+
+
 def arange(node: OnnxNode) -> Value:
     start = node.input(0)
     return constants.arange(node.with_inputs(start, node.input(1), node.optional(2) or scalar(1, start)))
@@ -84,7 +90,7 @@ CONVERTERS: dict[str, Converter] = {
     ),
     "com.microsoft.GatherND": indexing.gather_nd,
     "com.microsoft.GridSample": _as_in(16, sampling.CONVERTERS["GridSample"]),
-    "com.microsoft.Pad": _as_in(11, indexing.pad),
+    "com.microsoft.Pad": _as_in(11, pad),
     "com.microsoft.Range": arange,
     "com.microsoft.Trilu": indexing.trilu,
 }

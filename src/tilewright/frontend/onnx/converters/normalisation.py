@@ -46,8 +46,10 @@ def batch_norm(node: OnnxNode) -> list[Value]:
 
 
 def mean_variance_norm(node: OnnxNode) -> Value:
-    x = node.floats()
-    mean, variance = _moments(node, x, node.integers("axes", (0, 2, 3)) or tuple(range(len(x.shape))))
+    x, usual = node.floats(), () if node.opset < 9 and node.flag("across_channels") else (0, 2, 3)
+    mean, variance = _moments(node, x, node.integers("axes", usual) or tuple(range(len(x.shape))))
+    if node.opset < 9 and not node.flag("normalize_variance", True):
+        return node.apply(ops.sub, x, mean)
     deviation = node.apply(ops.add, node.apply(ops.sqrt, variance), scalar(node.number("epsilon", 1e-9), x))
     return node.apply(ops.div, node.apply(ops.sub, x, mean), deviation)
 

@@ -53,10 +53,11 @@ def _self_attention(
     if len(widths) != 3 or sum(widths) != width or min(widths) < 1:
         raise ModelError(f"weights of width {width} do not hold queries, keys and values of {list(widths)}.")
     q, k, v = (_heads(node, part) for part in _parts(node, projected, widths))
+    new = k.shape[2]
     if past:
         past = node.graph.conform(_of_rank(node, past, 5, "its past"), (2, *past.shape[1:]))
         k, v = (_after(node, node.apply(ops.take, past, axis=0, position=n), x) for n, x in enumerate((k, v)))
-    y = _attend(node, _scores(node, q, k, mask, bias), v)
+    y = _attend(node, _scores(node, q, k, new, mask, bias), v)
     if not node.wants(1):
         return [y]
     return [y, node.apply(ops.concat, *(node.apply(ops.expand_dims, x, axes=0) for x in (k, v)))]
@@ -82,9 +83,10 @@ def multi_head_attention(node: OnnxNode) -> list[Value]:
         # Keys and values that are already cut into heads are from a cache, and have had theirs.
         given = [node.apply(ops.add, x, b) if len(x.shape) == 3 else x for x, b in zip(given, shifts)]
     q, k, v = (x if len(x.shape) == 4 else _heads(node, x) for x in given)
+    new = k.shape[2]
     if node.optional(6) or node.optional(7):
         k, v = _after(node, node.floats(6), k), _after(node, node.floats(7), v)
-    scores = _scores(node, q, k, node.optional(4), node.optional(5))
+    scores = _scores(node, q, k, new, node.optional(4), node.optional(5))
     return [_attend(node, scores, v), k, v, scores]
 
 
@@ -122,7 +124,8 @@ def _after(node: OnnxNode, past: Value, new: Value) -> Value:
     return node.apply(ops.concat, past, new, axis=2)
 
 
-def _scores(node: OnnxNode, q: Value, k: Value, mask: Value | None, bias: Value | None) -> Value:
+def _scores(node: OnnxNode, q: Value, k: Value, new: Size, mask: Value | None, bias: Value | None) -> Value:
+    """The last `new` keys are not from the past."""
     batch, heads, queries, width = q.shape
     k = node.graph.conform(k, (batch, heads, keys := k.shape[2], width))
     scale = node.number("scale", 0) or 1 / math.sqrt(node.known(width, "the size of a head"))
@@ -135,8 +138,13 @@ def _scores(node: OnnxNode, q: Value, k: Value, mask: Value | None, bias: Value 
     visible = mask and _visible(node, mask, batch, queries, keys)
     added = visible and node.apply(ops.where, visible, zero, hidden)
     if node.flag("unidirectional"):
-        pairs = node.apply(ops.broadcast_to, Value.of(np.array(True)), shape=(queries, keys))
-        is_later = node.apply(ops.triangle, pairs, upper=True, diagonal=size(keys - queries + 1))
+        masked = Value.of(np.array(True))
+        if new != queries:  # the last query sees all the keys even then
+            numbers = node.apply(ramp, Value.of(np.array(1)), Value.of(np.array(1)), count=queries)
+            masked = node.apply(ops.less, numbers, node.graph.from_sizes([queries], ()))
+            masked = node.apply(ops.expand_dims, masked, axes=1)
+        pairs = node.apply(ops.broadcast_to, masked, shape=(queries, keys))
+        is_later = node.apply(ops.triangle, pairs, upper=True, diagonal=size(keys - new + 1))
         added = node.apply(ops.where, is_later, scalar(float(np.finfo(zero.dtype).min), zero), added or zero)
     return node.apply(ops.add, scores, added) if added else scores
 
@@ -200,7 +208,7 @@ def rotary_embedding(node: OnnxNode) -> Value:
         hidden = node.known(x.shape[2], "the hidden size")
         rows = node.apply(ops.reshape, x, shape=(batch, tokens, heads or hidden // (2 * half), -1))
     width = node.known(rows.shape[3], "the size of a head")
-    if rotated % 2 or not 0 < rotated <= min(width, 2 * half):
+    if not 0 < rotated == 2 * half <= width:
         raise ModelError(f"it cannot rotate {rotated} of {width} numbers by caches of width {half}.")
     if len(positions.shape) < 2:  # that of the first token
         positions = node.apply(ramp, node.scalar(1), scalar(1, positions), count=tokens)

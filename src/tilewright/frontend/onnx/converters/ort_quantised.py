@@ -89,8 +89,9 @@ def gemm(node: OnnxNode) -> Value:
 
 
 def matmul_integer_to_float(node: OnnxNode) -> Value:
+    """The optimiser may leave the two scales in either order, so a list of them is always the columns'."""
     a, b = centred(node, 0, 4, -2), centred(node, 1, 5, -1)
-    scale = node.apply(ops.mul, along(node, node.floats(2), a, -2), along(node, node.floats(3), b, -1))
+    scale = node.apply(ops.mul, *(along(node, node.floats(at), b, -1) for at in (2, 3)))
     sums = node.apply(ops.matmul, a, b)
     return biased(node, node.apply(dequantise, sums, scale, scalar(0, sums)), 6)
 
@@ -131,13 +132,13 @@ def matmul_bnb4(node: OnnxNode) -> Value:
         raise ModelError(
             f"it takes a quant_type of 0 or 1 and a positive block_size, not {kind} and {block}."
         )
+    if not node.flag("transB", True):
+        raise UnsupportedError("transB=0, which is for training, is not supported.")
     packed, count = node.constant(1).ravel(), outputs * depth
     codes = np.stack([packed >> 4, packed & 15], axis=1).ravel()[:count]
     scales = np.repeat(node.constant(2).ravel().astype(x.dtype), block)[:count]
     weights = (np.array(_NF4 if kind else _FP4, x.dtype)[codes] * scales).reshape(outputs, depth)
-    return node.apply(
-        ops.matmul, x, Value.of(weights.T if node.flag("transB", True) else weights, node.input(1).name)
-    )
+    return node.apply(ops.matmul, x, Value.of(weights.T, node.input(1).name))
 
 
 def dynamic_quantize_lstm(node: OnnxNode) -> list[Value]:
