@@ -97,6 +97,9 @@ class JitEngine:
         except ModelError as error:
             given = [f"{name!r} = {x.tolist()}" for name, x in values.items()]
             given += [f"{name!r} of shape {list(x.shape)}" for name in shapes for x in arrays[name][:1]]
+            given += [
+                f"nothing in {name!r}, so its rank is taken as 1" for name in shapes if not arrays[name]
+            ]
             raise InputError(f"with {', '.join(given)}: {error}") from None
         self._versions[key] = version
         if len(self._versions) > _MOST_KEPT:

@@ -6,6 +6,7 @@ from onnx_builder import assert_same, check_runs, parsed, poisoned, randn
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.errors import OpenInputsError
 from tilewright.frontend.onnx import import_model
 
 KEPT = """good = Greater(scores, half) found = NonZero(good) column = Transpose(found)"""
@@ -101,3 +102,46 @@ def test_a_loop_may_carry_a_value_whose_rank_settles():
     compiled = poisoned(model)
     for n, expected in ((0, np.zeros((), "f")), (3, 3 * randn(2))):
         assert_same(compiled.run({"x": randn(2), "n": n})["y"], expected)
+
+
+def of_any_rank(text, **constants):
+    model = parsed(text, **constants)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    return model
+
+
+def test_a_squeezed_half_float_keeps_its_type():
+    model = of_any_rank("g (float16[n, 3] x) => (float16[] y) { y = Squeeze(x) }")
+    check_runs(model, *({"x": randn(n, 3).astype("e")} for n in (2, 1)))
+
+
+def test_a_size_that_only_one_arm_allows_does_not_fail_the_other():
+    model = of_any_rank(
+        """g (float[1, 1, n] x) => (float[] y) { count = Size(x) long = Greater(count, three)
+          y = If(long) <then_branch = t () => (float[1, 1, k] a) { a = Conv(x, w) },
+                        else_branch = e () => (float b) { b = ReduceSum<keepdims = 0>(x) }> }""",
+        three=3,
+        w=randn(1, 1, 4),
+    )
+    check_runs(model, *({"x": randn(1, 1, n)} for n in (6, 2)))
+
+
+def test_a_rank_that_a_later_node_cannot_take_fails_only_its_own_runs():
+    nodes = "indices = Squeeze(column) p = Gather(boxes, indices) r = Relu(p) y = Concat<axis = 0>(boxes, r)"
+    compiled = check_runs(detector(nodes), detections(3), detections(0))
+    with pytest.raises(tw.Error, match="cannot join"):
+        compiled.run(detections(1))
+
+
+def test_no_detections_transposed_and_joined_are_never_read():
+    nodes = """flat = Squeeze(column, second) p = Gather(boxes, flat) t = Transpose(p)
+      u = Reshape(t, everything) y = Concat<axis = 0>(scores, u)"""
+    check_runs(detector(nodes, everything=[-1]), detections(0), detections(2))
+
+
+def test_a_long_model_after_many_unsure_axes_is_compiled_for_each_shape_rather_than_for_all():
+    layers = " ".join(f"m{k} = Softmax(v{k}) v{k + 1} = Add(m{k}, v{k})" for k in range(12))
+    model = of_any_rank(f"g (float[a, b, c, d] x) => (float[] v12) {{ v0 = Squeeze(x) {layers} }}")
+    with pytest.raises(OpenInputsError):
+        import_model(model)
+    assert tw.compile(model).run({"x": randn(2, 1, 4, 5)})["v12"].shape == (2, 4, 5)

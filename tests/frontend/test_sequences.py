@@ -236,3 +236,46 @@ def test_the_command_line_lists_a_sequence_along_a_first_axis(tmp_path, monkeypa
     assert main(["run", "m.onnx", "-i", "in.npz", "-o", "out.npz"]) == 0
     with np.load("out.npz") as outputs:
         assert_same([outputs[f"output_0_{k}"] for k in range(2)], list(3 * randn(2, 5)))
+
+
+def appending(trips, inputs, nodes, before="", again="again = Identity(go)", after="y = Identity(parts)"):
+    return f"""g ({inputs}) => ({"seq(float[?])" if "Identity" in after else "float[?, ?, ?]"} y) {{
+      {before} parts = Loop({trips}, yes, none) <body = b (int64 i, bool go, seq(float[?]) so_far)
+        => (bool again, seq(float[?]) more) {{ {nodes} more = SequenceInsert(so_far, part) {again} }}>
+      {after} }}"""
+
+
+def test_a_loop_over_an_empty_sequence_does_not_convert_its_body():
+    before = "none = SequenceEmpty() rows = SplitToSequence<keepdims = 0>(x) n = SequenceLength(rows)"
+    model = parsed(appending("n", "float[0, 2] x", "part = SequenceAt(rows, i)", before), **NUMBERS)
+    check_runs(model, {"x": randn(0, 2)})
+
+
+def test_a_short_loop_may_come_to_depend_on_data_after_its_first_trip():
+    again = """top = ReduceMax<keepdims = 0>(part) is_first = Equal(i, zero)
+      again = If(is_first) <then_branch = t () => (bool p) { p = Identity(go) },
+                            else_branch = e () => (bool q) { q = Greater(top, half) }>"""
+    text = appending("three", "float[3, 70] x", "part = Gather(x, i)", "none = SequenceEmpty()", again)
+    model = parsed(text, three=3, half=0.5, **NUMBERS)
+    check_runs(model, *({"x": np.full((3, 70), n, "f")} for n in (0, 1)))
+
+
+def test_a_list_that_a_loop_builds_can_be_a_shape():
+    after = "shape = ConcatFromSequence<axis = 0, new_axis = 1>(parts) y = Reshape(x, shape)"
+    text = appending(
+        "k", "float[8] x, int64 k", "part = Add(one, one)", "none = SequenceEmpty<dtype = 7>()", after=after
+    )
+    model = parsed(text.replace("seq(float[?])", "seq(int64)"), **NUMBERS)
+    assert tw.compile(model).run({"x": randn(8), "k": np.array(3)})["y"].shape == (2, 2, 2)
+
+
+def test_a_loop_whose_trips_need_what_earlier_ones_made_is_unrolled():
+    model = parsed(
+        """g (float[2, 3] x) => (float[?, ?] y) {
+          y, unused = Loop(two, yes, x, first) <body = b (int64 i, bool go, float[?, ?] a, int64[1] axis)
+            => (bool again, float[?, ?] summed, int64[1] next) {
+              summed = ReduceSum(a, axis) next = Add(axis, one) again = Identity(go) }> }""",
+        two=2,
+        **NUMBERS,
+    )
+    check_runs(model, {"x": randn(2, 3)})

@@ -19,7 +19,8 @@ from tilewright.graph.graph import Graph, Value
 from tilewright.graph.regions import Fork, Iteration, loop, newer
 from tilewright.graph.sequences import Outline, Ragged, TensorSequence, pack
 from tilewright.graph.sizes import term
-from tilewright.ir.index import Size, Var
+from tilewright.ir.index import Size, Var, index
+from tilewright.ops.arguments import RankError
 
 _MOST_RANKS = 4  # that a loop may carry under one name
 
@@ -56,6 +57,13 @@ def cases(item: Item) -> list[Case]:
     return [*cases(item.yes), *cases(item.no)] if isinstance(item, Either) else [item]
 
 
+def mapped(item: Item, change: Callable[[Value], Value]) -> Item:
+    """With each case that is a tensor changed."""
+    if isinstance(item, Either):
+        return Either(item.flag, mapped(item.yes, change), mapped(item.no, change))
+    return change(item) if isinstance(item, Value) else item
+
+
 def are_alike(found: Sequence[Case]) -> bool:
     """Whether one tensor or sequence could stand for them all, with no loss but that of its sizes."""
     return len(set(map(_key, found, [_are_shapes(found)] * len(found)))) == 1
@@ -69,7 +77,7 @@ def choose(graph: Graph, flag: Size, then: Arm, otherwise: Arm) -> list[Item]:
     for body, arm, other, taken in zip(fork.bodies, (then, otherwise), (otherwise, then), (True, False)):
         try:
             results.append(arm(body))
-        except ModelError as error:  # a branch often guards what would be invalid for these shapes
+        except (ModelError, RankError) as error:  # a branch often guards what these shapes do not allow
             graph.rule_out(flag, taken, str(error))
             return list(other(graph))
     return join(fork, *results)
@@ -125,7 +133,7 @@ def repeat(
 
     while True:
         if any(len(crossing.forms) > _MOST_RANKS for crossing in crossings):
-            raise ChangingRankError("the rank of a value keeps changing from trip to trip")
+            raise ChangingRankError("the rank of a value keeps changing from trip to trip.")
         first = [x for crossing, item in zip(crossings, initial) for x in crossing.tensors(graph, item)]
         is_ragged = [x for crossing in crossings for x in crossing.are_ragged()]
         try:
@@ -198,7 +206,7 @@ class Crossing:
         for case in found:
             form = forms.setdefault(key := _key(case, self.by_length), _Form(key))
             if isinstance(case, Value) and not form.sample:
-                shape = tuple(0 if newer(born, [n]) else n for n in case.shape)
+                shape = tuple(0 if newer(born, [n]) or index(n).range[0] < 0 else n for n in case.shape)
                 forms[key] = replace(form, sample=(case.dtype, shape))
             elif isinstance(case, TensorSequence):
                 own = replace(case, parts=case.parts[len(prefix) :]).outline

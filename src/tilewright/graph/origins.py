@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from tilewright.errors import OpenInputsError, UnsupportedError
 from tilewright.graph.graph import Graph, Value, needs, reachable
-from tilewright.graph.regions import Branch
+from tilewright.graph.regions import Branch, LoopRegion
 from tilewright.graph.sizes import Symbol
 from tilewright.graph.symbolic import MOST_ELEMENTS
 from tilewright.ir.index import Var, symbols
@@ -52,4 +52,7 @@ def _sources(graph: Graph) -> dict[Unknown, list[Unknown]]:
                     for var, n in zip(output.shape, result.shape):
                         if isinstance(var, Var) and var in effect.symbols:
                             found.setdefault(var, [*flag]).extend(symbols(n))
+        elif isinstance(effect, LoopRegion) and effect.again == 1:  # its lengths follow from its trips
+            shapes = [n for x in (*effect.inputs, *effect.bodies[0].captured) for n in x.shape]
+            found |= {var: [*symbols(effect.control or 0, effect.going, *shapes)] for var in effect.symbols}
     return found

@@ -305,8 +305,9 @@ def loads_in(exprs: Iterable[Expr]) -> Iterator[Load]:
 def is_inside(read: Load) -> Expr:
     """The condition that a load is within its array; TRUE where that can be proved."""
     spans = list(zip(read.indices, read.array.shape))
-    # Clamping cannot bring an index inside an axis that turns out to be empty.
-    not_empty = [op("lt", index(0), index(extent)) for at, extent in spans if isinstance(at, Clamped)]
+    # Neither clamping nor a remainder can bring an index inside an axis that turns out to be empty.
+    wrapped = [extent for at, extent in spans if any(not isinstance(atom, Var) for atom in at.terms)]
+    not_empty = [op("lt", index(0), index(extent)) for extent in wrapped]
     return all_of([*(in_range(at, 0, extent) for at, extent in spans), *not_empty])
 
 

@@ -101,7 +101,7 @@ def checked_axis(axis: int, rank: int) -> int:
     """A negative axis counts from the end."""
     if not (is_whole(axis) and -rank <= axis < rank):
         valid = f" Its axes are {-rank} to {rank - 1}." if rank else ""
-        raise ExpressionError(f"axis {axis!r} does not exist in a tensor of rank {rank}.{valid}")
+        raise RankError(f"axis {axis!r} does not exist in a tensor of rank {rank}.{valid}")
     return int(axis) % rank
 
 
@@ -139,6 +139,10 @@ class MayDifferError(ExpressionError):
             f"axis {axis} of {tensor.shape} must have the size {wanted}. Use one symbol for equal sizes."
         )
         self.tensor, self.axis, self.wanted = tensor, axis, wanted
+
+
+class RankError(ExpressionError):
+    """An operator does not fit the number of axes, whatever their sizes."""
 
 
 class BroadcastError(ExpressionError):

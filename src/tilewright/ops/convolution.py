@@ -10,7 +10,7 @@ from tilewright.errors import ExpressionError
 from tilewright.ir.index import Size
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
-from tilewright.ops.arguments import MayDifferError, Pads, PerAxis, of_tensors, per_axis, whole
+from tilewright.ops.arguments import MayDifferError, Pads, PerAxis, RankError, of_tensors, per_axis, whole
 from tilewright.ops.windows import Window, compute_image, image_shape, stored
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ def _weight_shape(x: Tensor, weights: Tensor, layout: str) -> tuple[Size, Size, 
     """The two channel axes in the order that they are stored, and the window."""
     shape = weights.shape
     if weights.rank != x.rank:
-        raise ExpressionError(f"weights {shape} do not fit an input of {x.shape}: both need the same rank.")
+        raise RankError(f"weights {shape} do not fit an input of {x.shape}: both need the same rank.")
     if weights.dtype != x.dtype:
         raise ExpressionError(
             f"mixed types: {weights.dtype} weights for a {x.dtype} input. Convert one with ops.cast."

@@ -19,6 +19,7 @@ from tilewright.ops.arguments import (
     Axes,
     Pads,
     PerAxis,
+    RankError,
     broadcast_point,
     check_choice,
     check_symbols_agree,
@@ -267,7 +268,8 @@ def concat(*xs: Tensor, axis: int = 0) -> Tensor:
             check_symbols_agree(xs[0], other, x, other)
     if len({(x.dtype, x.rank, without(x.shape, [axis])) for x in xs}) > 1:
         shown = ", ".join(f"{x.dtype}{list(x.shape)}" for x in xs)
-        raise ExpressionError(f"cannot join {shown}: they may differ only in the size of axis {axis}.")
+        error = RankError if len({x.rank for x in xs}) > 1 else ExpressionError
+        raise error(f"cannot join {shown}: they may differ only in the size of axis {axis}.")
     parts = [x for x in xs if x.shape[axis] != 0] or [xs[0]]
     if len(parts) == 1:
         return parts[0]

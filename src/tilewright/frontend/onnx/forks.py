@@ -6,7 +6,8 @@ are alike again, so that the rest of the model is compiled once.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 import onnx
@@ -20,6 +21,7 @@ from tilewright.graph.regions import Fork
 from tilewright.ir.index import Size, symbols
 
 _DEEPEST = 6  # forks within forks, each of which doubles the work
+_MOST_COPIES = 64  # of nodes in forks within forks, unless compiling for each shape would not spare them
 
 
 class Scope(Protocol):
@@ -41,8 +43,10 @@ class Scope(Protocol):
 class Walk:
     """Takes a graph's nodes in order. `last_reads` has the number of the last node to read each name."""
 
-    def __init__(self, scope: Scope, last_reads: Mapping[str, int], depth: int = 0) -> None:
-        self._scope, self._last_reads, self._depth = scope, last_reads, depth
+    def __init__(self, scope: Scope, last_reads: Mapping[str, int], outer: Walk | None = None) -> None:
+        self._scope, self._last_reads = scope, last_reads
+        self._depth: int = outer._depth + 1 if outer else 0
+        self._copies: Iterator[int] = outer._copies if outer else itertools.count()
         self._fork: Fork | None = None
         self._arms: Sequence[Walk] = ()
         self._nodes: list[tuple[int, onnx.NodeProto]] = []  # those in the fork
@@ -99,17 +103,19 @@ class Walk:
     def _open(self, flag: Size, node: onnx.NodeProto) -> None:
         if self._depth == _DEEPEST:
             raise UnsupportedError(
-                f"{label(node)}: its ranks depend on more than {_DEEPEST} sizes at once. "
-                "Name the axes of each Squeeze that leads to it."
+                f"{label(node)}: it reads more than {_DEEPEST} optionals, or tensors whose ranks depend on "
+                "sizes. Name the axes of each Squeeze that leads to it, or read the optionals one at a time."
             )
         self._fork = Fork(self._scope.graph, flag)
-        self._arms = [
-            Walk(self._scope.inside(x), self._last_reads, self._depth + 1) for x in self._fork.bodies
-        ]
+        self._arms = [Walk(self._scope.inside(x), self._last_reads, self) for x in self._fork.bodies]
 
     def _add_to_arms(self, number: int, node: onnx.NodeProto) -> None:
         assert self._fork
         graph, flag = self._scope.graph, self._fork.flag
+        if self._depth and next(self._copies) > _MOST_COPIES:
+            problem = refusal(graph, symbols(flag), f"{label(node)}: its rank depends on too many sizes.")
+            if isinstance(problem, OpenInputsError):
+                raise problem
         self._nodes.append((number, node))
         self._made |= dict.fromkeys(filter(None, node.output))
         for arm, taken in zip(self._arms, (True, False)):

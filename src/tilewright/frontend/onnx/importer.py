@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -30,6 +31,7 @@ from tilewright.graph.simplify import without_dead_nodes
 from tilewright.graph.sizes import ContradictionError
 from tilewright.graph.symbolic import MOST_ELEMENTS
 from tilewright.ir.index import symbols
+from tilewright.ops.arguments import RankError
 from tilewright.runtime.feeds import Shapes, Values
 
 _OWN_LAYOUTS = "com.microsoft.nchwc.", "com.ms.internal.nhwc."
@@ -139,8 +141,9 @@ class _NameScope:
         except (ExpressionError, ModelError, TypeError) as error:
             # With numbers for its sizes, the node either converts or shows what is really wrong with it.
             unknown = symbols(*(n for x in inputs if isinstance(x, Value) for n in x.shape))
-            to_blame = isinstance(error, TypeError) or any(var.name in str(error) for var in unknown)
-            if not (unknown and to_blame) or isinstance(error, ContradictionError):
+            is_named = any(re.search(rf"(?<!\w){re.escape(x.name)}(?!\w)", str(error)) for x in unknown)
+            to_blame = isinstance(error, TypeError) or is_named
+            if not (unknown and to_blame) or isinstance(error, ContradictionError | RankError):
                 raise
             names = ", ".join(printable(var.name) for var in unknown)
             raise refusal(node.graph, unknown, f"it needs to know the sizes {names}: {error}") from None

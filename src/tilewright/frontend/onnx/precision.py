@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import onnx
 from onnx import defs, helper, shape_inference
@@ -11,7 +12,7 @@ from tilewright.errors import ExpressionError, UnsupportedError
 from tilewright.frontend.onnx.node import OnnxNode
 from tilewright.frontend.onnx.tensors import TYPE_CODES, type_name
 from tilewright.graph.graph import Value
-from tilewright.graph.items import Item
+from tilewright.graph.items import Item, mapped
 from tilewright.graph.precision import rounded, widened
 from tilewright.ir.expr import FLOATS, FP16_TYPES, LOW_BIT_TYPES
 
@@ -35,7 +36,7 @@ def in_single_precision(node: OnnxNode, convert: Callable[[OnnxNode], Sequence[I
             raise
     exact = operator in _DISCONTINUOUS or not set(wanted) <= {*FLOATS}
     node.items = [widened(node.graph, x, exact) if isinstance(x, Value) else x for x in node.items]
-    return [rounded(node.graph, x, t) if isinstance(x, Value) else x for x, t in zip(convert(node), wanted)]
+    return [mapped(x, partial(rounded, node.graph, dtype=t)) for x, t in zip(convert(node), wanted)]
 
 
 def _types(node: onnx.NodeProto, inputs: Sequence[Item], opset: int) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import AttributeProto
 
 from tilewright import ops
-from tilewright.errors import ModelError, UnsupportedError
+from tilewright.errors import ModelError, OpenInputsError, UnsupportedError
 from tilewright.frontend.onnx.converters.sequences import MOST_UNROLLED
 from tilewright.frontend.onnx.node import Converter, OnnxNode
 from tilewright.graph.graph import Graph, Value
@@ -18,6 +18,7 @@ from tilewright.ir.index import Size, size, symbols
 from tilewright.ops.arguments import checked_axis
 
 _MOST_WRITTEN_OUT = 1024  # trips of a loop that can be nothing but unrolled
+_Body = Callable[[Graph, Size, Sequence[Item]], Trip]
 
 
 def conditional(node: OnnxNode) -> Sequence[Item]:
@@ -43,47 +44,56 @@ def repetition(node: OnnxNode) -> Sequence[Item]:
         going = _tensors(g, [again], "its condition")[0] if heeded else None
         return Trip(results[: len(initial)], _tensors(g, results[len(initial) :], "what it stacks"), going)
 
-    reason = "it is unrolled, so"
-    if not (
-        isinstance(trips, int)
-        and 0 < trips <= MOST_UNROLLED
-        and _is_worth_unrolling(graph, trip, initial, going)
-    ):
-        try:
-            finals, stacks = repeat(graph, trip, initial, trips, going)
-            return [*finals, *stacks]
-        except ChangingRankError as error:
-            reason = f"{error}, so"
+    def rolled() -> list[Item]:
+        finals, stacks = repeat(graph, trip, initial, trips, going)
+        return [*finals, *stacks]
+
+    if isinstance(trips, int) and trips <= 0 and len(body.output) == 1 + len(initial):
+        return initial
+    if isinstance(trips, int) and 0 < trips <= MOST_UNROLLED and _is_worth_unrolling(graph, trip, initial):
+        return _unrolled(graph, trip, initial, trips, going) or rolled()
+    try:
+        return rolled()
+    except OpenInputsError:
+        raise
+    except UnsupportedError as error:  # a trip may need to know what the trips before it made
+        if not isinstance(error, ChangingRankError) and not isinstance(trips, int):
+            raise
+        refused, reason = error, f"{str(error).rstrip('.')}. To unroll the loop instead,"
     count = _MOST_WRITTEN_OUT + 1 if trips is None else node.known(trips, f"{reason} its trip count")
-    rows, carried = [], list[Item](initial)
+    if going is not None:
+        node.data_of(going, f"{reason} its condition")
+    if found := _unrolled(graph, trip, initial, count, going):
+        return found
+    raise UnsupportedError(
+        f"{refused} The loop is unrolled only if it is known to end within {_MOST_WRITTEN_OUT:,} trips."
+    )
+
+
+def _unrolled(
+    graph: Graph, trip: _Body, initial: Sequence[Item], count: int, going: Value | None
+) -> list[Item] | None:
+    """None if its end depends on data, or is too far."""
+    rows, carried = [], list(initial)
     for step in range(count):
-        if going is not None and not node.data_of(going, f"{reason} its condition").all():
+        if going is not None and going.data is not None and not going.data.all():
             break
-        if step == _MOST_WRITTEN_OUT:
-            raise UnsupportedError(f"{reason} it is unrolled, which is done for at most {step} trips.")
+        if step == _MOST_WRITTEN_OUT or (going is not None and going.data is None):
+            return None
         result = trip(graph, step, carried)
         carried, going = list(result.carried), result.going
-        rows.append([node.apply(ops.expand_dims, value, axes=0) for value in result.stacked])
-    return [*carried, *(graph.joined(column, 0) for column in zip(*rows))]
+        rows.append([graph.apply(ops.expand_dims, value, axes=0) for value in result.stacked])
+    return [*carried, *(graph.joined(column, 0) for column in zip(*rows))] if rows else None
 
 
-def _is_worth_unrolling(
-    graph: Graph,
-    trip: Callable[[Graph, Size, Sequence[Item]], Trip],
-    initial: Sequence[Item],
-    going: Value | None,
-) -> bool:
-    """Whether a short loop would make a length or a rank unknown, and its end does not depend on data."""
-    if going is not None and (going.data is None or not going.data.all()):
-        return False
-    trial = inside(graph)
-    unknown = [Value(x.name, x.shape, x.dtype) if isinstance(x, Value) else x for x in initial]
-    result = trip(trial, 0, unknown)
-    pairs = zip(initial, result.carried)
-    is_plain = all(
+def _is_worth_unrolling(graph: Graph, trip: _Body, initial: Sequence[Item]) -> bool:
+    """Whether a short loop would make a length or a rank unknown."""
+    if not all(isinstance(x, Value) for x in initial):
+        return True
+    pairs = zip(initial, trip(inside(graph), 0, initial).carried)
+    return not all(
         isinstance(a, Value) and isinstance(b, Value) and len(a.shape) == len(b.shape) for a, b in pairs
     )
-    return not is_plain and (result.going is None or result.going.data is not None)
 
 
 def scan(node: OnnxNode) -> Sequence[Item]:
