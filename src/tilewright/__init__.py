@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tilewright.driver import compile, tune
     from tilewright.ir.layout import Layout
     from tilewright.kernels import Function, build
+    from tilewright.language import LanguageModel, TokenSequence
     from tilewright.runtime import Model, TensorSpec, load
     from tilewright.schedule import Schedule
 else:
@@ -30,6 +31,7 @@ else:
         **dict.fromkeys(("compile", "tune"), "driver"),
         **dict.fromkeys(("Function", "build"), "kernels"),
         **dict.fromkeys(("Model", "TensorSpec", "load"), "runtime"),
+        **dict.fromkeys(("LanguageModel", "TokenSequence"), "language"),
         "export": "deploy.job",
         "InferenceSession": "compat.onnxruntime",
         "Layout": "ir.layout",
@@ -54,6 +56,7 @@ __all__ = [
     "Function",
     "InferenceSession",
     "InputError",
+    "LanguageModel",
     "Layout",
     "Model",
     "ModelError",
@@ -61,6 +64,7 @@ __all__ = [
     "ScheduleError",
     "TargetError",
     "TensorSpec",
+    "TokenSequence",
     "TuningError",
     "UnsupportedError",
     "build",

@@ -12,6 +12,7 @@ REQUIREMENTS = {  # as in pyproject.toml
     "cuda": ("cuda-bindings>=12.8", "nvidia-cuda-nvrtc>=13"),
     "export": ("ziglang>=0.14",),
     "hub": ("huggingface-hub>=0.24",),
+    "llm": ("gguf>=0.17", "huggingface-hub>=0.24", "tokenizers>=0.21,<1"),
     "metal": ("pyobjc-framework-Metal>=10",),
     "opencl": ("pyopencl>=2024.3",),
     "peers": ("onnxruntime>=1.20", "openvino>=2025.1", "threadpoolctl>=3"),

@@ -152,7 +152,8 @@ def test_a_model_compiled_for_another_platform_says_to_export_its_source(tmp_pat
 
 def test_a_model_that_is_compiled_at_first_use_says_what_to_give(tmp_path):
     b = Builder()
-    model = b.model(b.node("Squeeze", b.input(np.ones((1, 2), np.float32), "x", ["a", "b"])))
+    model = b.model(b.node("Relu", b.input(np.ones((1, 2), np.float32), "x")))
+    model.graph.input[0].type.tensor_type.ClearField("shape")
     with pytest.raises(tw.UnsupportedError, match="To export this model, give input_shapes for 'x'"):
         tw.export(model, tmp_path)
     with pytest.raises(tw.InputError, match="Export its ONNX file"):

@@ -15,8 +15,8 @@ from tilewright.bench.peers import PEERS, TITLES, Feeds, Path, Run, installed
 from tilewright.bench.rounds import Times, paired, race
 from tilewright.errors import InputError, UnsupportedError, install_command
 from tilewright.frontend import Frontend, fed_shapes
+from tilewright.frontend.hub import SCHEME, HubFile
 from tilewright.frontend.onnx import open_onnx
-from tilewright.frontend.onnx.reading import SCHEME, HubFile
 from tilewright.frontend.samples import sample_inputs
 from tilewright.options import Options
 from tilewright.runtime import Model, default_threads

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 
 from tilewright import __version__
 from tilewright.activity import showing_progress
-from tilewright.cli import bench, cache, cluster, compile, demo, devices, inspect, report, run, tune
+from tilewright.cli import bench, cache, chat, cluster, compile, demo, devices, inspect, report, run, tune
 from tilewright.cli.flags import Subcommands
 from tilewright.errors import Error, OpenInputsError, printable
 
@@ -25,6 +25,7 @@ SUBCOMMANDS = (  # in the order of the help
     tune.add_records,
     compile.add_compile,
     run.add_run,
+    chat.add_chat,
     compile.add_export,
     inspect.add_inspect,
     report.add_report,

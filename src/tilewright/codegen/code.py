@@ -46,7 +46,7 @@ class CpuCode:
     def __init__(self, function: LoopFunction, inputs: int, cpu: Cpu, cache: bool = False) -> None:
         """The function's first buffers are its `inputs`."""
         self.function = function
-        self.code = emit_kernel(self.function, cpu.converts_fp16)
+        self.code = emit_kernel(self.function, cpu)
         self._inputs, self._cpu, self._cache = inputs, cpu, cache
         self.instructions = self.code.instructions
         usable = [name for name, found in INSTRUCTIONS.items() if found.feature in cpu.required_features]

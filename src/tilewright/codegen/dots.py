@@ -1,12 +1,16 @@
 """Dot-product instructions as calls of LLVM's intrinsics, each as its row in `INSTRUCTIONS` says."""
 
+from collections.abc import Sequence
+from functools import partial, reduce
+
 from tilewright.codegen.arithmetic import operate, reinterpret
 from tilewright.codegen.builder import Builder, LlvmValue, literal, type_name, type_suffix
-from tilewright.ir.expr import Op, itemsize, op
+from tilewright.ir.expr import BYTE_DOT, Op, const, itemsize, op
 from tilewright.ir.index import Var
-from tilewright.ir.loops import Access, access
-from tilewright.ir.node import Expr
-from tilewright.target.instructions import INSTRUCTIONS, OperandLayout
+from tilewright.ir.loops import Access, Block, For, Statement, access, map_expressions, map_statements
+from tilewright.ir.node import Expr, rewriter
+from tilewright.target import Cpu
+from tilewright.target.instructions import INSTRUCTIONS, DotInstruction, OperandLayout, byte_instruction
 
 # Our own values hold these as integers, so only an intrinsic's signature names them.
 _HALF_TYPES = {"float16": "half", "bfloat16": "bfloat"}
@@ -23,26 +27,70 @@ def whole_word(expr: Expr, lane: Var) -> Expr:
     return expr
 
 
-def dot(b: Builder, name: str, x: LlvmValue, y: LlvmValue, sums: LlvmValue) -> LlvmValue:
-    """Each 32-bit lane of `x` and `y` holds the operands of that lane's sum. A scalar serves every lane."""
-    wanted, lanes = INSTRUCTIONS[name], sums.lanes
+def with_byte_instruction(block: Block, cpu: Cpu) -> Block:
+    """Each `byte_dot` by the CPU's instruction, where its vector is as wide as that."""
+    if not (found := byte_instruction(cpu)):
+        return block
+    rule = rewriter(partial(_by_instruction, *found))
+
+    def change(statement: Statement) -> Block:
+        is_wide = isinstance(statement, For) and (statement.kind, statement.var.size) == (
+            "vector",
+            found[1].n,
+        )
+        return map_expressions((statement,), rule) if is_wide else (statement,)
+
+    return map_statements(block, change)
+
+
+def _by_instruction(name: str, wanted: DotInstruction, expr: Expr) -> Expr:
+    if not (isinstance(expr, Op) and expr.name.startswith(BYTE_DOT)):
+        return expr
+    bits, words, fours = int(expr.name.removeprefix(BYTE_DOT)), expr.args[:-1:2], expr.args[1::2]
+
+    def summed(words: Sequence[Expr], bits: int, total: Expr) -> Expr:
+        pairs = [x for pair in zip(words, fours) for x in pair]
+        run = 2 * (2**15 // (2 * 127 * (2**bits - 1)) if wanted.widened_by else 1)
+        for start in range(0, len(pairs), run):
+            total = op(f"dot.{name}", *pairs[start : start + run], total)
+        return total
+
+    if bits < 8 or not (wanted.widened_by or wanted.types[0] == "int8"):
+        return summed(words, bits, expr.args[-1])
+    # Whole bytes would saturate, or be taken as signed, so their halves are summed apart.
+    four, mask = const(4, "int32"), const(0x0F0F0F0F, "int32")
+    high = summed([op("and", op("shr", x, four), mask) for x in words], 4, const(0, "int32"))
+    return op("add", summed([op("and", x, mask) for x in words], 4, expr.args[-1]), op("shl", high, four))
+
+
+def dot(b: Builder, name: str, *operands: LlvmValue) -> LlvmValue:
+    """Pairs of operands, and then the sums. Several pairs are only for an instruction that is widened.
+
+    Each 32-bit lane of a pair holds the operands of that lane's sum. A scalar serves every lane.
+    """
+    wanted = INSTRUCTIONS[name]
+    lanes, sums = wanted.n, b.splat(operands[-1], wanted.n)
     b.module.instructions.add(name)
+    pairs = [_arguments(b, wanted, x, y) for x, y in zip(operands[::2], operands[1::2])]
+    if wanted.accumulates:
+        return _call(b, wanted.intrinsic, sums.dtype, lanes, [(sums.type, sums), *pairs[0]])
+    if wanted.widened_by:
+        shorts = [_call(b, wanted.intrinsic, "int16", 2 * lanes, pair) for pair in pairs]
+        total, ones = reduce(partial(operate, b, "add"), shorts), b.splat(literal(1, "int16"), 2 * lanes)
+        products = b.call(f"llvm.{INSTRUCTIONS[wanted.widened_by].intrinsic}", sums.dtype, lanes, total, ones)
+    else:
+        products = _call(b, wanted.intrinsic, sums.dtype, lanes, pairs[0])
+    return operate(b, "add", sums, products)
+
+
+def _arguments(b: Builder, wanted: DotInstruction, x: LlvmValue, y: LlvmValue) -> list[tuple[str, LlvmValue]]:
+    lanes = wanted.n
     words = [b.splat(v, lanes) for v in (x, y)]
     if OperandLayout.ONE_WORD in wanted.layouts and x.lanes != y.lanes:  # the intrinsic takes it second
         words = [x, _from_a_lane(b, y, lanes)] if x.lanes else [y, _from_a_lane(b, x, lanes)]
     count = lanes * 4 // itemsize(wanted.spelt_as)
     vector = f"<{count} x {_HALF_TYPES.get(wanted.spelt_as) or type_name(wanted.spelt_as)}>"
-    operands = [b.pure(f"bitcast {v} to {vector}", wanted.spelt_as, count, v) for v in words]
-    arguments = [(vector, v) for v in operands]
-    if wanted.accumulates:
-        return _call(b, wanted.intrinsic, sums.dtype, lanes, [(sums.type, sums), *arguments])
-    if wanted.widened_by:
-        pairs = _call(b, wanted.intrinsic, "int16", 2 * lanes, arguments)
-        ones = b.splat(literal(1, "int16"), pairs.lanes)
-        products = b.call(f"llvm.{INSTRUCTIONS[wanted.widened_by].intrinsic}", sums.dtype, lanes, pairs, ones)
-    else:
-        products = _call(b, wanted.intrinsic, sums.dtype, lanes, arguments)
-    return operate(b, "add", sums, products)
+    return [(vector, b.pure(f"bitcast {v} to {vector}", wanted.spelt_as, count, v)) for v in words]
 
 
 def _call(

@@ -9,16 +9,17 @@ from functools import cached_property, partial
 
 from tilewright.codegen.arithmetic import binary
 from tilewright.codegen.builder import Builder, LlvmModule, LlvmValue, literal, type_name
-from tilewright.codegen.dots import whole_word
+from tilewright.codegen.dots import whole_word, with_byte_instruction
 from tilewright.codegen.elementary import EXPANSIONS, expander
 from tilewright.codegen.fp16 import widener
 from tilewright.codegen.values import LlvmValues, stored_type
 from tilewright.errors import ScheduleError
 from tilewright.ir import loops
-from tilewright.ir.expr import whole_vector
+from tilewright.ir.expr import whole_vector, without_byte_dot
 from tilewright.ir.index import Index, Size, ceil_div, index, known, maximum, size
 from tilewright.ir.loops import Access, Block, Buffer, LoopFunction
 from tilewright.ir.node import Expr, rewriter
+from tilewright.target import Cpu
 
 SYMBOL = "tw_kernel"  # stands for a kernel's name until its text is known
 _STACK_BYTES = 8192  # the largest buffer that goes on the stack, where LLVM can keep it in registers
@@ -39,13 +40,13 @@ class LlvmKernel:
     instructions: frozenset[str]  # that it was tensorized with
 
 
-def emit_kernel(function: LoopFunction, converts_fp16: bool) -> LlvmKernel:
+def emit_kernel(function: LoopFunction, cpu: Cpu) -> LlvmKernel:
     emitter = Emitter(LlvmModule(), StackArea(LlvmValue("%workspace", "ptr")), StackArea(None))
     pointers = [LlvmValue(f"%buffer{i}", "ptr") for i in range(len(function.buffers))]
     sizes = [LlvmValue(f"%size{i}", "int64") for i in range(len(function.sizes))]
     emitter.values.pointers.update(zip(function.buffers, pointers))
     emitter.values.variables.update(zip(function.sizes, sizes))
-    emitter.block(flattened(function.body, converts_fp16))
+    emitter.block(flattened(with_byte_instruction(function.body, cpu), cpu.converts_fp16))
     parameters = ", ".join(map(str, [CONTEXT_ARGUMENT, *pointers, emitter.memory.base, *sizes]))
     emitter.b.finish(f"void @{SYMBOL}({parameters})", "ret void")
     module, workspace, scratch = emitter.b.module, size(emitter.memory.peak), size(emitter.scratch.peak)
@@ -66,7 +67,7 @@ def flattened(block: Block, converts_fp16: bool = False) -> Block:
     def rule(expr: Expr) -> Expr:
         if isinstance(expr, Access) and isinstance(expr.array, Buffer):
             return loops.access(expr.array, [expr.array.offset(expr.indices)], expr.predicate)
-        return expander(EXPANSIONS)(expr)
+        return expander(EXPANSIONS)(without_byte_dot(expr))
 
     widened = loops.map_expressions(block, rewriter(widener(converts_fp16)))
     return loops.map_expressions(widened, rewriter(rule))

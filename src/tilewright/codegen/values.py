@@ -167,6 +167,8 @@ class LlvmValues:
                 element.predicate is test and not self._lanes(test) and self._is_one_load(element)
             ):  # LLVM would branch round each of these loads
                 return self._load(element, np.array(fill.value, fill.dtype).tobytes())
+            case Op(name="cast", dtype="int32", args=(Index() as n,)) if n.constant is not None:
+                return literal(n.offset, "int32")  # an immediate, which takes no register
             case Op(name="cast"):
                 return convert(b, self._value(expr.args[0]), expr.dtype)
             case Op(name="bitcast"):

@@ -5,11 +5,14 @@ which one that is in the cache does not.
 """
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
 from tilewright.errors import printable
+from tilewright.frontend.hub import SCHEME, HubFile
 from tilewright.runtime import TensorSpec
 from tilewright.runtime.feeds import Shapes, Values
 from tilewright.runtime.files import SourceFile
@@ -20,6 +23,9 @@ if TYPE_CHECKING:
     from tilewright.graph.graph import Graph
 else:
     ModelProto = object
+
+GGUF_MAGIC = b"GGUF"
+LANGUAGE_CONFIGS = ("genai_config.json", "config.json")  # a folder with either is opened as a language model
 
 
 @dataclass(frozen=True)
@@ -111,6 +117,30 @@ def open_model(source: Source) -> Frontend:
     for opener in OPENERS:
         if opened := opener(source):
             return opened
+    if isinstance(source, str | os.PathLike):
+        path = os.fsdecode(source)
+        if is_gguf(path):
+            from tilewright.frontend.gguf import GgufModel
+
+            return GgufModel(os.fspath(HubFile.at(path).download()) if path.startswith(SCHEME) else path)
+        if any(os.path.isfile(os.path.join(path, name)) for name in LANGUAGE_CONFIGS):
+            return open_onnx_decoder(path)
     from tilewright.frontend.onnx import open_onnx
 
     return open_onnx(source)
+
+
+def is_gguf(path: str) -> bool:
+    """By its name, or by its first bytes, since Ollama names its files by their hashes."""
+    if os.path.isfile(path):
+        with suppress(OSError), open(path, "rb") as file:
+            if file.read(len(GGUF_MAGIC)) == GGUF_MAGIC:
+                return True
+    return re.search(r"\.gguf(@[^/]+)?$", path, re.IGNORECASE) is not None and not os.path.isdir(path)
+
+
+def open_onnx_decoder(source: str) -> Frontend:
+    from tilewright.frontend.onnx.decoder import OnnxDecoder
+    from tilewright.frontend.onnx.language_folder import LanguageFolder
+
+    return OnnxDecoder(LanguageFolder(source))

@@ -15,11 +15,14 @@ from tilewright.graph.group import FusionGroup
 from tilewright.ir.expr import Load
 from tilewright.ir.index import product, typical
 from tilewright.ir.stage import Stage, contraction_operands, is_aligned, shared_axes, stages_behind
+from tilewright.ops.attention import causal_attention
 from tilewright.ops.matrices import widening_matmul
+from tilewright.ops.packed import packed_matmul
 from tilewright.ops.quantisation import dequantise
 
 _MOST_NODES = 24  # in a group: bounds the depth of an expression and the time to compile it
 _MOST_COPIES = 4  # of a node that only moves data
+_TAKE_PROLOGUES = packed_matmul, causal_attention  # whose kernels start with a pass over their inputs anyway
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ def traits_of(node: Node) -> Traits:
         by_rows=bool(leading and node.inputs)
         and node.inputs[0] in row_aligned
         and len(node.inputs[0].shape) == result.rank
-        and not any(contraction_operands(stage) for stage in stages),
+        and not any(stage.role or contraction_operands(stage) for stage in stages),
         aligned=frozenset(aligned),
         row_aligned=frozenset(row_aligned),
     )
@@ -183,9 +186,11 @@ def _refusal(
     if traits[node].opaque or any(traits[reader].opaque for reader, _ in users):
         return FusionRefusal.PROCEDURE
     fed = [group.anchor for reader, group in users if reader in group.prologue and group.anchor]
+    if fed and len(joined) == 1 and len(fed) == len(users) and fed[0].op in _TAKE_PROLOGUES:
+        return None
     if traits[node].moves:
         # A window reads each element many times, and wants it stored with a halo.
-        if any(anchor.op not in (ops.matmul, widening_matmul) for anchor in fed):
+        if any(anchor.op not in (ops.matmul, widening_matmul, *_TAKE_PROLOGUES) for anchor in fed):
             return FusionRefusal.MAIN_READER
         return FusionRefusal.SHARED if len(joined) > _MOST_COPIES else None
     if fed or len(joined) > 1:

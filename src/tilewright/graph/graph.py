@@ -42,7 +42,8 @@ _JOINED_AT_ONCE = 32  # each element of a concatenation evaluates all of its par
 class Value(Array):
     """A tensor of the model. It has `data` if it is known at compile time.
 
-    A small one that follows from symbolic sizes has their `formulas`.
+    A small one that follows from symbolic sizes has their `formulas`. A constant that only kernels read may
+    be `deferred` instead of having data.
     """
 
     data: NDArray[Any] | None = field(default=None, repr=False)
@@ -50,10 +51,22 @@ class Value(Array):
     step: NDArray[Any] | None = field(default=None, repr=False)  # the scales that `data` was dequantised by
     wide: Value | None = field(default=None, repr=False)  # of a 16-bit float: the float32 behind it
     fp16: bool = field(default=False, repr=False)  # of a float32: whether the model has it as float16
+    deferred: Callable[[], NDArray[Any]] | None = field(default=None, repr=False)
 
     @staticmethod
     def of(data: NDArray[Any], name: str = "constant") -> Value:
         return Value(name, data.shape, data.dtype.name, data)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.data is not None or self.deferred is not None
+
+    def constant(self) -> NDArray[Any]:
+        """Its data. A deferred one's is made anew each time."""
+        if self.deferred:
+            return self.deferred()
+        assert self.data is not None
+        return self.data
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -142,6 +155,18 @@ def reachable(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> set
     return found
 
 
+@dataclass(frozen=True)
+class State:
+    """An input that outlasts a run, and is changed in place. Values lie in it at their `places`, in bytes.
+
+    Those that no node makes are what earlier runs, and earlier nodes of this one, have left there.
+    """
+
+    holder: Value
+    places: dict[Value, Size]
+    written: list[Value]
+
+
 @dataclass
 class Graph(Sizes):
     """Nodes in an order that runs. Outputs are (name, value), and a value may be any of the graph's."""
@@ -152,6 +177,8 @@ class Graph(Sizes):
     checks: list[Check] = field(default_factory=list)
     declared: dict[Size, str] = field(default_factory=dict)  # the model's names for symbolic dimensions
     containers: dict[tuple[str, str], TensorSpec] = field(default_factory=dict)  # by side and name
+    state: State | None = None
+    language: str = ""  # as in a `Program`
     parent: Graph | None = None
     steps: tuple[Var, ...] = ()  # the trip numbers of the loops around it
     draws: int = 0  # how many random operators it has, with those in its regions
@@ -268,8 +295,9 @@ class Graph(Sizes):
 
     @property
     def results(self) -> list[Value]:
-        """The values that must be computed: the outputs, the checks, and what effects read."""
+        """The values that must be computed: the outputs, the checks, the state, and what effects read."""
         read = [value for effect in self.effects for value in needs(effect)]
+        read += self.state.written if self.state else []
         return [value for _, value in self.outputs] + [check.failed for check in self.checks] + read
 
     @property
@@ -282,7 +310,7 @@ class Graph(Sizes):
         own = {*self.inputs, *(node.output for node in self.nodes)}
         own.update(value for region in self.regions for value in region.outputs)
         read = dict.fromkeys([*(value for node in self.nodes for value in node.inputs), *self.results])
-        return [value for value in read if value not in own and value.data is None]
+        return [value for value in read if value not in own and not value.is_constant]
 
     def nested(self) -> Iterator[Graph]:
         """This graph, and all those inside it."""
@@ -307,7 +335,7 @@ class Graph(Sizes):
         found = {x: feeds[x.name] if x.name else np.zeros((), x.dtype) for x in self.inputs}
 
         def array(value: Value) -> NDArray[Any]:
-            return found[value] if value.data is None else value.data
+            return value.constant() if value.is_constant else found[value]
 
         for node in self.nodes:
             found[node.output] = node.evaluate([array(value) for value in node.inputs])

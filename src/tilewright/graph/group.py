@@ -80,11 +80,11 @@ class FusionGroup:
         return tuple(value for value in read if value not in inside and not _is_scalar(value))
 
     def is_constant(self, value: Value) -> bool:
-        return value.data is not None or value in self.derived
+        return value.is_constant or value in self.derived
 
     def data(self, value: Value) -> NDArray[Any]:
-        if value.data is not None:
-            return value.data
+        if value.is_constant:
+            return value.constant()
         node = self.derived[value]
         return node.evaluate([self.data(source) for source in node.inputs])
 

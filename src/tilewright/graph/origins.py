@@ -34,7 +34,7 @@ def refusal(graph: Graph, unknowns: Iterable[Unknown], message: str) -> Unsuppor
 
 
 def _varies(x: Unknown) -> bool:
-    return isinstance(x, Var) or x.data is None
+    return isinstance(x, Var) or not x.is_constant
 
 
 def _sources(graph: Graph) -> dict[Unknown, list[Unknown]]:

@@ -10,6 +10,7 @@ from tilewright.graph.fusion import FusionRefusal, fuse
 from tilewright.graph.graph import ControlRegion, Graph, Value
 from tilewright.graph.group import FusionGroup
 from tilewright.graph.layouts import BLOCK, add_halos, block_channels, convert_inputs, convert_outputs
+from tilewright.graph.packed import in_floats, merge_products, tie_tables
 from tilewright.graph.precision import round_before_fp16, store_in_fp16
 from tilewright.graph.quantised import Multiplier, on_integer_kernels
 from tilewright.graph.simplify import simplify, split_concatenations
@@ -17,6 +18,7 @@ from tilewright.graph.subpixel import as_subpixel_convolutions
 from tilewright.graph.weight_compression import compress_weights, tie_weights
 from tilewright.ir.layout import Layout
 from tilewright.target import Cpu, Gpu
+from tilewright.target.instructions import byte_instruction
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Partition:
 
 def cpu_passes(graph: Graph, cpu: Cpu, precision: str) -> Partition:
     def passes(graph: Graph) -> Partition:
+        graph = merge_products(tie_tables(graph if byte_instruction(cpu) else in_floats(graph)))
         graph, tied = tie_weights(compress_weights(simplify(as_subpixel_convolutions(graph, BLOCK))))
         graph = convert_inputs(graph, fewest_channels=0)
         reasons: dict[Value, FusionRefusal] = {}
@@ -52,6 +55,7 @@ def gpu_passes(graph: Graph, gpu: Gpu, precision: str) -> Partition:
     most_inputs = gpu.max_arguments - 2  # a launch also takes its result, and perhaps partial ones
 
     def passes(graph: Graph) -> Partition:
+        graph = tie_tables(in_floats(graph))
         graph = split_concatenations(simplify(as_subpixel_convolutions(graph)), most_inputs)
         graph = convert_inputs(graph, fewest_channels=BLOCK // 2)
         if any(node.output.fp16 for node in graph.nodes):

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.fork import delaying_forks
-from tilewright.ir.expr import FLOATS, INTEGERS, Array, Const, Load, Op
+from tilewright.ir.expr import BYTE_DOT, FLOATS, INTEGERS, Array, Const, Load, Op, without_byte_dot
 from tilewright.ir.index import Clamped, Compound, Index, Var, resolve
 from tilewright.ir.layout import strided
 from tilewright.ir.loops import Access, Allocate, Block, For, If, Let, Store, While
@@ -91,6 +91,8 @@ class _Grid:
                 return self(expr.args[0]).view(expr.dtype)
             case Op(name="mux"):
                 return _mux(self(expr.args[0]), [self(option) for option in expr.args[1:]])
+            case Op(name=name) if name.startswith(BYTE_DOT):
+                return self(without_byte_dot(expr))
             case Op():
                 return _FUNCTIONS[expr.name](*map(self, expr.args))
             case Clamped():

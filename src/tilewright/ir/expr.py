@@ -34,6 +34,7 @@ _FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz",
 # These are only cast and stored, a byte to an element. The numbers are their widths in a file, in bits.
 LOW_BIT_TYPES = dict.fromkeys(_FLOAT8, 8) | {"float4_e2m1fn": 4, "int4": 4, "uint4": 4, "int2": 2, "uint2": 2}
 COMPARISONS = ("lt", "le", "eq", "ne")
+BYTE_DOT = "byte_dot."  # and then its bits, in the name of an operation
 
 
 @cache
@@ -144,6 +145,27 @@ def cast(value: Expr, dtype: str) -> Expr:
 
 def bitcast(value: Expr, dtype: str) -> Expr:
     return Op.intern(dtype, (value,), name="bitcast")
+
+
+def byte_dot(bits: int, words: Sequence[Expr], signed: Sequence[Expr], start: Expr) -> Expr:
+    """`start` plus the products of the bytes of int32 `words`, lowest first, with as many int8 numbers.
+
+    The bytes are unsigned, and below 2^bits. Knowing that, a device can sum some of them in 16 bits.
+    """
+    fours = [op("word", *signed[at : at + 4]) for at in range(0, len(signed), 4)]
+    return op(f"{BYTE_DOT}{bits}", *(x for pair in zip(words, fours) for x in pair), start)
+
+
+def without_byte_dot(expr: Expr) -> Expr:
+    """A rewrite rule: a `byte_dot` as the sum that it equals."""
+    if not (isinstance(expr, Op) and expr.name.startswith(BYTE_DOT)):
+        return expr
+    total = expr.args[-1]
+    for word, four in zip(expr.args[::2], expr.args[1::2]):
+        for at, signed in enumerate(four.args):
+            byte = op("and", op("shr", word, const(8 * at, "int32")), const(255, "int32"))
+            total = op("add", total, op("mul", byte, cast(signed, "int32")))
+    return total
 
 
 def all_of(conditions: Sequence[Expr]) -> Expr:

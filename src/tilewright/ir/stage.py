@@ -205,10 +205,31 @@ class Role(Enum):
     PATCH = auto()  # a padded copy of an unsafe tile's inputs
     FALLBACK = auto()  # the direct form, computed only where it is unsafe
 
+    # Products with a packed matrix. The other operand may first be rounded to bytes, a group at a time.
+    GROUP_STEPS = auto()
+    GROUP_BYTES = auto()
+    GROUP_SUMS = auto()
+    PACKED_PRODUCTS = auto()
+
+    # Causal attention: the operands, the softmax of each chunk of keys, and the merging of the chunks.
+    QUERIES = auto()
+    KEYS = auto()
+    VALUES = auto()
+    SCORES = auto()
+    CHUNK_PEAKS = auto()
+    WEIGHTS = auto()
+    CHUNK_MASSES = auto()
+    MIXED_VALUES = auto()
+    CHUNKS = auto()
+    PEAKS = auto()
+    SHARES = auto()
+    INVERSE_MASSES = auto()
+    ATTENDED = auto()
+
     @property
     def takes_epilogue(self) -> bool:
         """Whether the stage may be inlined into elementwise work after it, which then has its role."""
-        return self in (Role.WINOGRAD_OUTPUT, Role.PAIRED_PRODUCTS)
+        return self in (Role.WINOGRAD_OUTPUT, Role.PAIRED_PRODUCTS, Role.PACKED_PRODUCTS)
 
 
 @dataclass(frozen=True, eq=False)

@@ -104,9 +104,10 @@ def reinterpreted(x: Term, dtype: str) -> Term:
     return Term(bitcast(x.expr, dtype), x.unguarded)
 
 
-def shifted(name: str, x: Term, places: int) -> Term:
+def shifted(name: str, x: Term, places: int | Term) -> Term:
     """`name` is "shl", or "shr", which copies the sign of a signed type."""
-    return Term(op(name, x.expr, const(places, x.dtype)), x.unguarded)
+    count = cast(places.expr, x.dtype) if isinstance(places, Term) else const(places, x.dtype)
+    return Term(op(name, x.expr, count), x.unguarded)
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Term:

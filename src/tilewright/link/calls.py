@@ -78,7 +78,9 @@ def specs_of(graph: Graph) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ..
 
     def spec(side: str, name: str, value: Value) -> TensorSpec:
         shape = (n if isinstance(n, int) else graph.declared.get(n, name_of(n)) for n in value.shape)
-        return TensorSpec(name, tuple(shape), value.dtype, holds=graph.containers.get((side, name)))
+        holds = graph.containers.get((side, name))
+        in_place = bool(graph.state and value is graph.state.holder)
+        return TensorSpec(name, tuple(shape), value.dtype, holds=holds, in_place=in_place)
 
     inputs = tuple(spec("input", x.name, x) for x in graph.inputs)
     return inputs, tuple(spec("output", *output) for output in graph.outputs)

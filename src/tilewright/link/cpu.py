@@ -197,6 +197,8 @@ def link_for_cpu(
     graph: Graph, calls: Sequence[KernelCall], weights: Constants, cpu: Cpu, planned: Planned | None = None
 ) -> Program:
     slices, free = elide_concats(graph, calls)
+    if state := graph.state:
+        slices |= {value: Slice(state.holder, place, TRUE) for value, place in state.places.items()}
     running = [call for call in calls if free.get(call) is not TRUE]
     variants = [call.gemv for call in running if call.gemv]
     codes = {call: _code_of(call) for call in (*running, *variants)}
@@ -240,4 +242,5 @@ def link_for_cpu(
         threads=cpu.threads,
         blocks=host.blocks,
         kernels=tuple(map(spec_of, calls)),
+        language=graph.language,
     )

@@ -217,17 +217,19 @@ def prefetches(allocations: Mapping[Array, Allocation], point: Point, loop: str)
     """The hints for the top of `loop`, which `point` has just entered. Each step gives an even share."""
     nest = point.nest
     for hint in nest.prefetches:
-        load = next((x for x in nest.stage.loads if x.array is hint.tensor), None)
-        if hint.at != loop or load is None or not all(isinstance(v, Var) for v in load.free):
+        loads = [x for x in nest.stage.loads if x.array is hint.tensor]
+        if hint.at != loop or not loads or not all(isinstance(v, Var) for x in loads for v in x.free):
             continue
         allocation, between = allocations[hint.tensor], nest.order[nest.order.index(hint.span) + 1 :]
         inside = point
         for name in between:
             inside = inside.enter(name, Var(name, point.extents[name]))
-        indices = [index_at(x, inside.axes) for x in load.indices]
-        offset = allocation.buffer.offset(allocation.layout.position(indices))
-        start = lowest(offset, point.scope)
-        length = (highest(offset, point.scope) - start).range[1] + 1
+        positions = [
+            allocation.layout.position([index_at(at, inside.axes) for at in x.indices]) for x in loads
+        ]
+        offsets = [allocation.buffer.offset(position) for position in positions]
+        start = reduce(minimum, [lowest(offset, point.scope) for offset in offsets])
+        length = max((highest(offset, point.scope) - start).range[1] for offset in offsets) + 1
         step, steps = index(0), 1.0
         for name in between[: between.index(loop) + 1]:
             most = _likely_steps(point, name)
@@ -238,7 +240,7 @@ def prefetches(allocations: Mapping[Array, Allocation], point: Point, loop: str)
         if math.isinf(length * steps):
             continue
         # Each line of a step's share is from a run of its own: memory is faster at several runs than at one.
-        lines = math.ceil(length / steps / (_LINE // itemsize(load.dtype)))
+        lines = math.ceil(length / steps / (_LINE // itemsize(hint.tensor.dtype)))
         run = math.ceil(length / lines)
         for first in range(0, min(lines, _MOST_LINES) * run, run):
             yield Prefetch(allocation.buffer, start + int(length) + first + step * math.ceil(run / steps))

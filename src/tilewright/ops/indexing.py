@@ -33,7 +33,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     end = axis + indices.rank
 
     def element(*at: Term) -> Term:
-        return x[(*at[:axis], _wrapped(indices[at[axis:end]], x.shape[axis]), *at[end:])]
+        return x[(*at[:axis], wrapped(indices[at[axis:end]], x.shape[axis]), *at[end:])]
 
     return te.compute(replaced(x.shape, axis, *indices.shape), element, "gather")
 
@@ -42,7 +42,7 @@ def gather_columns(x: Tensor, indices: Tensor, *, dtype: str) -> Tensor:
     """Rows of the transpose of a matrix, in another type."""
 
     def element(*at: Term) -> Term:
-        return x[at[-1], _wrapped(indices[at[:-1]], x.shape[1])].astype(dtype)
+        return x[at[-1], wrapped(indices[at[:-1]], x.shape[1])].astype(dtype)
 
     return te.compute((*indices.shape, x.shape[0]), element, "gather")
 
@@ -56,7 +56,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         raise ExpressionError(f"indices of shape {indices.shape} do not fit {x.shape} along axis {axis}.")
 
     def element(*at: Term) -> Term:
-        return x[replaced(at, axis, _wrapped(indices[at], x.shape[axis]))]
+        return x[replaced(at, axis, wrapped(indices[at], x.shape[axis]))]
 
     return te.compute(indices.shape, element, "gather_elements")
 
@@ -76,7 +76,7 @@ def _widened(i: Term) -> Term:
     return i.astype("int64")
 
 
-def _wrapped(i: Term, size: Size) -> Term:
+def wrapped(i: Term, size: Size) -> Term:
     i = _widened(i)
     return te.select(i < 0, i + size, i)
 
@@ -90,7 +90,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch: int) -> Tensor:
 
     def element(*at: Term) -> Term:
         outer, inner = at[: indices.rank - 1], at[indices.rank - 1 :]
-        point = [_wrapped(indices[(*outer, d)], x.shape[batch + d]) for d in range(depth)]
+        point = [wrapped(indices[(*outer, d)], x.shape[batch + d]) for d in range(depth)]
         return x[(*at[:batch], *point, *inner)]
 
     return te.compute((*indices.shape[:-1], *x.shape[batch + depth :]), element, "gather_nd")
@@ -173,7 +173,7 @@ def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, 
     def steps(p: Steps, out: Tensor, *line: Term) -> None:
         with p.loop(indices.shape[axis]) as i:
             at = (*line[:axis], i, *line[axis:])
-            target = out[replaced(at, axis, _wrapped(indices[at], x.shape[axis]))]
+            target = out[replaced(at, axis, wrapped(indices[at], x.shape[axis]))]
             p.set(target, _REDUCTIONS[reduction](target, updates[at]))
 
     lines = without(indices.shape, [axis])
@@ -189,7 +189,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str) -
     def steps(p: Steps, out: Tensor, *inside: Term) -> None:
         with ExitStack() as loops:
             row = [loops.enter_context(p.loop(n)) for n in rows]
-            target = out[(*(_wrapped(indices[(*row, d)], x.shape[d]) for d in range(depth)), *inside)]
+            target = out[(*(wrapped(indices[(*row, d)], x.shape[d]) for d in range(depth)), *inside)]
             p.set(target, _REDUCTIONS[reduction](target, updates[(*row, *inside)]))
 
     return updated(x.shape, lambda *at: x[at], x.shape[depth:], steps, product(rows), "scatter_nd")

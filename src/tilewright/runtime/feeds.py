@@ -58,6 +58,11 @@ def as_input(value: object, spec: TensorSpec, dtype: np.dtype[Any]) -> NDArray[A
             f"[{', '.join(map(printable, spec.shape))}]. Transpose or resize it to fit or, if the model "
             "has dynamic shapes, compile with input_shapes that match."
         )
+    if spec.in_place and not (array is value and array.dtype == dtype and array.flags.carray):
+        raise InputError(
+            f"input {spec.name!r} is changed in place, so it must be a writable, contiguous array of "
+            f"{spec.dtype}."
+        )
     if array.dtype == dtype:
         flags = array.flags
         if flags.c_contiguous and flags.aligned:

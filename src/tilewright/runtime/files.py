@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilewright.errors import InputError
+from tilewright.errors import InputError, ModelError
 from tilewright.fork import Threads
 
 # What a clone holds in place of a large file, if it was made without Git LFS.
@@ -49,6 +49,12 @@ class SourceFile:
             return SourceFile(real)
         identity = f"{found.st_dev}:{found.st_ino}:{found.st_size}:{found.st_mtime_ns}"
         return SourceFile(real, identity, found.st_ctime_ns)
+
+    def check_unchanged(self, descriptor: int | None = None) -> None:
+        if SourceFile.at(self.path, descriptor) != self:
+            raise ModelError(
+                f"{self.path!r} changed while it was being read. Try again once it has been saved."
+            )
 
     def digest(self) -> str | None:
         """Of its contents, or None if they are no longer what they were at that moment."""

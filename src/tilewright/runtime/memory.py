@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import math
 import mmap
+import sys
 from collections import deque
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from tilewright.errors import Error
 
 HUGE_PAGE = 2 << 20
 CACHE_LINE = 64
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE, which Python names only from 3.13
 _WORTH_ALIGNING = 4096  # bytes; below this, aligning costs more than the split stores that it saves
 
 WORTH_KEEPING = 65536  # bytes
@@ -44,6 +46,14 @@ def allocate(nbytes: int) -> NDArray[np.uint8]:
     return whole[start : start + nbytes]
 
 
+def reserve(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Zeros that may be far larger than memory, since only the pages that are written take any."""
+    region = _map(math.prod(shape) * np.dtype(dtype).itemsize, _NO_RESERVE)
+    with contextlib.suppress(AttributeError, OSError):  # a system with no huge pages
+        region.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(region, dtype).reshape(shape)
+
+
 def new_array(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Memory for an output."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
@@ -60,10 +70,10 @@ def round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def _map(nbytes: int) -> mmap.mmap:
+def _map(nbytes: int, flags: int = 0) -> mmap.mmap:
     try:
         # Python's default is a shared mapping, and a forked child would then write to our arenas.
-        return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+        return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | flags)
     except (OSError, OverflowError, MemoryError) as error:
         raise Error(
             f"out of memory: cannot allocate {nbytes / 2**20:,.0f} MiB. "

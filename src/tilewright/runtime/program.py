@@ -3,6 +3,7 @@
 The objects define `i32 tw_main(ptr context, ptr constants, ptr arena, ptr tensors)`:
 
 - `tensors` is an array of pointers, inputs then outputs: C-contiguous, aligned to an element only.
+  The entry writes to no input but one that is `in_place`.
 - The result is 0, k > 0 for `failures[k - 1]`, or OUT_OF_MEMORY.
 - `context` is `{ptr parallel_for, ptr pool, ptr scratch, i64 scratch_stride, i64 threads, ptr allocate,
   ptr release, ptr sizes, ptr blocks, ptr profile}`. Fields are only ever appended, so saved programs
@@ -52,7 +53,8 @@ class TensorSpec:
     """The name, shape and NumPy type name of an input or an output. A size that is text is symbolic.
 
     Its `kind` is "tensor", "sequence", "optional" or "optional sequence". The shape and the type are those
-    of each tensor that it holds, and the shape is ("...",) if their rank varies.
+    of each tensor that it holds, and the shape is ("...",) if their rank varies. An input that is `in_place`
+    is a language model's state, which a run changes.
     """
 
     name: str
@@ -60,6 +62,7 @@ class TensorSpec:
     dtype: str
     kind: str = field(default="tensor", repr=False)
     holds: "TensorSpec | None" = field(default=None, repr=False)  # see `containers.py`
+    in_place: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.dtype not in np.sctypeDict:
@@ -119,6 +122,7 @@ class Program:
     threads: int  # the count it was scheduled for; any count gives the right answer
     blocks: int = 0
     kernels: tuple[KernelSpec, ...] | None = field(default=None, repr=False)  # None if it cannot be profiled
+    language: str = field(default="", repr=False)  # of a decoder: its tokenizer and the like, as JSON
     kind: ClassVar[Literal["cpu"]] = "cpu"  # of the device that runs it
 
     @property

@@ -30,12 +30,13 @@ from tilewright.errors import InputError, ModelError
 from tilewright.runtime import files
 from tilewright.runtime.gpu.program import GpuKernel, GpuKind, GpuProgram, Launch, script_of
 from tilewright.runtime.memory import allocate
-from tilewright.runtime.program import Program
+from tilewright.runtime.program import Program, TensorSpec
 
 _hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 MAGIC = b"\x89TWR\r\n\x1a\n"  # as in PNG, a transfer in text mode changes it
-VERSION = 4  # 2 added dynamic shapes, 3 what each kernel is and the context's `profile`, and 4 containers
+# 2 added dynamic shapes, 3 what each kernel is and the context's `profile`, and 4 containers and state.
+VERSION = 4
 
 _PREAMBLE = struct.Struct("<8sIIQ")
 _CHECKSUM = struct.Struct("<Q")
@@ -72,8 +73,8 @@ def write_program(
     sections: list[bytes | memoryview] = [*program.images, program.constants.data]
     fields = {
         **(_cpu_fields(program) if program.kind == "cpu" else _gpu_fields(program)),
-        "inputs": [dataclasses.asdict(spec) for spec in program.inputs],
-        "outputs": [dataclasses.asdict(spec) for spec in program.outputs],
+        "inputs": [_spec_fields(spec) for spec in program.inputs],
+        "outputs": [_spec_fields(spec) for spec in program.outputs],
         "failures": program.failures,
         "sections": [(len(section), xxhash.xxh3_64_intdigest(section)) for section in sections],
     }
@@ -190,8 +191,14 @@ def _spoilt(path: object, state: str) -> ModelError:
 # The header holds the programs' fields by name, so renaming one of those changes the format.
 
 
+def _spec_fields(spec: TensorSpec) -> dict[str, Any]:
+    """Without those that have their defaults."""
+    stored = dataclasses.asdict(spec)
+    return {x.name: stored[x.name] for x in dataclasses.fields(spec) if stored[x.name] != x.default}
+
+
 def _cpu_fields(program: Program) -> dict[str, Any]:
-    names = ("triple", "features", "arena_bytes", "scratch_bytes", "threads", "blocks")
+    names = ("triple", "features", "arena_bytes", "scratch_bytes", "threads", "blocks", "language")
     kernels = program.kernels and [vars(kernel) for kernel in program.kernels]
     return {name: getattr(program, name) for name in names} | {"kernels": kernels}
 

@@ -12,8 +12,9 @@ from tilewright.errors import ExpressionError
 from tilewright.graph.graph import Value
 from tilewright.graph.group import FusionGroup
 from tilewright.graph.symbolic import with_symbols
-from tilewright.ir.index import index, symbols
+from tilewright.ir.index import Var, index, symbols
 from tilewright.ir.layout import Layout
+from tilewright.ops.attention import causal_attention
 from tilewright.schedule import Schedule
 from tilewright.spaces import Spaces
 from tilewright.target import Device
@@ -22,11 +23,13 @@ _MOST_TRIED = 24  # schedules
 
 
 def with_one_row(group: FusionGroup) -> FusionGroup | None:
-    """A matmul's group, with the symbols that count its rows taken to be 1."""
+    """A matmul's or an attention's group, with the symbols that count its rows taken to be 1."""
     node = group.anchor
     if not node or len(node.output.shape) < 2:
         return None
     shape, stage = node.output.shape, node.definition[1].stage
+    if node.op is causal_attention:
+        return replace(group, ones=(shape[1],)) if isinstance(shape[1], Var) else None
     weights = [x for x in node.inputs if group.is_constant(x)]
     if node.op is not ops.matmul and not (weights and stage and len(stage.reduce_axes) == 1):
         return None

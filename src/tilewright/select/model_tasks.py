@@ -35,9 +35,7 @@ def task_key(group: FusionGroup, symbolic: str = "") -> str:
 
 
 def _call(node: Node, symbolic: str) -> str:
-    inputs = [
-        f"{'const ' if v.data is not None else ''}{v.dtype}{_spelt(v.shape, symbolic)}" for v in node.inputs
-    ]
+    inputs = [f"{'const ' if v.is_constant else ''}{v.dtype}{_spelt(v.shape, symbolic)}" for v in node.inputs]
     attrs = [f"{name}={_spelt(value, symbolic)}" for name, value in sorted(node.attrs.items())]
     return f"{node.op.__name__}({', '.join(inputs + attrs)})"
 

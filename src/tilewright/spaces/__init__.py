@@ -12,8 +12,10 @@ from tilewright.ir.stage import Role, is_inside
 from tilewright.schedule import Schedule
 from tilewright.spaces.attention import AttentionSpace, copy_operands
 from tilewright.spaces.bands import DepthwiseFusionSpace, ProjectionFusionSpace
+from tilewright.spaces.causal import CausalAttentionSpace
 from tilewright.spaces.contraction import ContractionSpace
 from tilewright.spaces.general import GeneralSpace
+from tilewright.spaces.packed import PackedSpace
 from tilewright.spaces.paired import PairedSpace
 from tilewright.spaces.space import Candidate, Recomputation, Spaces, apply_best, pick
 from tilewright.spaces.winograd import WinogradSpace
@@ -42,7 +44,12 @@ def _schedule_rest(s: Schedule, cpu: Cpu, stage: str) -> None:
 
 
 CPU_SPACES = Spaces[Cpu](
-    by_role={Role.WINOGRAD_OUTPUT: WinogradSpace.match, Role.PAIRED_PRODUCTS: PairedSpace.match},
+    by_role={
+        Role.WINOGRAD_OUTPUT: WinogradSpace.match,
+        Role.PAIRED_PRODUCTS: PairedSpace.match,
+        Role.PACKED_PRODUCTS: PackedSpace.match,
+        Role.ATTENDED: CausalAttentionSpace.match,
+    },
     by_structure=(
         AttentionSpace.match,
         ProjectionFusionSpace.match,

@@ -144,6 +144,11 @@ def usable_instructions(cpu: Cpu) -> dict[str, DotInstruction]:
     return dict(sorted(usable, key=lambda row: -row[1].n * row[1].k / row[1].issues))
 
 
+def byte_instruction(cpu: Cpu) -> tuple[str, DotInstruction] | None:
+    """The fastest that sums four products of bytes, with its name."""
+    return next((row for row in usable_instructions(cpu).items() if row[1].k == 4), None)
+
+
 def matrix_instructions(gpu: Gpu) -> list[str]:
     return [name for name, found in MATRIX_INSTRUCTIONS.items() if gpu.capability in found.capabilities]
 

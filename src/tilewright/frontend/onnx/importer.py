@@ -15,6 +15,7 @@ from tilewright.errors import ExpressionError, ModelError, OpenInputsError, Unsu
 from tilewright.frontend import fed_ports
 from tilewright.frontend.inputs import new_graph
 from tilewright.frontend.onnx.converters import CONVERTERS, OPSETS
+from tilewright.frontend.onnx.converters.packed import read_packed
 from tilewright.frontend.onnx.description import ModelDescription, describe_model
 from tilewright.frontend.onnx.forks import Walk
 from tilewright.frontend.onnx.functions import Functions
@@ -41,15 +42,11 @@ _NAMES_SHOWN = 5  # for each unsupported operator
 def import_model(model: onnx.ModelProto, shapes: Shapes | None = None, values: Values | None = None) -> Graph:
     """The inputs in `values` become constants, and are not inputs of the graph."""
     description = describe_model(model)
-    opset = _checked_opset(description)
+    _checked_opset(description)  # which says more than a fault in the inputs would
     graph, arguments = new_graph(
         fed_ports(description.inputs, description.defaults, shapes, values), shapes, values
     )
-    if not description.outputs:
-        raise ModelError("the model has no outputs.")
-    named = {x for x in arguments.values() if isinstance(x, Value)}
-    scope = _NameScope(Functions(model), opset, named, itertools.count(1), graph)
-    for port, result in zip(description.outputs, scope.run(model.graph, arguments, graph)):
+    for port, result in zip(description.outputs, add_model(graph, model, description, arguments)):
         add_output(graph, port.name, result, port.dtype)
         if isinstance(result, Value):
             graph.declared |= {
@@ -58,6 +55,18 @@ def import_model(model: onnx.ModelProto, shapes: Shapes | None = None, values: V
     graph.declared |= {var: var.name for x in graph.inputs for var in symbols(*x.shape)}
     round_for_all_readers(graph)
     return without_dead_nodes(graph)
+
+
+def add_model(
+    graph: Graph, model: onnx.ModelProto, description: ModelDescription, arguments: Mapping[str, Item]
+) -> list[Item]:
+    """Add its nodes to a graph, and give its outputs."""
+    opset = _checked_opset(description)
+    if not description.outputs:
+        raise ModelError("the model has no outputs.")
+    named = {x for x in arguments.values() if isinstance(x, Value)}
+    scope = _NameScope(Functions(model), opset, named, itertools.count(1), graph)
+    return scope.run(model.graph, arguments, graph)
 
 
 @dataclass(frozen=True)
@@ -230,7 +239,7 @@ def _is_as_in_the_first_opset(operator: str, opset: int) -> bool:
 
 
 def _convert(node: OnnxNode) -> Sequence[Item]:
-    result = CONVERTERS[operator_name(node.proto)](node)
+    result = read_packed(node) or CONVERTERS[operator_name(node.proto)](node)
     results = [result] if isinstance(result, Value) else result
     node.check_all_read()
     for position in range(len(results), len(node.proto.output)):

@@ -2,24 +2,21 @@
 
 import copy
 import os
-import posixpath
-import re
 import stat
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
-from urllib.parse import unquote
 
 import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from tilewright import limits
-from tilewright.activity import announce
-from tilewright.errors import Error, InputError, ModelError, UnsupportedError, install_command
+from tilewright.errors import Error, InputError, ModelError, UnsupportedError
 from tilewright.frontend import Frontend, Port
+from tilewright.frontend.hub import SCHEME, HubFile, is_cached_beside
 from tilewright.frontend.onnx import tensors
 from tilewright.frontend.onnx.description import ModelDescription, describe_model, shortest_table
 from tilewright.frontend.onnx.importer import import_model
@@ -30,11 +27,6 @@ from tilewright.runtime.feeds import Shapes, Values
 from tilewright.runtime.files import LFS_EXPLANATION, LFS_START, SourceFile
 from tilewright.runtime.twfile import MAGIC
 
-SCHEME = "hf://"
-_ADDRESS = re.compile(r"hf://([^/@]+/[^/@]+)(?:@(refs/pr/\d+|[^/]+))?/(.*?[^/])(?:(?<=\.onnx)@(.+))?")
-_COMMIT = re.compile(r"[0-9a-f]{40}")
-_SHARED_BLOB = re.compile(r"blobs/[0-9a-f]{2}/[0-9a-f]{64}")
-
 _LOOKALIKES = {
     MAGIC: "a compiled Tilewright model, not an ONNX file. Load it with tw.load() or `tilewright run`.",
     LFS_START: LFS_EXPLANATION,
@@ -42,65 +34,6 @@ _LOOKALIKES = {
 }
 _ORT_FORMAT = b"ORTM"  # a flatbuffer's identifier
 _IR_VERSION_TAG = b"\x08"  # the field that writers put first
-
-
-@dataclass(frozen=True)
-class HubFile:
-    """A file on the Hugging Face hub, named as hf://owner/repo/folder/file.onnx."""
-
-    repository: str
-    revision: str | None
-    name: str
-
-    @staticmethod
-    def at(address: str) -> "HubFile":
-        if not (match := _ADDRESS.fullmatch(address)) or (match[2] and match[4]):
-            raise InputError(
-                f"{address!r} does not name a file. Write hf://owner/repo/file.onnx, "
-                "or hf://owner/repo@revision/folder/file.onnx."
-            )
-        return HubFile(match[1], unquote(match[2] or match[4] or "") or None, match[3])
-
-    def beside(self, location: str) -> "HubFile":
-        name = posixpath.normpath(posixpath.join(posixpath.dirname(self.name), location))
-        return HubFile(self.repository, self.revision, name)
-
-    def at_commit_of(self, downloaded: Path) -> "HubFile":
-        """A branch may move between two downloads, and the weights would then be another model's."""
-        snapshot = _snapshot(downloaded)
-        return replace(self, revision=snapshot.name) if snapshot else self
-
-    def download(self) -> Path:
-        """The file in the hub's own cache."""
-        try:
-            import huggingface_hub
-        except ImportError:
-            raise ModelError(f"reading {SCHEME} needs huggingface_hub: {install_command('hub')}") from None
-        announce("fetching", f" {self.name!r} of {self.repository}, from the hub or its cache", silent=True)
-        try:
-            return Path(huggingface_hub.hf_hub_download(self.repository, self.name, revision=self.revision))
-        except Exception as error:  # its errors, and those of its HTTP client, have no common base
-            reason = " ".join(str(error).split()) or type(error).__name__
-            raise ModelError(f"cannot download {self.name!r} from {self.repository}: {reason}") from error
-
-
-def _is_cached_beside(model: Path, data: Path) -> bool:
-    """Whether the model is in a snapshot of the hub's cache, and `data` leads to one of that cache's blobs.
-
-    A snapshot's files link to their repository's blobs, and each of those may link on to a shared store.
-    """
-    if not (snapshot := _snapshot(model.parent.resolve() / model.name)):
-        return False
-    repository, blob = snapshot.parent.parent, data.resolve()
-    if blob.parent == repository / "blobs":
-        return True
-    cache = repository.parent
-    return blob.is_relative_to(cache) and bool(_SHARED_BLOB.fullmatch(blob.relative_to(cache).as_posix()))
-
-
-def _snapshot(file: Path) -> Path | None:
-    """The folder CACHE/REPOSITORY/snapshots/COMMIT that holds it."""
-    return next((x for x in file.parents if x.parent.name == "snapshots" and _COMMIT.fullmatch(x.name)), None)
 
 
 @dataclass
@@ -121,12 +54,12 @@ class OnnxModel(Frontend):
 
     def to_graph(self, shapes: Shapes | None, values: Values | None) -> Graph:
         graph = import_model(self.proto, shapes, values)
-        self._check_whole()
+        self.check_whole()
         return graph
 
     def in_memory(self) -> "OnnxModel":
         proto = self_contained(self.proto)
-        self._check_whole()
+        self.check_whole()
         return OnnxModel(proto)
 
     def digest(self) -> str | None:
@@ -153,11 +86,11 @@ class OnnxModel(Frontend):
     def index_limit(self, name: str) -> int:
         return shortest_table(name, self.proto.graph)
 
-    def _check_whole(self) -> None:
+    def check_whole(self) -> None:
         """Once its weights are read. Files are saved in turn, so even a later change can mean a mixture."""
         if len(self.files) > 1:
             for file in self.files:
-                tensors.check_unchanged(file)
+                file.check_unchanged()
 
     def __reduce__(self) -> tuple[object, ...]:
         """The weights go one by one, since protobuf writes no message of more than 2 GB."""
@@ -267,7 +200,7 @@ def _contents(path: Path) -> tuple[bytes, SourceFile]:
                 file.seek(0)
                 raise _not_a_model(file.read(WORTH_SKIPPING), repr(str(path))) from None
             finally:
-                tensors.check_unchanged(own, file.fileno())
+                own.check_unchanged(file.fileno())
     except IsADirectoryError:
         raise ModelError(f"{str(path)!r} is a directory. Name the .onnx file in it.") from None
     except FileNotFoundError:
@@ -330,7 +263,7 @@ def _data_file(model: Path, location: str, remote: HubFile | None, subject: str)
     path = model.parent / location
     # A download cache may link the model and its data into one other folder.
     inside = any(map(path.resolve().is_relative_to, (model.parent.resolve(), model.resolve().parent)))
-    if not (inside or _is_cached_beside(model, path)):
+    if not (inside or is_cached_beside(model, path)):
         raise outside
     if not path.is_file():
         raise ModelError(f"{subject} is missing. It belongs beside {str(model)!r}.")

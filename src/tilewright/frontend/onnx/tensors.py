@@ -32,6 +32,7 @@ _LIBC = ctypes.CDLL(None)
 _LIBC.mmap.restype = ctypes.c_ssize_t
 _LIBC.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _LIBC.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_LIBC.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 _NAMES = {code: name.lower() for name, code in onnx.TensorProto.DataType.items()} | {
     code: helper.tensor_dtype_to_np_dtype(code).name
@@ -77,16 +78,11 @@ def external_bytes(tensor: onnx.TensorProto) -> memoryview:
     try:
         with open(path, "rb") as file:
             data = _copy(file, int(fields["offset"]), int(fields["length"]))
-            check_unchanged(pinned, file.fileno())
+            pinned.check_unchanged(file.fileno())
     except OSError as error:
-        check_unchanged(pinned)
+        pinned.check_unchanged()
         raise ModelError(f"cannot read {path!r}: {error.strerror or error}.") from None
     return data
-
-
-def check_unchanged(file: SourceFile, descriptor: int | None = None) -> None:
-    if SourceFile.at(file.path, descriptor) != file:
-        raise ModelError(f"{file.path!r} changed while it was being read. Try again once it has been saved.")
 
 
 def _copy(file: BufferedReader, offset: int, length: int) -> memoryview:
@@ -114,6 +110,15 @@ def _spilled(file: BufferedReader, length: int, folder: str) -> memoryview:
     pages = (ctypes.c_ubyte * length).from_address(address)
     weakref.finalize(pages, _LIBC.munmap, address, length).atexit = False  # a daemon thread may be compiling
     return memoryview(pages).cast("B").toreadonly()
+
+
+def page_out(array: NDArray[Any]) -> None:
+    """If a tensor was spilled, take its pages out of this process. They come back when it is next read."""
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, ctypes.Array):
+        _LIBC.madvise(ctypes.addressof(owner), len(owner), mmap.MADV_DONTNEED)
 
 
 def type_name(code: int) -> str:

@@ -4,7 +4,7 @@ from tilewright.ir.stage import Role
 from tilewright.schedule import Schedule
 from tilewright.spaces.gpu.contraction import GpuContractionSpace, GpuWinogradSpace
 from tilewright.spaces.gpu.general import GpuGeneralSpace
-from tilewright.spaces.space import Recomputation, Spaces, apply_best
+from tilewright.spaces.space import Recomputation, Space, Spaces, apply_best
 from tilewright.target import Gpu
 
 __all__ = ["GPU_SPACES"]
@@ -25,8 +25,16 @@ def _schedule_rest(s: Schedule, gpu: Gpu, stage: str) -> None:
     apply_best(GpuContractionSpace.of(s, gpu, stage) or GpuGeneralSpace(s, gpu, stage))
 
 
+def _by_structure(s: Schedule, gpu: Gpu) -> Space:
+    return GpuContractionSpace.match(s, gpu) or GpuGeneralSpace(s, gpu)
+
+
 GPU_SPACES = Spaces[Gpu](
-    by_role={Role.WINOGRAD_OUTPUT: GpuWinogradSpace.match},
+    by_role={
+        Role.WINOGRAD_OUTPUT: GpuWinogradSpace.match,
+        Role.PACKED_PRODUCTS: _by_structure,
+        Role.ATTENDED: _by_structure,
+    },
     by_structure=(GpuContractionSpace.match, GpuGeneralSpace),
     worth_recomputing=_worth_recomputing,
     schedule_rest=_schedule_rest,

@@ -26,15 +26,15 @@ from tilewright.ops.quantisation import dequantise
 
 def attention(node: OnnxNode) -> list[Value]:
     x, weights = (
-        _of_rank(node, node.floats(0), 3, "its input"),
-        _of_rank(node, node.floats(1), 2, "its weights"),
+        of_rank(node.floats(0), 3, "its input"),
+        of_rank(node.floats(1), 2, "its weights"),
     )
     projected = biased(node, node.apply(ops.matmul, x, weights), 2)
     return _self_attention(node, projected, node.optional(3), node.optional(4), node.optional(5))
 
 
 def quantised_attention(node: OnnxNode) -> list[Value]:
-    _of_rank(node, node.input(0), 3, "its input")
+    of_rank(node.input(0), 3, "its input")
     operands = (node.optional(position) for position in (0, 1, 3, 4, 6, 7, 2))
     projected = matmul_integer_to_float(node.with_inputs(*operands))
     return _self_attention(node, projected, node.optional(5), node.optional(8), None)
@@ -52,10 +52,10 @@ def _self_attention(
     widths = node.integers("qkv_hidden_sizes", ()) or (width // 3,) * 3
     if len(widths) != 3 or sum(widths) != width or min(widths) < 1:
         raise ModelError(f"weights of width {width} do not hold queries, keys and values of {list(widths)}.")
-    q, k, v = (_heads(node, part) for part in _parts(node, projected, widths))
+    q, k, v = (_heads(node, part) for part in parts_of(node, projected, widths))
     new = k.shape[2]
     if past:
-        past = node.graph.conform(_of_rank(node, past, 5, "its past"), (2, *past.shape[1:]))
+        past = node.graph.conform(of_rank(past, 5, "its past"), (2, *past.shape[1:]))
         k, v = (_after(node, node.apply(ops.take, past, axis=0, position=n), x) for n, x in enumerate((k, v)))
     y = _attend(node, _scores(node, q, k, new, mask, bias), v)
     if not node.wants(1):
@@ -79,7 +79,7 @@ def multi_head_attention(node: OnnxNode) -> list[Value]:
         raise ModelError("it needs keys and values, unless they are packed with the queries or each other.")
     if bias := node.optional(3):
         widths = [x.shape[-1] if len(x.shape) == 3 else x.shape[1] * x.shape[-1] for x in given]
-        shifts = _parts(node, node.graph.conform(bias, [size(sum(widths))]), widths)
+        shifts = parts_of(node, node.graph.conform(bias, [size(sum(widths))]), widths)
         # Keys and values that are already cut into heads are from a cache, and have had theirs.
         given = [node.apply(ops.add, x, b) if len(x.shape) == 3 else x for x, b in zip(given, shifts)]
     q, k, v = (x if len(x.shape) == 4 else _heads(node, x) for x in given)
@@ -90,13 +90,13 @@ def multi_head_attention(node: OnnxNode) -> list[Value]:
     return [_attend(node, scores, v), k, v, scores]
 
 
-def _of_rank(node: OnnxNode, x: Value, rank: int, subject: str) -> Value:
+def of_rank(x: Value, rank: int, subject: str) -> Value:
     if len(x.shape) != rank:
         raise ModelError(f"{subject} must have {rank} axes, not {list(x.shape)}.")
     return x
 
 
-def _parts(node: OnnxNode, x: Value, widths: Sequence[Size]) -> list[Value]:
+def parts_of(node: OnnxNode, x: Value, widths: Sequence[Size]) -> list[Value]:
     bounds = [(size(sum(widths[:n])), width) for n, width in enumerate(widths)]
     return [node.apply(strided_slice, x, **along_axis(x.shape, -1, *bound)) for bound in bounds]
 
@@ -111,7 +111,7 @@ def _unpacked(node: OnnxNode, x: Value, count: int) -> list[Value]:
 
 def _heads(node: OnnxNode, x: Value) -> Value:
     """(batch, tokens, hidden) as (batch, heads, tokens, width)."""
-    heads, hidden = node.integer("num_heads"), _of_rank(node, x, 3, "a query, key or value").shape[2]
+    heads, hidden = node.integer("num_heads"), of_rank(x, 3, "a query, key or value").shape[2]
     if heads < 1 or node.known(hidden, "the hidden size") % heads:
         raise ModelError(f"a hidden size of {hidden} does not make {heads} heads.")
     cut = node.apply(ops.reshape, x, shape=(*x.shape[:2], heads, hidden // heads))
@@ -119,7 +119,7 @@ def _heads(node: OnnxNode, x: Value) -> Value:
 
 
 def _after(node: OnnxNode, past: Value, new: Value) -> Value:
-    past = _of_rank(node, past, 4, "a past key or value")
+    past = of_rank(past, 4, "a past key or value")
     past = node.graph.conform(past, (*new.shape[:2], past.shape[2], new.shape[3]))
     return node.apply(ops.concat, past, new, axis=2)
 
@@ -133,7 +133,7 @@ def _scores(node: OnnxNode, q: Value, k: Value, new: Size, mask: Value | None, b
     scores = node.apply(ops.mul, scores, scalar(scale, scores))
     hidden, zero = scalar(node.number("mask_filter_value", -10000), scores), scalar(0, scores)
     if bias:
-        bias = node.graph.conform(_of_rank(node, bias, 4, "its bias"), (*bias.shape[:2], queries, keys))
+        bias = node.graph.conform(of_rank(bias, 4, "its bias"), (*bias.shape[:2], queries, keys))
         scores = node.apply(ops.add, scores, stretchable(node, bias, scores.shape, "a bias"))
     visible = mask and _visible(node, mask, batch, queries, keys)
     added = visible and node.apply(ops.where, visible, zero, hidden)
@@ -196,52 +196,6 @@ def _attend(node: OnnxNode, scores: Value, v: Value) -> Value:
     return node.apply(ops.reshape, y, shape=(batch, queries, size(heads * v.shape[3])))
 
 
-def rotary_embedding(node: OnnxNode) -> Value:
-    x, positions, graph = node.floats(0), node.input(1), node.graph
-    node.ignore("scale")  # which ONNX Runtime does not apply
-    if node.flag("is_packed_batching") or len(x.shape) not in (3, 4):
-        raise UnsupportedError("it is supported for inputs of 3 or 4 axes, without is_packed_batching.")
-    half = node.known(_of_rank(node, node.floats(2), 2, "a cache").shape[1], "the width of the caches")
-    rotated, heads = node.integer("rotary_embedding_dim", 0) or 2 * half, node.integer("num_heads", 0)
-    batch, tokens, rows = x.shape[0], x.shape[-2], x
-    if len(x.shape) == 3:
-        hidden = node.known(x.shape[2], "the hidden size")
-        rows = node.apply(ops.reshape, x, shape=(batch, tokens, heads or hidden // (2 * half), -1))
-    width = node.known(rows.shape[3], "the size of a head")
-    if not 0 < rotated == 2 * half <= width:
-        raise ModelError(f"it cannot rotate {rotated} of {width} numbers by caches of width {half}.")
-    if len(positions.shape) < 2:  # that of the first token
-        positions = node.apply(ramp, node.scalar(1), scalar(1, positions), count=tokens)
-    else:
-        positions = stretchable(
-            node, graph.conform(positions, (positions.shape[0], tokens)), (batch, tokens), "a position"
-        )
-    require_within(node, positions, 0, node.input(2).shape[0] - 1, "a position")
-    cos, sin = (
-        node.apply(
-            ops.expand_dims,
-            _parts(node, node.apply(ops.gather, node.floats(at), positions), [rotated // 2])[0],
-            axes=-2 if len(x.shape) == 3 else -3,
-        )
-        for at in (2, 3)
-    )
-    turned, kept = _parts(node, rows, [rotated, width - rotated])
-    axis = -1 if node.flag("interleaved") else -2  # along which the two numbers of each pair lie
-    pairs = node.apply(
-        ops.reshape,
-        turned,
-        shape=(*rows.shape[:3], *((rotated // 2, 2) if axis == -1 else (2, rotated // 2))),
-    )
-    a, b = (node.apply(ops.take, pairs, axis=axis, position=n) for n in (0, 1))
-    first = node.apply(ops.sub, node.apply(ops.mul, a, cos), node.apply(ops.mul, b, sin))
-    second = node.apply(ops.add, node.apply(ops.mul, b, cos), node.apply(ops.mul, a, sin))
-    pairs = node.apply(
-        ops.concat, *(node.apply(ops.expand_dims, y, axes=axis) for y in (first, second)), axis=axis
-    )
-    y = node.apply(ops.concat, node.apply(ops.reshape, pairs, shape=turned.shape), kept, axis=3)
-    return node.apply(ops.reshape, y, shape=x.shape)
-
-
 def embed_layer_norm(node: OnnxNode) -> list[Value]:
     tables = [node.floats(2), node.floats(3), node.optional(4)]
     return _embedded(node, tables, node.floats(5), node.floats(6), node.optional(8))
@@ -261,7 +215,7 @@ def _embedded(
 ) -> list[Value]:
     """The result, each sample's length by the mask, and the sum that was normalised."""
     node.ignore("mask_index_type")
-    words, graph = _of_rank(node, node.input(0), 2, "its ids"), node.graph
+    words, graph = of_rank(node.input(0), 2, "its ids"), node.graph
     if positions:
         positions = graph.conform(positions, (*positions.shape[:-1], words.shape[1]))
         positions = stretchable(node, positions, words.shape, "a position")
@@ -271,7 +225,7 @@ def _embedded(
     total = None
     for table, ids, what in zip(tables, (words, positions, segments), ("an id", "a position", "a segment")):
         if table and ids:
-            require_within(node, ids, 0, _of_rank(node, table, 2, "a table").shape[0] - 1, what)
+            require_within(node, ids, 0, of_rank(table, 2, "a table").shape[0] - 1, what)
             rows = node.apply(ops.gather, table, ids)
             total = node.apply(ops.add, total, rows) if total else rows
     assert total
@@ -287,7 +241,7 @@ def _embedded(
 
 def relative_position_bias(node: OnnxNode) -> Value:
     """T5's. The table is declared as (buckets, heads), but lies the other way round."""
-    table, graph = _of_rank(node, node.floats(0), 2, "its table"), node.graph
+    table, graph = of_rank(node.floats(0), 2, "its table"), node.graph
     buckets, heads = (node.known(n, "the size of the table") for n in table.shape)
     queries, keys = graph.extents([node.size(1), node.size(2)], "a length is negative.")
     farthest, both_ways = node.integer("max_distance"), node.flag("is_bidirectional")
@@ -322,7 +276,6 @@ _NAMED: dict[str, Converter] = {
     "QAttention": quantised_attention,
     "QEmbedLayerNormalization": quantised_embed_layer_norm,
     "RelativePositionBias": relative_position_bias,
-    "RotaryEmbedding": rotary_embedding,
 }
 
 CONVERTERS = {f"com.microsoft.{name}": converter for name, converter in _NAMED.items()}

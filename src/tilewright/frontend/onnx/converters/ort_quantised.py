@@ -102,28 +102,6 @@ def dynamic_quantize_matmul(node: OnnxNode) -> Value:
     return matmul_integer_to_float(node.with_inputs(a, *rest))
 
 
-def matmul_n_bits(node: OnnxNode) -> Value:
-    """The weights are (outputs, blocks, bytes), with the low bits first. They are expanded here."""
-    node.ignore("accuracy_level")  # the least that may be used
-    x, bits, block = node.floats(), node.integer("bits", 4), node.integer("block_size")
-    depth, outputs = node.integer("K"), node.integer("N")
-    if bits not in (2, 4, 8) or node.optional(4):
-        raise UnsupportedError("it is supported for 2, 4 and 8 bits, with no g_idx.")
-
-    def unpacked(position: int) -> np.ndarray:
-        data = node.constant(position).reshape(outputs, -1)
-        if data.dtype != np.uint8:
-            return data
-        fields = data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8(2**bits - 1)
-        return np.reshape(fields, (outputs, -1))
-
-    scales = node.constant(2).reshape(outputs, -1, 1).astype(x.dtype)
-    zeros = unpacked(3)[:, : scales.shape[1], None] if node.optional(3) else 2 ** (bits - 1)
-    weights = (unpacked(1).reshape(outputs, -1, block).astype(x.dtype) - zeros) * scales
-    columns = Value.of(weights.reshape(outputs, -1)[:, :depth].T.astype(x.dtype), node.input(1).name)
-    return biased(node, node.apply(ops.matmul, x, columns), 5)
-
-
 def matmul_bnb4(node: OnnxNode) -> Value:
     """The weights are (outputs, depth) with the high bits first, in blocks that may cross rows."""
     node.ignore("training_mode")
@@ -175,7 +153,6 @@ _NAMED: dict[str, Converter] = {
     "DynamicQuantizeMatMul": dynamic_quantize_matmul,
     "MatMulBnb4": matmul_bnb4,
     "MatMulIntegerToFloat": matmul_integer_to_float,
-    "MatMulNBits": matmul_n_bits,
     "QGemm": gemm,
     "QLinearAdd": partial(binary, ops.add),
     "QLinearAveragePool": partial(unary, partial(pool, windows.CONVERTERS["AveragePool"])),

@@ -190,7 +190,6 @@ def _zero(dtype: str) -> Value:
 
 CONVERTERS: dict[str, Converter] = {
     "ConvInteger": conv_integer,
-    "DequantizeLinear": dequantize_linear,
     "DequantizePacked": dequantize_packed,
     "DynamicQuantizeLinear": dynamic_quantize_linear,
     "MatMulInteger": lambda node: node.apply(ops.matmul, centred(node, 0, 2, -2), centred(node, 1, 3, -1)),
