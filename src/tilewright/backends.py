@@ -32,6 +32,7 @@ _MOST_RETRIES = 6  # for a kernel that spills
 class Backend(Generic[D, Loops]):
     precisions: tuple[str, ...] = ("float32",)
     passes: Callable[[Graph, D, str], Partition]  # also given the precision
+    keeps_state: bool = False  # whether it can link a graph that changes an input in place
     algorithms: Algorithms  # besides the direct one
     spaces: Spaces[D]
     gemv_variants: bool = False  # whether a matmul with symbolic rows gets a second kernel for one row
@@ -75,6 +76,7 @@ CPU = Backend(
     algorithms=cpu_algorithms,
     spaces=CPU_SPACES,
     gemv_variants=True,
+    keeps_state=True,
     lower=lambda plan, cpu: lower(plan, flushes=cpu.is_slow_on_subnormals),
     emit=CpuCode,
     link=link_for_cpu,

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tilewright.cli.files import opened_model
 from tilewright.errors import InputError
+from tilewright.frontend.language import STATE_ROOM
 from tilewright.runtime import TensorSpec, read_program, write_atomically
 from tilewright.runtime.feeds import unknown_name
 from tilewright.runtime.files import LFS_EXPLANATION, LFS_START
@@ -68,7 +69,9 @@ def add_random_inputs(
     sizes = {size: n for name in given for size, n in zip(specs[name].shape, given[name]) if n is not None}
     missing = [spec for spec in inputs if spec.name not in feeds]
     for spec in missing:
-        shape = spec.shape_with(sizes.get(size, 1) for size in spec.symbolic_dims)
+        shape = spec.shape_with(
+            sizes.get(size, STATE_ROOM if spec.in_place else 1) for size in spec.symbolic_dims
+        )
         feeds[spec.name] = _filled(
             new_array((1, *shape) if spec.is_sequence else shape, spec.dtype), mode, rng
         )

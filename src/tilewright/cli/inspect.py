@@ -12,6 +12,7 @@ from tilewright.cli.printing import ports_json, print_json
 from tilewright.errors import InputError, OpenInputsError, UnsupportedError, plural, printable
 
 if TYPE_CHECKING:
+    from tilewright.frontend import Port
     from tilewright.frontend.onnx import ModelDescription
     from tilewright.link import CompiledKernel
     from tilewright.runtime.model import AnyProgram
@@ -28,6 +29,7 @@ def add_inspect(commands: Subcommands) -> None:
 
 def _inspect(args: argparse.Namespace) -> None:
     from tilewright.cli.files import is_compiled
+    from tilewright.frontend import is_language_model
     from tilewright.runtime import read_program
 
     lines: Iterable[str]
@@ -35,7 +37,7 @@ def _inspect(args: argparse.Namespace) -> None:
         program = read_program(args.model)
         fields, lines = _compiled_json(program), _compiled(program)
     elif not args.show:
-        fields, lines = _onnx(args)
+        fields, lines = _decoder(args) if is_language_model(args.model) else _onnx(args)
     elif args.json:
         raise InputError("--show prints text for people, and has no JSON form. Leave out --json.")
     else:
@@ -45,6 +47,24 @@ def _inspect(args: argparse.Namespace) -> None:
     else:
         for line in lines:
             print("\t".join(map(printable, line.split("\t"))))
+
+
+def _decoder(args: argparse.Namespace) -> tuple[dict[str, object], Iterable[str]]:
+    from tilewright.frontend import open_model
+    from tilewright.frontend.language import Language
+
+    opened = open_model(args.model)
+    language = Language.from_json(opened.to_graph(args.input_shapes, args.input_values).language)
+    inputs, outputs = opened.ports()
+    fields = {"context": language.context, "inputs": _ports_json(inputs), "outputs": _ports_json(outputs)}
+    lines = [f"Language model, with a context of {language.context} tokens"]
+    lines += ["Inputs:", *_indented(inputs), "Outputs:", *_indented(outputs)]
+    lines += [f"It takes only tokens: {language.why_no_tokenizer}"] if language.why_no_tokenizer else []
+    return {"format": "decoder", **fields}, lines
+
+
+def _ports_json(ports: Iterable[Port]) -> list[dict[str, object]]:
+    return [{"name": x.name, "dtype": x.dtype, "shape": x.dims} for x in ports]
 
 
 def _onnx(args: argparse.Namespace) -> tuple[dict[str, object], Iterable[str]]:
@@ -62,15 +82,11 @@ def _onnx(args: argparse.Namespace) -> tuple[dict[str, object], Iterable[str]]:
         verdict = [f"It is compiled at first use, for {names}:", *_indented(str(error).split("\n"))]
     except UnsupportedError as error:
         problems = str(error).split("\n")
-    inputs, outputs = (
-        [{"name": x.name, "dtype": x.dtype, "shape": x.dims} for x in ports]
-        for ports in (model.inputs, model.outputs)
-    )
     fields: dict[str, object] = {
         "format": "onnx",
         "opset": model.opset,
-        "inputs": inputs,
-        "outputs": outputs,
+        "inputs": _ports_json(model.inputs),
+        "outputs": _ports_json(model.outputs),
         "operators": model.operators,
         "unsupported": problems,
         "needs": {"values": needed.values, "shapes": needed.shapes},

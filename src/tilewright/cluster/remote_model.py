@@ -27,6 +27,10 @@ class RemoteEngine:
     def __init__(
         self, program: AnyProgram, runner: RemoteRunner, sources: tuple[SourceFile, ...] = ()
     ) -> None:
+        if any(spec.in_place for spec in program.inputs):
+            raise UnsupportedError(
+                "a language model's state cannot be kept on a worker. Run the model there."
+            )
         self.program, self.sources = program, (*sources, *runner.sources)
         self.inputs, self.outputs = fed_inputs(program), user_specs(program.outputs)
         self.threads, self.where = runner.device.threads, f"a worker with {described(runner.device)}"

@@ -34,7 +34,7 @@ def library_files(engine: EngineCode, name: str, toolchain: "Toolchain") -> File
     templates = {
         f"{name}.h": "model.h",
         f"{name}.hpp": "model.hpp",
-        "example.c": "example.c",
+        "example.c": "generate.c" if any(spec.in_place for spec in engine.inputs) else "example.c",
         f"{name}Config.cmake": "Config.cmake",
     }
     if platform.system != "windows":  # where Swift cannot link MinGW's archives

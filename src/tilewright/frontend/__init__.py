@@ -123,11 +123,15 @@ def open_model(source: Source) -> Frontend:
             from tilewright.frontend.gguf import GgufModel
 
             return GgufModel(os.fspath(HubFile.at(path).download()) if path.startswith(SCHEME) else path)
-        if any(os.path.isfile(os.path.join(path, name)) for name in LANGUAGE_CONFIGS):
+        if is_language_model(path):
             return open_onnx_decoder(path)
     from tilewright.frontend.onnx import open_onnx
 
     return open_onnx(source)
+
+
+def is_language_model(path: str) -> bool:
+    return is_gguf(path) or any(os.path.isfile(os.path.join(path, name)) for name in LANGUAGE_CONFIGS)
 
 
 def is_gguf(path: str) -> bool:

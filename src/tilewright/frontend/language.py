@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field
 from tilewright.errors import InputError
 from tilewright.frontend import Port
 
+STATE_ROOM = 1024  # the capacity of a state that is made up, for timing
+
 
 @dataclass(frozen=True)
 class Language:
@@ -15,7 +17,6 @@ class Language:
     chat_template: str = ""
     named_tokens: dict[str, str] = field(default_factory=dict)  # for the template, such as bos_token
     stop_tokens: list[int] = field(default_factory=list)
-    fills_state: bool = False  # whether the state must have room for the whole context
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), ensure_ascii=False)
@@ -25,10 +26,14 @@ class Language:
         return Language(**json.loads(text))
 
 
-def decoder_ports(width: int, dtype: str, vocabulary: int) -> tuple[list[Port], list[Port]]:
+def decoder_ports(
+    width: int, dtype: str, vocabulary: int, capacity: int | None = None
+) -> tuple[list[Port], list[Port]]:
     """As `graph/decoder.py` makes them."""
     inputs = [Port("tokens", "int64", ("tokens",)), Port("position", "int64", ())]
-    return [*inputs, Port("state", dtype, ("capacity", width))], [Port("logits", "float32", (vocabulary,))]
+    return [*inputs, Port("state", dtype, (capacity or "capacity", width))], [
+        Port("logits", "float32", (vocabulary,))
+    ]
 
 
 def check_nothing_given(shapes: object, values: object) -> None:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from tilewright.errors import InputError
 from tilewright.frontend import Frontend, Port, fed_shapes
 from tilewright.frontend.inputs import resolve_shapes, supported_type
+from tilewright.frontend.language import STATE_ROOM
 from tilewright.ir.index import Size, typical
 from tilewright.runtime.feeds import Shapes, Values
 
@@ -44,6 +45,8 @@ def _typed(port: Port, value: ArrayLike) -> NDArray[Any]:
 
 def _size(n: Size) -> int:
     """A cache starts empty, so that a mask over it and the new tokens is as long as they are."""
+    if str(n) == "capacity":
+        return STATE_ROOM
     return 0 if _EARLIER_TOKENS.fullmatch(str(n)) else typical(n)
 
 

@@ -16,29 +16,41 @@ from tilewright.graph.graph import Graph, Node, State, Value
 from tilewright.graph.simplify import without_dead_nodes
 from tilewright.graph.sizes import term
 from tilewright.ir.expr import itemsize
-from tilewright.ir.index import Size, Var, size
+from tilewright.ir.index import Size, Var, size, symbols
 from tilewright.ops.indexing import any_outside
 from tilewright.ops.movement import along_axis, ramp, strided_slice
 from tilewright.ops.packed import packed_matmul
 
+_TYPICAL_TOKENS = 128
 _SWAPPED = (0, 2, 1, 3)  # tokens for heads
 _AFTER_THE_HEAD = (ops.add, ops.cast, ops.div, ops.mul, ops.tanh)
 
 
 class Decoder:
-    """`caches` has the heads and the width of each, and the model can see `context` tokens."""
+    """`caches` has the heads and the width of each, and the model can see `context` tokens.
 
-    def __init__(self, caches: Sequence[tuple[int, int]], dtype: str, context: int, vocabulary: int) -> None:
-        self.count, capacity = Var("tokens", least=0, typical=128), Var("capacity", least=0, typical=context)
+    The caller chooses the state's capacity, unless the model has a `fixed` one.
+    """
+
+    def __init__(
+        self,
+        caches: Sequence[tuple[int, int]],
+        dtype: str,
+        context: int,
+        vocabulary: int,
+        fixed: int | None = None,
+    ) -> None:
+        self.count = Var("tokens", least=0, typical=min(_TYPICAL_TOKENS, -(-context // 2)))
+        capacity = fixed or Var("capacity", least=0, typical=4 * _TYPICAL_TOKENS)
         self._caches, self._dtype = caches, dtype
         widths = [math.prod(cache) for cache in caches]
         tokens, position = Value("tokens", (self.count,), "int64"), Value("position", (), "int64")
         self._state = State(Value("state", (capacity, sum(widths)), dtype), {}, [])
         graph = self.graph = Graph([tokens, position, self._state.holder], state=self._state)
-        graph.declared = {var: var.name for var in (self.count, capacity)}
+        graph.declared = {var: var.name for var in symbols(self.count, capacity)}
         graph.require(term(self.count) >= 1, "there are no tokens. Give at least one.")
         graph.require(graph.scalars(position)[0] >= 0, "the position is negative.")
-        self.position = graph.size_of(graph.scalars(position)[0], "position", like=256)
+        self.position = graph.size_of(graph.scalars(position)[0], "position", like=2 * _TYPICAL_TOKENS)
         self.total = size(self.position + self.count)
         graph.require(term(self.total) <= context, f"the tokens go past the model's context of {context}.")
         graph.require(term(self.total) <= capacity, "the tokens go past the capacity of the state.")
@@ -46,7 +58,6 @@ class Decoder:
         graph.check(failed, f"a token is out of range. The valid range is 0 to {vocabulary - 1}.")
         self.tokens = graph.apply(ops.expand_dims, tokens, axes=0)
         self._slots = [size(capacity * sum(widths[:n]) * itemsize(dtype)) for n in range(len(caches))]
-        self.capacity = capacity
 
     def positions(self) -> Value:
         """Of the new tokens."""

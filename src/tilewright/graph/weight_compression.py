@@ -25,7 +25,7 @@ _ROWS_COMPARED = 256  # at a time, so that the transposed side stays in cache
 def compress_weights(graph: Graph) -> Graph:
     """Keep weights in 16 bits where that is exact, and where reading them is what takes the time."""
     given = {*graph.inputs, *graph.captured}
-    decodes = any(_appends(node) and node.inputs[0] in given for node in graph.nodes)
+    decodes = bool(graph.state) or any(_appends(node) and node.inputs[0] in given for node in graph.nodes)
     replaced: dict[Node, list[Node]] = {}
     for weights, readers in graph.readers().items():
         memory_bound = all(_is_memory_bound(reader, weights, decodes) for reader in readers)

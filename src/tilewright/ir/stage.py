@@ -216,6 +216,7 @@ class Role(Enum):
     KEYS = auto()
     VALUES = auto()
     SCORES = auto()
+    MASKED_SCORES = auto()
     CHUNK_PEAKS = auto()
     WEIGHTS = auto()
     CHUNK_MASSES = auto()

@@ -18,6 +18,7 @@ from tilewright.frontend.language import Language
 from tilewright.language.sampling import Sampling, check_count
 from tilewright.language.text import Messages, Text, until
 from tilewright.runtime import Model, engine_of, load
+from tilewright.runtime.link import unmap_llvm
 from tilewright.runtime.memory import reserve
 from tilewright.runtime.twfile import is_tw_file
 from tilewright.select.records import Path
@@ -55,6 +56,7 @@ class LanguageModel:
                 f"the model's context is {self._language.context} tokens, so it cannot be {context}."
             )
         self._context = int(context or self._language.context)
+        unmap_llvm()  # which leaves more room for the caches
 
     @property
     def context(self) -> int:
@@ -135,10 +137,8 @@ class TokenSequence:
 
     def __init__(self, model: LanguageModel) -> None:
         self._owner, self._tokens = model, list[int]()
-        language, spec = model._language, model._model.inputs[-1]
-        self._state = reserve(
-            spec.shape_with([language.context if language.fills_state else model.context]), spec.dtype
-        )
+        spec = model._model.inputs[-1]
+        self._state = reserve(spec.shape_with([model.context]), spec.dtype)
 
     @property
     def tokens(self) -> tuple[int, ...]:

@@ -33,8 +33,8 @@ class Text:
         tokenizer.no_padding()
         special = [token for token in tokenizer.get_added_tokens_decoder().values() if token.special]
         for token in (token for token in special if token.normalized):
-            token.normalized = False
-            tokenizer.add_special_tokens([token])
+            kept = {name: getattr(token, name) for name in ("content", "single_word", "lstrip", "rstrip")}
+            tokenizer.add_special_tokens([tokenizers.AddedToken(**kept, normalized=False, special=True)])
         own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
         tokenizer.normalizer = tokenizers.normalizers.Sequence(
             [tokenizers.normalizers.Replace(_BREAK, ""), *own]

@@ -231,7 +231,7 @@ def prefetches(allocations: Mapping[Array, Allocation], point: Point, loop: str)
         start = reduce(minimum, [lowest(offset, point.scope) for offset in offsets])
         length = max((highest(offset, point.scope) - start).range[1] for offset in offsets) + 1
         step, steps = index(0), 1.0
-        for name in between[: between.index(loop) + 1]:
+        for name in between[: nest.order.index(loop) - nest.order.index(hint.span)]:
             most = _likely_steps(point, name)
             step, steps = (
                 step * int(min(most, 2**31)) + minimum(point.entered[name], int(min(most, 2**31)) - 1),

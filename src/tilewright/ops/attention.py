@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright import te
 from tilewright.errors import ExpressionError
-from tilewright.ir.index import Size, ceil_div, known, size
+from tilewright.ir.index import Size, ceil_div, index, known, size
 from tilewright.ir.stage import Role, Tensor, labelled
 from tilewright.ir.term import Term
 
@@ -34,11 +34,19 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
 
 
 def causal_attention(
-    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, *, scale: float, window: int = 0, softcap: float = 0
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: Tensor | None = None,
+    *,
+    scale: float,
+    window: int = 0,
+    softcap: float = 0,
 ) -> Tensor:
     """Each query attends to the keys up to its own position, or to the last `window` of those.
 
     `q` and the result are (batch, tokens, heads, width), and a sample's first token is at its `starts`.
+    Without those, the tokens are the last of the keys.
     `k` and `v` are (batch, groups, keys, width), of any float type, and a group of heads shares each.
 
     A group's queries, token by token, are cut into tiles, and its keys into chunks. Each chunk has a softmax
@@ -56,7 +64,7 @@ def causal_attention(
         return labelled(role, te.compute(shape, formula, role.name.lower()))
 
     def start(b: Term) -> Term:
-        return starts[b].astype("int64")
+        return Term(index(k.shape[2] - tokens)) if starts is None else starts[b].astype("int64")
 
     def reader(role: Role, x: Tensor) -> Callable[..., Term]:
         """Past the last token, which may be anything, the last is read again. Many queries share a copy."""
@@ -81,15 +89,17 @@ def causal_attention(
         row = t * rows + r
         return q.padded((b, row // members, g * members + row % members, d), 0) * scale
 
-    def score(b: Term, g: Term, t: Term, c: Term, j: Term, r: Term) -> Term:
+    def masked(total: Term, b: Term, g: Term, t: Term, c: Term, j: Term, r: Term) -> Term:
         def has_come_to(key: Term) -> Term:  # in 32 bits, as the scores are
             return te.clamp(first_to_see(b, t, key), 0, rows).astype("int32") <= r.astype("int32")
 
-        d = te.reduce_axis(width, "d")
-        total = te.sum(queries[b, g, t, r, d] * keys(b, g, c, j, d), over=d)
         total = te.tanh(total * (1 / softcap)) * softcap if softcap else total
         seen = has_come_to(c * _KEYS + j)
         return te.select(seen & ~has_come_to(c * _KEYS + j + window) if window else seen, total, -math.inf)
+
+    def product(b: Term, g: Term, t: Term, c: Term, j: Term, r: Term) -> Term:
+        d = te.reduce_axis(width, "d")
+        return te.sum(queries[b, g, t, r, d] * keys(b, g, c, j, d), over=d)
 
     def over_keys(merge: Callable[..., Term], term: Callable[[Term], Term]) -> Term:
         j = te.reduce_axis(_KEYS, "j")
@@ -109,7 +119,11 @@ def causal_attention(
     by_chunk, by_key = (*tiles, chunks), (*tiles, chunks, _KEYS, rows)
     queries = stage(Role.QUERIES, (*tiles, rows, width), query)
     keys, values = reader(Role.KEYS, k), reader(Role.VALUES, v)
-    scores = stage(Role.SCORES, by_key, score)
+    if tokens == 1:  # its products come one at a time, and are masked a vector at a time
+        products = stage(Role.SCORES, by_key, product)
+        scores = stage(Role.MASKED_SCORES, by_key, lambda *at: masked(products[at], *at))
+    else:
+        scores = stage(Role.SCORES, by_key, lambda *at: masked(product(*at), *at))
     peaks = stage(Role.CHUNK_PEAKS, (*by_chunk, rows), peak)
     weights = stage(Role.WEIGHTS, by_key, lambda *at: te.exp(scores[at] - peaks[(*at[:-2], at[-1])]))
     masses = stage(

@@ -153,5 +153,5 @@ def _loop_problems(nest: Nest) -> Iterator[str]:
     for hint in nest.prefetches:
         if hint.at not in nest.order or hint.span not in nest.order:
             yield f"a prefetch uses {hint.span} and {hint.at}, and one would be gone. Prefetch last."
-        elif not nest.order.index(hint.span) < nest.order.index(hint.at) < nest.microkernel_start:
-            yield f"to prefetch, {hint.at} must be inside {hint.span} and outside the microkernel."
+        elif not nest.order.index(hint.span) <= nest.order.index(hint.at) < nest.microkernel_start:
+            yield f"to prefetch, {hint.at} must be inside {hint.span} or be it, and outside the microkernel."

@@ -322,7 +322,7 @@ class Schedule:
         """While a step of `span` reads a run of an input, fetch the next run, in shares at each `at`."""
         name, nest = self._nest(stage)
         source = self._read_by(nest, tensor)
-        self._positions(nest, [at, span])
+        self._positions(nest, list(dict.fromkeys([at, span])))
         if source not in self.plan.kernel.inputs:
             refuse("that tensor is computed here, so it is already in cache. Only inputs are prefetched.")
         self._set(name, replace(nest, prefetches=(*nest.prefetches, PrefetchHint(source, at, span))))

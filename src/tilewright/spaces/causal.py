@@ -41,7 +41,8 @@ class CausalAttentionSpace:
     def points(self) -> Iterator[Choices]:
         """The sums of a microkernel are `rows` by `vectors`."""
         for vectors in (3, 1) if self._is_prompt else (4, 2, 1):
-            fitting = [n for n in (8, 6, 4, 3, 2) if n * vectors <= self._accumulators]
+            spare = self.cpu.vector_registers - self._width(vectors) - 1
+            fitting = [n for n in (8, 6, 4, 3, 2) if n * self._width(vectors) <= spare]
             for rows in fitting[:2] or ([1] if vectors == 1 else []):
                 yield {"rows": rows, "vectors": vectors}
 
@@ -50,7 +51,7 @@ class CausalAttentionSpace:
         nests = [self.s.plan.nests[self.stages[role]] for role in (Role.SCORES, Role.MIXED_VALUES)]
         products = sum(math.prod(estimate(axis.size) for axis in nest.axes.values()) for nest in nests)
         rate = self.cpu.fma_per_cycle * self.cpu.vector_bytes / 4 * self.cpu.threads
-        return products / rate * (1 + 0.5 / rows + 0.5 / vectors)
+        return products / rate * (1 + 0.5 / rows + 0.5 / self._width(vectors))
 
     def apply(self, choices: Choices) -> None:
         rows, vectors = int(choices["rows"]), int(choices["vectors"])
@@ -81,23 +82,44 @@ class CausalAttentionSpace:
     def _for_one_token(self, rows: int, vectors: int) -> None:
         s, stages, general = self.s, self.stages, GeneralSpace(self.s, self.cpu)
         scores, chunks = stages[Role.SCORES], stages[Role.CHUNKS]
-        for role in (Role.SCORES, Role.WEIGHTS, Role.MIXED_VALUES, Role.CHUNKS, Role.SHARES, Role.ATTENDED):
+        for role in (
+            Role.SCORES,
+            Role.MASKED_SCORES,
+            Role.WEIGHTS,
+            Role.MIXED_VALUES,
+            Role.CHUNKS,
+            Role.SHARES,
+            Role.ATTENDED,
+        ):
             self._swap_last_axes(stages[role])
         self._multiply(stages[Role.MIXED_VALUES], -2, -3, rows, vectors)
         *_, key, head, depth = s.loops(scores)
-        tiles, head = s.split(scores, head, min(self._accumulators, 8), tail="peel")
+        tiles, head = s.split(
+            scores,
+            head,
+            min((self.cpu.vector_registers - _SPARE_REGISTERS) // self._width(1), 8),
+            tail="peel",
+        )
         steps, lane = s.split(scores, depth, LANES, tail="peel")
         s.reorder(scores, key, tiles, steps, head, lane)
         for loop in (steps, head):
             s.unroll(scores, loop)
         s.vectorize(scores, lane)
-        for role in (Role.QUERIES, *_SOFTMAX, Role.CHUNKS, *_MERGING, Role.ATTENDED):
+        for role in (Role.QUERIES, Role.MASKED_SCORES, *_SOFTMAX, Role.CHUNKS, *_MERGING, Role.ATTENDED):
             general.arrange(stages[role], 3, 4)
         batch, group, tile, chunk = s.loops(chunks)[:4]
         s.reorder(chunks, batch, tile, chunk, group)
         each = s.fuse(chunks, batch, tile, chunk, group)
         s.parallel(chunks, each)
-        self._attach((Role.SCORES, *_SOFTMAX, Role.MIXED_VALUES), chunks, each)
+        self._attach((Role.SCORES, Role.MASKED_SCORES, *_SOFTMAX, Role.MIXED_VALUES), chunks, each)
+        self._prefetch(scores, key)
+        self._prefetch(stages[Role.MIXED_VALUES], s.loops(stages[Role.MIXED_VALUES])[-4])
+
+    def _prefetch(self, stage: str, key: str) -> None:
+        """In a decoder's cache, what lies after a key or a value is the next group's, which is read next."""
+        for tensor in self.s.plan.nests[stage].stage.reads:
+            if tensor in self.s.plan.kernel.inputs and tensor.rank == 4:
+                self.s.prefetch(stage, tensor, key, key)
 
     def _multiply(self, stage: str, broadcast: int, along: int, rows: int, vectors: int) -> None:
         """The two axes are positions among the stage's loops, of which the last is its reduction."""
@@ -122,7 +144,6 @@ class CausalAttentionSpace:
     def _is_prompt(self) -> bool:
         return Role.KEYS in self.stages
 
-    @property
-    def _accumulators(self) -> int:
-        """Each of LANES, which may take several registers."""
-        return (self.cpu.vector_registers - _SPARE_REGISTERS) * self.cpu.vector_bytes // (4 * LANES)
+    def _width(self, vectors: int) -> int:
+        """In registers."""
+        return max(vectors * LANES * 4 // self.cpu.vector_bytes, 1)

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from tilewright.compiler import Compilation
 from tilewright.ir.choose import Choices
 from tilewright.ir.expr import FLOATS
-from tilewright.ir.index import typical
-from tilewright.link.calls import specs_of
+from tilewright.ir.index import known, typical
+from tilewright.link.calls import plain_bytes, specs_of
 from tilewright.runtime import AnyProgram
 from tilewright.runtime.containers import user_specs
 from tilewright.runtime.program import RUN_NUMBER
@@ -32,7 +32,7 @@ class Validation:
     def __init__(self, model: Compilation, searches: Sequence[Search]) -> None:
         self._model, self._searches = model, searches
         inputs = {x for group in model.partition.groups for x in group.inputs}
-        self.weight_bytes = sum(x.data.nbytes for x in inputs if x.data is not None)
+        self.weight_bytes = sum(known(plain_bytes(x)) for x in inputs if x.is_constant)
 
     def seconds(self, budget: float) -> float:
         """About how long it would take, at the end of a run of `budget` seconds."""

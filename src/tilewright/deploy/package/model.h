@@ -108,7 +108,8 @@ tw_status tw_create(const tw_options *options, tw_instance **instance, tw_error 
  * library may be unloaded. */
 tw_status tw_destroy(tw_instance *instance);
 
-/* ---- Running. Inputs and outputs come in the order of their ports. */
+/* ---- Running. Inputs and outputs come in the order of their ports.
+ * A run changes no input but a language model's `state`, which is the cache of one sequence. */
 
 /* On plain pointers to row-major elements, for a model with no dynamic shape. */
 tw_status tw_run(tw_instance *instance, const void *const *inputs, size_t input_count,

@@ -119,7 +119,7 @@ class _Builder:
         decoder.append(2 * layer + 1, v)
         keys, values = (decoder.cached(2 * layer + n, decoder.total) for n in (0, 1))
         scale = self._number("attention.scale", 0) or 1 / math.sqrt(sizes.key_width)
-        y = self._apply(causal_attention, q, keys, values, self._start, scale=scale)
+        y = self._apply(causal_attention, q, keys, values, scale=scale)
         y = self._apply(ops.reshape, y, shape=(1, decoder.count, sizes.heads * sizes.value_width))
         return self._linear(y, f"{block}.attn_output", sizes.hidden)
 
@@ -146,10 +146,6 @@ class _Builder:
         width, rotated = self._sizes.key_width, self._sizes.rotated
         inside = np.r_[0:rotated:2, 1:rotated:2, rotated:width]
         return np.ravel(np.arange(heads)[:, None] * width + inside)
-
-    @cached_property
-    def _start(self) -> Value:
-        return self._graph.from_sizes([self._decoder.position])
 
     @cached_property
     def _rotation(self) -> list[Value]:

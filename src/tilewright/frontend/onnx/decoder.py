@@ -21,9 +21,9 @@ from tilewright.frontend.onnx.reading import open_onnx
 from tilewright.graph.decoder import Decoder
 from tilewright.graph.graph import Graph, Node, Value
 from tilewright.graph.precision import round_for_all_readers
-from tilewright.graph.sizes import term
 from tilewright.ir.index import Size
 from tilewright.ops.arguments import conform
+from tilewright.ops.attention import causal_attention
 from tilewright.ops.indexing import any_outside, overwrite
 from tilewright.ops.movement import padded
 from tilewright.runtime.feeds import Shapes, Values
@@ -58,7 +58,8 @@ class OnnxDecoder(Frontend):
         self._vocabulary = declared if isinstance(declared, int) else folder.setting("vocab_size")
 
     def ports(self) -> tuple[Sequence[Port], Sequence[Port]]:
-        return decoder_ports(sum(x.heads * x.width for x in self._caches), self._dtype, self._vocabulary)
+        width = sum(x.heads * x.width for x in self._caches)
+        return decoder_ports(width, self._dtype, self._vocabulary, self._caches[0].length)
 
     def digest(self) -> str | None:
         model = self._model.digest()
@@ -73,13 +74,11 @@ class OnnxDecoder(Frontend):
     def to_graph(self, shapes: Shapes | None, values: Values | None) -> Graph:
         check_nothing_given(shapes, values)
         language, fixed = self._folder.language(), self._caches[0].length
-        language = replace(language, context=fixed or language.context, fills_state=bool(fixed))
+        language = replace(language, context=fixed or language.context)
         decoder = Decoder(
-            [(x.heads, x.width) for x in self._caches], self._dtype, language.context, self._vocabulary
+            [(x.heads, x.width) for x in self._caches], self._dtype, language.context, self._vocabulary, fixed
         )
         graph, description = decoder.graph, describe_model(self._model.proto)
-        if fixed:
-            graph.require(term(decoder.capacity) >= fixed, f"the state must have a capacity of {fixed}.")
         pasts = {x.past: decoder.cached(n, fixed or decoder.position) for n, x in enumerate(self._caches)}
         others = {x.name: _argument(decoder, x, fixed) for x in self._inputs if x.name not in pasts}
         items = add_model(graph, self._model.proto, description, {**pasts, **others})
@@ -142,6 +141,12 @@ def _append_in_place(decoder: Decoder, caches: Sequence[tuple[_Cache, Value, Val
     appenders = {_appender(*cache, makers): number for number, cache in enumerate(caches)}
     nodes, graph.nodes, checked = graph.nodes, [], set[Value]()
     for node in nodes:
+        if (
+            node.op is causal_attention
+            and node.inputs[3] in checked
+            and node.inputs[1].shape[2] == decoder.total
+        ):
+            node = replace(node, inputs=node.inputs[:3])
         if (number := appenders.get(node)) is None:
             graph.nodes.append(node)
             continue

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from tilewright import limits
 from tilewright.errors import Error, InputError, ModelError, UnsupportedError
-from tilewright.frontend import Frontend, Port
+from tilewright.frontend import GGUF_MAGIC, Frontend, Port
 from tilewright.frontend.hub import SCHEME, HubFile, is_cached_beside
 from tilewright.frontend.onnx import tensors
 from tilewright.frontend.onnx.description import ModelDescription, describe_model, shortest_table
@@ -29,6 +29,7 @@ from tilewright.runtime.twfile import MAGIC
 
 _LOOKALIKES = {
     MAGIC: "a compiled Tilewright model, not an ONNX file. Load it with tw.load() or `tilewright run`.",
+    GGUF_MAGIC: "a GGUF language model, not an ONNX file. Use tw.LanguageModel or `tilewright chat`.",
     LFS_START: LFS_EXPLANATION,
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint, not an ONNX file. Export it to ONNX first.",
 }
