@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+import time
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -14,6 +16,7 @@ import tilewright as tw
 from tilewright import cache, compiler, driver, model_cache
 from tilewright.cli import main
 from tilewright.options import Options
+from tilewright.runtime import files
 from tilewright.target import parse_target
 
 SIZE = 40_000  # floats, which is enough to stay in the file while a model is opened
@@ -246,3 +249,19 @@ for turn in range(12):
     save(3)
     processes = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(3)]
     assert [process.wait() for process in processes] == [0, 0, 0]
+
+
+def test_a_huge_file_is_hashed_once_and_a_write_through_a_mapping_is_still_seen(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("TILEWRIGHT_CACHE_SIZE", "1MB")
+    monkeypatch.setattr(files, "_WORTH_REMEMBERING", 1)
+    monkeypatch.setattr(files, "_COARSEST_TICK", 2 * 10**7)
+    hashed = mock.Mock(wraps=files._digest)
+    monkeypatch.setattr(files, "_digest", hashed)
+    mapped, digests = np.memmap(path := tmp_path / "weights", mode="w+", shape=100), []
+    for value in (1, 2):
+        mapped[0] = value
+        time.sleep(0.05)
+        digests += [files.SourceFile.at(path).digest() for _ in range(2)]
+    assert digests[0] == digests[1] != digests[2] == digests[3]
+    assert hashed.call_count == (4 if files._is_in_memory(path.stat()) else 2)

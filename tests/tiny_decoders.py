@@ -169,10 +169,12 @@ _MASK = "int64[b, total] attention_mask"
 LAYERS = {
     "GroupQueryAttention": (
         _MASK,
-        """sums = ReduceSum<keepdims = 0>(attention_mask, ones)  less = Sub(sums, ones)  lasts = Cast<to = 6>(less)
+        """sums = ReduceSum<keepdims = 0>(attention_mask, ones)  less = Sub(sums, ones)
+        lasts = Cast<to = 6>(less)
         sizes = Shape(attention_mask)  length = Gather(sizes, one)  total = Cast<to = 6>(length)
         y, KEYS, VALUES = com.microsoft.GroupQueryAttention
-            <num_heads = 2, kv_num_heads = 2, do_rotary = 1>(q, k, v, PAST_K, PAST_V, lasts, total, cos, sin)""",
+            <num_heads = 2, kv_num_heads = 2, do_rotary = 1>
+            (q, k, v, PAST_K, PAST_V, lasts, total, cos, sin)""",
     ),
     "Attention": (
         _MASK,

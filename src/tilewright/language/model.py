@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tilewright import driver
+from tilewright import cache, driver
 from tilewright.errors import InputError, ModelError, warn
-from tilewright.frontend import is_gguf, open_onnx_decoder
+from tilewright.frontend import Source, is_gguf, open_onnx_decoder
 from tilewright.frontend.hub import SCHEME, HubFile
 from tilewright.frontend.language import Language
 from tilewright.language.sampling import Sampling, check_count
@@ -229,7 +229,15 @@ def _opened(model: object, threads: int | None, target: str, records: Path | Non
         if target != "cpu" or records is not None:
             raise InputError(f"{path!r} is already compiled, so it takes no target or records.")
         return load(path, threads)
+    source: Source = path
     if not is_gguf(path):
-        return driver.compile(open_onnx_decoder(path), target=target, records=records, threads=threads)
-    file = HubFile.at(path).download() if path.startswith(SCHEME) else path
-    return driver.compile(file, target=target, records=records, threads=threads)
+        source = open_onnx_decoder(path)
+    elif path.startswith(SCHEME):
+        source = HubFile.at(path).download()
+    compiled = driver.compile(source, target=target, records=records, threads=threads)
+    if 0 < cache.most_bytes() <= (nbytes := engine_of(compiled).program.constants.size):
+        warn(
+            f"{path!r} is compiled at every start, since its {nbytes / 1e9:.1f} GB do not fit in the cache. "
+            "Save it as a .tw file, or raise TILEWRIGHT_CACHE_SIZE."
+        )
+    return compiled

@@ -12,11 +12,13 @@ import re
 import shutil
 import stat
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from tilewright import cache
 from tilewright.errors import InputError, ModelError
 from tilewright.fork import Threads
 
@@ -26,6 +28,7 @@ LFS_EXPLANATION = "a Git LFS pointer, not the file itself. Fetch it with `git lf
 
 _DRAFT = re.compile(r"\.tilewright-[0-9a-f]{16}\.tmp")
 _PIECE, _READ, _MOST_HASHERS = 4 << 20, 256 << 10, 4
+_WORTH_REMEMBERING, _COARSEST_TICK = 1 << 30, 2 * 10**9  # bytes, and nanoseconds
 _ACCESS_LIST = "system.posix_acl_access"
 
 _swept: set[Path] = set()  # caches, which have too many files to list at each write
@@ -60,10 +63,44 @@ class SourceFile:
         """Of its contents, or None if they are no longer what they were at that moment."""
         if os.path.isfile(self.path):  # a pipe can be read only once
             with suppress(OSError), open(self.path, "rb") as file:
-                found = _digest(file.fileno())
+                found = _remembered_digest(self, file.fileno())
                 if SourceFile.at(self.path, file.fileno()) == self:
                     return found
         return None
+
+
+def _remembered_digest(file: SourceFile, descriptor: int) -> str:
+    """Hashing a huge file takes longer than loading its model, so the cache keeps its digest.
+
+    That holds while the inode's own time stands, and any write moves it, on two conditions. The clock has
+    ticked since the last write. And the file has been synced, so that no page of it is mapped and dirty.
+    """
+    status = os.fstat(descriptor)
+    if status.st_size < _WORTH_REMEMBERING or not cache.most_bytes() or _is_in_memory(status):
+        return _digest(descriptor)
+    try:
+        entry = cache.root() / "models" / f"{cache.entry_name(file)}.json"
+        if time.time_ns() - file.changed < _COARSEST_TICK or not cache.is_private(entry.parent):
+            return _digest(descriptor)
+        if entry.exists() and len(found := entry.read_bytes()) == 66:
+            cache.touch(entry)
+            return found[1:-1].decode()
+        os.fsync(descriptor)
+    except (OSError, RuntimeError, ValueError):
+        return _digest(descriptor)
+    digest = _digest(descriptor)
+    with suppress(OSError, InputError):
+        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_atomically(entry, [f'"{digest}"'.encode()], durable=False)
+    return digest
+
+
+def _is_in_memory(status: os.stat_result) -> bool:
+    """On Linux's tmpfs, a write through a mapping moves no time."""
+    with suppress(OSError), open("/proc/self/mountinfo", "rb") as mounts:
+        device = f"{os.major(status.st_dev)}:{os.minor(status.st_dev)}".encode()
+        return any(line.split()[2] == device and b" - tmpfs " in line for line in mounts)
+    return False
 
 
 def _digest(descriptor: int) -> str:
