@@ -1,14 +1,28 @@
 """Dot-product instructions as calls of LLVM's intrinsics, each as its row in `INSTRUCTIONS` says."""
 
+import itertools
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial, reduce
 
 from tilewright.codegen.arithmetic import operate, reinterpret
 from tilewright.codegen.builder import Builder, LlvmValue, literal, type_name, type_suffix
 from tilewright.ir.expr import BYTE_DOT, Op, const, itemsize, op
-from tilewright.ir.index import Var
-from tilewright.ir.loops import Access, Block, For, Statement, access, map_expressions, map_statements
-from tilewright.ir.node import Expr, rewriter
+from tilewright.ir.index import Var, known
+from tilewright.ir.loops import (
+    Access,
+    Allocate,
+    Block,
+    Buffer,
+    For,
+    Statement,
+    Store,
+    access,
+    map_expressions,
+    map_statements,
+)
+from tilewright.ir.node import Expr, rewriter, walk
 from tilewright.target import Cpu
 from tilewright.target.instructions import INSTRUCTIONS, DotInstruction, OperandLayout, byte_instruction
 
@@ -40,7 +54,46 @@ def with_byte_instruction(block: Block, cpu: Cpu) -> Block:
         )
         return map_expressions((statement,), rule) if is_wide else (statement,)
 
-    return map_statements(block, change)
+    def interleave(statement: Statement) -> Block:
+        if not (isinstance(statement, For) and statement.kind == "serial" and found[1].accumulates):
+            return (statement,)
+        return (replace(statement, body=tuple(map(_interleaved, statement.body))),)
+
+    return map_statements(map_statements(block, interleave), change)
+
+
+def _interleaved(tile: Statement) -> Statement:
+    """Loop fission: the `byte_dot`s of an unrolled tile all take one step before any takes the next.
+
+    A step waits for the one before, and a processor looks too short a way ahead to overlap whole chains.
+    """
+    nest, store = list[For](), tile
+    while isinstance(store, For) and store.kind in ("unrolled", "vector") and len(store.body) == 1:
+        nest.append(store)
+        store = store.body[0]
+    found = [x for x in walk(store.values) if _is_byte_dot(x)] if isinstance(store, Store) else []
+    shape = tuple(known(loop.var.size) for loop in nest)
+    if len(found) != 1 or math.prod(shape[:-1]) == 1:
+        return tile
+    (whole,), strides = found, tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
+    assert isinstance(whole, Op)
+    sums = Buffer("dots", shape, "int32", strides, math.prod(shape), "local")
+    total = access(sums, [loop.var for loop in nest])
+
+    def for_all(statement: Statement) -> Statement:
+        return reduce(lambda inner, loop: replace(loop, body=(inner,)), nest[::-1], statement)
+
+    by_word: dict[Expr, list[Expr]] = {}  # so that each word of codes is done with at once
+    for word, four in zip(whole.args[:-1:2], whole.args[1::2]):
+        first_load = next(x for x in walk([word]) if isinstance(x, Access))
+        by_word.setdefault(first_load, []).append(op(whole.name, word, four, total))
+    steps = [for_all(Store((total,), (x,))) for x in (whole.args[-1], *itertools.chain(*by_word.values()))]
+    (last,) = map_expressions((store,), rewriter(lambda x: total if x is whole else x))
+    return Allocate(sums, (*steps, for_all(last)))
+
+
+def _is_byte_dot(expr: Expr) -> bool:
+    return isinstance(expr, Op) and expr.name.startswith(BYTE_DOT)
 
 
 def _by_instruction(name: str, wanted: DotInstruction, expr: Expr) -> Expr:

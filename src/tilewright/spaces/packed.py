@@ -44,8 +44,11 @@ class PackedSpace:
         registers, most = self.cpu.vector_registers, min(estimate(self._rows), 16)
         for vectors in (1, 2, 4):
             width = vectors * self._lanes * 4 // self.cpu.vector_bytes
-            held = self._group // 4 * width + 3 if self._in_bytes else 2 * width + 3
-            fitting = [n for n in (16, 12, 8, 6, 4, 2, 1) if n * width + held <= registers and n <= most]
+            if self._accumulates:  # each sum has an integer beside it, and weights come a word at a time
+                each, held = 2 * width, 3 * width + 4
+            else:
+                each, held = width, (self._group // 4 if self._in_bytes else 2) * width + 3
+            fitting = [n for n in (16, 12, 8, 6, 4, 2, 1) if n * each + held <= registers and n <= most]
             if vectors == 1 or (vectors - 1) * self._lanes < self._columns:
                 for rows in fitting[:3] or ([1] if vectors == 1 else []):
                     for tiles in _TILES_IN_A_BLOCK[: 1 if most == 1 else None]:
@@ -121,6 +124,11 @@ class PackedSpace:
     @property
     def _in_bytes(self) -> bool:
         return Role.GROUP_BYTES in self.stages
+
+    @property
+    def _accumulates(self) -> bool:
+        found = byte_instruction(self.cpu) if self._in_bytes else None
+        return bool(found and found[1].accumulates)
 
     @cached_property
     def _group(self) -> int:
