@@ -29,7 +29,7 @@ PARTLY_PUBLIC = {
     tw.te.Term: ("dtype", "astype"),
 }
 ORT_FUNCTIONS = ("get_available_providers", "get_device", "install", "set_default_logger_severity")
-MADE_BY_FUNCTIONS = (tw.Model, tw.Function)
+MADE_BY_FUNCTIONS = (tw.Model, tw.Function, tw.TokenSequence)
 
 
 def spelt(name, value):

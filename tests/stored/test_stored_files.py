@@ -2,7 +2,7 @@
 
 Versions 1 and 3 were made from `classifier()` and version 2 from `running_sums()`: the models for
 "llvm -mcpu=x86-64" on Linux and for "opencl", and the records for TARGET. Version 4 multiplies each
-tensor of a sequence by an optional gain, or else by 2.
+tensor of a sequence by an optional gain, or else by 2. Its decoder is a `TinyGguf` of one layer.
 """
 
 import json
@@ -116,3 +116,15 @@ def test_each_version_1_record_still_applies(tmp_path, line):
     path.write_text(json.dumps(record))
     with pytest.warns(UserWarning, match="the recorded marker is not on offer"):
         calls_of(classifier()[0], TARGET, Options(records=path))
+
+
+def test_a_version_4_decoder_keeps_its_state_and_its_tokenizer():
+    assert [spec.in_place for spec in read_program(HERE / "version4_decoder.tw").inputs] == [
+        False,
+        False,
+        True,
+    ]
+    if platform(host_triple()) == ("x86_64", "linux"):
+        sequence = tw.LanguageModel(HERE / "version4_decoder.tw").start()
+        list(sequence.generate("the", max_tokens=4, temperature=0))
+        assert sequence.tokens[-6:] == (79, 85, 200, 148, 108, 108)

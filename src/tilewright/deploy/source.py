@@ -108,7 +108,7 @@ def model_tables(name: str, engine: EngineCode) -> Iterator[str]:
         "DEVICE_TYPE": DEVICE_TYPES[engine.device],
         "INPUTS": len(inputs),
         "OUTPUTS": len(engine.outputs),
-        "STATE": next((k for k, spec in enumerate(inputs) if spec.in_place), "SIZE_MAX"),
+        "IS_STATE(k)": next((f"((k) == {k})" for k, spec in enumerate(inputs) if spec.in_place), 0),
         "COUNTS_RUNS": len(engine.inputs) - len(inputs),
         "INPUT_SIZES": len(sizes),
         "SIZES": len(sizes) + sum(len(spec.symbolic_dims) for spec in engine.outputs),

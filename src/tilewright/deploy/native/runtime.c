@@ -102,7 +102,7 @@ static tw_status tw_bind(tw_request *request, size_t position, const tw_port *po
         *data = tw_first_element(given);
         if (is_input || tw_is_dynamic(port) || !tw_overlaps(request, position, *data)) return TW_OK;
     }
-    if (position == TW_STATE && binding->bytes)
+    if (TW_IS_STATE(position) && binding->bytes)
         return tw_fail(error, TW_BAD_ARGUMENT,
             "input '%s' is changed in place, so it must be aligned and in row-major order.", port->name);
     tw_status status = tw_new_tensor(port, shape, &binding->copy, &binding->bytes, error);
