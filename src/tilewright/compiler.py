@@ -54,8 +54,8 @@ def run_passes(graph: Graph, device: Device, options: Options = DEFAULTS) -> Par
     check_precision(device, options.precision)
     if graph.state and not backend_of(device).keeps_state:
         raise UnsupportedError(
-            f"a cache that grows in place is not supported on {device.device}. Use the target 'cpu', or "
-            "compile the model's .onnx file, which passes its cache in and out."
+            f"a cache that grows in place is not supported on {device.device}. Use the target 'cpu'. "
+            "An .onnx file, given by itself, passes its cache in and out, and works on any target."
         )
     raise_typical_sizes(graph)
     return backend_of(device).passes(graph, device, options.precision)

@@ -86,6 +86,9 @@ class _Summarised(Frontend):
     def node_count(self) -> int:
         return self._open().node_count()
 
+    def sample_shapes(self) -> Shapes:
+        return self._open().sample_shapes()
+
     def index_limit(self, name: str) -> int:
         return self._open().index_limit(name)
 

@@ -145,7 +145,9 @@ def test_sentence_pieces_merge_by_their_scores_and_fall_back_to_bytes(tmp_path):
     text = text_of(tmp_path, vocabulary)
     tokens = text.encode("abc é")
     assert [names[n] for n in tokens] == ["<s>", "▁a", "bc", "▁", "<0xC3>", "<0xA9>"]
-    assert [*text.pieces(tokens[1:], after=[])] == ["a", "bc", " ", "é"]
+    assert [*text.pieces(tokens[1:], continues=False)] == ["a", "bc", " ", "é"]
+    broken = [names.index(name) for name in ("▁a", "<0x0A>", "<0xE9>", "b", "<0x0A>")]
+    assert "".join(text.pieces(broken, continues=True)) == " a\n\ufffdb\n"
     assert text.encode("<s>abc é", special=True) == tokens
 
 

@@ -51,6 +51,16 @@ def test_prompts_and_steps_are_onnx_runtimes(name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("heads", [1, 6])
+def test_a_bias_is_added_to_the_scores(heads):
+    model = attention(", softcap = 3.0", more=', "", "", "", bias')
+    model.graph.input.extend(parsed(f"g (float[1, {heads}, s, t] bias) => (y) {{}}").graph.input)
+    check_runs(
+        model, *({**feeds(n, past), "bias": randn(1, heads, n, past + n)} for n, past in ((20, 0), (1, 70)))
+    )
+
+
+@pytest.mark.slow
 def test_each_head_of_the_queries_and_keys_is_normalised_first():
     fed, scales = feeds(3, 4), dict(zip("qk", randn(2, 32)))
     model = attention(more=', "", "", "", "", "", "", "", a, b', a=scales["q"], b=scales["k"])

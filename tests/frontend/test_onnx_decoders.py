@@ -22,6 +22,24 @@ def test_each_kind_of_cache_gives_onnx_runtimes_logits(tmp_path, layer):
     check_feeding(sequence, tokens, onnx_logits(model, tokens), [3, 4, 5, 70, 71, ROOM], 1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layer", "old", "new"),
+    [("TensorScatter", f"2, {ROOM}, 16", "2, p, 16"), ("GroupQueryAttention", "2, p, 16", f"2, {ROOM}, 16")],
+)
+def test_a_past_may_have_room_of_a_fixed_size_or_of_any(tmp_path, layer, old, new):
+    tokens, model = some_tokens(9), onnx_decoder(layer, lambda text: text.replace(old, new))
+    sequence = tw.LanguageModel(write_folder(tmp_path, model), context=20).start()
+    check_feeding(sequence, tokens, onnx_logits(onnx_decoder(layer), tokens), [7, 8, 9], 1e-5)
+
+
+def test_a_past_that_would_be_read_after_it_has_changed_is_refused(tmp_path):
+    added = "old = ReduceMax<keepdims = 0>(PAST_V)  z = Add(y, old)  logits = MatMul(z, head)"
+    model = onnx_decoder("TensorScatter", lambda text: text.replace("logits = MatMul(y, head)", added))
+    with pytest.raises(tw.UnsupportedError, match="reads a past apart from adding to it"):
+        tw.LanguageModel(write_folder(tmp_path, model))
+
+
 @pytest.mark.parametrize("layer", LAYERS)
 def test_no_kernel_stores_a_copy_of_a_cache(tmp_path, layer):
     partition = compilation_of(write_folder(tmp_path, onnx_decoder(layer)), parse_target("cpu", 2)).partition
@@ -34,7 +52,7 @@ def test_no_kernel_stores_a_copy_of_a_cache(tmp_path, layer):
 def test_a_file_below_the_folder_finds_its_configuration(tmp_path):
     write_folder(tmp_path, onnx_decoder("Concat"), "onnx/model_q4.onnx")
     assert open_onnx_decoder(str(tmp_path / "onnx" / "model_q4.onnx")).ports()[0][2].dims == ("capacity", 64)
-    with pytest.raises(tw.ModelError, match=r"has no model.onnx. Name its .onnx file"):
+    with pytest.raises(tw.ModelError, match=r"has no model.onnx. Name its .onnx file.*'onnx/model_q4.onnx'"):
         tw.LanguageModel(tmp_path)
 
 
@@ -64,7 +82,7 @@ def test_another_kind_of_model_is_refused(tmp_path, edit, message):
     ("name", "text", "message"),
     [
         ("config.json", "{", "config.json of .* is not valid"),
-        ("config.json", "{}", "lacks 'context_length'"),
+        ("config.json", '{"text_config": null}', "lacks 'context_length'"),
         ("genai_config.json", json.dumps({"model": {"decoder": {"filename": "../m.onnx"}}}), "is outside"),
         ("tokenizer.json", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
     ],

@@ -129,6 +129,7 @@ def test_a_lookup_is_onnx_runtimes(table, attributes, scales, zeros):
     [
         (0, "y = MatMul(x, w)", True),
         (1, "t = Transpose(w)  y = MatMul(x, t)", True),
+        (0, "t = Identity(w)  y = MatMul(x, t)", True),
         (1, "y = Gemm<transB = 1>(x, w)", True),
         (1, "i = ArgMax<axis = 1>(x)  y = Gather(w, i)", True),
         (1, "y = MatMul(x, w)", False),

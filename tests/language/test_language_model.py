@@ -1,3 +1,4 @@
+import copy
 import io
 import pickle
 import sys
@@ -73,6 +74,8 @@ def test_bad_tokens_are_named_and_change_nothing(lm, tokens, message):
     [
         ("x" * 500, {}, "do not fit in the context"),
         ([{"content": "hi"}], {}, "a message is like"),
+        (["hi"], {}, "a prompt is one text, a list of messages or"),
+        ("a\ud83d", {}, "not valid Unicode at"),
         ("hi", {"temperature": -1}, "temperature must be"),
         ("hi", {"top_p": 2}, "top_p must be a number from 0 to 1"),
         ("hi", {"max_tokens": 1.5}, "max_tokens must be"),
@@ -114,6 +117,29 @@ def test_an_answer_that_fills_the_context_says_so(path):
         tw.LanguageModel(path, context=401)
 
 
+def test_a_copy_of_a_sequence_has_its_own_cache(lm):
+    sequence, alone = lm.start(), lm.start()
+    for x in (sequence, alone):
+        x.feed([9, 8, 7])
+    branch = copy.copy(sequence)
+    sequence.feed([5, 6])
+    np.testing.assert_array_equal(branch.feed([4]), alone.feed([4]))
+    assert sequence.tokens == (9, 8, 7, 5, 6)
+
+
+def test_an_answer_does_not_go_on_after_its_sequence_has_changed(lm):
+    sequence = lm.start()
+    next(answer := sequence.generate([9, 8, 7], temperature=0))
+    sequence.feed([5])
+    with pytest.raises(tw.InputError, match="has changed since this answer began"):
+        list(answer)
+
+
+def test_a_message_may_come_in_parts(lm):
+    parts = [{"type": "text", "text": "th"}, {"type": "text", "text": "e"}]
+    assert lm.encode([{"role": "user", "content": parts}]) == lm.encode([{"role": "user", "content": "the"}])
+
+
 def test_it_is_pickled(lm):
     tokens = lm.encode("the")
     assert greedy(pickle.loads(pickle.dumps(lm)), tokens, 3) == greedy(lm, tokens, 3)
@@ -152,7 +178,7 @@ def test_an_exported_library_generates_tokens(lm, path, tmp_path):
 
 
 def test_chat_answers_each_line_and_shows_its_speed(lm, path, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffthe\r\n\n/clear\nthe\n"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffthe\r\n\n/clear\nthe\n/exit\nmore\n"))
     assert main(["chat", str(path), "--temperature", "0", "--max-tokens", "20"]) == 0
     out, err = capsys.readouterr()
     assert out[: len(out) // 2] * 2 == out

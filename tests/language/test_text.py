@@ -27,7 +27,7 @@ def test_a_special_token_that_a_user_types_stays_text(language):
 
 def test_pieces_are_whole_characters(language):
     text = Text(language)
-    assert list(text.pieces(text.encode("a🙂é"), after=[])) == ["a", "🙂", "é"]
+    assert list(text.pieces(text.encode("a🙂é"), continues=False)) == ["a", "🙂", "é"]
 
 
 @pytest.mark.parametrize(

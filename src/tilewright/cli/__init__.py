@@ -8,6 +8,7 @@ for nothing, and a `.tw` file never waits for the compiler or for ONNX.
 """
 
 import argparse
+import errno
 import io
 import os
 import sys
@@ -81,6 +82,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `tilewright inspect ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:
+        if error.errno != errno.ENOSPC or error.filename:
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _complain("error: cannot write the output, since its disk is full. Make room.")
+        return 1
     return 0
 
 

@@ -6,7 +6,9 @@ import argparse
 import re
 import sys
 import time
+import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from tilewright.cli import flags
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from tilewright.language import TokenSequence
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # which a model must not send to a terminal
+_HELP = "/clear starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
 _SAMPLING = {
     "temperature": (float, "0 always takes the likeliest token (default: 0.8)"),
     "top_k": (int, "choose among this many tokens, or all for 0 (default: 40)"),
@@ -54,11 +57,21 @@ def _chat(args: argparse.Namespace) -> None:
     opening = [] if args.system is None else [{"role": "system", "content": args.system}]
     messages, sequence = opening, model.start()
     sequence.generate([0], **options)  # a wrong option is refused before anything is typed
+    if sys.stdin is None:
+        raise InputError("standard input is closed. Type your messages there, or pipe them in.")
     if sys.stdin.isatty():
-        how = "/clear starts again" if model.has_chat_template else "This model continues each line"
-        print(f"{how}, Ctrl-C stops an answer, and Ctrl-D leaves.", file=sys.stderr)
+        with suppress(ImportError):
+            import readline  # noqa: F401  (which gives `input` its editing keys)
+        print(
+            _HELP if model.has_chat_template else f"This model continues each line. {_HELP}", file=sys.stderr
+        )
     for line in _lines():
-        if line.strip() == "/clear":
+        if line == "/exit":
+            return
+        if line == "/help":
+            print(_HELP, file=sys.stderr)
+            continue
+        if line == "/clear":
             messages = opening
             continue
         asked = [*messages, {"role": "user", "content": line}]
@@ -78,6 +91,11 @@ def _lines() -> Iterator[str]:
             line = input("> " if sys.stdin.isatty() else "")
         except EOFError:
             return
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
+            print(f"\n{_HELP}", file=sys.stderr)
+            continue
         except UnicodeDecodeError:
             raise InputError(f"the input is not in {sys.stdin.encoding}. Save it in that.") from None
         if line := line.removeprefix("\ufeff").strip():
@@ -90,15 +108,18 @@ def _answer(sequence: TokenSequence, prompt: list[int], options: dict[str, Any])
         (at for at, (a, b) in enumerate(zip(sequence.tokens, prompt)) if a != b), len(sequence.tokens)
     )
     pieces, start, first = list[str](), time.perf_counter(), None
-    try:
-        for piece in sequence.generate(prompt, **options):
-            first = first or (time.perf_counter(), len(sequence.tokens))
-            pieces.append(piece)
-            print(_CONTROLS.sub(lambda found: printable(found[0]), piece), end="", flush=True)
-    except KeyboardInterrupt:
-        if not sys.stdin.isatty():
-            raise
-    print()
+    with warnings.catch_warnings(record=True) as heard:  # which wait for the end of the line
+        try:
+            for piece in sequence.generate(prompt, **options):
+                first = first or (time.perf_counter(), len(sequence.tokens))
+                pieces.append(piece)
+                print(_CONTROLS.sub(lambda found: printable(found[0]), piece), end="", flush=True)
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
+    print(flush=True)
+    for warning in heard:
+        print(f"warning: {warning.message}", file=sys.stderr)
     if first and (made := len(sequence.tokens) - first[1]):
         read = max(len(prompt) - known, 1)
         speeds = f"prompt: {read} tokens at {read / (first[0] - start):.0f} tokens/s; "

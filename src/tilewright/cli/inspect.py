@@ -127,11 +127,14 @@ def _memory(program: AnyProgram) -> dict[str, int]:
 
 
 def _compiled(program: AnyProgram) -> Iterator[str]:
+    from tilewright.frontend.language import Language
     from tilewright.runtime.containers import user_specs
 
     if program.kind == "cpu":
         yield f"Compiled model for {program.triple}, {plural(program.threads, 'thread')}"
         yield f"Needs: {' '.join(program.features)}"
+        if program.language:
+            yield f"Language model, with a context of {Language.from_json(program.language).context} tokens"
     else:
         yield f"Compiled model for {program.kind} {program.arch}".strip()
         threads = max((math.prod(kernel.threads) for kernel in program.kernels), default=0)

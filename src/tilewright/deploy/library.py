@@ -31,13 +31,15 @@ def library_files(engine: EngineCode, name: str, toolchain: "Toolchain") -> File
     except OSError as error:
         raise Error(f"cannot build in a temporary folder: {error}. Make room, or set TMPDIR.") from error
 
+    state = next((k for k, spec in enumerate(engine.inputs) if spec.in_place), None)
     templates = {
         f"{name}.h": "model.h",
         f"{name}.hpp": "model.hpp",
-        "example.c": "generate.c" if any(spec.in_place for spec in engine.inputs) else "example.c",
+        "example.c": "example.c" if state is None else "generate.c",
         f"{name}Config.cmake": "Config.cmake",
     }
-    if platform.system != "windows":  # where Swift cannot link MinGW's archives
+    # Swift cannot link MinGW's archives, and its wrapper copies each input, which would lose a state.
+    if platform.system != "windows" and state is None:
         templates |= {
             "Package.swift": "Package.swift",
             f"swift/C{module}/module.modulemap": "module.modulemap",
@@ -46,6 +48,7 @@ def library_files(engine: EngineCode, name: str, toolchain: "Toolchain") -> File
     libraries = toolchain.system_libraries(engine)
     others = [*built, *(path for path in templates if not path.endswith(".swift"))]
     fields = {
+        "state": str(-1 if state is None else state),
         "others": ", ".join(f'"{path}"' for path in others),
         "shared": platform.shared(name),
         "soname": f"@rpath/{platform.shared(name)}" if platform.system == "macos" else platform.shared(name),

@@ -88,6 +88,10 @@ class Frontend(Protocol):
         """How many operators it has in its own format, for the report."""
         return len(self.to_graph(None, None).nodes)
 
+    def sample_shapes(self) -> Shapes:
+        """For made-up inputs whose typical sizes would not do."""
+        return {}
+
     def index_limit(self, name: str) -> int:
         """The length of the shortest table that this input indexes, or 0. Made-up inputs stay below it."""
         return 0

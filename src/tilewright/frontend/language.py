@@ -1,10 +1,17 @@
 """What a language model needs beside its graph. It travels in the program, and so in a `.tw` file."""
 
 import json
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING
 
 from tilewright.errors import InputError
-from tilewright.frontend import Port
+from tilewright.frontend import Frontend, Port
+from tilewright.runtime.feeds import Shapes, Values
+
+if TYPE_CHECKING:
+    from tilewright.graph.graph import Graph
 
 STATE_ROOM = 1024  # the capacity of a state that is made up, for timing
 
@@ -26,16 +33,26 @@ class Language:
         return Language(**json.loads(text))
 
 
-def decoder_ports(
-    width: int, dtype: str, vocabulary: int, capacity: int | None = None
-) -> tuple[list[Port], list[Port]]:
-    """As `graph/decoder.py` makes them."""
-    inputs = [Port("tokens", "int64", ("tokens",)), Port("position", "int64", ())]
-    return [*inputs, Port("state", dtype, (capacity or "capacity", width))], [
-        Port("logits", "float32", (vocabulary,))
-    ]
+class DecoderFrontend(Frontend):
+    """Of a model that `graph/decoder.py` builds. Its subclass sets the sizes of the ports."""
 
+    vocabulary: int
+    state: Port
 
-def check_nothing_given(shapes: object, values: object) -> None:
-    if shapes or values:
-        raise InputError("a language model takes no input_shapes or input_values. Leave them out.")
+    @abstractmethod
+    def build(self) -> "Graph": ...
+
+    def ports(self) -> tuple[Sequence[Port], Sequence[Port]]:
+        inputs = [Port("tokens", "int64", ("tokens",)), Port("position", "int64", ()), self.state]
+        return inputs, [Port("logits", "float32", (self.vocabulary,))]
+
+    def to_graph(self, shapes: Shapes | None, values: Values | None) -> "Graph":
+        if shapes or values:
+            raise InputError("a language model takes no input_shapes or input_values. Leave them out.")
+        return self.build()
+
+    def sample_shapes(self) -> Shapes:
+        return {"state": self.state.spec.shape_with([STATE_ROOM]), "tokens": (1,)}
+
+    def index_limit(self, name: str) -> int:
+        return {"tokens": self.vocabulary, "position": 1}.get(name, 0)

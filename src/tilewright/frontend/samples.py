@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike, NDArray
 from tilewright.errors import InputError
 from tilewright.frontend import Frontend, Port, fed_shapes
 from tilewright.frontend.inputs import resolve_shapes, supported_type
-from tilewright.frontend.language import STATE_ROOM
 from tilewright.ir.index import Size, typical
 from tilewright.runtime.feeds import Shapes, Values
 
@@ -27,7 +26,7 @@ def sample_inputs(
     """All of the model's inputs: the `values` in its types, those `given`, and the rest made up."""
     ports, rng, values = model.ports()[0], np.random.default_rng(0), values or {}
     given = {**given, **{port.name: _typed(port, values[port.name]) for port in ports if port.name in values}}
-    known = resolve_shapes(ports, {**fed_shapes(ports, given), **(shapes or {})})
+    known = resolve_shapes(ports, {**model.sample_shapes(), **fed_shapes(ports, given), **(shapes or {})})
     return {
         port.name: given[port.name]
         if port.name in given
@@ -45,8 +44,6 @@ def _typed(port: Port, value: ArrayLike) -> NDArray[Any]:
 
 def _size(n: Size) -> int:
     """A cache starts empty, so that a mask over it and the new tokens is as long as they are."""
-    if str(n) == "capacity":
-        return STATE_ROOM
     return 0 if _EARLIER_TOKENS.fullmatch(str(n)) else typical(n)
 
 

@@ -17,12 +17,12 @@ from tilewright.graph.simplify import without_dead_nodes
 from tilewright.graph.sizes import term
 from tilewright.ir.expr import itemsize
 from tilewright.ir.index import Size, Var, size, symbols
+from tilewright.ops.attention import HEADS_FOR_TOKENS
 from tilewright.ops.indexing import any_outside
 from tilewright.ops.movement import along_axis, ramp, strided_slice
 from tilewright.ops.packed import packed_matmul
 
 _TYPICAL_TOKENS = 128
-_SWAPPED = (0, 2, 1, 3)  # tokens for heads
 _AFTER_THE_HEAD = (ops.add, ops.cast, ops.div, ops.mul, ops.tanh)
 
 
@@ -41,7 +41,7 @@ class Decoder:
         fixed: int | None = None,
     ) -> None:
         self.count = Var("tokens", least=0, typical=min(_TYPICAL_TOKENS, -(-context // 2)))
-        capacity = fixed or Var("capacity", least=0, typical=4 * _TYPICAL_TOKENS)
+        self.capacity = capacity = fixed or Var("capacity", least=0, typical=4 * _TYPICAL_TOKENS)
         self._caches, self._dtype = caches, dtype
         widths = [math.prod(cache) for cache in caches]
         tokens, position = Value("tokens", (self.count,), "int64"), Value("position", (), "int64")
@@ -65,10 +65,10 @@ class Decoder:
         return self.graph.apply(ramp, start, step, count=self.count)
 
     def cached(self, number: int, length: Size) -> Value:
-        """The first tokens of a cache, as (1, heads, tokens, width). They are read where this is added."""
+        """The first tokens of a cache, as (1, heads, tokens, width). Any later node may read them."""
         view = Value(f"cache{number}", (1, length, *self._caches[number]), self._dtype)
         self._state.places[view] = self._slots[number]
-        return self.graph.apply(ops.transpose, view, perm=_SWAPPED)
+        return self.graph.apply(ops.transpose, view, perm=HEADS_FOR_TOKENS)
 
     def append(self, number: int, new: Value) -> None:
         """Write the new tokens of a cache, which are (1, tokens, heads, width)."""

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tilewright.graph.graph import Graph, Node, Value
 from tilewright.ops.movement import along_axis, strided_slice
-from tilewright.ops.packed import PANEL, PLANES, Packing, packed_gather, packed_matmul
+from tilewright.ops.packed import EACH_BYTE, PANEL, PLANES, Packing, packed_gather, packed_matmul
 
 Rows: TypeAlias = Callable[[slice], NDArray[Any]]  # gives a run of a matrix's rows, an element for each
 _AT_ONCE = 2**20  # numbers, which stay in the cache while they are packed
@@ -76,6 +76,15 @@ class PackedValue(Value):
         return replace(Value.of(self.constant(), self.name), fp16=self.fp16)
 
 
+def bit_fields(data: NDArray[np.uint8], bits: int, run: int = 1) -> NDArray[np.uint8]:
+    """A byte for each field of each row. A `run` of bytes gives all its lowest fields, then the next."""
+    runs = data.reshape(len(data), data.shape[1] // run, run)
+    fields = np.empty((*runs.shape[:2], 8 // bits, run), np.uint8)
+    for number in range(8 // bits):
+        fields[:, :, number] = runs >> number * bits & 2**bits - 1
+    return fields.reshape(len(data), data.shape[1] * 8 // bits)
+
+
 def _deferred(name: str, packing: Packing, row: tuple[int, ...], dtype: str, read: Rows) -> Value:
     shape = (-(-packing.rows // PANEL), *row, PANEL)
 
@@ -97,7 +106,7 @@ def _words(codes: NDArray[Any], packing: Packing) -> NDArray[Any]:
     # Four codes move at once, since no shift takes a bit that is kept out of its byte.
     words, planes, low = np.ascontiguousarray(codes).view("<u4"), [], 0
     for bits in PLANES[packing.bits]:
-        fields = words >> low & 0x01010101 * (2**bits - 1) if bits < packing.bits else words
+        fields = words >> low & EACH_BYTE * (2**bits - 1) if bits < packing.bits else words
         fields = fields.reshape(-1, 8 // bits, packing.group * bits // 32)
         planes.append(fields[:, 0].copy())
         for number in range(1, 8 // bits):

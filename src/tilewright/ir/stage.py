@@ -209,6 +209,7 @@ class Role(Enum):
     GROUP_STEPS = auto()
     GROUP_BYTES = auto()
     GROUP_SUMS = auto()
+    UNPACKED = auto()
     PACKED_PRODUCTS = auto()
 
     # Causal attention: the operands, the softmax of each chunk of keys, and the merging of the chunks.

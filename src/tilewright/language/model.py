@@ -26,7 +26,6 @@ from tilewright.select.records import Path
 Prompt: TypeAlias = str | Messages | Sequence[int] | NDArray[np.integer]
 
 _AT_ONCE = 256  # tokens of a prompt, which bounds the memory of a run
-_LOOKED_BACK = 8  # tokens, which is enough to tell how the next is spelt
 
 
 class LanguageModel:
@@ -85,6 +84,8 @@ class LanguageModel:
         """
         if isinstance(prompt, str):
             return self._text.encode(prompt, special)
+        if special:
+            raise InputError("special=True is for text. In messages, the names of special tokens stay text.")
         if not isinstance(prompt, list | tuple) or not prompt:
             raise InputError(f"expected text or a list of messages, not {prompt!r}.")
         return self._text.encode_chat(prompt)
@@ -113,8 +114,9 @@ class LanguageModel:
         except ValueError:
             array = np.asarray(None)
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+            advice = " Take one row of a batch." if array.ndim > 1 else ""
             raise InputError(
-                f"tokens are a list of whole numbers, such as `encode` gives, not {tokens!r:.80}."
+                f"tokens are a list of whole numbers, such as `encode` gives, not {tokens!r:.80}.{advice}"
             )
         for at in np.flatnonzero((array < 0) | (array >= self.vocabulary_size))[:1]:
             raise InputError(
@@ -127,9 +129,18 @@ class LanguageModel:
         if isinstance(prompt, str):
             is_message = self.has_chat_template and not raw
             return self.encode([{"role": "user", "content": prompt}] if is_message else prompt, special=raw)
-        if isinstance(prompt, Sequence) and any(isinstance(x, Mapping) for x in prompt):
-            return self.encode(prompt)  # type: ignore[arg-type]
-        return list(map(int, self._checked(prompt)))  # type: ignore[arg-type]
+        given: Any = prompt
+        if isinstance(given, list | tuple) and any(isinstance(x, Mapping) for x in given):
+            return self.encode(given)
+        if (
+            np.isscalar(given)
+            or isinstance(given, Mapping | None)
+            or (isinstance(given, list) and str in map(type, given))
+        ):
+            raise InputError(
+                f"a prompt is one text, a list of messages or a list of tokens, not {given!r:.80}."
+            )
+        return list(map(int, self._checked(given)))
 
 
 class TokenSequence:
@@ -193,7 +204,11 @@ class TokenSequence:
         self._check_room(len(tokens), len(tokens))
         chosen = self._continuation(tokens, max_tokens, sampling, np.random.default_rng(seed))
         is_chat = self._owner.has_chat_template and not raw
-        return until(text.pieces(chosen, after=[] if is_chat else tokens[-_LOOKED_BACK:]), stops)
+        return until(text.pieces(chosen, continues=not is_chat), stops)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy reads the tokens again, into a cache of its own."""
+        return _sequence_of, (self._owner, self._tokens)
 
     def _continuation(
         self, prompt: list[int], most: int | None, sampling: Sampling, random: np.random.Generator
@@ -208,7 +223,12 @@ class TokenSequence:
             token = sampling.choose(self.feed(new), self._tokens, random)
             if token in self._owner._language.stop_tokens:
                 return
+            read = self._tokens.copy()
             yield token
+            if self._tokens != read:
+                raise InputError(
+                    "the sequence has changed since this answer began. Give each answer its own."
+                )
             new, count = [token], count + 1
 
     def _check_room(self, total: int, new: int) -> None:
@@ -216,9 +236,16 @@ class TokenSequence:
             raise InputError("there are no tokens to read. Give at least one.")
         if total > self._owner.context:
             raise InputError(
-                f"{total} tokens do not fit in the context of {self._owner.context}. Shorten the prompt, or "
-                "start a new sequence."
+                f"{total} tokens do not fit in the context of {self._owner.context}. Shorten the prompt or "
+                "the conversation, or give a larger context if the model has one."
             )
+
+
+def _sequence_of(model: LanguageModel, tokens: list[int]) -> TokenSequence:
+    sequence = model.start()
+    if tokens:
+        sequence.feed(tokens)
+    return sequence
 
 
 def _opened(model: object, threads: int | None, target: str, records: Path | None) -> Model:

@@ -1,5 +1,6 @@
 """Text to tokens and back, by a model's own tokenizer and chat template."""
 
+import codecs
 import datetime
 import json
 import re
@@ -15,6 +16,7 @@ Messages: TypeAlias = Sequence[Mapping[str, Any]]
 # A special token that a user typed gets this noncharacter inside it, and so is not recognised. The tokenizer
 # then drops it, and takes the rest as ordinary text.
 _BREAK = "\ufdd0"
+_BYTE = re.compile("<0x([0-9A-F]{2})>")
 
 
 class Text:
@@ -54,7 +56,10 @@ class Text:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise InputError(f"the text is not valid Unicode, at character {error.start}.") from None
+            near = ascii(text[max(error.start - 8, 0) : error.end])
+            raise InputError(
+                f"the text is not valid Unicode at {near}. Read it in its own encoding."
+            ) from None
         found: list[int] = self._tokenizer.encode(
             text if special else self._escaped(text), add_special_tokens=whole
         ).ids
@@ -62,13 +67,7 @@ class Text:
 
     def encode_chat(self, messages: Messages) -> list[int]:
         """Up to the start of the assistant's answer."""
-        for message in messages:
-            if not (isinstance(message, Mapping) and isinstance(message.get("role"), str)):
-                raise InputError(
-                    f"a message is like {{'role': 'user', 'content': 'Hello'}}, not {message!r}."
-                )
-            if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-                raise InputError(f"a message's content must be text, not {message.get('content')!r}.")
+        messages = [_plain(message) for message in messages]
         if not self._language.chat_template:
             raise InputError("this model has no chat template, so it takes text to continue, not messages.")
         try:
@@ -83,13 +82,27 @@ class Text:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
-    def pieces(self, tokens: Iterable[int], after: Sequence[int]) -> Iterator[str]:
-        """The text as it comes, in whole characters. A leading space may depend on what it comes `after`."""
-        stream = self._new_stream(skip_special_tokens=True)
-        for token in after:
-            stream.step(self._tokenizer, token)
+    def pieces(self, tokens: Iterable[int], continues: bool) -> Iterator[str]:
+        """The text as it comes, in whole characters. A first space stays if it `continues` other text.
+
+        Tokens for single bytes are decoded here, since the tokenizer spoils a whole run for one bad byte.
+        """
+        stream, utf8 = (
+            self._new_stream(skip_special_tokens=True),
+            codecs.getincrementaldecoder("utf-8")("replace"),
+        )
+        has_bytes, is_new = getattr(self._tokenizer.model, "byte_fallback", False), True
         for token in tokens:
-            if piece := stream.step(self._tokenizer, token):
+            byte = has_bytes and _BYTE.fullmatch(self._tokenizer.id_to_token(token) or "")
+            if is_new and (continues or byte):
+                for letter in self.encode("a", whole=False):
+                    stream.step(self._tokenizer, letter)
+            if byte:
+                piece = utf8.decode(bytes.fromhex(byte[1]))
+            else:
+                piece = utf8.decode(b"", final=True) + (stream.step(self._tokenizer, token) or "")
+            is_new = False
+            if piece:
                 yield piece
 
     def _starts_twice(self, tokens: Sequence[int]) -> bool:
@@ -121,6 +134,20 @@ class Text:
         # These two tags only mark the assistant's words, for training.
         source = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", self._language.chat_template)
         return sandbox.from_string(source)
+
+
+def _plain(message: object) -> Mapping[str, Any]:
+    """With its parts of text joined."""
+    if not (isinstance(message, Mapping) and isinstance(message.get("role"), str)):
+        raise InputError(f"a message is like {{'role': 'user', 'content': 'Hello'}}, not {message!r}.")
+    content = message.get("content")
+    if isinstance(content, list) and all(
+        isinstance(x, Mapping) and isinstance(x.get("text"), str) for x in content
+    ):
+        return {**message, "content": "".join(part["text"] for part in content)}
+    if not isinstance(content, str) and not message.get("tool_calls"):
+        raise InputError(f"a message's content must be text, not {content!r}.")
+    return message
 
 
 def _refuse(reason: str) -> NoReturn:

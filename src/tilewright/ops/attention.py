@@ -11,6 +11,7 @@ from tilewright.ir.index import Size, ceil_div, index, known, size
 from tilewright.ir.stage import Role, Tensor, labelled
 from tilewright.ir.term import Term
 
+HEADS_FOR_TOKENS = (0, 2, 1, 3)  # the transpose between the layouts of queries and of keys
 _QUERIES, _KEYS = 48, 64  # of a tile, and of a chunk
 _LOWEST = float(np.finfo(np.float32).min)
 
@@ -38,6 +39,7 @@ def causal_attention(
     k: Tensor,
     v: Tensor,
     starts: Tensor | None = None,
+    bias: Tensor | None = None,
     *,
     scale: float,
     window: int = 0,
@@ -46,7 +48,7 @@ def causal_attention(
     """Each query attends to the keys up to its own position, or to the last `window` of those.
 
     `q` and the result are (batch, tokens, heads, width), and a sample's first token is at its `starts`.
-    Without those, the tokens are the last of the keys.
+    Without those, the tokens are the last of the keys. A `bias` broadcasts to (batch, heads, tokens, keys).
     `k` and `v` are (batch, groups, keys, width), of any float type, and a group of heads shares each.
 
     A group's queries, token by token, are cut into tiles, and its keys into chunks. Each chunk has a softmax
@@ -94,6 +96,12 @@ def causal_attention(
             return te.clamp(first_to_see(b, t, key), 0, rows).astype("int32") <= r.astype("int32")
 
         total = te.tanh(total * (1 / softcap)) * softcap if softcap else total
+        if bias is not None:
+            row = t * rows + r
+            at = b, g * members + row % members, row // members, c * _KEYS + j
+            total = total + bias.padded(
+                [*(0 if n == 1 else i for i, n in zip(at, bias.shape[:2])), *at[2:]], 0
+            )
         seen = has_come_to(c * _KEYS + j)
         return te.select(seen & ~has_come_to(c * _KEYS + j + window) if window else seen, total, -math.inf)
 

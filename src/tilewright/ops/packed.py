@@ -25,7 +25,7 @@ from tilewright.ops.indexing import wrapped
 PANEL = 16
 GROUPS = (32, 16)  # the numbers that a group may have
 PLANES = {2: (2,), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}  # the bits of each, by those of a code
-_EACH_BYTE = 0x01010101
+EACH_BYTE = 0x01010101
 # A float32 this large has no fraction, and has a small integer that is added to it in its low bits.
 _ROUNDER = 1.5 * 2**23
 _LEAST_STEP = 2.0**-126
@@ -84,7 +84,7 @@ class _Row(NamedTuple):
             word, places = self.word(self.packing.group * low // 32 + at), low - field * bits
             if places:
                 word = shifted("shl" if places > 0 else "shr", word, abs(places))
-            parts.append(word if bits == 8 else word & (_EACH_BYTE * (2**bits - 1) << low))
+            parts.append(word if bits == 8 else word & (EACH_BYTE * (2**bits - 1) << low))
             low += bits
         return reduce(or_, parts)
 
@@ -122,10 +122,13 @@ def packed_matmul(x: Tensor, *matrix: Tensor, packing: Packing, in_bytes: bool) 
         return _byte_products(x, matrix, packing)
     k = te.reduce_axis(packing.depth, "k")
 
-    def element(*at: Term) -> Term:
-        weight = _Row(packing, matrix, at[-1], k // packing.group).number(k % packing.group)
-        return te.sum(x[(*at[:-1], k)] * weight, over=k)
+    def number(at: Term, row: Term) -> Term:
+        return _Row(packing, matrix, row, at // packing.group).number(at % packing.group)
 
+    def element(*at: Term) -> Term:
+        return te.sum(x[(*at[:-1], k)] * weights[k, at[-1]], over=k)
+
+    weights = labelled(Role.UNPACKED, te.compute((packing.depth, packing.rows), number, "unpacked"))
     return labelled(Role.PACKED_PRODUCTS, te.compute((*x.shape[:-1], packing.rows), element, "matmul"))
 
 

@@ -89,7 +89,8 @@ def _remembered_digest(file: SourceFile, descriptor: int) -> str:
     except (OSError, RuntimeError, ValueError):
         return _digest(descriptor)
     digest = _digest(descriptor)
-    with suppress(OSError, InputError):
+    with suppress(OSError, InputError, ModelError):
+        file.check_unchanged(descriptor)
         entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_atomically(entry, [f'"{digest}"'.encode()], durable=False)
     return digest

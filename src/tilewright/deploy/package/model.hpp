@@ -125,7 +125,7 @@ private:
             throw Error(TW_BAD_ARGUMENT, "'" + (port.name + ("' " + why)));
         };
         if (!holds_(port.dtype)) refuse(std::string("must be ") + port.type_name + ".");
-        if (is_written && is_constant_) refuse("is an output, so its elements cannot be const.");
+        if (is_written && is_constant_) refuse("is an output or a state, so its elements cannot be const.");
         if (shape_ && shape_->size() != static_cast<std::size_t>(port.ndim))
             refuse("must have " + std::to_string(port.ndim) + " dimensions.");
         tw_tensor tensor;
@@ -181,7 +181,10 @@ private:
     static std::vector<tw_tensor> bound(
         const std::vector<View> &views, const tw_port &(*port)(std::size_t), bool are_written) {
         std::vector<tw_tensor> tensors;
-        for (const View &view : views) tensors.push_back(view.bound(port(tensors.size()), are_written));
+        for (const View &view : views) {
+            bool is_state = static_cast<std::ptrdiff_t>(tensors.size()) == @state@;  // of a language model
+            tensors.push_back(view.bound(port(tensors.size()), are_written || is_state));
+        }
         return tensors;
     }
 

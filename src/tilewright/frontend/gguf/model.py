@@ -1,7 +1,6 @@
 """The layers of the Llama and Qwen families, from a GGUF file's keys and tensors."""
 
 import math
-from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -10,15 +9,14 @@ from numpy.typing import NDArray
 from tilewright import ops
 from tilewright.activity import counted
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontend import Frontend, Port
+from tilewright.frontend import Port
 from tilewright.frontend.gguf import weights
 from tilewright.frontend.gguf.reading import GgufFile, GgufTensor, read_gguf
 from tilewright.frontend.gguf.vocabulary import language_of
-from tilewright.frontend.language import check_nothing_given, decoder_ports
+from tilewright.frontend.language import DecoderFrontend
 from tilewright.graph.decoder import Decoder
 from tilewright.graph.graph import Graph, Value
 from tilewright.ops.attention import causal_attention, rotary
-from tilewright.runtime.feeds import Shapes, Values
 
 _ARCHITECTURES = ("llama", "qwen2", "qwen3")
 _CACHE_TYPE = "float16"  # as in llama.cpp
@@ -57,24 +55,19 @@ class _Sizes:
         self.caches = [(self.groups, self.key_width), (self.groups, self.value_width)] * self.layers
 
 
-class GgufModel(Frontend):
+class GgufModel(DecoderFrontend):
     def __init__(self, path: str) -> None:
         self._file = read_gguf(path)
         self._sizes, self.files = _Sizes(self._file), (self._file.source,)
+        self.vocabulary = self._sizes.vocabulary
+        self.state = Port("state", _CACHE_TYPE, ("capacity", sum(map(math.prod, self._sizes.caches))))
         for tensor in self._file.tensors.values():
             weights.check_format(tensor)
-
-    def ports(self) -> tuple[Sequence[Port], Sequence[Port]]:
-        return decoder_ports(sum(map(math.prod, self._sizes.caches)), _CACHE_TYPE, self._sizes.vocabulary)
 
     def digest(self) -> str | None:
         return self._file.source.digest()
 
-    def index_limit(self, name: str) -> int:
-        return {"tokens": self._sizes.vocabulary, "position": 1}.get(name, 0)
-
-    def to_graph(self, shapes: Shapes | None, values: Values | None) -> Graph:
-        check_nothing_given(shapes, values)
+    def build(self) -> Graph:
         return _Builder(self._file, self._sizes).build()
 
 
@@ -160,6 +153,8 @@ class _Builder:
     def _frequencies(self) -> tuple[NDArray[np.float64], float]:
         """Of each pair, and the factor by which the rotation also scales."""
         sizes, base = self._sizes, self._number("rope.freq_base", 10000)
+        if not 1 < base < math.inf:
+            raise ModelError(f"the base of the rotary frequencies is {base}. Convert the model again.")
         pairs = np.arange(sizes.rotated // 2)
         plain = base ** (-2 * pairs / sizes.rotated)
         if "rope_freqs.weight" in self._unread:
@@ -173,8 +168,9 @@ class _Builder:
             raise UnsupportedError(
                 f"rotary scaling of the kind {kind!r} is not supported. Linear and YaRN are."
             )
-        trained = self._file.field(
-            f"{sizes.architecture}.rope.scaling.original_context_length", int, sizes.context
+        trained = (
+            self._file.field(f"{sizes.architecture}.rope.scaling.original_context_length", int, 0)
+            or sizes.context
         )
         # A pair that turns often in the trained context is left alone, and one that seldom does is slowed.
         often, seldom = (math.log(trained / (n * math.tau), base) * sizes.rotated / 2 for n in (32, 1))

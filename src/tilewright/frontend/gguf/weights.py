@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tilewright.errors import UnsupportedError
 from tilewright.frontend.gguf.reading import GgufTensor
 from tilewright.graph.graph import Value
-from tilewright.graph.packed import Factor, PackedMatrix
+from tilewright.graph.packed import Factor, PackedMatrix, bit_fields
 
 Part: TypeAlias = Callable[[NDArray[np.uint8]], NDArray[Any]]  # of each block, from its bytes
 _FLOATS = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
@@ -28,12 +28,7 @@ class _Format:
 
 
 def _fields(start: int, stop: int, bits: int, run: int, blocks: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """A `run` of bytes gives all its lowest fields, then the next."""
-    runs = blocks[:, start:stop].reshape(len(blocks), -1, run)
-    fields = np.empty((*runs.shape[:2], 8 // bits, run), np.uint8)
-    for number in range(8 // bits):
-        fields[:, :, number] = runs >> number * bits & 2**bits - 1
-    return fields.reshape(len(blocks), -1)
+    return bit_fields(blocks[:, start:stop], bits, run)
 
 
 def _with_high_bits(low: tuple[int, int, int], high: tuple[int, int, int, int]) -> Part:

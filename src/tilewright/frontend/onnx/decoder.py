@@ -12,8 +12,8 @@ import numpy as np
 
 from tilewright import ops
 from tilewright.errors import ModelError, UnsupportedError
-from tilewright.frontend import Frontend, Port
-from tilewright.frontend.language import check_nothing_given, decoder_ports
+from tilewright.frontend import Port
+from tilewright.frontend.language import DecoderFrontend
 from tilewright.frontend.onnx.description import describe_model
 from tilewright.frontend.onnx.importer import add_model
 from tilewright.frontend.onnx.language_folder import LanguageFolder
@@ -23,11 +23,11 @@ from tilewright.graph.graph import Graph, Node, Value
 from tilewright.graph.precision import round_for_all_readers
 from tilewright.ir.index import Size
 from tilewright.ops.arguments import conform
-from tilewright.ops.attention import causal_attention
+from tilewright.ops.attention import HEADS_FOR_TOKENS, causal_attention
 from tilewright.ops.indexing import any_outside, overwrite
-from tilewright.ops.movement import padded
-from tilewright.runtime.feeds import Shapes, Values
+from tilewright.ops.movement import padded, ramp
 
+_BY_HAND = "its cache cannot grow in place. Run the .onnx file with tw.compile, and pass the cache yourself."
 _PAST = re.compile(r"past(?:_key_values)?(?=[._])")
 
 
@@ -40,7 +40,7 @@ class _Cache:
     length: int | None  # if it is fixed, as for a TensorScatter
 
 
-class OnnxDecoder(Frontend):
+class OnnxDecoder(DecoderFrontend):
     def __init__(self, folder: LanguageFolder) -> None:
         self._folder, self._model = folder, open_onnx(folder.model)
         self.files = (*self._model.files, *folder.files)
@@ -54,12 +54,9 @@ class OnnxDecoder(Frontend):
                 "tw.compile the .onnx file."
             )
         self._caches = [self._cache(port, {x.name for x in outputs}) for port in pasts]
-        self._dtype, declared = pasts[0].dtype, (logits.dims or [None])[-1]
-        self._vocabulary = declared if isinstance(declared, int) else folder.setting("vocab_size")
-
-    def ports(self) -> tuple[Sequence[Port], Sequence[Port]]:
-        width = sum(x.heads * x.width for x in self._caches)
-        return decoder_ports(width, self._dtype, self._vocabulary, self._caches[0].length)
+        declared, width = (logits.dims or [None])[-1], sum(x.heads * x.width for x in self._caches)
+        self.vocabulary = declared if isinstance(declared, int) else folder.setting("vocab_size")
+        self.state = Port("state", pasts[0].dtype, (self._caches[0].length or "capacity", width))
 
     def digest(self) -> str | None:
         model = self._model.digest()
@@ -68,25 +65,35 @@ class OnnxDecoder(Frontend):
     def node_count(self) -> int:
         return self._model.node_count()
 
-    def index_limit(self, name: str) -> int:
-        return {"tokens": self._vocabulary, "position": 1}.get(name, 0)
-
-    def to_graph(self, shapes: Shapes | None, values: Values | None) -> Graph:
-        check_nothing_given(shapes, values)
+    def build(self) -> Graph:
         language, fixed = self._folder.language(), self._caches[0].length
         language = replace(language, context=fixed or language.context)
         decoder = Decoder(
-            [(x.heads, x.width) for x in self._caches], self._dtype, language.context, self._vocabulary, fixed
+            [(x.heads, x.width) for x in self._caches],
+            self.state.dtype,
+            language.context,
+            self.vocabulary,
+            fixed,
         )
         graph, description = decoder.graph, describe_model(self._model.proto)
-        pasts = {x.past: decoder.cached(n, fixed or decoder.position) for n, x in enumerate(self._caches)}
-        others = {x.name: _argument(decoder, x, fixed) for x in self._inputs if x.name not in pasts}
+        # A past with room for the new tokens is the whole of its slot.
+        room = decoder.capacity if fixed or "TensorScatter" in description.operators else None
+        pasts = {x.past: decoder.cached(n, room or decoder.position) for n, x in enumerate(self._caches)}
+        others = {
+            x.name: _argument(
+                decoder, x, None if "com.microsoft.GroupQueryAttention" in description.operators else room
+            )
+            for x in self._inputs
+            if x.name not in pasts
+        }
         items = add_model(graph, self._model.proto, description, {**pasts, **others})
         results = {x.name: item for x, item in zip(description.outputs, items) if isinstance(item, Value)}
         if len((logits := results["logits"]).shape) != 3:
             raise UnsupportedError(f"the logits are {list(logits.shape)}, not [batch, tokens, vocabulary].")
-        _append_in_place(decoder, [(x, pasts[x.past], results[x.present]) for x in self._caches])
+        _append_in_place(decoder, [(x, pasts[x.past], results[x.present]) for x in self._caches], room)
         graph = decoder.finish(logits, language.to_json())
+        if room and any(node.output in pasts.values() for node in graph.nodes):
+            raise UnsupportedError(f"the model reads a past apart from adding to it, so {_BY_HAND}")
         round_for_all_readers(graph)
         self._model.check_whole()
         return graph
@@ -107,13 +114,16 @@ class OnnxDecoder(Frontend):
         )
 
 
-def _argument(decoder: Decoder, port: Port, fixed: int | None) -> Value:
-    """What an exporter's inputs are for one sequence with no padding."""
+def _argument(decoder: Decoder, port: Port, room: Size | None) -> Value:
+    """What an exporter's inputs are for one sequence with no padding. A mask covers all the `room`."""
     graph = decoder.graph
     match port.name:
         case "input_ids":
             x = decoder.tokens
-        case "attention_mask" if not fixed:
+        case "attention_mask" if room:
+            places = graph.apply(ramp, Value.of(np.array(0)), Value.of(np.array(1)), count=room)
+            x = graph.apply(ops.less, places, graph.from_sizes([decoder.total], (1, 1)))
+        case "attention_mask":
             x = graph.apply(ops.broadcast_to, Value.of(np.array(1)), shape=(1, decoder.total))
         case "position_ids":
             x = graph.apply(ops.expand_dims, decoder.positions(), axes=0)
@@ -135,7 +145,9 @@ def _argument(decoder: Decoder, port: Port, fixed: int | None) -> Value:
     return graph.apply(ops.cast, x, dtype=port.dtype)
 
 
-def _append_in_place(decoder: Decoder, caches: Sequence[tuple[_Cache, Value, Value]]) -> None:
+def _append_in_place(
+    decoder: Decoder, caches: Sequence[tuple[_Cache, Value, Value]], room: Size | None
+) -> None:
     graph = decoder.graph
     makers = {node.output: node for node in graph.nodes}
     appenders = {_appender(*cache, makers): number for number, cache in enumerate(caches)}
@@ -143,6 +155,7 @@ def _append_in_place(decoder: Decoder, caches: Sequence[tuple[_Cache, Value, Val
     for node in nodes:
         if (
             node.op is causal_attention
+            and len(node.inputs) == 4
             and node.inputs[3] in checked
             and node.inputs[1].shape[2] == decoder.total
         ):
@@ -154,11 +167,9 @@ def _append_in_place(decoder: Decoder, caches: Sequence[tuple[_Cache, Value, Val
             checked.add(node.inputs[2])
             failed = graph.apply(any_outside, node.inputs[2], low=decoder.position, high=decoder.position)
             graph.check(failed, "the model writes to its cache elsewhere than at the position.")
-        decoder.append(number, graph.apply(ops.transpose, node.inputs[1], perm=(0, 2, 1, 3)))
+        decoder.append(number, graph.apply(ops.transpose, node.inputs[1], perm=HEADS_FOR_TOKENS))
         length: Size = node.output.shape[2]
-        graph.require_equal(
-            length, caches[number][0].length or decoder.total, "a cache has the wrong length."
-        )
+        graph.require_equal(length, room or decoder.total, "a cache has the wrong length.")
         whole = decoder.cached(number, length)
         graph.nodes.append(Node(ops.cast, (whole,), {"dtype": node.output.dtype}, node.output))
 
@@ -177,7 +188,6 @@ def _appender(cache: _Cache, past: Value, present: Value, makers: Mapping[Value,
         or before(node.inputs[0], ops.cast, padded, conform) is not past
     ):
         raise UnsupportedError(
-            f"the output {cache.present!r} is not its past with the new tokens appended, so it cannot grow "
-            "in place. Run the .onnx file with tw.compile, and pass the cache yourself."
+            f"the output {cache.present!r} is not its past with the new tokens appended, so {_BY_HAND}"
         )
     return node

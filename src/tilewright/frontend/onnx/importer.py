@@ -15,7 +15,7 @@ from tilewright.errors import ExpressionError, ModelError, OpenInputsError, Unsu
 from tilewright.frontend import fed_ports
 from tilewright.frontend.inputs import new_graph
 from tilewright.frontend.onnx.converters import CONVERTERS, OPSETS
-from tilewright.frontend.onnx.converters.packed import read_packed
+from tilewright.frontend.onnx.converters.packed import expanded, read_packed
 from tilewright.frontend.onnx.description import ModelDescription, describe_model
 from tilewright.frontend.onnx.forks import Walk
 from tilewright.frontend.onnx.functions import Functions
@@ -239,7 +239,10 @@ def _is_as_in_the_first_opset(operator: str, opset: int) -> bool:
 
 
 def _convert(node: OnnxNode) -> Sequence[Item]:
-    result = read_packed(node) or CONVERTERS[operator_name(node.proto)](node)
+    result: Value | Sequence[Item] | None = read_packed(node)
+    if result is None:
+        node.items = [expanded(x) for x in node.items]
+        result = CONVERTERS[operator_name(node.proto)](node)
     results = [result] if isinstance(result, Value) else result
     node.check_all_read()
     for position in range(len(results), len(node.proto.output)):

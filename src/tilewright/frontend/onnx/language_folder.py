@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from tilewright.errors import ModelError
+from tilewright.errors import ModelError, UnsupportedError
 from tilewright.frontend import LANGUAGE_CONFIGS
 from tilewright.frontend.hub import SCHEME, HubFile
 from tilewright.frontend.language import Language
@@ -30,12 +30,17 @@ class LanguageFolder:
         else:
             raise ModelError(
                 f"there is no {' or '.join(LANGUAGE_CONFIGS)} with {source!r}. "
-                "Name a language model's whole folder, or a .gguf file."
+                f"Name a language model's whole folder, or a .gguf file.{self._models_here()}"
             )
         for name in _BESIDE:
             self._read(name)
-        genai = self._json("genai_config.json").get("model", {})
-        self._settings = {**self._json("config.json"), **genai, **genai.get("decoder", {})}
+        config, genai = self._json("config.json"), _part(self._json("genai_config.json"), "model")
+        self._settings = {**_part(config, "text_config"), **config, **genai, **_part(genai, "decoder")}
+        if config.get("is_encoder_decoder") or "encoder" in genai:
+            raise UnsupportedError(
+                f"{source!r} has an encoder, and only a decoder alone opens as a language model. "
+                "Give tw.compile each .onnx file."
+            )
         self.model = source if names_model else self._find_model()
         self.digest = hashlib.sha256(json.dumps(self._texts).encode()).hexdigest()
 
@@ -53,7 +58,11 @@ class LanguageFolder:
         config, tokenizer = self._json("tokenizer_config.json"), self._texts.get("tokenizer.json", "")
         template = self._texts.get("chat_template.jinja") or config.get("chat_template") or ""
         if isinstance(template, list):
-            template = next((x["template"] for x in template if x["name"] == "default"), "")
+            template = next(
+                (x.get("template") for x in template if isinstance(x, dict) and x.get("name") == "default"),
+                "",
+            )
+        template = template if isinstance(template, str) else ""
         spelt = {key: x.get("content") if isinstance(x, dict) else x for key, x in config.items()}
         named = {key: x for key, x in spelt.items() if key.endswith("_token") and isinstance(x, str)}
         ends = [x.get("eos_token_id") for x in (self._settings, self._json("generation_config.json"))]
@@ -65,7 +74,16 @@ class LanguageFolder:
         if not self._is_remote:
             path = Path(os.path.abspath(self._source))
             if not path.exists():
-                raise ModelError(f"the model {self._source!r} does not exist.")
+                hint = (
+                    ""
+                    if path.suffix in (".onnx", ".gguf")
+                    else " One on the hub is named as hf://owner/repo."
+                )
+                raise ModelError(f"the model {self._source!r} does not exist.{hint}")
+            if not (names_model or path.is_dir()):
+                raise ModelError(
+                    f"{self._source!r} is no GGUF, ONNX or .tw file. Name one, or a model's folder."
+                )
             yield from map(str, path.parents[:2] if names_model else [path])
             return
         inside = PurePosixPath(self._source.removeprefix(SCHEME))
@@ -82,8 +100,16 @@ class LanguageFolder:
             if self._local(name):
                 return f"{self._folder}/{name}"
         raise ModelError(
-            f"{self._source!r} has no {self._settings.get('filename', _MODELS[0])}. Name its .onnx file."
+            f"{self._source!r} has no {self._settings.get('filename', _MODELS[0])}. Name its .onnx file or, "
+            f"if it has none, get the model as GGUF or export it to ONNX.{self._models_here()}"
         )
+
+    def _models_here(self) -> str:
+        found = [
+            x for pattern in ("*.gguf", "*.onnx", "onnx/*.onnx") for x in Path(self._source).glob(pattern)
+        ]
+        names = sorted(repr(str(path.relative_to(self._source))) for path in found)
+        return f" It holds {', '.join(names)}." if names else ""
 
     def _local(self, name: str) -> Path | None:
         if self._is_remote:
@@ -97,7 +123,7 @@ class LanguageFolder:
         try:
             self._texts[name] = path.read_text("utf-8-sig")
         except (OSError, UnicodeError) as error:
-            raise ModelError(f"cannot read {str(path)!r} as UTF-8 text: {error}.") from None
+            raise ModelError(f"cannot read {str(path)!r} as UTF-8 text: {error}. Save it as UTF-8.") from None
         if self._texts[name].startswith(LFS_START.decode()):
             raise ModelError(f"{str(path)!r} is {LFS_EXPLANATION}")
         return True
@@ -111,3 +137,7 @@ class LanguageFolder:
             raise ModelError(
                 f"the {name} of {self._source!r} is not valid: {error}. Mend it, or export again."
             ) from None
+
+
+def _part(config: dict[str, Any], key: str) -> dict[str, Any]:
+    return found if isinstance(found := config.get(key), dict) else {}

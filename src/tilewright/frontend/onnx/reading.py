@@ -284,5 +284,7 @@ def _span(tensor: onnx.TensorProto, size: int, subject: str) -> tuple[int, int]:
     offset = int(fields.get("offset", 0))
     length = int(fields.get("length", 0)) or tensors.stored_bytes(tensor)
     if offset < 0 or length < 0 or offset + length > size:
-        raise ModelError(f"{subject} is truncated: {size} bytes do not hold {length} at offset {offset}.")
+        raise ModelError(
+            f"{subject} is truncated: {size} bytes do not hold {length} at offset {offset}. Copy it again."
+        )
     return offset, length

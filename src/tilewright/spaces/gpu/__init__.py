@@ -4,7 +4,7 @@ from tilewright.ir.stage import Role
 from tilewright.schedule import Schedule
 from tilewright.spaces.gpu.contraction import GpuContractionSpace, GpuWinogradSpace
 from tilewright.spaces.gpu.general import GpuGeneralSpace
-from tilewright.spaces.space import Recomputation, Space, Spaces, apply_best
+from tilewright.spaces.space import Recomputation, Space, Spaces, apply_best, stages_by_role
 from tilewright.target import Gpu
 
 __all__ = ["GPU_SPACES"]
@@ -26,6 +26,8 @@ def _schedule_rest(s: Schedule, gpu: Gpu, stage: str) -> None:
 
 
 def _by_structure(s: Schedule, gpu: Gpu) -> Space:
+    if unpacked := stages_by_role(s.plan).get(Role.UNPACKED):
+        s.compute_inline(unpacked)
     return GpuContractionSpace.match(s, gpu) or GpuGeneralSpace(s, gpu)
 
 

@@ -13,12 +13,11 @@ from tilewright.frontend.onnx.node import Converter, OnnxNode, scalar
 from tilewright.graph.graph import Value
 from tilewright.graph.sizes import term
 from tilewright.ir.index import Size, maximum, size
-from tilewright.ops.attention import causal_attention, rotary
+from tilewright.ops.attention import HEADS_FOR_TOKENS, causal_attention, rotary
 from tilewright.ops.indexing import overwrite
 from tilewright.ops.movement import padded, ramp, strided_slice
 
-_SWAPPED = (0, 2, 1, 3)  # tokens for heads
-_REFUSED_INPUTS = {10: "attention_bias", 11: "head_sink", 12: "k_scale", 13: "v_scale", 16: "query_seqlens"}
+_REFUSED_INPUTS = {11: "head_sink", 12: "k_scale", 13: "v_scale", 16: "query_seqlens"}
 
 
 def rotary_embedding(node: OnnxNode) -> Value:
@@ -31,16 +30,16 @@ def rotary_embedding(node: OnnxNode) -> Value:
     if rotated != 2 * half or not half:
         raise ModelError(f"it cannot rotate {rotated} numbers by caches of width {half}.")
     if len(x.shape) == 3:
-        rows = _heads(node, x, heads or node.known(x.shape[2], "the hidden size") // rotated)
+        rows = _cut_into_heads(node, x, heads or node.known(x.shape[2], "the hidden size") // rotated)
     else:
-        rows = node.apply(ops.transpose, x, perm=_SWAPPED)
+        rows = node.apply(ops.transpose, x, perm=HEADS_FOR_TOKENS)
     if len(positions.shape) < 2:  # that of the first token
         positions = node.apply(ramp, node.scalar(1), scalar(1, positions), count=rows.shape[1])
     y = _rotated(node, rows, positions, 2, node.flag("interleaved"))
     return (
         node.apply(ops.reshape, y, shape=x.shape)
         if len(x.shape) == 3
-        else node.apply(ops.transpose, y, perm=_SWAPPED)
+        else node.apply(ops.transpose, y, perm=HEADS_FOR_TOKENS)
     )
 
 
@@ -61,7 +60,7 @@ def _rotated(node: OnnxNode, x: Value, positions: Value, caches: int, interleave
     return node.apply(rotary, x, cos, sin, interleaved=interleaved)
 
 
-def _heads(node: OnnxNode, x: Value, heads: int) -> Value:
+def _cut_into_heads(node: OnnxNode, x: Value, heads: int) -> Value:
     hidden = node.known(of_rank(x, 3, "a query, key or value").shape[2], "the hidden size")
     if heads < 1 or hidden % heads:
         raise ModelError(f"a hidden size of {hidden} does not make {heads} heads.")
@@ -89,11 +88,20 @@ def group_query_attention(node: OnnxNode) -> list[Value]:
         keys,
         values,
         starts,
+        *([_bias(node, bias, q, total)] if (bias := node.optional(10)) else []),
         scale=node.number("scale", 0) or 1 / math.sqrt(node.known(width, "a head's size")),
         window=max(node.integer("local_window_size", -1), 0),
         softcap=node.number("softcap", 0),
     )
     return [node.apply(ops.reshape, y, shape=(batch, tokens, size(y.shape[2] * y.shape[3]))), keys, values]
+
+
+def _bias(node: OnnxNode, bias: Value, q: Value, total: Size) -> Value:
+    batch, tokens, heads, _ = q.shape
+    keys = of_rank(bias, 4, "attention_bias").shape[3]
+    node.graph.require(term(keys) >= total, "attention_bias is shorter than total_sequence_length.")
+    bias = node.graph.conform(bias, (*bias.shape[:2], tokens, keys))
+    return stretchable(node, bias, (batch, heads, tokens, keys), "attention_bias")
 
 
 def _refuse_extras(node: OnnxNode) -> None:
@@ -119,9 +127,9 @@ def _operands(node: OnnxNode) -> list[Value]:
         given = [of_rank(node.floats(at), 3, "a key or value") for at in range(3)]
         given = [node.graph.conform(x, (*first.shape[:2], x.shape[2])) for x in given]
     else:
-        width = _heads(node, first, sum(counts)).shape[3]
+        width = _cut_into_heads(node, first, sum(counts)).shape[3]
         given = parts_of(node, first, [count * width for count in counts])
-    return [_heads(node, x, count) for x, count in zip(given, counts)]
+    return [_cut_into_heads(node, x, count) for x, count in zip(given, counts)]
 
 
 def _starts(node: OnnxNode, batch: Size, tokens: Size, total: Size) -> Value:
@@ -151,7 +159,7 @@ def _positions(node: OnnxNode, given: Value | None, starts: Value, tokens: Size,
 
 
 def _present(node: OnnxNode, past: Value | None, new: Value, starts: Value, total: Size) -> Value:
-    new = node.apply(ops.transpose, new, perm=_SWAPPED)
+    new = node.apply(ops.transpose, new, perm=HEADS_FOR_TOKENS)
     if past is None:
         node.graph.require_equal(
             total, new.shape[2], "with no past, total_sequence_length counts only new tokens."

@@ -17,7 +17,8 @@ from tilewright.frontend.onnx.node import Converter, OnnxNode, scalar
 from tilewright.frontend.onnx.tensors import page_out
 from tilewright.frontend.onnx.traversal import operator_name
 from tilewright.graph.graph import Value
-from tilewright.graph.packed import Factor, PackedMatrix, PackedValue
+from tilewright.graph.items import Item
+from tilewright.graph.packed import Factor, PackedMatrix, PackedValue, bit_fields
 from tilewright.ir.expr import FLOATS
 from tilewright.ops.arguments import checked_axis, replaced
 from tilewright.ops.packed import GROUPS
@@ -68,7 +69,7 @@ class _Blocks:
 
     def _unsigned_codes(self, rows: slice) -> NDArray[np.uint8]:
         part = self.codes[rows]
-        codes = _fields(part, self.bits) if self.shares_bytes else part.astype(np.int16) + self._shift
+        codes = bit_fields(part, self.bits) if self.shares_bytes else part.astype(np.int16) + self._shift
         page_out(self.codes)
         return codes.astype(np.uint8, copy=False)
 
@@ -80,14 +81,6 @@ def _rows_of(table: NDArray[Any], rows: slice) -> NDArray[Any]:
     part = table[rows].copy()
     page_out(table)
     return part
-
-
-def _fields(packed: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
-    """Along the last axis, a byte for each field."""
-    fields = np.empty((*packed.shape, 8 // bits), np.uint8)
-    for number in range(8 // bits):
-        fields[..., number] = packed >> number * bits & 2**bits - 1
-    return fields.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
 
 
 def _narrowest(scales: NDArray[Any]) -> str:
@@ -112,8 +105,8 @@ def matmul_n_bits(node: OnnxNode) -> Value:
     """The weights are (outputs, blocks, bytes)."""
     x, bits, block = node.floats(), node.integer("bits", 4), node.integer("block_size")
     depth, outputs, level = node.integer("K"), node.integer("N"), node.integer("accuracy_level", 0)
-    if bits not in (2, 4, 8) or node.optional(4):
-        raise UnsupportedError("it is supported for 2, 4 and 8 bits, with no g_idx.")
+    if bits not in (2, 4, 8) or node.optional(4) or node.flag("weight_prepacked"):
+        raise UnsupportedError("it is supported for 2, 4 and 8 bits, with no g_idx or weight_prepacked.")
     if block < 1 or block * bits % 8 or not x.shape or node.input(1).dtype != "uint8":
         raise ModelError(
             f"it multiplies rows by blocks of whole bytes, not {list(x.shape)} by {block} numbers."
@@ -123,7 +116,7 @@ def matmul_n_bits(node: OnnxNode) -> Value:
     if given := node.optional(3):
         is_packed = given.dtype == "uint8"
         zeros = _shaped(node, 3, outputs, -(-count * bits // 8) if is_packed else count)
-        zeros = _fields(zeros, bits)[:, :count] if is_packed else zeros
+        zeros = bit_fields(zeros, bits)[:, :count] if is_packed else zeros
     codes, scales = _shaped(node, 1, outputs, count * block * bits // 8), _shaped(node, 2, outputs, count)
     weights = _Blocks(node.input(1).name, codes, True, bits, depth, block, scales, zeros)
     if weights.can_pack and x.dtype == "float32":
@@ -154,7 +147,9 @@ def gather_block_quantized(node: OnnxNode) -> Value:
 
     zeros: NDArray[Any] | int = 2 ** (bits - 1) if shares_bytes else 0
     if node.optional(3):
-        zeros = _fields(rows(3, -(-count * bits // 8)), bits)[:, :count] if shares_bytes else rows(3, count)
+        zeros = (
+            bit_fields(rows(3, -(-count * bits // 8)), bits)[:, :count] if shares_bytes else rows(3, count)
+        )
     codes, scales = rows(0, data.shape[across]), rows(2, count)
     table = _Blocks(node.input().name, codes, shares_bytes, bits, depth, block, scales, zeros)
     length = depth if along == across else data.shape[along]
@@ -200,10 +195,10 @@ def dequantize_linear(node: OnnxNode) -> Value:
 
 
 def read_packed(node: OnnxNode) -> Value | None:
-    """The result of a node that reads a `PackedValue` as it is. For any other, such inputs are expanded."""
-    if not any(isinstance(x, Value) and x.deferred for x in node.items):
-        return None
+    """The result of a node that reads a `PackedValue` as it is, if this is one."""
     match operator_name(node.proto), *node.items[:2]:
+        case "Identity", PackedValue():
+            return node.input()
         case "Transpose", PackedValue() as matrix if node.integers("perm", (1, 0)) == (1, 0):
             node.input()
             return matrix.transposed()
@@ -213,13 +208,12 @@ def read_packed(node: OnnxNode) -> Value | None:
             node, matrix
         ):
             return biased(node, _product(node), 2)
-        case "Gather", Value() as table, Value() if not node.integer("axis", 0):
+        case "Gather", Value() as table, Value() if table.deferred and not node.integer("axis", 0):
             if isinstance(source := table.wide or table, PackedValue) and not source.is_transposed:
                 require_within(node, node.input(1), -source.sizes[0], source.sizes[0] - 1, "an index")
                 return node.apply(
                     ops.cast, source.matrix.rows(node.graph, node.input(1)), dtype=node.input().dtype
                 )
-    node.items = [_expanded(x) if isinstance(x, Value) and x.deferred else x for x in node.items]
     return None
 
 
@@ -237,8 +231,11 @@ def _product(node: OnnxNode) -> Value:
     return weights.matrix.times(node.graph, x, may_round=False)
 
 
-def _expanded(x: Value) -> Value:
-    return x.expanded if isinstance(x, PackedValue) else Value.of(x.constant(), x.name)
+def expanded(x: Item) -> Item:
+    """For any other node."""
+    if isinstance(x, PackedValue):
+        return x.expanded
+    return Value.of(x.constant(), x.name) if isinstance(x, Value) and x.deferred else x
 
 
 CONVERTERS: dict[str, Converter] = {
