@@ -91,7 +91,7 @@ def test_several_models_link_into_one_cxx_program_through_cmake(tmp_path):
     assert printed[7:-1] == [
         "1 'x' must be float32.",
         "1 'x' has 2 elements, but its shape has 4.",
-        "1 'y' is an output, so its elements cannot be const.",
+        "1 'y' is an output or a state, so its elements cannot be const.",
         "1 there is no input 1: the model has 1, counted from 0.",
         "1 the tensor's elements have another type. Its port names it.",
         "1 'ids' must have 1 dimensions.",
