@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from tilewright.cli.files import opened_model
 from tilewright.errors import InputError
-from tilewright.frontend.language import STATE_ROOM
 from tilewright.runtime import TensorSpec, read_program, write_atomically
 from tilewright.runtime.feeds import unknown_name
 from tilewright.runtime.files import LFS_EXPLANATION, LFS_START
 from tilewright.runtime.memory import new_array
 from tilewright.runtime.model import fed_inputs
+from tilewright.runtime.program import STATE_ROOM
 from tilewright.runtime.twfile import is_tw_file
 
 _NPY = b"\x93NUMPY"

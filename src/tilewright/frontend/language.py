@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING
 from tilewright.errors import InputError
 from tilewright.frontend import Frontend, Port
 from tilewright.runtime.feeds import Shapes, Values
+from tilewright.runtime.program import STATE_ROOM
 
 if TYPE_CHECKING:
     from tilewright.graph.graph import Graph
-
-STATE_ROOM = 1024  # the capacity of a state that is made up, for timing
 
 
 @dataclass(frozen=True)

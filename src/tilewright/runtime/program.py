@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 ENTRY = "tw_main"
 OUT_OF_MEMORY = -1
 FINISHED = -1
+STATE_ROOM = 1024  # the capacity of a state that is made up, for timing
 BLOCK_FIELDS = 3
 RUN_NUMBER = ""  # names a last input, an int64 that counts the runs, if a program draws random numbers
 
