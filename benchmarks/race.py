@@ -59,9 +59,9 @@ def model_and_feeds(folder, name, temporary):
     return path, {key: np.resize(array, shape) for key, array in feeds.items()}
 
 
-def compile_variants(path, shapes, records, threads, seconds):
+def compile_variants(path, shapes, records, threads, seconds, precision):
     """Tilewright's models by name: untuned, and tuned if there are records."""
-    options = {"threads": threads, "input_shapes": shapes}
+    options = {"threads": threads, "input_shapes": shapes, "precision": precision}
     if seconds > 0:
         tw.tune(path, records=records, seconds=seconds, **options)
     variants = {"untuned": tw.compile(path, records=None, **options)}
@@ -82,14 +82,15 @@ def busy_cores(count):
 
 def race_model(path, feeds, records, args):
     shapes = None if args.dynamic else {name: x.shape for name, x in feeds.items()}
-    variants = compile_variants(path, shapes, records, args.threads, 0 if "@" in path.name else args.tune)
+    seconds = 0 if "@" in path.name else args.tune
+    variants = compile_variants(path, shapes, records, args.threads, seconds, args.precision)
     # Two copies of one build can differ in speed, which is no gain from tuning. So it runs once.
     same_build = "tuned" in variants and is_same_build(variants["untuned"], variants["tuned"])
     if same_build:
         del variants["tuned"]
     runs = peers.peers(path, feeds, args.threads, not args.dynamic)
     answers = {name: [np.array(x) for x in run()] for name, run in runs.items()}
-    standard = standard_for(onnx.load(path), "float32")
+    standard = standard_for(onnx.load(path), args.precision)
     outputs = {name: list(model.run(feeds).values()) for name, model in variants.items()}
     errors = {name: error(ours, answers["onnxruntime"], standard) for name, ours in outputs.items()}
     verdicts = {
@@ -186,6 +187,7 @@ def parse_arguments():
         nargs="*",
         help=f"NAME or NAME@SHAPE; default: {' '.join((*MODELS, *OTHER_SIZES))}",
     )
+    parser.add_argument("--precision", default="float32", help="ours; the peers stay in float32")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument(
         "--dynamic",

@@ -22,6 +22,7 @@ from tilewright.spaces import CPU_SPACES, Candidate, Spaces
 from tilewright.spaces.gpu import GPU_SPACES
 from tilewright.target import Cpu, Device, Gpu, PortableC
 
+PRECISIONS = ("float32", "float16", "bfloat16", "int16")
 D = TypeVar("D", bound=Device)
 Loops = TypeVar("Loops")
 
@@ -72,6 +73,7 @@ def _without_spills(first: CompiledKernel) -> CompiledKernel:
 
 
 CPU = Backend(
+    precisions=PRECISIONS,
     passes=cpu_passes,
     algorithms=cpu_algorithms,
     spaces=CPU_SPACES,

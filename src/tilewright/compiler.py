@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tilewright.activity import announce, counted
-from tilewright.backends import backend_of
+from tilewright.backends import PRECISIONS, backend_of
 from tilewright.errors import InputError, ScheduleError, UnsupportedError, warn
 from tilewright.fork import Threads
 from tilewright.graph.graph import Graph
@@ -44,10 +44,12 @@ def compile_graph(
 
 
 def check_precision(device: Device, precision: str) -> None:
-    if precision not in ("float32", "float16"):
-        raise InputError(f"the precision is 'float32' or 'float16', not {precision!r}.")
-    if precision not in backend_of(device).precisions:
-        raise UnsupportedError(f"precision={precision!r} is for GPUs. Leave it out, or choose a GPU target.")
+    if precision not in PRECISIONS:
+        raise InputError(f"the precision is one of {', '.join(map(repr, PRECISIONS))}, not {precision!r}.")
+    if precision not in (offered := backend_of(device).precisions):
+        raise UnsupportedError(
+            f"precision={precision!r} is not supported on {device.device}, which has: {', '.join(offered)}."
+        )
 
 
 def run_passes(graph: Graph, device: Device, options: Options = DEFAULTS) -> Partition:

@@ -64,6 +64,7 @@ def compile(
     `records` is a file that `tune` wrote; kernels with no record get the cost model's favourite.
     `input_shapes` fixes the sizes of symbolic dimensions. `winograd=False` keeps every convolution
     direct, which is slower but smaller.
+    On a CPU, `precision="int16"` rounds what layers multiply, for speed.
     On a GPU, `precision="float16"` stores what convolutions and matmuls read in half precision.
     `input_values` makes inputs constants. A model that needs more of either is compiled at first use.
     With the address of a `scheduler`, the model is compiled for its workers and runs on them.

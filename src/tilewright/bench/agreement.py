@@ -54,9 +54,9 @@ def standard_for(
         return Standard(tolerance, quantised, is_given=True)
     if quantised:
         return Standard(_QUANTISED_TOLERANCE, quantised)
-    types = [precision, *results, *(port.dtype for port in (*described.inputs, *described.outputs))]
+    types = [*results, *(port.dtype for port in (*described.inputs, *described.outputs))]
     has_fp16_weights = any(t.data_type in _FP16_TYPES for t in model.graph.initializer)
-    if has_fp16_weights or any("float16" in name for name in types):
+    if has_fp16_weights or precision != "float32" or any("float16" in name for name in types):
         return Standard(_FP16_TOLERANCE)
     return Standard()
 

@@ -43,9 +43,9 @@ def option_flags(parser: argparse.ArgumentParser, records: bool = True) -> None:
     parser.add_argument(
         "--precision",
         type=str.lower,
-        choices=("float32", "float16"),
+        choices=("float32", "float16", "bfloat16", "int16"),
         default="float32",
-        help="float16 stores a float32 model in half precision on a GPU, and still sums in float32",
+        help="cheaper arithmetic for a float32 model: int16 is the fastest on a CPU, and float16 on a GPU",
     )
     for flag, metavar, syntax in (("--input-shapes", "SHAPES", SHAPES), ("--input-values", "VALUES", VALUES)):
         example = f'as in "{syntax.example}"'

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from tilewright.graph.arithmetic import at_precision
 from tilewright.graph.attention_fusion import fuse_attention
 from tilewright.graph.band_fusion import fuse_bands
 from tilewright.graph.fusion import FusionRefusal, fuse
@@ -39,7 +40,8 @@ class Partition:
 def cpu_passes(graph: Graph, cpu: Cpu, precision: str) -> Partition:
     def passes(graph: Graph) -> Partition:
         graph = merge_products(tie_tables(graph if byte_instruction(cpu) else in_floats(graph)))
-        graph, tied = tie_weights(compress_weights(simplify(as_subpixel_convolutions(graph, BLOCK))))
+        graph = at_precision(simplify(as_subpixel_convolutions(graph, BLOCK)), cpu, precision)
+        graph, tied = tie_weights(compress_weights(graph))
         graph = convert_inputs(graph, fewest_channels=0)
         reasons: dict[Value, FusionRefusal] = {}
         groups = fuse(graph, math.inf, reasons)

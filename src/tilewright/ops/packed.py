@@ -21,14 +21,13 @@ from tilewright.ir.expr import FLOATS, byte_dot
 from tilewright.ir.stage import Role, Tensor, labelled
 from tilewright.ir.term import Operand, Term, fma, reinterpreted, shifted
 from tilewright.ops.indexing import wrapped
+from tilewright.ops.quantisation import ROUNDER
+from tilewright.ops.rounding import LEAST_UNIT
 
 PANEL = 16
 GROUPS = (32, 16)  # the numbers that a group may have
 PLANES = {2: (2,), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}  # the bits of each, by those of a code
 EACH_BYTE = 0x01010101
-# A float32 this large has no fraction, and has a small integer that is added to it in its low bits.
-_ROUNDER = 1.5 * 2**23
-_LEAST_STEP = 2.0**-126
 
 
 class Packing(NamedTuple):
@@ -143,8 +142,8 @@ def _byte_products(x: Tensor, matrix: Sequence[Tensor], packing: Packing) -> Ten
 
     def rounded(*at: Term) -> Term:
         step = steps[at[:-1]]
-        ratio = given(at[:-1], at[-1]) * te.select(step < _LEAST_STEP, 0, 1 / step)
-        return reinterpreted(ratio + _ROUNDER, "int32").astype("int8")
+        ratio = given(at[:-1], at[-1]) * te.select(step < LEAST_UNIT, 0, 1 / step)
+        return reinterpreted(ratio + ROUNDER, "int32").astype("int8")
 
     def sum_of(*at: Term) -> tuple[Term, Term]:
         total = te.sum(rounds[(*at, u)].astype("int32"), over=u)

@@ -15,7 +15,7 @@ from tilewright.ops.convolution import conv
 from tilewright.ops.matrices import matmul
 
 # The float32 numbers around this are the whole numbers, and their low bits count from 0 here.
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 
 
 def quantise(x: Tensor, zero: Tensor) -> Tensor:
@@ -25,7 +25,7 @@ def quantise(x: Tensor, zero: Tensor) -> Tensor:
 
 def whole_steps(x: Tensor, zero: Tensor) -> Tensor:
     """`quantise(x, zero) - zero`, without leaving float32."""
-    return pointwise("steps", lambda x, zero: _rounded(x, zero) - _ROUNDER, x, zero)
+    return pointwise("steps", lambda x, zero: _rounded(x, zero) - ROUNDER, x, zero)
 
 
 def dequantise(q: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
@@ -66,11 +66,18 @@ def integer_matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def integer_conv(
-    x: Tensor, weights: Tensor, *, fill: int = 0, by_rows: bool = False, **geometry: Any
+    x: Tensor,
+    weights: Tensor,
+    *,
+    fill: int = 0,
+    by_rows: bool = False,
+    full_range: bool = False,
+    **geometry: Any,
 ) -> Tensor:
     """Narrow integers, summed in int32. The padding holds `fill`.
 
     A dot product takes its terms along the first axis of a sum: the channels, or `by_rows` a window's row.
+    An int16 is the difference of two bytes, unless it has its `full_range`.
     """
     result = _in_int32(conv, x, weights, fill, **geometry)
     if by_rows and result.stage and (sums := result.stage.reduction):
@@ -83,11 +90,11 @@ def _saturated(x: Term, zero: Term) -> Term:
 
 
 def _rounded(x: Term, zero: Term) -> Term:
-    """_ROUNDER plus the nearest whole number that, with `zero` added, its type holds."""
+    """ROUNDER plus the nearest whole number that, with `zero` added, its type holds."""
     assert itemsize(zero.dtype) <= 2
     low, high = (end - zero.astype("float32") for end in te.limits(zero.dtype))
     x = te.select(low < x, x, low)
-    return te.select(x < high, x, high) + _ROUNDER
+    return te.select(x < high, x, high) + ROUNDER
 
 
 def _extremes(lows: Tensor, highs: Tensor, kept: int) -> tuple[Tensor, Tensor]:

@@ -130,7 +130,7 @@ class GeneralSpace:
         names, layout = nest.order[: output.rank], s.plan.layout(output)
         reduced = nest.order[output.rank :]
         if (row := self._row_axis(stage)) is not None:
-            is_long = most_steps(nest.axes[row]) >= _ROW_LANES
+            is_long = most_steps(nest.axes[row]) >= _ROW_LANES and not self._reads_in_blocks(stage, row)
             steps, lane = s.split(stage, row, _ROW_LANES if is_long else LANES, tail="peel")
             s.reorder(stage, *(x for x in reduced if x != row), steps, lane)
             s.vectorize(stage, lane)
@@ -226,6 +226,15 @@ class GeneralSpace:
         ):
             return None
         return next((name for name, var in nest.axes.items() if steps.get(var) == 1), None)
+
+    def _reads_in_blocks(self, stage: str, axis: str) -> bool:
+        """Whether an axis runs along blocked channels, where a vector of several blocks would be a gather."""
+        plan, nest = self.s.plan, self.s.plan.nests[stage]
+        return any(
+            nest.axes[axis] in at.free and len(plan.layout(tensor_of(read)).steps(d)) > 1
+            for read in nest.stage.loads
+            for d, at in enumerate(read.indices)
+        )
 
     def _image_rows(self, stage: str) -> str | None:
         """The outermost axis inside a block of channels, if the result is stored in such blocks."""

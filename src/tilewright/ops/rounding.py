@@ -1,0 +1,59 @@
+"""Floats as int16, under a unit that is chosen so that no sum of products can overflow an int32.
+
+If two vectors are each at most the root of 2^31 long, every partial sum of their products fits, by the
+Cauchy-Schwarz inequality. So the unit follows from a vector's Euclidean length, and from its largest element.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tilewright import te
+from tilewright.ir.index import known
+from tilewright.ir.stage import Tensor
+from tilewright.ir.term import Term, reinterpreted
+from tilewright.ops.arguments import pointwise, replaced
+from tilewright.ops.quantisation import ROUNDER
+
+LARGEST = 32760  # of an element, with room for the errors of float32
+LEAST_UNIT = 2.0**-126
+_SAFE = 2.0**50  # and its inverse: between them, squares can be summed
+
+
+def longest(terms: int) -> float:
+    """For a vector of so many elements, each of which rounding may move by a half."""
+    return math.sqrt(2**31) * (1 - terms * 2.0**-23 - 1e-4) - math.sqrt(terms) / 2
+
+
+def int16_units(x: Tensor, *, axis: int, taps: int = 1) -> Tensor:
+    """Of each vector along an axis, which is kept, if a sum may take `taps` such vectors.
+
+    The unit is not finite if an element is not, so neither is any product that is scaled by it.
+    """
+    count = known(x.shape[axis])
+    k, shape = te.reduce_axis(count, "k"), replaced(x.shape, axis, 1)
+    per_length = math.sqrt(taps) / longest(count * taps)
+
+    def merge(a: Sequence[Term], b: Sequence[Term]) -> list[Term]:
+        return [te.maximum(a[0], b[0]), a[1] + b[1]]
+
+    def measures(*at: Term) -> tuple[Term, ...]:
+        element = x[replaced(at, axis, k)]
+        return te.reduce(merge, [0, 0], [abs(element), element * element], [k])
+
+    def unit(*at: Term) -> Term:
+        peak = peaks[at]
+        is_safe = (peak > 1 / _SAFE) & (peak < _SAFE)
+        by_length = te.select(
+            is_safe, te.sqrt(squares[at]) * per_length, peak * (math.sqrt(count) * per_length)
+        )
+        return te.maximum(te.maximum(by_length, peak * (1 / LARGEST)), LEAST_UNIT)
+
+    peaks, squares = te.compute_many(shape, measures, "measures")
+    return te.compute(shape, unit, "units")
+
+
+def as_int16(x: Tensor, inverse_units: Tensor) -> Tensor:
+    def rounded(x: Term, inverse: Term) -> Term:
+        return reinterpreted(x * inverse + ROUNDER, "int32").astype("int16")
+
+    return pointwise("as_int16", rounded, x, inverse_units)

@@ -1,0 +1,115 @@
+"""`precision` on a CPU."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from host_targets import TARGETS
+from onnx_builder import assert_same, parsed, randn, run_onnxruntime
+
+import tilewright as tw
+from tilewright.driver import compilation_of, compile_program
+from tilewright.options import Options
+from tilewright.target import parse_target
+
+INT16 = Options(precision="int16")
+
+
+def layer(weights, rows="2, t"):
+    return parsed(f"g (float[{rows}, {len(weights)}] x) => (y) {{ y = MatMul(x, w) }}", w=weights)
+
+
+def convolution(weights, attributes="", sizes="n, 256, 14, 14"):
+    return parsed(
+        f"g (float[{sizes}] x) => (y) {{ y = Conv{attributes}(x, w, b) }}", w=weights, b=randn(len(weights))
+    )
+
+
+def in_int16(model, target="cpu"):
+    program = compile_program(model, parse_target(target, 2), INT16)
+    assert any("integer" in name for kernel in program.kernels for name in kernel.operators)
+    return program.engine()
+
+
+def anchors(model, target):
+    groups = compilation_of(model, parse_target(f"llvm -mcpu={target}", 2), INT16).partition.groups
+    return {group.anchor.op.__name__ for group in groups if group.anchor} & {
+        "conv",
+        "matmul",
+        "integer_conv",
+        "integer_matmul",
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_each_row_of_a_matmul_is_close_whatever_its_size(target):
+    weights, x = randn(301, 200) * np.geomspace(1e-3, 1e3, 200, dtype=np.float32), randn(2, 9, 301)
+    x *= np.float32([1, 1e-28, 1e-19, 1e19, 1e30, 0, 1, 1, 1])[:, None]
+    x[:, 6, 7], x[:, 7, 1:] = 1e4, 0
+    exact = np.float64(x) @ weights
+    bound = np.linalg.norm(np.float64(x), axis=2, keepdims=True) * np.linalg.norm(weights, axis=0)
+    assert (np.abs(in_int16(layer(weights), target).run({"x": x})["y"] - exact) <= 1e-4 * bound).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("depth", [64, 20_000])
+def test_sums_cannot_overflow_where_a_row_is_parallel_to_a_column(depth):
+    weights = np.concatenate([np.ones((depth, 1), np.float32), randn(depth, 127)], axis=1)
+    x = np.stack([weights.T[:8], -weights.T[:8]])
+    assert_same(in_int16(layer(weights)).run({"x": x})["y"], np.float32(np.float64(x) @ weights), 5e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_what_is_not_finite_stays_so_and_in_its_own_row(bad):
+    x = randn(2, 4, 256)
+    x[0, 1, 200], x[1, 2] = bad, 0
+    x[1, 2, 3] = bad
+    y = in_int16(layer(randn(256, 256))).run({"x": x})["y"]
+    np.testing.assert_array_equal(np.isfinite(y), np.isfinite(x).all(2, keepdims=True).repeat(256, 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("taps", "attributes"),
+    [
+        (1, ""),
+        (1, "<strides = [2, 2]>"),
+        (1, "<pads = [1, 0, 0, 2]>"),
+        (3, "<strides = [2, 2], pads = [1, 1, 1, 1]>"),
+    ],
+)
+def test_a_convolution_is_close(taps, attributes):
+    model, x = convolution(randn(200, 256, taps, taps), attributes), randn(2, 256, 14, 14)
+    engine, (expected,) = in_int16(model), run_onnxruntime(model, {"x": x})
+    assert_same(engine.run({"x": x})["y"], expected, 1e-3)
+    x[0, 5, 4, 4] = np.nan
+    y, (expected,) = engine.run({"x": x})["y"], run_onnxruntime(model, {"x": x})
+    assert np.isnan(y[np.isnan(expected)]).all()
+    assert_same(y[1], expected[1], 1e-3)
+
+
+def test_a_layer_that_would_not_gain_stays_in_float32():
+    wide = layer(randn(256, 256))
+    assert anchors(wide, "icelake-server") == anchors(wide, "znver3") == {"integer_matmul"}
+    assert anchors(wide, "neoverse-n1") == {"matmul"}  # it has no dot product of 16 bits
+    assert anchors(layer(randn(2048, 4)), "icelake-server") == {"matmul"}
+    assert anchors(convolution(randn(64, 64, 3, 3), sizes="1, 64, 56, 56"), "icelake-server") == {"conv"}
+    assert anchors(layer(np.full((256, 256), np.inf, np.float32)), "icelake-server") == {"matmul"}
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("float16", np.float16), ("bfloat16", ml_dtypes.bfloat16)])
+def test_weights_are_rounded_to_16_bits_unless_those_cannot_hold_them(precision, dtype):
+    weights, feeds = randn(128, 96), {"x": randn(2, 3, 128)}
+    y = tw.compile(layer(weights), precision=precision).run(feeds)["y"]
+    assert_same(y, feeds["x"] @ weights.astype(dtype).astype(np.float32))
+    for scale in (np.float32(1e6), np.float32(1e-7)):
+        y = tw.compile(layer(weights * scale), precision=precision).run(feeds)["y"]
+        assert_same(y, feeds["x"] @ (weights * scale), 5e-3)
+
+
+def test_a_precision_that_a_device_lacks_is_refused():
+    with pytest.raises(tw.UnsupportedError, match=r"'int16' is not supported on .*: float32, float16"):
+        compile_program(layer(randn(4, 4)), parse_target("nvidia/nvidia-t4"), INT16)
+    with pytest.raises(tw.InputError, match="one of 'float32', 'float16', 'bfloat16', 'int16', not 'int4'"):
+        tw.compile(layer(randn(4, 4)), precision="int4")
