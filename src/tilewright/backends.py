@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar, cast
 from tilewright.codegen import CpuCode, GpuCode, KernelCode, RunnableCode
 from tilewright.codegen.c.kernel import CCode
 from tilewright.graph.graph import Graph
+from tilewright.graph.layers import Precision
 from tilewright.graph.passes import Partition, cpu_passes, gpu_passes
 from tilewright.ir.choose import Choices, Choose
 from tilewright.ir.stage import Kernel
@@ -32,7 +33,7 @@ _MOST_RETRIES = 6  # for a kernel that spills
 @dataclass(frozen=True, kw_only=True)
 class Backend(Generic[D, Loops]):
     precisions: tuple[str, ...] = ("float32",)
-    passes: Callable[[Graph, D, str], Partition]  # also given the precision
+    passes: Callable[[Graph, D, Precision], Partition]
     keeps_state: bool = False  # whether it can link a graph that changes an input in place
     algorithms: Algorithms  # besides the direct one
     spaces: Spaces[D]

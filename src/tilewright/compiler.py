@@ -13,6 +13,7 @@ from tilewright.backends import PRECISIONS, backend_of
 from tilewright.errors import InputError, ScheduleError, UnsupportedError, warn
 from tilewright.fork import Threads
 from tilewright.graph.graph import Graph
+from tilewright.graph.layers import Precision
 from tilewright.graph.origins import refusal
 from tilewright.graph.passes import Partition
 from tilewright.graph.typical_sizes import raise_typical_sizes
@@ -33,10 +34,14 @@ _SWITCH_SECONDS, _YOUNG_OBJECTS = 1e-4, 100_000
 
 
 def compile_graph(
-    graph: Graph, device: Device, options: Options = DEFAULTS, report: Report = LOG_REPORT
+    graph: Graph,
+    device: Device,
+    options: Options = DEFAULTS,
+    report: Report = LOG_REPORT,
+    tuned: Precision | None = None,
 ) -> AnyProgram:
     """For any device, since nothing is loaded. The graph is used up."""
-    compilation = Compilation(run_passes(graph, device, options), device, options)
+    compilation = Compilation(run_passes(graph, device, options, tuned), device, options)
     del graph  # it holds the weights from before they were folded or compressed
     with _brisk_interpreter():
         program: AnyProgram = compilation.link(compilation.lower(report=report, builds=True))
@@ -52,7 +57,10 @@ def check_precision(device: Device, precision: str) -> None:
         )
 
 
-def run_passes(graph: Graph, device: Device, options: Options = DEFAULTS) -> Partition:
+def run_passes(
+    graph: Graph, device: Device, options: Options = DEFAULTS, tuned: Precision | None = None
+) -> Partition:
+    """`tuned` is the arithmetic that was chosen for the options' tolerance."""
     check_precision(device, options.precision)
     if graph.state and not backend_of(device).keeps_state:
         raise UnsupportedError(
@@ -60,7 +68,7 @@ def run_passes(graph: Graph, device: Device, options: Options = DEFAULTS) -> Par
             "An .onnx file, given by itself, passes its cache in and out, and works on any target."
         )
     raise_typical_sizes(graph)
-    return backend_of(device).passes(graph, device, options.precision)
+    return backend_of(device).passes(graph, device, tuned or options.precision)
 
 
 class Compilation:
@@ -115,7 +123,9 @@ class Compilation:
         if path is None:
             return {}
         records = path.by_task if isinstance(path, RecordsSnapshot) else read_by_task(path)
-        if reason := why_none(self.tasks, records):
+        if not self.partition.layers and (
+            reason := why_none(self.tasks, records)
+        ):  # a mixture is a record too
             message = f"no record in {os.fspath(path)!r} is for {reason}, so the model is untuned."
             warn(message)
         summary = coverage(self.tasks, records, len(self.partition.groups))

@@ -4,30 +4,46 @@ The compiler is imported only where it is used, so that a model which is in the 
 """
 
 import copy
-from collections.abc import Iterable
-from contextlib import closing
+import os
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Unpack
 
 from tilewright.activity import progress_on_a_terminal
-from tilewright.errors import InputError, OpenInputsError
+from tilewright.errors import InputError, OpenInputsError, UnsupportedError
 from tilewright.frontend import Frontend, Source, fed_ports, open_model
 from tilewright.jit import JitEngine
 from tilewright.model_cache import cached_program, open_cached
-from tilewright.options import DEFAULTS, LOG_REPORT, OptionKeywords, Options, Report, takes_options
+from tilewright.options import (
+    DEFAULTS,
+    LOG_REPORT,
+    OptionKeywords,
+    Options,
+    RecordsSnapshot,
+    Report,
+    takes_options,
+)
 from tilewright.runtime import AnyProgram, Engine, Model
 from tilewright.runtime.feeds import Shapes, Values
 from tilewright.runtime.files import SourceFile, check_not_a_source, sources_at
-from tilewright.select.records import Path
+from tilewright.runtime.model import Feeds
+from tilewright.select.records import Path, read_by_task
 from tilewright.target import Device, Target, parse_target
 
 if TYPE_CHECKING:
     from tilewright.cluster.remote_runner import RemoteRunner
     from tilewright.compiler import Compilation
     from tilewright.graph.graph import Graph
+    from tilewright.graph.layers import Mixture
     from tilewright.ir.stage import Tensor
     from tilewright.kernels import SearchSpace
+    from tilewright.tuning.tuner import Budget
+
+_FOR_SCHEDULES = 12  # the fewest seconds that are worth tuning in, after the arithmetic
 
 
 @dataclass
@@ -66,6 +82,7 @@ def compile(
     direct, which is slower but smaller.
     On a CPU, `precision="int16"` rounds what layers multiply, for speed.
     On a GPU, `precision="float16"` stores what convolutions and matmuls read in half precision.
+    With a `tolerance`, layers get the arithmetic that `tune` chose for it and put in the records.
     `input_values` makes inputs constants. A model that needs more of either is compiled at first use.
     With the address of a `scheduler`, the model is compiled for its workers and runs on them.
     """
@@ -103,6 +120,7 @@ def tune(
     tasks: Iterable[int] | None = None,
     scheduler: str | None = None,
     certificates: Path | None = None,
+    samples: Sequence[Feeds] | None = None,
     **keywords: Unpack[OptionKeywords],
 ) -> None:
     """Measure schedules on this machine, or on a `scheduler`'s workers, appending to the file `records`.
@@ -110,6 +128,9 @@ def tune(
     `model` is an ONNX model, or a kernel's list of tensors as for `build`. A kernel's schedules come from
     `space`, a function f(schedule, target, choose), or else from its structure. `tasks` picks some of a
     model's tasks, by their numbers in the table.
+
+    With `samples` of real inputs and a `tolerance`, it first chooses the fastest arithmetic for each layer
+    that keeps the outputs that close to float32's.
 
     It stops after `seconds` or `trials`, whichever is first, and after a minute if neither is given.
     Without `trials`, it also stops when little is left to gain.
@@ -128,6 +149,16 @@ def tune(
         raise InputError("a kernel's types are those of its tensors. Make float16 placeholders instead.")
     if not is_kernel and space is not None:
         raise InputError("a space tunes a list of tensors, as in tune([a, b, c], space=f, records=...).")
+    if samples is not None and options.tolerance is None:
+        raise InputError("samples are for tuning to a tolerance. Give that too, as in tolerance=1e-2.")
+    if options.tolerance is not None:
+        if isinstance(model, list | tuple) or scheduler:
+            raise UnsupportedError("a tolerance is for a whole model, tuned on this machine. Leave it out.")
+        model = open_model(model)
+        _tune_arithmetic(model, parse_target(target, threads), options, samples, records, budget, quiet)
+        if time.monotonic() > budget.start + budget.length - _FOR_SCHEDULES:
+            return
+        options = replace(options, records=records)
     runner = _connect(scheduler, certificates, target, threads) or LocalRunner(parse_target(target, threads))
     with closing(runner):
         run = partial(run_tuning, path=records, budget=budget, runner=runner, chosen=tasks, quiet=quiet)
@@ -139,6 +170,61 @@ def tune(
             run(compilation_to_tune(opened, runner.device, options))
 
 
+def _tune_arithmetic(
+    model: Frontend,
+    device: Device,
+    options: Options,
+    samples: object,
+    records: Path,
+    budget: "Budget",
+    quiet: bool,
+) -> None:
+    from tilewright.select.mixtures import mixture_record
+    from tilewright.tuning.arithmetic import ArithmeticTuner, checked_samples
+    from tilewright.tuning.record_files import append_records
+
+    assert options.tolerance
+    feeds, weights, tolerance = checked_samples(samples), _weights_of(model, device), float(options.tolerance)
+    check_not_a_source(records, model.files, "Name another file for the records.")
+    if os.path.exists(records):
+        read_by_task(records)  # which refuses another kind of file
+    append_records(records, [])
+    try:
+        with nullcontext() if quiet else progress_on_a_terminal():
+            tuner = ArithmeticTuner(
+                partial(_graph_of, model, device, options), device, options, feeds, tolerance
+            )
+            found = tuner.tune(budget.start + budget.length)
+    except OpenInputsError as needed:
+        raise needed.advising("tune") from None
+    error = max(found.fitted, found.confirmed)
+    append_records(
+        records, [mixture_record(weights, device, found.arithmetics, tolerance, error, found.seconds)]
+    )
+    if not quiet:
+        print(found, file=sys.stderr)
+
+
+def _weights_of(model: Frontend, device: Device) -> str:
+    if device.kind != "cpu":
+        raise UnsupportedError("a tolerance is for CPUs. On a GPU, give precision='float16' instead.")
+    if (digest := model.weights_digest()) is None:
+        raise UnsupportedError("this model's weights cannot be told from others', so it takes no tolerance.")
+    return digest
+
+
+def _tuned_arithmetic(model: Frontend, device: Device, options: Options) -> "Mixture | None":
+    from tilewright.select.mixtures import recorded_mixture
+
+    if options.tolerance is None:
+        return None
+    if not isinstance(records := options.with_records_read().records, RecordsSnapshot):
+        raise InputError(
+            "a tolerance needs the records that `tune` wrote for it, with samples. Give those too."
+        )
+    return recorded_mixture(records.by_task, records, _weights_of(model, device), device, options.tolerance)
+
+
 def compile_program(
     model: Source, device: Device, options: Options = DEFAULTS, report: Report = LOG_REPORT
 ) -> AnyProgram:
@@ -148,7 +234,8 @@ def compile_program(
     def make(report: Report) -> AnyProgram:
         from tilewright.compiler import compile_graph
 
-        return compile_graph(_graph_of(opened, device, options), device, options, report)
+        tuned = _tuned_arithmetic(opened, device, options)
+        return compile_graph(_graph_of(opened, device, options), device, options, report, tuned)
 
     with progress_on_a_terminal():
         return cached_program(opened, device, options, report, make)
@@ -158,7 +245,9 @@ def compilation_of(model: Source, device: Device, options: Options = DEFAULTS) -
     """The model after its graph passes, for a job that takes the other steps itself."""
     from tilewright.compiler import Compilation, run_passes
 
-    return Compilation(run_passes(_graph_of(model, device, options), device, options), device, options)
+    model = open_model(model)
+    tuned = _tuned_arithmetic(model, device, options)
+    return Compilation(run_passes(_graph_of(model, device, options), device, options, tuned), device, options)
 
 
 def _graph_of(model: Source, device: Device, options: Options) -> "Graph":

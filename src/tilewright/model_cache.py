@@ -86,6 +86,9 @@ class _Summarised(Frontend):
     def node_count(self) -> int:
         return self._open().node_count()
 
+    def weights_digest(self) -> str | None:
+        return self._open().weights_digest()
+
     def sample_shapes(self) -> Shapes:
         return self._open().sample_shapes()
 

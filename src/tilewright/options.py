@@ -2,11 +2,13 @@
 
 import inspect
 import logging
+import numbers
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypedDict, TypeVar
 
+from tilewright.errors import InputError
 from tilewright.runtime.feeds import Shapes, Values
 from tilewright.select.records import ByTask, Path, read_by_task
 
@@ -24,6 +26,17 @@ class Options:
     winograd: bool = True
     precision: str = "float32"
     input_values: Values | None = None
+    tolerance: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.tolerance is None:
+            return
+        if not (isinstance(self.tolerance, numbers.Real) and 0 < self.tolerance < 1):
+            raise InputError(
+                f"the tolerance is a number between 0 and 1, such as 1e-2, not {self.tolerance!r}."
+            )
+        if self.precision != "float32":
+            raise InputError("a tolerance chooses each layer's precision. Give one of the two, not both.")
 
     @staticmethod
     def given_to(job: str, records: Path | None, keywords: "OptionKeywords") -> "Options":
@@ -46,6 +59,7 @@ class OptionKeywords(TypedDict, total=False):
     winograd: bool
     precision: str
     input_values: Values | None
+    tolerance: float | None
 
 
 DEFAULTS = Options()

@@ -1,5 +1,7 @@
 """`precision` on a CPU."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,7 +9,10 @@ from host_targets import TARGETS
 from onnx_builder import assert_same, parsed, randn, run_onnxruntime
 
 import tilewright as tw
+from tilewright.compiler import compile_graph, run_passes
 from tilewright.driver import compilation_of, compile_program
+from tilewright.frontend import open_model
+from tilewright.graph.layers import Mixture
 from tilewright.options import Options
 from tilewright.target import parse_target
 
@@ -113,3 +118,27 @@ def test_a_precision_that_a_device_lacks_is_refused():
         compile_program(layer(randn(4, 4)), parse_target("nvidia/nvidia-t4"), INT16)
     with pytest.raises(tw.InputError, match="one of 'float32', 'float16', 'bfloat16', 'int16', not 'int4'"):
         tw.compile(layer(randn(4, 4)), precision="int4")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("arithmetic", "model", "x"),
+    [
+        ("weights8", layer(randn(200, 70)), randn(2, 9, 200)),
+        ("int8", layer(randn(200, 70)), randn(2, 9, 200)),
+        ("int8", convolution(randn(40, 256, 3, 3), "<pads = [1, 1, 1, 1]>"), randn(2, 256, 14, 14)),
+        ("int8", convolution(randn(40, 256, 1, 1), "<strides = [2, 2]>"), randn(2, 256, 14, 14)),
+    ],
+    ids=["weights", "matmul", "window", "pointwise"],
+)
+def test_a_layer_in_bytes_is_close_and_keeps_a_nan(arithmetic, model, x, target):
+    device, graph = parse_target(target, 2), partial(open_model(model).to_graph, None, None)
+    (found,) = run_passes(graph(), device, tuned=Mixture({})).layers.values()
+    engine = compile_graph(graph(), device, tuned=Mixture({found.key: arithmetic})).engine()
+    (expected,) = run_onnxruntime(model, {"x": x})
+    error = np.abs(engine.run({"x": x})["y"] - expected).max() / np.abs(expected).max()
+    assert (1e-3 < error < 3e-2) if arithmetic in found.offered else error < 1e-5
+    x = x.copy()
+    x.flat[0] = np.nan
+    assert np.isnan(engine.run({"x": x})["y"].flat[0])

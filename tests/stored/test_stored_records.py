@@ -1,19 +1,21 @@
 """Records that an earlier release wrote must still apply. Never write these files again: add new ones.
 
 Tuning `classifier()` wrote those with features and those with verdicts. Those of kernels hold a candidate of
-each algorithm of the `TASKS`, with a nominal time.
+each algorithm of the `TASKS`, with a nominal time. The mixture is for `two_layers()`.
 """
 
 import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from compiling import tasks_of
+from onnx_builder import parsed
 from small_models import classifier
 from stored.tuned_kernels import TASKS
 
-from tilewright.driver import compile_program
+from tilewright.driver import compilation_of, compile_program
 from tilewright.ir.choose import Chooser
 from tilewright.options import Options
 from tilewright.select.records import by_task, read_by_task, read_records
@@ -25,6 +27,18 @@ STORED = Path(__file__).parent / "version1_features.jsonl"
 OF_KERNELS = by_task(read_records(STORED.with_name("version1_kernels.jsonl")))
 
 pytestmark = pytest.mark.filterwarnings("error")
+
+
+def test_a_version_3_mixture_still_names_the_layers_of_its_model():
+    options = Options(records=STORED.with_name("version3.jsonl"), tolerance=1e-2)
+    groups = compilation_of(two_layers(), parse_target("llvm -mcpu=haswell", 2), options).partition.groups
+    products = [x.anchor for x in groups if x.anchor and "matmul" in x.anchor.op.__name__]
+    assert [node.inputs[1].dtype for node in products] == ["int16", "int8"]
+
+
+def two_layers():
+    first, second = np.sin(np.arange(2 * 256 * 256)).round(2).astype(np.float32).reshape(2, 256, 256)
+    return parsed("g (float[64, 256] x) => (y) { a = MatMul(x, v)  y = MatMul(a, w) }", v=first, w=second)
 
 
 def test_the_optional_fields_are_read():

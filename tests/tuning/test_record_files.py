@@ -22,7 +22,7 @@ from small_models import assert_right, convolution
 import tilewright as tw
 from tilewright.cli import main
 from tilewright.limits import RECORD_BYTES
-from tilewright.select.records import Record, best_of, read_records
+from tilewright.select.records import FIELDS, Record, best_of, read_records
 from tilewright.tuning.record_files import append_records, merge_files, prune_file
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -42,7 +42,7 @@ for n in itertools.count():
 
 
 def line(**changes):
-    fields = {name: x for name, x in vars(ONE).items() if name not in ("overrules", "revision")}
+    fields = {name: x for name, x in vars(ONE).items() if name in FIELDS[1]}
     return json.dumps({"version": 1, **fields, **changes}).encode()
 
 

@@ -30,9 +30,10 @@ def input_paths(args: argparse.Namespace) -> list[str]:
     return [_named(argument)[1] for argument in args.inputs]
 
 
-def given_inputs(args: argparse.Namespace) -> dict[str, NDArray[Any]]:
+def given_inputs(args: argparse.Namespace, files: Sequence[str] | None = None) -> dict[str, NDArray[Any]]:
+    """From `--inputs`, or else from these `files`."""
     feeds: dict[str, NDArray[Any]] = {}
-    for name, path in map(_named, args.inputs):
+    for name, path in map(_named, files or args.inputs):
         found = _read(path)
         is_unnamed = isinstance(found, dict) and list(found) == [_UNNAMED]
         if is_unnamed and (name or _UNNAMED not in _input_names(args)):

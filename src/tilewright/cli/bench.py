@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Container, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
@@ -17,6 +18,7 @@ from tilewright.errors import Error, InputError, install_command, plural
 
 if TYPE_CHECKING:
     from tilewright.bench.job import Outcome
+    from tilewright.options import Options
     from tilewright.runtime import Model
     from tilewright.target import Device
 
@@ -30,7 +32,7 @@ def add_bench(commands: flags.Subcommands) -> None:
         "model.onnx --tuning-records model.jsonl --threads 4",
         _bench,
     )
-    flags.model_flags(parser, "an ONNX file, or a .tw file")
+    flags.model_flags(parser, "an ONNX file, or a .tw file", tolerance=False)
     parser.add_argument(
         "--onnx", metavar="FILE", help="what the peers run against a .tw file (default: its name with .onnx)"
     )
@@ -39,6 +41,7 @@ def add_bench(commands: flags.Subcommands) -> None:
     flags.time_flag(parser, "after which no round starts (default: 25)", 25.0)
     parser.add_argument(
         "--tolerance",
+        dest="allowed",
         type=_tolerance,
         metavar="X",
         help="the difference allowed, as a share of an output's largest value (default: 2e-4 for float32)",
@@ -78,12 +81,12 @@ def _bench(args: argparse.Namespace) -> None:
     outcome = bench(
         path,
         device,
-        flags.options_of(args),
+        _options(args),
         given,
         threads=args.threads,
         rounds=args.rounds,
         seconds=args.time,
-        tolerance=args.tolerance,
+        tolerance=args.allowed,
         say=print_note,
         compiled=compiled,
     )
@@ -97,6 +100,17 @@ def _bench(args: argparse.Namespace) -> None:
             f"the{outcome.judgement.reason.removeprefix('The')} Made-up inputs can cause that: give real "
             "ones with --inputs, or set --tolerance."
         )
+
+
+def _options(args: argparse.Namespace) -> Options:
+    """The tolerance also picks the arithmetic, if the records have any that was tuned to one."""
+    from tilewright.select.records import read_records
+
+    options = flags.options_of(args)
+    may_pick = args.allowed and args.allowed < 1 and args.tuning_records and args.precision == "float32"
+    if may_pick and any(record.tolerance for record in read_records(args.tuning_records)):
+        return replace(options, tolerance=args.allowed)
+    return options
 
 
 def _time_alone(model: Model, args: argparse.Namespace) -> None:

@@ -38,7 +38,7 @@ class Subcommands:
         return parser
 
 
-def option_flags(parser: argparse.ArgumentParser, records: bool = True) -> None:
+def option_flags(parser: argparse.ArgumentParser, records: bool = True, tolerance: bool = True) -> None:
     """A flag for each field of `Options`. `given_options` spells them out again."""
     parser.add_argument(
         "--precision",
@@ -47,6 +47,10 @@ def option_flags(parser: argparse.ArgumentParser, records: bool = True) -> None:
         default="float32",
         help="cheaper arithmetic for a float32 model: int16 is the fastest on a CPU, and float16 on a GPU",
     )
+    parser.set_defaults(tolerance=None)
+    if tolerance:
+        purpose = "the error that tuned arithmetic may have, as in 1e-2"
+        parser.add_argument("--tolerance", type=float, metavar="ERROR", help=purpose)
     for flag, metavar, syntax in (("--input-shapes", "SHAPES", SHAPES), ("--input-values", "VALUES", VALUES)):
         example = f'as in "{syntax.example}"'
         parser.add_argument(flag, action=_AddByName, const=syntax, metavar=metavar, help=example)
@@ -71,6 +75,8 @@ def given_options(args: argparse.Namespace) -> dict[str, list[str]]:
         given["--target"] = [args.target]
     if args.precision != "float32":
         given["--precision"] = [args.precision]
+    if args.tolerance is not None:
+        given["--tolerance"] = [str(args.tolerance)]
     if args.tuning_records:
         given["--tuning-records"] = [args.tuning_records]
     if args.input_shapes:
@@ -82,10 +88,12 @@ def given_options(args: argparse.Namespace) -> dict[str, list[str]]:
     return given
 
 
-def model_flags(parser: argparse.ArgumentParser, what: str, records: bool = True) -> None:
+def model_flags(
+    parser: argparse.ArgumentParser, what: str, records: bool = True, tolerance: bool = True
+) -> None:
     parser.add_argument("model", metavar="MODEL", help=what)
     target_flags(parser)
-    option_flags(parser, records)
+    option_flags(parser, records, tolerance)
 
 
 # Where it runs.

@@ -8,6 +8,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -33,6 +34,13 @@ def add_tune(commands: flags.Subcommands) -> None:
         metavar="TASKS",
         help='"list" to number them, or those to tune, as in 0,2-4',
     )
+    parser.add_argument(
+        "--samples",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="real inputs for --tolerance, an .npz file each",
+    )
     flags.scheduler_flags(parser, "measure on the workers of this scheduler")
     flags.json_flag(parser)
 
@@ -53,6 +61,7 @@ def task_numbers(text: str) -> list[int] | Literal["list"]:
 
 def _tune(args: argparse.Namespace) -> None:
     from tilewright import driver
+    from tilewright.cli.arrays import given_inputs
     from tilewright.cli.files import result_path
     from tilewright.select.records import read_records
     from tilewright.tuning.table import list_tasks
@@ -61,7 +70,9 @@ def _tune(args: argparse.Namespace) -> None:
     if args.tasks == "list":
         if args.json:
             raise InputError("--tasks list has no JSON form. Leave out --json.")
-        model = driver.compilation_to_tune(args.model, flags.device_of(args), options)
+        model = driver.compilation_to_tune(
+            args.model, flags.device_of(args), replace(options, tolerance=None)
+        )
         print(*list_tasks(model.tasks), sep="\n")
         return
     records = result_path(args, args.output, ".jsonl")
@@ -73,6 +84,7 @@ def _tune(args: argparse.Namespace) -> None:
             trials=args.trials,
             threads=args.threads,
             tasks=args.tasks,
+            samples=args.samples and [given_inputs(args, [path]) for path in args.samples],
             scheduler=args.scheduler,
             certificates=args.certificates,
             **{**vars(options), "records": records},
@@ -160,13 +172,14 @@ def tasks_json(records: Sequence[Record]) -> list[dict[str, Any]]:
 def _task(own: Sequence[Record]) -> dict[str, Any]:
     from tilewright.select.records import best_of, timing_of
 
-    best = best_of(own)
+    best, mixtures = best_of(own), [{"tolerance": x.tolerance, "error": x.error} for x in own if x.tolerance]
     timing = timing_of(best.choices, own) if best else None
     ms = timing.seconds * 1e3 if timing and timing.seconds else None
     return {
         **{name: getattr(own[0], name) for name in ("task", "device", "threads", "sizes")},
         "records": len(own),
         "best": best and {"ms": ms, "choices": best.choices, "verdict": bool(best.overrules)},
+        **({"mixtures": mixtures} if mixtures else {}),
         "failures": Counter(record.failure.partition(":")[0] for record in own if record.failure),
     }
 
@@ -186,5 +199,9 @@ def _summary(tasks: Sequence[dict[str, Any]]) -> Iterator[str]:
                 yield " " * 25 + " ".join(f"{name}={x}" for name, x in sorted(best["choices"].items()))
             if best and best["verdict"]:
                 yield " " * 25 + "chosen in the whole model, by a verdict"
+            for mixture in task.get("mixtures", ()):
+                yield " " * 25 + "for a tolerance of {tolerance:g}, with an error of {error:.1e}".format(
+                    **mixture
+                )
             if failures := task["failures"]:
                 yield " " * 25 + f"failed: {', '.join(f'{n} {kind}' for kind, n in failures.items())}"

@@ -60,6 +60,7 @@ def export(
             "winograd": not options.winograd,
             "precision": options.precision != "float32",
             "input_values": options.input_values,
+            "tolerance": options.tolerance,
         }
         _refuse("this is a kernel", unused)
     if isinstance(model, Model):

@@ -80,6 +80,10 @@ class Frontend(Protocol):
         """Of all that `to_graph` depends on, for the model cache. With None, it is never cached."""
         return None
 
+    def weights_digest(self) -> str | None:
+        """Of its weights and operators, however they were stored. Tuned arithmetic is tied to it."""
+        return self.digest()
+
     def metadata(self) -> Mapping[str, Any]:
         """What it says of itself, as JSON can hold it, by the fields of ONNX Runtime's `ModelMetadata`."""
         return {}

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from tilewright.graph.arithmetic import at_precision
 from tilewright.graph.attention_fusion import fuse_attention
 from tilewright.graph.band_fusion import fuse_bands
 from tilewright.graph.fusion import FusionRefusal, fuse
 from tilewright.graph.graph import ControlRegion, Graph, Value
 from tilewright.graph.group import FusionGroup
+from tilewright.graph.layers import Layer, Precision, at_precision
 from tilewright.graph.layouts import BLOCK, add_halos, block_channels, convert_inputs, convert_outputs
 from tilewright.graph.packed import in_floats, merge_products, tie_tables
 from tilewright.graph.precision import round_before_fp16, store_in_fp16
@@ -31,16 +31,17 @@ class Partition:
     layouts: dict[Value, Layout]
     refusals: tuple[FusionRefusal, ...]  # why each group's result is stored
     has_halos: bool  # whether an image is stored with the padding that its readers' windows need
+    layers: Mapping[Value, Layer] = field(default_factory=dict)  # as `at_precision` gives them
 
     def layouts_for(self, groups: Iterable[FusionGroup]) -> Mapping[Value, Layout]:
         """The final layouts of what these groups touch."""
         return add_halos(self.layouts, groups) if self.has_halos else self.layouts
 
 
-def cpu_passes(graph: Graph, cpu: Cpu, precision: str) -> Partition:
+def cpu_passes(graph: Graph, cpu: Cpu, precision: Precision) -> Partition:
     def passes(graph: Graph) -> Partition:
         graph = merge_products(tie_tables(graph if byte_instruction(cpu) else in_floats(graph)))
-        graph = at_precision(simplify(as_subpixel_convolutions(graph, BLOCK)), cpu, precision)
+        graph, layers = at_precision(simplify(as_subpixel_convolutions(graph, BLOCK)), cpu, precision)
         graph, tied = tie_weights(compress_weights(graph))
         graph = convert_inputs(graph, fewest_channels=0)
         reasons: dict[Value, FusionRefusal] = {}
@@ -48,12 +49,12 @@ def cpu_passes(graph: Graph, cpu: Cpu, precision: str) -> Partition:
         groups = fuse_bands(graph, fuse_attention(graph, groups), cpu)
         graph, groups = convert_outputs(graph, groups)
         layouts = block_channels(graph, groups, channels_last=False) | tied
-        return Partition(graph, groups, layouts, _refusals(groups, reasons), has_halos=True)
+        return Partition(graph, groups, layouts, _refusals(groups, reasons), has_halos=True, layers=layers)
 
     return with_inner_graphs(passes, on_integer_kernels(graph, Multiplier.of(cpu)))
 
 
-def gpu_passes(graph: Graph, gpu: Gpu, precision: str) -> Partition:
+def gpu_passes(graph: Graph, gpu: Gpu, precision: Precision) -> Partition:
     most_inputs = gpu.max_arguments - 2  # a launch also takes its result, and perhaps partial ones
 
     def passes(graph: Graph) -> Partition:
@@ -87,6 +88,7 @@ def with_inner_graphs(passes: Callable[[Graph], Partition], graph: Graph) -> Par
         outer,
         groups=[group for part in parts for group in part.groups],
         layouts={value: layout for part in parts for value, layout in part.layouts.items()},
+        layers={value: layer for part in parts for value, layer in part.layers.items()},
         refusals=tuple(refusal for part in parts for refusal in part.refusals),
     )
 

@@ -63,7 +63,7 @@ class Multiplier:
 
 
 @dataclass(frozen=True)
-class _Products:
+class Products:
     """Adds contractions of q - zero with constant int16 weights."""
 
     graph: Graph
@@ -145,7 +145,7 @@ class _Rewriter:
     """Each rule gives the node that takes the place of one. What it leaves unread is dropped later."""
 
     def __init__(self, graph: Graph, multiplier: Multiplier) -> None:
-        self.graph, self.products = graph, _Products(graph, multiplier, {})
+        self.graph, self.products = graph, Products(graph, multiplier, {})
         self.makers: dict[Value, Node] = {}
         self.inexact: set[Value] = set()  # follows a fused group, which may already be one step off
 

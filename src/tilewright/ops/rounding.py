@@ -1,4 +1,4 @@
-"""Floats as int16, under a unit that is chosen so that no sum of products can overflow an int32.
+"""Floats as narrow integers, under a unit that is chosen so that no sum of products can overflow an int32.
 
 If two vectors are each at most the root of 2^31 long, every partial sum of their products fits, by the
 Cauchy-Schwarz inequality. So the unit follows from a vector's Euclidean length, and from its largest element.
@@ -57,3 +57,13 @@ def as_int16(x: Tensor, inverse_units: Tensor) -> Tensor:
         return reinterpreted(x * inverse + ROUNDER, "int32").astype("int16")
 
     return pointwise("as_int16", rounded, x, inverse_units)
+
+
+def byte_units(x: Tensor, *, axis: int, levels: int) -> Tensor:
+    """As `int16_units`, where the largest element of a vector is so many `levels`."""
+    k = te.reduce_axis(x.shape[axis], "k")
+
+    def unit(*at: Term) -> Term:
+        return te.maximum(te.max(abs(x[replaced(at, axis, k)]), over=k) * (1 / levels), LEAST_UNIT)
+
+    return te.compute(replaced(x.shape, axis, 1), unit, "units")

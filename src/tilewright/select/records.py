@@ -22,12 +22,13 @@ from tilewright.limits import RECORD_BYTES
 from tilewright.runtime.files import LFS_EXPLANATION, LFS_START
 from tilewright.target.options import GPU_KINDS
 
-VERSION = 2  # which added verdicts. Other records are still written as 1, so earlier releases read them.
+# 2 added verdicts and 3 mixtures. Other records are still written as 1, so earlier releases read them.
+VERSION = 3
 
 Path: TypeAlias = str | os.PathLike[str]
 
 _OPTIONAL: dict[str, object] = {"sizes": [], "kind": "trial", "time": 0, "features": {}}
-_KINDS = ("trial", "rematch", "model", "verdict")
+_KINDS = ("trial", "rematch", "model", "verdict", "mixture")
 _BOM = "\ufeff"
 _OPENING = '{"version"'  # of every line that we write, in this release and all later ones
 _STATED_VERSION = re.compile(r'\{\s*"version"\s*:\s*(\d{1,9})')
@@ -41,6 +42,7 @@ class Record:
     they were timed together. That keeps the records of a task comparable.
 
     A verdict says that in the whole model its choices beat the best record. It has no time of its own.
+    A mixture gives the arithmetic of a whole model's layers, and is never taken for a schedule.
     """
 
     task: str
@@ -56,6 +58,8 @@ class Record:
     features: Mapping[str, float] = field(default_factory=dict)  # what the learned cost model is trained on
     overrules: float | None = None  # a verdict ranks just ahead of the record that took these seconds
     revision: int = 0  # and of earlier verdicts against that record
+    tolerance: float | None = None  # that a mixture was tuned for
+    error: float | None = None  # and the largest that it showed on the samples
 
     @property
     def is_usable(self) -> bool:
@@ -246,7 +250,7 @@ def _line(number: int, text: str) -> Line:
     if type(version := fields.get("version")) is int and version > VERSION:  # some tool has sorted its keys
         return newer
     values: dict[str, Any] = _OPTIONAL | fields
-    known = FIELDS[2 if version == 2 else 1]
+    known = FIELDS[version if version in (2, 3) else 1]
     for name, (wanted, is_valid) in known.items():
         if name not in values:
             return Line(number, text, problem=f"has no {name!r}")
@@ -280,7 +284,7 @@ def _is_time(value: Any) -> bool:
 # What each field must be, in words and as a test.
 _Fields: TypeAlias = dict[str, tuple[str, Callable[[Any], bool]]]
 _TRIAL: _Fields = {
-    "version": ("1 or 2", lambda x: x in (1, 2)),
+    "version": ("1, 2 or 3", lambda x: x in (1, 2, 3)),
     "task": ("text", lambda x: isinstance(x, str)),
     "device": ("text", lambda x: isinstance(x, str)),
     "threads": ("a whole number", lambda x: type(x) is int),
@@ -304,4 +308,9 @@ _VERDICT: _Fields = _TRIAL | {
     "overrules": ("a number above 0", _is_time),
     "revision": ("a whole number", lambda x: type(x) is int),
 }
-FIELDS = {1: _TRIAL, 2: _VERDICT}  # by version
+_MIXTURE: _Fields = _TRIAL | {
+    "kind": ("'mixture' in version 3", lambda x: x == "mixture"),
+    "tolerance": ("a number above 0", _is_time),
+    "error": ("a finite number", _is_finite),
+}
+FIELDS = {1: _TRIAL, 2: _VERDICT, 3: _MIXTURE}  # by version

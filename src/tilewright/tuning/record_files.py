@@ -89,7 +89,7 @@ def subject(record: Record) -> tuple[str, int, str, tuple[int, ...]]:
 
 
 def _fields_of(record: Record) -> dict[str, object]:
-    version = 2 if record.overrules else 1
+    version = 3 if record.tolerance else 2 if record.overrules else 1
     values = {"version": version, **asdict(record)}
     return {name: values[name] for name in FIELDS[version]}
 
@@ -117,12 +117,12 @@ def _content(line: Line) -> str:
 def _useful(lines: Sequence[Line]) -> set[int]:
     """The numbers of the best records: one for each algorithm, since a compilation may rule some out.
 
-    A verdict keeps the trial that timed its choices.
+    A verdict keeps the trial that timed its choices, and every mixture stays.
     """
     by_algorithm: dict[Hashable, list[Record]] = {}
     for record in filter(None, (line.record for line in lines)):
         by_algorithm.setdefault((subject(record), record.choices.get("algorithm")), []).append(record)
-    useful = set[int]()
+    useful = {id(line.record) for line in lines if line.record and line.record.tolerance}
     for records in by_algorithm.values():
         if best := best_of(records):
             useful.add(id(best))

@@ -1,6 +1,7 @@
 """Open an ONNX model from a path, the hub or memory, or say what is wrong with it or its external data."""
 
 import copy
+import hashlib
 import os
 import stat
 from collections.abc import Iterator, Mapping, Sequence
@@ -68,6 +69,19 @@ class OnnxModel(Frontend):
         digests = [file.digest() for file in self.files if self.is_on_disk]
         is_whole = all(SourceFile.at(file.path) == file for file in self.files)
         return repr((onnx.__version__, digests)) if digests and all(digests) and is_whole else None
+
+    def weights_digest(self) -> str:
+        digest = hashlib.sha256()
+        for graph in graphs_in(self.proto.graph):
+            attributes = [a for node in graph.node for a in node.attribute]
+            for tensor in (*graph.initializer, *(a.t for a in attributes if a.HasField("t"))):
+                digest.update(repr((tensor.name, tensor.data_type, list(tensor.dims))).encode())
+                if tensor.data_type != onnx.TensorProto.STRING:
+                    digest.update(tensors.array_of(tensor, f"the tensor {tensor.name!r}").tobytes())
+            digest.update(repr([(x.op_type, *x.input, *x.output) for x in graph.node]).encode())
+            plain = (a for a in attributes if not (a.HasField("t") or a.HasField("g")))
+            digest.update(b"".join(a.SerializeToString() for a in plain))
+        return digest.hexdigest()[:32]
 
     def metadata(self) -> Mapping[str, Any]:
         model = self.proto
