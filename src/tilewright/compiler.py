@@ -80,6 +80,7 @@ class Compilation:
     def __init__(self, partition: Partition, device: Device, options: Options = DEFAULTS) -> None:
         self.partition, self.graph, self.device = partition, partition.graph, device
         self._backend, self._records = backend_of(device), options.records
+        self._tolerance = options.tolerance
         self._selector = Selector(partition, device, self._backend, options.winograd)
         self._kernels: dict[Schedule, CompiledKernel] = {}
 
@@ -123,11 +124,12 @@ class Compilation:
         if path is None:
             return {}
         records = path.by_task if isinstance(path, RecordsSnapshot) else read_by_task(path)
-        if not self.partition.layers and (
-            reason := why_none(self.tasks, records)
-        ):  # a mixture is a record too
-            message = f"no record in {os.fspath(path)!r} is for {reason}, so the model is untuned."
-            warn(message)
+        schedules = {task: own for task, own in records.items() if not own[0].tolerance}
+        if records and not schedules:
+            if not self._tolerance:
+                warn(f"{os.fspath(path)!r} holds only arithmetic for a tolerance. Give that, to use it.")
+        elif reason := why_none(self.tasks, schedules):
+            warn(f"no record in {os.fspath(path)!r} is for {reason}, so the model is untuned.")
         summary = coverage(self.tasks, records, len(self.partition.groups))
         report(summary)
         return {task: task.recorded(records) for task in self.tasks}

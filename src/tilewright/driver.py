@@ -4,6 +4,7 @@ The compiler is imported only where it is used, so that a model which is in the 
 """
 
 import copy
+import hashlib
 import os
 import sys
 import time
@@ -12,6 +13,8 @@ from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Unpack
+
+import numpy as np
 
 from tilewright.activity import progress_on_a_terminal
 from tilewright.errors import InputError, OpenInputsError, UnsupportedError
@@ -150,13 +153,17 @@ def tune(
     if not is_kernel and space is not None:
         raise InputError("a space tunes a list of tensors, as in tune([a, b, c], space=f, records=...).")
     if samples is not None and options.tolerance is None:
-        raise InputError("samples are for tuning to a tolerance. Give that too, as in tolerance=1e-2.")
+        raise InputError("samples are for tuning to a tolerance. Give that too, such as 1e-2.")
     if options.tolerance is not None:
         if isinstance(model, list | tuple) or scheduler:
             raise UnsupportedError("a tolerance is for a whole model, tuned on this machine. Leave it out.")
+        if tasks is not None:
+            raise InputError("a tolerance changes which tasks there are, so tune all of them with it.")
         model = open_model(model)
         _tune_arithmetic(model, parse_target(target, threads), options, samples, records, budget, quiet)
         if time.monotonic() > budget.start + budget.length - _FOR_SCHEDULES:
+            if not quiet:
+                print("No time is left for schedules, so they stay untuned.", file=sys.stderr)
             return
         options = replace(options, records=records)
     runner = _connect(scheduler, certificates, target, threads) or LocalRunner(parse_target(target, threads))
@@ -184,16 +191,20 @@ def _tune_arithmetic(
     from tilewright.tuning.record_files import append_records
 
     assert options.tolerance
-    feeds, weights, tolerance = checked_samples(samples), _weights_of(model, device), float(options.tolerance)
+    feeds, weights, tolerance = (
+        checked_samples(samples),
+        _weights_of(model, device, options),
+        float(options.tolerance),
+    )
     check_not_a_source(records, model.files, "Name another file for the records.")
     if os.path.exists(records):
         read_by_task(records)  # which refuses another kind of file
-    append_records(records, [])
     try:
         with nullcontext() if quiet else progress_on_a_terminal():
             tuner = ArithmeticTuner(
                 partial(_graph_of, model, device, options), device, options, feeds, tolerance
             )
+            append_records(records, [])  # so that a wrong path loses no work
             found = tuner.tune(budget.start + budget.length)
     except OpenInputsError as needed:
         raise needed.advising("tune") from None
@@ -205,12 +216,15 @@ def _tune_arithmetic(
         print(found, file=sys.stderr)
 
 
-def _weights_of(model: Frontend, device: Device) -> str:
+def _weights_of(model: Frontend, device: Device, options: Options) -> str:
     if device.kind != "cpu":
         raise UnsupportedError("a tolerance is for CPUs. On a GPU, give precision='float16' instead.")
     if (digest := model.weights_digest()) is None:
         raise UnsupportedError("this model's weights cannot be told from others', so it takes no tolerance.")
-    return digest
+    if not options.input_values:
+        return digest
+    values = sorted((name, np.asarray(x, np.float64).tolist()) for name, x in options.input_values.items())
+    return hashlib.sha256(repr((digest, values)).encode()).hexdigest()[: len(digest)]  # they are weights too
 
 
 def _tuned_arithmetic(model: Frontend, device: Device, options: Options) -> "Mixture | None":
@@ -222,7 +236,9 @@ def _tuned_arithmetic(model: Frontend, device: Device, options: Options) -> "Mix
         raise InputError(
             "a tolerance needs the records that `tune` wrote for it, with samples. Give those too."
         )
-    return recorded_mixture(records.by_task, records, _weights_of(model, device), device, options.tolerance)
+    return recorded_mixture(
+        records.by_task, records, _weights_of(model, device, options), device, options.tolerance
+    )
 
 
 def compile_program(

@@ -82,7 +82,7 @@ def test_another_kind_of_model_is_refused(tmp_path, edit, message):
     ("name", "text", "message"),
     [
         ("config.json", "{", "config.json of .* is not valid"),
-        ("config.json", '{"text_config": null}', "lacks 'context_length'"),
+        ("config.json", '{"text_config": null}', "no whole number for 'context_length'"),
         ("genai_config.json", json.dumps({"model": {"decoder": {"filename": "../m.onnx"}}}), "is outside"),
         ("tokenizer.json", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
     ],

@@ -14,8 +14,10 @@ from tilewright.driver import compilation_of, compile_program
 from tilewright.frontend import open_model
 from tilewright.graph.layers import Mixture
 from tilewright.options import Options
+from tilewright.runtime import read_program
 from tilewright.target import parse_target
 
+pytestmark = pytest.mark.filterwarnings("ignore:the precision")
 INT16 = Options(precision="int16")
 
 
@@ -108,9 +110,9 @@ def test_weights_are_rounded_to_16_bits_unless_those_cannot_hold_them(precision,
     weights, feeds = randn(128, 96), {"x": randn(2, 3, 128)}
     y = tw.compile(layer(weights), precision=precision).run(feeds)["y"]
     assert_same(y, feeds["x"] @ weights.astype(dtype).astype(np.float32))
-    for scale in (np.float32(1e6), np.float32(1e-7)):
+    for scale in (np.float32(1e6), np.float32(1e-7), np.float32([1] + [1e-9] * 95)):
         y = tw.compile(layer(weights * scale), precision=precision).run(feeds)["y"]
-        assert_same(y, feeds["x"] @ (weights * scale), 5e-3)
+        assert_same(y / scale, feeds["x"] @ weights, 5e-3)
 
 
 def test_a_precision_that_a_device_lacks_is_refused():
@@ -140,5 +142,19 @@ def test_a_layer_in_bytes_is_close_and_keeps_a_nan(arithmetic, model, x, target)
     error = np.abs(engine.run({"x": x})["y"] - expected).max() / np.abs(expected).max()
     assert (1e-3 < error < 3e-2) if arithmetic in found.offered else error < 1e-5
     x = x.copy()
-    x.flat[0] = np.nan
-    assert np.isnan(engine.run({"x": x})["y"].flat[0])
+    for x.flat[0] in (np.nan, np.inf) if arithmetic in set(found.offered) & {"int8"} else (np.nan,):
+        assert np.isnan(engine.run({"x": x})["y"].flat[0])
+
+
+@pytest.mark.slow
+def test_an_empty_image_gives_the_bias():
+    model = convolution(randn(256, 256, 3, 3), "<pads = [2, 2, 2, 2], strides = [2, 2]>", "1, 256, h, w")
+    y = in_int16(model).run({"x": np.zeros((1, 256, 0, 4), np.float32)})["y"]
+    np.testing.assert_array_equal(y[0, :, 0, 0], randn(256))
+
+
+def test_a_precision_that_changes_nothing_says_so_and_a_saved_model_knows_its_own(tmp_path):
+    with pytest.warns(UserWarning, match="int16 changes nothing"):
+        tw.compile(layer(randn(256, 256) * 1e35), precision="int16")
+    tw.compile(layer(randn(256, 256)), precision="bfloat16").save(tmp_path / "m.tw")
+    assert read_program(tmp_path / "m.tw").precision == "bfloat16"

@@ -10,6 +10,7 @@ from onnx_builder import parsed, randn
 import tilewright as tw
 from tilewright.cli import main
 from tilewright.driver import compilation_of, compile_program
+from tilewright.frontend import open_model
 from tilewright.graph.layers import ARITHMETICS
 from tilewright.options import Options
 from tilewright.runtime import engine_of
@@ -84,7 +85,7 @@ def test_each_layer_gets_what_the_outputs_can_bear(records, tolerance, expected)
 
 
 def test_without_a_tolerance_no_record_makes_a_model_less_exact(records):
-    with pytest.warns(UserWarning, match="untuned"):
+    with pytest.warns(UserWarning, match="only arithmetic for a tolerance"):
         assert arithmetics_of(tw.compile(model(), records=records)) == ["float32"] * 3
 
 
@@ -102,6 +103,19 @@ def test_a_mixture_is_for_its_own_weights_tolerance_and_device(records, change, 
         options = Options(records=records, tolerance=tolerance)
         groups = compilation_of(model(change), parse_target(target, 2), options).partition.groups
     assert {group.anchor.op.__name__ for group in groups if group.anchor} == {"matmul"}
+
+
+def test_the_digest_sees_into_functions_and_given_values(records):
+    def digest(number):
+        proto = model()
+        body = f"y = Constant<value = float {{{number}}}>()"
+        text = f'<domain: "local", opset_import: ["": 17]> f () => (y) {{ {body} }}'
+        proto.functions.append(onnx.parser.parse_function(text))
+        return open_model(proto).weights_digest()
+
+    assert digest(1) == digest(1) != digest(2)
+    with pytest.warns(UserWarning, match="tuned for these weights"):
+        tw.compile(model(), records=records, tolerance=0.2, input_values=SAMPLES[0])
 
 
 def test_it_follows_the_weights_into_a_file_and_survives_pruning(records, tmp_path):
@@ -138,7 +152,9 @@ def test_the_command_measures_and_says_what_it_reached(tmp_path, monkeypatch, ca
         ({"samples": SAMPLES}, "samples are for tuning to a tolerance"),
         ({"tolerance": 2, "samples": SAMPLES}, "between 0 and 1"),
         ({"tolerance": 1e-2, "precision": "int16"}, "not both"),
-        ({"tolerance": 1e-2, "samples": [{"z": 1}] * 2}, "'z'"),
+        ({"tolerance": 1e-2, "samples": [{"z": 1}] * 2}, "sample 1 of 2: .*'z'"),
+        ({"tolerance": 1e-2, "samples": [{"x": np.zeros((40, 256), "f4")} for _ in range(3)]}, "all alike"),
+        ({"tolerance": 1e-2, "samples": SAMPLES, "tasks": [0]}, "changes which tasks"),
     ],
 )
 def test_what_is_missing_is_named(tmp_path, options, message):

@@ -19,7 +19,7 @@ from tilewright.frontend.hub import SCHEME, HubFile
 from tilewright.frontend.onnx import open_onnx
 from tilewright.frontend.samples import sample_inputs
 from tilewright.options import Options
-from tilewright.runtime import Model, default_threads
+from tilewright.runtime import Model, default_threads, engine_of
 from tilewright.runtime.containers import tensors_in
 from tilewright.target import Device
 
@@ -99,7 +99,9 @@ def bench(
         )
 
     first, *_ = runs
-    standard = standard_for(opened.proto, options.precision, tolerance, ours)
+    program = compiled and engine_of(compiled).program
+    precision = program.precision if program and program.kind == "cpu" else options.precision
+    standard = standard_for(opened.proto, precision, tolerance, ours)
     judgement = compare(ours, runs, answers, standard, file, feeds, threads)
     say(f"Racing, for at most {rounds} rounds or about {seconds:g} s...")
     again = PEERS[first](file, feeds, threads, bool(shapes))

@@ -133,6 +133,8 @@ def _compiled(program: AnyProgram) -> Iterator[str]:
     if program.kind == "cpu":
         yield f"Compiled model for {program.triple}, {plural(program.threads, 'thread')}"
         yield f"Needs: {' '.join(program.features)}"
+        if program.precision != "float32":
+            yield f"Precision: {program.precision}"
         if program.language:
             yield f"Language model, with a context of {Language.from_json(program.language).context} tokens"
     else:

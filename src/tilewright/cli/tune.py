@@ -8,7 +8,6 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -68,11 +67,11 @@ def _tune(args: argparse.Namespace) -> None:
 
     options = flags.options_of(args)
     if args.tasks == "list":
+        if options.tolerance:
+            raise InputError("a tolerance changes which tasks there are. Leave it out to list them.")
         if args.json:
             raise InputError("--tasks list has no JSON form. Leave out --json.")
-        model = driver.compilation_to_tune(
-            args.model, flags.device_of(args), replace(options, tolerance=None)
-        )
+        model = driver.compilation_to_tune(args.model, flags.device_of(args), options)
         print(*list_tasks(model.tasks), sep="\n")
         return
     records = result_path(args, args.output, ".jsonl")

@@ -11,6 +11,7 @@ from tilewright import ops
 from tilewright.graph.graph import Graph, Node, Value
 from tilewright.graph.packed import Factor, PackedMatrix
 from tilewright.graph.quantised import Multiplier, Products
+from tilewright.graph.weight_compression import in_16_bits
 from tilewright.ops.matrices import widening_matmul
 from tilewright.ops.movement import strided_slice
 from tilewright.ops.quantisation import integer_conv, integer_matmul, quantise
@@ -24,7 +25,7 @@ class Restater:
 
     def __init__(self, graph: Graph, multiplier: Multiplier) -> None:
         self.graph, self._products = graph, Products(graph, multiplier, {})
-        self._rounded: dict[tuple[Value, int, int, str], tuple[Value, Value]] = {}
+        self._rounded: dict[tuple[Value, int, int | None, str], tuple[Value, Value]] = {}
         self._integer_results, self._rectified = set[Value](), set[Value]()
 
     def add(self, node: Node, arithmetic: str = "float32") -> None:
@@ -36,7 +37,7 @@ class Restater:
             node = replace(self.graph.nodes.pop(), output=node.output)
         elif arithmetic != "float32":
             x, weights = node.inputs
-            narrow = Value.of(weights.constant().astype(arithmetic), weights.name)
+            narrow = in_16_bits(weights) or Value.of(weights.constant().astype(arithmetic), weights.name)
             node = replace(node, op=widening_matmul, inputs=(x, narrow))
         elif node.op is ops.add and self._integer_results.intersection(node.inputs):
             node = replace(node, inputs=tuple(map(_flushed, node.inputs)))
@@ -54,7 +55,7 @@ class Restater:
             x = apply(strided_slice, x, starts=(0,) * len(shape), steps=strides, shape=shape)
             attrs["strides"] = (1,) * len(attrs["strides"])
         dtype = "uint8" if arithmetic == "int8" and not is_signed else arithmetic
-        q, units = self._input(x, 1 if is_conv else len(x.shape) - 1, taps if by_image else 0, dtype)
+        q, units = self._input(x, 1 if is_conv else len(x.shape) - 1, taps if by_image else None, dtype)
         most = LARGEST if arithmetic == "int16" else 63 if self._products.multiplier.only_small else 127
         integers, steps = _rounded_weights(weights.constant() if is_conv else weights.constant().T, most)
         if is_conv:
@@ -71,16 +72,19 @@ class Restater:
         scaled = apply(ops.mul, apply(ops.cast, sums, dtype="float32"), Value.of(steps, "steps"))
         return Node(ops.mul, (scaled, units), {}, node.output)
 
-    def _input(self, x: Value, axis: int, taps: int, dtype: str) -> tuple[Value, Value]:
-        """The integers and their units. Windows of `taps` overlap, so an image has its loudest pixel's."""
+    def _input(self, x: Value, axis: int, taps: int | None, dtype: str) -> tuple[Value, Value]:
+        """The integers, and each row's unit. With a window's `taps`, an image has its loudest pixel's."""
         apply, key = self.graph.apply, (x, axis, taps, dtype)
         if key not in self._rounded:
             if dtype == "int16":
-                units = apply(int16_units, x, axis=axis, taps=max(taps, 1))
+                units = apply(int16_units, x, axis=axis, taps=taps or 1)
             else:
                 units = apply(byte_units, x, axis=axis, levels=int(np.iinfo(dtype).max))
             if taps:
                 units = apply(ops.reduce_max, units, axes=tuple(range(2, len(x.shape))), keepdims=True)
+                units = apply(
+                    ops.maximum, units, Value.of(np.array(LEAST_UNIT, np.float32))
+                )  # if it is empty
             inverses = apply(ops.div, Value.of(np.array(1, np.float32)), units)
             if dtype == "int16":
                 q = apply(as_int16, x, inverses)

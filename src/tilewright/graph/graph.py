@@ -179,6 +179,7 @@ class Graph(Sizes):
     containers: dict[tuple[str, str], TensorSpec] = field(default_factory=dict)  # by side and name
     state: State | None = None
     language: str = ""  # as in a `Program`
+    precision: str = "float32"  # likewise
     parent: Graph | None = None
     steps: tuple[Var, ...] = ()  # the trip numbers of the loops around it
     draws: int = 0  # how many random operators it has, with those in its regions

@@ -34,6 +34,7 @@ _LAUNCH_CYCLES = 4000
 class Layer(NamedTuple):
     key: str  # from its weights, which records know it by
     offered: tuple[str, ...]  # the arithmetics that it could have, and might gain by
+    arithmetic: str
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ Precision: TypeAlias = str | Mixture | Probe
 
 
 def at_precision(graph: Graph, cpu: Cpu, precision: Precision) -> tuple[Graph, dict[Value, Layer]]:
-    """Also the layers, by their results, unless the precision is a plain name."""
+    """Also the layers, by their results, unless the precision is float32."""
     if precision == "float32":
         return graph, {}
     restater, layers = Restater(replace(graph, nodes=[]), Multiplier.of(cpu)), {}
@@ -70,17 +71,14 @@ def at_precision(graph: Graph, cpu: Cpu, precision: Precision) -> tuple[Graph, d
             continue
         gain = _gain_in_int16(node, cpu, is_cached)
         offered = _offered(node, cpu, gain)
-        if isinstance(precision, str):
-            suits = precision in offered and (precision != "int16" or gain > 1)
-            restater.add(node, precision if suits else "float32")
-            continue
         key = xxhash.xxh3_64_hexdigest(np.ascontiguousarray(node.inputs[1].constant()).data)[:10]
-        layers[node.output] = Layer(key, tuple(x for x in offered if x in ARITHMETICS))
-        if isinstance(precision, Mixture):
-            wanted = precision.arithmetics.get(key, "float32")
-            restater.add(node, wanted if wanted in offered else "float32")
+        wanted = precision.arithmetics.get(key) if isinstance(precision, Mixture) else precision
+        suits = wanted in offered and (precision != "int16" or gain > 1)
+        layer = layers[node.output] = Layer(key, tuple(offered), str(wanted) if suits else "float32")
+        if isinstance(precision, Probe):
+            _add_switched(restater, node, layer, precision)
         else:
-            _add_switched(restater, node, layers[node.output], precision)
+            restater.add(node, layer.arithmetic)
     return restater.graph, layers
 
 
@@ -110,12 +108,17 @@ def _is_layer(node: Node) -> bool:
 
 def _offered(node: Node, cpu: Cpu, gain_in_int16: float) -> list[str]:
     weights, found = node.inputs[1].constant(), list[str]()
+    sizes = np.abs(weights)
+    if not 2**-60 < sizes.max() < 2**60:  # where scales and their products stay in range
+        return found
     depth = weights.shape[1 if node.op is ops.conv else 0]
     if depth in _TERMS and depth * math.prod(weights.shape[2:]) in _TERMS:
         found += ["int16"] if gain_in_int16 > _WORTH_MEASURING else []
         found += ["int8"] if Multiplier.of(cpu).inputs else []
-    if node.op is ops.matmul and 2**-60 < (largest := float(np.abs(weights).max())) < 2**60:
-        found += ["bfloat16", "weights8", *(["float16"] if 2**-10 < largest < 2**15 else [])]
+    if node.op is ops.matmul:
+        peaks = np.concatenate([sizes.max(axis=0), sizes.max(axis=1)])
+        fits_float16 = ((peaks == 0) | ((peaks > 2**-13) & (peaks < 2**15))).all()
+        found += ["bfloat16", "weights8", *(["float16"] if fits_float16 else [])]
     return found
 
 

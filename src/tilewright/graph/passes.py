@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from tilewright.errors import warn
 from tilewright.graph.attention_fusion import fuse_attention
 from tilewright.graph.band_fusion import fuse_bands
 from tilewright.graph.fusion import FusionRefusal, fuse
@@ -51,7 +52,12 @@ def cpu_passes(graph: Graph, cpu: Cpu, precision: Precision) -> Partition:
         layouts = block_channels(graph, groups, channels_last=False) | tied
         return Partition(graph, groups, layouts, _refusals(groups, reasons), has_halos=True, layers=layers)
 
-    return with_inner_graphs(passes, on_integer_kernels(graph, Multiplier.of(cpu)))
+    partition = with_inner_graphs(passes, on_integer_kernels(graph, Multiplier.of(cpu)))
+    if any(layer.arithmetic != "float32" for layer in partition.layers.values()):
+        partition.graph.precision = precision if isinstance(precision, str) else "mixed"
+    elif isinstance(precision, str) and precision != "float32":
+        warn(f"the precision {precision} changes nothing, since no float32 layer would gain by it.")
+    return partition
 
 
 def gpu_passes(graph: Graph, gpu: Gpu, precision: Precision) -> Partition:

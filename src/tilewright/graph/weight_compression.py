@@ -29,7 +29,7 @@ def compress_weights(graph: Graph) -> Graph:
     replaced: dict[Node, list[Node]] = {}
     for weights, readers in graph.readers().items():
         memory_bound = all(_is_memory_bound(reader, weights, decodes) for reader in readers)
-        if memory_bound and (narrow := _in_16_bits(weights)):
+        if memory_bound and (narrow := in_16_bits(weights)):
             replaced |= {x: [replace(x, op=widening_matmul, inputs=(x.inputs[0], narrow))] for x in readers}
     return graph.replacing(replaced)
 
@@ -48,7 +48,8 @@ def _appends(node: Node) -> bool:
     return node.op is ops.concat and bool(symbols(node.inputs[0].shape[node.attrs.get("axis", 0)]))
 
 
-def _in_16_bits(weights: Value) -> Value | None:
+def in_16_bits(weights: Value) -> Value | None:
+    """If one of the two types holds them exactly."""
     assert weights.data is not None
     for dtype in (ml_dtypes.bfloat16, np.float16):
         with np.errstate(over="ignore"):

@@ -243,4 +243,5 @@ def link_for_cpu(
         blocks=host.blocks,
         kernels=tuple(map(spec_of, calls)),
         language=graph.language,
+        precision=graph.precision,
     )

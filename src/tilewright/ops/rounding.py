@@ -64,6 +64,7 @@ def byte_units(x: Tensor, *, axis: int, levels: int) -> Tensor:
     k = te.reduce_axis(x.shape[axis], "k")
 
     def unit(*at: Term) -> Term:
-        return te.maximum(te.max(abs(x[replaced(at, axis, k)]), over=k) * (1 / levels), LEAST_UNIT)
+        peak = te.max(abs(x[replaced(at, axis, k)]), over=k)
+        return te.select(peak < math.inf, te.maximum(peak * (1 / levels), LEAST_UNIT), math.nan)
 
     return te.compute(replaced(x.shape, axis, 1), unit, "units")

@@ -124,6 +124,9 @@ class Program:
     blocks: int = 0
     kernels: tuple[KernelSpec, ...] | None = field(default=None, repr=False)  # None if it cannot be profiled
     language: str = field(default="", repr=False)  # of a decoder: its tokenizer and the like, as JSON
+    precision: str = (
+        "float32"  # that its layers were lowered to, which is "mixed" after tuning to a tolerance
+    )
     kind: ClassVar[Literal["cpu"]] = "cpu"  # of the device that runs it
 
     @property

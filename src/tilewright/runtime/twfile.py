@@ -198,7 +198,16 @@ def _spec_fields(spec: TensorSpec) -> dict[str, Any]:
 
 
 def _cpu_fields(program: Program) -> dict[str, Any]:
-    names = ("triple", "features", "arena_bytes", "scratch_bytes", "threads", "blocks", "language")
+    names = (
+        "triple",
+        "features",
+        "arena_bytes",
+        "scratch_bytes",
+        "threads",
+        "blocks",
+        "language",
+        "precision",
+    )
     kernels = program.kernels and [vars(kernel) for kernel in program.kernels]
     return {name: getattr(program, name) for name in names} | {"kernels": kernels}
 

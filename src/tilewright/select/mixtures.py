@@ -33,7 +33,7 @@ def recorded_mixture(
     records: ByTask, path: Path, weights: str, device: Device, tolerance: float
 ) -> Mixture | None:
     """The latest of those for the nearest tolerance that is no looser, at any number of threads."""
-    own = [x for x in records.get(_task(weights), ()) if x.tolerance]
+    own = records.get(_task(weights), ())
     here = [x for x in own if x.device == device.device]
     within = [x for x in here if x.tolerance and x.tolerance <= tolerance]
     if not within:

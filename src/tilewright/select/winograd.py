@@ -97,7 +97,7 @@ def winograd_variants(conv: Node, any_window: bool, pairs: bool) -> Iterator[Res
 
 def integer_winograd_variants(conv: Node) -> Iterator[Restated]:
     """At the tile sizes that give the very sums of the direct form."""
-    if conv.op is not integer_conv or "full_range" in conv.attrs:
+    if conv.op is not integer_conv or conv.attrs.get("full_range"):
         return
     (x, weights), attrs = conv.inputs, conv.attrs
     if weights.data is None or weights.shape[2:] != (3, 3) or min(weights.data.shape[:2]) < _FEWEST_CHANNELS:

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from tilewright.activity import announce
 from tilewright.compiler import Compilation, run_passes
-from tilewright.errors import InputError, plural
+from tilewright.errors import InputError, UnsupportedError, plural
 from tilewright.graph.graph import Graph, Value
 from tilewright.graph.layers import ARITHMETICS, Layer, Mixture, Precision, Probe
 from tilewright.options import Options
@@ -84,7 +84,7 @@ def checked_samples(samples: object) -> list[Feeds]:
     found = list(samples) if isinstance(samples, Sequence | Iterator) else []
     if len(found) < 2 or not all(isinstance(feeds, Mapping) for feeds in found):
         raise InputError(
-            "a tolerance needs samples: a list of at least two real inputs, each a dict as for `run`. "
+            "a tolerance needs samples: a list of at least two real inputs, each with its arrays by name. "
             "Some are held out to confirm the result, so eight or more are better."
         )
     return found
@@ -100,10 +100,12 @@ class ArithmeticTuner:
         tolerance: float,
     ) -> None:
         self._graph, self._device, self._options, self._tolerance = graph, device, options, tolerance
+        self._exact = self._build(Mixture({}), "float32")
+        self._expected, samples = self._telling(samples)
         self._held_out = samples[1::3]
         self._fitted = [feeds for number, feeds in enumerate(samples) if number % 3 != 1]
-        self._exact = self._build(Mixture({}), "float32")
-        self._expected = {id(feeds): self._exact.answer(feeds) for feeds in samples}
+        by_size = sorted(self._fitted, key=lambda feeds: sum(x.size for x in self._expected[id(feeds)]))
+        self._typical = by_size[len(by_size) // 2]
         self._plain = dict.fromkeys((layer.key for layer in self._exact.layers.values()), "float32")
 
     def tune(self, deadline: float) -> Outcome:
@@ -117,8 +119,29 @@ class ArithmeticTuner:
                 finalists.append((chosen, self._build(Mixture(chosen), "the mixture")))
         return self._fastest(finalists)
 
+    def _telling(self, samples: Sequence[Feeds]) -> tuple[dict[int, _Answer], list[Feeds]]:
+        """Those that could show an error, with their answers by identity. A repeat could confirm nothing."""
+        answers, kept = dict[int, _Answer](), dict[int, Feeds]()
+        for number, feeds in enumerate(samples, 1):
+            try:
+                answer = answers[id(feeds)] = self._exact.answer(feeds)
+            except InputError as error:
+                raise InputError(f"sample {number} of {len(samples)}: {error}") from None
+            if any((np.isfinite(x) & (x != 0)).any() for x in answer):
+                kept.setdefault(hash(tuple(x.tobytes() for x in answer)), feeds)
+        if len(kept) < 2:
+            raise InputError(
+                "the samples' outputs are all alike, zero or not finite, so they cannot show an error. "
+                "Give real inputs."
+            )
+        return answers, list(kept.values())
+
     def _build(self, precision: Precision, title: str) -> _Build:
         self._last_start, graph = time.monotonic(), self._graph()
+        if graph.state:
+            raise UnsupportedError(
+                "a language model with a cache takes no tolerance. Use a quantised file of it."
+            )
         announce("building", f" {title}")
         if isinstance(precision, Probe):
             graph.inputs.insert(0, precision.switches)
@@ -135,7 +158,7 @@ class ArithmeticTuner:
 
     def _savings(self) -> tuple[list[tuple[Arithmetics, _Build]], dict[str, dict[str, float]]]:
         """A build in each arithmetic, and the seconds that each layer saves in those that are quicker."""
-        kernels = profile_once(Model(self._exact.engine), self._fitted[0])
+        kernels = profile_once(Model(self._exact.engine), self._typical)
         waiting = {
             self._exact.owners[x.number]
             for x in kernels
@@ -152,7 +175,7 @@ class ArithmeticTuner:
         for _ in _rounds():
             for name, (_, build) in builds.items():
                 totals: dict[str, float] = {}
-                for kernel in profile_once(Model(build.engine), self._fitted[0]):
+                for kernel in profile_once(Model(build.engine), self._typical):
                     key = build.owners[kernel.number]
                     totals[key] = totals.get(key, 0) + kernel.seconds
                 for key, total in totals.items():
@@ -183,10 +206,10 @@ class ArithmeticTuner:
 
         announce("measuring each layer's error")
         start = time.monotonic()
-        errors({}, self._fitted[0])
+        errors({}, self._typical)
         bisecting = (time.monotonic() - start) * (len(self._fitted) + 1) * math.log2(2 * len(savings) + 2)
         variances = _variances(
-            savings, lambda x: errors(x, self._fitted[0]), self._tolerance, deadline - bisecting
+            savings, lambda x: errors(x, self._typical), self._tolerance, deadline - bisecting
         )
         ladder = _ladder(savings, variances)
 
@@ -227,7 +250,7 @@ class ArithmeticTuner:
             )
             if self._holds([*fitted, *confirmed], _CONFIRMED):
                 passed.append((arithmetics, build, max(fitted), max(confirmed)))
-        rounds = [[min(x[1].engine.time(self._fitted[0], 2)) for x in passed] for _ in _rounds()]
+        rounds = [[min(x[1].engine.time(self._typical, 2)) for x in passed] for _ in _rounds()]
         speedups = [statistics.median(row[0] / row[k] for row in rounds) for k in range(len(passed))]
         best = speedups.index(max(speedups)) if max(speedups) > 1 + _LEAST_SAVING / 2 else 0
         arithmetics, _, *errors = passed[best]

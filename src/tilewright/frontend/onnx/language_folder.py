@@ -50,7 +50,8 @@ class LanguageFolder:
             if type(value) is int and value > 0:
                 return value
         raise ModelError(
-            f"the configuration of {self._source!r} lacks {names[0]!r}. Add it, or export again."
+            f"the configuration of {self._source!r} has no whole number for {' or '.join(map(repr, names[:2]))}. "
+            "Add one, or export again."
         )
 
     def language(self) -> Language:
@@ -130,7 +131,7 @@ class LanguageFolder:
 
     def _json(self, name: str) -> dict[str, Any]:
         try:
-            if isinstance(found := json.loads(self._texts.get(name, "{}")), dict):
+            if isinstance(found := json.loads(self._texts.get(name, "{}"), parse_float=_number), dict):
                 return found
             raise ValueError("it holds no object")
         except ValueError as error:
@@ -141,3 +142,8 @@ class LanguageFolder:
 
 def _part(config: dict[str, Any], key: str) -> dict[str, Any]:
     return found if isinstance(found := config.get(key), dict) else {}
+
+
+def _number(text: str) -> float:
+    """JSON has one type of number, so 2.0 is 2."""
+    return int(value) if (value := float(text)).is_integer() else value

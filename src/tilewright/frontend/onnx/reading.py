@@ -71,16 +71,20 @@ class OnnxModel(Frontend):
         return repr((onnx.__version__, digests)) if digests and all(digests) and is_whole else None
 
     def weights_digest(self) -> str:
-        digest = hashlib.sha256()
-        for graph in graphs_in(self.proto.graph):
-            attributes = [a for node in graph.node for a in node.attribute]
-            for tensor in (*graph.initializer, *(a.t for a in attributes if a.HasField("t"))):
-                digest.update(repr((tensor.name, tensor.data_type, list(tensor.dims))).encode())
-                if tensor.data_type != onnx.TensorProto.STRING:
-                    digest.update(tensors.array_of(tensor, f"the tensor {tensor.name!r}").tobytes())
-            digest.update(repr([(x.op_type, *x.input, *x.output) for x in graph.node]).encode())
-            plain = (a for a in attributes if not (a.HasField("t") or a.HasField("g")))
-            digest.update(b"".join(a.SerializeToString() for a in plain))
+        model, digest = self.proto, hashlib.sha256()
+        for tensor in _tensors(model):
+            digest.update(repr((tensor.data_type, list(tensor.dims))).encode())
+            if tensor.data_type != onnx.TensorProto.STRING:
+                digest.update(tensors.array_of(tensor, f"the tensor {tensor.name!r}").tobytes())
+        nodes = [node for owner in (*_graphs(model), *model.functions) for node in owner.node]
+        names = [t.name for graph in _graphs(model) for t in graph.initializer]
+        digest.update(repr([names, *((x.domain, x.op_type, *x.input, *x.output) for x in nodes)]).encode())
+        attributes = [
+            *(a for x in nodes for a in x.attribute),
+            *(a for f in model.functions for a in f.attribute_proto),
+        ]
+        plain = (a for a in attributes if not any(map(a.HasField, ("t", "g", "sparse_tensor"))))
+        digest.update(b"".join(x.SerializeToString() for x in (*plain, *model.opset_import)))
         return digest.hexdigest()[:32]
 
     def metadata(self) -> Mapping[str, Any]:
@@ -253,18 +257,28 @@ def _not_a_model(data: bytes, name: str) -> Error:
 
 
 def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    nodes = [node for function in model.functions for node in function.node]
-    attributes = [a for f in model.functions for a in f.attribute_proto]
-    attributes += [a for node in nodes for a in node.attribute]
-    roots = [model.graph, *(g for a in attributes for g in ([a.g] if a.HasField("g") else a.graphs))]
-    graphs = [graph for root in roots for graph in graphs_in(root)]
+    return filter(tensors.is_external, _tensors(model))
+
+
+def _function_attributes(model: onnx.ModelProto) -> list[onnx.AttributeProto]:
+    defaults = [a for function in model.functions for a in function.attribute_proto]
+    return defaults + [a for function in model.functions for node in function.node for a in node.attribute]
+
+
+def _graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
+    inner = (g for a in _function_attributes(model) for g in ([a.g] if a.HasField("g") else a.graphs))
+    return [graph for root in (model.graph, *inner) for graph in graphs_in(root)]
+
+
+def _tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    graphs, attributes = _graphs(model), _function_attributes(model)
     attributes += [a for graph in graphs for node in graph.node for a in node.attribute]
     sparse = [t for graph in graphs for t in graph.sparse_initializer]
     sparse += [a.sparse_tensor for a in attributes if a.HasField("sparse_tensor")]
     stored = [t for graph in graphs for t in graph.initializer]
     stored += [a.t for a in attributes if a.HasField("t")]
     stored += [part for t in sparse for part in (t.values, t.indices)]
-    return filter(tensors.is_external, stored)
+    return stored
 
 
 def _data_file(model: Path, location: str, remote: HubFile | None, subject: str) -> Path:
