@@ -49,10 +49,8 @@ class LanguageFolder:
         for value in map(self._settings.get, names):
             if type(value) is int and value > 0:
                 return value
-        raise ModelError(
-            f"the configuration of {self._source!r} has no whole number for {' or '.join(map(repr, names[:2]))}. "
-            "Add one, or export again."
-        )
+        wanted = " or ".join(map(repr, names[:2]))
+        raise ModelError(f"the configuration of {self._source!r} has no whole number for {wanted}. Add one.")
 
     def language(self) -> Language:
         context = self.setting("context_length", "max_position_embeddings", "n_positions", "max_seq_len")
