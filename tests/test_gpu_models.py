@@ -73,7 +73,10 @@ def test_float16_convolutions_use_tensor_cores_with_no_spills():
 
 @pytest.mark.parametrize(
     ("options", "reason"),
-    [({"precision": "half"}, "'float32' or 'float16'"), ({"precision": "float16"}, "GPU")],
+    [
+        ({"precision": "half"}, "one of 'float32', 'float16'"),
+        ({"precision": "int16", "target": "opencl"}, "which has: float32, float16"),
+    ],
 )
 def test_a_precision_that_cannot_be_had_is_refused(options, reason):
     with pytest.raises(tw.Error, match=reason):
