@@ -6,6 +6,7 @@ from compiling import calls_of
 from host_targets import TARGETS
 from onnx_builder import Builder, randn, run_model
 
+import tilewright as tw
 from tilewright.target import parse_target
 
 TINY = np.float32(1e-40)
@@ -55,8 +56,10 @@ def test_other_inputs_and_small_scales_in_an_epilogue_keep_their_values():
 def test_later_kernels_and_the_caller_keep_subnormals():
     b, y = contraction("matmul")
     large = np.full((512, 512), TINY)
-    _, doubled = run_model(b.model(y, b.node("Mul", b.input(large), np.float32(2))), b.feeds)
-    assert (doubled.view("int32") == 2 * TINY.view("int32")).all()
+    model = tw.compile(b.model(y, b.node("Mul", b.input(large), np.float32(2))), threads=2)
+    for _ in range(200):  # so that the thread which the contraction started takes some of the work
+        _, doubled = model.run(b.feeds).values()
+        assert (doubled.view("int32") == 2 * TINY.view("int32")).all()
     assert (large * np.float32(2)).view("int32").min() == 2 * TINY.view("int32")
 
 

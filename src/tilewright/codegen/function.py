@@ -100,7 +100,7 @@ class _FloatMode:
         state = self._at_entry
         if flushed:
             state = binary(b, "or", state, literal(_FLUSH_BITS, "int32"))
-        elif switches:  # a task's thread may have come in flushing
+        elif switches:  # the thread may have come in flushing
             state = binary(b, "and", state, literal(~_FLUSH_BITS, "int32"))
         b.declare("void", "llvm.x86.sse.ldmxcsr", "ptr")
         b.do(f"store {state}, {self._slot}", f"call void @llvm.x86.sse.ldmxcsr({self._slot})")
@@ -247,7 +247,9 @@ class Emitter:
             task.block(loop.body)
         task.b.finish(f"internal void @{name}(ptr %closure, i64 %begin, i64 %end, i64 %thread)", "ret void")
         run, pool = self.field(CONTEXT_ARGUMENT, 0, "ptr"), self.field(CONTEXT_ARGUMENT, 1, "ptr")
-        b.do(f"call void {run.name}({pool}, ptr @{name}, {closure}, {self.scalar(index(loop.var.size))})")
+        count = self.scalar(index(loop.var.size))
+        with self.mode.switched(False):  # the pool may start its threads now, and they keep the caller's mode
+            b.do(f"call void {run.name}({pool}, ptr @{name}, {closure}, {count})")
         self.values.forget_loads()
 
     def _allocate(self, statement: loops.Allocate) -> None:
