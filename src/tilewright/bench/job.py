@@ -1,6 +1,5 @@
 """The whole race: load the peers, compile, compare the answers, and time everyone."""
 
-import os
 import sys
 from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
@@ -15,7 +14,7 @@ from tilewright.bench.peers import PEERS, TITLES, Feeds, Path, Run, installed
 from tilewright.bench.rounds import Times, paired, race
 from tilewright.errors import InputError, UnsupportedError, install_command
 from tilewright.frontend import Frontend, fed_shapes
-from tilewright.frontend.hub import SCHEME, HubFile
+from tilewright.frontend.hub import local_path
 from tilewright.frontend.onnx import open_onnx
 from tilewright.frontend.samples import sample_inputs
 from tilewright.options import Options
@@ -83,7 +82,7 @@ def bench(
     by_name = model.run(own)
     ours = [x for port in opened.ports()[1] for x in tensors_in(by_name[port.name])]
 
-    file = os.fspath(HubFile.at(path).download()) if path.startswith(SCHEME) else path
+    file = local_path(path)
     runs, answers, failures = dict[str, Run](), {}, {}
     for name in names:
         say(f"Loading {TITLES[name]}...")

@@ -8,7 +8,7 @@ from functools import partial, reduce
 
 from tilewright.codegen.arithmetic import operate, reinterpret
 from tilewright.codegen.builder import Builder, LlvmValue, literal, type_name, type_suffix
-from tilewright.ir.expr import BYTE_DOT, Op, const, itemsize, op
+from tilewright.ir.expr import BYTE_DOT, Op, const, is_byte_dot, itemsize, op
 from tilewright.ir.index import Var, known
 from tilewright.ir.loops import (
     Access,
@@ -71,12 +71,11 @@ def _interleaved(tile: Statement) -> Statement:
     while isinstance(store, For) and store.kind in ("unrolled", "vector") and len(store.body) == 1:
         nest.append(store)
         store = store.body[0]
-    found = [x for x in walk(store.values) if _is_byte_dot(x)] if isinstance(store, Store) else []
+    found = [x for x in walk(store.values) if is_byte_dot(x)] if isinstance(store, Store) else []
     shape = tuple(known(loop.var.size) for loop in nest)
     if len(found) != 1 or math.prod(shape[:-1]) == 1:
         return tile
     (whole,), strides = found, tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
-    assert isinstance(whole, Op)
     sums = Buffer("dots", shape, "int32", strides, math.prod(shape), "local")
     total = access(sums, [loop.var for loop in nest])
 
@@ -92,12 +91,8 @@ def _interleaved(tile: Statement) -> Statement:
     return Allocate(sums, (*steps, for_all(last)))
 
 
-def _is_byte_dot(expr: Expr) -> bool:
-    return isinstance(expr, Op) and expr.name.startswith(BYTE_DOT)
-
-
 def _by_instruction(name: str, wanted: DotInstruction, expr: Expr) -> Expr:
-    if not (isinstance(expr, Op) and expr.name.startswith(BYTE_DOT)):
+    if not is_byte_dot(expr):
         return expr
     bits, words, fours = int(expr.name.removeprefix(BYTE_DOT)), expr.args[:-1:2], expr.args[1::2]
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
 from tilewright.errors import printable
-from tilewright.frontend.hub import SCHEME, HubFile
+from tilewright.frontend.hub import local_path
 from tilewright.runtime import TensorSpec
 from tilewright.runtime.feeds import Shapes, Values
 from tilewright.runtime.files import SourceFile
@@ -130,7 +130,7 @@ def open_model(source: Source) -> Frontend:
         if is_gguf(path):
             from tilewright.frontend.gguf import GgufModel
 
-            return GgufModel(os.fspath(HubFile.at(path).download()) if path.startswith(SCHEME) else path)
+            return GgufModel(local_path(path))
         if is_language_model(path):
             return open_onnx_decoder(path)
     from tilewright.frontend.onnx import open_onnx

@@ -1,5 +1,6 @@
 """Files on the Hugging Face hub, and in its cache."""
 
+import os
 import posixpath
 import re
 from dataclasses import dataclass, replace
@@ -65,6 +66,11 @@ class HubFile:
         except Exception as error:  # its errors, and those of its HTTP client, have no common base
             reason = " ".join(str(error).split()) or type(error).__name__
             raise ModelError(f"cannot download {self.name!r} from {self.repository}: {reason}") from error
+
+
+def local_path(path: str) -> str:
+    """A file on the hub is downloaded, and any other is where it is."""
+    return os.fspath(HubFile.at(path).download()) if path.startswith(SCHEME) else path
 
 
 def is_cached_beside(model: Path, data: Path) -> bool:

@@ -18,6 +18,7 @@ import typing
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from typing import TypeGuard
 
 import ml_dtypes
 import numpy as np
@@ -156,9 +157,13 @@ def byte_dot(bits: int, words: Sequence[Expr], signed: Sequence[Expr], start: Ex
     return op(f"{BYTE_DOT}{bits}", *(x for pair in zip(words, fours) for x in pair), start)
 
 
+def is_byte_dot(expr: Expr) -> TypeGuard[Op]:
+    return isinstance(expr, Op) and expr.name.startswith(BYTE_DOT)
+
+
 def without_byte_dot(expr: Expr) -> Expr:
     """A rewrite rule: a `byte_dot` as the sum that it equals."""
-    if not (isinstance(expr, Op) and expr.name.startswith(BYTE_DOT)):
+    if not is_byte_dot(expr):
         return expr
     total = expr.args[-1]
     for word, four in zip(expr.args[::2], expr.args[1::2]):

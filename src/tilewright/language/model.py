@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from tilewright import cache, driver
 from tilewright.errors import InputError, ModelError, warn
 from tilewright.frontend import Source, is_gguf, open_onnx_decoder
-from tilewright.frontend.hub import SCHEME, HubFile
+from tilewright.frontend.hub import local_path
 from tilewright.frontend.language import Language
 from tilewright.language.sampling import Sampling, check_count
 from tilewright.language.text import Messages, Text, until
@@ -256,11 +256,7 @@ def _opened(model: object, threads: int | None, target: str, records: Path | Non
         if target != "cpu" or records is not None:
             raise InputError(f"{path!r} is already compiled, so it takes no target or records.")
         return load(path, threads)
-    source: Source = path
-    if not is_gguf(path):
-        source = open_onnx_decoder(path)
-    elif path.startswith(SCHEME):
-        source = HubFile.at(path).download()
+    source: Source = local_path(path) if is_gguf(path) else open_onnx_decoder(path)
     compiled = driver.compile(source, target=target, records=records, threads=threads)
     if 0 < cache.most_bytes() <= (nbytes := engine_of(compiled).program.constants.size):
         warn(

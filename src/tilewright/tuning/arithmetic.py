@@ -26,6 +26,7 @@ from tilewright.graph.graph import Graph, Value
 from tilewright.graph.layers import ARITHMETICS, Layer, Mixture, Precision, Probe
 from tilewright.options import Options
 from tilewright.runtime import Model
+from tilewright.runtime.containers import tensors_in
 from tilewright.runtime.model import Feeds, LocalEngine, RunCounter, profile_once
 from tilewright.target import Device
 
@@ -71,13 +72,7 @@ class _Build:
 
     def answer(self, feeds: Feeds) -> _Answer:
         self.engine.runs = RunCounter()  # so that random numbers repeat
-        results = self.engine.run(feeds).values()
-        return [
-            x
-            for found in results
-            if found is not None
-            for x in (found if isinstance(found, list) else [found])
-        ]
+        return [x for result in self.engine.run(feeds).values() for x in tensors_in(result)]
 
 
 def checked_samples(samples: object) -> list[Feeds]:
