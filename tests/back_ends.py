@@ -59,8 +59,8 @@ def run_on(back_end, model, feeds, like, folder):
     return run_in_qemu(model, feeds, like, folder, *CPUS[back_end])
 
 
-def run_in_qemu(model, feeds, like, folder, chip, machine, emulated):
-    tw.export(model, folder, target=f"llvm -mcpu={chip}", platform=f"linux-{machine}", threads=2)
+def run_in_qemu(model, feeds, like, folder, chip, machine, emulated, **options):
+    tw.export(model, folder, target=f"llvm -mcpu={chip}", platform=f"linux-{machine}", threads=2, **options)
     compiler = (sys.executable, "-m", "ziglang", "cc", "-target", f"{machine}-linux-gnu")
     execute(*compiler, "example.c", "libmodel.a", "-o", "example", cwd=folder)
     qemu = (f"qemu-{machine}", "-L", f"/usr/{machine}-linux-gnu", "-cpu", emulated)

@@ -44,7 +44,7 @@ def names(monkeypatch):
     """What the examples for contributors define. What they register is undone afterwards."""
     monkeypatch.setattr(frontend, "OPENERS", [])
     monkeypatch.setattr(backends, "BACKENDS", dict(backends.BACKENDS))
-    monkeypatch.setitem(INSTRUCTIONS, "vdpbf16ps", None)
+    monkeypatch.setitem(INSTRUCTIONS, "udot", None)
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / "contributing.md").read_text(), re.DOTALL)
     exec("\n".join(blocks), defined := {"__name__": "builtins"})
     return defined
@@ -66,8 +66,8 @@ def test_the_contributors_back_end_works(names):
 
 
 def test_the_contributors_instruction_is_used(names):
-    kernel, cpu = product(("bfloat16", "bfloat16", "float32")), parse_target("llvm -mcpu=znver4")
-    assert "vdpbf16ps" in backends.compile_kernel(by_default(kernel, cpu), cpu).source("asm")
+    kernel, cpu = product(("uint8", "uint8", "int32")), parse_target("llvm -mcpu=neoverse-n1")
+    assert "udot" in backends.compile_kernel(by_default(kernel, cpu), cpu).source("asm")
 
 
 def test_the_contributors_operator_and_space_work(names, monkeypatch):

@@ -33,7 +33,7 @@ _MOST_RETRIES = 6  # for a kernel that spills
 @dataclass(frozen=True, kw_only=True)
 class Backend(Generic[D, Loops]):
     precisions: tuple[str, ...] = ("float32",)
-    passes: Callable[[Graph, D, Precision], Partition]
+    passes: Callable[[Graph, D, Precision, Choose], Partition]
     keeps_state: bool = False  # whether it can link a graph that changes an input in place
     algorithms: Algorithms  # besides the direct one
     spaces: Spaces[D]

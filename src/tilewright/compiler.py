@@ -17,7 +17,7 @@ from tilewright.graph.layers import Precision
 from tilewright.graph.origins import refusal
 from tilewright.graph.passes import Partition
 from tilewright.graph.typical_sizes import raise_typical_sizes
-from tilewright.ir.choose import Choices
+from tilewright.ir.choose import Choices, Choose, Chooser
 from tilewright.link import CompiledKernel, KernelCall, pack_constants
 from tilewright.link.memory import Planned
 from tilewright.options import DEFAULTS, LOG_REPORT, Options, RecordsSnapshot, Report
@@ -25,6 +25,7 @@ from tilewright.runtime import AnyProgram, available_threads
 from tilewright.schedule import Schedule
 from tilewright.select.coverage import coverage, why_none
 from tilewright.select.model_tasks import ModelTask
+from tilewright.select.passes_task import PassesTask
 from tilewright.select.records import read_by_task
 from tilewright.select.selector import Selection, Selector
 from tilewright.select.task import Task
@@ -41,11 +42,10 @@ def compile_graph(
     tuned: Precision | None = None,
 ) -> AnyProgram:
     """For any device, since nothing is loaded. The graph is used up."""
+    options = options.with_records_read()
     compilation = Compilation(run_passes(graph, device, options, tuned), device, options)
     del graph  # it holds the weights from before they were folded or compressed
-    with _brisk_interpreter():
-        program: AnyProgram = compilation.link(compilation.lower(report=report, builds=True))
-    return program
+    return compilation.build(report=report)
 
 
 def check_precision(device: Device, precision: str) -> None:
@@ -58,9 +58,13 @@ def check_precision(device: Device, precision: str) -> None:
 
 
 def run_passes(
-    graph: Graph, device: Device, options: Options = DEFAULTS, tuned: Precision | None = None
+    graph: Graph,
+    device: Device,
+    options: Options = DEFAULTS,
+    tuned: Precision | None = None,
+    choose: Choose | None = None,
 ) -> Partition:
-    """`tuned` is the arithmetic that was chosen for the options' tolerance."""
+    """`tuned` is the arithmetic for the options' tolerance. Without `choose`, the records decide."""
     check_precision(device, options.precision)
     if graph.state and not backend_of(device).keeps_state:
         raise UnsupportedError(
@@ -68,7 +72,10 @@ def run_passes(
             "An .onnx file, given by itself, passes its cache in and out, and works on any target."
         )
     raise_typical_sizes(graph)
-    return backend_of(device).passes(graph, device, tuned or options.precision)
+    precision, records = tuned or options.precision, options.with_records_read().records
+    if not choose and isinstance(records, RecordsSnapshot):
+        choose = Chooser(PassesTask.of(graph, device, precision).recorded(records.by_task))
+    return backend_of(device).passes(graph, device, precision, choose or Chooser())
 
 
 class Compilation:
@@ -79,14 +86,21 @@ class Compilation:
 
     def __init__(self, partition: Partition, device: Device, options: Options = DEFAULTS) -> None:
         self.partition, self.graph, self.device = partition, partition.graph, device
-        self._backend, self._records = backend_of(device), options.records
-        self._tolerance = options.tolerance
+        self.options, self._backend = options, backend_of(device)
         self._selector = Selector(partition, device, self._backend, options.winograd)
         self._kernels: dict[Schedule, CompiledKernel] = {}
 
     @property
     def tasks(self) -> Sequence[ModelTask]:
         return self._selector.tasks
+
+    def build(
+        self, wanted: Mapping[Task, Choices | None] | None = None, report: Report = LOG_REPORT
+    ) -> AnyProgram:
+        """All the remaining steps at once."""
+        with brisk_interpreter():
+            program: AnyProgram = self.link(self.lower(wanted, report, builds=True))
+        return program
 
     def lower(
         self,
@@ -120,13 +134,13 @@ class Compilation:
         return self._backend.link(self.graph, calls, constants.result(), self.device, planned)
 
     def _recorded(self, report: Report) -> dict[Task, Choices | None]:
-        path = self._records
+        path = self.options.records
         if path is None:
             return {}
         records = path.by_task if isinstance(path, RecordsSnapshot) else read_by_task(path)
         schedules = {task: own for task, own in records.items() if not own[0].tolerance}
         if records and not schedules:
-            if not self._tolerance:
+            if not self.options.tolerance:
                 warn(f"{os.fspath(path)!r} holds only arithmetic for a tolerance. Give that, to use it.")
         elif reason := why_none(self.tasks, schedules):
             warn(f"no record in {os.fspath(path)!r} is for {reason}, so the model is untuned.")
@@ -161,7 +175,7 @@ def _in_background(threads: int) -> Iterator[Threads]:
 
 
 @contextmanager
-def _brisk_interpreter() -> Iterator[None]:
+def brisk_interpreter() -> Iterator[None]:
     """Two of Python's settings, changed for the length of a compile.
 
     A native compiler's thread asks for the GIL between its many calls, and would wait 5 ms each time. And

@@ -4,17 +4,13 @@ The compiler is imported only where it is used, so that a model which is in the 
 """
 
 import copy
-import hashlib
-import os
 import sys
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import closing, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Unpack
-
-import numpy as np
 
 from tilewright.activity import progress_on_a_terminal
 from tilewright.errors import InputError, OpenInputsError, UnsupportedError
@@ -34,7 +30,7 @@ from tilewright.runtime import AnyProgram, Engine, Model
 from tilewright.runtime.feeds import Shapes, Values
 from tilewright.runtime.files import SourceFile, check_not_a_source, sources_at
 from tilewright.runtime.model import Feeds
-from tilewright.select.records import Path, read_by_task
+from tilewright.select.records import Path
 from tilewright.target import Device, Target, parse_target
 
 if TYPE_CHECKING:
@@ -44,7 +40,6 @@ if TYPE_CHECKING:
     from tilewright.graph.layers import Mixture
     from tilewright.ir.stage import Tensor
     from tilewright.kernels import SearchSpace
-    from tilewright.tuning.tuner import Budget
 
 _FOR_SCHEDULES = 12  # the fewest seconds that are worth tuning in, after the arithmetic
 
@@ -141,6 +136,8 @@ def tune(
     """
     from tilewright.kernels import kernel_task
     from tilewright.schedule import Schedule
+    from tilewright.tuning.arithmetic import tune_arithmetic
+    from tilewright.tuning.passes import PassesTuner
     from tilewright.tuning.runner import LocalRunner
     from tilewright.tuning.tuner import Budget, run_tuning
 
@@ -154,81 +151,53 @@ def tune(
         raise InputError("a space tunes a list of tensors, as in tune([a, b, c], space=f, records=...).")
     if samples is not None and options.tolerance is None:
         raise InputError("samples are for tuning to a tolerance. Give that too, such as 1e-2.")
+
+    def say(text: object) -> None:
+        if not quiet:
+            print(text, file=sys.stderr)
+
     if options.tolerance is not None:
         if isinstance(model, list | tuple) or scheduler:
             raise UnsupportedError("a tolerance is for a whole model, tuned on this machine. Leave it out.")
         if tasks is not None:
             raise InputError("a tolerance changes which tasks there are, so tune all of them with it.")
-        model = open_model(model)
-        _tune_arithmetic(model, parse_target(target, threads), options, samples, records, budget, quiet)
-        if time.monotonic() > budget.start + budget.length - _FOR_SCHEDULES:
-            if not quiet:
-                print("No time is left for schedules, so they stay untuned.", file=sys.stderr)
+        model, device = open_model(model), parse_target(target, threads)
+        with _tuning(model, records, quiet):
+            outcome = tune_arithmetic(model, device, options, samples, records, budget.deadline)
+        say(outcome)
+        if time.monotonic() > budget.deadline - _FOR_SCHEDULES:
+            say("No time is left for schedules, so they stay untuned.")
             return
-        options = replace(options, records=records)
     runner = _connect(scheduler, certificates, target, threads) or LocalRunner(parse_target(target, threads))
     with closing(runner):
+        device = runner.device
         run = partial(run_tuning, path=records, budget=budget, runner=runner, chosen=tasks, quiet=quiet)
         if isinstance(model, list | tuple):
-            run([kernel_task(model, runner.device, space, options.input_shapes)])
-        else:
-            opened = open_model(model)
-            check_not_a_source(records, opened.files, "Name another file for the records.")
-            run(compilation_to_tune(opened, runner.device, options))
+            run([kernel_task(model, device, space, options.input_shapes)])
+            return
+        opened = open_model(model)
+        with _tuning(opened, records, quiet):
+            tuned = _tuned_arithmetic(opened, device, replace(options, records=records))
+            tuner = PassesTuner(partial(_graph_of, opened, device, options), options, tuned, runner, records)
+            compilation, gained = tuner.tune(budget.deadline_for_passes if tasks is None else 0)
+        for line in gained:
+            say(line)
+        run(compilation)
 
 
-def _tune_arithmetic(
-    model: Frontend,
-    device: Device,
-    options: Options,
-    samples: object,
-    records: Path,
-    budget: "Budget",
-    quiet: bool,
-) -> None:
-    from tilewright.select.mixtures import mixture_record
-    from tilewright.tuning.arithmetic import ArithmeticTuner, checked_samples
-    from tilewright.tuning.record_files import append_records
-
-    assert options.tolerance
-    feeds, weights, tolerance = (
-        checked_samples(samples),
-        _weights_of(model, device, options),
-        float(options.tolerance),
-    )
+@contextmanager
+def _tuning(model: Frontend, records: Path, quiet: bool) -> Iterator[None]:
+    """Around a step of tuning that compiles the whole model."""
     check_not_a_source(records, model.files, "Name another file for the records.")
-    if os.path.exists(records):
-        read_by_task(records)  # which refuses another kind of file
     try:
         with nullcontext() if quiet else progress_on_a_terminal():
-            tuner = ArithmeticTuner(
-                partial(_graph_of, model, device, options), device, options, feeds, tolerance
-            )
-            append_records(records, [])  # so that a wrong path loses no work
-            found = tuner.tune(budget.start + budget.length)
+            yield
     except OpenInputsError as needed:
         raise needed.advising("tune") from None
-    error = max(found.fitted, found.confirmed)
-    append_records(
-        records, [mixture_record(weights, device, found.arithmetics, tolerance, error, found.seconds)]
-    )
-    if not quiet:
-        print(found, file=sys.stderr)
-
-
-def _weights_of(model: Frontend, device: Device, options: Options) -> str:
-    if device.kind != "cpu":
-        raise UnsupportedError("a tolerance is for CPUs. On a GPU, give precision='float16' instead.")
-    if (digest := model.weights_digest()) is None:
-        raise UnsupportedError("this model's weights cannot be told from others', so it takes no tolerance.")
-    if not options.input_values:
-        return digest
-    values = sorted((name, np.asarray(x, np.float64).tolist()) for name, x in options.input_values.items())
-    return hashlib.sha256(repr((digest, values)).encode()).hexdigest()[: len(digest)]  # they are weights too
 
 
 def _tuned_arithmetic(model: Frontend, device: Device, options: Options) -> "Mixture | None":
-    from tilewright.select.mixtures import recorded_mixture
+    from tilewright.select.mixtures import recorded_mixture, weights_key
 
     if options.tolerance is None:
         return None
@@ -236,9 +205,8 @@ def _tuned_arithmetic(model: Frontend, device: Device, options: Options) -> "Mix
         raise InputError(
             "a tolerance needs the records that `tune` wrote for it, with samples. Give those too."
         )
-    return recorded_mixture(
-        records.by_task, records, _weights_of(model, device, options), device, options.tolerance
-    )
+    weights = weights_key(model, device, options.input_values)
+    return recorded_mixture(records.by_task, records, weights, device, options.tolerance)
 
 
 def compile_program(
@@ -261,7 +229,7 @@ def compilation_of(model: Source, device: Device, options: Options = DEFAULTS) -
     """The model after its graph passes, for a job that takes the other steps itself."""
     from tilewright.compiler import Compilation, run_passes
 
-    model = open_model(model)
+    model, options = open_model(model), options.with_records_read()
     tuned = _tuned_arithmetic(model, device, options)
     return Compilation(run_passes(_graph_of(model, device, options), device, options, tuned), device, options)
 
@@ -296,10 +264,3 @@ def _connect(
     from tilewright.cluster.remote_runner import connect
 
     return connect(scheduler, target, threads, certificates)
-
-
-def compilation_to_tune(model: Source, device: Device, options: Options) -> "Compilation":
-    try:
-        return compilation_of(model, device, options)
-    except OpenInputsError as needed:
-        raise needed.advising("tune") from None

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from onnx_builder import Builder, randn
+from onnx_builder import Builder, parsed, randn
 from small_models import classifier, decoder
 
 from tilewright.bench import job, peers, rounds
@@ -146,3 +146,16 @@ def test_a_compiled_file_races_against_the_onnx_file_beside_it_or_runs_alone(one
     assert main(command) == 0
     printed = capsys.readouterr()
     assert json.loads(printed.out)["peers"] == {} and "--onnx" in printed.err
+
+
+def test_cheaper_arithmetic_is_raced_against_the_peers_own(one_peer, capsys):
+    onnx.save(parsed("g (float[32, 256] x) => (y) { y = MatMul(x, w) }", w=randn(256, 256)), "net.onnx")
+    assert main([*BENCH, "--precision", "float16", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    ((mode,), ours) = result["reduced"], result["peers"]["onnxruntime"]["difference"]
+    assert (mode["peer"], mode["arithmetic"]) == ("onnxruntime", "int8")
+    assert result["tilewright"]["arithmetic"] == "float16" and 1e-5 < ours < 1e-3 < mode["error"]
+    assert main([*BENCH, "--precision", "float16"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("  ")]
+    assert ("float16", f"{ours:.1e}") == (rows[1][-3], rows[1][-1]) and "int8" in rows[3]
+    assert os.listdir() == ["net.onnx"]

@@ -5,6 +5,7 @@ from functools import partial
 import ml_dtypes
 import numpy as np
 import pytest
+from back_ends import run_in_qemu
 from host_targets import TARGETS
 from onnx_builder import assert_same, parsed, randn, run_onnxruntime
 
@@ -15,6 +16,7 @@ from tilewright.frontend import open_model
 from tilewright.graph.layers import Mixture
 from tilewright.options import Options
 from tilewright.runtime import read_program
+from tilewright.runtime.host import host_features
 from tilewright.target import parse_target
 
 pytestmark = pytest.mark.filterwarnings("ignore:the precision")
@@ -33,7 +35,7 @@ def convolution(weights, attributes="", sizes="n, 256, 14, 14"):
 
 def in_int16(model, target="cpu"):
     program = compile_program(model, parse_target(target, 2), INT16)
-    assert any("integer" in name for kernel in program.kernels for name in kernel.operators)
+    assert {"int16_matmul", "integer_conv"} & {x for kernel in program.kernels for x in kernel.operators}
     return program.engine()
 
 
@@ -43,7 +45,7 @@ def anchors(model, target):
         "conv",
         "matmul",
         "integer_conv",
-        "integer_matmul",
+        "int16_matmul",
     }
 
 
@@ -98,7 +100,7 @@ def test_a_convolution_is_close(taps, attributes):
 
 def test_a_layer_that_would_not_gain_stays_in_float32():
     wide = layer(randn(256, 256))
-    assert anchors(wide, "icelake-server") == anchors(wide, "znver3") == {"integer_matmul"}
+    assert anchors(wide, "icelake-server") == anchors(wide, "znver3") == {"int16_matmul"}
     assert anchors(wide, "neoverse-n1") == {"matmul"}  # it has no dot product of 16 bits
     assert anchors(layer(randn(2048, 4)), "icelake-server") == {"matmul"}
     assert anchors(convolution(randn(64, 64, 3, 3), sizes="1, 64, 56, 56"), "icelake-server") == {"conv"}
@@ -108,10 +110,10 @@ def test_a_layer_that_would_not_gain_stays_in_float32():
 @pytest.mark.parametrize(("precision", "dtype"), [("float16", np.float16), ("bfloat16", ml_dtypes.bfloat16)])
 def test_weights_are_rounded_to_16_bits_unless_those_cannot_hold_them(precision, dtype):
     weights, feeds = randn(128, 96), {"x": randn(2, 3, 128)}
-    y = tw.compile(layer(weights), precision=precision).run(feeds)["y"]
+    y = tw.compile(layer(weights, "2, 3"), precision=precision).run(feeds)["y"]
     assert_same(y, feeds["x"] @ weights.astype(dtype).astype(np.float32))
     for scale in (np.float32(1e6), np.float32(1e-7), np.float32([1] + [1e-9] * 95)):
-        y = tw.compile(layer(weights * scale), precision=precision).run(feeds)["y"]
+        y = tw.compile(layer(weights * scale, "2, 3"), precision=precision).run(feeds)["y"]
         assert_same(y / scale, feeds["x"] @ weights, 5e-3)
 
 
@@ -158,3 +160,71 @@ def test_a_precision_that_changes_nothing_says_so_and_a_saved_model_knows_its_ow
         tw.compile(layer(randn(256, 256) * 1e35), precision="int16")
     tw.compile(layer(randn(256, 256)), precision="bfloat16").save(tmp_path / "m.tw")
     assert read_program(tmp_path / "m.tw").precision == "bfloat16"
+
+
+def test_rounding_joins_the_norm_before_it():
+    model = parsed(
+        "g (float[1, 64, 256] x) => (y) { n = LayerNormalization(x, s)  y = MatMul(n, w) }",
+        s=randn(256),
+        w=randn(256, 256),
+    )
+    groups = compilation_of(model, parse_target("llvm -mcpu=znver3", 2), INT16).partition.groups
+    assert [group.nodes[-1].op.__name__ for group in groups] == ["int16_rows", "int16_matmul"]
+
+
+def rounded(x):
+    return x.astype(ml_dtypes.bfloat16).astype(np.float32)
+
+
+BFLOAT16_LAYERS = {
+    "bfmmla": (partial(layer, rows="3, t"), randn(256, 203), randn(3, 7, 256)),
+    "bfdot": (partial(layer, rows="3, 7"), randn(255, 203), randn(3, 7, 255)),
+    "window": (
+        partial(convolution, attributes="<strides = [2, 2], pads = [1, 1, 1, 1]>"),
+        randn(72, 256, 3, 3),
+        randn(1, 256, 14, 14),
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", BFLOAT16_LAYERS)
+def test_bfloat16_is_multiplied_by_the_instruction_where_there_is_one(case, tmp_path):
+    make, weights, x = BFLOAT16_LAYERS[case]
+    model, (expected,) = make(weights), run_onnxruntime(make(rounded(weights)), {"x": rounded(x)})
+
+    def program_for(chip):
+        return compile_program(model, parse_target(f"llvm -mcpu={chip}", 2), Options(precision="bfloat16"))
+
+    def instructions(chip):
+        return {kernel.arithmetic for kernel in program_for(chip).kernels} - {""}
+
+    assert instructions("neoverse-v1") == {"bfdot" if case == "bfdot" else "bfmmla"}
+    assert instructions("znver4") == {"vdpbf16ps"} and instructions("sapphirerapids") == {"float32"}
+    emulated = "neoverse-v1", "aarch64", "max"
+    (got,) = run_in_qemu(model, {"x": x}, [expected], tmp_path, *emulated, precision="bfloat16")
+    assert_same(got, expected)
+    if host_features().issuperset(parse_target("llvm -mcpu=znver4").required_features):
+        assert_same(program_for("znver4").engine().run({"x": x})["y"], expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("node", "sizes", "x", "weights"),
+    [
+        ("MatMulInteger", "t, 72", (13, 72), (72, 37)),
+        ("MatMulInteger", "t, 72", (1, 72), (72, 37)),
+        ("MatMulInteger", "7, 1032", (7, 1032), (1032, 18)),
+        ("ConvInteger<pads = [1, 1, 1, 1], strides = [2, 2]>", "1, 24, 9, 9", (1, 24, 9, 9), (20, 24, 3, 3)),
+        ("ConvInteger", "1, 32, h, 3", (1, 32, 5, 3), (48, 32, 1, 1)),
+    ],
+)
+def test_smmla_gives_exact_sums(node, sizes, x, weights, tmp_path):
+    rng = np.random.default_rng(0)
+    x, weights = (rng.integers(-128, 128, shape).astype(np.int8) for shape in (x, weights))
+    model = parsed(f"g (int8[{sizes}] x) => (y) {{ y = {node}(x, w) }}", w=weights)
+    program = compile_program(model, parse_target("llvm -mcpu=neoverse-v1", 2))
+    assert "smmla" in {kernel.arithmetic for kernel in program.kernels}
+    expected = tw.compile(model).run({"x": x})["y"]
+    (got,) = run_in_qemu(model, {"x": x}, [expected], tmp_path, "neoverse-v1", "aarch64", "max")
+    np.testing.assert_array_equal(got, expected)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 from host_targets import FOREIGN
-from onnx_builder import Builder, randn
+from onnx_builder import Builder, parsed, randn
 from small_models import classifier, decoder, embedding, running_sums
 
 from tilewright.cli import main
@@ -107,11 +107,11 @@ def test_records_show_as_curves_and_tasks_without_any_say_why(findings):
 
 
 def test_records_for_another_machine_are_named_as_such(findings):
-    append_records("r.jsonl", [replace(x, threads=7) for x in history(findings.tasks[0])])
+    append_records("r.jsonl", [replace(x, device="x86_64/far/sse") for x in history(findings.tasks[0])])
     with pytest.warns(UserWarning, match="untuned"):
         found = examine(classifier()[0], findings.device, Options(records="r.jsonl"), {}, print)
     text = words(page.render(found, "net", "r.jsonl"))
-    assert "None of the records applies" in text and "at 7 threads" in text
+    assert "None of the records applies" in text and "x86_64/far/sse" in text
 
 
 @pytest.mark.parametrize(("target", "source"), [(FOREIGN, "Source (LLVM IR)"), ("metal", "kernel void")])
@@ -222,3 +222,17 @@ def test_in_a_browser_it_fits_any_screen_and_names_stay_text(tmp_path, dark):
         assert (seen["foreign"], seen["dead"], seen["spill"], seen["strays"]) == (0, 0, 0, 0)
         assert seen["revealed"] and seen["marks"][:2] == [2, 2] and seen["label"] >= 11
         assert seen["background"] == ("rgb(20, 23, 28)" if dark else "rgb(255, 255, 255)")
+
+
+@pytest.mark.slow
+def test_cheaper_arithmetic_is_shown_as_speed_against_error_and_layer_by_layer():
+    model = parsed(
+        "g (float[64, 256] x) => (y) { h = MatMul(x, v)  y = MatMul(h, w) }",
+        v=randn(256, 256),
+        w=randn(256, 32) * np.float32(1e30),
+    )
+    source = report(model, "--precision", "float16")
+    assert "Layers: 1 in float16, 1 in float32" in words(source) and "Speed against error" in source
+    errors = dict(re.findall(r"<title>(\w+)[^<:]*: (\d\.\de-\d\d)</title>", source))
+    assert 1e-5 < float(errors["float16"]) < float(errors["bfloat16"]) < 1e-2
+    assert 'id="arithmetic"' not in report(model)

@@ -66,7 +66,7 @@ def test_a_verdict_for_an_algorithm_that_is_not_on_offer_gives_way_to_the_best_t
     assert algorithm(write(record("winograd2"), record("direct", 2e-3), verdict)) == "winograd2"
 
 
-@pytest.mark.parametrize("other", [{"device": "x86_64/other/sse"}, {"threads": 3}, {"task": "conv()"}])
+@pytest.mark.parametrize("other", [{"device": "x86_64/other/sse"}, {"task": "conv()"}])
 def test_records_of_something_else_are_not_used_and_that_is_reported(write, other):
     assert algorithm(write(record("direct", 1e-9, **other), record("winograd2"))) == "winograd2"
     with pytest.warns(UserWarning, match="so the model is untuned"):

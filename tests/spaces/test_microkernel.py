@@ -18,18 +18,9 @@ from tilewright.target.cpu import INSTRUCTION_SETS
 from tilewright.target.instructions import INSTRUCTIONS, DotInstruction, OperandLayout
 
 WORDS = OperandLayout.WORDS, OperandLayout.WORDS
-BFLOATS = "bfloat16", "bfloat16", "float32"
 
 # Instructions that are not shipped, each with a target that has it.
 NEW = {
-    "vdpbf16ps": (
-        DotInstruction(1, 16, 2, BFLOATS, WORDS, "avx512bf16", "x86.avx512bf16.dpbf16ps.512", "bfloat16"),
-        "llvm -mcpu=znver4",
-    ),
-    "bfdot": (
-        DotInstruction(1, 4, 2, BFLOATS, WORDS, "bf16", "aarch64.neon.bfdot.v4f32.v8bf16", "bfloat16"),
-        "llvm -mcpu=neoverse-n1 -mattr=+bf16",
-    ),
     "udot": (
         DotInstruction(
             1, 4, 4, ("uint8", "uint8", "int32"), WORDS, "dotprod", "aarch64.neon.udot.v4i32.v16i8", "uint8"

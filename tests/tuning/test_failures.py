@@ -17,7 +17,7 @@ from probe_jobs import Mistake
 from small_models import assert_right, classifier, convolution
 
 import tilewright as tw
-from tilewright.codegen import CpuCode, compile_object
+from tilewright.codegen import compile_object
 from tilewright.options import Options
 from tilewright.runtime import ENTRY
 from tilewright.select.records import read_records
@@ -68,10 +68,15 @@ def spoilt(program, kind):
 
 def sabotage(monkeypatch, kind, numbers):
     """Give the candidates that are built in these turns an entry function that misbehaves."""
-    real, turns = CpuCode.program, iter(range(10**6))
-    monkeypatch.setattr(
-        CpuCode, "program", lambda *a: spoilt(real(*a), kind) if next(turns) in numbers else real(*a)
-    )
+    real, turns = measurer.CandidateBuilder.start, iter(range(10**6))
+
+    def start(*arguments):
+        finish = real(*arguments)
+        return lambda: [
+            x._replace(program=spoilt(x.program, kind)) if next(turns) in numbers else x for x in finish()
+        ]
+
+    monkeypatch.setattr(measurer.CandidateBuilder, "start", start)
 
 
 def wait_for(condition):
@@ -115,7 +120,7 @@ def test_llvm_ending_its_process_costs_one_trial(path, monkeypatch):
     real, turns = WorkerProcess.call, iter([True])
 
     def call(process, request, timeout):
-        aborts = getattr(request, "func", None) is measurer.compile_object and next(turns, False)
+        aborts = getattr(request, "func", None) is measurer._program_of and next(turns, False)
         return real(process, os.abort if aborts else request, timeout)
 
     monkeypatch.setattr(WorkerProcess, "call", call)

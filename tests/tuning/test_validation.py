@@ -153,7 +153,7 @@ def test_a_rematch_that_an_earlier_release_recorded_is_still_the_one_to_beat(tmp
 
 def test_time_goes_to_the_task_that_can_save_most_and_stops_when_none_can(tmp_path, real, capsys):
     small, large = doubling(300), doubling(300)
-    small.key, large.uses = "small", 10**4
+    small.key, large.uses = "small", 10**6
     run_tuning([small, large], tmp_path / "r", Budget(seconds=3600), runner=Scripted(real, []))
     records = read_by_task(tmp_path / "r")
     assert len(records["small"]) == 1 and 4 < len(records[large.key]) < 300

@@ -4,13 +4,13 @@ import sys
 from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from tilewright import driver
 from tilewright.bench.agreement import Judgement, Outputs, Standard, decoded, error, judge, standard_for
-from tilewright.bench.peers import PEERS, TITLES, Feeds, Path, Run, installed
+from tilewright.bench.peers import PEERS, TITLES, Feeds, Path, Run, installed, reduced_modes
 from tilewright.bench.rounds import Times, paired, race
 from tilewright.errors import InputError, UnsupportedError, install_command
 from tilewright.frontend import Frontend, fed_shapes
@@ -20,9 +20,16 @@ from tilewright.frontend.samples import sample_inputs
 from tilewright.options import Options
 from tilewright.runtime import Model, default_threads, engine_of
 from tilewright.runtime.containers import tensors_in
+from tilewright.runtime.model import LocalEngine
 from tilewright.target import Device
 
 OURS, AGAIN = "tilewright", "again"
+
+
+class ReducedMode(NamedTuple):
+    peer: str
+    arithmetic: str
+    error: float  # against the first peer's answer in the model's own arithmetic
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,9 @@ class Outcome:
     speedups: dict[str, float]  # each peer's time over ours
     noise: float  # the first peer's time over its own
     errors: dict[str, float]  # of our answers against each peer's
+    peer_errors: dict[str, float]  # of each peer's against the first one's
+    arithmetic: str  # ours
+    reduced: dict[str, ReducedMode]  # by their keys in `times` and `speedups`
     tolerance: float
     judgement: Judgement
     failures: dict[str, str]  # why a peer that is installed could not take part
@@ -98,21 +108,34 @@ def bench(
         )
 
     first, *_ = runs
-    program = compiled and engine_of(compiled).program
-    precision = program.precision if program and program.kind == "cpu" else options.precision
+    engine = engine_of(model)
+    program = engine.program if isinstance(engine, LocalEngine) else None  # or it is compiled at first use
+    asked = "mixed" if options.tolerance else options.precision
+    precision = program.precision if program and program.kind == "cpu" else asked
     standard = standard_for(opened.proto, precision, tolerance, ours)
     judgement = compare(ours, runs, answers, standard, file, feeds, threads)
+    reduced, others = dict[str, ReducedMode](), dict[str, Run]()
+    for name in runs if precision != "float32" else ():
+        for arithmetic, load in reduced_modes(name).items():
+            say(f"Loading {TITLES[name]} in {arithmetic}...")
+            with suppress(Exception):  # a mode that does not suit the model is no peer's failure
+                run, key = load(file, feeds, threads, bool(shapes)), f"{name} in {arithmetic}"
+                difference = error(decoded(run(), ours), answers[first], standard)
+                others[key], reduced[key] = run, ReducedMode(name, arithmetic, difference)
     say(f"Racing, for at most {rounds} rounds or about {seconds:g} s...")
     again = PEERS[first](file, feeds, threads, bool(shapes))
-    times = race({**runs, OURS: lambda: model.run(own), AGAIN: again}, rounds, budget=seconds)
+    times = race({**runs, **others, OURS: lambda: model.run(own), AGAIN: again}, rounds, budget=seconds)
     return Outcome(
         inputs=feeds,
         threads=threads,
         versions={name: _version(name) for name in (OURS, *runs)},
         times=times,
-        speedups={name: paired(times[name], times[OURS]) for name in runs},
+        speedups={name: paired(times[name], times[OURS]) for name in (*runs, *others)},
         noise=paired(times[first], times[AGAIN]),
         errors={name: error(ours, answer, standard) for name, answer in answers.items()},
+        peer_errors={name: error(answer, answers[first], standard) for name, answer in answers.items()},
+        arithmetic=precision,
+        reduced=reduced,
         tolerance=standard.tolerance,
         judgement=judgement,
         failures=failures,

@@ -1,12 +1,19 @@
-"""The other runtimes, each loaded as fast as it goes in float32, and with its telemetry off."""
+"""The other runtimes, each loaded as fast as it goes, and with its telemetry off."""
 
 import importlib.util
+import logging
 import os
 import sys
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeAlias
 
+import onnx
 from numpy.typing import NDArray
+
+from tilewright.errors import UnsupportedError
 
 Feeds: TypeAlias = Mapping[str, NDArray[Any]]
 Path: TypeAlias = str | os.PathLike[str]
@@ -51,15 +58,38 @@ def onnxruntime(model: Path, feeds: Feeds, threads: int, static: bool = True, op
     return lambda: runner.run(None, fed)
 
 
-def openvino(model: Path, feeds: Feeds, threads: int, static: bool = True) -> Run:
-    """Latency hint, and f32 forced: it would pick bf16 where it can. Each call overwrites the outputs."""
+def onnxruntime_in_int8(model: Path, feeds: Feeds, threads: int, static: bool = True) -> Run:
+    """After its dynamic quantisation of the matmuls, which like ours needs no calibration."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    with tempfile.TemporaryDirectory() as folder, _without_warnings():
+        original, quantised = (os.path.join(folder, name) for name in ("float.onnx", "int8.onnx"))
+        onnx.save(proto := onnx.load(model), original, save_as_external_data=True)  # it writes beside that
+        if not {"MatMul", "Gemm"}.intersection(node.op_type for node in proto.graph.node):
+            raise UnsupportedError("it has no matmul to quantise")
+        quantize_dynamic(original, quantised, ["MatMul"], per_channel=True, use_external_data_format=True)
+        return onnxruntime(quantised, feeds, threads, static)
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(level)
+
+
+def openvino(model: Path, feeds: Feeds, threads: int, static: bool = True, precision: str = "f32") -> Run:
+    """Left to itself, it would pick bf16 where it can. Each call overwrites the outputs."""
     import openvino as ov
 
     core = ov.Core()
     graph = core.read_model(str(model))
     if static and graph.is_dynamic():
         graph.reshape({name: list(array.shape) for name, array in feeds.items()})
-    hints = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+    hints = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": precision}
     compiled = core.compile_model(graph, "CPU", {**hints, "INFERENCE_NUM_THREADS": threads})
     request = compiled.create_infer_request()
     return lambda: list(request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple())
@@ -71,3 +101,14 @@ TITLES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 
 def installed() -> list[str]:
     return [name for name in PEERS if importlib.util.find_spec(name)]
+
+
+def reduced_modes(name: str) -> dict[str, Callable[..., Run]]:
+    """A peer's own cheaper arithmetics that need no samples, and that this CPU has."""
+    if name == "onnxruntime":
+        return {"int8": onnxruntime_in_int8}
+    import openvino as ov
+
+    usual = ov.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+    titles = {"bf16": "bfloat16", "f16": "float16"}
+    return {titles[usual]: partial(openvino, precision=usual)} if usual in titles else {}

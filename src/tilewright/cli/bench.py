@@ -141,13 +141,22 @@ def _lines(outcome: Outcome, device: Device, given: Container[str], tuned: bool)
     where = f"with {threads} each" if device.kind == "cpu" else f"and the peers on {threads} of the CPU"
     rounds = len(outcome.times[OURS]["rounds_ms"])
     yield f"On {device.device} {where}, by the median of {rounds} paired rounds:"
-    yield f"  {'':26}{'ms':>10}{'its time / ours':>17}{'difference':>12}"
+    first, *_ = outcome.errors
     ours = f"Tilewright {outcome.versions[OURS]}" + ("" if tuned else ", untuned")
-    yield f"  {ours:26}{outcome.times[OURS]['median_ms']:10.3f}"
-    for name, speedup in outcome.speedups.items():
-        title, milliseconds = f"{TITLES[name]} {outcome.versions[name]}", outcome.times[name]["median_ms"]
-        yield f"  {title:26}{milliseconds:10.3f}{speedup:17.2f}{outcome.errors[name]:12.1e}"
-    first, *_ = outcome.speedups
+    # A model may be in half precision or quantised already, and each runtime then takes it as it is.
+    own = "as saved" if outcome.arithmetic == "float32" else outcome.arithmetic
+    rows = [(OURS, ours, own, outcome.errors[first])]
+    for name in outcome.errors:
+        title = f"{TITLES[name]} {outcome.versions[name]}"
+        rows.append((name, title, "as saved", outcome.peer_errors[name]))
+        rows += [(key, title, x.arithmetic, x.error) for key, x in outcome.reduced.items() if x.peer == name]
+    yield f"  {'':26}{'arithmetic':>10}{'ms':>10}{'its time / ours':>17}{'error':>9}"
+    for key, title, arithmetic, error in rows:
+        ratio = f"{outcome.speedups[key]:.2f}" if key in outcome.speedups else ""
+        gap = "" if key == first else f"{error:.1e}"
+        milliseconds = outcome.times[key]["median_ms"]
+        yield f"  {title:26}{arithmetic:>10}{milliseconds:10.3f}{ratio:>17}{gap:>9}".rstrip()
+    yield f"An error is the largest difference from {TITLES[first]}'s answer, over its largest value."
     yield f"Noise: {TITLES[first]} raced against itself gives {outcome.noise:.2f}, where 1.00 is true."
     for name, reason in outcome.failures.items():
         yield f"{TITLES[name]} could not run the model: {reason!r}"
@@ -164,9 +173,11 @@ def _lines(outcome: Outcome, device: Device, given: Container[str], tuned: bool)
 def _as_json(outcome: Outcome, device: Device, given: Container[str]) -> dict[str, object]:
     from tilewright.bench.job import OURS
 
+    def times_of(name: str) -> dict[str, object]:
+        return {key: outcome.times[name][key] for key in _TIMES}
+
     def timed(name: str) -> dict[str, object]:
-        times = {key: outcome.times[name][key] for key in _TIMES}
-        return {"version": outcome.versions[name], **times}
+        return {"version": outcome.versions[name], **times_of(name)}
 
     return {
         "device": device.device,
@@ -175,7 +186,11 @@ def _as_json(outcome: Outcome, device: Device, given: Container[str]) -> dict[st
             name: {"dtype": x.dtype.name, "shape": x.shape, "made_up": name not in given}
             for name, x in outcome.inputs.items()
         },
-        "tilewright": timed(OURS),
+        "tilewright": {**timed(OURS), "arithmetic": outcome.arithmetic},
+        "reduced": [
+            {**mode._asdict(), **times_of(key), "speedup": outcome.speedups[key]}
+            for key, mode in outcome.reduced.items()
+        ],
         "peers": {
             name: {**timed(name), "speedup": outcome.speedups[name], "difference": error}
             for name, error in outcome.errors.items()

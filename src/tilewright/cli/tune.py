@@ -8,12 +8,14 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from tilewright.cli import flags
 from tilewright.cli.printing import print_json, shell_word
-from tilewright.errors import InputError, printable
+from tilewright.errors import InputError, OpenInputsError, printable
 
 if TYPE_CHECKING:
     from tilewright.select.records import Record
@@ -71,7 +73,12 @@ def _tune(args: argparse.Namespace) -> None:
             raise InputError("a tolerance changes which tasks there are. Leave it out to list them.")
         if args.json:
             raise InputError("--tasks list has no JSON form. Leave out --json.")
-        model = driver.compilation_to_tune(args.model, flags.device_of(args), options)
+        earlier = args.output or Path(args.model).stem + ".jsonl"  # which may decide the fusions
+        options = replace(options, records=earlier if os.path.isfile(earlier) else None)
+        try:
+            model = driver.compilation_of(args.model, flags.device_of(args), options)
+        except OpenInputsError as needed:
+            raise needed.advising("tune") from None
         print(*list_tasks(model.tasks), sep="\n")
         return
     records = result_path(args, args.output, ".jsonl")

@@ -1,7 +1,7 @@
 """What a kernel's code offers on any back end, and that code for a CPU."""
 
 from collections.abc import Collection, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Protocol
 
 from tilewright.codegen.entry import emit_entry
@@ -14,6 +14,8 @@ from tilewright.runtime import Program, TensorSpec, allocate
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.target import Cpu
 from tilewright.target.instructions import INSTRUCTIONS
+
+_entry_object = lru_cache(maxsize=64)(compile_object)  # most candidates of a task have the same
 
 
 class KernelCode(Protocol):
@@ -80,7 +82,7 @@ class CpuCode:
         return Program(
             triple=cpu.triple,
             features=cpu.required_features,
-            objects=(image, compile_object(emit_entry(entry), cpu)),
+            objects=(image, _entry_object(emit_entry(entry), cpu)),
             inputs=tuple(specs[: self._inputs]),
             outputs=tuple(specs[self._inputs :]),
             constants=allocate(0),

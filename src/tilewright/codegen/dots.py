@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
-from tilewright.codegen.arithmetic import operate, reinterpret
+from tilewright.codegen.arithmetic import binary, operate, reinterpret
 from tilewright.codegen.builder import Builder, LlvmValue, literal, type_name, type_suffix
 from tilewright.ir.expr import BYTE_DOT, Op, const, is_byte_dot, itemsize, op
 from tilewright.ir.index import Var, known
@@ -115,10 +115,14 @@ def dot(b: Builder, name: str, *operands: LlvmValue) -> LlvmValue:
     """Pairs of operands, and then the sums. Several pairs are only for an instruction that is widened.
 
     Each 32-bit lane of a pair holds the operands of that lane's sum. A scalar serves every lane.
+    An instruction of two rows takes their four words in place of its first operand.
     """
     wanted = INSTRUCTIONS[name]
     lanes, sums = wanted.n, b.splat(operands[-1], wanted.n)
     b.module.instructions.add(name)
+    if wanted.m == 2:
+        both = _arguments(b, wanted, _two_rows(b, operands[:4]), operands[4])
+        return _call(b, wanted.intrinsic, sums.dtype, lanes, [(sums.type, sums), *both])
     pairs = [_arguments(b, wanted, x, y) for x, y in zip(operands[::2], operands[1::2])]
     if wanted.accumulates:
         return _call(b, wanted.intrinsic, sums.dtype, lanes, [(sums.type, sums), *pairs[0]])
@@ -129,6 +133,22 @@ def dot(b: Builder, name: str, *operands: LlvmValue) -> LlvmValue:
     else:
         products = _call(b, wanted.intrinsic, sums.dtype, lanes, pairs[0])
     return operate(b, "add", sums, products)
+
+
+def unzip(b: Builder, row: int, left: LlvmValue, right: LlvmValue) -> LlvmValue:
+    """One row of two squares of sums that lie side by side."""
+    lanes = ", ".join(f"i32 {2 * row + n}" for n in (0, 1, 4, 5))
+    return b.pure(f"shufflevector {left}, {right}, <4 x i32> <{lanes}>", left.dtype, 4, left, right)
+
+
+def _two_rows(b: Builder, words: Sequence[LlvmValue]) -> LlvmValue:
+    """Each row goes in as 64 bits, so that LLVM makes one load of its two words."""
+    rows = LlvmValue("poison", "int64", 2)
+    for row in range(2):
+        low, high = (reinterpret(b, "zext", word, "int64") for word in words[2 * row : 2 * row + 2])
+        both = binary(b, "or", low, binary(b, "shl", high, literal(32, "int64")))
+        rows = b.pure(f"insertelement {rows}, {both}, i64 {row}", "int64", 2, rows, both)
+    return b.pure(f"bitcast {rows} to <4 x i32>", "int32", 4, rows)
 
 
 def _arguments(b: Builder, wanted: DotInstruction, x: LlvmValue, y: LlvmValue) -> list[tuple[str, LlvmValue]]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.codegen.arithmetic import binary, convert, operate, reinterpret
 from tilewright.codegen.builder import Builder, LlvmValue, literal, type_name, type_suffix
-from tilewright.codegen.dots import dot
+from tilewright.codegen.dots import dot, unzip
 from tilewright.ir.expr import TRUE, Array, Const, Op, itemsize
 from tilewright.ir.index import Atom, Clamped, Compound, Index, Var, index, is_moving, total
 from tilewright.ir.loops import Access
@@ -177,6 +177,8 @@ class LlvmValues:
                 return self._word(expr.args)
             case Op(name=name) if name.startswith("dot."):
                 return dot(b, name.removeprefix("dot."), *map(self._value, expr.args))
+            case Op(name=name) if name.startswith("unzip."):
+                return unzip(b, int(name.removeprefix("unzip.")), *map(self._value, expr.args))
             case Op():
                 return operate(b, expr.name, *map(self._value, expr.args))
             case Clamped():

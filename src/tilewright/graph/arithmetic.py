@@ -1,4 +1,4 @@
-"""A layer restated in cheaper arithmetic: products of int16 or of bytes, or float32 with narrow weights."""
+"""A layer restated in cheaper arithmetic: products of narrow numbers, or float32 with narrow weights."""
 
 import math
 from dataclasses import replace
@@ -8,14 +8,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright import ops
-from tilewright.graph.graph import Graph, Node, Value
+from tilewright.graph.graph import Graph, Node, Operator, Value
 from tilewright.graph.packed import Factor, PackedMatrix
 from tilewright.graph.quantised import Multiplier, Products
 from tilewright.graph.weight_compression import in_16_bits
 from tilewright.ops.matrices import widening_matmul
 from tilewright.ops.movement import strided_slice
-from tilewright.ops.quantisation import integer_conv, integer_matmul, quantise
-from tilewright.ops.rounding import LARGEST, LEAST_UNIT, as_int16, byte_units, int16_units, longest
+from tilewright.ops.quantisation import integer_conv, quantise
+from tilewright.ops.rounding import (
+    LARGEST,
+    LEAST_UNIT,
+    as_int16,
+    bfloat16_conv,
+    bfloat16_matmul,
+    byte_units,
+    int16_matmul,
+    int16_rows,
+    int16_units,
+    longest,
+)
 
 _BLOCK = 64  # of 8-bit weights that share a scale
 
@@ -26,24 +37,43 @@ class Restater:
     def __init__(self, graph: Graph, multiplier: Multiplier) -> None:
         self.graph, self._products = graph, Products(graph, multiplier, {})
         self._rounded: dict[tuple[Value, int, int | None, str], tuple[Value, Value]] = {}
+        self._converted: dict[tuple[Operator, Value], Value] = {}
         self._integer_results, self._rectified = set[Value](), set[Value]()
 
-    def add(self, node: Node, arithmetic: str = "float32") -> None:
+    def add(self, node: Node, arithmetic: str = "float32", multiplies_bfloat16: bool = False) -> None:
         if arithmetic in ("int16", "int8"):
-            node = self._in_integers(node, arithmetic)
+            by_rows = arithmetic == "int16" and node.op is ops.matmul
+            node = self._in_int16_rows(node) if by_rows else self._in_integers(node, arithmetic)
             self._integer_results.add(node.output)
+        elif arithmetic == "bfloat16" and multiplies_bfloat16:
+            x, weights = node.inputs
+            operands = self._once(ops.cast, x, dtype=arithmetic), _narrowed(weights, arithmetic)
+            node = replace(
+                node, op=bfloat16_conv if node.op is ops.conv else bfloat16_matmul, inputs=operands
+            )
         elif arithmetic == "weights8":
             _in_blocks(node.inputs[1]).times(self.graph, node.inputs[0], may_round=False)
             node = replace(self.graph.nodes.pop(), output=node.output)
         elif arithmetic != "float32":
             x, weights = node.inputs
-            narrow = in_16_bits(weights) or Value.of(weights.constant().astype(arithmetic), weights.name)
+            narrow = in_16_bits(weights) or _narrowed(weights, arithmetic)
             node = replace(node, op=widening_matmul, inputs=(x, narrow))
         elif node.op is ops.add and self._integer_results.intersection(node.inputs):
             node = replace(node, inputs=tuple(map(_flushed, node.inputs)))
         elif node.op is ops.relu:
             self._rectified.add(node.output)
         self.graph.nodes.append(node)
+
+    def _once(self, op: Operator, x: Value, **attrs: object) -> Value:
+        if (op, x) not in self._converted:
+            self._converted[op, x] = self.graph.apply(op, x, **attrs)
+        return self._converted[op, x]
+
+    def _in_int16_rows(self, node: Node) -> Node:
+        x, weights = node.inputs
+        integers, steps = _rounded_weights(weights.constant().T, LARGEST)
+        operands = self._once(int16_rows, x), Value.of(integers.T, weights.name), Value.of(steps, "steps")
+        return Node(int16_matmul, operands, {}, node.output)
 
     def _in_integers(self, node: Node, arithmetic: str) -> Node:
         apply, (x, weights), attrs = self.graph.apply, node.inputs, dict(node.attrs)
@@ -65,10 +95,8 @@ class Restater:
         if arithmetic == "int8":
             contract, zero = self._products.conv if is_conv else self._products.matmul, np.zeros((), dtype)
             sums = apply(ops.sub, *contract(q, Value.of(zero), weights, integers, **attrs))
-        elif is_conv:
-            sums = apply(integer_conv, q, Value.of(integers, weights.name), **attrs, full_range=True)
         else:
-            sums = apply(integer_matmul, q, Value.of(integers, weights.name))
+            sums = apply(integer_conv, q, Value.of(integers, weights.name), **attrs, full_range=True)
         scaled = apply(ops.mul, apply(ops.cast, sums, dtype="float32"), Value.of(steps, "steps"))
         return Node(ops.mul, (scaled, units), {}, node.output)
 
@@ -82,9 +110,8 @@ class Restater:
                 units = apply(byte_units, x, axis=axis, levels=int(np.iinfo(dtype).max))
             if taps:
                 units = apply(ops.reduce_max, units, axes=tuple(range(2, len(x.shape))), keepdims=True)
-                units = apply(
-                    ops.maximum, units, Value.of(np.array(LEAST_UNIT, np.float32))
-                )  # if it is empty
+                least = Value.of(np.array(LEAST_UNIT, np.float32))  # for an empty image
+                units = apply(ops.maximum, units, least)
             inverses = apply(ops.div, Value.of(np.array(1, np.float32)), units)
             if dtype == "int16":
                 q = apply(as_int16, x, inverses)
@@ -92,6 +119,10 @@ class Restater:
                 q = apply(quantise, apply(ops.mul, x, inverses), Value.of(np.zeros((), dtype)))
             self._rounded[key] = q, units
         return self._rounded[key]
+
+
+def _narrowed(weights: Value, dtype: str) -> Value:
+    return Value.of(weights.constant().astype(dtype), weights.name)
 
 
 def _rounded_weights(weights: NDArray[Any], most: int) -> tuple[NDArray[np.int16], NDArray[np.float32]]:

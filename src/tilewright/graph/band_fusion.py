@@ -16,21 +16,22 @@ from tilewright.graph.layouts import BLOCK, is_depthwise
 from tilewright.ir.index import typical
 from tilewright.target import Cpu
 
-_LARGE = 2**18  # elements, from which an image and what is made of it overflow a core's own cache
 _MOST_TERMS = 32  # in a sum: a longer one is worth an algorithm of its own, and costs more to repeat in halos
 _FEWEST_ROWS = 7  # of an image, for each thread
 _SHORTEST_LINE = 24  # pixels, since a tile does not cross lines there
 _POOLS = (ops.max_pool, ops.average_pool)
 
 
-def fuse_bands(graph: Graph, groups: Sequence[FusionGroup], cpu: Cpu) -> list[FusionGroup]:
-    groups = _joined(graph, groups, _with_window)
-    return _joined(graph, groups, lambda first, last: _with_projection(first, last, cpu))
+def fuse_bands(graph: Graph, groups: Sequence[FusionGroup], cpu: Cpu, large: float) -> list[FusionGroup]:
+    """An image of `large` elements, with what is made of it, is taken to overflow a core's own cache."""
+    groups = _joined(graph, groups, large, _with_window)
+    return _joined(graph, groups, large, lambda first, last: _with_projection(first, last, cpu))
 
 
 def _joined(
     graph: Graph,
     groups: Sequence[FusionGroup],
+    large: float,
     join: Callable[[FusionGroup, FusionGroup], FusionGroup | None],
 ) -> list[FusionGroup]:
     """`join` is asked about each group whose large result only another's anchor reads."""
@@ -47,7 +48,7 @@ def _joined(
             and first not in fused
             and uses[between] == sum(between in node.inputs for node in last.nodes) == 1
             and len(between.shape) == 4
-            and math.prod(map(typical, between.shape)) >= _LARGE
+            and math.prod(map(typical, between.shape)) >= large
             and (both := join(first, last))
         ):
             fused |= {first: None, last: both}

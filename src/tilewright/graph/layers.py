@@ -23,6 +23,7 @@ ARITHMETICS = ("float32", "int16", "bfloat16", "int8", "weights8")  # that the t
 
 _FEWEST_WEIGHTS = 2**12
 _TERMS = range(16, 2**15)  # of a sum: with fewer there is no gain, and with more too great an error
+_FEW_ROWS = 8  # of a matmul that waits for its weights, so that rounding its input would gain nothing
 _WORTH_MEASURING = 0.9  # an estimated gain
 _WINOGRAD_GAIN = 2.2  # with its transforms
 _WINOGRAD_READING = 2  # its weights are up to 4 times as large, and half of that time is hidden
@@ -35,6 +36,7 @@ class Layer(NamedTuple):
     key: str  # from its weights, which records know it by
     offered: tuple[str, ...]  # the arithmetics that it could have, and might gain by
     arithmetic: str
+    multiplies_bfloat16: bool  # whether in that arithmetic its input is rounded too, for an instruction
 
 
 @dataclass(frozen=True)
@@ -69,16 +71,19 @@ def at_precision(graph: Graph, cpu: Cpu, precision: Precision) -> tuple[Graph, d
         if not _is_layer(node):
             restater.add(node)
             continue
-        gain = _gain_in_int16(node, cpu, is_cached)
-        offered = _offered(node, cpu, gain)
+        gain = _gain("int16", node, cpu, is_cached)
+        has_rows = _elements(node.output.shape[:-1]) > _FEW_ROWS or node.op is ops.conv
+        by_instruction = has_rows and _gain("bfloat16", node, cpu, is_cached) > 1
+        offered = _offered(node, cpu, gain, by_instruction)
         key = xxhash.xxh3_64_hexdigest(np.ascontiguousarray(node.inputs[1].constant()).data)[:10]
         wanted = precision.arithmetics.get(key) if isinstance(precision, Mixture) else precision
         suits = wanted in offered and (precision != "int16" or gain > 1)
-        layer = layers[node.output] = Layer(key, tuple(offered), str(wanted) if suits else "float32")
+        layer = Layer(key, tuple(offered), str(wanted) if suits else "float32", by_instruction)
+        layers[node.output] = layer
         if isinstance(precision, Probe):
             _add_switched(restater, node, layer, precision)
         else:
-            restater.add(node, layer.arithmetic)
+            restater.add(node, layer.arithmetic, by_instruction)
     return restater.graph, layers
 
 
@@ -91,7 +96,7 @@ def _add_switched(restater: Restater, node: Node, layer: Layer, probe: Probe) ->
     restater.add(replace(node, output=(chosen := replace(result))))
     switch = graph.apply(ops.take, probe.switches, axis=0, position=list(probe.arithmetics).index(layer.key))
     for name in others:
-        restater.add(replace(node, output=(other := replace(result))), name)
+        restater.add(replace(node, output=(other := replace(result))), name, layer.multiplies_bfloat16)
         is_on = graph.apply(ops.equal, switch, Value.of(np.array(ARITHMETICS.index(name))))
         chosen = graph.apply(ops.where, is_on, other, chosen)
     graph.nodes[-1] = replace(graph.nodes[-1], output=result)
@@ -106,7 +111,7 @@ def _is_layer(node: Node) -> bool:
     return (node.op is ops.conv or weights.ndim == 2) and bool(np.isfinite(weights).all())
 
 
-def _offered(node: Node, cpu: Cpu, gain_in_int16: float) -> list[str]:
+def _offered(node: Node, cpu: Cpu, gain_in_int16: float, multiplies_bfloat16: bool) -> list[str]:
     weights, found = node.inputs[1].constant(), list[str]()
     sizes = np.abs(weights)
     if not 2**-60 < sizes.max() < 2**60:  # where scales and their products stay in range
@@ -119,16 +124,22 @@ def _offered(node: Node, cpu: Cpu, gain_in_int16: float) -> list[str]:
         peaks = np.concatenate([sizes.max(axis=0), sizes.max(axis=1)])
         fits_float16 = ((peaks == 0) | ((peaks > 2**-13) & (peaks < 2**15))).all()
         found += ["bfloat16", "weights8", *(["float16"] if fits_float16 else [])]
+    elif multiplies_bfloat16 and depth in _TERMS:
+        found.append("bfloat16")
     return found
 
 
-def _gain_in_int16(node: Node, cpu: Cpu, is_cached: bool) -> float:
+def _gain(dtype: str, node: Node, cpu: Cpu, is_cached: bool) -> float:
     """How many times as fast, by one core's cycles. A small model's weights stay in the cache."""
     x, weights = node.inputs
     outputs = weights.sizes[0 if node.op is ops.conv else 1]
     terms, taps = math.prod(weights.sizes) // outputs, math.prod(weights.sizes[2:])
-    dot = next((x for x in usable_instructions(cpu).values() if x.types[0] == "int16"), None)
+    dot = next((x for x in usable_instructions(cpu).values() if x.types[0] == dtype), None)
     speed = (1.9 if dot.accumulates else 1.5) if dot else 0.4  # over float32's
+    if dtype == "bfloat16":
+        if not (dot and cpu.is_quick_on_bfloat16):
+            return 0
+        speed *= math.sqrt(dot.m)
     floats = _elements(node.output.shape) * terms / (cpu.fma_per_cycle * cpu.vector_bytes / 4)
     reading = 0 if is_cached else 4 * terms * outputs / cpu.rates.memory
     before, after = max(floats, reading), max(floats / speed, reading / 2)

@@ -20,9 +20,10 @@ from tilewright.ir.index import symbols, typical
 from tilewright.ir.layout import Layout
 from tilewright.ir.stage import shared_axes
 from tilewright.ops.quantisation import integer_conv
+from tilewright.ops.rounding import bfloat16_conv
 
 BLOCK = 16  # channels: a cache line of float32, and a whole number of vectors on every CPU
-_CONVOLUTIONS = (ops.conv, integer_conv)
+CONVOLUTIONS = (ops.conv, integer_conv, bfloat16_conv)
 _WIDEST_HALO = 16  # beyond the image's own size; past it, bounds tests are cheaper than the memory
 
 
@@ -31,7 +32,7 @@ def convert_inputs(graph: Graph, fewest_channels: int = 0) -> Graph:
     given, nodes = {*graph.inputs, *graph.captured, *(x for r in graph.regions for x in r.outputs)}, []
     copies: dict[Value, Value] = {}
     for node in graph.nodes:
-        x = node.inputs[0] if node.op in _CONVOLUTIONS else None
+        x = node.inputs[0] if node.op in CONVOLUTIONS else None
         if x in given and typical(x.shape[1]) >= fewest_channels:
             if x not in copies:
                 nodes.append(copy_of(x))
@@ -43,19 +44,19 @@ def convert_inputs(graph: Graph, fewest_channels: int = 0) -> Graph:
 
 def convert_outputs(graph: Graph, groups: Sequence[FusionGroup]) -> tuple[Graph, list[FusionGroup]]:
     """The caller's outputs are row-major, so a convolution's result is copied into one."""
-    convolved = {group.output for group in groups if group.anchor and group.anchor.op in _CONVOLUTIONS}
+    convolved = {group.output for group in groups if group.anchor and group.anchor.op in CONVOLUTIONS}
     copies = {value: copy_of(value) for _, value in graph.outputs if value in convolved}
     outputs = [(name, copies[value].output if value in copies else value) for name, value in graph.outputs]
     changed = replace(graph, nodes=[*graph.nodes, *copies.values()], outputs=outputs)
     return changed, [*groups, *(FusionGroup((node,)) for node in copies.values())]
 
 
-def block_channels(graph: Graph, groups: Sequence[FusionGroup], channels_last: bool) -> dict[Value, Layout]:
-    """A layout, with no halo yet, for every value that the model stores for itself."""
-    convs = [(group, group.anchor) for group in groups if group.anchor and group.anchor.op in _CONVOLUTIONS]
+def block_channels(graph: Graph, groups: Sequence[FusionGroup], block: int) -> dict[Value, Layout]:
+    """A layout, with no halo yet, for every value that the model stores for itself. A `block` of 0 is all."""
+    convs = [(group, group.anchor) for group in groups if group.anchor and group.anchor.op in CONVOLUTIONS]
     wanted = {group.output for group, _ in convs}
     wanted |= {conv.inputs[0] for _, conv in convs if typical(conv.inputs[0].shape[1]) >= BLOCK // 2}
-    in_words = [conv for _, conv in convs if conv.op is integer_conv and "by_rows" not in conv.attrs]
+    in_words = [conv for _, conv in convs if conv.op is not ops.conv and "by_rows" not in conv.attrs]
     wanted |= {conv.inputs[0] for conv in in_words}
     results, blocked = set(graph.results), set[Value]()
     layouts = {}
@@ -66,7 +67,7 @@ def block_channels(graph: Graph, groups: Sequence[FusionGroup], channels_last: b
         layouts[value] = Layout.plain(len(value.shape))
         if value in wanted or _keeps_channels(group, blocked):
             blocked.add(value)
-            outer = ((0, 1),) if channels_last else ((0, 1), (1, BLOCK))
+            outer = ((0, 1), (1, block)) if block else ((0, 1),)
             layouts[value] = Layout((*outer, *layouts[value].digits[2:], (1, 1)))
     return layouts
 
@@ -77,7 +78,7 @@ def add_halos(layouts: Mapping[Value, Layout], groups: Iterable[FusionGroup]) ->
     for group in groups:
         found |= {v: layouts[v] for v in (*group.inputs, group.output) if v in layouts and v not in found}
         conv = group.anchor
-        if conv and conv.op in _CONVOLUTIONS and not is_depthwise(conv) and (x := conv.inputs[0]) in found:
+        if conv and conv.op in CONVOLUTIONS and not is_depthwise(conv) and (x := conv.inputs[0]) in found:
             if not found[x].border:
                 found[x] = replace(found[x], fill=conv.attrs.get("fill", 0.0))
             found[x] = _widened(found[x], x, _reach(conv))

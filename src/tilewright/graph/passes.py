@@ -1,5 +1,6 @@
-"""The graph passes of each kind of device, in their order. None of them has a choice to make."""
+"""The graph passes of each kind of device, in their order. Where one would have to guess, it chooses."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,13 +12,21 @@ from tilewright.graph.fusion import FusionRefusal, fuse
 from tilewright.graph.graph import ControlRegion, Graph, Value
 from tilewright.graph.group import FusionGroup
 from tilewright.graph.layers import Layer, Precision, at_precision
-from tilewright.graph.layouts import BLOCK, add_halos, block_channels, convert_inputs, convert_outputs
+from tilewright.graph.layouts import (
+    BLOCK,
+    CONVOLUTIONS,
+    add_halos,
+    block_channels,
+    convert_inputs,
+    convert_outputs,
+)
 from tilewright.graph.packed import in_floats, merge_products, tie_tables
 from tilewright.graph.precision import round_before_fp16, store_in_fp16
 from tilewright.graph.quantised import Multiplier, on_integer_kernels
 from tilewright.graph.simplify import simplify, split_concatenations
 from tilewright.graph.subpixel import as_subpixel_convolutions
 from tilewright.graph.weight_compression import compress_weights, tie_weights
+from tilewright.ir.choose import Choose
 from tilewright.ir.layout import Layout
 from tilewright.target import Cpu, Gpu
 from tilewright.target.instructions import byte_instruction
@@ -39,7 +48,13 @@ class Partition:
         return add_halos(self.layouts, groups) if self.has_halos else self.layouts
 
 
-def cpu_passes(graph: Graph, cpu: Cpu, precision: Precision) -> Partition:
+def cpu_passes(graph: Graph, cpu: Cpu, precision: Precision, choose: Choose) -> Partition:
+    """`bands` is the fewest elements of an image that is made a band at a time, or 0 for none.
+
+    `channels` is how many lie side by side, or 0 for all of them.
+    """
+    choice = functools.cache(choose)  # the bodies of branches and loops ask again
+
     def passes(graph: Graph) -> Partition:
         graph = merge_products(tie_tables(graph if byte_instruction(cpu) else in_floats(graph)))
         graph, layers = at_precision(simplify(as_subpixel_convolutions(graph, BLOCK)), cpu, precision)
@@ -47,9 +62,14 @@ def cpu_passes(graph: Graph, cpu: Cpu, precision: Precision) -> Partition:
         graph = convert_inputs(graph, fewest_channels=0)
         reasons: dict[Value, FusionRefusal] = {}
         groups = fuse(graph, math.inf, reasons)
-        groups = fuse_bands(graph, fuse_attention(graph, groups), cpu)
+        with_attention, block = fuse_attention(graph, groups), BLOCK
+        if len(with_attention) < len(groups) and choice("attention", ("fused", "apart")) == "fused":
+            groups = with_attention
+        if any(node.op in CONVOLUTIONS for node in graph.nodes):
+            groups = fuse_bands(graph, groups, cpu, choice("bands", (2**18, 2**15, 0)) or math.inf)
+            block = choice("channels", (BLOCK, 2 * BLOCK, 0))
         graph, groups = convert_outputs(graph, groups)
-        layouts = block_channels(graph, groups, channels_last=False) | tied
+        layouts = block_channels(graph, groups, block) | tied
         return Partition(graph, groups, layouts, _refusals(groups, reasons), has_halos=True, layers=layers)
 
     partition = with_inner_graphs(passes, on_integer_kernels(graph, Multiplier.of(cpu)))
@@ -60,7 +80,7 @@ def cpu_passes(graph: Graph, cpu: Cpu, precision: Precision) -> Partition:
     return partition
 
 
-def gpu_passes(graph: Graph, gpu: Gpu, precision: Precision) -> Partition:
+def gpu_passes(graph: Graph, gpu: Gpu, precision: Precision, choose: Choose) -> Partition:
     most_inputs = gpu.max_arguments - 2  # a launch also takes its result, and perhaps partial ones
 
     def passes(graph: Graph) -> Partition:
@@ -72,7 +92,7 @@ def gpu_passes(graph: Graph, gpu: Gpu, precision: Precision) -> Partition:
         reasons: dict[Value, FusionRefusal] = {}
         graph, groups = convert_outputs(graph, fuse(graph, most_inputs, reasons))
         refusals = _refusals(groups, reasons)
-        layouts = block_channels(graph, groups, channels_last=True)
+        layouts = block_channels(graph, groups, block=0)
         groups, layouts = store_in_fp16(groups, layouts, everywhere=precision == "float16")
         return Partition(graph, groups, layouts, refusals, has_halos=False)
 

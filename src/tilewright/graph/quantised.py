@@ -30,7 +30,7 @@ from tilewright.ops.quantisation import (
     whole_steps,
 )
 from tilewright.target import Cpu
-from tilewright.target.instructions import usable_instructions
+from tilewright.target.instructions import byte_instruction
 
 BYTES = ("uint8", "int8")
 
@@ -51,10 +51,10 @@ class Multiplier:
 
     @staticmethod
     def of(cpu: Cpu) -> "Multiplier":
-        dots = [dot for dot in usable_instructions(cpu).values() if dot.types[1] == "int8"]
-        if not dots:
+        if not (found := byte_instruction(cpu)):
             return Multiplier(None, depth=2)
-        return Multiplier(dots[0].types[0], bool(dots[0].widened_by), dots[0].k)
+        _, dot = found
+        return Multiplier(dot.types[0], bool(dot.widened_by), dot.k)
 
     def as_bytes(self, weights: NDArray[Any]) -> NDArray[np.int8] | None:
         narrow = weights.astype(np.int8)

@@ -18,7 +18,7 @@ import typing
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import ml_dtypes
 import numpy as np
@@ -67,6 +67,9 @@ class Hole(Expr):
 
     def __init__(self, name: str, dtype: str) -> None:
         self.name, self.dtype, self.free = name, dtype, frozenset([self])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hole, (self.name, self.dtype)
 
 
 class Op(Expr):

@@ -141,6 +141,11 @@ class Var(Atom):
         self.key = ("var", self.serial)
         self.range = (least, math.inf) if self.extent is None else (0, max(self.extent.range[1] - 1, 0))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It keeps its place in the order of terms."""
+        arguments = self.name, self.extent, self.range[0], self.typical
+        return Var, arguments, {"serial": self.serial, "key": self.key}
+
     @property
     def size(self) -> Size:
         assert self.extent is not None, f"{self.name} is a size, not a loop variable"

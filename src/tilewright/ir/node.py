@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, Self, cast
 
 from tilewright.fork import new_lock
@@ -57,6 +59,11 @@ class Expr:
     def rebuild(self, args: tuple[Expr, ...]) -> Expr:
         """The same operation on other arguments, simplified. A node with fields must override this."""
         return self.intern(self.dtype, args) if args else self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """`intern` stored the fields first. A node that is not interned must override this."""
+        fields = dict(itertools.takewhile(lambda item: item[0] != "dtype", vars(self).items()))
+        return partial(self.intern, **fields), (self.dtype, self.args)
 
     def __repr__(self) -> str:
         from tilewright.ir.printer import format_expr

@@ -16,6 +16,7 @@ from tilewright.ir.index import Index, Size, Var, index, known, maximum, size
 from tilewright.ir.loops import Access, Allocate, Block, Buffer, Combine, For, MatrixProduct, Store
 from tilewright.ir.node import Expr, substitute
 from tilewright.ir.stage import fp16_operands
+from tilewright.lower.row_pairs import sum_by_row_pairs
 from tilewright.lower.storage import read, scratch, targets
 from tilewright.lower.subnormals import epilogue_in_mode
 from tilewright.schedule import Plan
@@ -83,12 +84,18 @@ class _Accumulators:
                 epilogue = epilogue_in_mode(nest.stage, self.plan.kernel, epilogue)
             return (*self._merge_lanes(), *self._merge_threads(), *epilogue)
 
-        dot = next((loop for loop in nest.loops if loop.kind == "tensorized"), None)
-        update = partial(self._update_by_instruction, dot) if dot else self._update
-        inner = [loop for loop in nest.loops[nest.k_loop_start :] if loop is not dot]
-        k_loop = self.enter(point, inner, update)
-        body = (*loops.when(first, start, reload), *k_loop, *loops.when(last, finish, save))
+        body = (*loops.when(first, start, reload), *self._k_loop(), *loops.when(last, finish, save))
         return loops.allocating(self.buffers, body)
+
+    def _k_loop(self) -> Block:
+        point, nest = self.point, self.point.nest
+        dot = next((loop for loop in nest.loops if loop.kind == "tensorized"), None)
+        if dot and INSTRUCTIONS[dot.tag].m == 2:
+            around = partial(self.enter, point, nest.loops[nest.k_loop_start : nest.microkernel_start])
+            if found := sum_by_row_pairs(self.plan, point, dot, self.loops, self.buffers[0], around):
+                return found
+        update = partial(self._update_by_instruction, dot) if dot else self._update
+        return self.enter(point, [x for x in nest.loops[nest.k_loop_start :] if x is not dot], update)
 
     def _update(self, point: Point) -> Block:
         current = self._elements(point)
@@ -113,7 +120,7 @@ class _Accumulators:
             rights.append(op("select", _within_reduction(at), b, const(0, b.dtype)))
         (total,) = current = self._elements(point)
         lanes = point.entered[self.loops[-1].name]
-        if isinstance(lanes, Var) and lanes.size == wanted.n:
+        if isinstance(lanes, Var) and (wanted.m, wanted.n) == (1, lanes.size):
             total = op(f"dot.{dot.tag}", op("word", *lefts), op("word", *rights), total)
         else:  # fewer lanes than the instruction has
             for a, b in zip(lefts, rights):

@@ -62,7 +62,7 @@ def byte_range(x: Tensor) -> Tensor:
 
 def integer_matmul(a: Tensor, b: Tensor) -> Tensor:
     """Narrow integers, summed in int32."""
-    return _in_int32(matmul, a, b)
+    return widened(matmul, a, b, "int32")
 
 
 def integer_conv(
@@ -79,7 +79,7 @@ def integer_conv(
     A dot product takes its terms along the first axis of a sum: the channels, or `by_rows` a window's row.
     An int16 is the difference of two bytes, unless it has its `full_range`.
     """
-    result = _in_int32(conv, x, weights, fill, **geometry)
+    result = widened(conv, x, weights, "int32", fill, **geometry)
     if by_rows and result.stage and (sums := result.stage.reduction):
         result.stage = replace(result.stage, reduction=replace(sums, axes=(sums.axes[-1], *sums.axes[:-1])))
     return result
@@ -110,20 +110,22 @@ def _extremes(lows: Tensor, highs: Tensor, kept: int) -> tuple[Tensor, Tensor]:
     return low, high
 
 
-def _in_int32(product: Callable[..., Tensor], a: Tensor, b: Tensor, fill: int = 0, **attrs: Any) -> Tensor:
+def widened(
+    product: Callable[..., Tensor], a: Tensor, b: Tensor, wide: str, fill: int = 0, **attrs: Any
+) -> Tensor:
     """The product's own formula, with each element widened after it is read."""
-    narrow = {Tensor(x.name, x.shape, "int32"): (x, const(n, x.dtype)) for x, n in ((a, fill), (b, 0))}
+    narrow = {Tensor(x.name, x.shape, wide): (x, const(n, x.dtype)) for x, n in ((a, fill), (b, 0))}
     try:
         result = product(*narrow, **attrs)
     except MayDifferError as error:
         raise MayDifferError(narrow[error.tensor][0], error.axis, error.wanted) from None
 
-    def widened(expr: Expr) -> Expr:
+    def widen(expr: Expr) -> Expr:
         if not (isinstance(expr, Load) and isinstance(expr.array, Tensor) and expr.array in narrow):
             return expr
         source, outside = narrow[expr.array]
-        return cast(load(source, expr.indices, outside), "int32")
+        return cast(load(source, expr.indices, outside), wide)
 
     assert result.stage
-    result.stage = result.stage.map(rewriter(widened))
+    result.stage = result.stage.map(rewriter(widen))
     return result

@@ -1,6 +1,7 @@
 """Compile a model and, where this machine can run it, measure it: all that a report is drawn from."""
 
 import time
+import warnings
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,7 +26,8 @@ from tilewright.ir.stage import stages_behind
 from tilewright.link import KernelCall
 from tilewright.link.memory import MemoryPlan
 from tilewright.link.op_counts import op_counts, operands_of, spec_of
-from tilewright.options import Options
+from tilewright.options import Options, RecordsSnapshot
+from tilewright.report.arithmetic import TradeOff, trade_offs
 from tilewright.report.roofline import Roofline
 from tilewright.runtime import Model, available_threads
 from tilewright.runtime.model import AnyProgram, KernelProfile, profile
@@ -120,6 +122,8 @@ class Findings:
     sizes: Mapping[Var, int]  # what each symbolic dimension is in `feeds`
     fixed_because: str  # why dynamic shapes had to be fixed, if they did
     not_run_because: str
+    layers: Mapping[int, str]  # the arithmetic of each kernel that is a layer, unless all are in float32
+    trade_offs: Sequence[TradeOff]
     was_busy: bool  # whether other programs took cores that the model needed
 
     def at(self, n: Size) -> int:
@@ -158,6 +162,10 @@ def examine(
         profiles, not_run_because = [], str(error)
     others = foreign_cpu() - taken - _CLOCK_SLACK
     was_busy = others > max(available_threads() - device.threads, 0.25) * (time.perf_counter() - start)
+    found, layers = list[TradeOff](), _layers(compilation.partition)
+    if layers and profiles:
+        say("Measuring other arithmetics...")
+        found = _trade_offs(opened, compilation, program, feeds)
     roofline = Roofline.of(profiles, device.threads) if profiles and device.kind == "cpu" else None
     return Findings(
         opened.node_count(),
@@ -173,8 +181,39 @@ def examine(
         sizes=sizes,
         fixed_because=fixed_because,
         not_run_because=not_run_because,
+        layers=layers,
+        trade_offs=found,
         was_busy=was_busy and bool(profiles),
     )
+
+
+def _layers(partition: Partition) -> dict[int, str]:
+    return {
+        number: layer.arithmetic
+        for number, group in enumerate(partition.groups)
+        for node in group.nodes
+        if (layer := partition.layers.get(node.output))
+    }
+
+
+def _trade_offs(
+    model: Frontend, own: Compilation, program: AnyProgram, feeds: Mapping[str, NDArray[Any]]
+) -> list[TradeOff]:
+    """Of this build, each precision, and each tolerance that the records were tuned to."""
+    options = own.options.with_records_read()
+    plain, records = replace(options, precision="float32", tolerance=None), options.records
+    listed = records.by_task.values() if isinstance(records, RecordsSnapshot) else ()
+    tolerances = sorted({x.tolerance for task in listed for x in task if x.tolerance})
+    wanted: dict[str, Options] = {name: replace(plain, precision=name) for name in ("int16", "bfloat16")}
+    wanted |= {f"tuned to {x:g}": replace(plain, tolerance=x) for x in tolerances}
+    title = f"tuned to {options.tolerance:g}" if options.tolerance else options.precision
+    with warnings.catch_warnings(action="ignore"):  # about what does not apply to them
+        exact = compilation_of(model, own.device, plain).build()
+        others = {x: compilation_of(model, own.device, wanted[x]).build() for x in wanted if x != title}
+    cheaper = {
+        name: other for name, other in others.items() if other.kind == "cpu" and other.precision != "float32"
+    }
+    return trade_offs(exact, {f"{title} (this report)": program, **cheaper}, feeds)
 
 
 def _lowered(

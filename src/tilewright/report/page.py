@@ -12,8 +12,8 @@ from tilewright.graph.fusion import FusionRefusal
 from tilewright.ir.choose import Chooser
 from tilewright.link import CompiledKernel
 from tilewright.report import charts, plots
+from tilewright.report.arithmetic import trade_off_plot
 from tilewright.report.findings import RUNS, Findings, KernelFacts
-from tilewright.spaces import pick
 
 LISTED_BYTES = 2_000_000  # of loops and source on one page
 
@@ -39,7 +39,7 @@ def render(findings: Findings, title: str, records_name: str | None = None) -> s
     firsts = {k.call.kernel: k.number for k in reversed(kernels)}
     # The choices as compiled: where a recorded option is no longer offered, that is the nearest one.
     chosen = {
-        task: pick(task.candidates, Chooser(choices))
+        task: task.nearest(Chooser(choices))
         for task in findings.tasks
         if (choices := task.recorded(records)) is not None
     }
@@ -53,6 +53,8 @@ def render(findings: Findings, title: str, records_name: str | None = None) -> s
         costs=costs,
         timeline=charts.timeline(costs) if costs.total else None,
         roofline=charts.roofline_plot(costs, findings.roofline) if findings.roofline else None,
+        trade_off_plot=trade_off_plot(findings.trade_offs),
+        layer_counts=Counter(findings.layers.values()).most_common(),
         curves=curves,
         overall=charts.overall(curves) if curves else None,
         untuned=charts.without_curves(findings.tasks, records, curves),

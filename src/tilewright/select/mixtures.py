@@ -1,13 +1,30 @@
 """Mixtures of arithmetic as tuning records. Each is tied to one model's weights, and to one kind of CPU."""
 
+import hashlib
 import os
 import time
 from collections.abc import Mapping
 
-from tilewright.errors import warn
+import numpy as np
+
+from tilewright.errors import UnsupportedError, warn
+from tilewright.frontend import Frontend
 from tilewright.graph.layers import ARITHMETICS, Mixture
+from tilewright.runtime.feeds import Values
 from tilewright.select.records import ByTask, Path, Record
 from tilewright.target import Device
+
+
+def weights_key(model: Frontend, device: Device, values: Values | None) -> str:
+    """What a mixture is tied to. The `values` of inputs that are compiled in are weights too."""
+    if device.kind != "cpu":
+        raise UnsupportedError("a tolerance is for CPUs. On a GPU, give precision='float16' instead.")
+    if (digest := model.weights_digest()) is None:
+        raise UnsupportedError("this model's weights cannot be told from others', so it takes no tolerance.")
+    if not values:
+        return digest
+    listed = sorted((name, np.asarray(x, np.float64).tolist()) for name, x in values.items())
+    return hashlib.sha256(repr((digest, listed)).encode()).hexdigest()[: len(digest)]
 
 
 def mixture_record(

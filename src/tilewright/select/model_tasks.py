@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -17,10 +18,13 @@ from tilewright.ir.printer import format_shape
 from tilewright.ir.stage import Stage, stages_behind
 from tilewright.schedule import Schedule
 from tilewright.select.algorithms import DIRECT
-from tilewright.select.records import ByTask
+from tilewright.select.records import ByTask, best_of
 from tilewright.select.task import Task
-from tilewright.spaces import Candidate, Spaces
+from tilewright.spaces import Candidate, Refinements, Spaces, pick, refined
 from tilewright.target import Device
+
+_SHARING = ("block", "shared", "parts", "band", "bands")  # the choices that divide the work among threads
+_NO_WORSE = 0.02  # of an estimate's log
 
 
 def task_key(group: FusionGroup, symbolic: str = "") -> str:
@@ -75,7 +79,37 @@ class ModelTask(Task):
         for fixed in self.at_fixed_sizes(records):
             if best := fixed.best(records):
                 return best.choices
-        return None
+        return None if self.own(records) else self.borrowed(records)
+
+    def borrowed(self, records: ByTask) -> Choices | None:
+        """The best at the nearest number, shared out anew, unless the estimate says that it loses by that."""
+        here, listed = self.target, records.get(self.key, ())
+        others = [
+            x
+            for x in listed
+            if x.is_usable and self.allows(x) and x.device == here.device and x.sizes == self.measured_at
+        ]
+        counts = sorted({x.threads for x in others if 0 < x.threads != here.threads})
+        nearest = min(counts, key=lambda n: abs(math.log(n / here.threads)), default=0)
+        if not (best := best_of(x for x in others if x.threads == nearest)):
+            return None
+        kept, default = {k: x for k, x in best.choices.items() if k not in _SHARING}, self.candidates[0]
+        alike = (c for c in self.candidates if all(kept.get(k, x) == x for k, x in c.choices.items()))
+        most = max(default.cycles, 1) * math.exp(min(best.features.get("behind", 0), 1) + _NO_WORSE)
+        if (found := next(alike, None)) and found.cycles <= most:
+            return self.nearest(Chooser({**kept, **found.choices}))
+        return default.choices
+
+    def nearest(self, chooser: Chooser) -> Choices:
+        """The choices on offer that are nearest to those that the chooser wants."""
+        point = pick(self.candidates, chooser)
+        if chooser.wanted.keys() - point.keys():
+            point = refined(point, self.refinements(point), chooser.wanted)
+            chooser.taken |= point
+        return point
+
+    def refinements(self, point: Choices) -> Refinements:
+        return self._spaces.refinements(self.variant(point).kernel(self.model.layouts), self.target, point)
 
     def at_fixed_sizes(self, records: ByTask) -> Iterator[Task]:
         """With a dynamic shape, this task at each fixed size that `records` hold, the latest first."""

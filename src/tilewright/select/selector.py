@@ -16,7 +16,7 @@ from tilewright.select.algorithms import DIRECT, Algorithms, variants
 from tilewright.select.gemv_variants import gemv_schedule, with_one_row
 from tilewright.select.model_tasks import ModelTask, task_key
 from tilewright.select.task import Task
-from tilewright.spaces import Spaces, pick
+from tilewright.spaces import Spaces
 from tilewright.target import Device
 
 _MOST_ASKED = 3  # of a task's groups, for their algorithms
@@ -104,7 +104,7 @@ class Selector:
         chosen = {group: (group, {}, False) for group in self._model.groups}
         for task in counted(self.tasks, "choosing schedules"):
             chooser = Chooser(wanted.get(task) or {})
-            choices = pick(task.candidates, chooser)
+            choices = task.nearest(chooser)
             task.report_missed(chooser)
             algorithm = str(choices["algorithm"])
             for group in task.groups:

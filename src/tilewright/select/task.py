@@ -10,7 +10,7 @@ from tilewright.ir.index import Var
 from tilewright.ir.stage import Stage
 from tilewright.schedule import Schedule
 from tilewright.select.records import ByTask, Record, best_of, identity
-from tilewright.spaces import Candidate
+from tilewright.spaces import Candidate, Refinements
 from tilewright.target import Device
 
 
@@ -35,6 +35,14 @@ class Task(ABC):
     @abstractmethod
     def schedule(self, choices: Choices) -> Schedule:
         """The kernel as these choices schedule it."""
+
+    def refinements(self, point: Choices) -> Refinements:
+        """Further choices that one of the candidates may be given."""
+        return {}
+
+    def borrowed(self, records: ByTask) -> Choices | None:
+        """What suits this number of threads, going by the records of another."""
+        return None
 
     @property
     def measured_at(self) -> tuple[int, ...]:

@@ -17,11 +17,11 @@ from tilewright.spaces.contraction import ContractionSpace
 from tilewright.spaces.general import GeneralSpace
 from tilewright.spaces.packed import PackedSpace
 from tilewright.spaces.paired import PairedSpace
-from tilewright.spaces.space import Candidate, Recomputation, Spaces, apply_best, pick
+from tilewright.spaces.space import Candidate, Recomputation, Refinements, Spaces, apply_best, pick, refined
 from tilewright.spaces.winograd import WinogradSpace
 from tilewright.target import Cpu
 
-__all__ = ["CPU_SPACES", "Candidate", "Spaces", "pick"]
+__all__ = ["CPU_SPACES", "Candidate", "Refinements", "Spaces", "pick", "refined"]
 
 _CHEAP = {"add", "sub", "mul", "neg", "min", "max", "cast"}
 _BOUNDS_TESTS = {"lt", "le", "and", "select"}

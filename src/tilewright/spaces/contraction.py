@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tilewright.ir.choose import Choices
+from tilewright.ir.choose import Choices, Option
 from tilewright.ir.expr import Load, itemsize
 from tilewright.ir.index import Compound, Index, Var, known, size, symbols
 from tilewright.ir.layout import Layout
@@ -25,7 +25,7 @@ from tilewright.spaces.contraction_cost import ContractionCost
 from tilewright.spaces.general import contiguous_axis, in_vectors, lay_out_constants
 from tilewright.spaces.machine import LANES, estimate
 from tilewright.spaces.microkernel import DotMicrokernel, Microkernel, OuterLoops
-from tilewright.spaces.space import heaviest_stage, is_empty, is_packable, tensor_of
+from tilewright.spaces.space import Refinements, heaviest_stage, is_empty, is_packable, tensor_of
 from tilewright.target import Cpu
 from tilewright.target.instructions import usable_instructions
 
@@ -106,6 +106,9 @@ class ContractionSpace:
         if self._is_constant and not self._is_symbolic([self.column, *self._reduced]):
             for dot in DotMicrokernel.all_for(self.s.plan, self.stage, self.cpu):
                 is_whole = self.group % dot.lanes == 0 or self.group == columns > dot.lanes
+                if dot.pairs_rows:
+                    has_rows = self._size(self.rows) > 1 or self._is_symbolic(self.rows)
+                    is_whole = has_rows and self.group == columns > dot.lanes and channels % dot.depth == 0
                 if is_whole and channels >= dot.depth:
                     return dot
         lanes = LANES if self.group == columns else math.gcd(self.group, LANES)
@@ -134,6 +137,24 @@ class ContractionSpace:
             for block, depth, pack in itertools.product(blocks, depths, packs):
                 yield tile | {"block": block, "depth": depth, "pack": pack}
 
+    def refinements(self, point: Choices) -> Refinements:
+        """`unroll` is the steps of the K loop in one trip, and `lanes` the width of a vector.
+
+        With the `order` "panels", each thread takes all the rows of its panels.
+        """
+        (microkernel, block, depth, _), cost = self._read(point), self._cost
+        has_panels = cost.columns > microkernel.tile[1]
+        found: dict[str, tuple[Option, ...]] = {}
+        if self._unrolls and microkernel.issues == 1:
+            found["unroll"] = 2, 8, 1
+        if self._prefetches(microkernel, depth):
+            found["prefetch"] = (0,)
+        if has_panels and cost.images * math.ceil(cost.rows / microkernel.rows) > block:
+            found["order"] = ("panels",)
+        if self._narrow:
+            found["lanes"] = (self._narrow.lanes,)
+        return found
+
     def cycles(self, choices: Choices) -> float:
         decided = self._read(choices)
         return sum(cost.cycles(*decided) * weight for cost, weight in self._weighted_costs.items())
@@ -153,15 +174,15 @@ class ContractionSpace:
             tile = s.fuse(stage, *self._images, *tiles) if self._images else tiles[0]
             outer, inner = s.split(stage, tile, block)
             blocks, tiles = [outer], [inner]
-        s.reorder(stage, *blocks, panels, *k_blocks, *tiles, *k_loops)
+        shared = [panels, *blocks] if choices.get("order") == "panels" else [*blocks, panels]
+        s.reorder(stage, *shared, *k_blocks, *tiles, *k_loops)
         lay_out_constants(s, self._nest.axes[self.column], loads_in(self._nest.stage.values))
-        s.parallel(stage, work := s.fuse(stage, *self.batch, *blocks, panels))
+        s.parallel(stage, work := s.fuse(stage, *self.batch, *shared))
 
         panel = k_blocks[0] if k_blocks else work  # each step of it reads one panel of the vector operand
         if self._is_constant and layout:
             s.set_layout(source, layout)
-            has_next = k_blocks or self._size([self.column]) > microkernel.tile[1] or self.batch
-            if has_next and self._size(self.rows) > microkernel.rows:
+            if self._prefetches(microkernel, depth) and choices.get("prefetch", 1):
                 s.prefetch(stage, source, at=k_loops[-1], span=panel)
         elif pack and layout:
             self._pack(source, panel)
@@ -186,7 +207,31 @@ class ContractionSpace:
 
     def _read(self, choices: Choices) -> tuple[Microkernel, int, int, int]:
         microkernel = self.form.sized(int(choices["rows"]), int(choices["vectors"]))
+        if "lanes" in choices and self._narrow:
+            microkernel = self._narrow
+        if "unroll" in choices:
+            microkernel = replace(microkernel, unrolling=int(choices["unroll"]))
         return microkernel, int(choices["block"]), int(choices["depth"]), int(choices["pack"])
+
+    @cached_property
+    def _narrow(self) -> Microkernel | None:
+        """The best microkernel of half-width vectors, among those that whole ones cannot equal."""
+        cost, half = self._cost, replace(self.form, lanes=LANES // 2)
+        if self.form.depth > 1 or self.form.lanes < LANES or self.group != cost.columns:
+            return None
+        vectors, is_wide = math.ceil(cost.columns / half.lanes), self.form.vector_registers == 1
+        sizes = [x for x in half.sizes(cost.rows, vectors) if is_wide or x.vectors % 2]
+        return min(sizes, key=lambda x: x.cycles(cost.rows, vectors, cost.steps, 1))
+
+    def _prefetches(self, microkernel: Microkernel, depth: int) -> bool:
+        """Whether one panel of weights takes long enough for the next to be fetched meanwhile."""
+        has_next = bool(depth or self._size([self.column]) > microkernel.tile[1] or self.batch)
+        return self._is_constant and has_next and self._size(self.rows) > microkernel.rows
+
+    @property
+    def _unrolls(self) -> bool:
+        """Unrolled steps along a window share their inputs, and holding those would spill the sums."""
+        return self._in_blocks or not self._reduced[1:]
 
     def _apply_microkernel(
         self, microkernel: Microkernel, row: str | None, depth: int, column_tail: Tail
@@ -202,10 +247,8 @@ class ContractionSpace:
         if self._in_blocks:
             outer, inner = s.split(stage, channels, LANES, tail="peel")
             reduction = [outer, *taps, inner]
-        # Unrolled steps along a window share their inputs, and holding those would spill the accumulators.
-        unroll = self._in_blocks or not taps
         tails: tuple[Tail, Tail] = "shift" if self._shifts else "peel", column_tail
-        loops = microkernel.apply(s, stage, row, self.column, reduction, tails, unroll)
+        loops = microkernel.apply(s, stage, row, self.column, reduction, tails, self._unrolls)
         return k_blocks, loops
 
     def _column_tail(self, microkernel: Microkernel) -> Tail:

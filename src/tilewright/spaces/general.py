@@ -7,12 +7,12 @@ that agree on their leading axes, as in softmax and the norms, are computed a ro
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.ir.choose import Choices
 from tilewright.ir.expr import TRUE, Load
-from tilewright.ir.index import Compound, Index, Size, Var, index
+from tilewright.ir.index import Atom, Compound, Index, Size, Var, index
 from tilewright.ir.layout import Layout
 from tilewright.ir.stage import is_inside, loads_in, shared_axes
 from tilewright.schedule import Schedule
@@ -225,13 +225,16 @@ class GeneralSpace:
             var in atom.free and abs(scale) < _RUN for atom, scale in steps.items() for var in nest.stage.axes
         ):
             return None
-        return next((name for name, var in nest.axes.items() if steps.get(var) == 1), None)
+        return next(
+            (name for name, var in nest.axes.items() if steps.get(var) == 1 or _wraps(var, steps)), None
+        )
 
     def _reads_in_blocks(self, stage: str, axis: str) -> bool:
-        """Whether an axis runs along blocked channels, where a vector of several blocks would be a gather."""
+        """Whether an axis runs through blocks, where a vector of several blocks would be a gather."""
         plan, nest = self.s.plan, self.s.plan.nests[stage]
         return any(
-            nest.axes[axis] in at.free and len(plan.layout(tensor_of(read)).steps(d)) > 1
+            _wraps(nest.axes[axis], at.terms)
+            or (nest.axes[axis] in at.free and len(plan.layout(tensor_of(read)).steps(d)) > 1)
             for read in nest.stage.loads
             for d, at in enumerate(read.indices)
         )
@@ -328,6 +331,16 @@ def unroll_taps(s: Schedule, stage: str, taps: Sequence[str], most: int) -> None
     for position, tap in enumerate(taps):
         if math.prod(steps[position:]) <= most:
             s.unroll(stage, tap)
+
+
+def _wraps(var: Var, terms: Mapping[Atom, int]) -> bool:
+    """Whether an index follows the variable in runs of whole vectors, as when a view merges heads."""
+    return any(
+        isinstance(atom, Compound)
+        and (atom.kind, atom.parts[0], scale) == ("mod", var, 1)
+        and (atom.parts[1].constant or 1) % LANES == 0
+        for atom, scale in terms.items()
+    )
 
 
 def _few(extent: Index) -> float:

@@ -23,7 +23,6 @@ from tilewright.target.instructions import INSTRUCTIONS, usable_instructions
 
 Digits: TypeAlias = Sequence[tuple[int, int]]  # of a Layout
 
-_K_UNROLL = 4
 _FEW_ROWS, _PAGE = 2, 4096
 _MOST_ROWS = 14  # each may need an address register
 _FMA_LATENCY = 4.5  # 4 on most cores, but a tile with no slack at all loses every stall
@@ -51,6 +50,7 @@ class Microkernel:
     vectors: int = 1
     lanes: int = LANES
     accumulator: str = "float32"
+    unrolling: int = 4  # steps of the K loop
 
     @property
     def tile(self) -> tuple[int, int]:
@@ -175,7 +175,7 @@ class Microkernel:
         if unroll and (streams := self._streams(count)) > 1:
             stream, steps = s.split(stage, reduction[-1], count // streams)
             return [*reduction[:-1], steps], stream, []
-        steps, step = s.split(stage, reduction[-1], _K_UNROLL if unroll else 1, tail="peel")
+        steps, step = s.split(stage, reduction[-1], self.unrolling if unroll else 1, tail="peel")
         return [*reduction[:-1], steps], step, []
 
     def _streams(self, steps: int) -> int:
@@ -221,6 +221,14 @@ class DotMicrokernel(Microkernel):
     @cached_property
     def issues(self) -> int:
         return INSTRUCTIONS[self.instruction].issues
+
+    @property
+    def pairs_rows(self) -> bool:
+        return INSTRUCTIONS[self.instruction].m == 2
+
+    def sizes(self, rows: int, vectors: int) -> Iterator[Self]:
+        found = super().sizes(rows, vectors)
+        return (x for x in found if not self.pairs_rows or x.rows % 2 == 0 or x.rows == rows)
 
     def _split_k(
         self, s: Schedule, stage: str, reduction: Sequence[str], unroll: bool

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 from tilewright.errors import ScheduleError
 from tilewright.ir.choose import Choices, Choose, Chooser, Option
@@ -15,6 +15,7 @@ from tilewright.schedule import Plan, Schedule
 from tilewright.target import Device
 
 D = TypeVar("D", bound=Device)
+Refinements: TypeAlias = Mapping[str, Sequence[Option]]
 
 _TALLEST = 80  # of a formula that is inlined, since the passes over one recurse
 
@@ -38,6 +39,14 @@ class Space(Protocol):
 
     def apply(self, choices: Choices) -> None:
         """Schedule the kernel as one of the points says."""
+
+
+@runtime_checkable
+class Refinable(Protocol):
+    """A space with further choices that no estimate can rank, so that only measuring takes them."""
+
+    def refinements(self, point: Choices) -> Refinements:
+        """What `apply` takes beside this point. A choice that is left out is as the space would guess."""
 
 
 Matcher: TypeAlias = Callable[[Schedule, D], Space | None]
@@ -66,6 +75,9 @@ class Spaces(Generic[D]):
         """The choices that `apply` can be given for a kernel, best first."""
         return ranked(self._match(Schedule(kernel), device))
 
+    def refinements(self, kernel: Kernel, device: D, point: Choices) -> Refinements:
+        return _refinements(self._match(Schedule(kernel), device), point)
+
     def space_name(self, kernel: Kernel, device: D) -> str:
         return self._match(Schedule(kernel), device).name
 
@@ -77,7 +89,10 @@ class Spaces(Generic[D]):
         space = self._match(s, device)
         offered = (point for point in space.points() if point.items() <= choices.items())
         point = next(offered, None) if choices else None
-        self._apply(s, device, space, point or pick(ranked(space), Chooser(choices)))
+        point = point or pick(ranked(space), Chooser(choices))
+        if choices.keys() - point.keys() - {"algorithm"}:
+            point = refined(point, _refinements(space, point), choices)
+        self._apply(s, device, space, point)
 
     def choose(self, s: Schedule, device: D, choose: Choose) -> None:
         """Schedule a kernel, asking for each choice in turn. This is a space as a user would write one."""
@@ -158,6 +173,15 @@ def pick(ranked: Sequence[Candidate], choose: Choose) -> Choices:
         taken[name] = choose(name, list(dict.fromkeys(c.choices[name] for c in ranked)))
         ranked = [c for c in ranked if c.choices[name] == taken[name]]
     return taken
+
+
+def refined(point: Choices, offered: Refinements, wanted: Choices) -> Choices:
+    """The point, with those of the wanted refinements that are on offer."""
+    return {**point, **{name: wanted[name] for name in offered if wanted.get(name) in offered[name]}}
+
+
+def _refinements(space: Space, point: Choices) -> Refinements:
+    return space.refinements(point) if isinstance(space, Refinable) else {}
 
 
 def heaviest_stage(s: Schedule) -> str:

@@ -205,6 +205,11 @@ class Cpu:
         return architecture(self.triple) == "x86_64"
 
     @property
+    def is_quick_on_bfloat16(self) -> bool:
+        """If it has such dot products. Intel's take as long as the multiply-adds that they replace."""
+        return self.name not in _MESHED
+
+    @property
     def has_spare_adders(self) -> bool:
         """Whether a vector addition can start beside each multiply-add, and both broadcast as they load."""
         return self.name == "znver4" and self.vector_bytes == 64

@@ -19,6 +19,7 @@ class OperandLayout(Enum):
 
     WORDS = auto()  # in a vector register, with the k terms of each sum side by side in a 32-bit lane
     ONE_WORD = auto()  # the same, or else in one lane of a register, which the instruction broadcasts
+    TWO_ROWS = auto()  # in a vector register, with the k terms of one row or column in each half
     FRAGMENTS = auto()  # spread over the registers of a warp
     SHARED = auto()  # in shared memory, which it reads by itself while the threads go on
 
@@ -49,7 +50,10 @@ class TensorInstruction:
 
 @dataclass(frozen=True)
 class DotInstruction(TensorInstruction):
-    """A CPU's: m is 1, and n is the lanes of a vector. Each lane may also have an `a` of its own."""
+    """A CPU's, where n is the lanes of a vector. If m is 1, each lane may also have an `a` of its own.
+
+    If m is 2, it stands for two machine instructions, each of which sums two rows by two columns.
+    """
 
     feature: str  # that the CPU must have, by LLVM's name
     intrinsic: str  # LLVM's name for it, without "llvm."
@@ -61,7 +65,7 @@ class DotInstruction(TensorInstruction):
 
     @property
     def issues(self) -> int:
-        """How many machine instructions it takes."""
+        """How many machine instructions it takes for each row."""
         if self.widened_by:
             return 3
         return 1 if self.accumulates else 2
@@ -99,10 +103,12 @@ class MatrixInstruction(TensorInstruction):
 _BYTES = "uint8", "int8", "int32"
 _SIGNED_BYTES = "int8", "int8", "int32"
 _SHORTS = "int16", "int16", "int32"
+_BFLOATS = "bfloat16", "bfloat16", "float32"
 _HALVES = "float16", "float16", "float32"
 
 _WORDS = OperandLayout.WORDS, OperandLayout.WORDS
 _BY_LANE = OperandLayout.ONE_WORD, OperandLayout.ONE_WORD
+_TWO_ROWS = OperandLayout.TWO_ROWS, OperandLayout.TWO_ROWS
 _FRAGMENTS = OperandLayout.FRAGMENTS, OperandLayout.FRAGMENTS
 _SHARED = OperandLayout.SHARED, OperandLayout.SHARED
 
@@ -125,6 +131,16 @@ INSTRUCTIONS = {
     "sdot": DotInstruction(
         1, 4, 4, _SIGNED_BYTES, _BY_LANE, "dotprod", "aarch64.neon.sdot.v4i32.v16i8", "int8"
     ),
+    "smmla": DotInstruction(
+        2, 4, 8, _SIGNED_BYTES, _TWO_ROWS, "i8mm", "aarch64.neon.smmla.v4i32.v16i8", "int8"
+    ),
+    "vdpbf16ps": DotInstruction(
+        1, 16, 2, _BFLOATS, _WORDS, "avx512bf16", "x86.avx512bf16.dpbf16ps.512", "bfloat16"
+    ),
+    "bfdot": DotInstruction(
+        1, 4, 2, _BFLOATS, _BY_LANE, "bf16", "aarch64.neon.bfdot.v4f32.v8bf16", "bfloat16"
+    ),
+    "bfmmla": DotInstruction(2, 4, 4, _BFLOATS, _TWO_ROWS, "bf16", "aarch64.neon.bfmmla", "bfloat16"),
 }
 
 MATRIX_INSTRUCTIONS = {
@@ -146,7 +162,8 @@ def usable_instructions(cpu: Cpu) -> dict[str, DotInstruction]:
 
 def byte_instruction(cpu: Cpu) -> tuple[str, DotInstruction] | None:
     """The fastest that sums four products of bytes, with its name."""
-    return next((row for row in usable_instructions(cpu).items() if row[1].k == 4), None)
+    rows = usable_instructions(cpu).items()
+    return next(((name, dot) for name, dot in rows if (dot.m, dot.types[1]) == (1, "int8")), None)
 
 
 def matrix_instructions(gpu: Gpu) -> list[str]:

@@ -14,6 +14,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,13 +23,17 @@ from numpy.typing import NDArray
 from tilewright.activity import announce
 from tilewright.compiler import Compilation, run_passes
 from tilewright.errors import InputError, UnsupportedError, plural
+from tilewright.frontend import Frontend
 from tilewright.graph.graph import Graph, Value
 from tilewright.graph.layers import ARITHMETICS, Layer, Mixture, Precision, Probe
 from tilewright.options import Options
 from tilewright.runtime import Model
 from tilewright.runtime.containers import tensors_in
 from tilewright.runtime.model import Feeds, LocalEngine, RunCounter, profile_once
+from tilewright.select.mixtures import mixture_record, weights_key
+from tilewright.select.records import Path
 from tilewright.target import Device
+from tilewright.tuning.record_files import append_records, records_to_extend
 
 Arithmetics: TypeAlias = Mapping[str, str]  # by each layer's key
 _Answer: TypeAlias = list[NDArray[Any]]
@@ -75,7 +80,26 @@ class _Build:
         return [x for result in self.engine.run(feeds).values() for x in tensors_in(result)]
 
 
-def checked_samples(samples: object) -> list[Feeds]:
+def tune_arithmetic(
+    model: Frontend, device: Device, options: Options, samples: object, path: Path, deadline: float
+) -> Outcome:
+    """Find the mixture for the options' tolerance, and append its record."""
+    assert options.tolerance
+    feeds, tolerance = _checked_samples(samples), float(options.tolerance)
+    weights = weights_key(model, device, options.input_values)
+    records_to_extend(path)  # which refuses another kind of file
+    graph = partial(model.to_graph, options.input_shapes, options.input_values)
+    tuner = ArithmeticTuner(graph, device, options, feeds, tolerance)
+    append_records(path, [])  # so that a wrong path loses no work
+    found = tuner.tune(deadline)
+    error = max(found.fitted, found.confirmed)
+    append_records(
+        path, [mixture_record(weights, device, found.arithmetics, tolerance, error, found.seconds)]
+    )
+    return found
+
+
+def _checked_samples(samples: object) -> list[Feeds]:
     found = list(samples) if isinstance(samples, Sequence | Iterator) else []
     if len(found) < 2 or not all(isinstance(feeds, Mapping) for feeds in found):
         raise InputError(
@@ -148,7 +172,7 @@ class ArithmeticTuner:
                 partition.layers[node.output].key for node in group.nodes if node.output in partition.layers
             )
             owners.append(next(own, owners[-1]))
-        program = compilation.link(compilation.lower(builds=True))
+        program = compilation.build()
         return _Build(program.engine(self._device.threads), partition.layers, owners[:0:-1])
 
     def _savings(self) -> tuple[list[tuple[Arithmetics, _Build]], dict[str, dict[str, float]]]:
@@ -159,10 +183,12 @@ class ArithmeticTuner:
             for x in kernels
             if 0 < x.operations <= _FEW_OPERATIONS * x.weight_bytes
         }
+        multiplied = {layer.key for layer in self._exact.layers.values() if layer.multiplies_bfloat16}
         builds = {"float32": (self._plain, self._exact)}
         for name in ARITHMETICS[1:]:
             keys = {layer.key for layer in self._exact.layers.values() if name in layer.offered}
-            keys = keys if name in ("int16", "int8") else keys & waiting
+            if name not in ("int16", "int8"):  # which by themselves only save reading the weights
+                keys &= (waiting | multiplied) if name == "bfloat16" else waiting
             if keys:
                 arithmetics = self._plain | dict.fromkeys(keys, name)
                 builds[name] = arithmetics, self._build(Mixture(arithmetics), f"it in {name}")

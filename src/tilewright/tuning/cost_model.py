@@ -154,17 +154,17 @@ def _encoded(points: Sequence[Choices]) -> tuple[NDArray[np.intp], Floats]:
 
 
 class CostModel:
-    """The trials of all kernels on one device, so that each task learns from those before it."""
+    """The trials of all kernels on one device, at any number of threads. Each task learns from the rest."""
 
     def __init__(self, records: Iterable[Record] = ()) -> None:
-        self._trials: dict[tuple[str, tuple[int, ...]], list[Record]] = {}
+        self._trials: dict[tuple[str, tuple[int, ...], int], list[Record]] = {}
         self.size = 0
         for record in records:
             self.add(record)
 
     def add(self, record: Record) -> None:
         if record.kind == "trial" and record.seconds and "behind" in record.features:
-            self._trials.setdefault((record.task, record.sizes), []).append(record)
+            self._trials.setdefault((record.task, record.sizes, record.threads), []).append(record)
             self.size += 1
 
     def forecast(
@@ -175,7 +175,9 @@ class CostModel:
         similar = [
             ([trials[0].features.get(name, 0) for name in traits], trials)
             for key, trials in self._trials.items()
-            if key != (task.key, task.measured_at) and len(trials) > 1 and names.issuperset(trials[0].choices)
+            if key != (task.key, task.measured_at, task.target.threads)
+            and len(trials) > 1
+            and names.issuperset(trials[0].choices)
         ]
         similar.sort(key=lambda found: sum(abs(a - b) for a, b in zip(found[0], traits.values())))
         rows, others = [list(traits.values())], list[list[Observation]]()

@@ -2,17 +2,16 @@
 
 import functools
 import queue
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
-from tilewright.backends import compile_kernel
-from tilewright.codegen import CpuCode, compile_object
-from tilewright.codegen.function import SYMBOL
+from tilewright.backends import backend_of
+from tilewright.codegen import RunnableCode
 from tilewright.errors import ScheduleError, TargetError, UnsupportedError
 from tilewright.ir.choose import Choices
-from tilewright.ir.index import resolve
+from tilewright.ir.index import Var, resolve
 from tilewright.runtime import AnyProgram, available_threads
 from tilewright.schedule import Plan
 from tilewright.select.task import Task
@@ -25,8 +24,7 @@ FIRST_LOOK, SECOND_LOOK = 0.008, 0.03  # seconds of timing, for each candidate
 CLEAR_WIN = 0.985  # a candidate must be this fast in both looks, or noise would pick the winners
 _LEAST_TIMEOUT, _SLOWEST = 10.0, 2000  # seconds, and further runs of the best, before a batch has hung
 _REFUSALS = (ScheduleError, TargetError, UnsupportedError)  # what only lowering or a compiler knows
-_GPU_THREADS = 4  # that compile at once
-_LLVM_PROCESSES = 2  # lowering takes about as long as LLVM, so it could not feed more
+_MOST_AT_ONCE = 4  # that compile: one thread of lowering could not feed more
 
 
 class Built(NamedTuple):
@@ -45,20 +43,24 @@ class TrialResult(NamedTuple):
 
 
 class CandidateBuilder:
-    """LLVM works in other processes, since it aborts the process on code that it cannot handle."""
+    """A CPU's code is made in other processes, since LLVM aborts on code that it cannot handle."""
 
     def __init__(self, device: Device) -> None:
-        count = 0 if timer_for(device).gpu else min(max(available_threads() - 1, 1), _LLVM_PROCESSES)
-        self._processes = [WorkerProcess(compile_object.__module__) for _ in range(count)]
+        count = min(available_threads(), _MOST_AT_ONCE)
+        self._processes = [] if timer_for(device).gpu else [WorkerProcess(__name__) for _ in range(count)]
         self._idle: queue.SimpleQueue[WorkerProcess] = queue.SimpleQueue()
         for process in self._processes:
             self._idle.put(process)
-        self._pool = ThreadPoolExecutor(count or min(available_threads(), _GPU_THREADS))
+        self._pool = ThreadPoolExecutor(count)
 
     def build(self, task: Task, wanted: Sequence[Choices]) -> list[Built | TrialFailure]:
         """Each is lowered while the one before it is compiled. All threads are idle when this returns."""
+        return self.start(task, wanted)()
+
+    def start(self, task: Task, wanted: Sequence[Choices]) -> Callable[[], list[Built | TrialFailure]]:
+        """As `build`, but the last are still compiling until the function that this returns is called."""
         started = [self._start(task, choices) for choices in wanted]
-        return [x if isinstance(x, TrialFailure) else x.result() for x in started]
+        return lambda: [x if isinstance(x, TrialFailure) else x.result() for x in started]
 
     def wait_until_ready(self) -> None:
         for process in self._processes:
@@ -72,28 +74,34 @@ class CandidateBuilder:
     def _start(self, task: Task, choices: Choices) -> Future[Built | TrialFailure] | TrialFailure:
         try:  # on this thread, since a user's space need not be safe on another
             plan = task.schedule(choices).plan
-            code = compile_kernel(plan, task.target)
+            loops = backend_of(task.target).lower(plan, task.target)
         except _REFUSALS as error:
             return failure_of(error)
+        make = functools.partial(_program_of, loops, len(plan.kernel.inputs), task.target, task.sizes)
 
         def finish() -> Built | TrialFailure:
             try:
-                if isinstance(code, CpuCode):
-                    code.object = SYMBOL, self._run_llvm(code.code.text, task.target)
-                return Built(choices, plan, code.program(task.sizes))
-            except _REFUSALS as error:
-                return failure_of(error)
+                found = self._in_a_process(make) if self._processes else make()
             except TrialFailure as failure:
                 return TrialFailure(f"{failure}, while compiling")
+            return TrialFailure(found) if isinstance(found, str) else Built(choices, plan, found)
 
         return self._pool.submit(finish)
 
-    def _run_llvm(self, text: str, cpu: Any) -> bytes:
+    def _in_a_process(self, make: Callable[[], AnyProgram | str]) -> AnyProgram | str:
         process = self._idle.get()
         try:
-            return process.call(functools.partial(compile_object, text, cpu), TIMEOUT)
+            return process.call(make, TIMEOUT)
         finally:
             self._idle.put(process)
+
+
+def _program_of(loops: object, inputs: int, device: Device, sizes: Mapping[Var, int]) -> AnyProgram | str:
+    """Or else why it is refused."""
+    try:
+        return cast(RunnableCode, backend_of(device).emit(loops, inputs, device, False)).program(sizes)
+    except _REFUSALS as error:
+        return str(failure_of(error))
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from tilewright.select.records import (
     lines_of,
     locked,
     read_lines,
+    read_records,
     reporting,
     timing_of,
     unread,
@@ -37,6 +38,12 @@ def append_records(path: Path, records: Iterable[Record]) -> None:
         )
     with reporting(path, "write"), locked(path, "a+b") as file:
         _append(file, b"".join(line + b"\n" for line in lines))
+
+
+def records_to_extend(path: Path) -> list[Record]:
+    """Those of a file that need not exist yet. Another kind of file is refused."""
+    is_new = isinstance(path, str | os.PathLike) and not os.path.exists(path)
+    return [] if is_new else read_records(path)
 
 
 def merge_files(sources: Iterable[Path], into: Path) -> tuple[int, int]:

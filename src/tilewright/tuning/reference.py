@@ -87,7 +87,7 @@ class Reference:
             self._kept[key] = expected
         stored = (tensor.dtype for stage in kernel.stages for tensor in stage.outputs)
         tolerance = max(_HALF_TOLERANCES.get(dtype, TOLERANCE) for dtype in stored)
-        if all(_agrees(a, b, tolerance) for a, b in zip(got, expected)):
+        if all(agrees(a, b, tolerance) for a, b in zip(got, expected)):
             return True
         roundings = sum(_rounds(x) for stage in kernel.stages for x in walk(stage.exprs))
         if roundings and all(_rounded_alike(a, b, roundings) for a, b in zip(got, expected)):
@@ -101,10 +101,10 @@ class Reference:
             for t, a in inputs.items()
         }
         nearby = evaluate(kernel.outputs, nudged, sizes)
-        return all(_agrees(a, b, tolerance, c) for a, b, c in zip(got, expected, nearby))
+        return all(agrees(a, b, tolerance, c) for a, b, c in zip(got, expected, nearby))
 
 
-def _agrees(
+def agrees(
     got: NDArray[Any], want: NDArray[Any], tolerance: float, nearby: NDArray[Any] | None = None
 ) -> bool:
     if want.dtype.name not in FLOATS:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import signal
 import subprocess
@@ -177,6 +178,7 @@ def serve(descriptor: int, module: str) -> None:
     """The worker process's main loop."""
     threading.Thread(target=_end_with_parent, daemon=True).start()
     __import__(module)
+    gc.freeze()  # the collector would look through all the modules, again and again
     with contextlib.suppress(ConnectionError), Connection(descriptor) as connection:
         connection.send(True)
         while True:

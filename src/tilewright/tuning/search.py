@@ -25,6 +25,7 @@ HOPELESS = 2.0  # times the best estimate: slower candidates are never tried
 # all that is known of a user's space is that its options come best first.
 _CPU_SPREAD, _GPU_SPREAD, _TEMPLATE_SPREAD = 0.1, 0.3, 0.6
 _PARENTS = 8
+_STALE = 1.2  # how much the cost model may grow before a queue is filled again
 _OFFSPRING = (16, 200)  # bred for each batch, and before a space is taken to be exhausted
 _MOST_FAILURES = 5  # in one run, before a task with no good trial is left with its default
 # An error of the measuring process, or a kill, says nothing of the candidate. So a later run tries it again.
@@ -50,6 +51,9 @@ class Search:
         limit = HOPELESS * task.candidates[0].cycles
         self._candidates = {key_of(c.choices): c for c in task.candidates if c.cycles <= limit}
         self._spread = _GPU_SPREAD if timer_for(task.target).gpu else _CPU_SPREAD
+        self._unrefined = {name for c in task.candidates for name in c.choices}
+        self._refined = set[str]()  # the keys of those whose refinements are among the candidates
+        self._suggested = task.borrowed(earlier)
         for record in filter(task.allows, task.own(earlier)):
             if not _NOT_ITS_FAULT.match(record.failure or ""):
                 self.note(record)
@@ -101,6 +105,7 @@ class Search:
     def note(self, record: Record, built: Built | None = None) -> None:
         wins = record.checked and (record.seconds or math.inf) < (self.seconds or math.inf)
         self.records.append(record)
+        self._admit(record.choices)
         if wins:
             self.best, self.built = record, built
         if record.kind == "trial":
@@ -122,11 +127,16 @@ class Search:
                 self._visit([_offspring(parents, self._random, number) for number in range(count)])
                 if self._candidates.keys() - self._times.keys():
                     break
+        if self.best:
+            self._refine(self.best.choices)
         self.queue, self._gain = self._propose(BATCH if self.best else 1)
+        if self.best and self._suggested and key_of(self._suggested) not in self._times:
+            self._admit(self._suggested)
+            self.queue = [self._suggested, *(x for x in self.queue if x != self._suggested)][:BATCH]
 
     def take(self, most: int) -> list[Choices]:
         """The next batch, whose candidates are then never proposed again."""
-        if self._model_size != self._model.size:  # other tasks have been measured meanwhile
+        if self._model.size > _STALE * self._model_size:  # other tasks have been measured meanwhile
             self.look_ahead()
         taken, self.queue = self.queue[:most], []
         self._times |= dict.fromkeys(map(key_of, taken))
@@ -148,6 +158,22 @@ class Search:
             untried[n] = False
             forecast.assume_tried(n)
         return picked, gain
+
+    def _refine(self, choices: Choices) -> None:
+        """Add the candidates that differ from this one in a single refinement."""
+        if key_of(choices) in self._candidates.keys() - self._refined:
+            self._refined.add(key_of(choices))
+            for name, options in self.task.refinements(self._point(choices)).items():
+                for option in options:
+                    self._admit({**choices, name: option})
+
+    def _admit(self, choices: Choices) -> None:
+        """A refined candidate has the estimate of its point."""
+        if point := self._candidates.get(key_of(self._point(choices))):
+            self._candidates.setdefault(key_of(choices), point._replace(choices=choices))
+
+    def _point(self, choices: Choices) -> Choices:
+        return {name: option for name, option in choices.items() if name in self._unrefined}
 
     def _behind(self, cycles: float) -> float:
         return math.log(max(cycles, 1) / max(self.task.candidates[0].cycles, 1))

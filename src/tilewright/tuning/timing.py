@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.runtime import AnyProgram, Executable, TensorSpec, allocate
+from tilewright.runtime.containers import tensors_in
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.runtime.gpu.driver import check_device
 from tilewright.runtime.gpu.executable import GpuExecutable
@@ -245,6 +246,19 @@ class TimeModels:
 
         stopwatches = [functools.partial(timed, _placed(x, timer).engine()) for x in self.programs]
         return time_paired(stopwatches, self.seconds, self.rounds)
+
+
+@dataclass(frozen=True)
+class RunModels:
+    """Every tensor that each model gives."""
+
+    programs: Sequence[AnyProgram]
+    feeds: Mapping[str, NDArray[Any]]
+    timeout: float = TIMEOUT
+
+    def perform(self, timer: Timer) -> list[list[NDArray[Any]]]:
+        answers = (_placed(program, timer).engine().run(self.feeds) for program in self.programs)
+        return [[x for result in answer.values() for x in tensors_in(result)] for answer in answers]
 
 
 def _placed(program: AnyProgram, timer: Timer) -> AnyProgram:

@@ -1,25 +1,24 @@
 """One run of the tuner: give each batch to the task that can save most for its cost, then validate."""
 
 import math
-import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilewright.compiler import Compilation
+from tilewright.compiler import Compilation, brisk_interpreter
 from tilewright.errors import InputError, TuningError, printable, warn
 from tilewright.ir.choose import Choices
-from tilewright.select.records import Path, Record, by_task, read_by_task, read_records
+from tilewright.select.records import Path, Record, by_task, read_by_task
 from tilewright.select.task import Task
 from tilewright.tuning.cost_model import CostModel
 from tilewright.tuning.measurer import Built, CandidateBuilder, Measurer, TrialResult
-from tilewright.tuning.record_files import append_records
+from tilewright.tuning.record_files import append_records, records_to_extend
 from tilewright.tuning.runner import LocalRunner, Runner, TrialFailure
 from tilewright.tuning.search import BATCH, Search
 from tilewright.tuning.table import ProgressTable
@@ -28,7 +27,9 @@ from tilewright.tuning.validation import Validation
 
 DEFAULT_SECONDS = 60.0
 _VALIDATION_SHARE = 0.45  # of the time, at most
-_WORTH_A_TRIAL = 1e-4  # of the whole model's time: what a trial must be expected to save
+_PASSES_SHARE, _SHORT = 0.15, 20  # of the time, and the seconds that are too few to spare any
+_WORTH_A_TRIAL = 1e-5  # of the whole model's time: what a trial must be expected to save
+_MOST_BATCHES, _NEARLY_AS_NEEDY = 4, 0.25  # that are compiled together, so that LLVM seldom waits
 _MOST_CAUSES = 3  # of failure, in one message
 
 
@@ -47,6 +48,16 @@ class Budget:
     def length(self) -> float:
         return self.seconds or (math.inf if self.trials else DEFAULT_SECONDS)
 
+    @property
+    def deadline(self) -> float:
+        return self.start + self.length
+
+    @property
+    def deadline_for_passes(self) -> float:
+        """A short budget, or one that counts trials, is all for the schedules."""
+        left = self.deadline - time.monotonic()
+        return time.monotonic() + _PASSES_SHARE * left if left > _SHORT and not self.trials else 0
+
 
 def run_tuning(
     work: Compilation | Sequence[Task],
@@ -64,15 +75,14 @@ def run_tuning(
     with ExitStack() as stack:
         if tasks:
             runner = runner or stack.enter_context(closing(LocalRunner(tasks[0].target)))
-        is_new = isinstance(path, str | os.PathLike) and not os.path.exists(path)
-        records = [] if is_new else read_records(path)
+        records = records_to_extend(path)
         append_records(path, [])
         if not (runner and tasks):
             warn("nothing to tune: the model has no convolution, matmul or pooling")
             return
         device, earlier = runner.device, by_task(records)
         builder = stack.enter_context(closing(CandidateBuilder(device)))
-        model = CostModel(x for x in records if (x.device, x.threads) == (device.device, device.threads))
+        model = CostModel(x for x in records if x.device == device.device)
         searches = [Search(tasks[number], earlier, model, number) for number in numbers]
         table = stack.enter_context(closing(ProgressTable(searches, quiet)))
         validation = Validation(work, searches) if isinstance(work, Compilation) else None
@@ -80,9 +90,10 @@ def run_tuning(
 
         def deadline() -> float:
             reserved = validation.seconds(budget.length) if validation else 0
-            return budget.start + budget.length - min(reserved, _VALIDATION_SHARE * budget.length)
+            return budget.deadline - min(reserved, _VALIDATION_SHARE * budget.length)
 
         tuner = _Tuner(searches, builder, Measurer(runner, cold_bytes), model, path, table, on_trial)
+        stack.enter_context(brisk_interpreter())
         tuner.run(budget.trials or math.inf, deadline)
         table.notes += _explain_failures(searches)
         if not any(search.queue for search in searches):
@@ -98,7 +109,11 @@ def run_tuning(
 class _Batch(NamedTuple):
     search: Search
     built: list[Built]
-    start: float
+    best: Built | None
+    seconds: float  # of the best
+
+
+_Measured: TypeAlias = tuple[list[TrialResult], float]  # and the seconds that took
 
 
 @dataclass(frozen=True)
@@ -114,38 +129,38 @@ class _Tuner:
     def run(self, trials: float, deadline: Callable[[], float]) -> None:
         """Until there have been so many trials, or the deadline. With no limit on trials, it stops early."""
         runner = self.measurer.runner
-        room = runner.slots
-        if runner.remote or not timer_for(runner.device).uses_host_cores:
-            room += 1  # a batch can be compiled while others are timed
-        pending: dict[Future[list[TrialResult]], _Batch] = {}
+        # Unless the timing needs this machine's cores, a batch can be compiled while others are timed.
+        overlaps = runner.remote or not timer_for(runner.device).uses_host_cores
+        room = runner.slots + 1 if overlaps else 1
+        pending: dict[Future[_Measured], _Batch] = {}
         pool, begun = ThreadPoolExecutor(room), 0
         for search in self.searches:
             search.look_ahead()
         try:
             while True:
                 is_open = begun < trials and (not begun or time.monotonic() < deadline())
-                if is_open and len(pending) < room and (current := self._neediest(trials == math.inf)):
-                    most = min(BATCH, trials - begun, (deadline() - time.monotonic()) / current.trial_seconds)
-                    wanted = current.take(max(int(most), 1))
-                    begun += len(wanted)
-                    batch = self._build(current, wanted)
-                    if batch.built:
-                        arguments = current.task, batch.built, self._built_best(current), current.seconds
-                        pending[pool.submit(self.measurer.measure, *arguments)] = batch
-                    if not batch.built or (room > 1 and current.best):
-                        current.look_ahead()
-                    ended = [future for future in pending if future.done()]
+                if is_open and len(pending) < room and (needy := self._neediest(trials == math.inf)):
+                    left = deadline() - time.monotonic()
+                    wanted = _taken(needy[: 1 if overlaps else _MOST_BATCHES], trials - begun, left)
+                    begun += sum(map(len, wanted.values()))
+                    for batch in self._build(wanted):
+                        if not batch.built or (overlaps and batch.best):
+                            batch.search.look_ahead()
+                        if batch.built:
+                            pending[pool.submit(self._measure, batch)] = batch
+                    ended = [future for future in pending if overlaps and future.done()]
                 elif pending:
-                    ended = list(wait(pending, return_when=FIRST_COMPLETED).done)
+                    done = wait(pending, return_when=FIRST_COMPLETED if overlaps else ALL_COMPLETED).done
+                    ended = [future for future in pending if future in done]
                 else:
                     return
                 for future in ended:
-                    self._conclude(pending.pop(future), future.result())
+                    self._conclude(pending.pop(future), *future.result())
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             for future, batch in pending.items():  # that ended while another failed, or Ctrl-C came
                 if future.done() and not future.cancelled() and not future.exception():
-                    append_records(self.path, map(batch.search.record, future.result()))
+                    append_records(self.path, map(batch.search.record, future.result()[0]))
 
     def validate(self, validation: Validation, elapsed: float) -> str:
         """Keep the quicker of the tuned and the untuned model, by verdicts, and say which that was."""
@@ -166,24 +181,34 @@ class _Tuner:
             return f"The whole model, tuned, took {ratio:.3f} of its untuned time."
         return "The whole model was no quicker tuned than untuned, so the records keep the untuned schedules."
 
-    def _neediest(self, may_stop: bool) -> Search | None:
+    def _neediest(self, may_stop: bool) -> list[Search]:
         """Tasks that have no time yet come first, the largest first."""
         if untimed := [x for x in self.searches if x.saving == math.inf]:
-            return max(untimed, key=lambda x: x.task.candidates[0].cycles * x.task.uses)
+            return sorted(untimed, key=lambda x: -x.task.candidates[0].cycles * x.task.uses)
         least = _WORTH_A_TRIAL * sum(x.seconds * x.task.uses for x in self.searches) if may_stop else 0
-        worthy = [x for x in self.searches if x.saving > least]
-        return max(worthy, key=lambda x: x.saving / x.trial_seconds, default=None)
+        needs = {x: x.saving / x.trial_seconds for x in self.searches if x.saving > least}
+        near = (x for x, need in needs.items() if need >= _NEARLY_AS_NEEDY * max(needs.values()))
+        return sorted(near, key=lambda x: -needs[x])
 
-    def _build(self, search: Search, wanted: Sequence[Choices]) -> _Batch:
+    def _build(self, wanted: Mapping[Search, Sequence[Choices]]) -> list[_Batch]:
         """Those that cannot be built are recorded as failures."""
-        self.builder.wait_until_ready()  # which is no cost of this task's
-        start = time.monotonic()
-        found = self.builder.build(search.task, wanted)
-        search.build_seconds = (time.monotonic() - start) / len(wanted)
-        for choices, failure in zip(wanted, found):
-            if not isinstance(failure, Built):
-                self._keep(search, [search.record(TrialResult(choices, failure=str(failure)))])
-        return _Batch(search, [x for x in found if isinstance(x, Built)], start)
+        self.builder.wait_until_ready()  # which is no cost of these tasks'
+        start, batches = time.monotonic(), []
+        started = {search: self.builder.start(search.task, own) for search, own in wanted.items()}
+        found = {search: finish() for search, finish in started.items()}
+        each = (time.monotonic() - start) / sum(map(len, wanted.values()))
+        for search, own in found.items():
+            search.build_seconds = each
+            for choices, failure in zip(wanted[search], own):
+                if not isinstance(failure, Built):
+                    self._keep(search, [search.record(TrialResult(choices, failure=str(failure)))])
+            built = [x for x in own if isinstance(x, Built)]
+            batches.append(_Batch(search, built, self._built_best(search), search.seconds))
+        return batches
+
+    def _measure(self, batch: _Batch) -> _Measured:
+        start, (search, built, best, seconds) = time.monotonic(), batch
+        return self.measurer.measure(search.task, built, best, seconds), time.monotonic() - start
 
     def _built_best(self, search: Search) -> Built | None:
         if search.best and not search.built:
@@ -196,11 +221,11 @@ class _Tuner:
             search.built = built
         return search.built
 
-    def _conclude(self, batch: _Batch, outcomes: Sequence[TrialResult]) -> None:
+    def _conclude(self, batch: _Batch, outcomes: Sequence[TrialResult], seconds: float) -> None:
         search = batch.search
         self._keep(search, [search.record(outcome) for outcome in outcomes], batch.built)
         search.look_ahead()
-        search.trial_seconds = (search.trial_seconds + (time.monotonic() - batch.start) / len(outcomes)) / 2
+        search.trial_seconds = (search.trial_seconds + search.build_seconds + seconds / len(outcomes)) / 2
 
     def _keep(self, search: Search, records: Sequence[Record], built: Sequence[Built] = ()) -> None:
         append_records(self.path, records)
@@ -223,6 +248,18 @@ class _Tuner:
                 search, [replace(search.record(TrialResult(choices, failure=str(failure))), kind="model")]
             )
         return not failure
+
+
+def _taken(searches: Sequence[Search], trials: float, seconds: float) -> dict[Search, list[Choices]]:
+    """A batch from each, while the trials and the time last. There is at least one candidate."""
+    taken: dict[Search, list[Choices]] = {}
+    for search in searches:
+        most = int(min(BATCH, trials, seconds / search.trial_seconds))
+        if most < 1 and taken:
+            break
+        taken[search] = search.take(max(most, 1))
+        trials, seconds = trials - len(taken[search]), seconds - len(taken[search]) * search.trial_seconds
+    return taken
 
 
 def _untuned(search: Search) -> Choices:

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.compiler import Compilation
+from tilewright.graph.graph import Graph
 from tilewright.ir.choose import Choices
 from tilewright.ir.expr import FLOATS
 from tilewright.ir.index import known, typical
 from tilewright.link.calls import plain_bytes, specs_of
-from tilewright.runtime import AnyProgram
 from tilewright.runtime.containers import user_specs
 from tilewright.runtime.program import RUN_NUMBER
 from tilewright.select.task import Task
@@ -25,7 +25,7 @@ from tilewright.tuning.timing import TIMEOUT, TimeModels
 Configuration: TypeAlias = Mapping[Task, Choices]  # a task that is left out gets its default
 
 _ROUNDS = 11  # at least
-_PACKING, _SENDING = 6e7, 1e8  # bytes of weights a second, roughly
+_PACKING, _SENDING = 1.5e8, 2e8  # bytes of weights a second, roughly
 
 
 class Validation:
@@ -36,37 +36,34 @@ class Validation:
 
     def seconds(self, budget: float) -> float:
         """About how long it would take, at the end of a run of `budget` seconds."""
-        building = 1.5 * sum(x.build_seconds for x in self._searches) + self.weight_bytes / _PACKING
-        return 1.5 * building + 3 * self._least_seconds() + 2 * _timing_seconds(budget)
+        building = sum(x.build_seconds for x in self._searches) + self.weight_bytes / _PACKING
+        return 2 * (building + self._least_seconds() + _timing_seconds(budget))
 
     def ratio(self, runner: Runner, tuned: Configuration, untuned: Configuration, budget: float) -> float:
         """The tuned model's time over the untuned one's."""
         seconds = _timing_seconds(budget)
         timeout = TIMEOUT + 2 * seconds + 40 * self._least_seconds()
-        job = TimeModels([self._build(untuned), self._build(tuned)], self._feeds(), _ROUNDS, seconds, timeout)
+        programs = [self._model.build(configuration) for configuration in (untuned, tuned)]
+        job = TimeModels(programs, made_up_feeds(self._model.graph), _ROUNDS, seconds, timeout)
         return float(runner.measure(job)[1].ratio)
-
-    def _build(self, configuration: Configuration) -> AnyProgram:
-        program: AnyProgram = self._model.link(self._model.lower(configuration))
-        return program
-
-    def _feeds(self) -> dict[str, NDArray[Any]]:
-        """Integers are 1, which is valid as an index, a mask or a count."""
-        rng, feeds = np.random.default_rng(0), {}
-        graph = self._model.graph
-        for spec, x in zip(specs_of(graph)[0], graph.inputs):
-            shape = [typical(n) for n in x.shape]
-            if held := spec.holds:
-                shape = [1] * held.is_sequence + [n if isinstance(n, int) else 16 for n in held.shape]
-            values = rng.random(shape, np.float32) if x.dtype in FLOATS else np.ones(shape)
-            feeds[x.name] = np.asarray(values, x.dtype)
-        return {x.name: feeds[x.name] for x in user_specs(specs_of(graph)[0]) if x.name != RUN_NUMBER}
 
     def _least_seconds(self) -> float:
         """To send one model and run its fewest rounds."""
         return self.weight_bytes / _SENDING + _ROUNDS * sum(x.seconds * x.task.uses for x in self._searches)
 
 
+def made_up_feeds(graph: Graph) -> dict[str, NDArray[Any]]:
+    """Integers are 1, which is valid as an index, a mask or a count."""
+    rng, feeds = np.random.default_rng(0), {}
+    for spec, x in zip(specs_of(graph)[0], graph.inputs):
+        shape = [typical(n) for n in x.shape]
+        if held := spec.holds:
+            shape = [1] * held.is_sequence + [n if isinstance(n, int) else 16 for n in held.shape]
+        values = rng.random(shape, np.float32) if x.dtype in FLOATS else np.ones(shape)
+        feeds[x.name] = np.asarray(values, x.dtype)
+    return {x.name: feeds[x.name] for x in user_specs(specs_of(graph)[0]) if x.name != RUN_NUMBER}
+
+
 def _timing_seconds(budget: float) -> float:
     """For each of the two models."""
-    return min(0.04 * budget, 15.0)
+    return min(0.025 * budget, 15.0)

@@ -141,6 +141,8 @@ def _without_dots(expr: Expr) -> Expr:
     """A rewrite rule: a dot-product instruction as the sum that it equals."""
     if not (isinstance(expr, Op) and expr.name.startswith("dot.")):
         return expr
+    if len(expr.args) != 3:
+        raise ScheduleError(f"C has no form of {expr.name.removeprefix('dot.')}. Leave out `tensorize`.")
     left, right, sums = expr.args
     products = [op("mul", cast(a, sums.dtype), cast(b, sums.dtype)) for a, b in zip(left.args, right.args)]
     return reduce(lambda a, b: op("add", a, b), products, sums)
