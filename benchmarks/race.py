@@ -59,9 +59,14 @@ def model_and_feeds(folder, name, temporary):
     return path, {key: np.resize(array, shape) for key, array in feeds.items()}
 
 
-def compile_variants(path, shapes, records, threads, seconds, precision):
+def compile_variants(path, shapes, records, seconds, args):
     """Tilewright's models by name: untuned, and tuned if there are records."""
-    options = {"threads": threads, "input_shapes": shapes, "precision": precision}
+    options = {
+        "target": args.target,
+        "threads": args.threads,
+        "input_shapes": shapes,
+        "precision": args.precision,
+    }
     if seconds > 0:
         tw.tune(path, records=records, seconds=seconds, **options)
     variants = {"untuned": tw.compile(path, records=None, **options)}
@@ -83,7 +88,7 @@ def busy_cores(count):
 def race_model(path, feeds, records, args):
     shapes = None if args.dynamic else {name: x.shape for name, x in feeds.items()}
     seconds = 0 if "@" in path.name else args.tune
-    variants = compile_variants(path, shapes, records, args.threads, seconds, args.precision)
+    variants = compile_variants(path, shapes, records, seconds, args)
     # Two copies of one build can differ in speed, which is no gain from tuning. So it runs once.
     same_build = "tuned" in variants and is_same_build(variants["untuned"], variants["tuned"])
     if same_build:
@@ -188,6 +193,7 @@ def parse_arguments():
         help=f"NAME or NAME@SHAPE; default: {' '.join((*MODELS, *OTHER_SIZES))}",
     )
     parser.add_argument("--precision", default="float32", help="ours; the peers stay in float32")
+    parser.add_argument("--target", default="cpu", help="ours, to leave out some of this CPU's instructions")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument(
         "--dynamic",

@@ -66,12 +66,14 @@ def spoilt(program, kind):
     return dataclasses.replace(program, objects=(compile_object(text, parse_target()),))
 
 
-def sabotage(monkeypatch, kind, numbers):
-    """Give the candidates that are built in these turns an entry function that misbehaves."""
+def sabotage(monkeypatch, kind, numbers, title=""):
+    """Give the candidates built in these turns, for tasks with this title, an entry that misbehaves."""
     real, turns = measurer.CandidateBuilder.start, iter(range(10**6))
 
-    def start(*arguments):
-        finish = real(*arguments)
+    def start(builder, task, wanted):
+        finish = real(builder, task, wanted)
+        if not task.title.startswith(title):
+            return finish
         return lambda: [
             x._replace(program=spoilt(x.program, kind)) if next(turns) in numbers else x for x in finish()
         ]
@@ -129,13 +131,13 @@ def test_llvm_ending_its_process_costs_one_trial(path, monkeypatch):
 
 
 def test_a_task_with_no_good_trial_keeps_its_default_and_the_others_go_on(path, monkeypatch):
-    sabotage(monkeypatch, "wrong answer", range(5))
+    sabotage(monkeypatch, "wrong answer", range(5), "conv")
     (model, feeds), said = classifier(), []
     with pytest.warns(
         UserWarning, match=r"every trial of task \d, conv.*\(wrong answer\). It keeps its default"
     ):
-        trials = tune(path, 7, model)
-    assert [record.checked for record in trials] == [False] * 5 + [True] * 2
+        trials = tune(path, 8, model)
+    assert sorted(record.checked for record in trials) == [False] * 5 + [True] * 3
     calls_of(model, parse_target("cpu", 1), Options(records=path), said.append)
     assert "1 with no good trial (wrong answer)" in said[0]
     assert_right(tw.compile(model, records=path, threads=1), model, feeds)
