@@ -135,7 +135,8 @@ def _gain(dtype: str, node: Node, cpu: Cpu, is_cached: bool) -> float:
     outputs = weights.sizes[0 if node.op is ops.conv else 1]
     terms, taps = math.prod(weights.sizes) // outputs, math.prod(weights.sizes[2:])
     dot = next((x for x in usable_instructions(cpu).values() if x.types[0] == dtype), None)
-    speed = (1.9 if dot.accumulates else 1.5) if dot else 0.4  # over float32's
+    # Over float32's. With 512-bit vectors, a separate addition takes a port from the multiplications.
+    speed = 0.4 if not dot else 1.9 if dot.accumulates else 1.0 if dot.n == 16 else 1.5
     if dtype == "bfloat16":
         if not (dot and cpu.is_quick_on_bfloat16):
             return 0

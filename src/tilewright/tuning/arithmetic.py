@@ -39,7 +39,7 @@ Arithmetics: TypeAlias = Mapping[str, str]  # by each layer's key
 _Answer: TypeAlias = list[NDArray[Any]]
 
 _SWITCHES = "arithmetic of each layer"
-_FITTED, _CONFIRMED = 0.6, 0.8  # of the tolerance: the rest is for inputs that no sample is like
+_FITTED, _CONFIRMED = 1 / 3, 0.8  # of the tolerance: the rest is for inputs that no sample is like
 _DEVIATIONS = 3
 _NEGLIGIBLE = 0.1  # of the tolerance: layers whose error together is less need not be told apart
 _LEAST_SAVING = 0.05  # of a layer's time, since less may be noise
