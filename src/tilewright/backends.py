@@ -89,6 +89,7 @@ GPU = Backend(
     passes=gpu_passes,
     algorithms=gpu_algorithms,
     spaces=GPU_SPACES,
+    gemv_variants=True,
     lower=lower_for_gpu,
     has_limits=True,
     emit=GpuCode,

@@ -6,6 +6,7 @@ grouping gives the right answer, so these rules are only about profit.
 """
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -98,9 +99,15 @@ class _OpenGroup:
 
 
 def fuse(
-    graph: Graph, most_inputs: float = math.inf, refusals: dict[Value, FusionRefusal] | None = None
+    graph: Graph,
+    most_inputs: float = math.inf,
+    refusals: dict[Value, FusionRefusal] | None = None,
+    take_prologues: Container[object] = _TAKE_PROLOGUES,
 ) -> list[FusionGroup]:
-    """The groups, in an order that runs. `refusals` is told why each one's result is stored."""
+    """The groups, in an order that runs. `refusals` is told why each one's result is stored.
+
+    The operators in `take_prologues` also take in the work that feeds only them.
+    """
     position = {node: i for i, node in enumerate(graph.nodes)}
     traits = {node: traits_of(node) for node in graph.nodes}
     readers, results = graph.readers(), set(graph.results)
@@ -153,8 +160,9 @@ def fuse(
         if node in homes:
             continue
         users = [(reader, group) for reader in readers.get(node.output, []) for group in homes[reader]]
-        is_result = node.output in results
-        refused = FusionRefusal.RESULT if is_result else _refusal(node, users, traits, most_inputs)
+        refused: FusionRefusal | None = FusionRefusal.RESULT
+        if node.output not in results:
+            refused = _refusal(node, users, traits, most_inputs, take_prologues)
         if refused:
             homes[node] = [_OpenGroup([node], refused)]
             continue
@@ -173,7 +181,11 @@ def fuse(
 
 
 def _refusal(
-    node: Node, users: list[tuple[Node, _OpenGroup]], traits: dict[Node, Traits], most_inputs: float
+    node: Node,
+    users: list[tuple[Node, _OpenGroup]],
+    traits: dict[Node, Traits],
+    most_inputs: float,
+    take_prologues: Container[object],
 ) -> FusionRefusal | None:
     """Why the node does not join its readers, or None if it does."""
     joined = {group for _, group in users}
@@ -186,7 +198,7 @@ def _refusal(
     if traits[node].opaque or any(traits[reader].opaque for reader, _ in users):
         return FusionRefusal.PROCEDURE
     fed = [group.anchor for reader, group in users if reader in group.prologue and group.anchor]
-    if fed and len(joined) == 1 and len(fed) == len(users) and fed[0].op in _TAKE_PROLOGUES:
+    if fed and len(joined) == 1 and len(fed) == len(users) and fed[0].op in take_prologues:
         return None
     if traits[node].moves:
         # A window reads each element many times, and wants it stored with a halo.

@@ -20,6 +20,7 @@ from tilewright.graph.layouts import (
     convert_inputs,
     convert_outputs,
 )
+from tilewright.graph.online_attention import with_tiles
 from tilewright.graph.packed import in_floats, merge_products, tie_tables
 from tilewright.graph.precision import round_before_fp16, store_in_fp16
 from tilewright.graph.quantised import Multiplier, on_integer_kernels
@@ -28,6 +29,7 @@ from tilewright.graph.subpixel import as_subpixel_convolutions
 from tilewright.graph.weight_compression import compress_weights, tie_weights
 from tilewright.ir.choose import Choose
 from tilewright.ir.layout import Layout
+from tilewright.ops.attention import causal_attention
 from tilewright.target import Cpu, Gpu
 from tilewright.target.instructions import byte_instruction
 
@@ -83,14 +85,18 @@ def cpu_passes(graph: Graph, cpu: Cpu, precision: Precision, choose: Choose) -> 
 def gpu_passes(graph: Graph, gpu: Gpu, precision: Precision, choose: Choose) -> Partition:
     most_inputs = gpu.max_arguments - 2  # a launch also takes its result, and perhaps partial ones
 
+    def fused(graph: Graph, reasons: dict[Value, FusionRefusal] | None = None) -> list[FusionGroup]:
+        # Every block of a packed product reads all of its input, so a norm before it is a launch anyway.
+        return fuse(graph, most_inputs, reasons, take_prologues=[causal_attention])
+
     def passes(graph: Graph) -> Partition:
-        graph = tie_tables(in_floats(graph))
+        graph = with_tiles(merge_products(tie_tables(in_floats(graph))), gpu, precision)
         graph = split_concatenations(simplify(as_subpixel_convolutions(graph)), most_inputs)
         graph = convert_inputs(graph, fewest_channels=BLOCK // 2)
         if any(node.output.fp16 for node in graph.nodes):
-            graph = round_before_fp16(graph, fuse(graph, most_inputs))
+            graph = round_before_fp16(graph, fused(graph))
         reasons: dict[Value, FusionRefusal] = {}
-        graph, groups = convert_outputs(graph, fuse(graph, most_inputs, reasons))
+        graph, groups = convert_outputs(graph, fused(graph, reasons))
         refusals = _refusals(groups, reasons)
         layouts = block_channels(graph, groups, block=0)
         groups, layouts = store_in_fp16(groups, layouts, everywhere=precision == "float16")

@@ -227,11 +227,12 @@ class Role(Enum):
     SHARES = auto()
     INVERSE_MASSES = auto()
     ATTENDED = auto()
+    ONLINE_SOFTMAX = auto()  # merges the chunks in one reduction, in place of the five roles above
 
     @property
     def takes_epilogue(self) -> bool:
         """Whether the stage may be inlined into elementwise work after it, which then has its role."""
-        return self in (Role.WINOGRAD_OUTPUT, Role.PAIRED_PRODUCTS, Role.PACKED_PRODUCTS)
+        return self in (Role.WINOGRAD_OUTPUT, Role.PAIRED_PRODUCTS, Role.PACKED_PRODUCTS, Role.ONLINE_SOFTMAX)
 
 
 @dataclass(frozen=True, eq=False)

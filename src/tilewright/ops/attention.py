@@ -3,17 +3,15 @@
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from tilewright import te
 from tilewright.errors import ExpressionError
 from tilewright.ir.index import Size, ceil_div, index, known, size
 from tilewright.ir.stage import Role, Tensor, labelled
 from tilewright.ir.term import Term
+from tilewright.ops.online_softmax import LOWEST, Chunks, Tile
 
 HEADS_FOR_TOKENS = (0, 2, 1, 3)  # the transpose between the layouts of queries and of keys
 _QUERIES, _KEYS = 48, 64  # of a tile, and of a chunk
-_LOWEST = float(np.finfo(np.float32).min)
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
@@ -44,6 +42,7 @@ def causal_attention(
     scale: float,
     window: int = 0,
     softcap: float = 0,
+    tile: Tile | None = None,
 ) -> Tensor:
     """Each query attends to the keys up to its own position, or to the last `window` of those.
 
@@ -53,11 +52,14 @@ def causal_attention(
 
     A group's queries, token by token, are cut into tiles, and its keys into chunks. Each chunk has a softmax
     of its own, and the results are rescaled to their common peak, so that no row of scores is ever whole.
-    Chunks that no query of a tile can see are skipped.
+    Chunks that no query of a tile can see are skipped. With a `tile`, the chunks merge one by one, as a GPU
+    wants them to.
     """
     batch, tokens, heads, width = q.shape
     if known(heads) % known(k.shape[1]) or k.shape[3] != width or k.shape[:3] != v.shape[:3]:
         raise ExpressionError(f"queries {q.shape} do not fit keys {k.shape} and values {v.shape}.")
+    if tile:
+        return _online_attention(q, k, v, starts, bias, scale, window, softcap, tile)
     members, depth = known(heads) // known(k.shape[1]), known(v.shape[3])
     rows = members if tokens == 1 else _QUERIES
     tiles, chunks = (batch, k.shape[1], ceil_div(tokens * members, rows)), ceil_div(k.shape[2], _KEYS)
@@ -95,13 +97,8 @@ def causal_attention(
         def has_come_to(key: Term) -> Term:  # in 32 bits, as the scores are
             return te.clamp(first_to_see(b, t, key), 0, rows).astype("int32") <= r.astype("int32")
 
-        total = te.tanh(total * (1 / softcap)) * softcap if softcap else total
-        if bias is not None:
-            row = t * rows + r
-            at = b, g * members + row % members, row // members, c * _KEYS + j
-            total = total + bias.padded(
-                [*(0 if n == 1 else i for i, n in zip(at, bias.shape[:2])), *at[2:]], 0
-            )
+        row = t * rows + r
+        total = _adjusted(total, softcap, bias, b, g * members + row % members, row // members, c * _KEYS + j)
         seen = has_come_to(c * _KEYS + j)
         return te.select(seen & ~has_come_to(c * _KEYS + j + window) if window else seen, total, -math.inf)
 
@@ -114,7 +111,7 @@ def causal_attention(
         return merge(term(j), over=j)
 
     def peak(*at: Term) -> Term:
-        return te.maximum(over_keys(te.max, lambda j: scores[(*at[:-1], j, at[-1])]), _LOWEST)
+        return te.maximum(over_keys(te.max, lambda j: scores[(*at[:-1], j, at[-1])]), LOWEST)
 
     def mix(b: Term, g: Term, t: Term, c: Term, d: Term, r: Term) -> Term:
         return over_keys(te.sum, lambda j: weights[b, g, t, c, j, r] * values(b, g, c, j, d))
@@ -151,6 +148,68 @@ def causal_attention(
     return te.compute((batch, tokens, heads, depth), element, "attention")
 
 
+def _adjusted(score: Term, softcap: float, bias: Tensor | None, *at: Term) -> Term:
+    score = te.tanh(score * (1 / softcap)) * softcap if softcap else score
+    if bias is None:
+        return score
+    return score + bias.padded([*(0 if n == 1 else i for i, n in zip(at, bias.shape[:2])), *at[2:]], 0)
+
+
+def _online_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: Tensor | None,
+    bias: Tensor | None,
+    scale: float,
+    window: int,
+    softcap: float,
+    tile: Tile,
+) -> Tensor:
+    """A tile's rows are tokens of one head or, for a single token, the heads that share its keys."""
+    batch, tokens, heads, width = q.shape
+    members, is_prompt = known(heads) // known(k.shape[1]), tokens != 1
+    if not is_prompt:
+        tile = Tile(max(n for n in range(1, tile.queries + 1) if members % n == 0), tile.keys)
+    down, across = (tile.queries, 1) if is_prompt else (1, tile.queries)  # its tokens and its heads
+
+    def start(b: Term) -> Term:
+        return Term(index(k.shape[2] - tokens)) if starts is None else starts[b].astype("int64")
+
+    def head_and_token(h: Term, t: Term, r: Term) -> tuple[Term, Term]:
+        return (h, t * down + r) if is_prompt else (h * across + r, t)
+
+    def is_seen(b: Term, h: Term, t: Term, c: Term) -> Term:
+        behind = start(b) + t * down - c * tile.keys  # from the chunk's first key to the tile's first token
+        return (behind > -down) & (behind < tile.keys - 1 + window) if window else behind > -down
+
+    def query(b: Term, h: Term, t: Term, r: Term, d: Term) -> Term:
+        head, token = head_and_token(h, t, r)
+        return q.padded((b, token, head, d), 0) * scale
+
+    def reader(x: Tensor) -> Callable[..., Term]:
+        def element(b: Term, h: Term, t: Term, c: Term, j: Term, d: Term) -> Term:
+            key = c * tile.keys + j  # past the last token, the cache may hold anything
+            found = x.padded((b, h * across // members, key, d), 0)
+            return found if starts is None else te.select(key < start(b) + tokens, found, 0)
+
+        return element
+
+    def score(b: Term, h: Term, t: Term, c: Term, r: Term, j: Term) -> Term:
+        (head, token), key = head_and_token(h, t, r), c * tile.keys + j
+        behind = start(b) + token - key
+        total = _adjusted(products[b, h, t, c, r, j], softcap, bias, b, head, token, key)
+        return te.select((behind >= 0) & (behind < window) if window else behind >= 0, total, -math.inf)
+
+    def row_of(b: Term, t: Term, h: Term) -> tuple[Term, ...]:
+        return b, h // across, t // down, t % down + h % across
+
+    counts = batch, known(heads) // across, ceil_div(tokens, down), ceil_div(k.shape[2], tile.keys)
+    chunks = Chunks(counts, tile, is_seen)
+    products = chunks.products(width, query, reader(k))
+    return chunks.attended((batch, tokens, heads, v.shape[3]), row_of, score, reader(v))
+
+
 def _merged(summaries: Tensor, is_seen: Callable[[Term, Term, Term], Term]) -> Tensor:
     *tiles, chunks, entries, rows = summaries.shape
     depth = size(entries - 2)
@@ -162,7 +221,7 @@ def _merged(summaries: Tensor, is_seen: Callable[[Term, Term, Term], Term]) -> T
         return merge(te.select(is_seen(at[0], at[2], c), term(c), unseen), over=c)
 
     def peak(*at: Term) -> Term:
-        return over_chunks(te.max, at, lambda c: summaries[(*at[:3], c, depth, at[3])], _LOWEST)
+        return over_chunks(te.max, at, lambda c: summaries[(*at[:3], c, depth, at[3])], LOWEST)
 
     def share(*at: Term) -> Term:
         return te.exp(summaries[(*at[:4], depth, at[4])] - peaks[(*at[:3], at[4])])

@@ -2,9 +2,11 @@
 
 from tilewright.ir.stage import Role
 from tilewright.schedule import Schedule
+from tilewright.spaces.gpu.attention import GpuAttentionSpace
 from tilewright.spaces.gpu.contraction import GpuContractionSpace, GpuWinogradSpace
 from tilewright.spaces.gpu.general import GpuGeneralSpace
-from tilewright.spaces.space import Recomputation, Space, Spaces, apply_best, stages_by_role
+from tilewright.spaces.gpu.packed import packed_space
+from tilewright.spaces.space import Recomputation, Spaces, apply_best
 from tilewright.target import Gpu
 
 __all__ = ["GPU_SPACES"]
@@ -25,17 +27,11 @@ def _schedule_rest(s: Schedule, gpu: Gpu, stage: str) -> None:
     apply_best(GpuContractionSpace.of(s, gpu, stage) or GpuGeneralSpace(s, gpu, stage))
 
 
-def _by_structure(s: Schedule, gpu: Gpu) -> Space:
-    if unpacked := stages_by_role(s.plan).get(Role.UNPACKED):
-        s.compute_inline(unpacked)
-    return GpuContractionSpace.match(s, gpu) or GpuGeneralSpace(s, gpu)
-
-
 GPU_SPACES = Spaces[Gpu](
     by_role={
         Role.WINOGRAD_OUTPUT: GpuWinogradSpace.match,
-        Role.PACKED_PRODUCTS: _by_structure,
-        Role.ATTENDED: _by_structure,
+        Role.PACKED_PRODUCTS: packed_space,
+        Role.ONLINE_SOFTMAX: GpuAttentionSpace.match,
     },
     by_structure=(GpuContractionSpace.match, GpuGeneralSpace),
     worth_recomputing=_worth_recomputing,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -19,7 +19,7 @@ from tilewright.schedule import Schedule
 from tilewright.spaces.contraction import group_size
 from tilewright.spaces.gpu import machine
 from tilewright.spaces.gpu.general import GpuGeneralSpace
-from tilewright.spaces.gpu.machine import pack_innermost, run_along, stride_along, usual_steps
+from tilewright.spaces.gpu.machine import pack_innermost, run_along, share_tile, stride_along, usual_steps
 from tilewright.spaces.gpu.tilings import (
     FMA,
     STAGING_PADDING,
@@ -115,9 +115,8 @@ class GpuContractionSpace:
         down, across, m, n = s.tile(last, m, n, t.rows, t.columns)
         s.bind(last, block := s.fuse(last, *batch, down, across), "block.x")
         if t.staged:
-            self._together(
-                last, [m, n], WIDEST // (p.accumulator_size if t.parts > 1 else p.result_size), t.columns, t
-            )
+            lanes = WIDEST // (p.accumulator_size if t.parts > 1 else p.result_size)
+            share_tile(s, last, m, n, min(lanes, t.columns), t.threads)
             s.compute_at(inner, last, block)
             rank = len(s.plan.nests[inner].stage.axes)
             s.set_layout(inner, Layout(Layout.plain(rank).digits, skew=(rank - 2, STAGING_PADDING)))
@@ -233,22 +232,7 @@ class GpuContractionSpace:
             s.swizzle(stage, 2 * row)
         s.double_buffer(stage, t.copies)
         s.reorder(stage, loops[outer], loops[inner])
-        self._together(stage, [loops[outer], loops[inner]], operand.run, width, t)
-
-    def _together(self, stage: str, loops: Sequence[str], lanes: int, width: int, t: Tiling) -> None:
-        """Share two loops, the inner of `width` steps, among all of a block's threads, a vector each."""
-        s, (x, y, _) = self.s, t.threads
-        vectors, lane = s.split(stage, loops[1], min(lanes, width))
-        turns, threads = s.split(stage, s.fuse(stage, loops[0], vectors), math.prod(t.threads))
-        planes, plane = s.split(stage, threads, x * y)
-        bound = (planes, *s.split(stage, plane, x))
-        reduced = [loop for loop in s.loops(stage) if s.plan.nests[stage].reduces(loop)]
-        s.reorder(stage, *bound, *reduced, turns, lane)
-        for loop, axis in zip(bound, "zyx"):
-            s.bind(stage, loop, f"thread.{axis}")
-        for loop in (*reduced, turns):
-            s.unroll(stage, loop)
-        s.vectorize(stage, lane)
+        share_tile(s, stage, loops[outer], loops[inner], min(operand.run, width), t.threads)
 
 
 def _tiling(choices: Choices) -> Tiling:

@@ -84,3 +84,23 @@ def pack_innermost(s: Schedule, read: Load, axes: Sequence[Var]) -> None:
     digits = tuple((dimension, 1) for dimension in sorted(range(len(read.indices)), key=place))
     if read.array not in s.plan.layouts:
         s.set_layout(tensor_of(read), Layout(digits))
+
+
+def share_tile(s: Schedule, stage: str, outer: str, inner: str, lanes: int, threads: Sequence[int]) -> None:
+    """Share two adjacent loops among all of a block's threads, which take a vector each in turn."""
+    vectors, lane = s.split(stage, inner, lanes)
+    turns, together = s.split(stage, s.fuse(stage, outer, vectors), math.prod(threads))
+    reduced = [loop for loop in s.loops(stage) if s.plan.nests[stage].reduces(loop)]
+    s.reorder(stage, *bind_threads(s, stage, together, threads), *reduced, turns, lane)
+    for loop in (*reduced, turns):
+        s.unroll(stage, loop)
+    s.vectorize(stage, lane)
+
+
+def bind_threads(s: Schedule, stage: str, loop: str, threads: Sequence[int]) -> tuple[str, ...]:
+    """Give each of a block's threads a step of a loop. Returns the loops that it becomes."""
+    planes, plane = s.split(stage, loop, threads[0] * threads[1])
+    bound = (planes, *s.split(stage, plane, threads[0]))
+    for part, axis in zip(bound, "zyx"):
+        s.bind(stage, part, f"thread.{axis}")
+    return bound
