@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from tilewright.activity import progress_on_a_terminal
 from tilewright.errors import InputError, OpenInputsError, UnsupportedError
-from tilewright.frontend import Frontend, Source, fed_ports, open_model
+from tilewright.frontend import Frontend, Source, fed_ports, open_model, traced
 from tilewright.jit import JitEngine
 from tilewright.model_cache import cached_program, open_cached
 from tilewright.options import (
@@ -71,9 +71,10 @@ def compile(
     threads: int | None = None,
     scheduler: str | None = None,
     certificates: Path | None = None,
+    example_inputs: object = None,
     **keywords: Unpack[OptionKeywords],
 ) -> Model:
-    """Compile an ONNX model to native code.
+    """Compile a model to native code: ONNX, a `torch.export` program, or a module with `example_inputs`.
 
     `records` is a file that `tune` wrote; kernels with no record get the cost model's favourite.
     `input_shapes` fixes the sizes of symbolic dimensions. `winograd=False` keeps every convolution
@@ -87,7 +88,7 @@ def compile(
     options = Options.given_to("compile", records, keywords)
     runner = _connect(scheduler, certificates, target, threads)
     device = runner.device if runner else parse_target(target, threads)
-    opened = open_cached(model)
+    opened = open_cached(traced(model, example_inputs, options.input_shapes))
     sources = (*opened.files, *sources_at(records))
     options = options.with_records_read()
     try:
@@ -119,11 +120,12 @@ def tune(
     scheduler: str | None = None,
     certificates: Path | None = None,
     samples: Sequence[Feeds] | None = None,
+    example_inputs: object = None,
     **keywords: Unpack[OptionKeywords],
 ) -> None:
     """Measure schedules on this machine, or on a `scheduler`'s workers, appending to the file `records`.
 
-    `model` is an ONNX model, or a kernel's list of tensors as for `build`. A kernel's schedules come from
+    `model` is as for `compile`, or a kernel's tensors as for `build`. A kernel's schedules come from
     `space`, a function f(schedule, target, choose), or else from its structure. `tasks` picks some of a
     model's tasks, by their numbers in the table.
 
@@ -142,6 +144,7 @@ def tune(
     from tilewright.tuning.tuner import Budget, run_tuning
 
     options = Options.given_to("tune", None, keywords)
+    model = traced(model, example_inputs, options.input_shapes)
     budget, is_kernel = Budget(seconds, trials), isinstance(model, list | tuple)
     if isinstance(model, Schedule):
         raise InputError("a Schedule leaves nothing to choose. Pass the tensors, as in tune([a, b, c], ...).")

@@ -16,6 +16,7 @@ REQUIREMENTS = {  # as in pyproject.toml
     "metal": ("pyobjc-framework-Metal>=10",),
     "opencl": ("pyopencl>=2024.3",),
     "peers": ("onnxruntime>=1.20", "openvino>=2025.1", "threadpoolctl>=3"),
+    "torch": ("torch>=2.13",),
 }
 
 

@@ -11,7 +11,7 @@ def add_compile(commands: flags.Subcommands) -> None:
     parser = commands.add(
         "compile", "compile a model to a .tw file", "model.onnx --tuning-records model.jsonl", _compile
     )
-    flags.model_flags(parser, "an ONNX file")
+    flags.model_flags(parser, "an ONNX or .pt2 file")
     flags.output_flag(parser, "the file to write", ".tw")
     flags.scheduler_flags(parser, "compile for the device of this scheduler's workers")
     flags.json_flag(parser)

@@ -14,7 +14,7 @@ from tilewright.runtime.twfile import is_tw_file
 if TYPE_CHECKING:
     from tilewright.frontend import Frontend
 
-_KINDS = {".onnx", ".jsonl", ".tw", ".npz", ".npy"}
+_KINDS = {".onnx", ".pt2", ".jsonl", ".tw", ".npz", ".npy"}
 _ADVICE = "Name another file with -o."
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from tilewright.cli.flags import Subcommands, device_of, json_flag, model_flags, options_of
@@ -12,7 +12,7 @@ from tilewright.cli.printing import ports_json, print_json
 from tilewright.errors import InputError, OpenInputsError, UnsupportedError, plural, printable
 
 if TYPE_CHECKING:
-    from tilewright.frontend import Port
+    from tilewright.frontend import Frontend, Port
     from tilewright.frontend.onnx import ModelDescription
     from tilewright.link import CompiledKernel
     from tilewright.runtime.model import AnyProgram
@@ -22,14 +22,14 @@ _FORMS = ("graph", "kernels", "schedules", "loops", "source", "ptx", "llvm", "as
 
 def add_inspect(commands: Subcommands) -> None:
     parser = commands.add("inspect", "show what is in a model", "model.onnx --show loops", _inspect)
-    model_flags(parser, "an ONNX or .tw file")
+    model_flags(parser, "an ONNX, .pt2 or .tw file")
     parser.add_argument("--show", choices=_FORMS, help="print one of the compiler's forms of an ONNX model")
     json_flag(parser)
 
 
 def _inspect(args: argparse.Namespace) -> None:
     from tilewright.cli.files import is_compiled
-    from tilewright.frontend import is_language_model
+    from tilewright.frontend import is_language_model, is_pt2
     from tilewright.runtime import read_program
 
     lines: Iterable[str]
@@ -37,7 +37,8 @@ def _inspect(args: argparse.Namespace) -> None:
         program = read_program(args.model)
         fields, lines = _compiled_json(program), _compiled(program)
     elif not args.show:
-        fields, lines = _decoder(args) if is_language_model(args.model) else _onnx(args)
+        describe = _decoder if is_language_model(args.model) else _pytorch if is_pt2(args.model) else _onnx
+        fields, lines = describe(args)
     elif args.json:
         raise InputError("--show prints text for people, and has no JSON form. Leave out --json.")
     else:
@@ -72,7 +73,22 @@ def _onnx(args: argparse.Namespace) -> tuple[dict[str, object], Iterable[str]]:
 
     opened = open_onnx(args.model)
     model = describe_model(opened.proto)
-    problems, needed, verdict = list(_unsupported(model)), OpenInputsError(""), []
+    fields, lines = _contents(args, opened, model.operators, list(_unsupported(model)))
+    return {"format": "onnx", "opset": model.opset, **fields}, [f"ONNX model, opset {model.opset}", *lines]
+
+
+def _pytorch(args: argparse.Namespace) -> tuple[dict[str, object], Iterable[str]]:
+    from tilewright.frontend import open_pt2
+
+    opened = open_pt2(args.model)
+    fields, lines = _contents(args, opened, opened.operators(), [])
+    return {"format": "pytorch", **fields}, ["PyTorch program", *lines]
+
+
+def _contents(
+    args: argparse.Namespace, opened: Frontend, operators: Mapping[str, int], problems: list[str]
+) -> tuple[dict[str, object], Iterable[str]]:
+    needed, verdict, (inputs, outputs) = OpenInputsError(""), [], opened.ports()
     try:
         if not problems:  # only converting a node shows whether its attributes and types are supported
             opened.to_graph(args.input_shapes, args.input_values)
@@ -83,18 +99,14 @@ def _onnx(args: argparse.Namespace) -> tuple[dict[str, object], Iterable[str]]:
     except UnsupportedError as error:
         problems = str(error).split("\n")
     fields: dict[str, object] = {
-        "format": "onnx",
-        "opset": model.opset,
-        "inputs": _ports_json(model.inputs),
-        "outputs": _ports_json(model.outputs),
-        "operators": model.operators,
+        "inputs": _ports_json(inputs),
+        "outputs": _ports_json(outputs),
+        "operators": operators,
         "unsupported": problems,
         "needs": {"values": needed.values, "shapes": needed.shapes},
     }
-    lines = [f"ONNX model, opset {model.opset}"]
-    lines += ["Inputs:", *_indented(model.inputs)]
-    lines += ["Outputs:", *_indented(model.outputs)]
-    lines += ["Operators:", *_indented(f"{count:5}  {name}" for name, count in model.operators.items())]
+    lines = ["Inputs:", *_indented(inputs), "Outputs:", *_indented(outputs)]
+    lines += ["Operators:", *_indented(f"{count:5}  {name}" for name, count in operators.items())]
     lines += verdict or ["Unsupported:", *_indented(problems)]
     return fields, lines
 

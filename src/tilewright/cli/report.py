@@ -15,7 +15,7 @@ def add_report(commands: Subcommands) -> None:
         "model.onnx --tuning-records model.jsonl -o model.html",
         _report,
     )
-    model_flags(parser, "an ONNX file")
+    model_flags(parser, "an ONNX or .pt2 file")
     inputs_flag(parser)
     output_flag(parser, "the page to write", ".html")
 

@@ -25,7 +25,7 @@ def add_tune(commands: flags.Subcommands) -> None:
     parser = commands.add(
         "tune", "measure schedules for a model", "model.onnx -o model.jsonl --time 120", _tune
     )
-    flags.model_flags(parser, "an ONNX file", records=False)
+    flags.model_flags(parser, "an ONNX or .pt2 file", records=False)
     flags.output_flag(parser, "records to append to", ".jsonl")
     flags.time_flag(parser, "stop after this long (default: 60)")
     parser.add_argument("--trials", type=flags.count, metavar="N", help="stop after this many measurements")

@@ -15,7 +15,7 @@ from tilewright.deploy.platforms import Platform, common_platform, devices_for, 
 from tilewright.deploy.portable_source import portable_files
 from tilewright.driver import compile_program
 from tilewright.errors import InputError, OpenInputsError, TargetError
-from tilewright.frontend import Source, open_model
+from tilewright.frontend import Source, open_model, traced
 from tilewright.kernels import Function, build
 from tilewright.options import DEFAULTS, OptionKeywords, Options, takes_options
 from tilewright.runtime import Model, engine_of, read_program
@@ -42,6 +42,7 @@ def export(
     frozen: bool = False,
     records: Path | None = None,
     threads: int | None = None,
+    example_inputs: object = None,
     **keywords: Unpack[OptionKeywords],
 ) -> None:
     """Write a model or a kernel to the folder `output`, as a library for C, C++ and Swift.
@@ -55,6 +56,7 @@ def export(
     system = None if platform is None else named_platform(platform)
     targets = list(target) if isinstance(target, list | tuple) else [target]
     options = Options.given_to("export", records, keywords)
+    model = traced(model, example_inputs, options.input_shapes)
     if isinstance(model, Function | Schedule | list | tuple):
         unused = {
             "winograd": not options.winograd,

@@ -4,14 +4,16 @@ Sizes that the model does not fix become symbols. A front end is imported only w
 which one that is in the cache does not.
 """
 
+import importlib.util
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, runtime_checkable
 
-from tilewright.errors import printable
+from tilewright.errors import InputError, UnsupportedError, install_command, printable
 from tilewright.frontend.hub import local_path
 from tilewright.runtime import TensorSpec
 from tilewright.runtime.feeds import Shapes, Values
@@ -19,10 +21,15 @@ from tilewright.runtime.files import SourceFile
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+    from torch.export import ExportedProgram
+    from torch.nn import Module
 
+    from tilewright.frontend.pytorch.model import AtenModel
     from tilewright.graph.graph import Graph
 else:
-    ModelProto = object
+    ModelProto = ExportedProgram = Module = object
+
+T = TypeVar("T")
 
 GGUF_MAGIC = b"GGUF"
 LANGUAGE_CONFIGS = ("genai_config.json", "config.json")  # a folder with either is opened as a language model
@@ -101,7 +108,7 @@ class Frontend(Protocol):
         return 0
 
 
-Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto | Frontend
+Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto | ExportedProgram | Module | Frontend
 
 # Each returns None for what is not in its format. What none takes is read as ONNX, which says what is wrong.
 OPENERS: list[Callable[[object], Frontend | None]] = []
@@ -125,8 +132,16 @@ def open_model(source: Source) -> Frontend:
     for opener in OPENERS:
         if opened := opener(source):
             return opened
+    if _is_from_pytorch(source, "nn", "Module"):
+        raise InputError("a module needs example_inputs: a tensor, a tuple of them, or a dict by keyword.")
+    if _is_from_pytorch(source, "export", "ExportedProgram"):
+        from tilewright.frontend.pytorch.exported import open_program
+
+        return open_program(source)
     if isinstance(source, str | os.PathLike):
         path = os.fsdecode(source)
+        if is_pt2(path):
+            return open_pt2(path)
         if is_gguf(path):
             from tilewright.frontend.gguf import GgufModel
 
@@ -136,6 +151,34 @@ def open_model(source: Source) -> Frontend:
     from tilewright.frontend.onnx import open_onnx
 
     return open_onnx(source)
+
+
+def traced(model: T, example_inputs: object, shapes: Shapes | None) -> T | Frontend:
+    """A PyTorch module as it runs on these inputs. With none, any model is left as it is."""
+    if example_inputs is None:
+        return model
+    if not _is_from_pytorch(model, "nn", "Module"):
+        raise InputError("example_inputs are for a torch.nn.Module. For another model, give input_shapes.")
+    from tilewright.frontend.pytorch.exported import open_module
+
+    return open_module(model, example_inputs, shapes)
+
+
+def _is_from_pytorch(source: object, package: str, kind: str) -> bool:
+    """Nothing can be until the user has imported PyTorch."""
+    return isinstance(source, getattr(sys.modules.get(f"torch.{package}"), kind, ()))
+
+
+def is_pt2(path: str) -> bool:
+    return re.search(r"\.pt2(@[^/]+)?$", path, re.IGNORECASE) is not None
+
+
+def open_pt2(path: str) -> "AtenModel":
+    if not importlib.util.find_spec("torch"):
+        raise UnsupportedError(f"only PyTorch reads {path!r}. Install it with {install_command('torch')}.")
+    from tilewright.frontend.pytorch.exported import open_saved
+
+    return open_saved(os.fspath(local_path(path)))
 
 
 def is_language_model(path: str) -> bool:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from tilewright import te
 from tilewright.errors import ExpressionError
 from tilewright.ir.stage import Tensor
@@ -16,17 +18,27 @@ from tilewright.ops.windows import channel_axis
 
 @of_tensors
 def softmax(x: Tensor, *, axes: Axes = -1) -> Tensor:
+    return _softmax(x, axes, -math.inf, lambda total: 1 / total)
+
+
+def softmax_or_zeros(x: Tensor, *, axes: Axes = -1) -> Tensor:
+    """A row that is all masked, by -inf, gives zeros and not NaN."""
+    lowest = float(np.finfo(x.dtype).min)
+    return _softmax(x, axes, lowest, lambda total: te.select(total == 0, 0, 1 / total))
+
+
+def _softmax(x: Tensor, axes: Axes, least_peak: float, inverse: Callable[[Term], Term]) -> Tensor:
     check_floats("softmax", x)
     row = checked_axes(axes, x.rank)
-    peak = reduced("max", x, row, False, lambda at, r: _largest_number(x[at], r))
+    peak = reduced("max", x, row, False, lambda at, r: _largest_number(x[at], r, least_peak))
     exp = te.compute(x.shape, lambda *at: te.exp(x[at] - peak[without(at, row)]), "exp")
-    scale = reduced("sum", exp, row, False, lambda at, r: 1 / te.sum(exp[at], r))
+    scale = reduced("sum", exp, row, False, lambda at, r: inverse(te.sum(exp[at], r)))
     return te.compute(x.shape, lambda *at: exp[at] * scale[without(at, row)], "softmax")
 
 
-def _largest_number(v: Term, over: Point) -> Term:
+def _largest_number(v: Term, over: Point, least: float) -> Term:
     """Passing over a NaN takes fewer instructions than keeping it, and it still reaches the row's sum."""
-    return te.reduce(lambda a, b: [te.select(a[0] < b[0], b[0], a[0])], [-math.inf], [v], over, "peak")[0]
+    return te.reduce(lambda a, b: [te.select(a[0] < b[0], b[0], a[0])], [least], [v], over, "peak")[0]
 
 
 @of_tensors

@@ -26,6 +26,7 @@ from tilewright.ir.stage import stages_behind
 from tilewright.link import KernelCall
 from tilewright.link.memory import MemoryPlan
 from tilewright.link.op_counts import op_counts, operands_of, spec_of
+from tilewright.ops.normalisation import softmax_or_zeros
 from tilewright.options import Options, RecordsSnapshot
 from tilewright.report.arithmetic import TradeOff, trade_offs
 from tilewright.report.roofline import Roofline
@@ -73,7 +74,7 @@ def shapes_of(group: FusionGroup, sizes: Mapping[Var, int]) -> str:
 def _chain(group: FusionGroup, anchor: Node) -> str:
     """Any work on rows may lie between two matmuls, and only with a softmax are they an attention."""
     between = group.nodes[group.nodes.index(anchor) : group.nodes.index(group.chained[-1])]
-    has_softmax = any(node.op is ops.softmax for node in between) or (
+    has_softmax = any(node.op in (ops.softmax, softmax_or_zeros) for node in between) or (
         any(node.op is ops.exp for node in between) and any(traits_of(node).reduces for node in between[1:])
     )
     if anchor.op is ops.matmul and has_softmax:

@@ -32,7 +32,10 @@ _LOOKALIKES = {
     MAGIC: "a compiled Tilewright model, not an ONNX file. Load it with tw.load() or `tilewright run`.",
     GGUF_MAGIC: "a GGUF language model, not an ONNX file. Use tw.LanguageModel or `tilewright chat`.",
     LFS_START: LFS_EXPLANATION,
-    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint, not an ONNX file. Export it to ONNX first.",
+    b"PK\x03\x04": (
+        "a zip archive, not an ONNX file. If torch.export.save wrote it, end its name in .pt2. If it is a "
+        "PyTorch checkpoint, load it into its module, and compile that."
+    ),
 }
 _ORT_FORMAT = b"ORTM"  # a flatbuffer's identifier
 _IR_VERSION_TAG = b"\x08"  # the field that writers put first
