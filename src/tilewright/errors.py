@@ -9,7 +9,8 @@ from contextvars import ContextVar
 
 REQUIREMENTS = {  # as in pyproject.toml
     "cluster": ("cryptography>=42", "distributed>=2025.4"),
-    "cuda": ("cuda-bindings>=12.8", "nvidia-cuda-nvrtc>=13"),
+    "cuda12": ("cuda-bindings>=12.8,<13", "nvidia-cuda-nvrtc-cu12>=12.8"),
+    "cuda13": ("cuda-bindings>=13,<14", "nvidia-cuda-nvrtc>=13,<14"),
     "export": ("ziglang>=0.14",),
     "hub": ("huggingface-hub>=0.24",),
     "llm": ("gguf>=0.17", "huggingface-hub>=0.24", "tokenizers>=0.21,<1"),

@@ -168,6 +168,7 @@ def test_a_device_that_is_absent_or_too_small_is_refused(library):
         ({"warp": 16}, 0, "needs 32 threads in a warp"),
         *[({"max_threads": 32}, 0, "needs 64 threads in a block")] * (library.kind != "metal"),
         *[({"arch": "sm_90"}, 0, "built for sm_80, but Fake A100 is sm_90")] * (library.kind == "cuda"),
+        *[({"arch": "sm_87"}, 0, "built for sm_80, but Fake A100 is sm_87")] * (library.kind == "cuda"),
         *[({"arch": "gfx90a"}, 0, "built for gfx906, but Fake MI50 is gfx90a")] * (library.kind == "rocm"),
     ]
     for settings, index, message in cases:

@@ -5,15 +5,18 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pyopencl
 import pytest
 from fake_drivers import fake_driver
 from runtime.gpu_programs import check, scale_twice
 
 import tilewright as tw
+from tilewright.codegen.gpu.toolchain import compile_source
 from tilewright.runtime.gpu import find_devices, opencl, rocm
 from tilewright.runtime.gpu.driver import driver_for
 from tilewright.runtime.gpu.executable import GpuExecutable
+from tilewright.target import parse_target
 
 pytestmark = pytest.mark.slow
 
@@ -32,6 +35,20 @@ def test_cuda_says_when_the_driver_is_missing_or_broken_or_old():
         gpu.api.cuInit = missing
         with pytest.raises(tw.TargetError, match=r"cannot load NVIDIA's driver.*Install"):
             find_devices("cuda")
+
+
+def test_cuda_names_what_to_install_for_a_driver_that_is_older_than_the_bindings_or_nvrtc():
+    with fake_driver("cuda") as gpu:
+        program = scale_twice("cuda")
+        gpu.api.version = 12080
+        with pytest.raises(tw.TargetError, match=r"cuda-bindings is for CUDA 13.*'cuda-bindings>=12.8,<13'"):
+            find_devices("cuda")
+        gpu.api.CUDA_VERSION = 12090
+        with pytest.raises(
+            tw.TargetError, match=r"NVRTC for CUDA 13.*uninstall .*nvrtc-cu12.*compile it again"
+        ):
+            GpuExecutable(program)
+        assert not gpu.held()
 
 
 def test_cuda_captures_one_graph_for_runs_and_one_for_each_count_of_repeats():
@@ -114,6 +131,20 @@ def test_hip_says_when_its_library_is_missing(monkeypatch):
         find_devices("rocm")
 
 
+@pytest.mark.parametrize(
+    ("arch", "warp"), [("gfx908", 64), ("gfx1031", 32), ("gfx1151", 32), ("gfx1201", 32)]
+)
+def test_hip_runs_on_any_chip_that_the_compiler_knows(arch, warp):
+    x, rows = tw.te.placeholder((3, 256), name="x"), np.arange(768, dtype="float32").reshape(3, 256)
+    with fake_driver("rocm", arch=arch, warp=warp):
+        assert (tw.build([x, tw.ops.reduce_sum(x, axes=1)], target="rocm")(rows).ravel() == rows.sum(1)).all()
+
+
+def test_hip_says_when_the_compiler_is_older_than_the_chip():
+    with pytest.raises(tw.TargetError, match=r"does not know gfx19ff.*as new as the chip"):
+        compile_source("", parse_target("rocm -mcpu=gfx19ff"))
+
+
 def test_hip_leaves_the_threads_device_as_it_was():
     with fake_driver("rocm", count=2) as gpu:
         check(GpuExecutable(dataclasses.replace(scale_twice("rocm"), device=1)))
@@ -137,6 +168,21 @@ def test_opencl_times_by_events_and_keeps_compiler_warnings_to_itself(capfd, rec
     each = [executable.time(3, (launch,)) for launch in program.fixed_launches]
     assert all(0 < seconds < 1 for seconds in (executable.time(3), *each))
     assert (capfd.readouterr().err, recwarn.list) == ("", [])
+
+
+def test_opencl_asks_each_kernel_for_its_own_limit_on_threads(monkeypatch):
+    monkeypatch.setattr(opencl, "_most_threads", lambda *both, ask=opencl._most_threads: min(ask(*both), 32))
+    with pytest.raises(tw.TargetError, match=r"needs 64 threads .* 'opencl -max_num_threads=32'"):
+        GpuExecutable(scale_twice("opencl"))
+
+
+def test_opencl_scales_the_ticks_of_apples_own_gpus(monkeypatch):
+    def timebase(ratio):
+        ratio[:] = 125, 3
+
+    monkeypatch.setattr(opencl.ctypes, "CDLL", lambda name: SimpleNamespace(mach_timebase_info=timebase))
+    devices = [SimpleNamespace(platform=SimpleNamespace(name="Apple"), vendor=x) for x in ("Apple", "AMD")]
+    assert [*map(opencl._tick_seconds, devices)] == pytest.approx([125e-9 / 3, 1e-9], abs=0, rel=1e-9)
 
 
 def test_opencl_lists_gpus_first_and_passes_over_a_driver_with_no_hardware(monkeypatch):

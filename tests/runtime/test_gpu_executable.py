@@ -181,7 +181,7 @@ def test_a_driver_with_no_device_says_so(kind):
 def test_a_missing_package_names_the_extra(monkeypatch, kind, package):
     monkeypatch.delitem(sys.modules, f"tilewright.runtime.gpu.{kind}", raising=False)
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(tw.TargetError, match=install_command(kind)):
+    with pytest.raises(tw.TargetError, match=install_command(kind.replace("cuda", "cuda13"))):
         find_devices(kind)
 
 
@@ -210,13 +210,15 @@ def test_a_program_that_the_device_cannot_run_is_refused_before_it_is_loaded(
         assert not gpu.held()
 
 
-def test_a_cubin_runs_on_later_minor_versions_only():
-    present = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120")
+def test_a_cubin_runs_on_later_minor_versions_only_and_tegra_shares_none():
+    present = ("sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120")
     runs = {
-        built: [p for p in present if runs_on(built, p)] for built in ("sm_86", "sm_90a", "sm_100a", "sm_100")
+        built: [p for p in present if runs_on(built, p)]
+        for built in ("sm_86", "sm_87", "sm_90a", "sm_100a", "sm_100")
     }
     assert runs == {
         "sm_86": ["sm_86", "sm_89"],
+        "sm_87": ["sm_87"],
         "sm_90a": ["sm_90"],
         "sm_100a": ["sm_100"],
         "sm_100": ["sm_100", "sm_103"],

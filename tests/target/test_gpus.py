@@ -40,6 +40,9 @@ def plugged(monkeypatch):
         ("cuda -mcpu=sm_86 -num-cores=68", "cuda/sm_86/68 units", 99, 32),
         ("rocm -mcpu=gfx803", "rocm/gfx803/36 units", 64, 64),
         ("rocm -mcpu=gfx1100", "rocm/gfx1100/48 units", 64, 32),
+        ("rocm -mcpu=gfx950", "rocm/gfx950/256 units", 160, 64),
+        ("rocm -mcpu=gfx1010", "rocm/gfx1010/40 units", 64, 32),
+        ("rocm -mcpu=gfx90c", "rocm/gfx90c/104 units", 64, 64),
         ("apple/m1-gpu", "metal/Apple M1", 32, 32),
         ("amd/radeon-pro-5500m", "metal/AMD Radeon Pro 5500M", 32, 32),
     ],
@@ -69,6 +72,12 @@ def test_a_bare_kind_takes_the_limits_of_the_numbered_device(plugged):
     assert gpu.index == 1 and gpu.unit_shared_bytes >= gpu.shared_bytes
     with pytest.raises(TargetError, match=r"0 \(Tesla T4\), 1 \(Future\)"):
         parse_target("cuda -device-index=2")
+
+
+def test_an_amd_chip_that_no_table_has_takes_its_limits_from_the_device(plugged):
+    plugged.append(replace(MI50, arch="gfx1250", warp=32, units=7, shared_bytes=320 << 10))
+    gpu = parse_target("rocm")
+    assert (gpu.device, gpu.warp, gpu.shared_bytes) == ("rocm/gfx1250/7 units", 32, 320 << 10)
 
 
 def test_portable_kinds_with_no_device_are_conservative():
@@ -105,7 +114,8 @@ def test_every_tag_is_usable_or_too_old():
         ("rocm", "-mcpu=gfx906"),
         ("cuda -arch=sm_61", "too old.*sm_75 and later"),
         ("cuda -arch=sm_99", "Choose from: sm_75, sm_80"),
-        ("rocm -mcpu=gfx9999", "Choose from: gfx803, gfx906, gfx90a, gfx942, gfx1100"),
+        ("rocm -mcpu=gfx9999", "Choose from: gfx803, gfx906, .*any other from gfx8 on"),
+        ("rocm -mcpu=gfx701", "unknown rocm processor"),
         ("rocm -mcpu=gfx803 -mattr=-code-object-v3", "-code-object-version from: 4, 5, 6"),
         ("rocm -mcpu=gfx803 -code-object-version=3", "-code-object-version from: 4, 5, 6"),
         ("rocm -mcpu=gfx803 -mattr=+xnack", "Remove the option"),

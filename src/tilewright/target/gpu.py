@@ -27,9 +27,16 @@ _CUDA = {
 _ROCM = {
     "gfx803": (36, 64, 64, 2560, 64, 0, 5, 14),  # RX 580
     "gfx906": (60, 64, 64, 2560, 64, 0, 9, 17),  # MI50
+    "gfx908": (120, 64, 64, 2560, 64, 0, 7, 17),  # MI100
     "gfx90a": (104, 64, 64, 2048, 64, 0, 9, 32),  # MI210
     "gfx942": (304, 64, 64, 2048, 128, 0, 8, 32),  # MI300X
-    "gfx1100": (48, 64, 128, 2048, 128, 0, 8, 48),  # RX 7900 XTX; HIP counts compute units in pairs
+    "gfx950": (256, 160, 160, 2048, 128, 0, 13, 32),  # MI355X
+    # From here on, HIP counts compute units in pairs.
+    "gfx1030": (40, 64, 128, 2048, 128, 0, 6, 48),  # RX 6900 XT
+    "gfx1100": (48, 64, 128, 2048, 128, 0, 8, 48),  # RX 7900 XTX
+    "gfx1101": (30, 64, 128, 2048, 128, 0, 8, 48),  # RX 7800 XT
+    "gfx1151": (20, 64, 128, 2048, 128, 0, 4, 48),  # Radeon 8060S
+    "gfx1201": (32, 64, 128, 2048, 128, 0, 7, 48),  # RX 9070 XT
 }
 
 
@@ -95,7 +102,7 @@ ARCHITECTURES: dict[GpuKind, dict[str, Gpu]] = {
         for arch, row in _CUDA.items()
     },
     "rocm": {
-        arch: _typical("rocm", arch, row, *((32, 3 << 16) if arch == "gfx1100" else (64, 1 << 16)))
+        arch: _typical("rocm", arch, row, *((32, 3 << 16) if arch.startswith("gfx1") else (64, 1 << 16)))
         for arch, row in _ROCM.items()
     },
 }

@@ -18,6 +18,7 @@ from tilewright.target.options import GPU_TAGS, TargetOptions, read_options, unk
 
 _CODE_OBJECTS = (4, 5, 6)
 _OLDEST_CUDA = 75
+_AMD_CHIP = re.compile(r"gfx([89]|1\d)[0-9a-f]{2}")  # earlier ones have no shuffles
 _ARCH_OPTION = {"cuda": "-arch=sm_80, or a tag such as nvidia/nvidia-t4", "rocm": "-mcpu=gfx906"}
 _LIMITS = {  # TVM's option: our field
     "max_num_threads": "max_threads",
@@ -222,9 +223,18 @@ def _architecture(kind: GpuKind, name: str) -> Gpu:
     known = ARCHITECTURES[kind]
     if kind == "cuda" and (capability := _capability(name)):
         name = f"sm_{capability}"
-    if name.lower() not in known:
-        raise TargetError(f"unknown {kind} processor '{name}'. Choose from: {', '.join(known)}.")
-    return known[name.lower()]
+    if name.lower() in known:
+        return known[name.lower()]
+    if kind == "rocm" and _AMD_CHIP.fullmatch(name.lower()):
+        return _like_nearest(name.lower())
+    others = ", or any other from gfx8 on that the compiler knows" if kind == "rocm" else ""
+    raise TargetError(f"unknown {kind} processor '{name}'. Choose from: {', '.join(known)}{others}.")
+
+
+def _like_nearest(chip: str) -> Gpu:
+    """One of AMD's is taken to be like the nearest that we know, with the shared memory that all have."""
+    nearest = min(ARCHITECTURES["rocm"].values(), key=lambda x: abs(int(x.arch[3:], 16) - int(chip[3:], 16)))
+    return replace(nearest, arch=chip, shared_bytes=64 << 10)
 
 
 def _capability(arch: str) -> int | None:

@@ -70,6 +70,7 @@ def _by_hiprtc(library: ctypes.CDLL, text: str, options: Sequence[str]) -> bytes
         words = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
         if status := library.hiprtcCompileProgram(program, len(options), words):
             log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+            _check_chip_is_known("hiprtc", log)
             raise UnsupportedError(f"hiprtc could not compile a kernel (status {status}):\n{log}")
         return fetch("Code")
     finally:
@@ -83,8 +84,17 @@ def _by_clang(text: str, options: Sequence[str]) -> bytes:
         command = [clang, *_DEVICE_ONLY, *options, "kernel.hip", "-o", "kernel.out"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
         if done.returncode:
+            _check_chip_is_known(clang, done.stderr)
             raise UnsupportedError(f"{clang} could not compile a kernel:\n{done.stderr}")
         return Path(folder, "kernel.out").read_bytes()
+
+
+def _check_chip_is_known(compiler: str, log: str) -> None:
+    if chip := re.search(r"(?:invalid target ID|unsupported \w+ gpu architecture).*?(gfx\w+)", log):
+        raise TargetError(
+            f"{compiler} does not know {chip[1]}. Check that name with rocminfo, and install a ROCm or a "
+            "clang that is as new as the chip."
+        )
 
 
 def _rocm() -> Path:

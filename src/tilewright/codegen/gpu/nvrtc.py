@@ -5,8 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.errors import TargetError, UnsupportedError, install_command
+from tilewright.errors import TargetError, UnsupportedError
 from tilewright.fork import delaying_forks
+from tilewright.runtime.gpu.driver import FOR_ANY_CUDA
 from tilewright.target.gpu import Gpu
 
 FORMS = ("ptx",)
@@ -62,7 +63,7 @@ def _fetch(program: object, what: str) -> bytes:
 def _call(name: str, *arguments: object) -> list[Any]:
     status, *results = getattr(_library(), f"nvrtc{name}")(*arguments)
     if status:
-        raise TargetError(f"nvrtc{name} failed with {status.name}. Reinstall nvidia-cuda-nvrtc.")
+        raise TargetError(f"nvrtc{name} failed with {status.name}. Install NVRTC again.")
     return list(results)
 
 
@@ -76,6 +77,6 @@ def _library() -> Any:
         reason = str(error).partition("\n")[0]
         raise TargetError(
             f"compiling for CUDA needs NVRTC, which did not load: {reason}\n"
-            f"  Install it with `{install_command('cuda')}`, on Linux."
+            f"  On Linux, install it with: {FOR_ANY_CUDA}"
         ) from None
     return nvrtc

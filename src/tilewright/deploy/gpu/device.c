@@ -20,11 +20,14 @@ static tw_status tw_gpu_check_not_forked(tw_error *error) {
         "used it. Fork before any model is created, or start the child with exec.");
 }
 
-/* A cubin also runs on later minor versions, unless it is for one chip only, as sm_90a is. */
+static bool tw_gpu_is_tegra(int capability) { return capability == 87 || capability == 101 || capability == 110; }
+
+/* A cubin also runs on later minor versions, unless it is for one chip, as sm_90a is, or meets Tegra. */
 static bool tw_gpu_runs_on(const char *built, const char *present) {
     if (strncmp(built, "sm_", 3) || strncmp(present, "sm_", 3)) return !strcmp(built, present);
     int ours = atoi(built + 3), theirs = atoi(present + 3);
-    return built[strlen(built) - 1] == 'a' ? ours == theirs : ours / 10 == theirs / 10 && ours <= theirs;
+    bool exact = built[strlen(built) - 1] == 'a' || tw_gpu_is_tegra(ours) || tw_gpu_is_tegra(theirs);
+    return exact ? ours == theirs : ours / 10 == theirs / 10 && ours <= theirs;
 }
 
 static void tw_gpu_check_template(tw_driver *d, const tw_gpu_limits *device, const tw_gpu_template *launch) {

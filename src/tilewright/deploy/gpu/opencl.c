@@ -34,6 +34,7 @@ enum { TW_CL_MOST = 64 }; /* platforms, and devices of each */
     X(int, clGetProgramBuildInfo, "", (void *, void *, unsigned, size_t, void *, size_t *)) \
     X(int, clReleaseProgram, "", (void *)) \
     X(void *, clCreateKernel, "", (void *, const char *, int *)) \
+    X(int, clGetKernelWorkGroupInfo, "", (void *, void *, unsigned, size_t, void *, size_t *)) \
     X(int, clSetKernelArg, "", (void *, unsigned, size_t, const void *)) \
     X(int, clReleaseKernel, "", (void *)) \
     X(void *, clCreateBuffer, "", (void *, uint64_t, size_t, void *, int *)) \
@@ -54,6 +55,7 @@ struct tw_driver {
     int result; /* of the latest call that makes something */
     void *platform, *device, *context, *queue;
     const tw_gpu_limits *limits;
+    bool is_nvidia;
 };
 
 /* Gives what a function makes, or null. */
@@ -146,7 +148,7 @@ static void tw_cl_limits(tw_driver *d, tw_gpu_limits *limits) {
     limits->warp = 1;
     limits->threads = tw_cl_ask(d, d->device, TW_CL_THREADS);
     limits->shared_bytes = tw_cl_ask(d, d->device, TW_CL_SHARED_BYTES);
-    if (strstr(vendor, "NVIDIA")) limits->shared_bytes -= 64; /* which keeps a little */
+    if ((d->is_nvidia = strstr(vendor, "NVIDIA"))) limits->shared_bytes -= 64; /* which keeps a little */
     limits->arguments = tw_cl_ask(d, d->device, TW_CL_PARAMETER_BYTES) / 8;
     limits->float64 = tw_cl_ask(d, d->device, TW_CL_FLOAT64);
     d->limits = limits;
@@ -191,7 +193,7 @@ static void tw_cl_report_build(tw_driver *d, const tw_gpu_kernel *kernel, void *
 }
 
 static void tw_driver_load(tw_driver *d, const tw_gpu_kernel *kernel, tw_gpu_function *function) {
-    enum { rounds_correctly = 1 << 7, build_failure = -11 };
+    enum { rounds_correctly = 1 << 7, build_failure = -11, kernel_threads = 0x11B0 };
     const char *source = (const char *)kernel->image;
     if (!(function->module = TW_CL_MAKE(d, clCreateProgramWithSource, d->context, 1, &source, NULL))) return;
     bool exact = tw_cl_ask(d, d->device, TW_CL_FLOAT32) & rounds_correctly;
@@ -200,6 +202,13 @@ static void tw_driver_load(tw_driver *d, const tw_gpu_kernel *kernel, tw_gpu_fun
     if (result == build_failure) tw_cl_report_build(d, kernel, function->module);
     tw_driver_check(d, "clBuildProgram", result);
     function->entry = TW_CL_MAKE(d, clCreateKernel, function->module, kernel->name);
+    /* NVIDIA's driver understates this, and fits a kernel's registers to the size that it requires. */
+    size_t needed = (size_t)kernel->threads[0] * kernel->threads[1] * kernel->threads[2], limit = needed;
+    TW_GPU_CALL(d, clGetKernelWorkGroupInfo, function->entry, d->device, kernel_threads, sizeof limit, &limit, NULL);
+    if (needed > limit && !d->is_nvidia)
+        TW_GPU_FAIL(d, TW_NO_DEVICE, "kernel '%s' needs %zu threads in a block, and %s allows it %zu. Export the "
+            "model again for the target 'opencl -max_num_threads=%zu'.", kernel->name, needed, d->limits->name,
+            limit, limit);
 }
 
 static void tw_driver_unload(tw_driver *d, tw_gpu_function function) {

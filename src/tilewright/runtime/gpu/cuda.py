@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,7 +14,16 @@ from numpy.typing import NDArray
 
 from tilewright.errors import Error, TargetError
 from tilewright.runtime.gpu import GpuKernel, Limits
-from tilewright.runtime.gpu.driver import BoundLaunch, Copy, Driver, Replay, TimedReplay, fault, out_of_memory
+from tilewright.runtime.gpu.driver import (
+    FOR_CUDA_12,
+    BoundLaunch,
+    Copy,
+    Driver,
+    Replay,
+    TimedReplay,
+    fault,
+    out_of_memory,
+)
 from tilewright.runtime.memory import round_up
 
 _PARAMETER_BYTES = 4096
@@ -54,12 +64,7 @@ class Cuda(Driver):
                 "NVIDIA's driver finds no device. Check nvidia-smi and CUDA_VISIBLE_DEVICES, "
                 "or choose another target."
             )
-        present, needed = _call(cu.cuDriverGetVersion) // 1000, cu.CUDA_VERSION // 1000
-        if present < needed:
-            raise TargetError(
-                f"NVIDIA's driver is for CUDA {present}, and cuda-bindings is for CUDA {needed}. "
-                f"Update the driver, or install cuda-bindings and NVRTC for CUDA {present}."
-            )
+        _check_version("cuda-bindings is", cu.CUDA_VERSION // 1000)
         return [_limits(_call(cu.cuDeviceGet, ordinal)) for ordinal in range(count)]
 
     @contextlib.contextmanager
@@ -71,6 +76,8 @@ class Cuda(Driver):
             cu.cuCtxPopCurrent()
 
     def load(self, kernel: GpuKernel) -> Any:
+        if release := re.search(rb"Cuda compilation tools, release (\d+)", kernel.image):  # from 13, always
+            _check_version("the model was compiled by NVRTC", int(release[1]), " Then compile it again.")
         module = self._own(cu.cuModuleUnload, _call(cu.cuModuleLoadData, kernel.image))
         function = _call(cu.cuModuleGetFunction, module, kernel.name.encode())
         if kernel.shared_bytes > _DEFAULT_SHARED_BYTES:
@@ -187,6 +194,17 @@ class Cuda(Driver):
 
 
 DRIVER: type[Driver] = Cuda
+
+
+def _check_version(subject: str, needed: int, afterwards: str = "") -> None:
+    if (present := _call(cu.cuDriverGetVersion) // 1000) < needed:
+        other_way = (
+            f" Or install the packages for CUDA 12: {FOR_CUDA_12}.{afterwards}" if present == 12 else ""
+        )
+        raise TargetError(
+            f"NVIDIA's driver is for CUDA {present}, and {subject} for CUDA {needed}. "
+            f"Update the driver.{other_way}"
+        )
 
 
 @functools.cache

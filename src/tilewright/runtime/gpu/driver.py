@@ -20,6 +20,11 @@ Copy: TypeAlias = tuple[Any, NDArray[np.uint8]]  # a buffer, and the host's side
 Replay: TypeAlias = Callable[[Sequence[Copy], Sequence[Copy]], None]
 TimedReplay: TypeAlias = Callable[[], float]
 
+# Bindings for CUDA 12 may load NVRTC 13 if it is there, so it has to go.
+FOR_CUDA_12 = f"pip uninstall -y nvidia-cuda-nvrtc && {install_command('cuda12')}"
+FOR_ANY_CUDA = f"{install_command('cuda13')} or, for a driver older than 580: {FOR_CUDA_12}"
+
+_TEGRA = ("sm_87", "sm_101", "sm_110")  # Orin, and Thor by its two names
 _RECOMPILE = "Compile it again with a target that describes this device."
 _first_users: dict[GpuKind, int] = {}  # the process that started each driver
 
@@ -117,7 +122,8 @@ def driver_for(kind: GpuKind) -> type[Driver]:
         driver: type[Driver] = importlib.import_module(f"tilewright.runtime.gpu.{kind}").DRIVER
     except (ImportError, OSError) as error:
         where = " It runs only on macOS." if kind == "metal" else ""
-        fix = f"Install it with: {install_command(kind)}" if kind in REQUIREMENTS else "Reinstall Tilewright"
+        command = FOR_ANY_CUDA if kind == "cuda" else kind in REQUIREMENTS and install_command(kind)
+        fix = f"Install it with: {command}" if command else "Reinstall Tilewright"
         raise TargetError(f"the {kind} back end lacks a Python package ({error}). {fix}.{where}") from error
     return driver
 
@@ -179,8 +185,8 @@ def check_device(program: GpuProgram) -> Limits:
 
 
 def runs_on(built: str, present: str) -> bool:
-    """A cubin also runs on later minor versions, unless it is for one chip only, as sm_90a is."""
+    """A cubin also runs on later minor versions, unless it is for one chip, as sm_90a is, or meets Tegra."""
     ours, theirs = (re.fullmatch(r"sm_(\d+)(\d)(a?)", arch) for arch in (built, present))
-    if not ours or not theirs:
+    if not ours or not theirs or built in _TEGRA or present in _TEGRA:
         return built == present
     return ours[1] == theirs[1] and (ours[2] == theirs[2] if ours[3] else ours[2] <= theirs[2])

@@ -1,7 +1,9 @@
 """OpenCL, through pyopencl. The driver compiles each kernel's source as it is loaded."""
 
 import contextlib
+import ctypes
 import functools
+import math
 import struct
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -46,12 +48,23 @@ class OpenCl(Driver):
         try:
             with warnings.catch_warnings():  # some drivers write a log even when all is well
                 warnings.simplefilter("ignore", cl.CompilerWarning)
-                return cl.Program(self._context, kernel.image.decode()).build(options, cache_dir=False)
+                program = cl.Program(self._context, kernel.image.decode()).build(options, cache_dir=False)
         except cl.Error as error:
             raise TargetError(
                 f"the OpenCL driver of {self._device.name.strip()} cannot compile kernel '{kernel.name}'. "
                 f"Update the driver, or choose another device.\n{error}"
             ) from error
+        # NVIDIA's driver understates this, and fits a kernel's registers to the size that it requires.
+        needed, limit = (
+            math.prod(kernel.threads),
+            _most_threads(cl.Kernel(program, kernel.name), self._device),
+        )
+        if needed > limit and "NVIDIA" not in self._device.vendor:
+            raise TargetError(
+                f"kernel '{kernel.name}' needs {needed:,} threads in a block, and the driver allows it "
+                f"{limit:,}. Compile again for the target 'opencl -max_num_threads={limit}'."
+            )
+        return program
 
     def allocate(self, nbytes: int) -> Any:
         self._buffers.append(cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes))
@@ -71,13 +84,13 @@ class OpenCl(Driver):
         return run
 
     def timer(self, calls: Sequence[BoundLaunch]) -> TimedReplay:
-        launches = self._bind(calls)
+        launches, tick = self._bind(calls), _tick_seconds(self._device)
 
         def time() -> float:
             events = [launch() for launch in launches]
             cl.wait_for_events(events)
             # Each on its own, since the gaps between them are the host's.
-            return float(sum(event.profile.end - event.profile.start for event in events)) / 1e9
+            return float(sum(event.profile.end - event.profile.start for event in events)) * tick
 
         return time
 
@@ -119,6 +132,19 @@ def _devices() -> list[Any]:
 @functools.cache
 def _context(device: Any) -> Any:
     return cl.Context([device])
+
+
+def _most_threads(kernel: Any, device: Any) -> int:
+    """Fewer than the device's own limit, if the kernel has many registers."""
+    return int(kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device))
+
+
+def _tick_seconds(device: Any) -> float:
+    """OpenCL promises nanoseconds, but Apple's own GPUs count the ticks of the system's clock."""
+    ratio = (ctypes.c_uint32 * 2)(1, 1)
+    if device.platform.name == device.vendor == "Apple":
+        ctypes.CDLL(None).mach_timebase_info(ratio)
+    return float(ratio[0] / ratio[1]) / 1e9
 
 
 def _limits(device: Any) -> Limits:
