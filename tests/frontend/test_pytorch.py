@@ -1,4 +1,4 @@
-"""Modules, exported programs and `.pt2` files as models, and each kind of ATen operator against eager mode."""
+"""Modules, exported programs and `.pt2` files as models, and ATen's operators against eager mode."""
 
 import json
 import pickle
@@ -121,6 +121,14 @@ OPERATORS = {
         F.pad(x, (1, -2, 0, 2), value=3),
         F.pad(x, (2, 1, 0, 0), "reflect"),
     ],
+    "decomposed": lambda x: [
+        x.masked_scatter(x > 0, x.flip(1)),
+        torch.searchsorted(x[0, 0, 0].sort().values, x, right=True),
+        torch.cdist(x, x[:1], 1),
+        x.kthvalue(2, 1),
+        x.fmax(x.log()).hypot(x).copysign(-x),
+        x.scatter_reduce(1, (x > 0).long(), x, "amax", include_self=False),
+    ],
     "attention": attended,
     "branches": lambda x: torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x * x.shape[0], (x,)),
 }
@@ -186,7 +194,7 @@ def test_a_program_keeps_its_dynamic_sizes_and_their_limits():
     model = tw.compile(program)
     for batch in (1, 8):
         assert_runs_as(model, module, torch.randn(batch, 3, 8, 8))
-    with pytest.raises(tw.InputError, match="exported for .* to 8"):
+    with pytest.raises(tw.InputError, match=r"exported for .* to 8"):
         model.run({"input": torch.randn(9, 3, 8, 8)})
     copy = pickle.loads(pickle.dumps(open_model(program).in_memory()))
     assert_runs_as(tw.compile(copy), module, torch.randn(3, 3, 8, 8))

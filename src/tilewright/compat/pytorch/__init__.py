@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_leaves
 
 from tilewright.compat.pytorch.graph import CompiledGraph
 from tilewright.errors import Error, InputError, UnsupportedError
-from tilewright.frontend.pytorch.capture import captured, decompositions
+from tilewright.frontend.pytorch.capture import captured
+from tilewright.frontend.pytorch.decompositions import decompositions
 from tilewright.runtime.feeds import unknown_name
 
 _OPTIONS = ("target", "threads", "records", "winograd", "precision")

@@ -1,35 +1,24 @@
 """From PyTorch's objects to ours: FX graphs as plain data, and tensors as arrays that share memory."""
 
-import functools
 import operator
 import re
-from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (it teaches NumPy the name bfloat16)
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
 from tilewright.errors import UnsupportedError, printable
 from tilewright.frontend.pytorch.aten import AtenCall, AtenGraph, Number, Ref, TensorType
-from tilewright.frontend.pytorch.model import converter_for
 
 _TOLD_BY_THE_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _TOLD_BY_THE_RESULT |= {"requires_grad"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _NUMBERS = {torch.SymInt: "int64", torch.SymFloat: "float64", torch.SymBool: "bool"}
-
-
-@functools.cache
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    """PyTorch's own, for every operator that we have no converter of."""
-    known = {**decomposition_table, **dict(core_aten_decompositions().items())}
-    return {op: rule for op, rule in known.items() if not converter_for(operator_name(op))}
 
 
 def operator_name(target: Any) -> str:

@@ -108,6 +108,10 @@ def _clamp(node: AtenNode, x: Value, low: Operand | None = None, high: Operand |
     return x if high is None else promoted("Min", node, x, high)
 
 
+def _where(node: AtenNode, test: Value, a: Operand, b: Operand) -> Value:
+    return node.onnx("Where", node.tensor(test, "bool"), node.tensor(a), node.tensor(b))
+
+
 def _tested(operator: str, node: AtenNode, x: Value) -> Value:
     return node.onnx(operator, x) if x.dtype in FLOATS else _filled(node, 0)
 
@@ -172,9 +176,7 @@ CONVERTERS: dict[str, Converter] = {
     "atan2": _angle,
     "trunc": _truncate,
     "clamp": _clamp,
-    "where.self": lambda node, test, a, b: node.onnx(
-        "Where", node.tensor(test, "bool"), *map(node.tensor, (a, b))
-    ),
+    "where.self": _where,
     "isnan": partial(_tested, "IsNaN"),
     "isinf": partial(_tested, "IsInf"),
     "bitwise_left_shift": partial(promoted, "BitShift", direction="LEFT"),

@@ -13,7 +13,8 @@ from torch.utils import _pytree as pytree
 from tilewright.activity import announce
 from tilewright.errors import Error, InputError, ModelError, UnsupportedError, printable
 from tilewright.frontend.pytorch.aten import Number, Ref
-from tilewright.frontend.pytorch.capture import as_array, captured, decompositions, operator_name
+from tilewright.frontend.pytorch.capture import as_array, captured, operator_name
+from tilewright.frontend.pytorch.decompositions import decompositions
 from tilewright.frontend.pytorch.model import AtenModel, converter_for
 from tilewright.runtime.feeds import Shapes
 from tilewright.runtime.files import SourceFile

@@ -258,6 +258,7 @@ CONVERTERS: dict[str, Converter] = {
     "var_mean.correction": _moments,
     "cumsum": partial(_cumulative, "CumSum"),
     "cumprod": partial(_cumulative, "CumProd"),
+    "logcumsumexp": lambda node, x, dim: node.onnx("LogCumSumExp", x, axis=dim) if x.shape else x,
     "topk": _top,
     "sort": _sort,
     "cond": _branch,

@@ -133,8 +133,10 @@ def _scatter(
     reduce: str | None = None,
     include_self: bool = True,
 ) -> Value:
-    if not include_self or (reduce and reduce not in _REDUCTIONS):
-        raise UnsupportedError(f"reduce={reduce!r} with include_self={include_self} is not supported.")
+    if reduce and reduce not in _REDUCTIONS:
+        raise UnsupportedError(f"reduce={reduce!r} is not supported. Divide a sum by a count instead.")
+    if not include_self:  # any of its terms will do as the start of a maximum
+        x = _scatter(node, x, dim, indices, {"sum": 0, "prod": 1}.get(str(reduce), source))
     if 0 in indices.shape:
         return x
     x, indices, updates = _with_an_axis(node, x), _with_an_axis(node, indices), node.tensor(source)
