@@ -59,7 +59,7 @@ def _compared(op: Any, node: AtenNode, a: Operand, b: Operand) -> Value:
 def _divide(node: AtenNode, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
     if rounding_mode != "floor":
         quotient = promoted("Div", node, a, b)
-        return _truncate(node, quotient) if rounding_mode else quotient
+        return _truncate(node, node.exactly(quotient, node.result.dtype)) if rounding_mode else quotient
     # As Python does it, since the floor of a rounded quotient can be one too many.
     exact = promoted("Div", node, promoted("Sub", node, a, promoted("Mod", node, a, b)), b)
     if node.dtype not in FLOATS:
@@ -70,6 +70,8 @@ def _divide(node: AtenNode, a: Operand, b: Operand, rounding_mode: str | None = 
 
 
 def _truncate(node: AtenNode, x: Value) -> Value:
+    if x.dtype not in FLOATS:
+        return x
     is_negative = node.onnx("Less", x, node.tensor(0))
     return node.onnx("Where", is_negative, node.onnx("Ceil", x), node.onnx("Floor", x))
 
