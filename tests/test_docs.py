@@ -127,3 +127,12 @@ def test_listed_signatures_name_the_real_parameters(owner, prefix):
     for name, text in listed:
         real = [p for p in inspect.signature(getattr(owner, name)).parameters if p != "self"]
         assert re.findall(r"(?:^|, )\*?([a-z]\w*)", text) == real
+
+
+@pytest.mark.slow
+def test_the_pytorch_examples_run():
+    exec(
+        "\n".join(re.findall(r"```python\n(.*?)```", (DOCS / "pytorch.md").read_text(), re.DOTALL)),
+        names := {},
+    )
+    np.testing.assert_allclose(names["y"], names["model"](names["x"]).detach(), atol=1e-5)
