@@ -167,9 +167,11 @@ class Loaded:
         self.call("release", outputs, len(outputs))
         return results
 
-    def run_into(self, inputs, outputs):
+    def run_into(self, inputs, outputs, *stream):
+        """On a `stream`, if one is given. Tensors of the fake drivers may be among the arrays."""
         ours, theirs = self._tensors(self.inputs, inputs), self._tensors(self.outputs, outputs)
-        self.call("run_tensors", self.instance, ours, len(ours), theirs, len(theirs))
+        arguments = self.instance, ours, len(ours), theirs, len(theirs), *stream
+        self.call("run_on_stream" if stream else "run_tensors", *arguments)
 
     def close(self):
         self.call("destroy", self.instance)
@@ -188,11 +190,14 @@ class Loaded:
     @staticmethod
     def _tensors(ports, arrays):
         tensors = (Tensor * len(arrays))()
-        for tensor, port, x in zip(tensors, ports, arrays):
+        for tensor, port, given in zip(tensors, ports, arrays):
+            x = getattr(given, "like", given)
             assert x.dtype.name == port.type_name.decode()
             tensor.data, tensor.device, tensor.ndim, tensor.dtype = x.ctypes.data, (1, 0), x.ndim, port.dtype
             tensor.shape = (ctypes.c_int64 * x.ndim)(*x.shape)
             tensor.strides = (ctypes.c_int64 * x.ndim)(*(n // x.itemsize for n in x.strides))
+            if x is not given:
+                tensor.data, tensor.device = given.address, given.__dlpack_device__()
         return tensors
 
 

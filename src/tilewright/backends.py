@@ -90,6 +90,7 @@ GPU = Backend(
     algorithms=gpu_algorithms,
     spaces=GPU_SPACES,
     gemv_variants=True,
+    keeps_state=True,
     lower=lower_for_gpu,
     has_limits=True,
     emit=GpuCode,

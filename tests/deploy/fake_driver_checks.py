@@ -14,16 +14,18 @@ from unittest import mock
 import exported
 import numpy as np
 import pytest
-from exported import Failure, Loaded, export_with
+from exported import Failure, Loaded, assert_same, export_with
 from fake_drivers import fake_driver
 from fake_drivers.libraries import serve
-from onnx_builder import randn, run_onnxruntime
+from fake_drivers.tensors import Stream
+from onnx_builder import Builder, randn, run_onnxruntime
 from runtime.gpu_programs import NEGATIVE, THREADS, scale_twice, source
 from small_models import assert_close, running_sums
+from tiny_decoders import onnx_decoder, onnx_logits, some_tokens, write_folder
 
 from tilewright.runtime import Model, TensorSpec
 
-NO_DEVICE, OUT_OF_MEMORY, BAD_INPUT, DEVICE_FAILED = 3, 4, 5, 6
+BAD_ARGUMENT, NO_DEVICE, OUT_OF_MEMORY, BAD_INPUT, DEVICE_FAILED = 1, 3, 4, 5, 6
 TOO_BRIGHT = "the first pixel is too bright"
 SHARED_BYTES = {"cuda": 60_000, "rocm": 16, "metal": 16}
 every_kind = pytest.mark.parametrize("kind", ["cuda", "rocm", "metal"])
@@ -123,6 +125,58 @@ def test_a_compiled_model_gives_what_onnx_runtime_does(kind, tmp_path):
         assert not gpu.held()
 
 
+@pytest.mark.parametrize("kind", ["cuda", "rocm"])
+def test_device_tensors_are_used_in_order_on_the_callers_stream(kind, tmp_path):
+    b, x = Builder(), randn(5, 4)
+    model = b.model(b.node("Neg", b.input(x, dims=["n", 4])))
+    with fake_driver(kind, count=2) as gpu:
+        export_with(model, tmp_path / "out", target=kind, sanitize=True)
+        serve(gpu, kind)
+        with Loaded(tmp_path / "out") as instance:
+            stream, other = Stream(gpu), Stream(gpu)
+            given, first, second, third = (stream.tensor(x * k) for k in range(1, 5))
+            instance.run_into([given], [first], stream.cuda_stream)
+            given.overwrite(x + 1)
+            instance.run_into([given], [second], stream.cuda_stream)
+            assert not gpu.launches
+            instance.run_into([first], [third], other.cuda_stream)
+            gpu.wait_for(other.record)
+            assert_same([stream.download(y) for y in (first, second, third)], [-x, -(x + 1), x])
+            instance.run_into([third], [third])
+            assert_same([stream.download(third)], [-x])
+            assert not gpu.copied
+            instance.run_into([given], [result := np.empty_like(x)], stream.cuda_stream)
+            assert_same([result], [-(x + 1)])
+            for bad in (Stream(gpu, device=1).tensor(x), stream.tensor(randn(4, 5).T)):
+                with failing(BAD_ARGUMENT, "on a GPU, so it must be aligned, in row-major order and on .* 0"):
+                    instance.run_into([bad], [first])
+
+
+def test_a_decoders_state_stays_on_the_device_if_it_is_there(tmp_path):
+    model, tokens = onnx_decoder("Concat"), some_tokens(5)
+    with fake_driver("cuda") as gpu:
+        export_with(write_folder(tmp_path / "in", model), tmp_path / "out", target="cuda", sanitize=True)
+        serve(gpu, "cuda")
+        stream, expected, zeros = Stream(gpu), onnx_logits(model, tokens), np.zeros((2, 9, 64), "float32")
+        logits, bound = np.empty_like(expected[0]), 1e-4 * np.abs(expected).max()
+        on_gpu = stream.tensor(zeros[0])
+        with Loaded(tmp_path / "out") as instance:
+            for state, most in ((on_gpu, logits.nbytes), (zeros[1], zeros[1].nbytes)):
+                gpu.copied.clear()
+                for start, stop in ((0, 3), (3, 4), (4, 5)):
+                    inputs = [tokens[start:stop], np.array(start), state]
+                    instance.run_into(inputs, [logits], stream.cuda_stream)
+                    np.testing.assert_allclose(logits, expected[stop - 1], rtol=0, atol=bound)
+                assert max(nbytes for _, nbytes in gpu.copied) == most
+            assert_same([zeros[1]], [stream.download(on_gpu)])
+
+
+def test_metal_has_no_streams(libraries):
+    library = libraries("metal")
+    with library.on(), library.create() as instance, failing(BAD_ARGUMENT, "only cuda and rocm have streams"):
+        instance.run_into([randn(3)], [randn(3), np.zeros(3, "uint8"), np.zeros((0, 2), "int64")], 0)
+
+
 @every_kind
 def test_sizes_grow_and_shrink_on_the_chosen_device(library):
     with library.on(count=2) as gpu, library.create(device_index=1) as instance:
@@ -220,7 +274,7 @@ def test_any_call_of_the_driver_may_fail(library):
             only_tidies = re.search("Free|Destroy|Unload|Ctx(Release|Push|Pop)|etDevice$", call)
             assert len(failures) == 1 or (only_tidies and not failures), call
             assert all(x.status in (NO_DEVICE, OUT_OF_MEMORY, DEVICE_FAILED) and str(x) for x in failures)
-            if re.search("CtxPush|EndCapture", call):  # then only the end of the context can free some things
+            if "CtxPush" in call:  # then only the end of the context can free some things
                 gpu.api.swept.clear()
             assert_tidy(gpu, library)
 
@@ -262,18 +316,14 @@ def test_threads_create_run_and_destroy_and_the_library_is_loaded_again(library,
 
 
 @pytest.mark.parametrize(("version", "is_early"), [(12030, True), (12020, False)])
-def test_cuda_keeps_the_latest_graphs_and_starts_kernels_early_if_it_can(libraries, version, is_early):
+def test_cuda_updates_its_graphs_and_starts_kernels_early_if_it_can(libraries, version, is_early):
     library = libraries("cuda")
     with library.on(arch="sm_86") as gpu:
         gpu.api.version = version
         with library.create() as instance:
-            for size in (99, 99):  # the first moves a buffer
+            for size in (99, 5, 99, 5, 6, 7, 8, 500):
                 check(instance, size)
-            gpu.api.graphs.clear()
-            for size in (5, 99, 5, 6, 7, 8, 5, 99):
-                check(instance, size)
-            assert gpu.api.graphs == [[False, is_early], [False]] * 5
-            assert len(gpu.held("executable graph")) == 8
+            assert gpu.api.graphs == [[False, is_early], [False]]
 
 
 def test_metal_puts_the_faster_device_first_and_asks_each_pipeline(libraries):

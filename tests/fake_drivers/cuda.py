@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+import struct
 import threading
+from types import SimpleNamespace
 
 from cuda.bindings import driver as real
 
@@ -40,16 +42,17 @@ def entry(method):
 
 class _Thread(threading.local):
     def __init__(self):
-        self.contexts, self.capturing = [], None
+        self.contexts = []
 
 
 class Driver:
     def __init__(self, machine):
         self.machine, self.thread = machine, _Thread()
         self.version, self.started, self.retained = real.CUDA_VERSION, False, []
-        self.graphs = []  # for each one captured, whether each of its kernels may start early
+        self.graphs = []  # for each one instantiated, whether each of its kernels may start early
         self.swept = []  # what was left for the end of its context to free
-        self.during_capture = lambda: None
+        self.updates = 0  # of a node
+        self.on_each_node = lambda: None
 
     def __getattr__(self, name):
         assert not name.startswith("cu"), f"the fake lacks {name}"
@@ -60,24 +63,17 @@ class Driver:
         self.machine.check(self.thread.contexts, "this thread has no current context")
         return self.thread.contexts[-1]
 
-    @property
-    def idle_device(self):
-        """For the calls that would spoil a capture."""
-        self.machine.check(not self.thread.capturing, "a forbidden call is made during a capture")
-        return self.device
-
     def get(self, sort, handle):
         return self.machine.get(sort, handle, self.device)
 
     def enqueue(self, stream, step):
-        stream = self.get("stream", stream)
-        (stream.captured if stream is self.thread.capturing else stream.steps).append(step)
+        self.machine.stream(stream, self.device).steps.append(step)
 
     def copy(self, buffer, address, nbytes, stream, to_host):
         for block in self.machine.held("pinned block"):
             start, end = block.data.ctypes.data, block.data.ctypes.data + block.data.size
             self.machine.check(not start <= address < end < address + nbytes, "a copy overruns pinned memory")
-        self.enqueue(stream, self.machine.copy(buffer, address, nbytes, self.idle_device, to_host))
+        self.enqueue(stream, self.machine.copy(buffer, address, nbytes, self.device, to_host))
 
     def cuInit(self, flags):
         self.started = bool(self.machine.devices)
@@ -148,15 +144,19 @@ class Driver:
 
     @entry
     def cuStreamSynchronize(self, stream):
-        self.machine.drain(self.machine.get("stream", stream, self.idle_device).steps)
+        self.machine.wait_for(self.machine.stream(stream, self.device))
+
+    @entry
+    def cuCtxSynchronize(self):
+        self.machine.wait_for_all(self.device)
 
     @entry
     def cuModuleLoadData(self, image):
-        return real.CUmodule(self.machine.load_image(image, self.idle_device))
+        return real.CUmodule(self.machine.load_image(image, self.device))
 
     @entry
     def cuModuleUnload(self, module):
-        self.machine.unload(module, self.idle_device)
+        self.machine.unload(module, self.device)
 
     @entry
     def cuModuleGetFunction(self, module, name):
@@ -173,21 +173,21 @@ class Driver:
 
     @entry
     def cuMemAlloc(self, nbytes):
-        return real.CUdeviceptr(self.machine.allocate(nbytes, self.idle_device))
+        return real.CUdeviceptr(self.machine.allocate(nbytes, self.device))
 
     @entry
     def cuMemFree(self, buffer):
-        self.machine.destroy("buffer", buffer, self.idle_device)
+        self.machine.destroy("buffer", buffer, self.device)
 
     @entry
     def cuMemHostAlloc(self, nbytes, flags):
-        block = self.machine.allocate(nbytes, self.idle_device, "pinned block")
+        block = self.machine.allocate(nbytes, self.device, "pinned block")
         return self.get("pinned block", block).data.ctypes.data
 
     @entry
     def cuMemFreeHost(self, address):
         handles = {block.data.ctypes.data: block.handle for block in self.machine.held("pinned block")}
-        self.machine.destroy("pinned block", handles.get(address), self.idle_device)
+        self.machine.destroy("pinned block", handles.get(address), self.device)
 
     @entry
     def cuMemcpyHtoDAsync(self, buffer, address, nbytes, stream):
@@ -198,6 +198,14 @@ class Driver:
         self.copy(buffer, address, nbytes, stream, to_host=True)
 
     @entry
+    def cuMemcpyDtoDAsync(self, target, source, nbytes, stream):
+        self.enqueue(stream, self.machine.move(target, source, nbytes, self.device))
+
+    @entry
+    def cuMemsetD8Async(self, buffer, value, nbytes, stream):
+        self.enqueue(stream, self.machine.fill(buffer, value, nbytes, self.device))
+
+    @entry
     def cuEventCreate(self, flags):
         return real.CUevent(self.machine.create("event", self.device, time=None))
 
@@ -206,58 +214,79 @@ class Driver:
         self.machine.destroy("event", event, self.device)
 
     @entry
-    def cuEventRecordWithFlags(self, event, stream, flags):
-        self.machine.check(flags == bool(self.thread.capturing), "in a graph, only external events keep time")
-        self.enqueue(stream, self.machine.stamp(self.get("event", event)))
-        self.get("stream", stream).after_kernel = False
-
-    @entry
     def cuEventElapsedTime(self, start, end):
         times = [self.get("event", event).time for event in (start, end)]
         self.machine.check(None not in times, "an event has not happened yet")
         return 1e3 * (times[1] - times[0])
 
     @entry
-    def cuStreamBeginCapture(self, stream, mode):
-        local = mode == real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        self.machine.check(local, "a global capture forbids other threads to allocate")
-        stream = self.thread.capturing = self.machine.get("stream", stream, self.idle_device)
-        stream.captured, stream.early, stream.after_kernel = [], [], False
+    def cuGraphCreate(self, flags):
+        return real.CUgraph(self.machine.create("graph", self.device, nodes=[]))
 
-    @entry
-    def cuStreamEndCapture(self, stream):
-        stream = self.get("stream", stream)
-        self.machine.check(stream is self.thread.capturing, "this thread is not capturing that stream")
-        self.thread.capturing = None
-        self.graphs.append(stream.early)
-        return real.CUgraph(self.machine.create("graph", self.device, steps=stream.captured))
+    def add_node(self, graph, dependencies, count, step, function=None):
+        """A node's handle is its graph's, plus its position from 1."""
+        graph, after = self.get("graph", graph), [*map(int, dependencies or ())]
+        self.machine.check(len(after) == count, "the count of dependencies is wrong")
+        graph.nodes.append(SimpleNamespace(step=step, function=function, after=after, is_early=False))
+        return real.CUgraphNode(graph.handle + len(graph.nodes))
 
-    @entry
-    def cuLaunchKernelEx(self, config, function, parameters, extra):
-        function, stream = self.get("function", function), self.get("stream", config.hStream)
-        self.machine.check(stream is self.thread.capturing, "a kernel is launched outside a graph")
-        self.machine.check(config.sharedMemBytes <= function.shared_bytes, "no opt-in to that shared memory")
-        self.during_capture()
-        # The structure is read as the driver reads it: `attrs` would give copies.
-        early = config.numAttrs == 1
-        if early:
-            attribute = ctypes.c_void_p.from_address(config.getPtr() + 40).value
-            name, _, value = (ctypes.c_int * 3).from_address(attribute)
-            wanted = real.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            self.machine.check((name, value) == (wanted, 1), "an unknown launch attribute")
-            self.machine.check(stream.after_kernel, "only a kernel can be overlapped")
-        stream.early.append(early)
-        stream.after_kernel = True
-        pointers = (ctypes.c_void_p * function.arguments).from_address(parameters)
+    def launch(self, parameters):
+        """The arguments are copied at once. The structure is read as the driver reads it."""
+        self.on_each_node()
+        handle, *shape, shared_bytes, pointers, extra = struct.unpack(
+            "P7IPP", ctypes.string_at(parameters.getPtr(), 56)
+        )
+        function = self.get("function", handle)
+        self.machine.check(shared_bytes <= function.shared_bytes, "no opt-in to that shared memory")
+        self.machine.check(not extra, "the arguments are given in two ways")
+        pointers = (ctypes.c_void_p * function.arguments).from_address(pointers)
         arguments = [ctypes.c_int64.from_address(pointer).value for pointer in pointers]
-        grid, threads = ([getattr(config, f"{of}Dim{axis}") for axis in "XYZ"] for of in ("grid", "block"))
-        step = self.machine.launch(function, tuple(grid), tuple(threads), config.sharedMemBytes, arguments)
-        self.enqueue(config.hStream, step)
+        step = self.machine.launch(function, tuple(shape[:3]), tuple(shape[3:]), shared_bytes, arguments)
+        return step, function
+
+    @entry
+    def cuGraphAddKernelNode(self, graph, dependencies, count, parameters):
+        return self.add_node(graph, dependencies, count, *self.launch(parameters))
+
+    @entry
+    def cuGraphAddEventRecordNode(self, graph, dependencies, count, event):
+        return self.add_node(graph, dependencies, count, self.machine.stamp(self.get("event", event)))
+
+    @entry
+    def cuGraphAddDependencies(self, graph, sources, targets, edges, count):
+        graph, (source,), (target,), (edge,) = self.get("graph", graph), sources, targets, edges
+        earlier, later = (graph.nodes[int(node) - graph.handle - 1] for node in (source, target))
+        kind = real.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+        wanted = real.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 0, int(kind), 1
+        self.machine.check((edge.from_port, edge.to_port, edge.type, count) == wanted, "an unknown edge")
+        self.machine.check(self.version >= 12030, "this driver has no programmatic edges")
+        self.machine.check(earlier.function and later.function, "only a kernel can be overlapped")
+        later.after, later.is_early = [*later.after, int(source)], True
+
+    cuGraphAddDependencies_v2 = cuGraphAddDependencies
 
     @entry
     def cuGraphInstantiate(self, graph, flags):
-        steps = self.get("graph", graph).steps
-        return real.CUgraphExec(self.machine.create("executable graph", self.idle_device, steps=steps))
+        graph = self.get("graph", graph)
+        in_order = all(x.after == [graph.handle + k] * (k > 0) for k, x in enumerate(graph.nodes))
+        self.machine.check(graph.nodes and in_order, "a graph's nodes could run in another order")
+        self.graphs.append([node.is_early for node in graph.nodes if node.function])
+        steps = [node.step for node in graph.nodes]
+        return real.CUgraphExec(
+            self.machine.create("executable graph", self.device, steps=steps, of=graph.handle)
+        )
+
+    @entry
+    def cuGraphExecKernelNodeSetParams(self, executable, node, parameters):
+        """It changes no launch that is already queued."""
+        executable = self.get("executable graph", executable)
+        nodes, position = self.get("graph", executable.of).nodes, int(node) - executable.of - 1
+        step, function = self.launch(parameters)
+        self.machine.check(
+            0 <= position < len(nodes) and nodes[position].function is function, "another node"
+        )
+        executable.steps[position] = step
+        self.updates += 1
 
     @entry
     def cuGraphDestroy(self, graph):
@@ -265,7 +294,7 @@ class Driver:
 
     @entry
     def cuGraphExecDestroy(self, graph):
-        self.machine.destroy("executable graph", graph, self.idle_device)
+        self.machine.destroy("executable graph", graph, self.device)
 
     @entry
     def cuGraphUpload(self, graph, stream):
@@ -273,4 +302,4 @@ class Driver:
 
     @entry
     def cuGraphLaunch(self, graph, stream):
-        self.get("stream", stream).steps += self.get("executable graph", graph).steps
+        self.machine.stream(stream, self.device).steps += self.get("executable graph", graph).steps

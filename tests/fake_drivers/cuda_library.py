@@ -15,6 +15,7 @@ from fake_drivers.machine import Refusal
 
 SOURCES = {}
 _INT, _HANDLE = POINTER(c_int), POINTER(c_void_p)  # results
+_NODES = POINTER(c_uint64)
 _NAMES = {int(status): status.name.encode() for status in Status}
 _SIGNATURES = {
     "cuDriverGetVersion": (_INT,),
@@ -28,8 +29,7 @@ _SIGNATURES = {
     "cuStreamCreate": (_HANDLE, c_uint),
     "cuStreamDestroy_v2": (c_void_p,),
     "cuStreamSynchronize": (c_void_p,),
-    "cuStreamBeginCapture_v2": (c_void_p, c_int),
-    "cuStreamEndCapture": (c_void_p, _HANDLE),
+    "cuCtxSynchronize": (),
     "cuModuleLoadData": (_HANDLE, c_void_p),
     "cuModuleUnload": (c_void_p,),
     "cuModuleGetFunction": (_HANDLE, c_void_p, c_char_p),
@@ -40,7 +40,11 @@ _SIGNATURES = {
     "cuMemFreeHost": (c_void_p,),
     "cuMemcpyHtoDAsync_v2": (c_uint64, c_void_p, c_size_t, c_void_p),
     "cuMemcpyDtoHAsync_v2": (c_void_p, c_uint64, c_size_t, c_void_p),
-    "cuLaunchKernelEx": (c_void_p, c_void_p, c_void_p, c_void_p),
+    "cuMemcpyDtoDAsync_v2": (c_uint64, c_uint64, c_size_t, c_void_p),
+    "cuGraphCreate": (_HANDLE, c_uint),
+    "cuGraphAddKernelNode_v2": (_HANDLE, c_void_p, _NODES, c_size_t, c_void_p),
+    "cuGraphAddDependencies_v2": (c_void_p, _NODES, _NODES, c_void_p, c_size_t),
+    "cuGraphExecKernelNodeSetParams_v2": (c_void_p, c_void_p, c_void_p),
     "cuGraphInstantiateWithFlags": (_HANDLE, c_void_p, c_uint64),
     "cuGraphDestroy": (c_void_p,),
     "cuGraphExecDestroy": (c_void_p,),
@@ -75,22 +79,27 @@ def libraries(machine):
 
 def _from_c(driver, symbol, types):
     name = symbol.removesuffix("_v2").removesuffix("WithFlags")
-    first = {
-        "cuDeviceGetAttribute": real.CUdevice_attribute,
-        "cuModuleLoadData": _whole_cubin,
-        "cuLaunchKernelEx": lambda address: real.CUlaunchConfig(address),
-    }.get(name, lambda value: value)
+    readers = {  # by an argument's position among those that are no result
+        "cuDeviceGetAttribute": {0: real.CUdevice_attribute},
+        "cuModuleLoadData": {0: _whole_cubin},
+        "cuFuncSetAttribute": {1: real.CUfunction_attribute},
+        "cuGraphAddKernelNode": {1: _one_node, 3: real.CUDA_KERNEL_NODE_PARAMS},
+        "cuGraphAddDependencies": {1: _one_node, 2: _one_node, 3: lambda at: [real.CUgraphEdgeData(at)]},
+        "cuGraphExecKernelNodeSetParams": {2: real.CUDA_KERNEL_NODE_PARAMS},
+    }.get(name, {})
 
     def call(*arguments):
         given = [value for value, kind in zip(arguments, types) if kind not in (_INT, _HANDLE)]
-        given[:1] = map(first, given[:1])
-        if name == "cuFuncSetAttribute":
-            given[1] = real.CUfunction_attribute(given[1])
+        given = [readers[k](value) if k in readers else value for k, value in enumerate(given)]
         result = getattr(Driver, name).__wrapped__(driver, *given)
         for place in (value for value, kind in zip(arguments, types) if kind in (_INT, _HANDLE)):
             place[0] = int(result)
 
     return call
+
+
+def _one_node(pointer):
+    return pointer[:1] if pointer else []
 
 
 def _whole_cubin(address):

@@ -58,6 +58,8 @@ class Machine:
     misuses: list[str] = field(default_factory=list)
     api: object = None  # the vendor's side of the fake
     calls: list[str] = field(default_factory=list)  # that came through a library, and can fail
+    copied: list[tuple[str, int]] = field(default_factory=list)  # "in" or "out", and bytes, across the bus
+    defaults: dict = field(default_factory=dict)  # each device's default stream
     failing_call: int | None = None  # a position in `calls`
 
     def check(self, condition, complaint):
@@ -71,7 +73,7 @@ class Machine:
         self.calls.append(name)
         if len(self.calls) - 1 != self.failing_call:
             return call()
-        if re.search("Synchronize|Free|Destroy|Unload|Release|Pop|End", name):
+        if re.search("Synchronize|Free|Destroy|Unload|Release|Pop", name):
             call()
         raise Refusal("injected")
 
@@ -88,6 +90,16 @@ class Machine:
 
     def destroy(self, sort, handle, device):
         del self.live[self.get(sort, handle, device).handle]
+
+    def stream(self, handle, device):
+        """The handles 0 and 1 are the default one."""
+        if int(handle or 0) > 1:
+            return self.get("stream", handle, device)
+        return self.defaults.setdefault(device, SimpleNamespace(steps=[]))
+
+    def memory_at(self, address, device):
+        """From an address to the end of its buffer."""
+        return self.get("buffer", int(address) >> 32 << 32, device).data[int(address) % 2**32 :]
 
     def held(self, sort=None):
         return [thing for thing in list(self.live.values()) if sort in (None, thing.sort)]
@@ -138,7 +150,8 @@ class Machine:
 
         def step(visibly):
             self.check(function.handle in self.live, f"{function.name} runs after it was unloaded")
-            buffers = [self.get("buffer", h, function.device).data for h in arguments[: function.buffers]]
+            buffers = [self.memory_at(x, function.device) for x in arguments[: function.buffers]]
+            self.check(all(x.ctypes.data % 16 == 0 for x in buffers), f"{function.name} got an odd address")
             self.launches += 1
             self.clock += LAUNCH_SECONDS
             if self.launches - 1 == self.faulty_launch:
@@ -150,25 +163,48 @@ class Machine:
 
         return step
 
-    def copy(self, buffer, address, nbytes, device, to_host, offset=0):
-        room = self.get("buffer", buffer, device).data.size - offset
-        self.check(0 < nbytes <= room, "a copy overruns its buffer")
+    def copy(self, buffer, address, nbytes, device, to_host):
+        self.copied.append(("out" if to_host else "in", nbytes))
+        host = np.asarray((ctypes.c_uint8 * nbytes).from_address(address))
+        return self.move(*((host, buffer) if to_host else (buffer, host)), nbytes, device)
+
+    def move(self, target, source, nbytes, device):
+        """Each end is an array, or an address on the device."""
+
+        def ends():
+            return [x if isinstance(x, np.ndarray) else self.memory_at(x, device) for x in (target, source)]
 
         def step(visibly):
-            here = self.get("buffer", buffer, device).data.ctypes.data + offset
-            ctypes.memmove(*((address, here) if to_host else (here, address)), nbytes)
+            to, of = ends()
+            to[:nbytes] = of[:nbytes]
 
-        step.is_copy = True
+        self.check(all(0 < nbytes <= x.size for x in ends()), "a copy overruns its buffer")
         return step
 
+    def fill(self, buffer, value, nbytes, device):
+        return self.move(buffer, np.full(nbytes, value, np.uint8), nbytes, device)
+
     def stamp(self, event):
-        return lambda visibly: setattr(event, "time", self.clock)
+        def step(visibly):
+            event.time = self.clock
+
+        step.is_stamp = True
+        return step
+
+    def wait_for(self, stream):
+        self.drain(stream.steps)
+
+    def wait_for_all(self, device):
+        """The newest stream first, so that work which was left out of order shows."""
+        for stream in [*reversed(self.held("stream")), self.stream(0, device)]:
+            if getattr(stream, "device", device) == device:
+                self.wait_for(stream)
 
     def drain(self, steps):
-        """Launches with no copy among them are only being timed, so the slow shim is spared them."""
+        """Launches between events are only being timed, so the slow shim is spared them."""
         pending, steps[:] = list(steps), []
         if self.lost:
             raise Refusal("fault")
-        visibly = any(hasattr(step, "is_copy") for step in pending)
+        visibly = not any(hasattr(step, "is_stamp") for step in pending)
         for step in pending:
             step(visibly)

@@ -150,6 +150,7 @@ class Queue(Resource):
 class Commands:
     def __init__(self, machine, device):
         self.machine, self.device, self.state, self.steps, self.failure = machine, device, "open", [], None
+        self.kept = []  # it holds on to its buffers until it has run
 
     def move(self, before, after):
         self.machine.check(self.state == before, f"a command buffer is {self.state}, not {before}")
@@ -171,7 +172,7 @@ class Commands:
             self.machine.drain(self.steps)
         except Refusal:
             self.failure = _error("Caused GPU Address Fault Error", _PAGE_FAULT)
-        self.end = self.machine.clock
+        self.end, self.kept = self.machine.clock, []
 
     def error(self):
         return self.failure
@@ -199,10 +200,12 @@ class Encoder:
 class BlitEncoder(Encoder):
     def copyFromBuffer_sourceOffset_toBuffer_destinationOffset_size_(self, source, at, target, to, nbytes):
         self.machine.check(at % 4 == to % 4 == nbytes % 4 == 0, "macOS copies only multiples of 4 bytes")
-        self.machine.check(at + nbytes <= source.length(), "a copy overruns its source")
-        device = self.commands.device
-        address = self.machine.get("buffer", source.handle, device).data.ctypes.data + at
-        self.add(self.machine.copy(target.handle, address, nbytes, device, to_host=False, offset=to))
+        self.commands.kept += source, target
+        self.add(self.machine.move(target.handle + to, source.handle + at, nbytes, self.commands.device))
+
+    def fillBuffer_range_value_(self, buffer, span, value):
+        self.machine.check(span[0] % 4 == span[1] % 4 == 0, "macOS fills only multiples of 4 bytes")
+        self.add(self.machine.fill(buffer.handle + span[0], value, span[1], self.commands.device))
 
 
 class ComputeEncoder(Encoder):

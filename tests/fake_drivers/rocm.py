@@ -64,6 +64,10 @@ class Runtime:
     def get(self, sort, handle):
         return self.machine.get(sort, handle, self.thread.device)
 
+    def stream(self, handle):
+        self.machine.check(handle not in (1, 2), "those are CUDA's default streams")
+        return self.machine.stream(handle, self.thread.device)
+
     @takes(POINTER(c_int))
     def hipGetDeviceCount(self, count):
         count[0] = len(self.machine.devices)
@@ -100,7 +104,19 @@ class Runtime:
 
     @takes(c_void_p)
     def hipStreamSynchronize(self, stream):
-        self.machine.drain(self.get("stream", stream).steps)
+        self.machine.wait_for(self.stream(stream))
+
+    @takes()
+    def hipDeviceSynchronize(self):
+        self.machine.wait_for_all(self.thread.device)
+
+    @takes(c_void_p, c_void_p, c_size_t, c_void_p)
+    def hipMemcpyDtoDAsync(self, target, source, nbytes, stream):
+        self.stream(stream).steps.append(self.machine.move(target, source, nbytes, self.thread.device))
+
+    @takes(c_void_p, c_int, c_size_t, c_void_p)
+    def hipMemsetAsync(self, buffer, value, nbytes, stream):
+        self.stream(stream).steps.append(self.machine.fill(buffer, value, nbytes, self.thread.device))
 
     @takes(_OUT, c_void_p)
     def hipModuleLoadData(self, module, image):
@@ -129,13 +145,13 @@ class Runtime:
 
     @takes(c_void_p, c_void_p, c_size_t, c_void_p)
     def hipMemcpyHtoDAsync(self, buffer, address, nbytes, stream):
-        self.get("stream", stream).steps.append(
+        self.stream(stream).steps.append(
             self.machine.copy(buffer, address, nbytes, self.thread.device, to_host=False)
         )
 
     @takes(c_void_p, c_void_p, c_size_t, c_void_p)
     def hipMemcpyDtoHAsync(self, address, buffer, nbytes, stream):
-        self.get("stream", stream).steps.append(
+        self.stream(stream).steps.append(
             self.machine.copy(buffer, address, nbytes, self.thread.device, to_host=True)
         )
 
@@ -147,7 +163,7 @@ class Runtime:
         block = ctypes.string_at(extra[1], c_size_t.from_address(extra[3]).value)
         arguments = memoryview(block).cast("q").tolist()
         step = self.machine.launch(self.get("function", function), (gx, gy, gz), (x, y, z), 0, arguments)
-        self.get("stream", stream).steps.append(step)
+        self.stream(stream).steps.append(step)
 
     @takes(_OUT)
     def hipEventCreate(self, event):
@@ -160,7 +176,7 @@ class Runtime:
     @takes(c_void_p, c_void_p)
     def hipEventRecord(self, event, stream):
         self.get("event", event).time = None
-        self.get("stream", stream).steps.append(self.machine.stamp(self.get("event", event)))
+        self.stream(stream).steps.append(self.machine.stamp(self.get("event", event)))
 
     @takes(POINTER(c_float), c_void_p, c_void_p)
     def hipEventElapsedTime(self, milliseconds, start, end):

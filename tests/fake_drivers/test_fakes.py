@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 def test_a_buffer_that_is_used_after_it_was_freed():
     with pytest.raises(AssertionError, match="not a live buffer"), fake_driver("cuda") as gpu:
         executable = GpuExecutable(scale_twice("cuda"))
-        temporary = gpu.live.pop(gpu.held("buffer")[7].handle)
+        temporary = gpu.live.pop(executable.buffers[7])
         try:
             check(executable)
         finally:

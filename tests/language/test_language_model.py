@@ -163,9 +163,9 @@ def test_the_plain_model_checks_its_inputs_before_it_writes(path, change, messag
     assert not feeds["state"].any()
 
 
-def test_a_gpu_refuses_the_state(path):
+def test_portable_c_refuses_the_state(path):
     with pytest.raises(tw.UnsupportedError, match="grows in place is not supported on"):
-        tw.export(path.with_suffix(".gguf"), path.parent / "out", target="cuda -arch=sm_80")
+        tw.export(path.with_suffix(".gguf"), path.parent / "out", target="c")
 
 
 def test_an_exported_library_generates_tokens(lm, path, tmp_path):

@@ -9,12 +9,13 @@ import numpy as np
 import pyopencl
 import pytest
 from fake_drivers import fake_driver
-from runtime.gpu_programs import check, scale_twice
+from onnx_builder import Builder, randn
+from runtime.gpu_programs import check, run, scale_twice
+from small_models import assert_right
 
 import tilewright as tw
 from tilewright.codegen.gpu.toolchain import compile_source
 from tilewright.runtime.gpu import find_devices, opencl, rocm
-from tilewright.runtime.gpu.driver import driver_for
 from tilewright.runtime.gpu.executable import GpuExecutable
 from tilewright.target import parse_target
 
@@ -51,7 +52,7 @@ def test_cuda_names_what_to_install_for_a_driver_that_is_older_than_the_bindings
         assert not gpu.held()
 
 
-def test_cuda_captures_one_graph_for_runs_and_one_for_each_count_of_repeats():
+def test_cuda_makes_one_graph_for_runs_and_one_for_each_count_of_repeats():
     with fake_driver("cuda") as gpu:
         executable = GpuExecutable(scale_twice("cuda"))
         for _ in range(2):
@@ -73,24 +74,13 @@ def test_cuda_opts_in_to_large_shared_memory():
         check(GpuExecutable(scale_twice("cuda", shared_bytes=100 << 10)))
 
 
-def test_cuda_copies_large_tensors_without_pinning_them(monkeypatch):
+def test_cuda_stages_small_copies_in_pinned_memory_and_no_large_ones(monkeypatch):
     with fake_driver("cuda") as gpu:
         monkeypatch.setattr(sys.modules["tilewright.runtime.gpu.cuda"], "_STAGED_BYTES", 1000)
-        executable = GpuExecutable(scale_twice("cuda", size=1000))
-        check(executable, size=1000)
-        assert sum(block.data.size for block in gpu.held("pinned block")) < 1000
-
-
-def test_cuda_pins_nothing_for_launches_with_no_copies():
-    with fake_driver("cuda") as gpu:
-        find_devices("cuda")
-        driver = driver_for("cuda")(0)
-        with driver.current():
-            run = driver.runner([])
-            for _ in range(3):
-                run([], [])
-        assert not gpu.held("pinned block")
-        driver.close()
+        for size, is_staged in ((100, True), (1000, False)):
+            executable, pixels = GpuExecutable(scale_twice("cuda", size=size)), np.full(size, 7, "float32")
+            assert (run(executable, pixels)[1] == 10.5).all()
+            assert (pixels.tobytes() in gpu.held("pinned block")[-1].data.tobytes()) == is_staged
 
 
 def test_cuda_shares_one_context_and_leaves_none_current():
@@ -101,27 +91,30 @@ def test_cuda_shares_one_context_and_leaves_none_current():
         assert (gpu.api.retained, gpu.api.thread.contexts) == ([0], [])
 
 
-def test_cuda_puts_off_freeing_a_model_that_is_collected_during_a_capture():
+def test_cuda_frees_a_model_that_is_collected_while_a_graph_is_made():
     with fake_driver("cuda") as gpu:
         program = scale_twice("cuda")
         executable, others = GpuExecutable(program), [GpuExecutable(program)]
-        gpu.api.during_capture = others.clear
+        gpu.api.on_each_node = others.clear
         check(executable)
-        assert len(gpu.held("stream")) == 3  # one model's: of its constants, its other buffers and its graph
+        assert len(gpu.held("stream")) == 1
 
 
-def test_cuda_recovers_from_an_interrupted_capture():
+def test_cuda_recovers_from_an_interrupt_while_a_graph_is_made_or_updated():
     def interrupt():
         raise KeyboardInterrupt
 
+    b = Builder()
+    model = b.model(b.node("Relu", b.input(randn(1), dims=["n"])))
     with fake_driver("cuda") as gpu:
-        executable, calm = GpuExecutable(scale_twice("cuda")), gpu.api.during_capture
-        gpu.api.during_capture = interrupt
-        with pytest.raises(KeyboardInterrupt):
-            check(executable)
-        gpu.api.during_capture = calm
-        check(executable)
-        assert not gpu.held("graph")
+        compiled, calm = tw.compile(model, target="cuda"), gpu.api.on_each_node
+        for feeds in ({"x0": randn(9)}, {"x0": randn(5)}):
+            gpu.api.on_each_node = interrupt
+            with pytest.raises(KeyboardInterrupt):
+                compiled.run(feeds)
+            assert not gpu.held("graph")
+            gpu.api.on_each_node = calm
+            assert_right(compiled, model, feeds)
 
 
 def test_hip_says_when_its_library_is_missing(monkeypatch):

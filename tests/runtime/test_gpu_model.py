@@ -50,7 +50,7 @@ def test_threads_that_race_to_the_first_run_open_the_device_once():
         model = tw.Model(scale_twice("metal").engine())
         results = threads.map(lambda n: model.run({"pixels": PIXELS * n})["y"][2], range(8))
         assert list(results) == [3 * n for n in range(8)]
-        assert len(gpu.held("queue")) == 3  # of the constants, the other buffers and the launches
+        assert len(gpu.held("queue")) == 1
 
 
 def test_every_field_but_the_ordinal_comes_back_from_a_file(tmp_path):

@@ -71,15 +71,19 @@ def test_profiling_again_makes_no_new_graphs():
         assert_right(compiled, model, feeds)
 
 
-def test_cuda_keeps_one_graph_for_each_of_the_latest_shapes():
+def test_a_new_size_updates_the_graph_and_makes_nothing():
     b = Builder()
-    model = b.model(b.node("Relu", b.input(randn(1), dims=["n"])))
+    model = b.model(b.node("Relu", b.input(randn(1), dims=["n"])), b.node("Neg", b.input(randn(4))))
     with fake_driver("cuda") as gpu:
         compiled = tw.compile(model, target="cuda")
-        for n in (99, 5, 99, 5, *range(6, 20)):
-            assert_right(compiled, model, {"x0": randn(n)})
-        assert len(gpu.api.graphs) == 16
-        assert len(gpu.held("stream")) == 10  # of eight graphs, the constants and the other buffers
+        assert_right(compiled, model, {"x0": randn(99), "x1": randn(4)})
+        held = set(gpu.live)
+        for n in (5, 5, *range(6, 20)):
+            assert_right(compiled, model, {"x0": randn(n), "x1": randn(4)})
+        assert (set(gpu.live), gpu.api.graphs, gpu.api.updates) == (held, [[False, False]], 15)
+        assert_right(compiled, model, {"x0": randn(500), "x1": randn(4)})
+        assert [gpu.live[x].sort for x in set(gpu.live) - held] == ["buffer"] * 2  # only those that grew
+        assert (len(gpu.live), len(gpu.api.graphs)) == (len(held), 1)
 
 
 def test_a_grid_beyond_the_device_is_refused_in_the_run_that_needs_it():

@@ -11,8 +11,6 @@ from numpy.typing import NDArray
 from tilewright.errors import InputError
 from tilewright.runtime import TensorSpec
 
-DEVICE_TYPES = {"cpu": 1, "cuda": 2, "opencl": 4, "metal": 8, "rocm": 10}  # DLPack's
-
 _KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t
 char32_t class co_await co_return co_yield compl concept const const_cast consteval constexpr constinit
 continue decltype default delete do double dynamic_cast else enum explicit export extern false float for
@@ -31,7 +29,7 @@ amdhip64 sem cnd mtx tss svc clnt dispatch objc os"""
 class EngineCode:
     """The C source, objects and weights that run one model inside a library."""
 
-    device: str  # one of DEVICE_TYPES
+    device: str  # one of DLPack's DEVICE_TYPES
     inputs: tuple[TensorSpec, ...]  # the program's, so the last may be RUN_NUMBER
     outputs: tuple[TensorSpec, ...]
     source: str  # C99 with only static definitions: tables, and the three functions of an engine

@@ -10,10 +10,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tilewright.deploy.engine import DEVICE_TYPES, EngineCode, c_array, c_string, shipped
+from tilewright.deploy.engine import EngineCode, c_array, c_string, shipped
 from tilewright.errors import UnsupportedError, printable
 from tilewright.ir.expr import DTYPES, LOW_BIT_TYPES, itemsize
 from tilewright.runtime import TensorSpec
+from tilewright.runtime.gpu.dlpack import DEVICE_TYPES
 from tilewright.runtime.program import RUN_NUMBER
 
 MAGIC = b"\x89TWW\r\n\x1a\n"

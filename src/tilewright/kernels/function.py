@@ -18,9 +18,11 @@ from tilewright.ir.index import Index, Var, index, resolve
 from tilewright.ir.node import substitute
 from tilewright.ir.stage import Kernel, Tensor
 from tilewright.runtime import Executable, TensorSpec, write_program
-from tilewright.runtime.feeds import unknown_name
+from tilewright.runtime.feeds import Shaped, unknown_name
 from tilewright.runtime.files import SourceFile
-from tilewright.runtime.gpu.executable import GpuExecutable
+from tilewright.runtime.gpu.executable import GpuExecutable, Place
+from tilewright.runtime.gpu.executable import Tensor as Argument
+from tilewright.runtime.gpu.tensors import DeviceTensor, GpuId, borrowed, gpu_of, stream_number
 from tilewright.runtime.memory import new_array
 from tilewright.runtime.model import AnyProgram
 from tilewright.schedule import Schedule
@@ -49,6 +51,17 @@ def as_array(value: Any, tensor: Tensor) -> NDArray[Any]:
             f"{tensor.name!r} must be a NumPy array or a DLPack tensor, not a {type(value).__name__}. "
             f"Make one with numpy.array(..., dtype={tensor.dtype!r})."
         )
+    return _of_type(array, tensor)
+
+
+def as_argument(value: Any, tensor: Tensor, gpu: GpuId | None, stream: int | None) -> Argument:
+    """As `as_array`, but a kernel for a GPU also takes a tensor that is there."""
+    if not (gpu and gpu_of(value)):
+        return as_array(value, tensor)
+    return _of_type(borrowed(value, gpu, stream, repr(tensor.name)), tensor)
+
+
+def _of_type(array: Shaped, tensor: Tensor) -> Shaped:
     if array.dtype != np.dtype(tensor.dtype):
         raise InputError(f"{tensor.name!r} must be {tensor.dtype}, not {array.dtype}. Convert it first.")
     return array
@@ -119,25 +132,25 @@ def given_shapes(
 @dataclass(frozen=True)
 class _Call:
     executable: Executable | GpuExecutable
-    inputs: list[NDArray[Any]]  # as the kernel is given them
-    outputs: list[NDArray[Any]]
-    wanted: list[NDArray[Any]]  # where the caller wants the outputs
+    inputs: list[Any]  # as the kernel is given them
+    outputs: list[Any]
+    wanted: list[Any]  # where the caller wants the outputs
 
 
 class Function:
     """Native code for a tensor expression. It is safe to call from several threads.
 
-    A GPU is opened at the first call, and each call copies the arrays to it and back.
+    A GPU is opened at the first call, and a call copies whatever is not on it to it and back.
     """
 
     def __init__(self, schedule: Schedule, target: Device, sources: tuple[SourceFile, ...] = ()) -> None:
         self._sources = sources
         self._schedule, self._kernel, self._target = copy.copy(schedule), schedule.plan.kernel, target
         self._native = compile_kernel(schedule.plan, target, cache=True)
-        self._on_gpu = target.kind != "cpu"
+        self._gpu = None if target.kind == "cpu" else GpuId(target.kind, target.index)
         self._native.build()
         # Not a method's cache, which would hold `self` in a cycle, and its threads with it.
-        cached = functools.lru_cache(_SHAPES_KEPT_ON_GPU if self._on_gpu else _SHAPES_KEPT)
+        cached = functools.lru_cache(_SHAPES_KEPT_ON_GPU if self._gpu else _SHAPES_KEPT)
         self._load = cached(functools.partial(_load, self._native, self._kernel))
 
     @property
@@ -153,14 +166,28 @@ class Function:
         """A copy of the schedule that was built. It prints as Python that replays it."""
         return copy.copy(self._schedule)
 
-    def __call__(self, *inputs: Any, out: Any = None) -> Any:
-        """The output as a NumPy array, or a tuple of them. `out` gives an array, or a list, to write into."""
-        call = self._prepare(inputs, out)
-        call.executable.run(call.inputs, call.outputs)
+    def __call__(self, *inputs: Any, out: Any = None, stream: object = None) -> Any:
+        """The output as a NumPy array, or a tuple of them. `out` gives an array, or a list, to write into.
+
+        If an input is on the kernel's GPU, so are new outputs. A `stream` is as in `Model.run`.
+        """
+        handle = None if stream is None else stream_number(stream, self._target.kind)
+        call = self._prepare(inputs, out, handle)
+        if isinstance(call.executable, GpuExecutable):
+            results = call.executable.call(call.inputs, (), call.outputs, stream=handle)
+            assert not isinstance(results, str)
+            if out is None:
+                return results[0] if len(results) == 1 else tuple(results)
+        else:
+            call.executable.run(call.inputs, call.outputs)
         for wanted, written in zip(call.wanted, call.outputs):
             if wanted is not written:
                 wanted[...] = written
-        return call.wanted[0] if len(call.wanted) == 1 else tuple(call.wanted)
+        results = [
+            x if isinstance(x, np.ndarray) else own
+            for x, own in zip(call.wanted, _listed(out) or call.wanted)
+        ]
+        return results[0] if len(results) == 1 else tuple(results)
 
     def time(self, *inputs: Any, out: Any = None, number: int | None = None, repeat: int = 5) -> list[float]:
         """The seconds that a call takes, as the mean of `number` calls, measured `repeat` times.
@@ -171,10 +198,10 @@ class Function:
             raise InputError(
                 f"number and repeat must be whole numbers above 0, not {number!r} and {repeat!r}."
             )
-        call = self._prepare(inputs, out)
+        call = self._prepare(inputs, out, None, is_timed=True)
         mean = call.executable.timer(call.inputs, call.outputs)
         enough = number or max(1, round(_TIMED_SECONDS / max(mean(1), 1e-9)))
-        count = number or (min(enough, _MOST_LAUNCHES) if self._on_gpu else enough)
+        count = number or (min(enough, _MOST_LAUNCHES) if self._gpu else enough)
         return [mean(count) for _ in range(repeat)]
 
     def source(self, form: str | None = None) -> str:
@@ -182,7 +209,7 @@ class Function:
 
         The default is a GPU's source, and a CPU's loops.
         """
-        form = form or ("source" if self._on_gpu else "loops")
+        form = form or ("source" if self._gpu else "loops")
         if form not in self._native.forms:
             raise InputError(
                 f"there is no source form {form!r}. Choose from: {', '.join(self._native.forms)}."
@@ -195,25 +222,35 @@ class Function:
             raise InputError(f"a .tw file has fixed shapes, but {symbols[0]} is symbolic. Build at one size.")
         write_program(program_at(self, {}), path, self._sources)
 
-    def _prepare(self, inputs: Sequence[Any], out: Any) -> _Call:
-        given = [] if out is None else list(out) if isinstance(out, list | tuple) else [out]
+    def _prepare(self, inputs: Sequence[Any], out: Any, stream: int | None, is_timed: bool = False) -> _Call:
+        given = _listed(out)
         if len(inputs) != len(self.inputs) or (out is not None and len(given) != len(self.outputs)):
             raise InputError(
                 f"the kernel takes the inputs ({', '.join(t.name for t in self.inputs)}), and may get "
                 f"out=[{', '.join(t.name for t in self.outputs)}]. "
                 f"It got {len(inputs)} inputs and {len(given)} arrays in `out`."
             )
-        arrays = [as_array(x, t) for x, t in zip((*inputs, *given), (*self.inputs, *self.outputs))]
+        tensors, gpu = (*self.inputs, *self.outputs), self._gpu
+        arrays = [as_argument(x, t, gpu, stream) for x, t in zip((*inputs, *given), tensors)]
         executable, shapes = self._load(tuple(array.shape for array in arrays))
-        used = [a if _is_dense(a) else a.copy() for a in arrays[: len(inputs)]]
+        used = [a if isinstance(a, DeviceTensor) or _is_dense(a) else a.copy() for a in arrays[: len(inputs)]]
+        stay = gpu and (stream is not None or any(isinstance(a, DeviceTensor) for a in used))
+        if stay and not given and not is_timed:
+            return _Call(executable, used, [Place.DEVICE] * len(shapes), [])
         wanted = arrays[len(inputs) :] or [
             new_array(shape, t.dtype) for shape, t in zip(shapes, self.outputs)
         ]
         for array, tensor in zip(wanted, self.outputs):
+            if isinstance(array, DeviceTensor):
+                used.append(array)
+                continue
             if not array.flags.writeable:
                 raise InputError(f"the array for {tensor.name!r} is read-only. Pass one that can be written.")
             # Generated code assumes that an output overlaps nothing.
-            direct = not given or (_is_dense(array) and not any(np.may_share_memory(array, x) for x in used))
+            others = (x for x in used if isinstance(x, np.ndarray))
+            direct = not given or (
+                _is_dense(array) and not any(np.may_share_memory(array, x) for x in others)
+            )
             used.append(array if direct else new_array(array.shape, tensor.dtype))
         return _Call(executable, used[: len(inputs)], used[len(inputs) :], wanted)
 
@@ -232,12 +269,8 @@ def code_of(function: Function) -> RunnableCode:
 
 def program_at(function: Function, sizes: Mapping[Var, int]) -> AnyProgram:
     """With the tensors' own names and shapes."""
-    names = function.schedule.plan.names
-    inputs, outputs = (
-        tuple(TensorSpec(names[t], shape_of(t, sizes), t.dtype) for t in tensors)
-        for tensors in (function.inputs, function.outputs)
-    )
-    return replace(code_of(function).program(sizes), inputs=inputs, outputs=outputs)
+    plan = function.schedule.plan
+    return _with_shapes(code_of(function).program(sizes), plan.kernel, sizes, plan.names)
 
 
 def _load(
@@ -246,7 +279,22 @@ def _load(
     """The code for arguments of these shapes, and the shapes of its outputs."""
     sizes = find_sizes(kernel, dict(zip((*kernel.inputs, *kernel.outputs), shapes)))
     check_not_negative(kernel, sizes)
-    return code.program(sizes).engine().open(), [shape_of(tensor, sizes) for tensor in kernel.outputs]
+    program = _with_shapes(code.program(sizes), kernel, sizes)
+    return program.engine().open(), [spec.shape_with() for spec in program.outputs]
+
+
+def _with_shapes(
+    program: AnyProgram, kernel: Kernel, sizes: Mapping[Var, int], names: Mapping[Tensor, str] = {}
+) -> AnyProgram:
+    inputs, outputs = (
+        tuple(TensorSpec(names.get(t, t.name), shape_of(t, sizes), t.dtype) for t in tensors)
+        for tensors in (kernel.inputs, kernel.outputs)
+    )
+    return replace(program, inputs=inputs, outputs=outputs)
+
+
+def _listed(out: Any) -> list[Any]:
+    return [] if out is None else list(out) if isinstance(out, list | tuple) else [out]
 
 
 def _is_dense(array: NDArray[Any]) -> bool:

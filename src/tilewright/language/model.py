@@ -18,6 +18,7 @@ from tilewright.frontend.language import Language
 from tilewright.language.sampling import Sampling, check_count
 from tilewright.language.text import Messages, Text, until
 from tilewright.runtime import Model, engine_of, load
+from tilewright.runtime.gpu.engine import GpuEngine
 from tilewright.runtime.link import unmap_llvm
 from tilewright.runtime.memory import reserve
 from tilewright.runtime.twfile import is_tw_file
@@ -26,6 +27,7 @@ from tilewright.select.records import Path
 Prompt: TypeAlias = str | Messages | Sequence[int] | NDArray[np.integer]
 
 _AT_ONCE = 256  # tokens of a prompt, which bounds the memory of a run
+_FIRST_ROWS = 512  # of a cache on a GPU, which then doubles
 
 
 class LanguageModel:
@@ -47,7 +49,7 @@ class LanguageModel:
             check_count("context", context, least=1)
         self._model = _opened(model, threads, target, records)
         program = engine_of(self._model).program
-        if program.kind != "cpu" or not program.language:
+        if not program.language:
             raise ModelError(f"'{model}' is not a language model. Open it with tw.load.")
         self._language = Language.from_json(program.language)
         if context and context > self._language.context:
@@ -148,8 +150,9 @@ class TokenSequence:
 
     def __init__(self, model: LanguageModel) -> None:
         self._owner, self._tokens = model, list[int]()
-        spec = model._model.inputs[-1]
-        self._state = reserve(spec.shape_with([model.context]), spec.dtype)
+        spec, engine = model._model.inputs[-1], engine_of(model._model)
+        self._gpu = engine if isinstance(engine, GpuEngine) else None
+        self._state: Any = None if self._gpu else reserve(spec.shape_with([model.context]), spec.dtype)
 
     @property
     def tokens(self) -> tuple[int, ...]:
@@ -159,6 +162,10 @@ class TokenSequence:
         """Append tokens, and give the logits of the one after them. If it fails, none is appended."""
         new, start = self._owner._checked(tokens), len(self._tokens)
         self._check_room(start + len(new), len(new))
+        if self._gpu and (self._state is None or self._state.shape[0] < start + len(new)):
+            # A GPU commits all the memory that it is asked for.
+            rows = max(_FIRST_ROWS, 1 << (start + len(new)).bit_length())
+            self._state = self._gpu.grown_state(self._state, min(rows, self._owner.context))
         for first in range(0, len(new), _AT_ONCE):
             feeds = {
                 "tokens": new[first : first + _AT_ONCE],

@@ -11,9 +11,10 @@ from tilewright.codegen import KernelCode
 from tilewright.graph.graph import Graph, Value
 from tilewright.graph.group import FusionGroup
 from tilewright.graph.symbolic import with_symbols
-from tilewright.ir.expr import itemsize
-from tilewright.ir.index import Size, known, name_of, size
+from tilewright.ir.expr import all_of, itemsize, op
+from tilewright.ir.index import Size, index, known, name_of, size
 from tilewright.ir.layout import Layout
+from tilewright.ir.node import Expr
 from tilewright.link.memory import aligned
 from tilewright.runtime import TensorSpec, allocate
 from tilewright.schedule import Schedule
@@ -36,6 +37,11 @@ class KernelCall:
     @property
     def operands(self) -> list[tuple[Value, Layout]]:
         return list(zip((*self.group.inputs, self.group.output), self.kernel.schedule.plan.operand_layouts))
+
+    @property
+    def applies(self) -> Expr:
+        """Of a `gemv`: whether it runs instead."""
+        return all_of([op("eq", var, index(1)) for var in self.group.ones])
 
     def in_graph(self, n: Size) -> Size:
         """A size of the kernel, in the graph's symbols."""

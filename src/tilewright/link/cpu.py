@@ -10,7 +10,7 @@ from tilewright.codegen.function import CONTEXT, TENSORS, pointer_to
 from tilewright.graph.graph import Graph, Value
 from tilewright.graph.sizes import LARGEST
 from tilewright.ir import loops
-from tilewright.ir.expr import FALSE, TRUE, Load, all_of, cast, const, op
+from tilewright.ir.expr import FALSE, TRUE, Load, cast, const, op
 from tilewright.ir.index import Compound, Index, Size, Var, ceil_div, index, maximum, size, symbols, typical
 from tilewright.ir.layout import Layout
 from tilewright.ir.loops import Access, Block, Buffer, Call, Fail, If, Let, LoopFunction, Store
@@ -126,8 +126,7 @@ class CpuHost(Host):
         usual = self._run(call, call)
         if not call.gemv:
             return loops.when(self._free.get(call, FALSE), tuple, lambda: (*self.reserve(call), *usual))
-        applies = all_of([op("eq", var, index(1)) for var in call.gemv.group.ones])
-        return (*self.reserve(call), If(applies, self._run(call, call.gemv), usual))
+        return (*self.reserve(call), If(call.gemv.applies, self._run(call, call.gemv), usual))
 
     def _run(self, call: KernelCall, version: KernelCall) -> Block:
         code = _code_of(version)

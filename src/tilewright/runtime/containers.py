@@ -6,7 +6,7 @@ its sizes, with 1s in front up to the table's width. An empty optional has one r
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -36,11 +36,11 @@ def user_specs(specs: Iterable[TensorSpec]) -> tuple[TensorSpec, ...]:
     return tuple(found)
 
 
-def packed(value: Any, spec: TensorSpec) -> tuple[NDArray[Any], ...]:
-    """A program's one or two tensors for an input."""
+def packed(value: Any, spec: TensorSpec, take: Callable[..., Any] = as_input) -> tuple[NDArray[Any], ...]:
+    """A program's one or two tensors for an input. `take` checks one that is no container."""
     dtype, rank = np.dtype(spec.dtype), len(spec.shape)
     if spec.kind == "tensor":
-        return (as_input(value, spec, dtype),)
+        return (take(value, spec, dtype),)
     if value is None and spec.is_optional:
         return np.empty(0, dtype), np.array([[ABSENT, *[0] * rank]], np.int64)
     arrays = [as_input(x, own, dtype) for x, own in members(value, spec)]

@@ -2,17 +2,19 @@
 
 import difflib
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tilewright.errors import InputError, printable
+from tilewright.runtime.gpu.tensors import DeviceTensor
 from tilewright.runtime.program import TensorSpec
 
 Dims: TypeAlias = Sequence[int | str | None]  # a name, None or -1 is a symbolic dimension
 Shapes: TypeAlias = Mapping[str, Dims]
 Values: TypeAlias = Mapping[str, ArrayLike]
+Shaped = TypeVar("Shaped", NDArray[Any], DeviceTensor)
 
 # The kinds of array that Python values of each kind may become.
 _WIDER_KINDS = {"b": "biufc", "i": "iufc", "u": "iufc", "f": "fc", "c": "c"}
@@ -50,14 +52,8 @@ def near_matches(name: object, known: Collection[str], cutoff: float = 0.6) -> s
 def as_input(value: object, spec: TensorSpec, dtype: np.dtype[Any]) -> NDArray[Any]:
     """`value` as a contiguous, aligned array in native byte order; copied only if it is not one."""
     array = value if type(value) is np.ndarray else _to_array(value, spec, dtype)
-    if array.shape != spec.shape and not spec.shape and array.size == 1:
-        array = array.reshape(())
-    elif array.shape != spec.shape and not _fits(array.shape, spec):
-        raise InputError(
-            f"input {spec.name!r} has shape {list(array.shape)}, but the model was compiled for "
-            f"[{', '.join(map(printable, spec.shape))}]. Transpose or resize it to fit or, if the model "
-            "has dynamic shapes, compile with input_shapes that match."
-        )
+    if array.shape != spec.shape:
+        array = fitted(array, spec)
     if spec.in_place and not (array is value and array.dtype == dtype and array.flags.carray):
         raise InputError(
             f"input {spec.name!r} is changed in place, so it must be a writable, contiguous array of "
@@ -68,11 +64,28 @@ def as_input(value: object, spec: TensorSpec, dtype: np.dtype[Any]) -> NDArray[A
         if flags.c_contiguous and flags.aligned:
             return array
     elif array.dtype.name != dtype.name:  # the name leaves out the byte order
-        raise InputError(
-            f"input {spec.name!r} has type {array.dtype.name}, but the model takes {spec.dtype}. "
-            f"Convert it with .astype({spec.dtype!r})."
-        )
+        raise wrong_type(array.dtype, spec)
     return np.array(array, dtype, order="C")
+
+
+def fitted(array: Shaped, spec: TensorSpec) -> Shaped:
+    """An array or a device tensor, if its shape is one that the input can have."""
+    if not spec.shape and array.size == 1:
+        return array.reshape(())
+    if not _fits(array.shape, spec):
+        raise InputError(
+            f"input {spec.name!r} has shape {list(array.shape)}, but the model was compiled for "
+            f"[{', '.join(map(printable, spec.shape))}]. Transpose or resize it to fit or, if the model "
+            "has dynamic shapes, compile with input_shapes that match."
+        )
+    return array
+
+
+def wrong_type(dtype: np.dtype[Any], spec: TensorSpec) -> InputError:
+    return InputError(
+        f"input {spec.name!r} has type {dtype.name}, but the model takes {spec.dtype}. "
+        f"Convert it with .astype({spec.dtype!r})."
+    )
 
 
 def typed_array(value: object, name: str, dtype: str) -> NDArray[Any]:

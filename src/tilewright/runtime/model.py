@@ -9,7 +9,7 @@ import itertools
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeAlias
 
@@ -21,6 +21,7 @@ from tilewright.runtime.containers import Result, packed, unpacked, user_specs
 from tilewright.runtime.feeds import as_input, check_names, symbolic_sizes
 from tilewright.runtime.files import SourceFile, sources_at
 from tilewright.runtime.gpu.program import GpuProgram
+from tilewright.runtime.gpu.tensors import no_streams
 from tilewright.runtime.host import checked_threads
 from tilewright.runtime.link import unmap_llvm
 from tilewright.runtime.program import FINISHED, RUN_NUMBER, KernelSpec, ProfileHook, Program, TensorSpec
@@ -30,7 +31,7 @@ AnyProgram: TypeAlias = Program | GpuProgram
 Arrays: TypeAlias = Sequence[NDArray[Any]]
 Feeds: TypeAlias = Mapping[str, ArrayLike | Sequence[ArrayLike] | None]
 Outputs: TypeAlias = dict[str, Result]
-Buffers: TypeAlias = Mapping[str, NDArray[Any]] | None
+Buffers: TypeAlias = Mapping[str, Any] | None
 
 
 class Engine(Protocol):
@@ -53,7 +54,7 @@ class Engine(Protocol):
         """As `Model.run`. A hook is told about each kernel.
 
         An output may be computed in its array of `into`, which is then the result. Those arrays are
-        contiguous, and overlap nothing else in the run.
+        contiguous, and overlap nothing else in the run. A GPU's engine also takes a `Place` there.
         """
 
     def time(self, feeds: Feeds, runs: int) -> list[float]:
@@ -79,12 +80,17 @@ class Model:
         """The most threads that a run uses. It never uses more than the machine offers."""
         return self._engine.threads
 
-    def run(self, feeds: Feeds) -> Outputs:
+    def run(self, feeds: Feeds, *, stream: object = None) -> Outputs:
         """Compute the outputs, as new arrays by name, from the inputs by name.
 
-        A sequence is a list of arrays, and an empty optional is None.
+        A sequence is a list of arrays, and an empty optional is None. If an input is on the model's GPU, so
+        are the outputs. With a CUDA or HIP `stream` they are too, and the run joins that stream.
         """
-        return self._engine.run(feeds)
+        if stream is None:
+            return self._engine.run(feeds)
+        if not isinstance(self._engine, LocalEngine):
+            raise InputError(f"a model that is {self._engine} takes no stream. Leave that out.")
+        return self._engine.run_on(stream, feeds)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.tw` file, which `load` reads back with no compiling."""
@@ -169,20 +175,31 @@ class LocalEngine(ABC):
     @abstractmethod
     def _execute(
         self, inputs: Arrays, sizes: Sequence[int], hook: ProfileHook | None, into: Buffers
-    ) -> Arrays | str:
+    ) -> Sequence[Any] | str:
         """The outputs, or why the run failed. The inputs have been checked."""
 
     def run(self, feeds: Feeds, hook: ProfileHook | None = None, into: Buffers = None) -> Outputs:
+        inputs, sizes = self._checked(feeds, as_input)
+        return self._named(self._execute(inputs, [*sizes.values()], hook, into), sizes)
+
+    def run_on(self, stream: object, feeds: Feeds) -> Outputs:
+        raise no_streams(self.program.kind)
+
+    def _checked(self, feeds: Feeds, take: Callable[..., Any]) -> tuple[list[Any], dict[str, int]]:
+        """The program's inputs, and their symbolic sizes. `take` is like `as_input`."""
         if type(feeds) is not dict or feeds.keys() != self._input_names:
             check_names(feeds, self.inputs)
         if self._has_containers:
-            inputs = [x for spec in self.inputs for x in packed(feeds.get(spec.name), spec)]
+            inputs = [x for spec in self.inputs for x in packed(feeds.get(spec.name), spec, take)]
         else:
-            inputs = [as_input(feeds[spec.name], spec, dtype) for spec, dtype in self._typed_inputs]
+            inputs = [take(feeds[spec.name], spec, dtype) for spec, dtype in self._typed_inputs]
         sizes = symbolic_sizes(inputs, self.program.inputs) if self._is_dynamic else {}
         if self._takes_run_number:
             inputs.append(np.array(self.runs.take(), np.int64))
-        outputs = self._execute(inputs, [*sizes.values()], hook, into)
+        return inputs, sizes
+
+    def _named(self, outputs: Any, sizes: Mapping[str, int]) -> Outputs:
+        """From what `_execute` gave."""
         if isinstance(outputs, str):
             shown = ", ".join(f"{printable(name)} is {n}" for name, n in sizes.items())
             raise InputError(f"{outputs} In this run {shown}." if sizes else outputs)

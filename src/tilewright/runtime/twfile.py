@@ -236,6 +236,8 @@ def _gpu_fields(program: GpuProgram) -> dict[str, Any]:
         "needs_float64": program.needs_float64,
         "script": None if program.script == script_of(launches) else program.script,
         "refusals": program.refusals,
+        "language": program.language,
+        "state_slots": program.state_slots,
         "steps": program.steps and [dataclasses.asdict(step) for step in program.steps],
     }
 

@@ -1,6 +1,6 @@
 """A kernel for a GPU in each of its forms, and any number of kernels as the code of one program."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from tilewright.codegen.gpu import toolchain
@@ -8,7 +8,19 @@ from tilewright.codegen.gpu.dialects import DIALECTS
 from tilewright.codegen.gpu.printer import kernel_name, print_launch
 from tilewright.ir.expr import op
 from tilewright.ir.index import Size, Var, ceil_div, resolve
-from tilewright.ir.loops import For, If, LoopFunction, Store, access, flat_buffer
+from tilewright.ir.loops import (
+    Access,
+    Buffer,
+    For,
+    If,
+    LoopFunction,
+    Store,
+    access,
+    buffer_of,
+    flat_buffer,
+    map_expressions,
+)
+from tilewright.ir.node import Expr, rewriter
 from tilewright.lower.gpu import GpuFunction, LaunchLoops
 from tilewright.lower.gpu.launch import uses_float64
 from tilewright.runtime import TensorSpec, allocate
@@ -39,6 +51,18 @@ class GpuCode:
     def spilled_bytes(self) -> int:
         return sum(binary.spilled_bytes for binary in self.build())
 
+    def shifted(self, operands: Iterable[int]) -> tuple["GpuCode", dict[int, Var]]:
+        """The kernel for operands that lie further on in their buffers, and the size that says how far.
+
+        It counts elements, and must keep them aligned. OpenCL cannot pass an address inside a buffer.
+        """
+        offsets = {k: Var(f"start{k}", least=0) for k in operands}
+        by_buffer = {self.function.buffers[k]: var for k, var in offsets.items()}
+        launches = tuple(_shifted(launch, by_buffer) for launch in self.function.launches)
+        return GpuCode(
+            replace(self.function, launches=launches), self._inputs, self.gpu, self._cache
+        ), offsets
+
     def source(self, form: str = "source") -> str:
         if form == "loops":
             return str(self.function)
@@ -60,6 +84,18 @@ class GpuCode:
             outputs=tuple(specs[self._inputs :]),
             temporaries=tuple(resolve(buffer.nbytes, sizes) for buffer in function.temporaries),
         )
+
+
+def _shifted(launch: LaunchLoops, offsets: Mapping[Buffer, Var]) -> LaunchLoops:
+    def moved(x: Expr) -> Expr:
+        if isinstance(x, Access) and buffer_of(x) in offsets:
+            return x.rebuild((x.predicate, x.indices[0] + offsets[buffer_of(x)]))
+        return x
+
+    function = launch.function
+    sizes = (*function.sizes, *(offsets[buffer] for buffer in function.buffers if buffer in offsets))
+    body = map_expressions(function.body, rewriter(moved))
+    return replace(launch, function=replace(function, sizes=sizes, body=body))
 
 
 def link_kernels(calls: Sequence[tuple[GpuCode, Sequence[int]]], gpu: Gpu) -> GpuProgram:

@@ -1,4 +1,4 @@
-"""`OrtValue` and I/O binding. A value is a NumPy array, and shares the memory that it was made from."""
+"""`OrtValue` and I/O binding. A value is an array or a device tensor, in the memory that it was made from."""
 
 from __future__ import annotations
 
@@ -13,10 +13,20 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tilewright.compat.onnxruntime.capi.onnxruntime_pybind11_state import as_also
-from tilewright.compat.onnxruntime.providers import CPU, get_available_providers
+from tilewright.compat.onnxruntime.providers import present_gpu
 from tilewright.errors import InputError, UnsupportedError
 from tilewright.runtime import TensorSpec
 from tilewright.runtime.feeds import unknown_name
+from tilewright.runtime.gpu.executable import Place, Tensor
+from tilewright.runtime.gpu.tensors import (
+    DEFAULT_STREAMS,
+    DeviceTensor,
+    GpuId,
+    borrowed,
+    gpu_of,
+    on_device,
+    zeros,
+)
 
 # By ONNX's numbers for them. That package takes a second to import.
 _TYPES = (
@@ -47,24 +57,23 @@ class OrtDevice:
 
     @staticmethod
     def make(device_type: str, device_id: int, vendor_id: int = -1) -> OrtDevice:
-        return OrtDevice(_device(device_type), device_id)
+        _gpu(device_type, device_id)
+        return OrtDevice(device_type.lower(), device_id)
 
     def device_id(self) -> int:
         return self._id
 
 
 class OrtValue:
-    """One that is said to be on a GPU stays with the host, and is copied for each run."""
-
-    def __init__(self, held: Any, device: str = "cpu") -> None:
-        self._held, self._device = held, device  # an array, a list of them, or None
+    def __init__(self, held: Any) -> None:
+        self._held = held  # a tensor, a list of arrays, or None
 
     @classmethod
     def ortvalue_from_numpy(
         cls, numpy_obj: NDArray[Any], /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
-        device = _device(device_type)
-        return cls(np.array(numpy_obj, order="C", copy=None if device == "cpu" else True), device)
+        array, gpu = np.asarray(numpy_obj, order="C"), _gpu(device_type, device_id)
+        return cls(on_device(gpu, array) if gpu else array)
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: NDArray[Any], /, onnx_element_type: int) -> OrtValue:
@@ -80,49 +89,49 @@ class OrtValue:
         vendor_id: int = -1,
         memory_info: object = None,
     ) -> OrtValue:
-        return cls(np.zeros(shape, _dtype(element_type)), _device(device_type))
+        dtype, gpu = _dtype(element_type), _gpu(device_type, device_id)
+        if min(shape, default=0) < 0:
+            raise as_also(InputError(f"a value cannot have the shape {list(shape)}."), ValueError)
+        return cls(zeros(gpu, tuple(map(int, shape)), dtype) if gpu else np.zeros(shape, dtype))
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
+        if gpu := gpu_of(data):
+            return cls(borrowed(data, gpu, None, "the tensor"))
         if not hasattr(data, "__dlpack__"):  # a capsule, which NumPy takes only from an object
             data = SimpleNamespace(__dlpack__=lambda _=data, **keywords: _, __dlpack_device__=lambda: (1, 0))
         return cls(np.asarray(np.from_dlpack(data), order="C"))
 
     def numpy(self) -> NDArray[Any]:
-        if not self.is_tensor():
-            raise as_also(
-                InputError("this OrtValue holds no tensor. `run` gives sequences as lists."), RuntimeError
-            )
-        array: NDArray[Any] = self._held
-        return array
+        return np.asarray(self._tensor)
 
     def data_ptr(self) -> int:
-        if self._device != "cpu":
-            raise as_also(UnsupportedError("a value has no address on a GPU. Bind the OrtValue itself."))
-        return self.numpy().ctypes.data
+        tensor = self._tensor
+        return int(tensor.handle if isinstance(tensor, DeviceTensor) else tensor.ctypes.data)
 
     def device_name(self) -> str:
-        return self._device
+        """ONNX Runtime calls AMD's devices "cuda" too."""
+        return "cuda" if isinstance(self._held, DeviceTensor) else "cpu"
 
     def shape(self) -> list[int]:
-        return list(self.numpy().shape)
+        return list(self._tensor.shape)
 
     def data_type(self) -> str:
         if self.is_tensor_sequence():
             return type_text(self._held[0].dtype.name if self._held else "undefined", "sequence")
-        return type_text(self.numpy().dtype.name)
+        return type_text(self._tensor.dtype.name)
 
     def element_type(self) -> int:
-        return _TYPES.index(self.numpy().dtype.name)
+        return _TYPES.index(self._tensor.dtype.name)
 
     def tensor_size_in_bytes(self) -> int:
-        return self.numpy().nbytes
+        return self._tensor.nbytes
 
     def has_value(self) -> bool:
         return self._held is not None
 
     def is_tensor(self) -> bool:
-        return isinstance(self._held, np.ndarray)
+        return isinstance(self._held, np.ndarray | DeviceTensor)
 
     def is_tensor_sequence(self) -> bool:
         return isinstance(self._held, list)
@@ -131,17 +140,17 @@ class OrtValue:
         return False
 
     def update_inplace(self, data: NDArray[Any] | OrtValue) -> None:
-        own, new = self.numpy(), np.asarray(data)
+        own, new = self._tensor, np.asarray(data)
         if (new.dtype, new.size) != (own.dtype, own.size):
             message = f"{new.dtype}{list(new.shape)} cannot replace {own.dtype}{list(own.shape)} in place."
             raise as_also(InputError(message), RuntimeError)
-        own[...] = new.reshape(own.shape)
+        _fill(own, new.reshape(own.shape))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **keywords: Any) -> Any:
-        return self.numpy().__dlpack__(**keywords)
+        return self._tensor.__dlpack__(**keywords)
 
     to_dlpack = __dlpack__
 
@@ -151,7 +160,16 @@ class OrtValue:
         return self
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.numpy().__dlpack_device__()
+        return self._tensor.__dlpack_device__()
+
+    @property
+    def _tensor(self) -> Tensor:
+        if not self.is_tensor():
+            raise as_also(
+                InputError("this OrtValue holds no tensor. `run` gives sequences as lists."), RuntimeError
+            )
+        tensor: Tensor = self._held
+        return tensor
 
 
 def plain(value: Any) -> Any:
@@ -163,7 +181,7 @@ class IOBinding:
     def __init__(self, session: Any) -> None:
         self._session = session
         self._inputs: dict[str, Any] = {}
-        self._bound: dict[str, OrtValue | str] = {}  # each output's buffer, or else its device
+        self._bound: dict[str, OrtValue | GpuId | None] = {}  # each output's buffer, or else its GPU
         self._results: dict[str, OrtValue] = {}
 
     @property
@@ -185,7 +203,9 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        self._bind_input(name, _at_address(name, device_type, element_type, shape, buffer_ptr))
+        self._bind_input(
+            name, _at_address(name, _gpu(device_type, device_id), element_type, shape, buffer_ptr)
+        )
 
     def bind_output(
         self,
@@ -196,23 +216,24 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
+        gpu = _gpu(device_type, device_id)
         if buffer_ptr is None:
-            self._bind_output(name, _device(device_type))
+            self._bind_output(name, gpu)
         elif element_type is None or shape is None:
             raise as_also(InputError(f"a buffer for {name!r} needs an element_type and a shape."), ValueError)
         else:
-            self._bind_output(name, OrtValue(_at_address(name, device_type, element_type, shape, buffer_ptr)))
+            self._bind_output(name, OrtValue(_at_address(name, gpu, element_type, shape, buffer_ptr)))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         self._bind_output(name, ortvalue)
 
     def get_outputs(self) -> list[OrtValue]:
         """In the order that they were bound."""
-        found = {name: x for name, x in self._bound.items() if not isinstance(x, str)} | self._results
+        found = {name: x for name, x in self._bound.items() if isinstance(x, OrtValue)} | self._results
         return [found.get(name) or OrtValue(None) for name in self._bound]
 
     def copy_outputs_to_cpu(self) -> list[Any]:
-        return [x.numpy().copy() if x.is_tensor() else plain(x) for x in self.get_outputs()]
+        return [np.array(x._tensor) if x.is_tensor() else plain(x) for x in self.get_outputs()]
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
@@ -222,7 +243,10 @@ class IOBinding:
         self._results.clear()
 
     def synchronize_inputs(self) -> None:
-        """A run has ended when it returns."""
+        """A run has ended when it returns, but what others have queued on a GPU may not have."""
+        tensors = (*self._inputs.values(), *map(plain, self._bound.values()))
+        for gpu in {x.gpu for x in tensors if isinstance(x, DeviceTensor)}:
+            gpu.synchronize()
 
     synchronize_outputs = synchronize_inputs
 
@@ -232,51 +256,68 @@ class IOBinding:
             raise as_also(unknown_name("input", name, known), RuntimeError)
         self._inputs[name] = value
 
-    def _bind_output(self, name: str, place: OrtValue | str) -> None:
+    def _bind_output(self, name: str, place: OrtValue | GpuId | None) -> None:
         if name not in (known := [x.name for x in self._session.get_outputs()]):
             raise as_also(unknown_name("output", name, known), RuntimeError)
-        if not (isinstance(place, str) or place.numpy().flags.writeable):
+        if (
+            isinstance(place, OrtValue)
+            and isinstance(x := place._tensor, np.ndarray)
+            and not x.flags.writeable
+        ):
             raise as_also(InputError(f"the array that is bound to {name!r} is read-only."), RuntimeError)
         self._bound[name] = place
         self._results.pop(name, None)
 
-    def _buffers(self) -> dict[str, NDArray[Any]]:
-        """Those that an output can be computed in. The rest overlap something, and are filled afterwards."""
-        buffers = {name: x.numpy() for name, x in self._bound.items() if not isinstance(x, str)}
-        shared = _overlapping([*buffers.values(), *_arrays_in(self._inputs.values())]) if buffers else set()
-        return {name: x for k, (name, x) in enumerate(buffers.items()) if k not in shared}
+    def _buffers(self) -> dict[str, Tensor | Place]:
+        """Where outputs can be computed. An array that overlaps something is filled afterwards instead."""
+        arrays, found = dict[str, NDArray[Any]](), dict[str, Tensor | Place]()
+        for name, place in self._bound.items():
+            if isinstance(place, GpuId):
+                earlier = plain(self._results.get(name))
+                found[name] = earlier if isinstance(earlier, DeviceTensor) else Place.DEVICE
+            elif isinstance(held := plain(place), DeviceTensor):
+                found[name] = held
+            elif place:
+                arrays[name] = held
+        shared = _overlapping([*arrays.values(), *_arrays_in(self._inputs.values())]) if arrays else set()
+        return found | {name: x for k, (name, x) in enumerate(arrays.items()) if k not in shared}
 
     def _take(self, outputs: Mapping[str, Any]) -> None:
-        buffers = {name: x.numpy() for name, x in self._bound.items() if not isinstance(x, str)}
+        buffers = {name: x._tensor for name, x in self._bound.items() if isinstance(x, OrtValue)}
         for name, buffer in buffers.items():
             if not _fits(result := outputs[name], buffer):
-                found = (
-                    f"{result.dtype}{list(result.shape)}" if isinstance(result, np.ndarray) else "no tensor"
-                )
+                found = f"{result.dtype}{list(result.shape)}" if hasattr(result, "dtype") else "no tensor"
                 raise InputError(
                     f"the output {name!r} is {found}, but its buffer is {buffer.dtype}{list(buffer.shape)}. "
                     "Bind one that fits, or bind the name alone."
                 )
         for name, place in self._bound.items():
             earlier = plain(self._results.get(name))  # which its holder expects each run to fill
-            buffer = buffers.get(name, earlier)
-            if isinstance(place, str) and not (
-                isinstance(earlier, np.ndarray) and _fits(outputs[name], earlier)
-            ):
-                self._results[name] = OrtValue(outputs[name], place)
-            elif outputs[name] is not buffer:
-                buffer[...] = outputs[name]
+            buffer, result = buffers.get(name, earlier), outputs[name]
+            if name not in buffers and not _fits(result, earlier):
+                if isinstance(place, GpuId) and hasattr(result, "dtype") and gpu_of(result) != place:
+                    result = on_device(place, np.asarray(result))
+                self._results[name] = OrtValue(result)
+            elif result is not buffer:
+                _fill(buffer, np.asarray(result))
 
 
-def _fits(result: Any, buffer: NDArray[Any]) -> bool:
-    if not isinstance(result, np.ndarray) or result.dtype != buffer.dtype:
+def _fill(buffer: Tensor, array: NDArray[Any]) -> None:
+    if isinstance(buffer, DeviceTensor):
+        buffer.fill(array)
+    else:
+        buffer[...] = array
+
+
+def _fits(result: Any, buffer: Any) -> bool:
+    if not (hasattr(result, "dtype") and hasattr(buffer, "dtype")) or result.dtype != buffer.dtype:
         return False
     return bool(result.shape == buffer.shape or (result.shape == () and buffer.size == 1))
 
 
 def _arrays_in(values: Iterable[Any]) -> list[NDArray[Any]]:
     arrays = [x for value in values for x in (value if isinstance(value, list) else [value])]
-    return [np.asarray(x) for x in arrays if hasattr(x, "__array__")]
+    return [np.asarray(x) for x in arrays if hasattr(x, "__array__") and not gpu_of(x)]
 
 
 def _overlapping(arrays: Sequence[NDArray[Any]]) -> set[int]:
@@ -292,17 +333,17 @@ def _overlapping(arrays: Sequence[NDArray[Any]]) -> set[int]:
 
 
 def _at_address(
-    name: str, device: str, element_type: DTypeLike | int, shape: Sequence[int], address: int
-) -> NDArray[Any]:
-    if _device(device) != "cpu":
-        raise as_also(
-            UnsupportedError(f"{name!r} cannot be bound to a GPU's memory. Bind an array or an OrtValue.")
-        )
+    name: str, gpu: GpuId | None, element_type: DTypeLike | int, shape: Sequence[int], address: int
+) -> Tensor:
     dtype, shape = _dtype(element_type), tuple(shape)
     count = int(math.prod(shape))
     if min(shape, default=0) < 0 or (count and not address):
         raise as_also(
             InputError(f"{name!r} cannot have the shape {list(shape)} at address {address}."), RuntimeError
+        )
+    if gpu:
+        return DeviceTensor(
+            gpu, int(address), tuple(map(int, shape)), dtype, None, {DEFAULT_STREAMS[gpu.kind]}
         )
     if not count:
         return np.empty(shape, dtype)
@@ -318,8 +359,11 @@ def _dtype(element_type: DTypeLike | int) -> np.dtype[Any]:
     return np.dtype(TensorSpec("", (), _TYPES[element_type]).dtype)  # which teaches NumPy its name
 
 
-def _device(name: str) -> str:
-    name = name.lower()
-    if name != "cpu" and get_available_providers() == [CPU]:
-        raise as_also(InputError(f"there is no {name!r} device here. Use 'cpu'."), RuntimeError)
-    return name
+def _gpu(device_type: str, device_id: int) -> GpuId | None:
+    if device_type.lower() == "cpu":
+        return None
+    if not (gpu := present_gpu(int(device_id))):
+        raise as_also(
+            InputError(f"there is no {device_type!r} device {device_id} here. Use 'cpu'."), RuntimeError
+        )
+    return gpu

@@ -26,6 +26,9 @@ from tilewright.frontend import Port, Source
 from tilewright.options import OptionKeywords
 from tilewright.runtime import Engine, TensorSpec
 from tilewright.runtime.feeds import check_names, near_matches, unknown_name
+from tilewright.runtime.gpu.engine import GpuEngine
+from tilewright.runtime.gpu.executable import Place
+from tilewright.runtime.gpu.tensors import gpu_of
 from tilewright.runtime.model import Buffers, Feeds, Outputs
 
 _OUR_KEYWORDS = {"target", "records", "threads", "scheduler", "certificates", *OptionKeywords.__annotations__}
@@ -194,6 +197,15 @@ class NativeSession:
         return self._run_on(compiled.engine_for(feeds), feeds, into)
 
     def _run_on(self, engine: Engine, feeds: Feeds, into: Buffers) -> Outputs:
+        if isinstance(engine, GpuEngine):
+            into = {**dict.fromkeys(self._output_names, Place.HOST), **(into or {})}
+            into |= {name: Place.DEVICE for name, x in into.items() if gpu_of(x) not in (None, engine.gpu)}
+            if (
+                "user_compute_stream" in self._provider.settings
+            ):  # a run is waited for, and so is what precedes it
+                engine.gpu.synchronize()
+        elif into:
+            into = {name: x for name, x in into.items() if isinstance(x, np.ndarray)}
         if profiler := self._profiler:
             return profiler.run(engine, self._provider.name, feeds, into)
         return engine.run(feeds, None, into)

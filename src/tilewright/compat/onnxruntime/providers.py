@@ -1,10 +1,12 @@
 """Execution providers, as targets."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.compat.onnxruntime.capi.onnxruntime_pybind11_state import as_also
 from tilewright.errors import InputError, TargetError, warn
+from tilewright.runtime.gpu.tensors import GpuId
 from tilewright.target import parse_target
 
 Settings: TypeAlias = Mapping[str, Any]
@@ -43,6 +45,15 @@ def get_available_providers() -> list[str]:
 
 def get_device() -> str:
     return "CPU" if get_available_providers() == [CPU] else "GPU"
+
+
+def present_gpu(ordinal: int) -> GpuId | None:
+    """Whichever vendor's is here, since programs call both "cuda"."""
+    for gpu in (GpuId("cuda", ordinal), GpuId("rocm", ordinal)):
+        with suppress(TargetError):
+            gpu.queue()
+            return gpu
+    return None
 
 
 def paired(providers: Providers | None, options: Sequence[Settings] | None) -> list[tuple[str, Settings]]:

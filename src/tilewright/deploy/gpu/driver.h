@@ -2,7 +2,7 @@
  *
  * Its `tw_driver` starts as zeros, and serves one thread at a time. It has the fields `status` and `error`,
  * which keep the first failure. From then on the driver only tidies up, so steps need no tests between them.
- * The device is idle whenever a function returns.
+ * Its work has finished whenever a function returns, unless a batch says otherwise.
  */
 #include <inttypes.h>
 #include <stdbool.h>
@@ -49,6 +49,7 @@ typedef struct tw_gpu_launch {
 typedef struct tw_gpu_copy {
     void *buffer, *host;
     size_t bytes; /* from the buffer's start: 1 or more */
+    bool on_gpu;  /* then `host` is an address on the device, which only CUDA and ROCm have */
 } tw_gpu_copy;
 
 /* The first `writes` of the copies, then the launches, and then the other copies, which are reads. */
@@ -57,6 +58,8 @@ typedef struct tw_gpu_batch {
     size_t writes, copy_count;
     char *launches;
     size_t launch_bytes;
+    void **stream;       /* points to the caller's, or is null for the driver's own */
+    bool leaves_running; /* it is not waited for, unless it fails */
 } tw_gpu_batch;
 
 #define TW_GPU_EACH_LAUNCH(x, batch) \
@@ -78,6 +81,7 @@ static void tw_driver_unload(tw_driver *d, tw_gpu_function function); /* even on
 static void *tw_driver_allocate(tw_driver *d, size_t bytes);
 static void tw_driver_free(tw_driver *d, void *buffer);
 static void tw_driver_run(tw_driver *d, const tw_gpu_batch *batch);
+static void tw_driver_synchronize(tw_driver *d); /* wait for every stream of the device */
 
 /* ---- What the drivers share */
 

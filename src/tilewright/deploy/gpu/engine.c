@@ -21,13 +21,15 @@ struct tw_engine {
     size_t room[TW_GPU_BUFFERS + 1];
     char *pending, *fetched; /* launches that have the numbers of their buffers; the start of one buffer */
     size_t pending_room, fetched_room;
+    bool is_running; /* a run was not waited for */
+    void *its_stream;
 
     /* Of the run in progress */
     tw_call *call;
     size_t needed[TW_GPU_BUFFERS + 1], pending_bytes, fetched_bytes;
     int pending_count, fetched_buffer;
     bool has_sent;
-    tw_gpu_copy copies[TW_TENSORS + TW_GPU_CHECKS + 1];
+    tw_gpu_copy copies[TW_TENSORS + TW_GPU_CHECKS + 2]; /* a state may go both ways */
     unsigned char flags[TW_GPU_CHECKS + 1];
 };
 
@@ -44,15 +46,27 @@ static bool tw_gpu_make_room(tw_engine *e, char **block, size_t *room, size_t by
 }
 
 static void tw_gpu_transfer(tw_engine *e, int buffer, void *host, size_t bytes, bool writes) {
-    tw_gpu_copy copy = {e->buffers[buffer], host, bytes};
-    if (bytes) tw_driver_run(&e->driver, &(tw_gpu_batch){&copy, writes, 1, NULL, 0});
+    tw_gpu_copy copy = {e->buffers[buffer], host, bytes, false};
+    if (bytes) tw_driver_run(&e->driver, &(tw_gpu_batch){&copy, writes, 1, NULL, 0, NULL, false});
+}
+
+/* All runs share the buffers. */
+static void tw_gpu_catch_up(tw_engine *e) {
+    if (e->is_running) tw_driver_synchronize(&e->driver);
+    e->is_running &= e->driver.status != TW_OK;
+}
+
+/* Kernels use a state where it lies, if they can. Other tensors are copied, so that a graph need not change. */
+static bool tw_gpu_is_lent(const tw_engine *e, int64_t buffer) {
+    return TW_IS_STATE(buffer) && e->call && e->call->on_gpu[buffer] && (uintptr_t)e->call->tensors[buffer] % 16 == 0;
 }
 
 /* Gives each buffer what the run needs. Once a part of the run has gone out, a buffer keeps what it holds. */
 static void tw_gpu_grow(tw_engine *e) {
     for (int k = 0; k < TW_GPU_BUFFERS && !e->driver.status; k++) {
         size_t needed = e->needed[k], held = e->room[k], kept = e->has_sent ? held : 0;
-        if (e->buffers[k] && needed <= held) continue;
+        if ((e->buffers[k] && needed <= held) || tw_gpu_is_lent(e, k)) continue;
+        tw_gpu_catch_up(e);
         void *contents = kept ? malloc(kept) : NULL;
         if (kept && !contents) TW_GPU_NO_HOST_MEMORY(&e->driver);
         tw_gpu_transfer(e, k, contents, kept, false);
@@ -67,18 +81,22 @@ static void tw_gpu_grow(tw_engine *e) {
 }
 
 static void tw_gpu_add_copy(tw_engine *e, tw_gpu_batch *batch, int buffer, void *host, size_t bytes) {
-    if (bytes) e->copies[batch->copy_count++] = (tw_gpu_copy){e->buffers[buffer], host, bytes};
+    bool on_gpu = buffer < TW_TENSORS && e->call->on_gpu[buffer] && host != e->fetched;
+    if (!bytes || tw_gpu_is_lent(e, buffer)) return;
+    e->copies[batch->copy_count++] = (tw_gpu_copy){e->buffers[buffer], host, bytes, on_gpu};
 }
 
 /* The pending launches, after the inputs if those have not gone yet. Add any reads, and send it. */
 static tw_gpu_batch tw_gpu_next_batch(tw_engine *e) {
-    tw_gpu_batch batch = {e->copies, 0, 0, e->pending, e->pending_bytes};
+    void **stream = e->call->has_stream ? &e->call->stream : NULL;
+    tw_gpu_batch batch = {e->copies, 0, 0, e->pending, e->pending_bytes, stream, false};
     tw_gpu_grow(e);
     for (int k = 0; k < TW_GPU_INPUTS && !e->has_sent; k++)
         tw_gpu_add_copy(e, &batch, k, e->call->tensors[k], e->needed[k]);
     batch.writes = batch.copy_count;
     TW_GPU_EACH_LAUNCH(launch, &batch)
-        for (int k = 0; k < launch->buffers; k++) launch->arguments[k] = (intptr_t)e->buffers[launch->arguments[k]];
+        for (int64_t *x = launch->arguments; x < launch->arguments + launch->buffers; x++)
+            *x = (intptr_t)(tw_gpu_is_lent(e, *x) ? e->call->tensors : e->buffers)[*x];
     return batch;
 }
 
@@ -131,7 +149,8 @@ __attribute__((unused)) static uint64_t tw_gpu_read(tw_engine *e, int buffer, in
     size_t held = e->needed[buffer];
     if (e->driver.status || (uint64_t)position >= held / width) return 0;
     size_t at = (size_t)position * width;
-    if (buffer >= TW_GPU_INPUTS && (buffer != e->fetched_buffer || at + width > e->fetched_bytes)) {
+    bool is_at_hand = buffer < TW_GPU_INPUTS && !e->call->on_gpu[buffer];
+    if (!is_at_hand && (buffer != e->fetched_buffer || at + width > e->fetched_bytes)) {
         size_t bytes = held - at < TW_GPU_LEAST_FETCH ? held : at + TW_GPU_LEAST_FETCH;
         if (!tw_gpu_make_room(e, &e->fetched, &e->fetched_room, bytes)) return 0;
         tw_gpu_batch batch = tw_gpu_next_batch(e);
@@ -140,7 +159,7 @@ __attribute__((unused)) static uint64_t tw_gpu_read(tw_engine *e, int buffer, in
         e->fetched_buffer = buffer;
         e->fetched_bytes = bytes;
     }
-    const char *start = buffer < TW_GPU_INPUTS ? e->call->tensors[buffer] : e->fetched;
+    const char *start = is_at_hand ? e->call->tensors[buffer] : e->fetched;
     if (!e->driver.status) memcpy(&bits, start + at, width);
     return bits;
 }
@@ -158,6 +177,7 @@ static void tw_engine_destroy(tw_engine *e) {
     if (!tw_gpu_is_forked()) { /* a child must not free what is its parent's */
         tw_driver *d = tw_gpu_begin(e, &ignored);
         tw_driver_enter(d);
+        tw_gpu_catch_up(e);
         for (int k = 0; k < TW_GPU_BUFFERS; k++) tw_driver_free(d, e->buffers[k]);
         for (int k = 0; k < TW_GPU_KERNELS; k++) tw_driver_unload(d, e->functions[k]);
         tw_driver_leave(d);
@@ -202,6 +222,8 @@ static tw_status tw_engine_create(const tw_options *options, tw_engine **engine,
 static void tw_gpu_finish(tw_engine *e) {
     tw_driver *d = &e->driver;
     tw_gpu_batch batch = tw_gpu_next_batch(e);
+    for (int k = 0; k < TW_GPU_INPUTS; k++)
+        if (TW_IS_STATE(k)) tw_gpu_add_copy(e, &batch, k, e->call->tensors[k], e->needed[k]);
     for (int k = TW_GPU_INPUTS; k < TW_TENSORS && !d->status; k++) {
         void *data = e->call->tensors[k];
         size_t bytes = tw_gpu_least[k];
@@ -211,6 +233,9 @@ static void tw_gpu_finish(tw_engine *e) {
     memset(e->flags, 0, sizeof e->flags);
     for (int k = 0; k < TW_GPU_CHECKS; k++)
         tw_gpu_add_copy(e, &batch, tw_gpu_flags[k], &e->flags[k], e->needed[tw_gpu_flags[k]] > 0);
+    batch.leaves_running = e->call->may_not_wait;
+    for (size_t k = 0; k < batch.copy_count; k++) batch.leaves_running &= batch.copies[k].on_gpu;
+    if (batch.leaves_running && !d->status) e->is_running = true, e->its_stream = e->call->stream;
     tw_gpu_send(e, batch);
     for (int k = 0; k < TW_GPU_CHECKS; k++)
         if (e->flags[k]) TW_GPU_FAIL(d, TW_BAD_INPUT, "%s", tw_gpu_failures[k]);
@@ -226,6 +251,7 @@ static tw_status tw_engine_run(tw_engine *e, tw_call *call, tw_error *error) {
     e->has_sent = false;
     memcpy(e->needed, tw_gpu_least, sizeof e->needed);
     tw_driver_enter(d);
+    if (!call->has_stream || call->stream != e->its_stream) tw_gpu_catch_up(e);
     int refusal = tw_gpu_script(e, call->sizes);
     if (refusal) TW_GPU_FAIL(d, TW_BAD_INPUT, "%s", tw_gpu_refusals[refusal - 1]);
     tw_gpu_finish(e);

@@ -168,6 +168,8 @@ static void *tw_metal_buffer(tw_driver *d, size_t bytes, int storage) {
 
 static void *tw_driver_allocate(tw_driver *d, size_t bytes) { return tw_metal_buffer(d, bytes, TW_METAL_PRIVATE); }
 
+static void tw_driver_synchronize(tw_driver *d) { (void)d; }
+
 static void tw_driver_free(tw_driver *d, void *buffer) { TW_METAL_SEND(d, buffer, "release"); }
 
 /* Copies lie in the stage one after another. macOS copies only multiples of 4 bytes. */

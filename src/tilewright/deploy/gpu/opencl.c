@@ -221,6 +221,8 @@ static void *tw_driver_allocate(tw_driver *d, size_t bytes) {
     return TW_CL_MAKE(d, clCreateBuffer, d->context, read_and_write, bytes, NULL);
 }
 
+static void tw_driver_synchronize(tw_driver *d) { (void)d; }
+
 static void tw_driver_free(tw_driver *d, void *buffer) {
     if (buffer) d->clReleaseMemObject(buffer);
 }

@@ -10,6 +10,7 @@
     X(int, hipStreamCreateWithFlags, "", (void **, unsigned)) \
     X(int, hipStreamDestroy, "", (void *)) \
     X(int, hipStreamSynchronize, "", (void *)) \
+    X(int, hipDeviceSynchronize, "", (void)) \
     X(int, hipModuleLoadData, "", (void **, const void *)) \
     X(int, hipModuleUnload, "", (void *)) \
     X(int, hipModuleGetFunction, "", (void **, void *, const char *)) \
@@ -17,6 +18,7 @@
     X(int, hipFree, "", (void *)) \
     X(int, hipMemcpyHtoDAsync, "", (void *, void *, size_t, void *)) \
     X(int, hipMemcpyDtoHAsync, "", (void *, void *, size_t, void *)) \
+    X(int, hipMemcpyDtoDAsync, "", (void *, void *, size_t, void *)) \
     X(int, hipModuleLaunchKernel, "", \
         (void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, void **))
 
@@ -139,23 +141,33 @@ static void tw_driver_free(tw_driver *d, void *buffer) {
 }
 
 /* The arguments go as one block, the only way that every release of ROCm documents. */
-static void tw_hip_launch(tw_driver *d, tw_gpu_launch *launch) {
+static void tw_hip_launch(tw_driver *d, tw_gpu_launch *launch, void *stream) {
     const unsigned *threads = launch->kernel->threads;
     const int64_t *grid = launch->grid;
     size_t bytes = (size_t)launch->count * sizeof *launch->arguments;
     void *extra[] = {(void *)1, launch->arguments, (void *)2, &bytes, (void *)3}; /* HIP_LAUNCH_PARAM_* */
     TW_GPU_CALL(d, hipModuleLaunchKernel, launch->entry, (unsigned)grid[0], (unsigned)grid[1], (unsigned)grid[2],
-        threads[0], threads[1], threads[2], 0, d->stream, NULL, extra);
+        threads[0], threads[1], threads[2], 0, stream, NULL, extra);
+}
+
+static void tw_hip_copy(tw_driver *d, tw_gpu_copy copy, bool writes, void *stream) {
+    void *target = writes ? copy.buffer : copy.host, *source = writes ? copy.host : copy.buffer;
+    if (copy.on_gpu) TW_GPU_CALL(d, hipMemcpyDtoDAsync, target, source, copy.bytes, stream);
+    else if (writes) TW_GPU_CALL(d, hipMemcpyHtoDAsync, target, source, copy.bytes, stream);
+    else TW_GPU_CALL(d, hipMemcpyDtoHAsync, target, source, copy.bytes, stream);
 }
 
 static void tw_driver_run(tw_driver *d, const tw_gpu_batch *batch) {
-    const tw_gpu_copy *copy = batch->copies;
+    void *stream = batch->stream ? *batch->stream : d->stream;
     if (d->status) return;
-    for (; copy < batch->copies + batch->writes; copy++)
-        TW_GPU_CALL(d, hipMemcpyHtoDAsync, copy->buffer, copy->host, copy->bytes, d->stream);
-    TW_GPU_EACH_LAUNCH(launch, batch) tw_hip_launch(d, launch);
-    for (; copy < batch->copies + batch->copy_count; copy++)
-        TW_GPU_CALL(d, hipMemcpyDtoHAsync, copy->host, copy->buffer, copy->bytes, d->stream);
+    for (size_t k = 0; k < batch->writes; k++) tw_hip_copy(d, batch->copies[k], true, stream);
+    TW_GPU_EACH_LAUNCH(launch, batch) tw_hip_launch(d, launch, stream);
+    for (size_t k = batch->writes; k < batch->copy_count; k++) tw_hip_copy(d, batch->copies[k], false, stream);
     /* Even after a failure, since a copy may be using the caller's memory. */
-    tw_driver_check(d, "hipStreamSynchronize", d->hipStreamSynchronize(d->stream));
+    if (d->status || !batch->leaves_running)
+        tw_driver_check(d, "hipStreamSynchronize", d->hipStreamSynchronize(stream));
+}
+
+static void tw_driver_synchronize(tw_driver *d) {
+    if (d->entered) tw_driver_check(d, "hipDeviceSynchronize", d->hipDeviceSynchronize());
 }

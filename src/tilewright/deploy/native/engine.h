@@ -10,10 +10,13 @@
 
 #define TW_TENSORS (TW_INPUTS + TW_COUNTS_RUNS + TW_OUTPUTS)
 
-/* One run, with its arguments checked. Both arrays are as in runtime/program.py. */
+/* One run, with its arguments checked. The first two arrays are as in runtime/program.py. */
 typedef struct tw_call {
     void *tensors[TW_TENSORS + 1]; /* dense, aligned and not null; but null for an output of dynamic shape */
     int64_t sizes[TW_SIZES + 1];
+    char on_gpu[TW_TENSORS + 1]; /* whether each tensor is */
+    char has_stream, may_not_wait;
+    void *stream;
 } tw_call;
 
 typedef struct tw_engine tw_engine;

@@ -60,15 +60,27 @@ static int tw_count_bytes(const tw_port *port, const int64_t *shape, size_t *byt
     return 1;
 }
 
+#define TW_HAS_STREAMS (TW_DEVICE_TYPE == TW_CUDA || TW_DEVICE_TYPE == TW_ROCM)
+
+static int tw_is_on_gpu(const tw_tensor *tensor) {
+    return TW_HAS_STREAMS && (int32_t)tensor->device.device_type == TW_DEVICE_TYPE;
+}
+
+static tw_status tw_check_streams(tw_error *error) {
+    if (TW_HAS_STREAMS) return TW_OK;
+    return tw_fail(error, TW_BAD_ARGUMENT, "only cuda and rocm have streams, and the model was compiled for "
+        TW_DEVICE_NAME ". Use " TW_NAME "_run_tensors.");
+}
+
 static tw_status tw_check_tensor(
     const char *side, const tw_port *port, const tw_tensor *tensor, size_t *bytes, tw_error *error) {
     enum { CUDA_HOST = 3, ROCM_HOST = 11 }; /* pinned memory, which the CPU can read */
     tw_dtype got = tensor->dtype, wanted = port->dtype;
     int32_t device = tensor->device.device_type;
-    if (device != TW_CPU && device != CUDA_HOST && device != ROCM_HOST)
+    if (device != TW_CPU && device != CUDA_HOST && device != ROCM_HOST && !tw_is_on_gpu(tensor))
         return tw_fail(error, TW_BAD_ARGUMENT,
-            "%s '%s' has the device type %d. Pass it in the CPU's memory, type 1.", side, port->name,
-            (int)device);
+            "%s '%s' has the device type %d. Pass it in the CPU's memory, type 1%s.", side, port->name,
+            (int)device, TW_HAS_STREAMS ? ", or in that of the model's own device" : "");
     if (got.code != wanted.code || got.bits != wanted.bits || got.lanes != 1)
         return tw_fail(error, TW_BAD_ARGUMENT,
             "%s '%s' has the type {code %d, bits %d, lanes %d}, but must be %s, which is {%d, %d, 1}.",

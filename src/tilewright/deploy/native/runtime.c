@@ -5,6 +5,7 @@
 struct tw_instance {
     tw_engine *engine;
     int64_t runs;
+    int32_t device_index;
 };
 
 /* Generated code works on the caller's tensor if it can, and otherwise on `copy`. */
@@ -18,6 +19,7 @@ typedef struct tw_request {
     tw_call call; /* first, so that the engine's pointer to it is also one to the request */
     tw_binding bindings[TW_TENSORS + 1];
     int64_t run_number;
+    int32_t device_index;
 } tw_request;
 
 /* ---- Instances */
@@ -35,6 +37,7 @@ tw_status tw_create(const tw_options *given, tw_instance **instance, tw_error *e
         free(made);
         return status;
     }
+    made->device_index = options.device_index;
     *instance = made;
     return tw_succeed(error);
 }
@@ -98,9 +101,15 @@ static tw_status tw_bind(tw_request *request, size_t position, const tw_port *po
     tw_binding *binding = &request->bindings[position];
     const tw_tensor *given = binding->given;
     int is_input = position + 1 <= TW_FIRST_OUTPUT;
+    if (given && binding->bytes && tw_is_on_gpu(given)) {
+        if (given->device.device_id != request->device_index || !tw_is_dense(port, given))
+            return tw_fail(error, TW_BAD_ARGUMENT, "'%s' is on a GPU, so it must be aligned, in row-major order "
+                "and on the instance's device, %d.", port->name, (int)request->device_index);
+        request->call.on_gpu[position] = 1;
+    }
     if (given && binding->bytes && tw_is_dense(port, given)) {
         *data = tw_first_element(given);
-        if (is_input || tw_is_dynamic(port) || !tw_overlaps(request, position, *data)) return TW_OK;
+        if (is_input || tw_is_on_gpu(given) || tw_is_dynamic(port) || !tw_overlaps(request, position, *data)) return TW_OK;
     }
     if (TW_IS_STATE(position) && binding->bytes)
         return tw_fail(error, TW_BAD_ARGUMENT,
@@ -154,6 +163,7 @@ static tw_status tw_bind_all(
     tw_status status = TW_OK;
     for (size_t k = 0; k != TW_INPUTS && !status; k++) {
         request->bindings[k].given = &inputs[k];
+        request->call.has_stream |= tw_is_on_gpu(&inputs[k]);
         status = tw_check_tensor("input", &tw_inputs[k], &inputs[k], &request->bindings[k].bytes, error);
         if (!status)
             status = tw_bind(request, k, &tw_inputs[k], inputs[k].shape, &request->call.tensors[k], error);
@@ -162,6 +172,7 @@ static tw_status tw_bind_all(
         const tw_port *port = &tw_outputs[k];
         if (outputs) {
             request->bindings[at].given = &outputs[k];
+            request->call.has_stream |= tw_is_on_gpu(&outputs[k]);
             status = tw_check_tensor("output", port, &outputs[k], &request->bindings[at].bytes, error);
         }
         if (!status && !tw_is_dynamic(port))
@@ -178,12 +189,15 @@ static void tw_append_sizes(const int64_t *sizes, tw_error *error) {
     }
 }
 
-/* The results go to `outputs`, or else are handed over in `allocated`. */
+/* The results go to `outputs`, or else are handed over in `allocated`. `stream` points to one, or is null. */
 static tw_status tw_execute(tw_instance *instance, const tw_tensor *inputs, const tw_tensor *outputs,
-    tw_tensor *allocated, tw_error *error) {
+    tw_tensor *allocated, void **stream, tw_error *error) {
     tw_request request;
     tw_error unread;
     memset(&request, 0, sizeof request);
+    request.device_index = instance->device_index;
+    request.call.has_stream = request.call.may_not_wait = stream != NULL;
+    request.call.stream = stream ? *stream : NULL;
     error = error ? error : &unread;
     tw_status status = tw_bind_all(&request, inputs, outputs, error);
     if (!status && TW_COUNTS_RUNS) {
@@ -220,20 +234,27 @@ tw_status tw_run(tw_instance *instance, const void *const *inputs, size_t input_
                 port->name, tw_show_shape(port->shape, port->size_names, port->ndim).chars);
         tensors[k] = tw_tensor_of(port, k < input_count ? inputs[k] : outputs[k - input_count], port->shape);
     }
-    return tw_execute(instance, tensors, tensors + TW_INPUTS, NULL, error);
+    return tw_execute(instance, tensors, tensors + TW_INPUTS, NULL, NULL, error);
 }
 
 tw_status tw_run_tensors(tw_instance *instance, const tw_tensor *inputs, size_t input_count,
     const tw_tensor *outputs, size_t output_count, tw_error *error) {
     tw_status status = tw_check_call(instance, inputs, input_count, outputs, output_count, error);
-    return status ? status : tw_execute(instance, inputs, outputs, NULL, error);
+    return status ? status : tw_execute(instance, inputs, outputs, NULL, NULL, error);
+}
+
+tw_status tw_run_on_stream(tw_instance *instance, const tw_tensor *inputs, size_t input_count,
+    const tw_tensor *outputs, size_t output_count, void *stream, tw_error *error) {
+    tw_status status = tw_check_call(instance, inputs, input_count, outputs, output_count, error);
+    if (!status) status = tw_check_streams(error);
+    return status ? status : tw_execute(instance, inputs, outputs, NULL, &stream, error);
 }
 
 tw_status tw_run_allocating(tw_instance *instance, const tw_tensor *inputs, size_t input_count,
     tw_tensor *outputs, size_t output_count, tw_error *error) {
     if (outputs && output_count == TW_OUTPUTS) memset(outputs, 0, output_count * sizeof *outputs);
     tw_status status = tw_check_call(instance, inputs, input_count, outputs, output_count, error);
-    return status ? status : tw_execute(instance, inputs, NULL, outputs, error);
+    return status ? status : tw_execute(instance, inputs, NULL, outputs, NULL, error);
 }
 
 tw_status tw_release(tw_tensor *outputs, size_t count) {

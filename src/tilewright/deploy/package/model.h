@@ -53,7 +53,7 @@ typedef struct tw_device {
 
 typedef struct tw_tensor {
     void *data;
-    tw_device device; /* the CPU, even for a model that runs on a GPU */
+    tw_device device; /* the CPU or, for a model on CUDA or ROCm, the instance's own device */
     int32_t ndim;
     tw_dtype dtype;
     int64_t *shape;
@@ -115,9 +115,15 @@ tw_status tw_destroy(tw_instance *instance);
 tw_status tw_run(tw_instance *instance, const void *const *inputs, size_t input_count,
     void *const *outputs, size_t output_count, tw_error *error);
 
-/* On tensors, with any strides. The outputs must have the shapes that the model gives them. */
+/* On tensors, with any strides in the host's memory and row-major on a GPU. The outputs must have the shapes
+ * that the model gives them. With a tensor on a GPU, the run is on the default stream, and is waited for. */
 tw_status tw_run_tensors(tw_instance *instance, const tw_tensor *inputs, size_t input_count,
     const tw_tensor *outputs, size_t output_count, tw_error *error);
+
+/* As tw_run_tensors, in order on a CUstream or a hipStream_t, where NULL is the default stream. It returns
+ * without waiting, unless a tensor is in the host's memory or the host must look at a result. */
+tw_status tw_run_on_stream(tw_instance *instance, const tw_tensor *inputs, size_t input_count,
+    const tw_tensor *outputs, size_t output_count, void *stream, tw_error *error);
 
 /* Overwrites `outputs` with new row-major tensors, for when their shapes are not known beforehand.
  * They outlive the instance, until they are released. After a failure there is nothing to release. */

@@ -149,6 +149,13 @@ tw_status tw_run_tensors(tw_instance *instance, const tw_tensor *inputs, size_t 
     return status ? status : tw_execute(instance, inputs, outputs, error);
 }
 
+tw_status tw_run_on_stream(tw_instance *instance, const tw_tensor *inputs, size_t input_count, const tw_tensor *outputs,
+    size_t output_count, void *stream, tw_error *error) {
+    tw_status status = tw_check_call(instance, inputs, input_count, outputs, output_count, error);
+    (void)stream;
+    return status ? status : tw_check_streams(error);
+}
+
 tw_status tw_run_allocating(tw_instance *instance, const tw_tensor *inputs, size_t input_count, tw_tensor *outputs,
     size_t output_count, tw_error *error) {
     if (outputs && output_count == TW_OUTPUTS) memset(outputs, 0, output_count * sizeof *outputs);

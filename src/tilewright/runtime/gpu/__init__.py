@@ -1,6 +1,6 @@
 """Run a `GpuProgram` on a device.
 
-In: a `GpuProgram`. Out: its engine, or a `GpuExecutable` for timing, both in `executable.py`.
+In: a `GpuProgram`. Out: its engine, or below that a `GpuExecutable`, which can also time it.
 Each vendor's API has one file, which is imported when it is first needed.
 """
 

@@ -1,25 +1,23 @@
-"""NVIDIA's driver API, through cuda-bindings. A program's launches are replayed as one CUDA graph."""
+"""NVIDIA's driver API, through cuda-bindings. Launches are replayed as a CUDA graph, updated in place."""
 
 import contextlib
 import ctypes
 import functools
 import re
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from cuda.bindings import driver as cu
-from numpy.typing import NDArray
 
 from tilewright.errors import Error, TargetError
 from tilewright.runtime.gpu import GpuKernel, Limits
 from tilewright.runtime.gpu.driver import (
     FOR_CUDA_12,
+    STAGING_BYTES,
     BoundLaunch,
-    Copy,
+    Bytes,
     Driver,
-    Replay,
     TimedReplay,
     fault,
     out_of_memory,
@@ -29,21 +27,30 @@ from tilewright.runtime.memory import round_up
 _PARAMETER_BYTES = 4096
 _DEFAULT_SHARED_BYTES = 48 << 10  # a kernel must ask for more
 _STAGED_BYTES = 2 << 20  # beyond this, the driver's own staging wins by overlapping its two copies
-_OVERLAP_IN_GRAPHS = 12030  # the first driver that captures programmatic launches
+_OVERLAP_IN_GRAPHS = 12030  # the first driver with programmatic edges
 _FAULTS = range(700, 800)
 
-# Freeing memory spoils a capture, and the collector may want to free in the middle of one.
-_capturing = threading.Lock()
-_retired: list["Cuda"] = []
+
+class _Graph(NamedTuple):
+    executable: Any
+    template: Any  # whose nodes name those of the executable
+    nodes: list[Any]
 
 
 class Cuda(Driver):
     def __init__(self, ordinal: int) -> None:
         self._context = _primary_context(ordinal)
-        self._owned: list[tuple[Callable[[Any], object], Any]] = []
+        self._owned: dict[int, tuple[Callable[[Any], object], Any]] = {}  # by address
+        self._pinned: Bytes | None = None
+        self._staged, self._arrivals = 0, list[tuple[Bytes, Bytes]]()  # since the last `finish`
+        # The driver copies a launch's arguments as it is given them, so all launches share this room.
+        self._values = (ctypes.c_int64 * (_PARAMETER_BYTES // 8))()
+        self._pointers = ctypes.addressof(self._values) + np.arange(0, _PARAMETER_BYTES, 8, dtype=np.uint64)
+        self._parameters = cu.CUDA_KERNEL_NODE_PARAMS()
+        self._parameters.kernelParams = self._pointers.ctypes.data
         with self.current():
             flags = int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
-            self._stream = self._own(cu.cuStreamDestroy, _call(cu.cuStreamCreate, flags))
+            self._own_stream = self._own(cu.cuStreamDestroy, _call(cu.cuStreamCreate, flags))
 
     @staticmethod
     def devices() -> list[Limits]:
@@ -85,112 +92,116 @@ class Cuda(Driver):
             _call(cu.cuFuncSetAttribute, function, attribute, kernel.shared_bytes)
         return function
 
-    def allocate(self, nbytes: int) -> Any:
-        return self._own(cu.cuMemFree, _call(cu.cuMemAlloc, nbytes))
+    def allocate(self, nbytes: int) -> int:
+        return int(self._own(cu.cuMemFree, _call(cu.cuMemAlloc, nbytes)))
 
-    def write(self, copies: Sequence[Copy]) -> None:
-        for buffer, data in copies:
-            _call(cu.cuMemcpyHtoDAsync, buffer, data.ctypes.data, data.size, self._stream)
+    def write(self, buffer: int, data: Bytes) -> None:
+        if (stage := self._stage(data)) is not data:
+            stage[:] = data
+        _call(cu.cuMemcpyHtoDAsync, buffer, stage.ctypes.data, data.size, self._stream)
+
+    def read(self, buffer: int, data: Bytes) -> None:
+        if (stage := self._stage(data)) is not data:
+            self._arrivals.append((data, stage))
+        _call(cu.cuMemcpyDtoHAsync, stage.ctypes.data, buffer, data.size, self._stream)
+
+    def copy(self, target: int, to: int, source: int, at: int, nbytes: int) -> None:
+        _call(cu.cuMemcpyDtoDAsync, target + to, source + at, nbytes, self._stream)
+
+    def clear(self, buffer: int, nbytes: int) -> None:
+        _call(cu.cuMemsetD8Async, buffer, 0, nbytes, self._stream)
+
+    def record(self, calls: Sequence[BoundLaunch], events: Sequence[Any] = ()) -> _Graph:
+        """A chain of nodes. Two `events` are its ends."""
+        template, nodes = self._own(cu.cuGraphDestroy, _call(cu.cuGraphCreate, 0)), []
+        can_overlap = _call(cu.cuDriverGetVersion) >= _OVERLAP_IN_GRAPHS
+        try:
+            last = [_call(cu.cuGraphAddEventRecordNode, template, None, 0, event) for event in events[:1]]
+            for position, call in enumerate(calls):
+                is_early = position and call.kernel.overlaps and can_overlap
+                after = [] if is_early else last
+                nodes.append(_call(cu.cuGraphAddKernelNode, template, after, len(after), self._filled(call)))
+                if is_early:
+                    _start_early(template, last, nodes[-1:])
+                last = nodes[-1:]
+            for event in events[1:]:
+                _call(cu.cuGraphAddEventRecordNode, template, last, 1, event)
+            executable = self._own(cu.cuGraphExecDestroy, _call(cu.cuGraphInstantiate, template, 0))
+        except BaseException:
+            self.free(template)
+            raise
+        return _Graph(executable, template, nodes)
+
+    def update(self, recording: _Graph, position: int, call: BoundLaunch) -> None:
+        node = recording.nodes[position]
+        _call(cu.cuGraphExecKernelNodeSetParams, recording.executable, node, self._filled(call))
+
+    def play(self, recording: _Graph) -> None:
+        _call(cu.cuGraphLaunch, recording.executable, self._stream)
+
+    def discard(self, recording: _Graph) -> None:
+        self._release([int(recording.executable), int(recording.template)])
+
+    def finish(self) -> None:
+        arrivals, self._arrivals, self._staged = self._arrivals, [], 0
         _call(cu.cuStreamSynchronize, self._stream)
+        for data, stage in arrivals:
+            data[:] = stage
 
-    def runner(self, calls: Sequence[BoundLaunch]) -> Replay:
-        graph = self._capture(lambda: self._launch(calls))
-        places: list[tuple[NDArray[np.uint8], int] | None] = []
-
-        def run(writes: Sequence[Copy], reads: Sequence[Copy]) -> None:
-            if not places:
-                places.extend(self._pin([data.size for _, data in (*writes, *reads)]))
-            stream, staged_reads = self._stream, places[len(writes) :]
-            for (buffer, data), place in zip(writes, places):
-                if place:
-                    place[0][:] = data
-                source = place[1] if place else data.ctypes.data
-                _call(cu.cuMemcpyHtoDAsync, buffer, source, data.size, stream)
-            _call(cu.cuGraphLaunch, graph, stream)
-            for (buffer, data), place in zip(reads, staged_reads):
-                target = place[1] if place else data.ctypes.data
-                _call(cu.cuMemcpyDtoHAsync, target, buffer, data.size, stream)
-            _call(cu.cuStreamSynchronize, stream)
-            for (_, data), place in zip(reads, staged_reads):
-                if place:
-                    data[:] = place[0]
-
-        return run
+    def synchronize(self) -> None:
+        _call(cu.cuCtxSynchronize)
 
     def timer(self, calls: Sequence[BoundLaunch]) -> TimedReplay:
-        start, end = (self._own(cu.cuEventDestroy, _call(cu.cuEventCreate, 0)) for _ in range(2))
         # The events are nodes of the graph, so that the time to submit it is not between them.
-        as_node = int(cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
-
-        def between_events() -> None:
-            _call(cu.cuEventRecordWithFlags, start, self._stream, as_node)
-            self._launch(calls)
-            _call(cu.cuEventRecordWithFlags, end, self._stream, as_node)
-
-        graph = self._capture(between_events)
+        events = [self._own(cu.cuEventDestroy, _call(cu.cuEventCreate, 0)) for _ in range(2)]
+        graph = self.record(calls, events)
+        _call(cu.cuGraphUpload, graph.executable, self._stream)
 
         def time() -> float:
-            _call(cu.cuGraphLaunch, graph, self._stream)
-            _call(cu.cuStreamSynchronize, self._stream)
-            return float(_call(cu.cuEventElapsedTime, start, end)) / 1e3
+            self.play(graph)
+            self.finish()
+            return float(_call(cu.cuEventElapsedTime, *events)) / 1e3
 
         return time
 
+    def free(self, buffer: Any) -> None:
+        self._release([int(buffer)])
+
     def close(self) -> None:
-        _retired.append(self)
-        _free_retired()
+        self._release(list(self._owned)[::-1])
+
+    @property
+    def _stream(self) -> Any:
+        return self._own_stream if self.stream is None else self.stream
 
     def _own(self, free: Callable[[Any], object], handle: Any) -> Any:
-        self._owned.append((free, handle))
+        self._owned[int(handle)] = free, handle
         return handle
 
-    def _pin(self, sizes: Sequence[int]) -> Iterator[tuple[NDArray[np.uint8], int] | None]:
-        """Page-locked memory and its address for each small copy, which then waits for nothing."""
-        rooms = [round_up(size, 256) if size <= _STAGED_BYTES else 0 for size in sizes]
-        address = self._own(cu.cuMemFreeHost, _call(cu.cuMemHostAlloc, sum(rooms), 0)) if any(rooms) else 0
-        for size, room in zip(sizes, rooms):
-            if room:
-                yield np.asarray((ctypes.c_uint8 * size).from_address(address)), address
-            else:
-                yield None
-            address += room
+    def _release(self, addresses: Sequence[int]) -> None:
+        with contextlib.suppress(Error), self.current():  # the context may be lost
+            cu.cuCtxSynchronize()  # another library's stream may still be using them
+            for free, handle in filter(None, (self._owned.pop(x, None) for x in addresses)):
+                free(handle)
 
-    def _capture(self, enqueue: Callable[[], None]) -> Any:
-        with _capturing:
-            mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-            _call(cu.cuStreamBeginCapture, self._stream, mode)
-            try:
-                enqueue()
-            except BaseException:
-                status, abandoned = cu.cuStreamEndCapture(self._stream)
-                if not status:
-                    cu.cuGraphDestroy(abandoned)
-                raise
-            template = _call(cu.cuStreamEndCapture, self._stream)
-        _free_retired()
-        try:
-            graph = self._own(cu.cuGraphExecDestroy, _call(cu.cuGraphInstantiate, template, 0))
-        finally:
-            cu.cuGraphDestroy(template)
-        _call(cu.cuGraphUpload, graph, self._stream)
-        _call(cu.cuStreamSynchronize, self._stream)
-        return graph
+    def _stage(self, data: Bytes) -> Bytes:
+        """Page-locked memory for a small copy, which then waits for nothing. A large one is its own."""
+        start = self._staged
+        if data.size > min(_STAGED_BYTES, STAGING_BYTES - start):
+            return data
+        if self._pinned is None:
+            address = self._own(cu.cuMemFreeHost, _call(cu.cuMemHostAlloc, STAGING_BYTES, 0))
+            self._pinned = np.asarray((ctypes.c_uint8 * STAGING_BYTES).from_address(address))
+        self._staged += round_up(data.size, 256)
+        return self._pinned[start : start + data.size]
 
-    def _launch(self, calls: Sequence[BoundLaunch]) -> None:
-        early = cu.CUlaunchAttribute()
-        early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = 1
-        can_overlap = _call(cu.cuDriverGetVersion) >= _OVERLAP_IN_GRAPHS
-        for position, call in enumerate(calls):
-            config = cu.CUlaunchConfig()
-            config.gridDimX, config.gridDimY, config.gridDimZ = call.grid
-            config.blockDimX, config.blockDimY, config.blockDimZ = call.kernel.threads
-            config.sharedMemBytes, config.hStream = call.kernel.shared_bytes, self._stream
-            if position and call.kernel.overlaps and can_overlap:
-                config.attrs, config.numAttrs = [early], 1
-            values = [ctypes.c_int64(int(value)) for value in (*call.buffers, *call.sizes)]
-            pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-            _call(cu.cuLaunchKernelEx, config, call.function, ctypes.addressof(pointers), 0)
+    def _filled(self, call: BoundLaunch) -> Any:
+        parameters, values = self._parameters, [*call.buffers, *call.sizes]
+        self._values[: len(values)] = values
+        parameters.func, parameters.sharedMemBytes = call.function, call.kernel.shared_bytes
+        parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = call.grid
+        parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = call.kernel.threads
+        return parameters
 
 
 DRIVER: type[Driver] = Cuda
@@ -213,16 +224,13 @@ def _primary_context(ordinal: int) -> Any:
     return _call(cu.cuDevicePrimaryCtxRetain, _call(cu.cuDeviceGet, ordinal))
 
 
-def _free_retired() -> None:
-    while _retired and _capturing.acquire(blocking=False):
-        try:
-            with contextlib.suppress(Error, IndexError):  # a lost context, or another thread came first
-                driver = _retired.pop()
-                with driver.current():
-                    for free, handle in reversed(driver._owned):
-                        free(handle)
-        finally:
-            _capturing.release()
+def _start_early(graph: Any, earlier: list[Any], later: list[Any]) -> None:
+    """A programmatic edge: the later kernel may start once the earlier one says so."""
+    edge = cu.CUgraphEdgeData()
+    edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+    edge.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+    add = cu.cuGraphAddDependencies if cu.CUDA_VERSION >= 13000 else cu.cuGraphAddDependencies_v2
+    _call(add, graph, earlier, later, [edge], 1)
 
 
 def _limits(device: Any) -> Limits:

@@ -1,13 +1,15 @@
 """What each vendor's API is made to look like, and which of this machine's devices can run a program."""
 
+import contextlib
 import importlib
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,10 +17,12 @@ from numpy.typing import NDArray
 from tilewright.errors import REQUIREMENTS, Error, TargetError, install_command
 from tilewright.fork import delaying_forks
 from tilewright.runtime.gpu.program import GpuKernel, GpuKind, GpuProgram, Triple
+from tilewright.runtime.memory import round_up
 
-Copy: TypeAlias = tuple[Any, NDArray[np.uint8]]  # a buffer, and the host's side of its first bytes: 1 or more
-Replay: TypeAlias = Callable[[Sequence[Copy], Sequence[Copy]], None]
+Bytes: TypeAlias = NDArray[np.uint8]  # the host's side of a buffer's first bytes: 1 or more
 TimedReplay: TypeAlias = Callable[[], float]
+
+STAGING_BYTES = 4 << 20  # that a driver keeps for copies to and from the host
 
 # Bindings for CUDA 12 may load NVRTC 13 if it is there, so it has to go.
 FOR_CUDA_12 = f"pip uninstall -y nvidia-cuda-nvrtc && {install_command('cuda12')}"
@@ -27,6 +31,7 @@ FOR_ANY_CUDA = f"{install_command('cuda13')} or, for a driver older than 580: {F
 _TEGRA = ("sm_87", "sm_101", "sm_110")  # Orin, and Thor by its two names
 _RECOMPILE = "Compile it again with a target that describes this device."
 _first_users: dict[GpuKind, int] = {}  # the process that started each driver
+_inherited: list["Driver"] = []  # a forked child must not free what is its parent's
 
 
 @dataclass(frozen=True)
@@ -52,22 +57,31 @@ class Limits:
         return [min(blocks, (2**32 - 1) // n) for blocks, n in zip(self.max_grid, threads)]
 
 
-@dataclass(frozen=True, eq=False)
-class BoundLaunch:
+class BoundLaunch(NamedTuple):
     """A launch, with the driver's own handles."""
 
     kernel: GpuKernel
     function: Any
-    grid: Triple
-    buffers: tuple[Any, ...]
-    sizes: tuple[int, ...]
+    grid: Sequence[int]
+    buffers: Sequence[Any]
+    sizes: Sequence[int]
+
+
+@dataclass(eq=False)
+class Held:
+    """The handle of a buffer that is an object and no address. Freeing empties it, whoever still has it."""
+
+    buffer: Any
 
 
 class Driver(Protocol):
     """A queue on one device, and the owner of all that is made through it.
 
-    It serves one thread at a time, inside `current()`. The device is idle whenever a method returns.
+    It serves one thread at a time, inside `current()`. Writes, reads, copies and launches join the queue in
+    order, and `finish` waits for them. Any driver of a device may use another's buffers.
     """
+
+    stream: int | None = None  # on CUDA and ROCm, someone else's queue, which then takes the place of ours
 
     def __init__(self, ordinal: int) -> None: ...
 
@@ -75,24 +89,91 @@ class Driver(Protocol):
     def devices() -> list[Limits]:
         """At least one, or a `TargetError` that says what is missing."""
 
-    def current(self) -> AbstractContextManager[object]:
+    def current(self) -> contextlib.AbstractContextManager[object]:
         """Point this thread at the device, and afterwards leave it as other libraries had it."""
 
     def load(self, kernel: GpuKernel) -> Any: ...
 
-    def allocate(self, nbytes: int) -> Any: ...
+    def allocate(self, nbytes: int) -> Any:
+        """An address, or else a `Held`. Its length is a multiple of 16."""
 
-    def write(self, copies: Sequence[Copy]) -> None:
-        self.runner(())(copies, ())
+    def write(self, buffer: Any, data: Bytes) -> None: ...
 
-    def runner(self, calls: Sequence[BoundLaunch]) -> Replay:
-        """A function that makes writes, then the calls, then reads. Their sizes are the same each time."""
+    def read(self, buffer: Any, data: Bytes) -> None: ...
+
+    def copy(self, target: Any, to: int, source: Any, at: int, nbytes: int) -> None:
+        """Within the device. Metal starts at multiples of 4, and rounds the length up to one."""
+
+    def clear(self, buffer: Any, nbytes: int) -> None:
+        """Fill it with zeros. The length is a multiple of 16."""
+
+    def record(self, calls: Sequence[BoundLaunch]) -> Any:
+        """One or more launches, in the form that is quickest to `play`."""
+        return list(calls)
+
+    def update(self, recording: Any, position: int, call: BoundLaunch) -> None:
+        """Give a launch another grid and other arguments, but the same kernel."""
+        recording[position] = call
+
+    def play(self, recording: Any) -> None: ...
+
+    def discard(self, recording: Any) -> None:
+        recording.clear()
+
+    def finish(self) -> None: ...
+
+    def synchronize(self) -> None:
+        """Wait for all of the device's streams, where there can be others."""
+        self.finish()
 
     def timer(self, calls: Sequence[BoundLaunch]) -> TimedReplay:
         """A function that makes the calls, and returns their seconds by the device's clock."""
 
+    # The collector calls these two, at any moment on any thread, so they need no `current` and never raise.
+
+    def free(self, buffer: Any) -> None: ...
+
     def close(self) -> None:
-        """Free everything. The collector calls this, at any moment on any thread, so it never raises."""
+        """Free everything."""
+
+
+class Queue:
+    """A driver, on which threads take turns. It is closed when it is dropped."""
+
+    def __init__(self, kind: GpuKind, ordinal: int) -> None:
+        self.kind, self.driver, self._lock = kind, driver_for(kind)(ordinal), threading.Lock()
+        self.close = weakref.finalize(self, _close, kind, self.driver)
+        self.close.atexit = False  # a daemon thread may still be running a model
+
+    @contextlib.contextmanager
+    def turn(self, stream: int | None = None) -> Iterator[Driver]:
+        check_not_forked(self.kind)  # first, since a fork may have left the lock held
+        with self._lock, self.driver.current():
+            self.driver.stream = stream
+            try:
+                yield self.driver
+            except BaseException:
+                with contextlib.suppress(Exception):  # a copy may be using the caller's memory
+                    self.driver.finish()
+                raise
+
+    def free(self, buffer: Any) -> None:
+        if is_forked(self.kind):
+            _inherited.append(self.driver)
+        else:
+            self.driver.free(buffer)
+
+
+def _close(kind: GpuKind, driver: Driver) -> None:
+    if is_forked(kind):
+        _inherited.append(driver)
+    else:
+        driver.close()
+
+
+def padded(nbytes: int) -> int:
+    """No API has empty buffers."""
+    return round_up(max(nbytes, 1), 16)
 
 
 class FaultError(Error):
@@ -150,13 +231,17 @@ def check_not_forked(kind: GpuKind) -> None:
         )
 
 
+def check_ordinal(kind: GpuKind, ordinal: int) -> Limits:
+    devices = find_devices(kind)
+    if not 0 <= ordinal < len(devices):
+        present = ", ".join(f"{number} ({device.name})" for number, device in enumerate(devices))
+        raise TargetError(f"there is no {kind} device {ordinal}. Choose from: {present}.")
+    return devices[ordinal]
+
+
 def check_device(program: GpuProgram) -> Limits:
     """Refuse a program whose device is absent, or would fail to launch it."""
-    devices = find_devices(program.kind)
-    if not 0 <= program.device < len(devices):
-        present = ", ".join(f"{ordinal} ({device.name})" for ordinal, device in enumerate(devices))
-        raise TargetError(f"there is no {program.kind} device {program.device}. Choose from: {present}.")
-    device = devices[program.device]
+    device = check_ordinal(program.kind, program.device)
     if not runs_on(program.arch, device.arch):
         raise TargetError(
             f"the model was built for {program.arch}, but {device.name} is {device.arch}. {_RECOMPILE}"

@@ -3,17 +3,25 @@
 import contextlib
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import Metal
 import numpy as np
 import objc
-from numpy.typing import NDArray
 
 from tilewright.errors import TargetError
 from tilewright.runtime.gpu import GpuKernel, Limits
-from tilewright.runtime.gpu.driver import BoundLaunch, Copy, Driver, Replay, TimedReplay, fault, out_of_memory
+from tilewright.runtime.gpu.driver import (
+    STAGING_BYTES,
+    BoundLaunch,
+    Bytes,
+    Driver,
+    Held,
+    TimedReplay,
+    fault,
+    out_of_memory,
+)
 from tilewright.runtime.memory import round_up
 
 _BUFFER_SLOTS = 31
@@ -29,6 +37,11 @@ class Mtl(Driver):
     def __init__(self, ordinal: int) -> None:
         self._device = _devices()[ordinal]
         self._queue = self._device.newCommandQueue()
+        self._buffers: set[Held] = set()
+        self._staging: Any = None
+        # Since the last `finish`:
+        self._commands: Any = None
+        self._staged, self._arrivals = 0, list[tuple[Bytes, Any, int]]()
 
     @staticmethod
     def devices() -> list[Limits]:
@@ -63,45 +76,87 @@ class Mtl(Driver):
                 )
         return pipeline
 
-    def allocate(self, nbytes: int) -> Any:
-        return self._buffer(nbytes, Metal.MTLResourceStorageModePrivate)
+    def allocate(self, nbytes: int) -> Held:
+        self._buffers.add(held := Held(self._buffer(nbytes, Metal.MTLResourceStorageModePrivate)))
+        return held
 
-    def write(self, copies: Sequence[Copy]) -> None:
-        for copy in copies:  # one by one, so that the weights are never staged all at once
-            with self.current():
-                self.runner(())([copy], ())
+    def write(self, buffer: Held, data: Bytes) -> None:
+        stage, at = self._stage(data.size)
+        _contents(stage, at, data.size)[:] = data
+        self.copy(buffer, 0, Held(stage), at, data.size)
 
-    def runner(self, calls: Sequence[BoundLaunch]) -> Replay:
-        stages: list[Any] = []
+    def read(self, buffer: Held, data: Bytes) -> None:
+        stage, at = self._stage(data.size)
+        self.copy(Held(stage), at, buffer, 0, data.size)
+        self._arrivals.append((data, stage, at))
 
-        def run(writes: Sequence[Copy], reads: Sequence[Copy]) -> None:
-            if not stages:
-                shared = Metal.MTLResourceStorageModeShared
-                stages.extend([self._buffer(round_up(data.size, 4), shared) for _, data in (*writes, *reads)])
-            incoming, outgoing = list(zip(writes, stages)), list(zip(reads, stages[len(writes) :]))
-            for (_, data), stage in incoming:
-                _contents(stage, data.size)[:] = data
-            commands = self._queue.commandBuffer()
-            _encode_copies(commands, [(stage, buffer, stage.length()) for (buffer, _), stage in incoming])
-            _encode_calls(commands, calls)
-            _encode_copies(commands, [(buffer, stage, stage.length()) for (buffer, _), stage in outgoing])
-            _finish(commands)
-            for (_, data), stage in outgoing:
-                data[:] = _contents(stage, data.size)
+    def copy(self, target: Held, to: int, source: Held, at: int, nbytes: int) -> None:
+        with _ended(self._open().blitCommandEncoder()) as encoder:
+            blit = encoder.copyFromBuffer_sourceOffset_toBuffer_destinationOffset_size_
+            blit(source.buffer, at, target.buffer, to, round_up(nbytes, 4))
 
-        return run
+    def clear(self, buffer: Held, nbytes: int) -> None:
+        with _ended(self._open().blitCommandEncoder()) as encoder:
+            encoder.fillBuffer_range_value_(buffer.buffer, (0, nbytes), 0)
+
+    def play(self, recording: Sequence[BoundLaunch]) -> None:
+        # The encoder is serial: each dispatch sees what the last one wrote.
+        with _ended(self._open().computeCommandEncoder()) as encoder:
+            for call in recording:
+                encoder.setComputePipelineState_(call.function)
+                for slot, held in enumerate(call.buffers):
+                    encoder.setBuffer_offset_atIndex_(held.buffer, 0, slot)
+                for slot, size in enumerate(call.sizes, len(call.buffers)):
+                    encoder.setBytes_length_atIndex_(struct.pack("q", size), 8, slot)
+                grid, threads = Metal.MTLSizeMake(*call.grid), Metal.MTLSizeMake(*call.kernel.threads)
+                encoder.dispatchThreadgroups_threadsPerThreadgroup_(grid, threads)
+
+    def finish(self) -> None:
+        commands, arrivals = self._commands, self._arrivals
+        self._commands, self._arrivals, self._staged = None, [], 0
+        if commands is None:
+            return
+        commands.commit()
+        commands.waitUntilCompleted()
+        if (error := commands.error()) is not None:
+            explain = out_of_memory if error.code() == Metal.MTLCommandBufferErrorOutOfMemory else fault
+            raise explain(str(error.localizedDescription()))
+        for data, stage, at in arrivals:
+            data[:] = _contents(stage, at, data.size)
 
     def timer(self, calls: Sequence[BoundLaunch]) -> TimedReplay:
         def time() -> float:
-            commands = self._queue.commandBuffer()
-            _encode_calls(commands, calls)
-            _finish(commands)
+            self.play(calls)
+            commands = self._commands
+            self.finish()
             return float(commands.GPUEndTime() - commands.GPUStartTime())
 
         return time
 
-    def close(self) -> None:
+    def free(self, buffer: Held) -> None:
         """Each of Metal's objects goes with the last reference to it."""
+        self._buffers.discard(buffer)
+        buffer.buffer = None
+
+    def close(self) -> None:
+        self._staging = None
+        for buffer in list(self._buffers):
+            self.free(buffer)
+
+    def _open(self) -> Any:
+        if self._commands is None:
+            self._commands = self._queue.commandBuffer()
+        return self._commands
+
+    def _stage(self, nbytes: int) -> tuple[Any, int]:
+        """A buffer that the host can reach, and a place in it."""
+        start, room, shared = self._staged, round_up(nbytes, 16), Metal.MTLResourceStorageModeShared
+        if start + room > STAGING_BYTES:
+            return self._buffer(room, shared), 0
+        if self._staging is None:
+            self._staging = self._buffer(STAGING_BYTES, shared)
+        self._staged += room
+        return self._staging, start
 
     def _buffer(self, nbytes: int, storage: int) -> Any:
         fits = nbytes <= self._device.maxBufferLength()
@@ -137,39 +192,13 @@ def _limits(device: Any) -> Limits:
     )
 
 
-def _contents(buffer: Any, nbytes: int) -> NDArray[np.uint8]:
-    return np.frombuffer(buffer.contents().as_buffer(nbytes), np.uint8)
+def _contents(buffer: Any, at: int, nbytes: int) -> Bytes:
+    return np.frombuffer(buffer.contents().as_buffer(at + nbytes), np.uint8)[at:]
 
 
-def _encode_copies(commands: Any, copies: Sequence[tuple[Any, Any, int]]) -> None:
-    """macOS copies only multiples of 4 bytes."""
-    if copies:
-        encoder = commands.blitCommandEncoder()
-        for source, target, nbytes in copies:
-            encoder.copyFromBuffer_sourceOffset_toBuffer_destinationOffset_size_(source, 0, target, 0, nbytes)
-        encoder.endEncoding()
-
-
-def _encode_calls(commands: Any, calls: Sequence[BoundLaunch]) -> None:
-    if not calls:
-        return
-    encoder = commands.computeCommandEncoder()  # serial: each dispatch sees what the last one wrote
+@contextlib.contextmanager
+def _ended(encoder: Any) -> Iterator[Any]:
     try:
-        for call in calls:
-            encoder.setComputePipelineState_(call.function)
-            for slot, buffer in enumerate(call.buffers):
-                encoder.setBuffer_offset_atIndex_(buffer, 0, slot)
-            for slot, size in enumerate(call.sizes, len(call.buffers)):
-                encoder.setBytes_length_atIndex_(struct.pack("q", size), 8, slot)
-            grid, threads = Metal.MTLSizeMake(*call.grid), Metal.MTLSizeMake(*call.kernel.threads)
-            encoder.dispatchThreadgroups_threadsPerThreadgroup_(grid, threads)
+        yield encoder
     finally:
         encoder.endEncoding()  # even after Ctrl-C: Metal ends the process if an open encoder is dropped
-
-
-def _finish(commands: Any) -> None:
-    commands.commit()
-    commands.waitUntilCompleted()
-    if (error := commands.error()) is not None:
-        explain = out_of_memory if error.code() == Metal.MTLCommandBufferErrorOutOfMemory else fault
-        raise explain(str(error.localizedDescription()))

@@ -6,15 +6,17 @@ import functools
 import math
 import struct
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
 from tilewright.errors import Error, TargetError
 from tilewright.runtime.gpu import GpuKernel, Limits
-from tilewright.runtime.gpu.driver import BoundLaunch, Copy, Driver, Replay, TimedReplay, fault, out_of_memory
+from tilewright.runtime.gpu.driver import BoundLaunch, Bytes, Driver, Held, TimedReplay, fault, out_of_memory
 
+_SIZE = struct.Struct("q")
 _MAX_BLOCKS = 2**31 - 1  # OpenCL states no limit
 _NO_MEMORY = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")
 _FAULTS = ("OUT_OF_RESOURCES", "INVALID_COMMAND_QUEUE", "EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST")
@@ -27,7 +29,8 @@ _INSTALL = (
 class OpenCl(Driver):
     def __init__(self, ordinal: int) -> None:
         self._device = _devices()[ordinal]
-        self._buffers: list[Any] = []
+        self._buffers: set[Held] = set()
+        self._events: list[Any] = []  # a copy's waits for it when dropped, so each is held to the end
         with self.current():
             self._context = _context(self._device)
             profiled = cl.command_queue_properties.PROFILING_ENABLE
@@ -54,61 +57,65 @@ class OpenCl(Driver):
                 f"the OpenCL driver of {self._device.name.strip()} cannot compile kernel '{kernel.name}'. "
                 f"Update the driver, or choose another device.\n{error}"
             ) from error
+        function = cl.Kernel(program, kernel.name)
         # NVIDIA's driver understates this, and fits a kernel's registers to the size that it requires.
-        needed, limit = (
-            math.prod(kernel.threads),
-            _most_threads(cl.Kernel(program, kernel.name), self._device),
-        )
+        needed, limit = math.prod(kernel.threads), _most_threads(function, self._device)
         if needed > limit and "NVIDIA" not in self._device.vendor:
             raise TargetError(
                 f"kernel '{kernel.name}' needs {needed:,} threads in a block, and the driver allows it "
                 f"{limit:,}. Compile again for the target 'opencl -max_num_threads={limit}'."
             )
-        return program
+        return function
 
-    def allocate(self, nbytes: int) -> Any:
-        self._buffers.append(cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes))
-        return self._buffers[-1]
+    def allocate(self, nbytes: int) -> Held:
+        self._buffers.add(held := Held(cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)))
+        return held
 
-    def runner(self, calls: Sequence[BoundLaunch]) -> Replay:
-        queue, launches = self._queue, self._bind(calls)
+    def write(self, buffer: Held, data: Bytes) -> None:
+        self._events.append(cl.enqueue_copy(self._queue, buffer.buffer, data, is_blocking=False))
 
-        def run(writes: Sequence[Copy], reads: Sequence[Copy]) -> None:
-            # A copy's event waits for it when dropped, so each is held to the end.
-            events = [cl.enqueue_copy(queue, buffer, data, is_blocking=False) for buffer, data in writes]
-            events += [launch() for launch in launches]
-            events += [cl.enqueue_copy(queue, data, buffer, is_blocking=False) for buffer, data in reads]
-            if events:
-                cl.wait_for_events(events)
+    def read(self, buffer: Held, data: Bytes) -> None:
+        self._events.append(cl.enqueue_copy(self._queue, data, buffer.buffer, is_blocking=False))
 
-        return run
+    def copy(self, target: Held, to: int, source: Held, at: int, nbytes: int) -> None:
+        span = {"dst_offset": to, "src_offset": at, "byte_count": nbytes}
+        self._events.append(cl.enqueue_copy(self._queue, target.buffer, source.buffer, **span))
+
+    def clear(self, buffer: Held, nbytes: int) -> None:
+        self._events.append(cl.enqueue_fill_buffer(self._queue, buffer.buffer, np.uint32(0), 0, nbytes))
+
+    def play(self, recording: Sequence[BoundLaunch]) -> None:
+        """A launch takes the arguments that its kernel has at that moment."""
+        for kernel, function, grid, buffers, sizes in recording:
+            for slot, value in enumerate([*(x.buffer for x in buffers), *map(_SIZE.pack, sizes)]):
+                function.set_arg(slot, value)
+            items = tuple([blocks * width for blocks, width in zip(grid, kernel.threads)])
+            self._events.append(cl.enqueue_nd_range_kernel(self._queue, function, items, kernel.threads))
+
+    def finish(self) -> None:
+        events, self._events = self._events, []
+        if events:  # only its event tells that a command failed
+            cl.wait_for_events(events)
 
     def timer(self, calls: Sequence[BoundLaunch]) -> TimedReplay:
-        launches, tick = self._bind(calls), _tick_seconds(self._device)
+        tick = _tick_seconds(self._device)
 
         def time() -> float:
-            events = [launch() for launch in launches]
-            cl.wait_for_events(events)
+            self.play(calls)
+            events = self._events
+            self.finish()
             # Each on its own, since the gaps between them are the host's.
             return float(sum(event.profile.end - event.profile.start for event in events)) * tick
 
         return time
 
-    def close(self) -> None:
-        with contextlib.suppress(cl.Error):
-            while self._buffers:
-                self._buffers.pop().release()
+    def free(self, buffer: Held) -> None:
+        self._buffers.discard(buffer)
+        buffer.buffer = None  # which releases it
 
-    def _bind(self, calls: Sequence[BoundLaunch]) -> list[Callable[[], Any]]:
-        """A kernel object keeps its arguments, so each call has one of its own."""
-        bound = {}
-        for call in set(calls):
-            kernel, threads = cl.Kernel(call.function, call.kernel.name), call.kernel.threads
-            for slot, value in enumerate((*call.buffers, *(struct.pack("q", size) for size in call.sizes))):
-                kernel.set_arg(slot, value)
-            items = tuple(blocks * width for blocks, width in zip(call.grid, threads))
-            bound[call] = functools.partial(cl.enqueue_nd_range_kernel, self._queue, kernel, items, threads)
-        return [bound[call] for call in calls]
+    def close(self) -> None:
+        for buffer in list(self._buffers):
+            self.free(buffer)
 
 
 DRIVER: type[Driver] = OpenCl

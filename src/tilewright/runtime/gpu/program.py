@@ -30,7 +30,7 @@ from tilewright.runtime.files import SourceFile
 from tilewright.runtime.program import KernelSpec, TensorSpec
 
 if TYPE_CHECKING:
-    from tilewright.runtime.gpu.executable import GpuEngine
+    from tilewright.runtime.gpu.engine import GpuEngine
 
 GpuKind: TypeAlias = Literal["cuda", "rocm", "metal", "opencl"]
 Triple: TypeAlias = tuple[int, int, int]  # x, y, z
@@ -109,6 +109,8 @@ class GpuProgram:
     device: int = 0  # the ordinal to run on, among the devices of its kind
     refusals: tuple[str, ...] = ()  # why the script fails
     steps: tuple[GpuKernelCall, ...] | None = field(default=None, repr=False)
+    language: str = field(default="", repr=False)  # as in `Program`
+    state_slots: tuple[int, ...] = ()  # where each cache starts in a decoder's state, for each row of that
 
     @property
     def least_bytes(self) -> list[int]:
@@ -165,7 +167,7 @@ class GpuProgram:
         return self  # the constants are copied to the device
 
     def engine(self, threads: int | None = None, sources: tuple[SourceFile, ...] = ()) -> "GpuEngine":
-        from tilewright.runtime.gpu.executable import GpuEngine  # which imports this module
+        from tilewright.runtime.gpu.engine import GpuEngine  # which imports this module
 
         return GpuEngine(self, threads, sources)
 
@@ -194,7 +196,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 class ScriptHost(Protocol):
     def reserve(self, buffer: int, nbytes: int) -> None: ...
 
-    def launch(self, template: int, x: int, y: int, z: int, *sizes: int) -> None: ...
+    def launch(self, *step: int) -> None:
+        """A template, a grid and sizes."""
 
     def read(self, dtype: str, buffer: int, position: int) -> Any: ...
 
@@ -203,28 +206,41 @@ def exchanged(position: int) -> str:
     return f"size{position}"
 
 
+def interned(script: Script) -> Script:
+    """With equal formulas as one object, so that an interpreter works each out once for all the layers."""
+    known: dict[tuple[object, ...], Script] = {}
+
+    def one(item: Script) -> Script:
+        parts = [one(x) if isinstance(x, list) else x for x in item]
+        return known.setdefault(tuple([id(x) if isinstance(x, list) else repr(x) for x in parts]), parts)
+
+    return one(script)
+
+
 class Interpreter:
     def __init__(self, device: ScriptHost, sizes: list[int]) -> None:
         self.device, self.names = device, {exchanged(k): n for k, n in enumerate(sizes)}
+        self._known: dict[int, Any] = {}  # formulas' values by identity, until a name is set or data is read
 
     def run(self, script: Script) -> int:
         """0, or the number of a refusal."""
-        for action, *parts in script:
+        value, device = self.value, self.device
+        for statement in script:
             status = 0
-            match action:
-                case "let":
-                    self.names[parts[0]] = int(self.value(parts[1]))
-                case "if":
-                    status = self.run(parts[1] if self.value(parts[0]) else parts[2])
-                case "while":
-                    while not status and self.value(parts[0]):
-                        status = self.run(parts[1])
-                case "fail":
-                    status = parts[0]
-                case "reserve":
-                    self.device.reserve(*map(self.value, parts))
+            match statement[0]:
                 case "launch":
-                    self.device.launch(*map(self.value, parts))
+                    device.launch(*[x if type(x) is int else value(x) for x in statement[1:]])
+                case "if":
+                    status = self.run(statement[2] if value(statement[1]) else statement[3])
+                case "reserve":
+                    device.reserve(statement[1], value(statement[2]))
+                case "let":
+                    self.names[statement[1]], self._known = int(value(statement[2])), {}
+                case "while":
+                    while not status and value(statement[1]):
+                        status = self.run(statement[2])
+                case "fail":
+                    status = statement[1]
             if status:
                 return status
         return 0
@@ -232,6 +248,12 @@ class Interpreter:
     def value(self, formula: Any) -> Any:
         if not isinstance(formula, list):
             return self.names[formula] if isinstance(formula, str) else formula
+        known = self._known  # a read replaces it, so that no formula around the read is kept
+        if (found := known.get(id(formula))) is None:
+            found = known[id(formula)] = self._computed(formula)
+        return found
+
+    def _computed(self, formula: Script) -> Any:
         name, kind, *parts = formula
         if name == "sum":
             return kind + sum(scale * self.value(part) for scale, part in zip(parts[::2], parts[1::2]))
@@ -239,6 +261,7 @@ class Interpreter:
         if kind == "size":
             return functools.reduce(_ON_SIZES[name], values)
         if name == "read":
+            self._known = {}
             return self.device.read(kind, *values)
         with np.errstate(all="ignore"):
             return _as_type(OPERATIONS[name](*map(_number, values)), kind)

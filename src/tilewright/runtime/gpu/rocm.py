@@ -6,12 +6,14 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_float, c_int, c_size_t, c_void_p
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from typing import Any, TypeAlias
 
 from tilewright.errors import Error, TargetError
 from tilewright.runtime.gpu import GpuKernel, Limits
-from tilewright.runtime.gpu.driver import BoundLaunch, Copy, Driver, Replay, TimedReplay, fault, out_of_memory
+from tilewright.runtime.gpu.driver import BoundLaunch, Bytes, Driver, TimedReplay, fault, out_of_memory
+
+_Launch: TypeAlias = Callable[[c_void_p], None]  # given a stream
 
 _NAMES = ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5")
 _PARAMETER_BYTES = 4096
@@ -23,13 +25,13 @@ _FAULTS = (700, 702, 710, 719)  # an illegal address, a time-out, an assertion, 
 
 
 class Hip(Driver):
-    """Handles stay ctypes objects, since a bare integer would be passed as 32 bits."""
+    """Handles become ctypes objects for each call, since a bare integer would be passed as 32 bits."""
 
     def __init__(self, ordinal: int) -> None:
         self._ordinal = ordinal
-        self._owned: list[tuple[str, c_void_p]] = []
+        self._owned: dict[int | None, str] = {}  # how to free each handle
         with self.current():
-            self._stream = self._make("hipStreamCreateWithFlags", "hipStreamDestroy", _NON_BLOCKING)
+            self._own_stream = self._make("hipStreamCreateWithFlags", "hipStreamDestroy", _NON_BLOCKING)
 
     @staticmethod
     def devices() -> list[Limits]:
@@ -57,60 +59,90 @@ class Hip(Driver):
         return function
 
     def allocate(self, nbytes: int) -> Any:
-        return self._make("hipMalloc", "hipFree", c_size_t(nbytes))
+        return self._make("hipMalloc", "hipFree", c_size_t(nbytes)).value
 
-    def runner(self, calls: Sequence[BoundLaunch]) -> Replay:
-        launches, stream = [self._bind(call) for call in calls], self._stream
+    def write(self, buffer: int, data: Bytes) -> None:
+        self._move("hipMemcpyHtoDAsync", buffer, data.ctypes.data, data.size)
 
-        def run(writes: Sequence[Copy], reads: Sequence[Copy]) -> None:
-            for buffer, data in writes:
-                _call("hipMemcpyHtoDAsync", buffer, c_void_p(data.ctypes.data), c_size_t(data.size), stream)
-            for launch in launches:
-                launch()
-            for buffer, data in reads:
-                _call("hipMemcpyDtoHAsync", c_void_p(data.ctypes.data), buffer, c_size_t(data.size), stream)
-            _call("hipStreamSynchronize", stream)
+    def read(self, buffer: int, data: Bytes) -> None:
+        self._move("hipMemcpyDtoHAsync", data.ctypes.data, buffer, data.size)
 
-        return run
+    def copy(self, target: int, to: int, source: int, at: int, nbytes: int) -> None:
+        self._move("hipMemcpyDtoDAsync", target + to, source + at, nbytes)
+
+    def clear(self, buffer: int, nbytes: int) -> None:
+        _call("hipMemsetAsync", c_void_p(buffer), 0, c_size_t(nbytes), self._stream)
+
+    def record(self, calls: Sequence[BoundLaunch]) -> list[_Launch]:
+        return [*map(_bind, calls)]
+
+    def update(self, recording: list[_Launch], position: int, call: BoundLaunch) -> None:
+        recording[position] = _bind(call)
+
+    def play(self, recording: list[_Launch]) -> None:
+        stream = self._stream
+        for launch in recording:
+            launch(stream)
+
+    def finish(self) -> None:
+        _call("hipStreamSynchronize", self._stream)
+
+    def synchronize(self) -> None:
+        _call("hipDeviceSynchronize")
 
     def timer(self, calls: Sequence[BoundLaunch]) -> TimedReplay:
-        launches = [self._bind(call) for call in calls]
+        recording = self.record(calls)
         start, end = (self._make("hipEventCreate", "hipEventDestroy") for _ in range(2))
 
         def time() -> float:
             _call("hipEventRecord", start, self._stream)
-            for launch in launches:
-                launch()
+            self.play(recording)
             _call("hipEventRecord", end, self._stream)
-            _call("hipStreamSynchronize", self._stream)
+            self.finish()
             milliseconds = c_float()
             _call("hipEventElapsedTime", byref(milliseconds), start, end)
             return milliseconds.value / 1e3
 
         return time
 
+    def free(self, buffer: int) -> None:
+        self._release([buffer])
+
     def close(self) -> None:
-        with contextlib.suppress(Error), self.current():
-            for free, handle in reversed(self._owned):
-                getattr(_library(), free)(handle)
+        self._release(list(self._owned)[::-1])
+
+    @property
+    def _stream(self) -> c_void_p:
+        return self._own_stream if self.stream is None else c_void_p(self.stream)
 
     def _make(self, create: str, free: str, *arguments: object) -> c_void_p:
         handle = c_void_p()
         _call(create, byref(handle), *arguments)
-        self._owned.append((free, handle))
+        self._owned[handle.value] = free
         return handle
 
-    def _bind(self, call: BoundLaunch) -> Callable[[], None]:
-        """The arguments go as one block, the only way that every release of ROCm documents."""
-        values = [*(buffer.value for buffer in call.buffers), *call.sizes]
-        block, nbytes = (ctypes.c_int64 * len(values))(*values), c_size_t(8 * len(values))
-        block_at, nbytes_at = (ctypes.cast(ctypes.pointer(x), c_void_p) for x in (block, nbytes))
-        extra = (c_void_p * 5)(_ARGUMENTS, block_at, _ARGUMENT_BYTES, nbytes_at, _END)  # keeps both alive
-        shape = map(int, (*call.grid, *call.kernel.threads))
-        return partial(_call, "hipModuleLaunchKernel", call.function, *shape, 0, self._stream, None, extra)
+    def _release(self, handles: Sequence[int | None]) -> None:
+        with contextlib.suppress(Error), self.current():
+            _library().hipDeviceSynchronize()  # another library's stream may still be using them
+            for handle in handles:
+                if free := self._owned.pop(handle, None):
+                    getattr(_library(), free)(c_void_p(handle))
+
+    def _move(self, function: str, target: int, source: int, nbytes: int) -> None:
+        _call(function, c_void_p(target), c_void_p(source), c_size_t(nbytes), self._stream)
 
 
 DRIVER: type[Driver] = Hip
+
+
+def _bind(call: BoundLaunch) -> _Launch:
+    """The arguments go as one block, the only way that every release of ROCm documents."""
+    values = [*call.buffers, *call.sizes]
+    block, nbytes = (ctypes.c_int64 * len(values))(*values), c_size_t(8 * len(values))
+    block_at, nbytes_at = (ctypes.cast(ctypes.pointer(x), c_void_p) for x in (block, nbytes))
+    extra = (c_void_p * 5)(_ARGUMENTS, block_at, _ARGUMENT_BYTES, nbytes_at, _END)  # keeps both alive
+    shape = [*map(int, (*call.grid, *call.kernel.threads))]
+    return lambda stream: _call("hipModuleLaunchKernel", call.function, *shape, 0, stream, None, extra)
 
 
 @cache
