@@ -163,4 +163,5 @@ def test_mistakes_are_refused(tmp_path):
     with pytest.raises(tw.InputError, match="only inside"):
         autotvm.get_config()
     with pytest.raises(tw.UnsupportedError, match="LocalRunner"):
-        autotvm.RPCRunner("key", "host", 0)
+        remote = autotvm.measure_option("local", autotvm.RPCRunner("key", "host", 0))
+        autotvm.tuner.RandomTuner(autotvm.task.create("tests/matmul", (8, 8, 8), "llvm")).tune(1, remote)

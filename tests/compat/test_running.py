@@ -2,11 +2,15 @@
 
 import importlib
 import re
+from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_array_equal
+from small_models import classifier
 
 import tilewright as tw
 from tilewright.compat import tvm
@@ -96,11 +100,12 @@ def test_dotted_names_import(name):
 @pytest.mark.parametrize(
     ("use", "advice"),
     [
-        (lambda: tvm.relay.frontend, "tw.compile"),
-        (lambda: tvm.relax.build, "tw.compile"),
+        (lambda: tvm.relay.nn, "tw.compile"),
+        (lambda: tvm.relay.frontend.from_keras, "ONNX"),
+        (lambda: tvm.relax.BlockBuilder, "tw.compile"),
         (lambda: tvm.script.tir.prim_func, "te.compute"),
-        (lambda: tvm.auto_scheduler.SearchTask, "tw.tune"),
-        (lambda: tvm.meta_schedule.relay_integration, "tw.tune"),
+        (lambda: tvm.auto_scheduler.RPCRunner, "tw.tune"),
+        (lambda: tvm.meta_schedule.schedule_rule, "tw.tune"),
         (lambda: te.scan, "te.compute"),
         (lambda: te.decl_tensor_intrin, "tw.Schedule.tensorize"),
         (lambda: tvm.target.mali, "docs/targets.md"),
@@ -110,6 +115,46 @@ def test_dotted_names_import(name):
 def test_what_is_lacking_points_to_the_native_way(use, advice):
     with pytest.raises(tw.UnsupportedError, match=advice):
         use()
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "advice"),
+    [
+        ("contrib", "cblas", "no other library"),
+        ("contrib.cudnn", "conv_forward", "no other library"),
+        ("te", "extern", "te.compute"),
+        ("runtime", "profiler_vm", "tvm.build"),
+        ("relax.frontend", "nn", "tw.compile"),
+        ("micro.testing.utils", "get_target", "docs/tvm.md"),
+        ("script.parser", "ir_module", "te.compute"),
+    ],
+)
+def test_what_is_lacking_is_imported_and_refused_at_its_use(module, name, advice):
+    exec(f"from tilewright.compat.tvm.{module} import {name} as lacking", names := {})
+    for use in (lambda: names["lacking"](), lambda: names["lacking"].anything):
+        with pytest.raises(tw.UnsupportedError, match=advice):
+            use()
+
+
+def test_lowering_finds_the_arguments_that_are_left_out():
+    s = te.create_schedule(C.op)
+    s[C].split(C.op.axis[0], 4)
+    assert str(tvm.lower(s, [A], simple_mode=True)) == str(tvm.lower(s, [A, B, C]))
+
+
+def test_a_download_is_kept_where_tvm_keeps_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("TEST_DATA_ROOT_PATH", str(tmp_path))
+    (source := tmp_path / "source").write_text("first")
+    fetch = partial(tvm.contrib.download.download_testdata, source.as_uri(), "labels.txt", module="data")
+    assert fetch() == str(tmp_path / "data/labels.txt")
+    source.write_text("second")
+    assert [Path(fetch(overwrite=again)).read_text() for again in (False, True)] == ["first", "second"]
+
+
+def test_cuda_with_no_device_is_the_oldest_architecture(monkeypatch):
+    monkeypatch.setattr(tvm.target, "find_devices", Mock(side_effect=tw.TargetError("no driver")))
+    with pytest.warns(UserWarning, match="no CUDA device"):
+        assert tvm.target.cuda().arch == "sm_75"
 
 
 def test_a_script_can_probe_for_features():
@@ -127,4 +172,5 @@ def test_settings_that_do_nothing_are_named():
 def test_the_page_runs(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs/tvm.md").read_text()
     monkeypatch.chdir(tmp_path)
+    onnx.save(classifier()[0], "model.onnx")
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})

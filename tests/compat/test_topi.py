@@ -176,3 +176,17 @@ def test_a_convolution_gets_the_automatic_schedule_or_the_scripts(run, nest, who
 def test_what_would_differ_from_tvm_is_refused(use, message):
     with pytest.raises(tw.UnsupportedError, match=message):
         use(te.placeholder(IMAGE))
+
+
+def test_numpy_references_agree_with_the_operators(run, whole):
+    x, w = te.placeholder((2, 4, 7, 6)), te.placeholder((4, 2, 3, 2))
+    image, weights = whole(2, 4, 7, 6), whole(4, 2, 3, 2)
+    grouped = topi.cuda.group_conv2d_nchw(x, w, (2, 1), (1, 0, 2, 1), 1, 2)
+    found = run(None, [x, w, topi.elemwise_sum([grouped] * 3)], image, weights)
+    assert_allclose(found, 3 * topi.testing.conv2d_nchw_python(image, weights, (2, 1), (1, 0, 2, 1), 2))
+    found = run(None, [x, w, nn.depthwise_conv2d_nchw(x, w, 1, "SAME", 1)], image, weights)
+    assert_allclose(found, topi.testing.depthwise_conv2d_python_nchw(image, weights, 1, "SAME"))
+    assert_allclose(run(None, [x, nn.softmax(x, 1)], image), topi.testing.softmax_python(image), rtol=1e-5)
+    w, weights = te.placeholder((3, 2, 6, 5)), whole(3, 2, 6, 5)
+    found = run(None, [x, w, nn.conv2d_nhwc(x, w, 2, 1, 1)], image, weights)
+    assert_allclose(found, topi.testing.conv2d_nhwc_python(image, weights, 2, 1))

@@ -14,6 +14,7 @@ from compiling import calls_of
 from small_models import assert_close, classifier
 
 import tilewright as tw
+from tilewright.compat.tvm.driver import tvmc
 from tilewright.options import Options
 from tilewright.runtime import TensorSpec, read_program
 from tilewright.runtime.host import host_triple, platform
@@ -29,6 +30,14 @@ LOGITS = np.float32([[3.9555, 0.2679, 0.3570, -2.5089, -2.8417, 1.1855, -6.8249,
 def header_of(path):
     data = path.read_bytes()
     return json.loads(data[32 : 32 + int.from_bytes(data[12:16], "little")])
+
+
+def test_what_tvmc_saved_opens():
+    model = tvmc.TVMCModel(model_path=HERE / "version1_tvmc_model.tar")
+    result = tvmc.run(tvmc.compile(model), inputs={"image": IMAGE})
+    assert_close(result.outputs.values(), [LOGITS])
+    package = tvmc.TVMCPackage(HERE / "version1_tvmc_package.tar")
+    assert Path(package.lib_path).read_bytes() == (HERE / "version1.tw").read_bytes()
 
 
 def test_a_version_1_model_opens_anywhere():

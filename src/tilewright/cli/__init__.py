@@ -13,7 +13,7 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilewright import __version__
 from tilewright.activity import showing_progress
@@ -56,14 +56,18 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    return reporting(lambda: args.execute(args))
+
+
+def reporting(command: Callable[[], object]) -> int:
     """Run a command, and turn its errors and warnings into plain messages."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may hold characters that the encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
-    args = build_parser().parse_args(argv)
     try:
         with warnings.catch_warnings(), showing_progress():
             warnings.showwarning = lambda message, *_: _complain(f"warning: {message}")
-            args.execute(args)
+            command()
             sys.stdout.flush()
     except OpenInputsError as error:
         flags = [f'--input-shapes "{name}:[...]"' for name in error.shapes]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias, Unpack
+from typing import Any, Protocol, TypeAlias, Unpack, runtime_checkable
 
 from tilewright.deploy.cpu_engine import cpu_engine
 from tilewright.deploy.engine import checked_name
@@ -28,12 +28,20 @@ from tilewright.select.records import Path
 from tilewright.target import Device, Target
 from tilewright.target.parse import is_portable
 
+
+@runtime_checkable
+class Wrapper(Protocol):
+    """Another library's interface to a kernel or a model, such as what `tvm.build` returns."""
+
+    def exportable(self) -> Model | Function: ...
+
+
 Exportable: TypeAlias = Source | Model | Function | KernelSource
 
 
 @takes_options
 def export(
-    model: Exportable,
+    model: Exportable | Wrapper,
     output: Path,
     *,
     name: str = "model",
@@ -53,6 +61,7 @@ def export(
     The target "c" gives portable source instead, and `frozen` a GPU's bare kernels.
     """
     folder, name = checked_folder(output), checked_name(name)
+    model = model.exportable() if isinstance(model, Wrapper) else model
     system = None if platform is None else named_platform(platform)
     targets = list(target) if isinstance(target, list | tuple) else [target]
     options = Options.given_to("export", records, keywords)

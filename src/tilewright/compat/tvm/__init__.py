@@ -1,15 +1,22 @@
-"""TVM's interface for kernels, from 0.8 to 0.21. `docs/tvm.md` says what it covers and how it differs.
+"""TVM's interface for kernels and models, from 0.8 on. `docs/tvm.md` says what it covers and how it differs.
 
-In: a script's tensor expressions, directives and tuning calls. Out: calls of `tw.te`, `tw.ops`,
-`tw.Schedule`, `tw.build` and `tw.tune`. A directive takes effect, warns or raises; none is dropped.
+In: a script's models, tensor expressions, directives and tuning calls. Out: Tilewright's own jobs, through
+its public interface or else `native.py`. A directive takes effect, warns or raises; none is dropped.
 """
 
+from typing import Any
+
+from tilewright import Error as TVMError
 from tilewright.compat.tvm import (
+    auto_scheduler,
     autotvm,
     contrib,
     ir,
     meta_schedule,
     nd,
+    relax,
+    relay,
+    rpc,
     runtime,
     target,
     te,
@@ -18,15 +25,16 @@ from tilewright.compat.tvm import (
     topi,
     transform,
 )
-from tilewright.compat.tvm.driver import build, compile, lower
+from tilewright.compat.tvm.driver import build, lower
+from tilewright.compat.tvm.driver import tvmc as tvmc  # which makes it an attribute of `driver`
 from tilewright.compat.tvm.function import IRModule
-from tilewright.compat.tvm.gaps import lacking, stand_in
+from tilewright.compat.tvm.gaps import lacking, module_of, settings
 from tilewright.compat.tvm.nd import cpu, cuda, device, metal, opencl, rocm
-from tilewright.errors import Error as TVMError
 
 __all__ = [
     "IRModule",
     "TVMError",
+    "auto_scheduler",
     "autotvm",
     "build",
     "compile",
@@ -40,7 +48,10 @@ __all__ = [
     "metal",
     "nd",
     "opencl",
+    "relax",
+    "relay",
     "rocm",
+    "rpc",
     "runtime",
     "target",
     "te",
@@ -50,17 +61,27 @@ __all__ = [
     "transform",
 ]
 
+
+def compile(mod: tir.PrimFunc | IRModule, target: target.Spelling | None = None, **options: Any) -> Any:
+    is_model = isinstance(mod, IRModule) and isinstance(mod.functions.get("main"), relax.Function)
+    builder: Any = relax.build if is_model else build
+    return builder(mod, target=target, **options)
+
+
 __version__ = "0.21.0"  # the newest whose interface is covered
 gpu, cl, context = cuda, opencl, device
 
-_MODELS = "Export the model to ONNX, then use tw.tune and tw.compile."
-_SCRIPT = "Write the kernel with te.compute, and make it a function with te.create_prim_func."
-relay, relax = stand_in("relay", _MODELS), stand_in("relax", _MODELS)
-script = stand_in("script", _SCRIPT)
-auto_scheduler = stand_in("auto_scheduler", "tw.tune finds a space for any tensor expression by itself.")
-dlight = stand_in("dlight", "Build the function unscheduled, and it gets Tilewright's automatic schedule.")
-rpc = stand_in("rpc", "Save the kernel with export_library, and load it on the other machine.")
-vars(relay)["testing"] = stand_in("relay.testing", _MODELS)
-vars(script).update({name: stand_in(f"script.{name}", _SCRIPT) for name in ("ir", "relax", "tir")})
+dlight = module_of(  # whatever is built unscheduled gets the automatic schedule
+    "dlight",
+    gpu=module_of("dlight.gpu", **settings("Fallback", "GEMV", "GeneralReduction", "Matmul", "Reduction")),
+    **transform.part_of_every_build("ApplyDefaultSchedule"),
+)
+error = module_of("error", TVMError=TVMError)
+s_tir = module_of("s_tir", Schedule=tir.Schedule, dlight=dlight, meta_schedule=meta_schedule)
+tirx = tir
 
-__getattr__ = lacking(__name__, "docs/tvm.md lists what is covered, and the native way to do the rest.")
+_SCRIPT = "Write the kernel with te.compute, and make it a function with te.create_prim_func."
+script = module_of(
+    "script", _SCRIPT, **{x: module_of(f"script.{x}", _SCRIPT) for x in ("ir", "relax", "tir")}
+)
+__getattr__ = lacking(__name__)

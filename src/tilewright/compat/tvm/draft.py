@@ -12,16 +12,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
-from tilewright import te
-from tilewright.errors import InputError, ScheduleError, UnsupportedError, warn
-from tilewright.ir.index import Index, Size, minimum
-from tilewright.ir.layout import Layout
-from tilewright.ir.loops import Allocate, statements
-from tilewright.ir.stage import Tensor
-from tilewright.lower import lower
-from tilewright.schedule import Plan, Schedule
-from tilewright.schedule.legality import MOST_COPIES, MOST_LANES
-from tilewright.schedule.nest import Nest
+from tilewright import InputError, Layout, Schedule, ScheduleError, UnsupportedError, te
+from tilewright.compat.tvm.native import (
+    MOST_COPIES,
+    MOST_LANES,
+    Allocate,
+    Index,
+    Nest,
+    Plan,
+    Size,
+    Tensor,
+    lower,
+    minimum,
+    statements,
+    warn,
+)
 
 Place: TypeAlias = tuple[str, str]  # a stage and one of its loops
 

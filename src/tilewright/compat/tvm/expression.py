@@ -10,12 +10,8 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from tilewright import te
-from tilewright.errors import ExpressionError, UnsupportedError
-from tilewright.ir import index as indices
-from tilewright.ir.expr import FLOATS, itemsize, value_of
-from tilewright.ir.index import Index, Size
-from tilewright.ir.term import Term, checked_dtype
+from tilewright import ExpressionError, UnsupportedError, te
+from tilewright.compat.tvm.native import FLOATS, Index, Size, Term, checked_dtype, indices, itemsize, value_of
 
 Value: TypeAlias = "ScalarOperators | float | np.generic"
 

@@ -6,17 +6,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from tilewright.backends import automatic
+from tilewright import InputError, Schedule, UnsupportedError
+from tilewright.compat.tvm import native
 from tilewright.compat.tvm.draft import Draft, replay, shared_stages
 from tilewright.compat.tvm.expression import Var
+from tilewright.compat.tvm.gaps import absent, lacking
+from tilewright.compat.tvm.native import Chooser, Device, automatic, lower, warn
 from tilewright.compat.tvm.target import chosen
 from tilewright.compat.tvm.tensor import Tensor
-from tilewright.errors import InputError, warn
-from tilewright.ir import stage as native
-from tilewright.ir.choose import Chooser
-from tilewright.lower import lower
-from tilewright.schedule import Schedule
-from tilewright.target import Device
 
 Parameter: TypeAlias = Tensor | Var
 
@@ -77,25 +74,33 @@ class PrimFunc:
 
 
 class IRModule:
-    def __init__(self, functions: Mapping[str, PrimFunc] | None = None) -> None:
+    """Of kernels, or of the one `Network` that is a model."""
+
+    def __init__(self, functions: Mapping[str, Any] | None = None) -> None:
         self.functions = dict(functions or {})
 
     @staticmethod
-    def from_expr(expr: PrimFunc) -> IRModule:
-        return IRModule({expr.attrs.get("global_symbol", "main"): expr})
+    def from_expr(expr: Any) -> IRModule:
+        return IRModule({getattr(expr, "attrs", {}).get("global_symbol", "main"): expr})
 
-    def __getitem__(self, name: str) -> PrimFunc:
+    def get_global_vars(self) -> list[str]:
+        return list(self.functions)
+
+    def __getitem__(self, name: str) -> Any:
         if name not in self.functions:
             raise InputError(f"the module has no function {name!r}. It has: {', '.join(self.functions)}.")
         return self.functions[name]
 
-    def __setitem__(self, name: str, function: PrimFunc) -> None:
+    def __setitem__(self, name: str, function: Any) -> None:
         self.functions[name] = function
 
-    def script(self) -> str:
+    def __getattr__(self, name: str) -> Any:
+        absent("IRModule", name, "Take a function by its name, or print the module.")
+
+    def script(self, show_meta_data: bool = False) -> str:
         return "\n\n".join(f"# {name}\n{function}" for name, function in self.functions.items())
 
-    __str__ = script
+    __str__ = astext = script
 
     def show(self) -> None:
         print(self)
@@ -104,6 +109,8 @@ class IRModule:
 def as_module(mod: PrimFunc | IRModule) -> IRModule:
     if not isinstance(mod, PrimFunc | IRModule):
         raise InputError(f"expected a PrimFunc or an IRModule, not a {type(mod).__name__}.")
+    if isinstance(mod, IRModule) and not all(isinstance(x, PrimFunc) for x in mod.functions.values()):
+        raise UnsupportedError("a model's kernels cannot be scheduled by hand. Build it, or tune its tasks.")
     return mod if isinstance(mod, IRModule) else IRModule({"main": mod})
 
 
@@ -112,3 +119,6 @@ def create_prim_func(ops: Iterable[Parameter], index_dtype_override: str | None 
     function = PrimFunc(tuple(ops))
     Schedule(function.tensors)  # a missing input is reported here, not at the build
     return function
+
+
+__getattr__ = lacking(__name__)

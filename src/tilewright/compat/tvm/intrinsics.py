@@ -9,13 +9,10 @@ from typing import Any
 
 import ml_dtypes
 
-from tilewright import te
+from tilewright import ExpressionError, UnsupportedError, te
 from tilewright.compat.tvm import expression
 from tilewright.compat.tvm.expression import IterVar, PrimExpr, Value, const, convert, lifted
-from tilewright.errors import ExpressionError, UnsupportedError
-from tilewright.ir.expr import FLOATS
-from tilewright.ir.index import Var, index
-from tilewright.ir.term import Term
+from tilewright.compat.tvm.native import FLOATS, Term, Var, index
 
 __all__ = [
     "abs",

@@ -1,11 +1,11 @@
-"""`tvm.ir`, of which scripts about kernels need the module and the pass context."""
+"""`tvm.ir`, of which scripts need the module and the pass context."""
 
-from tilewright.compat.tvm import function, transform
+from tilewright.compat.tvm import function as module
+from tilewright.compat.tvm import transform
 from tilewright.compat.tvm.function import IRModule
-from tilewright.compat.tvm.gaps import also_at, lacking
+from tilewright.compat.tvm.gaps import lacking
 
 __all__ = ["IRModule", "module", "transform"]
 
-module = also_at("ir.module", function)
-also_at("ir.transform", transform)
+Array: type = tuple
 __getattr__ = lacking(__name__, "Print a module to see its loops, and change them with a schedule.")

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import io
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tilewright import InputError, TargetError
 from tilewright.compat.tvm.expression import element_type
-from tilewright.compat.tvm.gaps import absent
+from tilewright.compat.tvm.gaps import absent, lacking
+from tilewright.compat.tvm.native import GPU_KINDS, Limits, find_devices, read_options
 from tilewright.compat.tvm.target import Target
-from tilewright.errors import InputError, TargetError
-from tilewright.runtime.gpu import Limits, find_devices
-from tilewright.target.options import GPU_KINDS, read_options
 
 _DLPACK_TYPES = {"cpu": 1, "cuda": 2, "opencl": 4, "vulkan": 7, "metal": 8, "rocm": 10}
 _ALIGNMENT = 64  # bytes, as in TVM, so that timings do not depend on where an array happens to lie
@@ -73,9 +73,10 @@ class Device:
         return f"{self.kind}({self.device_id})"
 
 
-def device(dev_type: object, dev_id: int = 0) -> Device:
+def device(dev_type: Any, dev_id: int = 0) -> Device:
     """From a device's name or number, or from a target."""
-    word = dev_type.kind.name if isinstance(dev_type, Target) else str(dev_type).partition(" ")[0]
+    is_whole = isinstance(dev_type, Target | Mapping) or str(dev_type).startswith("{")
+    word = Target(dev_type).kind.name if is_whole else str(dev_type).partition(" ")[0]
     aliases = {"llvm": "cpu", "gpu": "cuda", "cl": "opencl"} | {str(n): k for k, n in _DLPACK_TYPES.items()}
     kind = (read_options(word).gpu or "cpu") if "/" in word else aliases.get(word, word)  # a tag has a slash
     if kind not in _DLPACK_TYPES:
@@ -102,7 +103,7 @@ class NDArray:
     asnumpy = numpy
 
     def copyfrom(self, source_array: NDArray | ArrayLike) -> Self:
-        source = source_array.data if isinstance(source_array, NDArray) else np.asarray(source_array)
+        source = viewed(source_array)
         if source.shape != self.shape:
             raise InputError(f"cannot copy an array of shape {source.shape} into one of {self.shape}.")
         self.data[...] = source
@@ -134,12 +135,31 @@ def empty(shape: Sequence[int], dtype: Any = "float32", device: Device | None = 
     return NDArray(np.ndarray(extents, element, raw.data, -raw.ctypes.data % _ALIGNMENT), device)
 
 
+def viewed(x: NDArray | ArrayLike) -> np.typing.NDArray[Any]:
+    return x.data if isinstance(x, NDArray) else np.asarray(x)
+
+
 def array(arr: NDArray | ArrayLike, device: Device | None = None) -> NDArray:
     """A copy."""
-    source = arr.data if isinstance(arr, NDArray) else np.asarray(arr)
+    source = viewed(arr)
     return empty(source.shape, source.dtype, device).copyfrom(source)
 
 
 def from_dlpack(dltensor: Any) -> NDArray:
     """Shares the tensor's memory."""
     return NDArray(np.from_dlpack(dltensor))
+
+
+def save_param_dict(params: Mapping[str, Any]) -> bytes:
+    """The contents of an `.npz` file."""
+    np.savez(file := io.BytesIO(), allow_pickle=False, **{name: viewed(x) for name, x in params.items()})
+    return file.getvalue()
+
+
+def load_param_dict(param_bytes: bytes) -> dict[str, NDArray]:
+    if param_bytes[:2] != b"PK":
+        raise InputError("these are not parameters that this save_param_dict wrote. Save them again.")
+    return {name: NDArray(x) for name, x in np.load(io.BytesIO(param_bytes)).items()}
+
+
+__getattr__ = lacking(__name__, "An array has .numpy(), and passes to other libraries by DLPack.")

@@ -2,48 +2,33 @@
 
 from __future__ import annotations
 
-import math
 import os
-import statistics
-import timeit
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import tilewright as tw
-from tilewright.compat.tvm import nd
+from tilewright import InputError, UnsupportedError
+from tilewright.compat.tvm import expression, native, nd
+from tilewright.compat.tvm.executor import SOURCE_FORMS, Library, VirtualMachine
 from tilewright.compat.tvm.expression import Var
 from tilewright.compat.tvm.function import Parameter
-from tilewright.compat.tvm.gaps import absent, also_at, lacking, warn_unused
+from tilewright.compat.tvm.gaps import absent, lacking, module_of, warn_unused
 from tilewright.compat.tvm.nd import Device, NDArray, cpu, device
-from tilewright.compat.tvm.tensor import Tensor
-from tilewright.errors import InputError, UnsupportedError
-from tilewright.runtime.gpu.executable import GpuExecutable
-from tilewright.runtime.twfile import read_program, write_program
+from tilewright.compat.tvm.tensor import Tensor as TeTensor
+from tilewright.compat.tvm.timing import BenchmarkResult, evaluator, wall_clock
 
-__all__ = ["Device", "Module", "NDArray", "cpu", "device", "load_module", "ndarray"]
-
-_FORMS = {"ll": "llvm", "s": "asm", **dict.fromkeys(("cu", "cl", "hip", "metal"), "source")}
-
-
-class BenchmarkResult:
-    """Seconds for one call."""
-
-    def __init__(self, results: Sequence[float]) -> None:
-        self.results = tuple(results)
-        self.mean, self.median = statistics.fmean(results), statistics.median(results)
-        self.min, self.max, self.std = min(results), max(results), statistics.pstdev(results)
-
-    def __repr__(self) -> str:
-        figures = ("mean", "median", "max", "min", "std")
-        return ", ".join(f"{name} {getattr(self, name) * 1e3:.4f} ms" for name in figures)
+_BINARIES = ("cubin", "hsaco")
+_DEVICE_FILES = ("cl", "cu", "hip", "metal", "ptx", *_BINARIES)
 
 
 class BuiltFunction:
-    def __init__(self, native: tw.Function, params: Sequence[Parameter], where: Device) -> None:
-        self.native, self._params, self.device = native, params, where
+    def __init__(self, function: tw.Function, params: Sequence[Parameter], target: native.Device) -> None:
+        self.native, self._params, self._target = function, params, target
+        self.device = cpu() if target.kind == "cpu" else Device(target.kind, target.index)
 
     def __call__(self, *args: Any) -> None:
         inputs, outputs = self._by_role(args)
@@ -55,25 +40,24 @@ class BuiltFunction:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """A `.tw` file lists inputs apart from outputs, so each name gets its argument's position."""
-        if not all(isinstance(parameter, Tensor) for parameter in self._params):
+        if not all(isinstance(parameter, TeTensor) for parameter in self._params):
             raise UnsupportedError(
                 "a kernel with a te.var() argument cannot be saved. Pass a tensor instead."
             )
-        self.native.save(path)
-        program = read_program(path)
-        computed = [isinstance(p, Tensor) and p.native.stage is not None for p in self._params]
+        program = native.kernel_program(self.native, self._target, None)
+        computed = [isinstance(p, TeTensor) and p.native.stage is not None for p in self._params]
         positions = iter(sorted(range(len(computed)), key=computed.__getitem__))
         inputs, outputs = (
             tuple(replace(spec, name=f"{next(positions)}:{spec.name}") for spec in specs)
             for specs in (program.inputs, program.outputs)
         )
-        write_program(replace(program, inputs=inputs, outputs=outputs), path)
+        native.write_program(replace(program, inputs=inputs, outputs=outputs), path)
 
     def _by_role(self, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         arrays = _unwrapped(args, [parameter.name for parameter in self._params], self.device)
         inputs, outputs = list[Any](), list[Any]()
         for parameter, array in zip(self._params, arrays):
-            if isinstance(parameter, Tensor):
+            if isinstance(parameter, TeTensor):
                 side = outputs if parameter.native.stage else inputs
                 side.append(array)
             elif parameter.scalar:
@@ -84,41 +68,42 @@ class BuiltFunction:
 
     def _check_size(self, size: Var, value: int, arrays: Sequence[Any]) -> None:
         for parameter, array in zip(self._params, arrays):
-            extents = zip(parameter.shape, array.shape) if isinstance(parameter, Tensor) else ()
+            extents = zip(parameter.shape, array.shape) if isinstance(parameter, TeTensor) else ()
             if any(size.same_as(extent) and found != value for extent, found in extents):
                 raise InputError(f"{size} is {value}, but {parameter.name!r} has shape {array.shape}.")
 
 
 class LoadedFunction:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._program = program = read_program(path)
-        self._model = model = tw.Model(program.engine())
+    def __init__(self, program: native.AnyProgram, names: Sequence[str]) -> None:
+        self._program, self._names, self._model = program, names, tw.Model(program.engine())
         self.device = cpu() if program.kind == "cpu" else Device(program.kind, program.device)
-        names = [spec.name for spec in (*model.inputs, *model.outputs)]
-        numbered = {name: name.partition(":")[0] for name in names}
-        in_order = all(number.isdigit() for number in numbered.values())
-        self._names = sorted(names, key=lambda name: int(numbered[name])) if in_order else names
 
     def __call__(self, *args: Any) -> None:
         arrays = dict(zip(self._names, _unwrapped(args, self._names, self.device)))
-        for spec in self._model.outputs:
-            array = arrays[spec.name] = np.from_dlpack(arrays[spec.name])
-            if (array.shape, array.dtype.name) != (spec.shape, spec.dtype):
-                raise InputError(f"the output {spec} cannot go into {array.dtype.name}{list(array.shape)}.")
         for name, result in self._model.run({s.name: arrays[s.name] for s in self._model.inputs}).items():
-            arrays[name][...] = result
+            array, result = np.from_dlpack(arrays[name]), np.asarray(result)
+            if (array.shape, array.dtype) != (result.shape, result.dtype):
+                found, wanted = (f"{x.dtype}{list(x.shape)}" for x in (result, array))
+                raise InputError(f"the output {name!r} is {found}, and cannot go into {wanted}.")
+            array[...] = result
 
     def time(self, args: Sequence[Any], number: int, repeat: int) -> list[float]:
-        self(*args)  # starts the threads and touches the memory
         if self._program.kind == "cpu":
-            totals = timeit.repeat(lambda: self(*args), number=number, repeat=repeat)
-            return [total / number for total in totals]
+            return wall_clock(self)(args, number, repeat)
+        self(*args)  # which checks them
         arrays = dict(zip(self._names, _unwrapped(args, self._names, self.device)))
-        mean = GpuExecutable(self._program).timer(
+        mean = native.GpuExecutable(self._program).timer(
             [np.ascontiguousarray(np.from_dlpack(arrays[spec.name])) for spec in self._program.inputs],
             [np.empty(spec.shape_with(), spec.dtype) for spec in self._program.outputs],
         )
         return [mean(number) for _ in range(repeat)]
+
+
+@dataclass(frozen=True)
+class DeviceFile:
+    """A GPU's code, which TVM loads apart from the host's."""
+
+    path: str
 
 
 class Module:
@@ -131,7 +116,7 @@ class Module:
         self._kind = self.entry_func.device.kind
         # TVM keeps a GPU's code in a module of its own.
         is_host = type_key == "llvm" and self._kind != "cpu"
-        self.imported_modules = [Module(functions, self._kind)] if is_host else []
+        self.imported_modules = self.imports = [Module(functions, self._kind)] if is_host else []
 
     def __call__(self, *args: Any) -> None:
         self.entry_func(*args)
@@ -145,40 +130,53 @@ class Module:
     __getitem__ = get_function
 
     def time_evaluator(
-        self,
-        func_name: str,
-        dev: Device,
-        number: int = 10,
-        repeat: int = 1,
-        min_repeat_ms: float = 0,
-        **options: object,
+        self, func_name: str, dev: Device, *args: Any, **options: Any
     ) -> Callable[..., BenchmarkResult]:
         dev.require()
-        warn_unused("time_evaluator", {k: v or None for k, v in options.items()}, "calls run back to back.")
-        function = self.get_function(func_name)
-
-        def evaluate(*args: Any) -> BenchmarkResult:
-            enough = math.ceil(min_repeat_ms / 1e3 / function.time(args, 1, 1)[0]) if min_repeat_ms else 0
-            return BenchmarkResult(function.time(args, max(number, enough), repeat))
-
-        return evaluate
+        return evaluator(self.get_function(func_name).time, *args, **options)
 
     def get_source(self, fmt: str = "") -> str:
-        form = _FORMS.get(fmt, fmt) or ("llvm" if self._kind == "cpu" else "source")
+        form = SOURCE_FORMS.get(fmt, fmt) or ("llvm" if self._kind == "cpu" else "source")
         return "\n".join(function.native.source(form) for function in self._built())
+
+    inspect_source = get_source
+
+    def save(self, file_name: str | os.PathLike[str], fmt: str = "") -> None:
+        """Source or a GPU's binary, if the name ends as one does. An object file is a whole `.tw` file."""
+        form = fmt or Path(file_name).suffix[1:]
+        if form in _BINARIES:
+            binaries: Any = native.code_of(self.exportable()).build()
+            if form != dict(zip(("cuda", "rocm"), _BINARIES)).get(self._kind) or len(binaries) != 1:
+                raise UnsupportedError(f"this kernel is not one {form} file. Use tw.export(f, frozen=True).")
+            native.write_atomically(file_name, [binaries[0].image])
+        elif form in (*SOURCE_FORMS, "asm", "ptx"):
+            native.write_atomically(file_name, [self.get_source(form).encode()])
+        else:
+            self._only().save(file_name)
+
+    write_to_file = save
+
+    def import_module(self, module: DeviceFile) -> None:
+        warn_unused("import_module", {module.path: module}, "the host's file already holds the GPU's code.")
 
     def export_library(
         self, file_name: str | os.PathLike[str], fcompile: object = None, **options: object
     ) -> None:
         """Writes a `.tw` file, whatever the name ends in."""
         warn_unused("export_library", {"fcompile": fcompile, **options}, "a .tw file needs no linker.")
-        function, *others = self._built()
-        if others:
-            raise UnsupportedError("a file holds one kernel. Build and export each function by itself.")
-        function.save(file_name)
+        self._only().save(file_name)
+
+    def exportable(self) -> tw.Function:
+        return self._only().native
 
     def __getattr__(self, name: str) -> Any:
         absent("runtime.Module", name, "Save a kernel with export_library, and read it with get_source.")
+
+    def _only(self) -> BuiltFunction:
+        function, *others = self._built()
+        if others:
+            raise UnsupportedError("a file holds one kernel. Build and export each function by itself.")
+        return function
 
     def _built(self) -> list[BuiltFunction]:
         built = [function for function in self._functions.values() if isinstance(function, BuiltFunction)]
@@ -187,8 +185,18 @@ class Module:
         return built
 
 
-def load_module(path: str | os.PathLike[str], fmt: str = "") -> Module:
-    return Module({"main": LoadedFunction(path)})
+def load_module(path: str | os.PathLike[str], fmt: str = "") -> Any:
+    """A kernel, whose arguments are numbered, or else a model."""
+    if Path(path).suffix[1:] in _DEVICE_FILES and os.path.isfile(path):
+        return DeviceFile(os.fspath(path))
+    program = native.read_program(path)
+    specs = (*program.inputs, *program.outputs)
+    names = [x.name for at in range(len(specs)) for x in specs if x.name.startswith(f"{at}:")]
+    return Module({"main": LoadedFunction(program, names)}) if len(names) == len(specs) else Library(program)
+
+
+def enabled(target: str) -> bool:
+    return device(target).exist
 
 
 def _unwrapped(args: Sequence[Any], names: Sequence[str], where: Device) -> list[Any]:
@@ -203,7 +211,8 @@ def _unwrapped(args: Sequence[Any], names: Sequence[str], where: Device) -> list
     return [arg.data if isinstance(arg, NDArray) else arg for arg in args]
 
 
-ndarray = also_at("runtime.ndarray", nd)
-__getattr__ = lacking(
-    __name__, "Make arrays with tvm.nd.array. Call what tvm.build returns, or for a model use tw.compile."
-)
+ndarray, Tensor, Executable, convert = nd, NDArray, Library, expression.convert
+tensor, empty, from_dlpack = nd.array, nd.empty, nd.from_dlpack
+load_param_dict, save_param_dict = nd.load_param_dict, nd.save_param_dict
+vm = relax_vm = module_of("runtime.vm", VirtualMachine=VirtualMachine)
+__getattr__ = lacking(__name__, "Make arrays with tvm.nd.array, and call what tvm.build returns.")

@@ -8,11 +8,9 @@ from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, Self, TypeAlias
 
+from tilewright import TargetError
 from tilewright.compat.tvm.gaps import lacking
-from tilewright.errors import TargetError
-from tilewright.target import parse_target
-
-Spelling: TypeAlias = "Target | str | Mapping[str, Any]"
+from tilewright.compat.tvm.native import Device, find_devices, parse_target, warn
 
 _entered: ContextVar[tuple[Target, ...]] = ContextVar("targets", default=())
 
@@ -23,7 +21,8 @@ class Target:
             host = host or target.get("host")
             target = json.dumps({key: value for key, value in target.items() if key != "host"})
         self._text = str(target)
-        self.native = native = parse_target(self._text)
+        self.native: Device = target.native if isinstance(target, Target) else _parsed(self._text)
+        native = self.native
         self.host: Target | None = Target(host) if host else None
         self.attrs: dict[str, str | int]
         if native.kind != "cpu":
@@ -60,6 +59,21 @@ class Target:
 
     def __repr__(self) -> str:
         return self._text
+
+
+Spelling: TypeAlias = Target | str | Mapping[str, Any]
+
+
+def _parsed(text: str) -> Device:
+    try:
+        if text == "cuda":
+            find_devices("cuda")
+    except TargetError:
+        warn(
+            "there is no CUDA device to ask, so the target 'cuda' is sm_75. For another, give -arch or a tag."
+        )
+        text = "cuda -arch=sm_75"
+    return parse_target(text)
 
 
 def chosen(target: Spelling | None) -> Target:

@@ -8,15 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
-from tilewright import te
-from tilewright.compat.tvm import expression
+from tilewright import ExpressionError, te
+from tilewright.compat.tvm import expression, native
 from tilewright.compat.tvm.expression import IntImm, IterVar, PrimExpr, ScalarOperators, Value, convert
-from tilewright.compat.tvm.gaps import warn_unused
-from tilewright.errors import ExpressionError
-from tilewright.ir import stage as native
-from tilewright.ir.index import Size
-from tilewright.ir.term import Term
-from tilewright.ops.arguments import pointwise
+from tilewright.compat.tvm.gaps import lacking, warn_unused
+from tilewright.compat.tvm.native import Size, Term, pointwise
 
 # Walking `input_tensors` makes new `Tensor` objects, so a tag is kept by its native stage.
 _tags: WeakKeyDictionary[native.Stage, str] = WeakKeyDictionary()
@@ -183,3 +179,6 @@ def compute(
         raise ExpressionError(f"{name!r} has {len(extents)} axes, but its formula takes {len(names)}.")
     outputs = [tagged(t, tag) for t in te.compute_many(extents, formula, name, [*names, *varargs_names])]
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+__getattr__ = lacking(__name__)

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tilewright.compat.tvm.gaps import lacking
+from tilewright.compat.tvm.gaps import lacking, module_of
 from tilewright.compat.tvm.nd import device
 
 
@@ -16,4 +16,5 @@ def device_enabled(target: object) -> bool:
     return device(target).exist
 
 
+utils = module_of("testing.utils", install_request_hook=lambda depth: None)  # it acts only in TVM's own CI
 __getattr__ = lacking(__name__, "Use pytest and numpy.testing.")

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright import InputError
 from tilewright.compat.tvm.gaps import lacking
-from tilewright.errors import InputError
-from tilewright.tuning.record_files import append_records
+from tilewright.compat.tvm.native import append_records
 
 
 @dataclass(frozen=True)

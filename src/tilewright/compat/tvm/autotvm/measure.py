@@ -34,7 +34,14 @@ class LocalRunner:
         warn_unused("LocalRunner", {"timeout": timeout, "number": number, **options}, _TIMING)
 
 
-def measure_option(builder: LocalBuilder | str, runner: LocalRunner | str) -> dict[str, object]:
+class RPCRunner:
+    """It is refused when it is to measure: scripts set one up even if they do not tune."""
+
+    def __init__(self, *args: object, **options: object) -> None:
+        pass
+
+
+def measure_option(builder: LocalBuilder | str, runner: LocalRunner | RPCRunner | str) -> dict[str, object]:
     return {"builder": builder, "runner": runner}
 
 

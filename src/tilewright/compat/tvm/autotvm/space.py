@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright import InputError, ScheduleError, UnsupportedError
 from tilewright.compat.tvm.expression import IterVar
-from tilewright.compat.tvm.gaps import absent
+from tilewright.compat.tvm.gaps import absent, lacking
+from tilewright.compat.tvm.native import Choices, Choose, Chooser
 from tilewright.compat.tvm.target import Target
 from tilewright.compat.tvm.te.schedule import Schedule
 from tilewright.compat.tvm.tensor import Operation, Tensor
-from tilewright.errors import InputError, ScheduleError, UnsupportedError
-from tilewright.ir.choose import Choices, Choose, Chooser
 
 _ANNOTATIONS = {"try": "none", "none": "none", "unroll": "unroll", "vec": "vec"}
 
@@ -277,3 +277,6 @@ def _spelt(entity: object) -> int | str:
     """As a record keeps it. An int stays one, so that the nearest is taken once it is no longer offered."""
     value = entity.val if isinstance(entity, OtherOptionEntity) else entity
     return int(value) if isinstance(value, int) else str(value)
+
+
+__getattr__ = lacking(__name__)

@@ -6,37 +6,50 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any
 
-from tilewright.backends import backend_of
-from tilewright.compat.tvm.autotvm import space
+from tilewright import InputError, ScheduleError
+from tilewright import Schedule as NativeSchedule
+from tilewright.compat.tvm.autotvm import space as space
 from tilewright.compat.tvm.autotvm.space import ConfigSpace
-from tilewright.compat.tvm.function import PrimFunc
-from tilewright.compat.tvm.gaps import also_at, lacking
+from tilewright.compat.tvm.function import IRModule, PrimFunc
+from tilewright.compat.tvm.gaps import lacking
+from tilewright.compat.tvm.history import History, entered
+from tilewright.compat.tvm.native import (
+    Choices,
+    Choose,
+    Chooser,
+    TemplateTask,
+    backend_of,
+    flops_of,
+    identity,
+    warn,
+)
+from tilewright.compat.tvm.network import Network, Params
 from tilewright.compat.tvm.target import Spelling, Target, chosen
 from tilewright.compat.tvm.te.schedule import Schedule
 from tilewright.compat.tvm.tensor import Tensor, placeholder
-from tilewright.errors import InputError, ScheduleError, warn
-from tilewright.ir.choose import Choices, Choose, Chooser
-from tilewright.kernels.tasks import TemplateTask
-from tilewright.schedule import Schedule as NativeSchedule
-from tilewright.select.records import identity
-from tilewright.tuning.cost_model import flops_of
+from tilewright.compat.tvm.workload import Workload, of_model
 
 _templates: dict[str, Callable[..., Any]] = {}  # scripts name a template to make a task of it
 _config: ContextVar[ConfigSpace | None] = ContextVar("config", default=None)
-_contexts: ContextVar[tuple[DispatchContext, ...]] = ContextVar("contexts", default=())
+_OPERATORS = {
+    "conv": "conv",
+    "dense": "matmul",
+    "matmul": "matmul",
+    "pool": "pool",
+}  # in Relay's names, and ours
 
 
-class Task:
+class Task(Workload):
     def __init__(self, name: str, args: Sequence[Any], target: Spelling | None) -> None:
         if name not in _templates:
             known = ", ".join(_templates) or "none"
             raise InputError(f"there is no template {name!r}. Those marked @autotvm.template are: {known}.")
-        self.name, self.func, self.target = name, _templates[name], chosen(target)
+        self.name, self.func, where = name, _templates[name], chosen(target)
         self.args = tuple(map(_plain, args))
         self.workload = (name, *self.args)
-        self.native = TemplateTask(f"autotvm {name}{self.args}", self._make, self.target.native)
+        super().__init__(TemplateTask(f"autotvm {name}{self.args}", self._make, where.native), where)
 
     @functools.cached_property
     def config_space(self) -> ConfigSpace:
@@ -80,7 +93,40 @@ class Task:
         return f"Task(func_name={self.name}, args={self.args})"
 
 
-class DispatchContext(ABC):
+class ExtractedTask(Workload):
+    """A model's task. Its space has one point for each of its candidates."""
+
+    def __init__(self, task: Workload) -> None:
+        super().__init__(task.native, task.target, task.model)
+        self.name, self.args, self.workload = task.task_name, (), (task.workload_key,)
+        self.flop = float(flops_of(task.native))
+
+    @functools.cached_property
+    def config_space(self) -> ConfigSpace:
+        config = ConfigSpace()
+        config.define_knob("candidate", range(len(self.native.candidates)))
+        return config
+
+    def config(self, choices: Choices) -> ConfigSpace:
+        config = ConfigSpace()
+        for name, value in choices.items():
+            config.define_knob(name, [value])
+        return config
+
+
+def extract_from_program(
+    mod: IRModule | Network,
+    params: Params,
+    target: Spelling,
+    target_host: Spelling | None = None,
+    ops: Sequence[str] | None = None,
+) -> list[ExtractedTask]:
+    words = [ours for theirs, ours in _OPERATORS.items() if any(theirs in name for name in ops or ())]
+    tasks = of_model(mod, target, params)
+    return [ExtractedTask(x) for x in tasks if not ops or any(word in x.task_name for word in words)]
+
+
+class DispatchContext(History, ABC):
     @abstractmethod
     def choices(self, task: Task) -> Choices | None: ...
 
@@ -91,13 +137,6 @@ class DispatchContext(ABC):
         config = task.config_space if choices is None else task.config(choices)
         config.is_fallback = choices is None
         return config
-
-    def __enter__(self) -> Self:
-        _contexts.set((*_contexts.get(), self))
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _contexts.set(_contexts.get()[:-1])
 
 
 class ApplyConfig(DispatchContext):
@@ -115,8 +154,8 @@ def template(task_name: str, func: Callable[..., Any] | None = None) -> Any:
         @functools.wraps(function)
         def call(*args: Any) -> Any:
             task = Task(task_name, args, None)
-            for context in reversed(_contexts.get()):
-                if (choices := context.choices(task)) is not None:
+            for context in reversed(entered.get()):
+                if isinstance(context, DispatchContext) and (choices := context.choices(task)) is not None:
                     chooser = Chooser(choices)
                     result = task.run(ConfigSpace(chooser), args)
                     task.native.report_missed(chooser)
@@ -174,5 +213,4 @@ def _plain(value: Any) -> Any:
     return value.item() if hasattr(value, "item") else value
 
 
-also_at("autotvm.task.space", space)
-__getattr__ = lacking(__name__, "Make a task of a template with create, and tune a whole model with tw.tune.")
+__getattr__ = lacking(__name__, "Make tasks with create or extract_from_program.")

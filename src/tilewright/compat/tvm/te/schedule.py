@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tilewright import ScheduleError, UnsupportedError
 from tilewright.compat.tvm.draft import Draft
 from tilewright.compat.tvm.expression import IterVar
-from tilewright.compat.tvm.gaps import absent
+from tilewright.compat.tvm.gaps import absent, lacking
+from tilewright.compat.tvm.native import Var, stages_behind
 from tilewright.compat.tvm.tensor import ComputeOp, Operation, Tensor
-from tilewright.errors import ScheduleError, UnsupportedError
-from tilewright.ir.index import Var
-from tilewright.ir.stage import stages_behind
 
 _NATIVE_WAY = "tw.Schedule has prefetch, tensorize and set_layout of its own."
 _MOST_THREADS = 1024
@@ -103,6 +102,9 @@ class Stage:
 
     def __getattr__(self, name: str) -> Any:
         absent("te.Stage", name, _NATIVE_WAY)
+
+    def __repr__(self) -> str:
+        return f"stage({self._name})"
 
     def _redefine(self) -> Tensor:
         """After a directive that changes the formula, `op` has the loops of that moment as its axes."""
@@ -196,3 +198,6 @@ def AutoInlineInjective(sch: Schedule) -> None:
 
 AutoInlineElemWise = AutoInlineInjective
 create_schedule = Schedule
+
+
+__getattr__ = lacking(__name__)

@@ -1,14 +1,14 @@
 """`tvm.tir`: scalar expressions, and schedules of functions made by `te.create_prim_func`."""
 
+from tilewright import ScheduleError
 from tilewright import te as native
 from tilewright.compat.tvm import intrinsics
-from tilewright.compat.tvm.driver import compile as build
+from tilewright.compat.tvm.driver import build
 from tilewright.compat.tvm.expression import IntImm, IterVar, PrimExpr, Value, Var, const, convert, lifted
 from tilewright.compat.tvm.function import PrimFunc
 from tilewright.compat.tvm.gaps import lacking
 from tilewright.compat.tvm.intrinsics import *  # noqa: F403
 from tilewright.compat.tvm.tir.schedule import Schedule
-from tilewright.errors import ScheduleError
 
 __all__ = [
     "Cast",

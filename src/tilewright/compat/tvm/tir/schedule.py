@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
+from tilewright import ScheduleError, UnsupportedError
 from tilewright.compat.tvm.draft import Draft, Place, placed_extents
 from tilewright.compat.tvm.expression import from_size
 from tilewright.compat.tvm.function import IRModule, PrimFunc, as_module
-from tilewright.compat.tvm.gaps import absent
-from tilewright.errors import ScheduleError, UnsupportedError, warn
-from tilewright.ir.index import Index
+from tilewright.compat.tvm.gaps import absent, lacking
+from tilewright.compat.tvm.native import Index, warn
 
 
 @dataclass(eq=False)
@@ -77,6 +77,8 @@ class Schedule:
         if name not in self._blocks:
             raise ScheduleError(f"there is no block {name!r}. The blocks are: {', '.join(self._blocks)}.")
         return self._blocks[name]
+
+    get_sblock = get_block
 
     def get_loops(self, block: Block) -> list[LoopRV]:
         """The loops around a block, with those of the stages that it is attached to."""
@@ -306,3 +308,6 @@ class Trace(str):
 
     def as_python(self) -> list[str]:
         return self.splitlines()
+
+
+__getattr__ = lacking(__name__)

@@ -1,9 +1,9 @@
 """`tvm.topi`: TVM's signatures and defaults over `tw.ops`."""
 
-from tilewright.compat.tvm.gaps import also_at, lacking, module_of, stand_in
+from tilewright.compat.tvm.gaps import lacking, module_of
 from tilewright.compat.tvm.tensor import Tensor
-from tilewright.compat.tvm.topi import generic, image, nn, pointwise, results, transform
-from tilewright.compat.tvm.topi.pointwise import cast, clip
+from tilewright.compat.tvm.topi import generic, image, nn, pointwise, results, testing, transform
+from tilewright.compat.tvm.topi.pointwise import cast, clip, elemwise_sum
 from tilewright.compat.tvm.topi.reduction import all, any, argmax, argmin, max, min, prod, sum
 from tilewright.compat.tvm.topi.transform import *  # noqa: F403
 
@@ -14,6 +14,7 @@ __all__ = [
     "argmin",
     "cast",
     "clip",
+    "elemwise_sum",
     "image",
     "matmul",
     "max",
@@ -21,6 +22,7 @@ __all__ = [
     "nn",
     "prod",
     "sum",
+    "testing",
 ]
 __all__ += [*transform.__all__, *pointwise.OPERATORS]
 
@@ -32,7 +34,5 @@ def matmul(a: Tensor, b: Tensor, transp_a: bool = False, transp_b: bool = False)
 
 globals().update(pointwise.OPERATORS)
 utils = module_of("topi.utils", get_const_int=results.get_const_int, get_const_tuple=results.get_const_tuple)
-x86, arm_cpu = also_at("topi.x86", generic), also_at("topi.arm_cpu", generic)
-cuda, gpu, rocm = (also_at(f"topi.{name}", generic) for name in ("cuda", "gpu", "rocm"))
-testing = stand_in("topi.testing", "Compare with NumPy.")
+x86 = arm_cpu = cuda = gpu = rocm = generic
 __getattr__ = lacking(__name__, "tw.ops has more operators, and te.compute can express the rest.")

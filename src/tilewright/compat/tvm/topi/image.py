@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from tilewright import ops
+from tilewright import UnsupportedError, ops
 from tilewright.compat.tvm.gaps import lacking
 from tilewright.compat.tvm.tensor import Tensor
 from tilewright.compat.tvm.topi.results import native_layout, result
-from tilewright.errors import UnsupportedError
 
 _METHODS = {"nearest_neighbor": "nearest", "linear": "linear", "bilinear": "linear"}
 # For each kind of coordinates, TVM's names for the way that the native "nearest" rounds.

@@ -3,16 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from tilewright import ops, te
+from tilewright import ExpressionError, UnsupportedError, ops, te
+from tilewright.compat.tvm import native
 from tilewright.compat.tvm.expression import Value, convert
 from tilewright.compat.tvm.gaps import lacking
+from tilewright.compat.tvm.native import known, per_axis, warn
 from tilewright.compat.tvm.tensor import Tensor, to_shape
 from tilewright.compat.tvm.topi.image import resize2d
 from tilewright.compat.tvm.topi.results import in_type, native_layout, result
-from tilewright.errors import ExpressionError, UnsupportedError, warn
-from tilewright.ir import stage as native
-from tilewright.ir.index import known
-from tilewright.ops.arguments import per_axis
 
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = PerAxis | str

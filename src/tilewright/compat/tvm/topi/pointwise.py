@@ -1,7 +1,7 @@
 """Elementwise operators. Tensors broadcast, scalars mix in, and types are promoted."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright import ops, te
@@ -49,6 +49,10 @@ def _unary(name: str) -> Callable[[Tensor], Tensor]:
 
 def cast(x: Tensor, dtype: str) -> Any:
     return x.astype(dtype)
+
+
+def elemwise_sum(xs: Sequence[Tensor]) -> Any:
+    return elementwise("elemwise_sum", lambda first, *others: sum(others, first))(*xs)
 
 
 def clip(x: Tensor, a_min: float, a_max: float) -> Any:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from tilewright import ops
+from tilewright.compat.tvm import native
 from tilewright.compat.tvm.tensor import Tensor
 from tilewright.compat.tvm.topi.results import result
-from tilewright.ir import stage as native
 
 Axes: TypeAlias = int | Sequence[int] | None
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable
 
-from tilewright import ops
+from tilewright import UnsupportedError, ops
+from tilewright.compat.tvm import native
 from tilewright.compat.tvm.expression import PrimExpr, Value, convert, element_type, from_size, to_size
 from tilewright.compat.tvm.tensor import Tensor, tagged
-from tilewright.errors import UnsupportedError
-from tilewright.ir import stage as native
 
 _LAYOUTS = dict.fromkeys(("NCW", "NCHW", "NCDHW"), "NCHW") | dict.fromkeys(("NWC", "NHWC", "NDHWC"), "NHWC")
 

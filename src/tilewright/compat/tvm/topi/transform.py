@@ -4,13 +4,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright import ops
+from tilewright import UnsupportedError, ops
+from tilewright.compat.tvm import native
 from tilewright.compat.tvm.expression import Value, convert
+from tilewright.compat.tvm.native import known
 from tilewright.compat.tvm.tensor import Tensor, compute, to_shape
 from tilewright.compat.tvm.topi.results import result
-from tilewright.errors import UnsupportedError
-from tilewright.ir import stage as native
-from tilewright.ir.index import known
 
 __all__ = [
     "broadcast_to",
