@@ -43,9 +43,8 @@ class Chunks(NamedTuple):
         """`query` takes a tile, a row and a place along the width. `key` takes a chunk too."""
         (rows, count, dtype), width = self.tile, self.tile.padded(width)
         queries = te.compute((*self.shape[:-1], rows, width), lambda *at: query(*at).astype(dtype), "queries")
-        keys = te.compute((*self.shape, count, width), lambda *at: key(*at).astype(dtype), "keys")
+        keys = self._stage(Role.KEYS, (count, width), lambda *at: key(*at).astype(dtype))
         labelled(Role.QUERIES, queries)
-        labelled(Role.KEYS, keys)
         d = te.reduce_axis(width, "d")
 
         def product(*at: Term) -> Term:
@@ -97,8 +96,7 @@ class Chunks(NamedTuple):
             Role.WEIGHTS, (rows, count), lambda *at: te.exp(scores[at] - peaks[at[:-1]]).astype(dtype)
         )
         masses = self._stage(Role.CHUNK_MASSES, (rows,), mass)
-        values = te.compute((*self.shape, count, depth), lambda *at: value(*at).astype(dtype), "values")
-        labelled(Role.VALUES, values)
+        values = self._stage(Role.VALUES, (count, depth), lambda *at: value(*at).astype(dtype))
         mixed = self._stage(Role.MIXED_VALUES, (rows, depth), mix)
         return labelled(Role.ONLINE_SOFTMAX, te.compute(shape, element, "attention"))
 

@@ -18,6 +18,7 @@ from tilewright.ir.evaluate import evaluate
 from tilewright.ir.stage import Kernel
 from tilewright.lower import lower_for_gpu
 from tilewright.ops.attention import causal_attention
+from tilewright.target import parse_target
 
 COUNT = int(os.environ.get("TILEWRIGHT_TEST_CANDIDATES", "2"))
 SMALL = replace(OPENCL, max_threads=64, max_block=(64, 16, 4), shared_bytes=4096)
@@ -76,6 +77,19 @@ def test_heads_of_any_width_fit_the_device(gpu):
         kernel = causal(gpu, tokens, 8, random.choice([1, 8]), TOKENS + 60, width, depth, {}, precision)
         for launch in (x for plan in sampled(kernel, gpu, 2) for x in lower_for_gpu(plan, gpu).launches):
             assert launch.shared_bytes <= gpu.shared_bytes and math.prod(launch.threads) <= gpu.max_threads
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "across", "parts"),
+    [((1, 1, 1, PAST + TOKENS, 64, 64, {}), 64, 1), (CAUSAL["odd token"], 32, 2)],
+    ids=["a loop of symbolic length", "a loop that ends in a test of the thread"],
+)
+def test_pocl_takes_no_barrier_to_be_in_a_branch(case, across, parts):
+    gpu = parse_target("opencl")
+    kernel, choices = causal(gpu, *case), {"instruction": "fma", "across": across, "down": 1, "parts": parts}
+    job = Job(scheduled(kernel, gpu, choices).plan, gpu, np.random.default_rng(0), SIZES)
+    job.check(job.on_device())
 
 
 def test_one_token_is_split_over_keys_and_a_long_prompt_is_not():

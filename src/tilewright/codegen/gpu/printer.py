@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import takewhile
 
 from tilewright.codegen.c.values import CPrinter, bare, identifier
 from tilewright.codegen.elementary import expander
@@ -11,7 +12,7 @@ from tilewright.codegen.gpu.values import GpuValues
 from tilewright.errors import UnsupportedError
 from tilewright.ir import loops
 from tilewright.ir.expr import Op
-from tilewright.ir.index import known
+from tilewright.ir.index import index, known
 from tilewright.ir.loops import Access, Block, Statement
 from tilewright.ir.node import rewriter, walk
 from tilewright.lower.gpu import LaunchLoops
@@ -33,7 +34,7 @@ def print_launch(launch: LaunchLoops, dialect: Dialect, name: str = "") -> str:
                 f"{dialect.language}. Use float32, or the target 'cpu'."
             )
     if dialect.language.startswith("OpenCL"):
-        body = loops.map_statements(body, _closed_by_barriers)
+        body = _closed_by_barriers(body)
     printer = _GpuPrinter(GpuValues(dialect, launch.shared))
     signature = _signature(launch, printer.values, name or kernel_name(launch))
     lines = list(printer.block(body))
@@ -45,17 +46,33 @@ def print_launch(launch: LaunchLoops, dialect: Dialect, name: str = "") -> str:
     return f"{preamble}\n\n{signature} {{\n{indented}}}\n"
 
 
-def _closed_by_barriers(statement: Statement) -> Block:
+def _closed_by_barriers(body: Block) -> Block:
     """After a barrier in a branch, PoCL runs each later test for one thread and follows it for all.
 
-    It then writes out of bounds. A second barrier that ends the branch prevents that.
+    It then writes out of bounds. A second barrier that ends the branch prevents that. A loop needs one too if
+    it ends in a test of the thread, which the optimiser would join to the loop's own.
     """
+    bound = (x for x in loops.statements(body) if isinstance(x, loops.For))
+    threads = {loop.var for loop in bound if loop.thread.startswith("thread.")}
 
     def closed(block: Block) -> Block:
         waits = loops.contains(block, loops.Barrier)
         return (*block, loops.Barrier()) if waits and not isinstance(block[-1], loops.Barrier) else block
 
-    return (loops.inside(statement, closed) if isinstance(statement, loops.If) else statement,)
+    def needs_closing(statement: Statement) -> bool:
+        if not isinstance(statement, loops.For) or statement.thread:
+            return isinstance(statement, loops.If)
+        backwards = reversed(list(loops.statements(statement.body)))
+        ending = takewhile(lambda x: not isinstance(x, loops.Barrier), backwards)
+        return any(isinstance(x, loops.If) and threads & x.condition.free for x in ending)
+
+    return loops.map_statements(body, lambda x: (loops.inside(x, closed) if needs_closing(x) else x,))
+
+
+def _always_waits(loop: loops.For) -> bool:
+    """Whether only we know that a loop with a barrier takes a step. A test before it is a branch to PoCL."""
+    steps = index(loop.var.size)
+    return bool(steps.terms) and steps.range[0] >= 1 and loops.contains(loop.body, loops.Barrier)
 
 
 def _signature(launch: LaunchLoops, values: GpuValues, name: str) -> str:
@@ -102,6 +119,12 @@ class _GpuPrinter(CPrinter):
                 number = getattr(values.dialect, level).format(axis=name, number="xyz".index(name))
                 first = f"const {values.type(var)} {values.name(var, axis)} = ({values.type(var)}){number};"
                 yield from self._scoped(body, alone, first)
+            case loops.For(var, body) if _always_waits(statement):
+                stop, name = self._text(index(var.size)), values.name(var)
+                yield from self._with_definitions(
+                    f"{values.type(index(var.size))} {name} = 0;", *self._pragmas(statement)
+                )
+                yield from (*self._braced("do ", body), f"while (++{name} < ({stop}));")
             case loops.Allocate(buffer, body):
                 kind, count = values.c.stored_type(buffer.dtype), known(buffer.elements)
                 yield from self._scoped(body, alone, f"{kind} {values.name(buffer)}[{count}];")

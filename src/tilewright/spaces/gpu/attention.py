@@ -44,7 +44,16 @@ class GpuAttentionSpace:
 
     @staticmethod
     def match(s: Schedule, gpu: Gpu) -> GpuAttentionSpace:
-        return GpuAttentionSpace(s, gpu, stages_by_role(s.plan))
+        """Whatever works on the scores is inlined, however long, since stored they would be whole."""
+        stages = stages_by_role(s.plan)
+        while between := [x for x in s.plan.consumers(stages[Role.SCORES]) if x not in stages.values()]:
+            s.compute_inline(between[0])
+        for name in reversed(s.stages()):  # and so are the views of keys and values that may be skipped
+            stage = s.plan.nests[name].stage
+            is_operand = {stages[Role.KEYS], stages[Role.VALUES]}.issuperset(s.plan.consumers(name))
+            if is_operand and not (stage.reduction or stage.procedure or s.plan.is_output(name)):
+                s.compute_inline(name)
+        return GpuAttentionSpace(s, gpu, stages)
 
     def points(self) -> Iterator[Choices]:
         """A block's threads are `across` by `down`, and `parts` blocks share the keys of a tile."""
@@ -96,11 +105,8 @@ class GpuAttentionSpace:
             s.compute_inline(stages[Role.SCORES])
             stages[Role.SCORES] = stages.pop(Role.MASKED_SCORES)
         block, chunk = self._merge(out, threads)
-        hosts = {Role.KEYS: stages[Role.SCORES], Role.VALUES: stages[Role.MIXED_VALUES]}
         for role, name in reversed(list(stages.items())):
-            if role in hosts:  # inside the test of whether the chunk is seen
-                s.compute_at(name, hosts[role], s.loops(hosts[role])[self._tensor(role).rank - 3])
-            elif role is not Role.ONLINE_SOFTMAX:
+            if role is not Role.ONLINE_SOFTMAX:
                 s.compute_at(name, out, block if role is Role.QUERIES else chunk)
         for role, name in stages.items():
             if role in (Role.CHUNK_PEAKS, Role.CHUNK_MASSES):
@@ -124,6 +130,8 @@ class GpuAttentionSpace:
         y, row = s.split(stage, row, math.ceil(rows / threads[1]), tail="mask")
         x, column = s.split(stage, column, math.ceil(depth / threads[0]), tail="mask")
         outer[outer.index(along)] = tiles
+        extents = s.plan.nests[stage].extents()
+        outer.sort(key=lambda loop: not extents[loop].terms)  # a block then divides only by constants
         s.reorder(stage, *outer, y, x, chunk, row, column)
         s.bind(stage, block := s.fuse(stage, *outer), "block.x")
         s.bind(stage, y, "thread.y")
