@@ -13,24 +13,25 @@ _QUIET = (
 )
 
 
+def chromium_command(profile):
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert chromium, "these tests need Chromium on the PATH"
+    as_root = ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    return [chromium, *_QUIET, f"--user-data-dir={profile}", *as_root]
+
+
 def ask(page, function, widths=(1100,), dark=False):
     """What a JavaScript function of (document, window) returns for the page, in a frame of each width.
 
     The script lives outside the frames, so the page is shown exactly as it was written.
     """
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "these tests need Chromium on the PATH"
     frames = "".join(f'<iframe src="{page.as_uri()}" width="{n}" height="800"></iframe>' for n in widths)
     (outer := page.with_name("outer.html")).write_text(
         f"""{frames}<pre id="answer"></pre><script>onload = () => answer.textContent = JSON.stringify(
         [...document.querySelectorAll("iframe")].map(f => ({function})(f.contentDocument, f.contentWindow)))
         </script>"""
     )
-    flags = [
-        f"--user-data-dir={page.with_name('profile')}",
-        f"--blink-settings=preferredColorScheme={int(not dark)}",
-    ]
-    flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    command = [chromium, *_QUIET, *flags, "--dump-dom", outer.as_uri()]
+    scheme = f"--blink-settings=preferredColorScheme={int(not dark)}"
+    command = [*chromium_command(page.with_name("profile")), scheme, "--dump-dom", outer.as_uri()]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=180, check=True).stdout
     return json.loads(html.unescape(re.search(r'<pre id="answer">(.*?)</pre>', shown, re.DOTALL)[1]))

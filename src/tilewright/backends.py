@@ -1,7 +1,7 @@
 """One record for each kind of device: all that the compiler does differently for it, in the order of use."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar, cast
 
 from tilewright.codegen import CpuCode, GpuCode, KernelCode, RunnableCode
@@ -21,7 +21,7 @@ from tilewright.schedule import Plan, Schedule
 from tilewright.select.algorithms import Algorithms, cpu_algorithms, gpu_algorithms
 from tilewright.spaces import CPU_SPACES, Candidate, Spaces
 from tilewright.spaces.gpu import GPU_SPACES
-from tilewright.target import Cpu, Device, Gpu, PortableC
+from tilewright.target import Cpu, Device, Gpu, PortableC, WebAssembly
 
 PRECISIONS = ("float32", "float16", "bfloat16", "int16")
 D = TypeVar("D", bound=Device)
@@ -105,8 +105,9 @@ C = Backend(
     emit=lambda loops, inputs, cpu, cache: CCode(loops),
     link=link_for_c,
 )
+WASM = replace(CPU, keeps_state=False)
 
-BACKENDS: dict[type, Backend[Any, Any]] = {Cpu: CPU, Gpu: GPU, PortableC: C}
+BACKENDS: dict[type, Backend[Any, Any]] = {Cpu: CPU, Gpu: GPU, PortableC: C, WebAssembly: WASM}
 
 
 def backend_of(device: Device) -> Backend[Any, Any]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.runtime import Program, TensorSpec, allocate
 from tilewright.runtime.host import host_triple
-from tilewright.runtime.link import compile_for_host
+from tilewright.runtime.link import compile_unoptimised
 
 PRELUDE = """
 %Context = type { ptr, ptr, ptr, i64 }
@@ -89,7 +89,7 @@ define i32 @tw_main(ptr %context, ptr %constants, ptr %arena, ptr %tensors) {{
 
 def build(*sources, **fields):
     """A Program with one object for each source."""
-    objects = tuple(compile_for_host(PRELUDE + source) for source in sources)
+    objects = tuple(compile_unoptimised(PRELUDE + source, host_triple()) for source in sources)
     blank = Program(host_triple(), (), objects, (), (), allocate(0), 0, 0, (), 2)
     return dataclasses.replace(blank, **fields)
 

@@ -10,7 +10,8 @@ from runtime.programs import PRELUDE, run_alone
 
 from tilewright.errors import InputError, UnsupportedError
 from tilewright.runtime import available_threads, pool
-from tilewright.runtime.link import Library, compile_for_host
+from tilewright.runtime.host import host_triple
+from tilewright.runtime.link import Library, compile_unoptimised
 
 Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 ParallelFor = ctypes.CFUNCTYPE(None, ctypes.c_void_p, Task, ctypes.c_void_p, ctypes.c_int64)
@@ -73,7 +74,7 @@ def test_ranges_cover_the_count_exactly_once(threads):
 @pytest.mark.parametrize(("threads", "callers"), [(2, 1), (5, 1), (2, 3)])
 def test_many_short_regions_lose_no_work(threads, callers):
     workers = pool.ThreadPool(threads)
-    library = Library([compile_for_host(PRELUDE + STRESS)], ["stress"])
+    library = Library([compile_unoptimised(PRELUDE + STRESS, host_triple())], ["stress"])
     stress = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, ctypes.c_int64)(library.address("stress"))
     context = (ctypes.c_void_p * 4)(workers.parallel_for, workers.address)
     counts = np.zeros((callers, 200), np.int64)

@@ -39,7 +39,7 @@ def _compile(args: argparse.Namespace) -> None:
 def add_export(commands: flags.Subcommands) -> None:
     parser = commands.add(
         "export",
-        "build a library for C, C++ and Swift, which needs no Python",
+        "build a library for C, C++ and Swift, or for the web, which needs no Python",
         "model.onnx --name model --output dist",
         _export,
     )
@@ -56,7 +56,7 @@ def add_export(commands: flags.Subcommands) -> None:
     parser.add_argument("--name", default="model", help="starts each symbol and file (default: model)")
     parser.add_argument("-o", "--output", metavar="FOLDER", help="where to write (default: NAME, here)")
     parser.add_argument(
-        "--platform", help="linux-x86_64, linux-aarch64, macos-x86_64, macos-aarch64 or windows-x86_64"
+        "--platform", help="web, linux-x86_64, linux-aarch64, macos-x86_64, macos-aarch64 or windows-x86_64"
     )
     parser.add_argument("--frozen", action="store_true", help="write a GPU's bare kernels, and no library")
 
@@ -84,6 +84,8 @@ def _export(args: argparse.Namespace) -> None:
     )
     written = exported_files(checked_folder(folder), args.name)
     print(f"Wrote to {folder}: {', '.join(dict.fromkeys(path.split('/')[0] for path in written))}")
+    if "index.html" in written:
+        print(f"To try it: python -m http.server --bind 127.0.0.1 -d {shell_word(folder)}")
     if f"lib{args.name}.a" in written and targets == ["cpu"] and not args.platform:
         if not compiled:
             print("It needs every instruction set of this CPU. For other machines, give --platform.")

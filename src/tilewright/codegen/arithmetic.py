@@ -90,6 +90,8 @@ def _on_floats(b: Builder, name: str, x: LlvmValue, *rest: LlvmValue) -> LlvmVal
         return binary(b, f"fcmp {_FLOAT_TESTS[name]}", x, rest[0], "bool")
     if name == "neg":
         return b.pure(f"fneg {x}", x.dtype, x.lanes, x)
+    if (name, x.dtype) == ("fma", "float32") and "relaxed-simd" in b.module.features:
+        return _relaxed_multiply_add(b, x, *rest)
     if name in _INTRINSICS:
         return b.call(f"llvm.{_INTRINSICS[name]}.{type_suffix(x.dtype, x.lanes)}", x.dtype, x.lanes, x, *rest)
     # The rest (fmod, and every float64 function) call the C library, a lane at a time.
@@ -102,6 +104,27 @@ def _on_floats(b: Builder, name: str, x: LlvmValue, *rest: LlvmValue) -> LlvmVal
         one = b.call(function, x.dtype, 0, *scalars)
         result = b.pure(f"insertelement {result}, {one}, i64 {lane}", x.dtype, x.lanes, result, one)
     return result
+
+
+def _relaxed_multiply_add(b: Builder, *operands: LlvmValue) -> LlvmValue:
+    """WebAssembly has it only for four lanes. A scalar takes that too, so that all lanes round alike."""
+    lanes = operands[0].lanes
+    whole = [b.resize(v, max(b.widen(v).lanes, 4)) if lanes else b.splat(v, 4) for v in operands]
+
+    def shuffled(x: LlvmValue, y: LlvmValue, picks: range) -> LlvmValue:
+        listed = ", ".join(f"i32 {n}" for n in picks)
+        return b.pure(f"shufflevector {x}, {y}, <{len(picks)} x i32> <{listed}>", x.dtype, len(picks), x, y)
+
+    def part(start: int, count: int) -> LlvmValue:
+        if count > 4:
+            return shuffled(part(start, count // 2), part(start + count // 2, count // 2), range(count))
+        fours = (shuffled(v, v, range(start, start + 4)) for v in whole)
+        return b.call("llvm.wasm.relaxed.madd.v4f32", "float32", 4, *fours)
+
+    found = part(0, whole[0].lanes)
+    return (
+        b.resize(found, lanes) if lanes else b.pure(f"extractelement {found}, i64 0", found.dtype, 0, found)
+    )
 
 
 def _on_integers(b: Builder, name: str, x: LlvmValue, *rest: LlvmValue) -> LlvmValue:

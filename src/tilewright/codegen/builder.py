@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -70,6 +70,7 @@ def literal(number: float, dtype: str) -> LlvmValue:
 class LlvmModule:
     """What the functions of one object share."""
 
+    features: Collection[str] = ()  # the instruction sets of the CPU that it is for
     declarations: dict[str, None] = field(default_factory=dict)
     instructions: set[str] = field(default_factory=set)
     functions: list[str] = field(default_factory=list)

@@ -41,7 +41,7 @@ define void @{COPY}(ptr %context, ptr %to, ptr %from, i64 %bytes) nounwind {{
 }}
 
 define void @{RESERVE}(ptr %context, ptr %block, i64 %bytes, i64 %kept) nounwind {{
-  %allocate.field = getelementptr ptr, ptr %context, i64 5
+  %allocate.field = getelementptr i64, ptr %context, i64 5
   %allocate = load ptr, ptr %allocate.field
   %half = lshr i64 %bytes, 1
   %room = add i64 %bytes, %half
@@ -67,7 +67,7 @@ advise:
 copy:
   %old = load ptr, ptr %block
   call void @llvm.memcpy.p0.p0.i64(ptr %start, ptr %old, i64 %kept, i1 false)
-  %release.field = getelementptr ptr, ptr %context, i64 6
+  %release.field = getelementptr i64, ptr %context, i64 6
   %release = load ptr, ptr %release.field
   %room.field = getelementptr i64, ptr %block, i64 1
   %raw.field = getelementptr i64, ptr %block, i64 2
@@ -87,7 +87,7 @@ done:
 PROFILE = "tw_observe"
 PROFILE_FUNCTION = f"""
 define void @{PROFILE}(ptr %context, i64 %kernel, i64 %operations, i64 %weights, i64 %others) nounwind {{
-  %field = getelementptr ptr, ptr %context, i64 9
+  %field = getelementptr i64, ptr %context, i64 9
   %profile = load ptr, ptr %field
   %absent = icmp eq ptr %profile, null
   br i1 %absent, label %done, label %tell

@@ -41,7 +41,9 @@ class LlvmKernel:
 
 
 def emit_kernel(function: LoopFunction, cpu: Cpu) -> LlvmKernel:
-    emitter = Emitter(LlvmModule(), StackArea(LlvmValue("%workspace", "ptr")), StackArea(None))
+    emitter = Emitter(
+        LlvmModule(cpu.required_features), StackArea(LlvmValue("%workspace", "ptr")), StackArea(None)
+    )
     pointers = [LlvmValue(f"%buffer{i}", "ptr") for i in range(len(function.buffers))]
     sizes = [LlvmValue(f"%size{i}", "int64") for i in range(len(function.sizes))]
     emitter.values.pointers.update(zip(function.buffers, pointers))

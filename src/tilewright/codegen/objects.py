@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import llvmlite
@@ -14,10 +14,17 @@ from tilewright.codegen.function import SYMBOL
 from tilewright.errors import Error
 from tilewright.runtime import write_atomically
 from tilewright.runtime.host import architecture
+from tilewright.runtime.link import relocation_model
 from tilewright.target import Cpu
 
 _RECIPE = 3  # changes whenever `objects.py` would make different code from the same text
 _DIGEST_BYTES = 32
+_HARMFUL_PASSES = {  # the options that turn one off, and on again
+    # The scheduler hoists the loads of later steps until it must spill the accumulators.
+    "aarch64": ("-enable-misched=false", "-enable-misched=true"),
+    # Strength reduction forgets that addresses do not wrap, so each load would need an addition.
+    "wasm32": ("-disable-lsr=true", "-disable-lsr=false"),
+}
 
 
 def compile_object(text: str, cpu: Cpu) -> bytes:
@@ -41,22 +48,22 @@ def _optimised(text: str, cpu: Cpu) -> Iterator[tuple[Any, Any]]:
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
-        with _in_source_order() if architecture(cpu.triple) == "aarch64" else nullcontext():
+        with _without(_HARMFUL_PASSES.get(architecture(cpu.triple))):
             yield machine, module
 
 
 @contextmanager
-def _in_source_order() -> Iterator[None]:
-    """On Arm, LLVM's scheduler hoists the loads of later steps until it must spill the accumulators.
-
-    The switch is the whole process's, so it is only ever off under LLVM's lock.
-    """
+def _without(switch: tuple[str, str] | None) -> Iterator[None]:
+    """A switch is the whole process's, so it is only ever off under LLVM's lock."""
+    if not switch:
+        yield
+        return
     with llvm.ffi.lib._lock:
-        llvm.set_option("tilewright", "-enable-misched=false")
+        llvm.set_option("tilewright", switch[0])
         try:
             yield
         finally:
-            llvm.set_option("tilewright", "-enable-misched=true")
+            llvm.set_option("tilewright", switch[1])
 
 
 @functools.cache
@@ -66,7 +73,7 @@ def _machine(triple: str, name: str, features: tuple[str, ...]) -> Any:
     if architecture(triple) == "x86_64":  # or LLVM splits each vpdpwssd in two, for a latency that tiles hide
         features = (*features, "+fast-dpwssd")
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=name, features=",".join(features), opt=2, reloc="pic", codemodel="small"
+        cpu=name, features=",".join(features), opt=2, reloc=relocation_model(triple), codemodel="small"
     )
 
 

@@ -88,7 +88,7 @@ class LlvmValues:
         if not (mask.lanes or pointer.lanes):
             b.branch(mask, lambda: b.do(f"store {value}, {pointer}, align {align}"))
             return
-        value, pointer, mask = map(b.widen, (value, pointer, b.splat(mask, value.lanes)))
+        value, pointer, mask = b.widen(value), b.widen(pointer), self._mask(b.splat(mask, value.lanes))
         name = self._masked("scatter" if pointer.lanes else "store", value, pointer)
         b.declare("void", name, value.type, pointer.type, "i32", mask.type)
         b.do(f"call void @{name}({value}, {pointer}, i32 {align}, {mask})")
@@ -112,11 +112,16 @@ class LlvmValues:
         steps = self._parts({a: c for a, c in offset.terms.items() if a not in varying}, offset.offset - back)
         if lanes and varying != {self.lane: 1}:
             steps.append(self.b.splat(self._value(total(varying.items())), lanes))
+        # WebAssembly puts a constant in the instruction only where adding it cannot wrap.
+        only_adds = offset.offset >= back and all(c > 0 and a.range[0] >= 0 for a, c in offset.terms.items())
+        never_wraps = (
+            "nuw " if "simd128" in self.b.module.features and only_adds and element.predicate is TRUE else ""
+        )
         for step in steps:
             if step.depth > pointer.depth > 0:
                 # Hides how outer loops got here. LLVM's strength reduction spent half a compile on that.
                 pointer = self.b.pure(f"freeze {pointer}", "ptr", pointer.lanes, pointer)
-            text = f"getelementptr {kind}, {pointer}, {step}"
+            text = f"getelementptr {never_wraps}{kind}, {pointer}, {step}"
             pointer = self.b.pure(text, "ptr", step.lanes, pointer, step)
         return pointer
 
@@ -231,11 +236,11 @@ class LlvmValues:
             back = element.indices[0].offset % (_WINDOW // align)
         pointer = self.address(element, lanes, back)
         if mask.lanes and not lanes:
-            mask = b.widen(mask)
+            mask = self._mask(mask)
             mask = b.call(f"llvm.vector.reduce.or.{type_suffix('bool', mask.lanes)}", "bool", 0, mask)
         loaded = lanes
         if pointer.lanes or mask.lanes:
-            pointer, mask = b.widen(pointer), b.widen(b.splat(mask, lanes))
+            pointer, mask = b.widen(pointer), self._mask(b.splat(mask, lanes))
             loaded = mask.lanes
             zeros = LlvmValue("zeroinitializer", dtype, loaded)
             name = self._masked("gather" if pointer.lanes else "load", zeros, pointer)
@@ -288,6 +293,14 @@ class LlvmValues:
             one = self._value(substitute(element, {self.lane: index(lane)}))
             result = self.b.pure(f"insertelement {result}, {one}, i64 {lane}", one.dtype, lanes, result, one)
         return result
+
+    def _mask(self, mask: LlvmValue) -> LlvmValue:
+        """For an intrinsic. WebAssembly's back end aborts if it sees that a long mask is a comparison."""
+        b, mask = self.b, self.b.widen(mask)
+        if mask.lanes < 32 or "simd128" not in b.module.features:
+            return mask
+        one = b.pure('call i32 asm "", "=r,0"(i32 1)', "int32", 0)
+        return binary(b, "and", mask, b.splat(b.pure(f"trunc {one} to i1", "bool", 0, one), mask.lanes))
 
     @staticmethod
     def _masked(action: str, value: LlvmValue, pointer: LlvmValue) -> str:

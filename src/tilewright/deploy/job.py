@@ -11,8 +11,16 @@ from tilewright.deploy.frozen import frozen_files
 from tilewright.deploy.gpu_engine import gpu_engine
 from tilewright.deploy.kernel import KernelSource, kernel_program
 from tilewright.deploy.library import find_toolchain, library_files
-from tilewright.deploy.platforms import Platform, common_platform, devices_for, named_platform, platform_of
+from tilewright.deploy.platforms import (
+    WEB,
+    Platform,
+    common_platform,
+    devices_for,
+    named_platform,
+    platform_of,
+)
 from tilewright.deploy.portable_source import portable_files
+from tilewright.deploy.web import web_devices, web_files
 from tilewright.driver import compile_program
 from tilewright.errors import InputError, OpenInputsError, TargetError
 from tilewright.frontend import Source, open_model, traced
@@ -57,12 +65,12 @@ def export(
 
     `model` is what `compile` or `build` takes or returns, or a `.tw` file. `name` starts every symbol.
     With several CPUs as `target`, the library runs the best code that its machine can.
-    `platform`, such as "macos-aarch64", is the system to build for.
+    `platform`, such as "macos-aarch64", is the system to build for, and "web" gives an ES module.
     The target "c" gives portable source instead, and `frozen` a GPU's bare kernels.
     """
     folder, name = checked_folder(output), checked_name(name)
     model = model.exportable() if isinstance(model, Wrapper) else model
-    system = None if platform is None else named_platform(platform)
+    system = None if platform in (None, WEB) else named_platform(platform)
     targets = list(target) if isinstance(target, list | tuple) else [target]
     options = Options.given_to("export", records, keywords)
     model = traced(model, example_inputs, options.input_shapes)
@@ -85,7 +93,12 @@ def export(
         sources = model.files
     sources += sources_at(records)
     try:
-        write_folder(folder, name, _files(model, name, targets, system, frozen, threads, options), sources)
+        if platform == WEB:
+            _refuse("this is for the web", {"frozen": frozen, "the other targets": targets[1:]})
+            files = _for_the_web(model, name, targets[0], threads, options)
+        else:
+            files = _files(model, name, targets, system, frozen, threads, options)
+        write_folder(folder, name, files, sources)
     except OpenInputsError as needed:
         has_advice = "\n  To " in str(needed)
         raise (needed if has_advice else needed.advising("export")) from None
@@ -101,9 +114,7 @@ def _files(
     options: Options,
 ) -> Files:
     if isinstance(model, Model) or is_tw_file(model):
-        given = {key: value != getattr(DEFAULTS, key) for key, value in vars(options).items()}
-        _refuse("the model is already compiled", {"target": targets != ["cpu"], "frozen": frozen, **given})
-        program = _compiled(model, threads)
+        program = _compiled(model, threads, options, target=targets != ["cpu"], frozen=frozen)
         own = platform_of(program.arch) if platform and program.kind == "cpu" else platform
         if own != platform:
             raise TargetError(f"the model is compiled for {own}. For {platform}, export its ONNX file.")
@@ -133,7 +144,18 @@ def _refuse(reason: str, options: dict[str, Any]) -> None:
         raise InputError(f"{reason}, so leave out {' and '.join(given)}.")
 
 
-def _compiled(model: Any, threads: int | None) -> AnyProgram:
+def _for_the_web(model: Exportable, name: str, target: Any, threads: int | None, options: Options) -> Files:
+    if isinstance(model, Model) or is_tw_file(model):
+        return web_files([_compiled(model, threads, options, target=target != "cpu")], name)
+    if isinstance(model, Function):
+        _refuse("the kernel is already built", {"records": options.records})
+        model = model.schedule
+    return web_files([_program(model, device, options) for device in web_devices(target, threads)], name)
+
+
+def _compiled(model: Any, threads: int | None, options: Options, **others: bool) -> AnyProgram:
+    given = {key: value != getattr(DEFAULTS, key) for key, value in vars(options).items()}
+    _refuse("the model is already compiled", {**others, **given})
     try:
         program = engine_of(model).program if isinstance(model, Model) else read_program(model)
     except OpenInputsError:

@@ -24,6 +24,7 @@ class Platform:
         return {"linux": f"lib{name}.so", "macos": f"lib{name}.dylib", "windows": f"{name}.dll"}[self.system]
 
 
+WEB = "web"  # which is no system: `web/` makes its files
 PLATFORMS = {
     str(found): found
     for found in (
@@ -39,12 +40,16 @@ PLATFORMS = {
 def named_platform(name: object) -> Platform:
     found = PLATFORMS.get(name.replace("arm64", "aarch64")) if isinstance(name, str) else None
     if found is None:
-        raise TargetError(f"cannot export for the platform {name!r}. Choose from: {', '.join(PLATFORMS)}.")
+        raise TargetError(
+            f"cannot export for the platform {name!r}. Choose from: {', '.join(PLATFORMS)}, {WEB}."
+        )
     return found
 
 
 def platform_of(triple: str) -> Platform:
     architecture, system = platform(triple)
+    if architecture == "wasm32":
+        raise TargetError(f"WebAssembly is exported for the platform {WEB!r}. Give that.")
     if "musl" in triple or "android" in triple or f"{system}-{architecture}" not in PLATFORMS:
         raise TargetError(
             f"cannot build a library for {triple}, only for {', '.join(PLATFORMS)}, with glibc on Linux. "

@@ -58,6 +58,10 @@ class Weights:
     table: str  # for native/weights.c
 
 
+def weights_header(identity: int) -> bytes:
+    return _HEADER.pack(MAGIC, VERSION, identity)
+
+
 def weights_file(arrays: Sequence[NDArray[np.uint8]]) -> Weights:
     chunks: list[bytes | memoryview] = []
     offsets: dict[tuple[int, int], int] = {}
@@ -71,7 +75,7 @@ def weights_file(arrays: Sequence[NDArray[np.uint8]]) -> Weights:
             offsets[key], end = end, end + size
             chunks += [array.data, padding]
         sections.append(f"{{{offsets[key]}u, {size}u, {checksum}u}}")
-    header = _HEADER.pack(MAGIC, VERSION, xxhash.xxh64_intdigest("".join(sections).encode()))
+    header = weights_header(xxhash.xxh64_intdigest("".join(sections).encode()))
     escaped = "".join(f"\\{byte:o}" for byte in header)
     return Weights(
         [header, *chunks],

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tilewright.backends import compile_kernel
 from tilewright.codegen import RunnableCode
-from tilewright.errors import InputError
+from tilewright.errors import InputError, UnsupportedError
 from tilewright.ir.expr import FLOATS
 from tilewright.ir.index import Index, Var, index, resolve
 from tilewright.ir.node import substitute
@@ -280,7 +280,11 @@ def _load(
     sizes = find_sizes(kernel, dict(zip((*kernel.inputs, *kernel.outputs), shapes)))
     check_not_negative(kernel, sizes)
     program = _with_shapes(code.program(sizes), kernel, sizes)
-    return program.engine().open(), [spec.shape_with() for spec in program.outputs]
+    if not isinstance(executable := program.engine().open(), Executable | GpuExecutable):
+        raise UnsupportedError(
+            f"a kernel for {program.arch} can only be read. To run it, build it for 'cpu'."
+        )
+    return executable, [spec.shape_with() for spec in program.outputs]
 
 
 def _with_shapes(

@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
 from tilewright import te
 from tilewright.backends import compile_kernel
 from tilewright.ir.stage import Kernel
-from tilewright.runtime import allocate, available_threads
+from tilewright.runtime import Executable, allocate, available_threads
 from tilewright.runtime.model import KernelProfile
 from tilewright.schedule import Schedule
 from tilewright.target import Cpu, parse_target
@@ -111,5 +112,5 @@ def _best_seconds(s: Schedule, cpu: Cpu) -> float:
     buffers = [allocate(spec.shape_with()[0] * np.dtype(spec.dtype).itemsize) for spec in specs]
     for buffer in buffers:
         buffer.fill(0)  # pages that were never written are all one page
-    mean = program.engine().open().timer(buffers[:-1], buffers[-1:])
+    mean = cast(Executable, program.engine().open()).timer(buffers[:-1], buffers[-1:])
     return min(mean(1) for _ in range(7))  # after the timer's own first run

@@ -13,7 +13,7 @@ import llvmlite.binding as llvm
 
 from tilewright.errors import ModelError
 from tilewright.fork import hold_across_forks
-from tilewright.runtime.host import host_triple
+from tilewright.runtime.host import architecture, host_triple
 
 hold_across_forks(llvm.ffi.lib._lock)  # private, so pyproject.toml caps llvmlite at the tested release
 
@@ -42,20 +42,28 @@ class Library:
         return int(self._symbols[name])
 
 
-def compile_for_host(source: str) -> bytes:
-    """LLVM IR as an object file that any CPU of this architecture can run.
+def compile_unoptimised(source: str, triple: str, cpu: str = "", features: str = "") -> bytes:
+    """LLVM IR as an object file that any CPU of that architecture can run.
 
-    It is not optimised: every process compiles the thread pool, whose time goes in waiting anyway.
+    Every process compiles the thread pool, whose time goes in waiting anyway.
     """
     _initialize()
-    machine = llvm.Target.from_triple(host_triple()).create_target_machine(
-        opt=0, reloc="pic", codemodel="small"
+    if triple != host_triple():
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple(triple).create_target_machine(
+        cpu, features, opt=0, reloc=relocation_model(triple), codemodel="small"
     )
     module = llvm.parse_assembly(source, llvm.create_context())
-    module.triple, module.data_layout = host_triple(), str(machine.target_data)
+    module.triple, module.data_layout = triple, str(machine.target_data)
     module.verify()
     with module:  # closed here, since it must not outlive its context
         return bytes(machine.emit_object(module))
+
+
+def relocation_model(triple: str) -> str:
+    """A WebAssembly module has a memory of its own, so its addresses are fixed."""
+    return "static" if architecture(triple) == "wasm32" else "pic"
 
 
 def unmap_llvm() -> None:

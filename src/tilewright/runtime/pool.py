@@ -9,7 +9,7 @@ from importlib import resources
 from tilewright.errors import Error, UnsupportedError
 from tilewright.fork import new_lock
 from tilewright.runtime.host import available_threads, checked_threads, host_triple, platform
-from tilewright.runtime.link import Library, compile_for_host
+from tilewright.runtime.link import Library, compile_unoptimised
 
 # Arm's `yield` does nothing on most cores; `isb` idles for about as long as x86's `pause`.
 _SPIN_HINTS = {
@@ -65,7 +65,9 @@ class _Code:
                 f"cannot run models on {host_triple()} yet: Python runs them on Linux or macOS, "
                 "on x86-64 or AArch64. On Windows, use WSL, or export a library."
             )
-        self._library = Library([compile_for_host(pool_source(architecture, system))], POOL_FUNCTIONS)
+        self._library = Library(
+            [compile_unoptimised(pool_source(architecture, system), host_triple())], POOL_FUNCTIONS
+        )
         self.parallel_for, create, reset, destroy = map(self._library.address, POOL_FUNCTIONS)
         self.create = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)(create)
         self.reset = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(reset)

@@ -33,10 +33,11 @@ from numpy.typing import NDArray
 
 from tilewright.errors import printable
 from tilewright.runtime.files import SourceFile
+from tilewright.runtime.host import architecture
 from tilewright.runtime.memory import allocate
 
 if TYPE_CHECKING:
-    from tilewright.runtime.cpu import CpuEngine
+    from tilewright.runtime.model import LocalEngine
 
 ENTRY = "tw_main"
 OUT_OF_MEMORY = -1
@@ -156,8 +157,12 @@ class Program:
         constants[:] = self.constants
         return replace(self, constants=constants)
 
-    def engine(self, threads: int | None = None, sources: tuple[SourceFile, ...] = ()) -> "CpuEngine":
-        """What runs it in this process. `sources` are the files that it came from."""
+    def engine(self, threads: int | None = None, sources: tuple[SourceFile, ...] = ()) -> "LocalEngine":
+        """What runs it on this machine. `sources` are the files that it came from."""
         from tilewright.runtime.cpu import CpuEngine  # which imports this module
 
+        if architecture(self.triple) == "wasm32":
+            from tilewright.runtime.wasm.node import NodeEngine
+
+            return NodeEngine(self, threads, sources)
         return CpuEngine(self, threads, sources)

@@ -1,10 +1,11 @@
 """The description of a CPU that schedules and code generation work from, and its instruction sets."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 from tilewright.runtime.host import architecture
+from tilewright.runtime.wasm import FEATURES, TRIPLE
 
 # Every set that LLVM may pick instructions from, by LLVM's name, with those that it builds on. A target
 # turns each one on or off, so the code uses no more than `Cpu.required_features` says.
@@ -63,6 +64,7 @@ INSTRUCTION_SETS: dict[str, dict[str, tuple[str, ...]]] = {
         "sve2": ("sve",),
         "sme": ("bf16", "fullfp16"),
     },
+    "wasm32": {"simd128": (), "relaxed-simd": ("simd128",)},
 }
 
 # Off unless asked for: they gain our fixed-width kernels nothing, and would tie a model to one maker.
@@ -107,6 +109,7 @@ _VECTOR_UNITS = {  # widest first
     "avx2": VectorUnit("avx2", 32, 16),
     "avx": VectorUnit("avx", 32, 16),
     "neon": VectorUnit("neon", 16, 32),
+    "simd128": VectorUnit("simd128", 16, 16),
 }
 
 
@@ -218,6 +221,25 @@ class Cpu:
     def device(self) -> str:
         """The identity that tuning records are kept under, such as "x86_64/znver4/avx512"."""
         return f"{architecture(self.triple)}/{self.name}/{vector_unit(self.required_features).name}"
+
+
+@dataclass(frozen=True)
+class WebAssembly(Cpu):
+    """Whatever runs the page. Its registers are x86's that V8 leaves free, and its caches a laptop's."""
+
+    triple: str = TRIPLE
+    name: str = "mvp"
+    features: tuple[str, ...] = tuple(f"+{name}" for name in (*FEATURES, "simd128", "relaxed-simd"))
+    vector_bytes: int = 16
+    vector_registers: int = 15
+    fma_per_cycle: float = 2.0
+    l1: int = 32 << 10
+    l2: int = 512 << 10
+    l3: int = 8 << 20
+    threads: int = 4
+
+    def without_relaxed_simd(self) -> "WebAssembly":
+        return replace(self, features=tuple(name for name in self.features if name != "+relaxed-simd"))
 
 
 @dataclass(frozen=True)

@@ -128,6 +128,7 @@ INSTRUCTIONS = {
     ),
     "vpmaddwd": DotInstruction(1, 8, 2, _SHORTS, _WORDS, "avx2", "x86.avx2.pmadd.wd", "int16", False),
     "pmaddwd": DotInstruction(1, 4, 2, _SHORTS, _WORDS, "sse2", "x86.sse2.pmadd.wd", "int16", False),
+    "i32x4.dot_i16x8_s": DotInstruction(1, 4, 2, _SHORTS, _WORDS, "simd128", "wasm.dot", "int16", False),
     "sdot": DotInstruction(
         1, 4, 4, _SIGNED_BYTES, _BY_LANE, "dotprod", "aarch64.neon.sdot.v4i32.v16i8", "int8"
     ),

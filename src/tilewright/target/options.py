@@ -34,7 +34,8 @@ CPU_TAGS: dict[str, dict[str, str]] = {
 }
 
 GPU_KINDS: tuple[GpuKind, ...] = ("cuda", "rocm", "metal", "opencl")
-_CPU_KINDS = ("cpu", "llvm")
+WASM = "wasm"
+_CPU_KINDS = ("cpu", "llvm", WASM)
 _ANY_GPU = (
     *("device-index", "num-cores", "max_num_threads", "max_threads_per_block", "max_shared_memory_per_block"),
     *("thread_warp_size", "registers_per_block", "max_function_args"),

@@ -11,10 +11,10 @@ from tilewright.runtime.gpu.driver import Limits
 from tilewright.runtime.gpu.program import GpuKind
 from tilewright.runtime.host import architecture, checked_threads, default_threads, host_triple, platform
 from tilewright.target import cpu
-from tilewright.target.cpu import Cpu, PortableC
+from tilewright.target.cpu import Cpu, PortableC, WebAssembly
 from tilewright.target.gpu import ARCHITECTURES, PORTABLE, Gpu
 from tilewright.target.known_cpus import CHIPS, GENERIC, Chip, detect_host
-from tilewright.target.options import GPU_TAGS, TargetOptions, read_options, unknown
+from tilewright.target.options import GPU_TAGS, WASM, TargetOptions, read_options, unknown
 
 _CODE_OBJECTS = (4, 5, 6)
 _OLDEST_CUDA = 75
@@ -58,6 +58,8 @@ def parse_target(text: Target = "cpu", threads: int | None = None) -> Device:
             "MODEL --target c --output DIR`. To compile, tune or run here, use the target 'cpu'."
         )
     options = read_options(text)
+    if options.tag == WASM:
+        return _parse_wasm(options, threads)
     return parse_gpu(options.gpu, options) if options.gpu else _parse_cpu(options, threads)
 
 
@@ -75,6 +77,14 @@ def parse_portable(target: str) -> PortableC:
     like = _parse_cpu(read_options(given), threads=1)
     sizes = ("vector_bytes", "vector_registers", "fma_per_cycle", "l1", "l2", "l3")
     return PortableC(**{name: getattr(like, name) for name in sizes})
+
+
+def _parse_wasm(options: TargetOptions, threads: int | None) -> WebAssembly:
+    others = [key for key, _ in options.pairs if key not in ("mattr", "num-cores")]
+    if others or not {*options.mattr} <= {"+relaxed-simd", "-relaxed-simd"}:
+        raise TargetError("the target 'wasm' takes only -num-cores=N and -mattr=-relaxed-simd.")
+    device = WebAssembly(threads=threads or options.number("num-cores") or WebAssembly.threads)
+    return device.without_relaxed_simd() if options.mattr[-1:] == ("-relaxed-simd",) else device
 
 
 def _parse_cpu(options: TargetOptions, threads: int | None) -> Cpu:

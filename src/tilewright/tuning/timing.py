@@ -19,7 +19,9 @@ from tilewright.runtime.gpu.driver import check_device
 from tilewright.runtime.gpu.executable import GpuExecutable
 from tilewright.runtime.host import check_host
 from tilewright.runtime.model import Engine
-from tilewright.target import Cpu, Device, Gpu
+from tilewright.runtime.wasm.module import find_linker
+from tilewright.runtime.wasm.node import NodeEngine, node_command
+from tilewright.target import Cpu, Device, Gpu, WebAssembly
 from tilewright.target.parse import check_present
 
 Stopwatch: TypeAlias = Callable[[], float]  # runs a program, and gives the seconds that one run took
@@ -131,13 +133,40 @@ class GpuTimer:
         return lambda: max(executable.time(repeats), 1e-9)
 
 
-Timer: TypeAlias = CpuTimer | GpuTimer
+class WasmTimer:
+    """Times kernels in Node.js, by its own clock. Their weights stay in the cache."""
+
+    gpu, ordinal, uses_host_cores, cache_bytes = None, 0, True, 0
+
+    def __init__(self, device: WebAssembly) -> None:
+        self._device = device
+
+    def check_present(self) -> None:
+        node_command()
+        find_linker()
+
+    def device_for(self, program: Any, threads: int | None) -> Device:
+        return replace(self._device, threads=threads or program.threads)
+
+    def stopwatches(self, programs: Sequence[Any], job: "TimeKernels") -> list[Stopwatch]:
+        engines = [NodeEngine(program, None, ()) for program in programs]
+        for engine in engines:
+            engine.execute([np.full(x.shape_with(), 0.01).astype(x.dtype) for x in engine.program.inputs])
+        return [engine.again for engine in engines]
+
+    def run(self, program: Any, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        return list(NodeEngine(program, None, ()).execute(inputs, poison=True))
+
+
+Timer: TypeAlias = CpuTimer | GpuTimer | WasmTimer
+
+_TIMERS: dict[type, Callable[[Any], Timer]] = {Cpu: CpuTimer, Gpu: GpuTimer, WebAssembly: WasmTimer}
 
 
 @functools.cache
 def timer_for(device: Device) -> Timer:
     """Always the same one, so the measuring process keeps its memory from job to job."""
-    return CpuTimer(device) if isinstance(device, Cpu) else GpuTimer(device)
+    return next(_TIMERS[kind] for kind in type(device).__mro__ if kind in _TIMERS)(device)
 
 
 def _nbytes(spec: TensorSpec) -> int:
