@@ -78,7 +78,8 @@ def test_a_first_tensor_expression_is_saved_as_a_library(whole):
 
 def test_a_rocm_kernel_is_saved_and_frozen(tmp_path):
     a, b = te.placeholder((64, 32), name="A"), te.placeholder((32, 64), name="B")
-    target = tvm.target.Target("rocm -mcpu=gfx906")
+    with pytest.warns(UserWarning, match="code-object-v3 has no effect"):
+        target = tvm.target.Target("rocm -mcpu=gfx906 -mattr=-code-object-v3")
     built = tvm.build(te.create_prim_func([a, b, tvm.topi.matmul(a, b)]), target)
     tw.export(built, "frozen", name="matmul", frozen=True)
     description = json.loads((tmp_path / "frozen/matmul.json").read_text())

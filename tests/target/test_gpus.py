@@ -98,6 +98,15 @@ def test_tvms_spellings_narrow_the_limits():
     assert parse_target(as_dict) == replace(parse_target("nvidia/nvidia-a10"), max_arguments=9)
 
 
+def test_the_flag_of_old_code_objects_is_accepted_with_a_warning():
+    with pytest.warns(UserWarning, match="code object is of version 5"):
+        assert parse_target("rocm -mcpu=gfx803 -mattr=-code-object-v3") == parse_target("rocm -mcpu=gfx803")
+
+
+def test_a_restricted_tag_has_fewer_threads():
+    assert [parse_target(f"apple/m1-gpu{x}").max_threads for x in ("", "-restricted")] == [1024, 256]
+
+
 def test_every_tag_is_usable_or_too_old():
     for tag, card in GPU_TAGS.items():
         if card.arch in ("sm_53", "sm_60", "sm_61", "sm_70"):
@@ -116,7 +125,6 @@ def test_every_tag_is_usable_or_too_old():
         ("cuda -arch=sm_99", "Choose from: sm_75, sm_80"),
         ("rocm -mcpu=gfx9999", "Choose from: gfx803, gfx906, .*any other from gfx8 on"),
         ("rocm -mcpu=gfx701", "unknown rocm processor"),
-        ("rocm -mcpu=gfx803 -mattr=-code-object-v3", "-code-object-version from: 4, 5, 6"),
         ("rocm -mcpu=gfx803 -code-object-version=3", "-code-object-version from: 4, 5, 6"),
         ("rocm -mcpu=gfx803 -mattr=+xnack", "Remove the option"),
         ("rocm -mcpu=gfx803 -mtriple=x86_64-linux-gnu", "amdgcn-amd-amdhsa"),

@@ -28,6 +28,9 @@ _AWS_C5 = {  # size: (CPU, physical cores)
 CPU_TAGS: dict[str, dict[str, str]] = {
     **{f"aws/cpu/c5.{size}": {"mcpu": cpu, "num-cores": str(n)} for size, (cpu, n) in _AWS_C5.items()},
     "raspberry-pi/4b-aarch64": {"mcpu": "cortex-a72", "mtriple": "aarch64-linux-gnu", "num-cores": "4"},
+    "arm/rasp4b64": {"mcpu": "cortex-a72", "mtriple": "aarch64-linux-gnu"},
+    **{f"arm/{board}": {"mtriple": "aarch64-linux-gnu"} for board in ("rk3399", "ultra96")},
+    **{f"arm/{phone}": {"mtriple": "aarch64-linux-android"} for phone in ("mate10", "pixel2")},
     # Only the performance cores count: work is shared evenly, so the slow ones would set the pace.
     "apple/m1-cpu": {"mcpu": "apple-m1", "mtriple": "arm64-apple-darwin", "num-cores": "4"},
     "apple/m2-cpu": {"mcpu": "apple-m2", "mtriple": "arm64-apple-darwin", "num-cores": "4"},
@@ -74,23 +77,33 @@ _NVIDIA = {  # architecture: {card: multiprocessors}. Those before sm_75 are her
         "geforce-rtx-2070": 36,
         "geforce-rtx-2080": 46,
         "geforce-rtx-2080-ti": 68,
+        "nvidia-titan-rtx": 72,
+        **{f"quadro-rtx-{n}": units for n, units in ((4000, 36), (5000, 48), (6000, 72), (8000, 72))},
+        **{f"rtx-{n}": units for n, units in ((3000, 30), (4000, 40), (5000, 48))},
+        "t1000": 14,
+        "t2000": 16,
     },
     "sm_80": {"nvidia-a100": 108, "nvidia-a30": 56},
     "sm_86": {
+        "nvidia-a2": 10,
         "nvidia-a10": 72,
         "nvidia-a10g": 80,
+        "nvidia-a16": 10,
         "nvidia-a40": 84,
         "rtx-a6000": 84,
         "geforce-rtx-3060": 28,
         "geforce-rtx-3070": 46,
+        "geforce-rtx-3070-ti": 48,
         "geforce-rtx-3080": 68,
+        "geforce-rtx-3080-ti": 80,
         "geforce-rtx-3090": 82,
+        "geforce-rtx-3090-ti": 84,
     },
     "sm_87": {"jetson-orin-nano": 8, "jetson-agx-orin-32gb": 14, "jetson-agx-orin-64gb": 16},
     "sm_89": {"nvidia-l4": 58, "nvidia-l40s": 142, "geforce-rtx-4080": 76, "geforce-rtx-4090": 128},
     "sm_90": {"nvidia-h100": 132, "nvidia-h200": 132},
-    "sm_100": {"nvidia-b200": 148},
-    "sm_120": {"geforce-rtx-5090": 170},
+    "sm_100": {"nvidia-b100": 148, "nvidia-b200": 148},
+    "sm_120": {"geforce-rtx-5060-ti": 36, "geforce-rtx-5090": 170},
 }
 
 GPU_TAGS = {
@@ -101,9 +114,11 @@ GPU_TAGS = {
     },
     # Named as Metal names them, since records are kept under that.
     "apple/m1-gpu": Card("metal", "Apple M1", "", 8),
+    "apple/m1-gpu-restricted": Card("metal", "Apple M1", "", 8),
     "apple/m2-gpu": Card("metal", "Apple M2", "", 10),
     "amd/radeon-pro-5500m": Card("metal", "AMD Radeon Pro 5500M", "", 24),
 }
+_TAG_OPTIONS = {**CPU_TAGS, "apple/m1-gpu-restricted": {"max_threads_per_block": "256"}}
 
 
 @dataclass(frozen=True)
@@ -144,7 +159,7 @@ def read_options(target: str | Mapping[str, object]) -> TargetOptions:
             raise unknown(f"{gpu or 'target'} option", key, _OPTIONS[gpu])
         if not value and key != "mattr":
             raise TargetError(f"target option '{key}' needs a value: write -{key}=VALUE.")
-    return TargetOptions(gpu, first.lower(), [*CPU_TAGS.get(first.lower(), {}).items(), *given])
+    return TargetOptions(gpu, first.lower(), [*_TAG_OPTIONS.get(first.lower(), {}).items(), *given])
 
 
 def unknown(what: str, name: str, known: Collection[str]) -> TargetError:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any, TypeAlias
 
-from tilewright.errors import TargetError
+from tilewright.errors import TargetError, warn
 from tilewright.runtime import gpu as drivers
 from tilewright.runtime.gpu.driver import Limits
 from tilewright.runtime.gpu.program import GpuKind
@@ -264,12 +264,15 @@ def _with_code_object(gpu: Gpu, options: TargetOptions) -> Gpu:
         raise unknown("ROCm triple", triple, ["amdgcn-amd-amdhsa"])
     ways = f"Choose -code-object-version from: {', '.join(map(str, _CODE_OBJECTS))}."
     for attribute in options.mattr:
-        if "code-object" in attribute:
-            raise TargetError(f"cannot make the old code objects that -mattr={attribute} asks for. {ways}")
-        raise TargetError(f"ROCm takes no -mattr={attribute}: -mcpu settles its features. Remove the option.")
+        if attribute.lstrip("+-") != "code-object-v3":
+            raise TargetError(
+                f"ROCm takes no -mattr={attribute}: -mcpu settles its features. Remove the option."
+            )
     version = options.number("code-object-version") or gpu.code_object
     if version not in _CODE_OBJECTS:
         raise TargetError(f"cannot make code objects of version {version}. {ways}")
+    if options.mattr:
+        warn(f"-mattr={options.mattr[0]} has no effect: the code object is of version {version}. {ways}")
     return replace(gpu, code_object=version)
 
 
