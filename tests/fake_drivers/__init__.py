@@ -48,7 +48,6 @@ def fake_driver(kind, *, count=1, memory=1 << 30, faulty_launch=None, **limits):
         patch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
         patch.setenv("TILEWRIGHT_CACHE", folder)  # a kernel found in another cache would have no source
         patch.setattr(driver, "_first_users", dict(driver._first_users))
-        _record_sources(kind, machine, patch)
         _install(kind, machine, patch)
         yield machine
         gc.collect()
@@ -65,6 +64,7 @@ def _install(kind, machine, patch):
     module = importlib.util.module_from_spec(spec)
     importlib.import_module(f"fake_drivers.{kind}").install(machine, module)
     patch.setitem(sys.modules, spec.name, module)
+    _record_sources(kind, machine, patch)
 
 
 def _record_sources(kind, machine, patch):

@@ -1,5 +1,9 @@
-"""What only a real GPU can settle. Run `pytest -m gpu -n auto`; a back end with no GPU here is skipped."""
+"""What only a real GPU can settle, the most basic first. A back end with no GPU here is skipped.
 
+Run `pytest -m gpu -n auto`, or `benchmarks/gpu.py`, which gives each test a process of its own.
+"""
+
+import itertools
 import os
 from dataclasses import replace
 from random import Random
@@ -10,22 +14,28 @@ import pytest
 from codegen.operations import assert_identical, exact_operations, pairs
 from gpu_runner import Job
 from lower.random_kernels import KernelMaker, random_schedule
-from onnx_builder import randn
-from small_models import assert_right, classifier, embedding
+from onnx_builder import Builder, randn
+from runtime.gpu_programs import check, scale_twice, source
+from small_models import assert_right, classifier, embedding, running_sums
 from spaces.gpu.gpu_workloads import CONTRACTIONS, OTHERS, kernel_for, sampled_jobs
+from tiny_decoders import TinyGguf, check_feeding, some_tokens
 
 import tilewright as tw
 from tilewright import ops, te
 from tilewright.cli.demo import resnet18
 from tilewright.codegen import GpuCode
+from tilewright.codegen.gpu.toolchain import compile_source
 from tilewright.ir.evaluate import evaluate
 from tilewright.ir.expr import DTYPES
 from tilewright.runtime.gpu import find_devices
+from tilewright.runtime.gpu.executable import GpuExecutable
+from tilewright.runtime.gpu.tensors import GpuId, on_device, zeros
 from tilewright.select.records import read_records
 from tilewright.target import parse_target
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 COUNT = int(os.environ.get("TILEWRIGHT_TEST_CANDIDATES", "6"))
+assert_equal = np.testing.assert_array_equal
 
 
 @pytest.fixture(params=["cuda", "rocm", "metal", "opencl"])
@@ -34,7 +44,7 @@ def gpu(request):
         find_devices(request.param)
     except tw.TargetError as error:
         pytest.skip(str(error))
-    if request.param == "opencl":
+    if request.param == "opencl" and not os.environ.get("TILEWRIGHT_TEST_ANY_DEVICE"):
         import pyopencl
 
         if not any(
@@ -42,6 +52,67 @@ def gpu(request):
         ):
             pytest.skip("the only OpenCL device is a CPU")
     return parse_target(request.param)
+
+
+def test_memory_is_cleared_written_and_read(gpu):
+    device = GpuId(gpu.kind, gpu.index)
+    for count in (3, 3 << 20):  # with our staging and without
+        assert not zeros(device, (count,), "uint8").numpy().any()
+        assert_equal(on_device(device, array := randn(count)).numpy(), array)
+
+
+def test_a_handwritten_kernel_runs_and_is_timed(gpu):
+    program = scale_twice(gpu.kind)
+    kernel = replace(program.kernels[0], image=compile_source(source(gpu.kind), gpu).image)
+    executable = GpuExecutable(replace(program, arch=gpu.arch, kernels=(kernel,)))
+    check(executable)
+    assert executable.time(5) > 0
+
+
+def test_a_small_network_is_right(gpu):
+    model, feeds = classifier()
+    assert_right(tw.compile(model, target=gpu), model, feeds)
+
+
+def test_new_sizes_update_the_launches(gpu):
+    b = Builder()
+    x = b.input(randn(1, 32), dims=["n", 32])
+    model = b.model(b.node("Softmax", b.node("MatMul", b.node("Relu", x), randn(32, 48) / 8)))
+    compiled = tw.compile(model, target=gpu)
+    for n in (70, 5, 1, 300, 5, 0, 2):
+        assert_right(compiled, model, {"x0": randn(n, 32)})
+
+
+def test_branches_and_loops_read_from_the_device(gpu):
+    compiled = tw.compile(model := running_sums(), target=gpu)
+    for steps in (2, 70, 1):
+        assert_right(compiled, model, {"rows": randn(steps, 3)})
+
+
+def test_pytorchs_tensors_are_used_in_order_on_its_streams(gpu):
+    torch = pytest.importorskip("torch")
+    if gpu.kind not in ("cuda", "rocm") or not torch.cuda.is_available():
+        pytest.skip("PyTorch has no such device")
+    x = te.placeholder((te.symbol("n"), 2048), name="x")
+    doubled = tw.build([x, te.compute(x.shape, lambda i, j: x[i, j] * 2, "y")], target=gpu)
+    for stream, is_given in itertools.product(
+        (torch.cuda.default_stream(), torch.cuda.Stream()), (False, True)
+    ):
+        with torch.cuda.stream(stream):
+            pairs, slow = [], torch.randn(2048, 2048, device="cuda")
+            for rows in range(2000, 2020):
+                given = (slow @ slow)[:rows] + rows  # which is far from done when our call is made
+                result = torch.from_dlpack(doubled(given, stream=stream if is_given else None))
+                pairs.append((result + 0, given * 2))
+                given.zero_()
+            assert all(torch.equal(*pair) for pair in pairs)
+
+
+@pytest.mark.parametrize("format", ["Q4_0", "Q8_0", "F16"])
+def test_a_decoder_keeps_its_cache_as_that_grows(gpu, format, tmp_path):
+    model, tokens = TinyGguf(format=format, width=64, context=700), some_tokens(600)
+    sequence = tw.LanguageModel(model.write(tmp_path / "m.gguf"), target=gpu.kind).start()
+    check_feeding(sequence, tokens, model.logits(tokens), [1, 2, 70, 71, 72, 511, 512, 513, 599, 600], 5e-3)
 
 
 @pytest.mark.parametrize("name", [*CONTRACTIONS, *OTHERS])
@@ -83,7 +154,7 @@ def test_a_whole_network_is_right_every_time(gpu, precision, tolerance):
         want = session.run(None, feed)[0]
         np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * np.abs(want).max())
     for turn in range(100):
-        np.testing.assert_array_equal(next(iter(compiled.run(feeds[turn % 2]).values())), first[turn % 2])
+        assert_equal(next(iter(compiled.run(feeds[turn % 2]).values())), first[turn % 2])
 
 
 def test_a_saved_model_runs_and_survives_a_bad_index(gpu, tmp_path):

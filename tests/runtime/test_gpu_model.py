@@ -55,7 +55,9 @@ def test_threads_that_race_to_the_first_run_open_the_device_once():
 
 def test_every_field_but_the_ordinal_comes_back_from_a_file(tmp_path):
     program = scale_twice("metal", warp=32, overlaps=True, shared_bytes=np.int64(64))
-    program = dataclasses.replace(program, arch="some", needs_float64=True, device=3)
+    program = dataclasses.replace(
+        program, arch="some", needs_float64=True, device=3, language="{}", state_slots=(0, 64)
+    )
     write_program(program, tmp_path / "m.tw")
     read = read_program(tmp_path / "m.tw")
     assert (read.constants.tobytes(), read.device) == (program.constants.tobytes(), 0)
