@@ -41,7 +41,16 @@ def test_a_crash_a_failure_and_a_hang_are_noted_and_the_rest_goes_on(tmp_path, m
 
 
 def test_it_is_rehearsed_against_the_fake_driver(tmp_path):
-    options = "--fake --small --workloads matmul-1024 --precisions float16 --tests memory_is_cleared".split()
+    options = [
+        "--fake",
+        "--small",
+        "--workloads",
+        "matmul-1024",
+        "--precisions",
+        "float16",
+        "--tests",
+        "memory_is_cleared",
+    ]
     command = [sys.executable, BENCHMARKS / "gpu.py", *options, "--output", (path := tmp_path / "out.jsonl")]
     subprocess.run(command, check=True, capture_output=True)
     (test,), (race,) = ([x for x in results(path) if kind in x] for kind in ("test", "race"))
