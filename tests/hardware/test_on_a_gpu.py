@@ -17,8 +17,9 @@ from lower.random_kernels import KernelMaker, random_schedule
 from onnx_builder import Builder, randn
 from runtime.gpu_programs import check, scale_twice, source
 from small_models import assert_right, classifier, embedding, running_sums
+from spaces.gpu import test_gpu_attention as attention
+from spaces.gpu import test_gpu_packed as packed
 from spaces.gpu.gpu_workloads import CONTRACTIONS, OTHERS, kernel_for, sampled_jobs
-from tiny_decoders import TinyGguf, check_feeding, some_tokens
 
 import tilewright as tw
 from tilewright import ops, te
@@ -110,6 +111,8 @@ def test_pytorchs_tensors_are_used_in_order_on_its_streams(gpu):
 
 @pytest.mark.parametrize("format", ["Q4_0", "Q8_0", "F16"])
 def test_a_decoder_keeps_its_cache_as_that_grows(gpu, format, tmp_path):
+    from tiny_decoders import TinyGguf, check_feeding, some_tokens  # no other test needs its packages
+
     model, tokens = TinyGguf(format=format, width=64, context=700), some_tokens(600)
     sequence = tw.LanguageModel(model.write(tmp_path / "m.gguf"), target=gpu.kind).start()
     check_feeding(sequence, tokens, model.logits(tokens), [1, 2, 70, 71, 72, 511, 512, 513, 599, 600], 5e-3)
@@ -122,6 +125,21 @@ def test_candidates_are_right(gpu, name, half):
     kernel = kernel_for(gpu, model, anchor, "direct" if half else algorithm, half)
     for job in sampled_jobs(kernel, gpu, COUNT, name):
         job.check(job.on_device(), 1e-4 if "winograd" in name else 1e-5)
+
+
+@pytest.mark.parametrize("name", attention.CAUSAL)
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-5), ("float16", 2**-11)])
+def test_attentions_candidates_are_right(gpu, name, precision, tolerance):
+    for job in attention.jobs_of(attention.causal(gpu, *attention.CAUSAL[name], precision), gpu, COUNT):
+        job.check(job.on_device(), tolerance)
+
+
+@pytest.mark.parametrize("name", packed.FORMATS)
+def test_the_candidates_for_packed_weights_are_right(gpu, name):
+    for rows in (1, 37):
+        jobs = sampled_jobs(packed.product(rows, packed.FORMATS[name]), gpu, COUNT // 2, name)
+        for job in packed.with_random_codes(jobs):
+            job.check(job.on_device())
 
 
 @pytest.mark.parametrize("first", range(0, 8 * COUNT, 8))

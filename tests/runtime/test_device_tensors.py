@@ -165,6 +165,17 @@ def test_a_function_takes_and_fills_device_tensors_even_its_own_input(gpu, kind)
     assert min(flip.time(given, number=1, repeat=1)) > 0
 
 
+def test_a_function_makes_nothing_for_a_new_size(gpu, kind):
+    x = te.placeholder((te.symbol("n"), 4), name="x")
+    negated = tw.build([x, te.compute(x.shape, lambda i, j: -x[i, j], "y")], target=kind)
+    negated(randn(50, 4))
+    held = set(gpu.live)
+    for rows in range(1, 40):
+        assert_equal(negated(given := randn(rows, 4)), -given)
+    assert set(gpu.live) == held
+    assert_equal(negated(given := randn(900, 4)), -given)
+
+
 def test_a_sessions_binding_reads_and_writes_the_devices_memory(gpu, kind):
     provider = {"cuda": "CUDAExecutionProvider", "rocm": "ROCMExecutionProvider"}[kind]
     stream = Stream(gpu)

@@ -20,7 +20,7 @@ from tilewright.ir.stage import Kernel, Tensor
 from tilewright.runtime import Executable, TensorSpec, write_program
 from tilewright.runtime.feeds import Shaped, unknown_name
 from tilewright.runtime.files import SourceFile
-from tilewright.runtime.gpu.executable import GpuExecutable, Place
+from tilewright.runtime.gpu.executable import GpuExecutable, Place, Resized
 from tilewright.runtime.gpu.executable import Tensor as Argument
 from tilewright.runtime.gpu.tensors import DeviceTensor, GpuId, borrowed, gpu_of, stream_number
 from tilewright.runtime.memory import new_array
@@ -28,7 +28,7 @@ from tilewright.runtime.model import AnyProgram
 from tilewright.schedule import Schedule
 from tilewright.target import Device
 
-_SHAPES_KEPT, _SHAPES_KEPT_ON_GPU = 32, 4  # on a GPU, each holds memory for all its arguments
+_SHAPES_KEPT = 32
 _TIMED_SECONDS = 0.05  # in each repeat, unless the number of calls is given
 _MOST_LAUNCHES = 1000  # in one repeat, likewise: a GPU has them all queued at once
 
@@ -131,7 +131,7 @@ def given_shapes(
 
 @dataclass(frozen=True)
 class _Call:
-    executable: Executable | GpuExecutable
+    executable: Executable | Resized
     inputs: list[Any]  # as the kernel is given them
     outputs: list[Any]
     wanted: list[Any]  # where the caller wants the outputs
@@ -150,8 +150,7 @@ class Function:
         self._gpu = None if target.kind == "cpu" else GpuId(target.kind, target.index)
         self._native.build()
         # Not a method's cache, which would hold `self` in a cycle, and its threads with it.
-        cached = functools.lru_cache(_SHAPES_KEPT_ON_GPU if self._gpu else _SHAPES_KEPT)
-        self._load = cached(functools.partial(_load, self._native, self._kernel))
+        self._load = functools.lru_cache(_SHAPES_KEPT)(_Loader(self._native, self._kernel))
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -173,9 +172,8 @@ class Function:
         """
         handle = None if stream is None else stream_number(stream, self._target.kind)
         call = self._prepare(inputs, out, handle)
-        if isinstance(call.executable, GpuExecutable):
-            results = call.executable.call(call.inputs, (), call.outputs, stream=handle)
-            assert not isinstance(results, str)
+        if isinstance(call.executable, Resized):
+            results = call.executable.run(call.inputs, call.outputs, handle)
             if out is None:
                 return results[0] if len(results) == 1 else tuple(results)
         else:
@@ -183,10 +181,9 @@ class Function:
         for wanted, written in zip(call.wanted, call.outputs):
             if wanted is not written:
                 wanted[...] = written
-        results = [
-            x if isinstance(x, np.ndarray) else own
-            for x, own in zip(call.wanted, _listed(out) or call.wanted)
-        ]
+        results = call.wanted
+        if self._gpu:  # a device tensor comes back as the caller's own object
+            results = [own if isinstance(x, DeviceTensor) else x for x, own in zip(results, _listed(out))]
         return results[0] if len(results) == 1 else tuple(results)
 
     def time(self, *inputs: Any, out: Any = None, number: int | None = None, repeat: int = 5) -> list[float]:
@@ -198,7 +195,7 @@ class Function:
             raise InputError(
                 f"number and repeat must be whole numbers above 0, not {number!r} and {repeat!r}."
             )
-        call = self._prepare(inputs, out, None, is_timed=True)
+        call = self._prepare(inputs, out, None)
         mean = call.executable.timer(call.inputs, call.outputs)
         enough = number or max(1, round(_TIMED_SECONDS / max(mean(1), 1e-9)))
         count = number or (min(enough, _MOST_LAUNCHES) if self._gpu else enough)
@@ -222,7 +219,7 @@ class Function:
             raise InputError(f"a .tw file has fixed shapes, but {symbols[0]} is symbolic. Build at one size.")
         write_program(program_at(self, {}), path, self._sources)
 
-    def _prepare(self, inputs: Sequence[Any], out: Any, stream: int | None, is_timed: bool = False) -> _Call:
+    def _prepare(self, inputs: Sequence[Any], out: Any, stream: int | None) -> _Call:
         given = _listed(out)
         if len(inputs) != len(self.inputs) or (out is not None and len(given) != len(self.outputs)):
             raise InputError(
@@ -235,7 +232,7 @@ class Function:
         executable, shapes = self._load(tuple(array.shape for array in arrays))
         used = [a if isinstance(a, DeviceTensor) or _is_dense(a) else a.copy() for a in arrays[: len(inputs)]]
         stay = gpu and (stream is not None or any(isinstance(a, DeviceTensor) for a in used))
-        if stay and not given and not is_timed:
+        if stay and not given:
             return _Call(executable, used, [Place.DEVICE] * len(shapes), [])
         wanted = arrays[len(inputs) :] or [
             new_array(shape, t.dtype) for shape, t in zip(shapes, self.outputs)
@@ -269,32 +266,37 @@ def code_of(function: Function) -> RunnableCode:
 
 def program_at(function: Function, sizes: Mapping[Var, int]) -> AnyProgram:
     """With the tensors' own names and shapes."""
-    plan = function.schedule.plan
-    return _with_shapes(code_of(function).program(sizes), plan.kernel, sizes, plan.names)
-
-
-def _load(
-    code: RunnableCode, kernel: Kernel, shapes: tuple[tuple[int, ...], ...]
-) -> tuple[Executable | GpuExecutable, list[tuple[int, ...]]]:
-    """The code for arguments of these shapes, and the shapes of its outputs."""
-    sizes = find_sizes(kernel, dict(zip((*kernel.inputs, *kernel.outputs), shapes)))
-    check_not_negative(kernel, sizes)
-    program = _with_shapes(code.program(sizes), kernel, sizes)
-    if not isinstance(executable := program.engine().open(), Executable | GpuExecutable):
-        raise UnsupportedError(
-            f"a kernel for {program.arch} can only be read. To run it, build it for 'cpu'."
-        )
-    return executable, [spec.shape_with() for spec in program.outputs]
-
-
-def _with_shapes(
-    program: AnyProgram, kernel: Kernel, sizes: Mapping[Var, int], names: Mapping[Tensor, str] = {}
-) -> AnyProgram:
+    names = function.schedule.plan.names
     inputs, outputs = (
-        tuple(TensorSpec(names.get(t, t.name), shape_of(t, sizes), t.dtype) for t in tensors)
-        for tensors in (kernel.inputs, kernel.outputs)
+        tuple(TensorSpec(names[t], shape_of(t, sizes), t.dtype) for t in tensors)
+        for tensors in (function.inputs, function.outputs)
     )
-    return replace(program, inputs=inputs, outputs=outputs)
+    return replace(code_of(function).program(sizes), inputs=inputs, outputs=outputs)
+
+
+class _Loader:
+    """Gives the code for arguments of some shapes, and the shapes of its outputs."""
+
+    def __init__(self, code: RunnableCode, kernel: Kernel) -> None:
+        self._code, self._kernel = code, kernel
+        self._on_gpu: GpuExecutable | None = None  # one for all shapes
+
+    def __call__(
+        self, shapes: tuple[tuple[int, ...], ...]
+    ) -> tuple[Executable | Resized, list[tuple[int, ...]]]:
+        kernel = self._kernel
+        sizes = find_sizes(kernel, dict(zip((*kernel.inputs, *kernel.outputs), shapes)))
+        check_not_negative(kernel, sizes)
+        program, found = self._code.program(sizes), [shape_of(tensor, sizes) for tensor in kernel.outputs]
+        if program.kind == "cpu":
+            if not isinstance(executable := program.engine().open(), Executable):
+                raise UnsupportedError(
+                    f"a kernel for {program.arch} can only be read. To run it, build it for 'cpu'."
+                )
+            return executable, found
+        outputs = tuple(replace(spec, shape=shape) for spec, shape in zip(program.outputs, found))
+        self._on_gpu = self._on_gpu or GpuExecutable(program)
+        return Resized(self._on_gpu, replace(program, outputs=outputs)), found
 
 
 def _listed(out: Any) -> list[Any]:

@@ -101,9 +101,10 @@ class Cuda(Driver):
         _call(cu.cuMemcpyHtoDAsync, buffer, stage.ctypes.data, data.size, self._stream)
 
     def read(self, buffer: int, data: Bytes) -> None:
-        if (stage := self._stage(data)) is not data:
-            self._arrivals.append((data, stage))
+        stage = self._stage(data)
         _call(cu.cuMemcpyDtoHAsync, stage.ctypes.data, buffer, data.size, self._stream)
+        if stage is not data:
+            self._arrivals.append((data, stage))
 
     def copy(self, target: int, to: int, source: int, at: int, nbytes: int) -> None:
         _call(cu.cuMemcpyDtoDAsync, target + to, source + at, nbytes, self._stream)

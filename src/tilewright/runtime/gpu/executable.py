@@ -28,6 +28,7 @@ from tilewright.runtime.gpu.program import (
 )
 from tilewright.runtime.gpu.tensors import DEFAULT_STREAMS, DeviceOutput, DeviceTensor, GpuId, as_bytes
 from tilewright.runtime.memory import new_array
+from tilewright.runtime.model import Arrays
 from tilewright.runtime.program import FINISHED, ProfileHook
 
 Tensor: TypeAlias = NDArray[Any] | DeviceTensor
@@ -102,7 +103,7 @@ class GpuExecutable:
     def call(
         self,
         inputs: Sequence[Tensor],
-        sizes: Sequence[int],
+        sizes: Sequence[int] | _Plan,
         outputs: Sequence[Tensor | Place],
         hook: ProfileHook | None = None,
         stream: int | None = None,
@@ -119,15 +120,9 @@ class GpuExecutable:
                 tensor.get_ready(driver)
             if self._poison:
                 self._write_poison(driver)
-            run, key = _Run(self, driver, inputs, hook), tuple(sizes)
-            if hook or not (plan := self._plans.get(key)):
-                if isinstance(found := run.interpret(sizes), str):
-                    return found
-                plan = found
-                if run.is_replayable:
-                    if len(self._plans) == _MOST_PLANS:
-                        del self._plans[next(iter(self._plans))]
-                    self._plans[key] = plan
+            run = _Run(self, driver, inputs, hook)
+            if isinstance(plan := sizes if isinstance(sizes, _Plan) else self._plan(run, sizes), str):
+                return plan
             results, flags = run.end(plan, outputs)
             if stream is None or run.needs_host:
                 driver.finish()
@@ -138,22 +133,18 @@ class GpuExecutable:
                         x.streams.add(stream)
         return next((message for flag, message in flags if flag[0]), results)
 
-    def run(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], stream: int | None = None
-    ) -> str | None:
+    def run(self, inputs: Arrays, outputs: Arrays) -> str | None:
         """For a program with fixed shapes: fill `outputs` from `inputs`. Returns why it failed, if it did."""
         first_output = len(self.program.inputs)
-        _check_tensors("inputs", inputs, self.least[:first_output])
-        _check_tensors(
-            "outputs", outputs, self.least[first_output : first_output + len(self.program.outputs)]
-        )
+        _check_arrays("inputs", inputs, self.least[:first_output])
+        _check_arrays("outputs", outputs, self.least[first_output : first_output + len(self.program.outputs)])
         views = [x.reshape(spec.shape_with()) for x, spec in zip(outputs, self.program.outputs)]
-        result = self.call(inputs, (), views, stream=stream)
+        result = self.call(inputs, (), views)
         return result if isinstance(result, str) else None
 
-    def timer(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[int], float]:
-        """`time`, after a run that has put the inputs in the program's own buffers."""
-        self.run([np.asarray(x) for x in inputs], outputs)
+    def timer(self, inputs: Arrays, outputs: Arrays) -> Callable[[int], float]:
+        """`time`, after a run that has put the inputs on the device."""
+        self.run(inputs, outputs)
         return self.time
 
     def time(self, repeats: int, launches: tuple[Launch, ...] | None = None) -> float:
@@ -225,6 +216,16 @@ class GpuExecutable:
             self._timers[key] = self._clock.driver.timer(calls * repeats)
         return self._timers[key]() / repeats
 
+    def _plan(self, run: "_Run", sizes: Sequence[int]) -> _Plan | str:
+        if run.is_replayable and (known := self._plans.get(tuple(sizes))):
+            return known
+        plan = run.interpret(sizes)
+        if run.is_replayable and not isinstance(plan, str):
+            if len(self._plans) == _MOST_PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._plans[tuple(sizes)] = plan
+        return plan
+
     def _catch_up(self, driver: Driver) -> None:
         """All runs share the temporaries."""
         if self._unfinished not in (None, driver.stream):
@@ -250,6 +251,29 @@ class GpuExecutable:
         for k, n in sizes.items():
             driver.write(self.buffers[k], poison[:n])
         driver.finish()
+
+
+class Resized:
+    """An executable's kernels, launched as a program for other fixed shapes says. It holds no memory."""
+
+    def __init__(self, executable: GpuExecutable, program: GpuProgram) -> None:
+        self._executable, self._launches = executable, program.fixed_launches
+        steps = [tuple(step) for _, *step in program.script if min(step[1:4]) > 0]
+        self._plan = _Plan(steps, program.least_bytes, [spec.shape_with() for spec in program.outputs])
+
+    def run(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor | Place], stream: int | None = None
+    ) -> list[Tensor]:
+        results = self._executable.call(inputs, self._plan, outputs, stream=stream)
+        assert not isinstance(results, str)  # a single kernel has no checks
+        return results
+
+    def timer(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor | Place]) -> Callable[[int], float]:
+        """The kernels are timed in the executable's own buffers, which only the host's arrays go through."""
+        self.run(
+            [*map(np.asarray, inputs)], [x if isinstance(x, np.ndarray) else Place.HOST for x in outputs]
+        )
+        return lambda repeats: self._executable.time(repeats, self._launches)
 
 
 class _Run:
@@ -384,7 +408,6 @@ class _Run:
                 hook(FINISHED, max(round(seconds * 1e9), 1), 0, 0)
 
 
-def _check_tensors(role: str, tensors: Sequence[Tensor], nbytes: list[int]) -> None:
-    is_strided = any(isinstance(x, np.ndarray) and not x.flags.c_contiguous for x in tensors)
-    if is_strided or [x.nbytes for x in tensors] != nbytes:
+def _check_arrays(role: str, arrays: Arrays, nbytes: list[int]) -> None:
+    if [x.nbytes for x in arrays] != nbytes or not all(x.flags.c_contiguous for x in arrays):
         raise InputError(f"the program's {role} must be contiguous arrays of {nbytes} bytes.")

@@ -186,10 +186,11 @@ def gpu_of(value: Any) -> GpuId | None:
     """Of a tensor or a capsule that is in a GPU's memory."""
     if isinstance(value, np.ndarray):
         return None
-    if type(value).__name__ == "PyCapsule":
-        number, ordinal = dlpack.device_of(value)
-    else:
-        number, ordinal = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (0, 0)
+    try:
+        is_capsule = type(value).__name__ == "PyCapsule"
+        number, ordinal = dlpack.device_of(value) if is_capsule else value.__dlpack_device__()
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
+        return None  # whoever takes it for an array says what is wrong with it
     return GpuId(_KINDS[number], int(ordinal)) if number in _KINDS else None
 
 
