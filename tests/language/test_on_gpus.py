@@ -66,6 +66,16 @@ def test_a_cache_of_a_fixed_capacity_starts_as_zeros(tmp_path):
     check_feeding(sequence, tokens, onnx_logits(model, tokens), [3, 4, 19, 20], 1e-4)
 
 
+def test_a_float32_cache_works_in_half_precision(tmp_path):
+    """The last token's row is then a guarded load under two casts, which cancel as it is lowered."""
+    model, tokens = onnx_decoder("GroupQueryAttention"), some_tokens(5)
+    with fake_driver("metal"):
+        tw.compile(write_folder(tmp_path, model), target="metal", precision="float16").save(tmp_path / "m.tw")
+        check_feeding(
+            tw.LanguageModel(tmp_path / "m.tw").start(), tokens, onnx_logits(model, tokens), [3, 5], 5e-3
+        )
+
+
 def test_a_decode_step_on_cuda_makes_nothing_and_copies_only_the_token_and_its_logits(path):
     tokens = some_tokens(14)
     expected = TINY.logits(tokens)

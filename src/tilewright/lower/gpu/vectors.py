@@ -16,7 +16,8 @@ _MOST_JAMMED = 16  # stores
 def flattened(block: Block) -> Block:
     def rule(expr: Expr) -> Expr:
         match expr:
-            case Access():
+            # One that is flat already comes here again if the casts around it have just cancelled.
+            case Access() if len(expr.indices) == len(loops.buffer_of(expr).strides):
                 return loops.access(expr.array, [loops.buffer_of(expr).offset(expr.indices)], expr.predicate)
             case Op(name="select", args=(condition, value, other)) if other is const(0, expr.dtype):
                 return _zero_unless(condition, value) or expr
