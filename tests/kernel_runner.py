@@ -59,9 +59,7 @@ def _real_lanes(layout, shape):
 def random_inputs(kernel, rng, sizes=None):
     shapes = [[resolve(n, sizes or {}) for n in tensor.shape] for tensor in kernel.inputs]
     return [
-        (rng.standard_normal(shape) if t.dtype.startswith("float") else rng.integers(-9, 10, shape)).astype(
-            t.dtype
-        )
+        (rng.standard_normal(shape) if "float" in t.dtype else rng.integers(-9, 10, shape)).astype(t.dtype)
         for t, shape in zip(kernel.inputs, shapes)
     ]
 
@@ -76,10 +74,10 @@ def assert_matches_interpreter(plan, rng, sizes=None, cpu=HOST, tolerance=1e-5):
 
 
 def assert_close(got, want, tolerance=1e-5):
-    """A float16 result may also have been rounded the other way."""
-    if want.dtype.kind == "f":
+    """A result of 16 bits may also have been rounded the other way."""
+    if "float" in want.dtype.name:
         scale = float(np.abs(want[np.isfinite(want)]).max(initial=1))
-        step = 2**-10 * (want.dtype == np.float16)
+        step = {"float16": 2**-10, "bfloat16": 2**-7}.get(want.dtype.name, 0)
         np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=step, atol=tolerance * scale)
     else:
         np.testing.assert_array_equal(got, want)

@@ -37,6 +37,10 @@ def test_the_kernel_tutorial_runs(tmp_path, monkeypatch):
 def test_the_gpu_examples_run():
     exec("\n".join(re.findall(r"```python\n(.*?)```", (DOCS / "gpu.md").read_text(), re.DOTALL)), names := {})
     assert "mma.sync" in str(names["s"])
+    exec(
+        "\n".join(re.findall(r"```python\n(.*?)```", (DOCS / "gpu-kernels.md").read_text(), re.DOTALL)), names
+    )
+    assert "dp4a" in str(names["s"])
 
 
 @pytest.fixture

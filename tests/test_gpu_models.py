@@ -35,6 +35,15 @@ def test_float16_is_close_and_never_the_default(kind):
         assert 1e-5 < relative_error(tw.compile(model, target=kind, precision="float16"), model, feeds) < 3e-3
 
 
+def test_bfloat16_holds_what_float16_cannot():
+    model = residual()
+    feeds = {model.graph.input[0].name: randn(2, 8, 9, 9) * np.float32(1e6)}
+    with fake_driver("cuda"):
+        assert (
+            1e-4 < relative_error(tw.compile(model, target="cuda", precision="bfloat16"), model, feeds) < 2e-2
+        )
+
+
 def test_float16_leaves_alone_weights_that_it_cannot_hold():
     b = Builder()
     x = b.node("MatMul", b.input(randn(16, 16)), randn(16, 16) * np.float32(1e6))

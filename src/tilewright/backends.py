@@ -85,7 +85,7 @@ CPU = Backend(
     link=link_for_cpu,
 )
 GPU = Backend(
-    precisions=("float32", "float16"),
+    precisions=("float32", "float16", "bfloat16"),
     passes=gpu_passes,
     algorithms=gpu_algorithms,
     spaces=GPU_SPACES,

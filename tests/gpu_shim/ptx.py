@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from gpu_shim.compiler import KernelError
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
+_MMA_OF_BYTES = r"mma\.sync\.aligned\.m(8n8k16|16n8k32)\.row\.col\.s32\.([su])8\.([su])8\.s32"
 _TYPES = {"h": "ushort", "r": "uint", "l": "unsigned long", "f": "float"}
 
 
@@ -32,6 +33,10 @@ def _depths(text: str, start: int = 0) -> Iterator[tuple[int, int]]:
 def _split(text: str, separator: str) -> list[str]:
     cuts = [i for i, depth in _depths(text) if depth == 0 and text[i] == separator]
     return [text[a + 1 : b].strip() for a, b in zip([-1, *cuts], [*cuts, len(text)])]
+
+
+def _signs(*letters: str) -> list[int]:
+    return [int(letter == "s") for letter in letters]
 
 
 class _Statement:
@@ -78,10 +83,20 @@ class _Statement:
         if found := re.fullmatch(r"ldmatrix\.sync\.aligned\.m8n8\.x([124])(\.trans)?\.shared\.b16", name):
             call = f"ptx_ldmatrix({self._address(operands[1], 'r')}, {found[1]}, {int(bool(found[2]))})"
             return self._scatter(operands[0], int(found[1]), "r", call)
-        if found := re.fullmatch(r"mma\.sync\.aligned\.m16n8k(8|16)\.row\.col\.f32\.f16\.f16\.f32", name):
-            return self._mma(int(found[1]), *operands)
-        if found := re.fullmatch(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.f16\.f16", name):
-            return self._wgmma(int(found[1]), *operands)
+        if found := re.fullmatch(
+            r"mma\.sync\.aligned\.m16n8k(8|16)\.row\.col\.f32\.(b?)f16\.\2f16\.f32", name
+        ):
+            depth = int(found[1])
+            return self._mma(f"ptx_mma({depth}, {len(found[2])}", (depth // 4, depth // 8, 4), "f", *operands)
+        if found := re.fullmatch(_MMA_OF_BYTES, name):
+            (rows, depth), signs = map(int, found[1].split("n8k")), _signs(found[2], found[3])
+            counts = rows * depth // 128, depth // 16, rows // 4
+            return self._mma(f"ptx_mma_bytes({rows}, {depth}, {signs[0]}, {signs[1]}", counts, "r", *operands)
+        if found := re.fullmatch(r"dp4a\.([su])32\.([su])32", name):
+            (a, b, c), signs = (read(x, "r") for x in operands[1:]), _signs(found[1], found[2])
+            return f"{write(operands[0], 'r')} = shim_dot({signs[0]}, {a}, {signs[1]}, {b}, {c});"
+        if found := re.fullmatch(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(b?)f16\.\2f16", name):
+            return self._wgmma(int(found[1]), len(found[2]), *operands)
         raise KernelError(f"the shim has no emulator for `{name} {', '.join(operands)}`")
 
     def _copy(self, to: str, source: str, size: str, source_size: str = "") -> str:
@@ -89,21 +104,22 @@ class _Statement:
         sizes = f"{self._read(size, 'n')}, {self._read(source_size or size, 'r')}"
         return f"ptx_copy({to}, (const void*)({source}), {sizes});"
 
-    def _mma(self, depth: int, d: str, a: str, b: str, c: str) -> str:
-        a, b, c = (
-            ", ".join(self._read(register, kind) for register in self._vector(operand, count))
-            for operand, count, kind in ((a, depth // 4, "r"), (b, depth // 8, "r"), (c, 4, "f"))
-        )
-        padding_a, padding_b = (", 0" * (4 - depth // n) for n in (4, 8))
-        call = f"ptx_mma({depth}, uint4{{{a}{padding_a}}}, uint4{{{b}{padding_b}}}, float4{{{c}}})"
-        return self._scatter(d, 4, "f", call)
+    def _mma(self, start: str, counts: tuple[int, int, int], kind: str, d: str, *operands: str) -> str:
+        """`counts` are the registers of a, b and c, and `kind` is the constraint of the sums."""
+        vectors = []
+        scalars = "uint", "uint", "float" if kind == "f" else "int"
+        for operand, count, own, scalar in zip(operands, counts, "rr" + kind, scalars, strict=True):
+            registers = [f"({scalar}){self._read(x, own)}" for x in self._vector(operand, count)]
+            vectors.append(f"{scalar}4{{{', '.join([*registers, *'0' * (4 - count)])}}}")
+        return self._scatter(d, counts[2], kind, f"{start}, {', '.join(vectors)})")
 
-    def _wgmma(self, columns: int, d: str, a: str, b: str, adds: str, *immediates: str) -> str:
+    def _wgmma(self, columns: int, brain: int, d: str, a: str, b: str, adds: str, *immediates: str) -> str:
         sums = ", ".join(f"&{self._bound(r, 'f', ('+',))}" for r in self._vector(d, columns // 2))
         a_sign, b_sign, a_transposed, b_transposed = (self._read(x, "n") for x in immediates)
         return (
-            f"float* const shim_sums[] = {{{sums}}}; ptx_wgmma({columns}, shim_sums, {self._read(a, 'l')}, "
-            f"{self._read(b, 'l')}, {self.predicates.get(adds) or self._read(adds, 'n')}, "
+            f"float* const shim_sums[] = {{{sums}}}; ptx_wgmma({columns}, {brain}, shim_sums, "
+            f"{self._read(a, 'l')}, {self._read(b, 'l')}, "
+            f"{self.predicates.get(adds) or self._read(adds, 'n')}, "
             f"{a_sign} * {b_sign}, {a_transposed}, {b_transposed});"
         )
 

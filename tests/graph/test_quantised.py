@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from back_ends import run_on
 from compiling import calls_of
 from host_targets import TARGETS
 from onnx_builder import Builder, check_model, randn, run_model
@@ -51,10 +52,12 @@ def test_a_full_range_network_is_right_layer_by_layer(target, dtype, most_weight
 
 
 @pytest.mark.slow
-def test_a_quantised_layer_is_right_on_a_gpu():
-    n = Network(np.int8)
+@pytest.mark.parametrize(("kind", "dtype"), [("opencl", np.int8), ("cuda", np.int8), ("rocm", np.uint8)])
+def test_a_quantised_layer_is_right_on_a_gpu(kind, dtype, tmp_path):
+    n = Network(dtype)
     y = n.conv(n.start(1, 9, 7, 5), (24, 9, 3, 3), pad=1, relu=True)
-    assert_layers_are_right(n, tw.compile(n.model(y.name), target="opencl").run(n.feeds) | n.feeds)
+    (found,) = run_on(kind, n.model(y.name), n.feeds, None, tmp_path)
+    assert_layers_are_right(n, {y.name: found} | n.feeds)
 
 
 def test_one_quantised_layer_serves_any_batch_and_image():

@@ -96,9 +96,9 @@ matmul             | contraction      | contraction      | paired           | co
 matmul, 1 row      | contraction      | contraction      | contraction      | contraction      | general
 matmul, dynamic    | contraction      | contraction      | contraction      | contraction      | contraction
 matmul of inputs   | contraction      | contraction      | contraction      | contraction      | contraction
-attention          | attention        | attention        | attention        | attention        | contraction
-attention, dynamic | attention        | attention        | attention        | attention        | contraction
-attention, 1 query | contraction      | contraction      | contraction      | contraction      | general
+attention          | attention        | attention        | attention        | attention        | attention
+attention, dynamic | attention        | attention        | attention        | attention        | attention
+attention, 1 query | contraction      | contraction      | contraction      | contraction      | attention
 max pool           | general          | general          | general          | general          | general
 global pool        | general          | general          | general          | general          | general
 softmax            | general          | general          | general          | general          | general

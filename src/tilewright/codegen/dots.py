@@ -8,6 +8,7 @@ from functools import partial, reduce
 
 from tilewright.codegen.arithmetic import binary, operate, reinterpret
 from tilewright.codegen.builder import Builder, LlvmValue, literal, type_name, type_suffix
+from tilewright.errors import ScheduleError
 from tilewright.ir.expr import BYTE_DOT, Op, const, is_byte_dot, itemsize, op
 from tilewright.ir.index import Var, known
 from tilewright.ir.loops import (
@@ -117,7 +118,8 @@ def dot(b: Builder, name: str, *operands: LlvmValue) -> LlvmValue:
     Each 32-bit lane of a pair holds the operands of that lane's sum. A scalar serves every lane.
     An instruction of two rows takes their four words in place of its first operand.
     """
-    wanted = INSTRUCTIONS[name]
+    if not (wanted := INSTRUCTIONS.get(name)):
+        raise ScheduleError(f"{name} is a GPU's instruction. Build for a GPU that has it.")
     lanes, sums = wanted.n, b.splat(operands[-1], wanted.n)
     b.module.instructions.add(name)
     if wanted.m == 2:

@@ -3,7 +3,7 @@
 Only that shape is matched, so scales, masks, biases, caps and a softmax written out all take part.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tilewright import ops
 from tilewright.graph.fusion import traits_of
@@ -16,7 +16,12 @@ _MOST_BETWEEN = 24  # nodes between the two matmuls
 _MOST_NODES = 64  # in the group, past which it takes in no more of what feeds it
 
 
-def fuse_attention(graph: Graph, groups: Sequence[FusionGroup]) -> list[FusionGroup]:
+def fuse_attention(
+    graph: Graph,
+    groups: Sequence[FusionGroup],
+    fewest_queries: int = _FEWEST_QUERIES,
+    suits: Callable[[FusionGroup], bool] = lambda group: True,
+) -> list[FusionGroup]:
     position = {node: i for i, node in enumerate(graph.nodes)}
     makers = {node.output: node for node in graph.nodes}
     readers, results = graph.readers(), set(graph.results)
@@ -29,9 +34,9 @@ def fuse_attention(graph: Graph, groups: Sequence[FusionGroup]) -> list[FusionGr
     taken: set[FusionGroup] = set()
     fused = []
     for last in reversed(groups):
-        if last in taken or not (last.anchor and _is_product(last.anchor)):
+        if last in taken or not (last.anchor and _is_product(last.anchor, fewest_queries)):
             continue
-        chain = _chain(last.anchor, makers, position)
+        chain = _chain(last.anchor, makers, position, fewest_queries)
         inside = {*chain, last.anchor}
         if not chain or any(n.output in results or not inside.issuperset(readers[n.output]) for n in chain):
             continue
@@ -47,24 +52,27 @@ def fuse_attention(graph: Graph, groups: Sequence[FusionGroup]) -> list[FusionGr
                     and _is_operand(feeder, (chain[0], last.anchor), readers)
                 ):
                     parts.append(feeder)
-        taken.update(parts)
         nodes = sorted({node for part in parts for node in part.nodes}, key=position.__getitem__)
-        fused.append(FusionGroup(tuple(nodes), chain[0], chained=(last.anchor,)))
+        if suits(group := FusionGroup(tuple(nodes), chain[0], chained=(last.anchor,))):
+            taken.update(parts)
+            fused.append(group)
     kept = [group for group in groups if group not in taken]
     return sorted([*kept, *fused], key=lambda group: position[group.nodes[-1]])
 
 
-def _is_product(node: Node) -> bool:
+def _is_product(node: Node, fewest_queries: int) -> bool:
     """Whether it multiplies two matrices that are known only at run time."""
     if node.op is not ops.matmul or node.output.dtype != "float32" or node.inputs[0] is node.inputs[1]:
         return False
     if any(len(value.shape) < 2 or value.data is not None for value in node.inputs):
         return False
     queries = node.output.shape[-2]
-    return not isinstance(queries, int) or queries >= _FEWEST_QUERIES
+    return not isinstance(queries, int) or queries >= fewest_queries
 
 
-def _chain(second: Node, makers: Mapping[Value, Node], position: Mapping[Node, int]) -> list[Node]:
+def _chain(
+    second: Node, makers: Mapping[Value, Node], position: Mapping[Node, int], fewest_queries: int
+) -> list[Node]:
     """The first matmul and the nodes that lead from it to the second's left operand, in order."""
     queries, keys = second.inputs[0].shape[-2:]
     behind, values = dict[Node, None](), [second.inputs[0]]
@@ -74,7 +82,8 @@ def _chain(second: Node, makers: Mapping[Value, Node], position: Mapping[Node, i
             behind[node] = None
             values += () if node.op is ops.matmul else node.inputs
     ordered = sorted(behind, key=position.__getitem__)
-    first = next((n for n in reversed(ordered) if _is_product(n) and n.output.shape[-1] == keys), None)
+    products = (n for n in reversed(ordered) if _is_product(n, fewest_queries))
+    first = next((n for n in products if n.output.shape[-1] == keys), None)
     if not first:
         return []
     chain = {first.output: first}

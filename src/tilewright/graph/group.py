@@ -32,7 +32,7 @@ class FusionGroup:
     nodes: tuple[Node, ...]
     anchor: Node | None = None
     derived: Mapping[Value, Node] = field(default_factory=dict)
-    fp16: bool = False  # whether the anchor's inputs are rounded to float16
+    fp16: str = ""  # the 16-bit float that the operands of its main computations are rounded to, if any
     chained: tuple[Node, ...] = ()  # further main computations, which follow the anchor
     ones: tuple[Var, ...] = ()  # symbols that this kernel takes to be 1
 

@@ -20,7 +20,7 @@ from tilewright.graph.layouts import (
     convert_inputs,
     convert_outputs,
 )
-from tilewright.graph.online_attention import with_tiles
+from tilewright.graph.online_attention import fuse_online_attention, with_online_softmax
 from tilewright.graph.packed import in_floats, merge_products, tie_tables
 from tilewright.graph.precision import round_before_fp16, store_in_fp16
 from tilewright.graph.quantised import Multiplier, on_integer_kernels
@@ -28,10 +28,11 @@ from tilewright.graph.simplify import simplify, split_concatenations
 from tilewright.graph.subpixel import as_subpixel_convolutions
 from tilewright.graph.weight_compression import compress_weights, tie_weights
 from tilewright.ir.choose import Choose
+from tilewright.ir.expr import FP16_TYPES
 from tilewright.ir.layout import Layout
 from tilewright.ops.attention import causal_attention
 from tilewright.target import Cpu, Gpu
-from tilewright.target.instructions import byte_instruction
+from tilewright.target.instructions import byte_instruction, thread_dot
 
 
 @dataclass(frozen=True)
@@ -87,10 +88,11 @@ def gpu_passes(graph: Graph, gpu: Gpu, precision: Precision, choose: Choose) -> 
 
     def fused(graph: Graph, reasons: dict[Value, FusionRefusal] | None = None) -> list[FusionGroup]:
         # Every block of a packed product reads all of its input, so a norm before it is a launch anyway.
-        return fuse(graph, most_inputs, reasons, take_prologues=[causal_attention])
+        groups = fuse(graph, most_inputs, reasons, take_prologues=[causal_attention])
+        return fuse_online_attention(graph, groups, gpu, most_inputs)
 
     def passes(graph: Graph) -> Partition:
-        graph = with_tiles(merge_products(tie_tables(in_floats(graph))), gpu, precision)
+        graph = merge_products(tie_tables(in_floats(graph)))
         graph = split_concatenations(simplify(as_subpixel_convolutions(graph)), most_inputs)
         graph = convert_inputs(graph, fewest_channels=BLOCK // 2)
         if any(node.output.fp16 for node in graph.nodes):
@@ -99,10 +101,13 @@ def gpu_passes(graph: Graph, gpu: Gpu, precision: Precision, choose: Choose) -> 
         graph, groups = convert_outputs(graph, fused(graph, reasons))
         refusals = _refusals(groups, reasons)
         layouts = block_channels(graph, groups, block=0)
-        groups, layouts = store_in_fp16(groups, layouts, everywhere=precision == "float16")
-        return Partition(graph, groups, layouts, refusals, has_halos=False)
+        groups, layouts = store_in_fp16(groups, layouts, str(precision) if precision in FP16_TYPES else None)
+        return Partition(graph, with_online_softmax(groups, gpu), layouts, refusals, has_halos=False)
 
-    return with_inner_graphs(passes, on_integer_kernels(graph, Multiplier("uint8")))
+    only_signed = thread_dot(gpu) and not thread_dot(gpu, ["uint8"])
+    return with_inner_graphs(
+        passes, on_integer_kernels(graph, Multiplier("int8" if only_signed else "uint8"))
+    )
 
 
 def with_inner_graphs(passes: Callable[[Graph], Partition], graph: Graph) -> Partition:

@@ -12,6 +12,7 @@ epilogue to another's. Masks, scores and the inputs of norms would lose the most
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 
 from tilewright import ops
@@ -23,6 +24,8 @@ from tilewright.ir.expr import FLOATS, FP16_TYPES, Load, Op
 from tilewright.ir.layout import Layout
 from tilewright.ir.node import Expr
 from tilewright.ir.stage import Reduction, Tensor, stages_behind
+from tilewright.ops.attention import causal_attention
+from tilewright.ops.packed import packed_matmul
 
 
 def widened(graph: Graph, x: Value, exact: bool) -> Value:
@@ -140,32 +143,32 @@ def round_before_fp16(graph: Graph, groups: Sequence[FusionGroup]) -> Graph:
 
 
 def store_in_fp16(
-    groups: Sequence[FusionGroup], layouts: Mapping[Value, Layout], everywhere: bool
+    groups: Sequence[FusionGroup], layouts: Mapping[Value, Layout], everywhere: str | None
 ) -> tuple[list[FusionGroup], dict[Value, Layout]]:
     """`layouts` has the values that the model stores for itself. Its inputs and outputs keep their types.
 
-    Unless `everywhere`, only what the model itself has as float16 is stored so.
+    Unless a type is asked for `everywhere`, only what the model itself has as float16 is stored so.
     """
-    allowed = None if everywhere else _declared_fp16(groups)
+    allowed, dtype = None if everywhere else _declared_fp16(groups), everywhere or "float16"
     anchored = [
         group
         for group in groups
         if group.anchor
-        and (allowed is None or allowed.issuperset(group.anchor.inputs))
-        and _takes_fp16(group)
+        and (allowed is None or allowed.issuperset(_operands(group)))
+        and _takes_fp16(group, dtype)
     ]
     rounded = set(anchored)
     sources = {value for group in anchored for value in _sources(group)}
     # Scores with a mask added, on their way to a softmax, would all be minus infinity in a masked row.
     spared = {value for group in groups if group not in rounded for value in group.inputs} - sources
     fp16 = {
-        value: _as_fp16(value)
+        value: _as_fp16(value, dtype)
         for group in anchored
         for value in (*_sources(group), group.output)
         if (value not in spared if allowed is None else value in allowed)
         if value.dtype == "float32" and (value in layouts or (value.data is not None and value.data.size > 1))
     }
-    changed = [_converted(group, fp16, group in rounded) for group in groups]
+    changed = [_converted(group, fp16, dtype if group in rounded else "") for group in groups]
     return changed, {fp16.get(value, value): layout for value, layout in layouts.items()}
 
 
@@ -184,41 +187,52 @@ def _declared_fp16(groups: Sequence[FusionGroup]) -> set[Value]:
     return found
 
 
-def _takes_fp16(group: FusionGroup) -> bool:
-    """A constant that is too large for float16 keeps its anchor in float32."""
-    if not group.anchor or any(value.dtype != "float32" for value in group.anchor.inputs):
+def _takes_fp16(group: FusionGroup, dtype: str) -> bool:
+    """A constant that is too large for the type keeps its anchor in float32."""
+    if any(value.dtype != "float32" for value in _operands(group)):
         return False
     constants = [value.data for value in _sources(group) if value.data is not None]
-    return all(np.abs(data).max(initial=0) <= np.finfo(np.float16).max for data in constants)
+    return all(np.abs(data).max(initial=0) <= float(ml_dtypes.finfo(dtype).max) for data in constants)
+
+
+def _operands(group: FusionGroup) -> tuple[Value, ...]:
+    """What is rounded on its way into the group's main computations, which a mask never is."""
+    assert group.anchor
+    if group.anchor.op in (causal_attention, packed_matmul):  # whose cache, or matrix, stays as it is stored
+        return group.anchor.inputs[:1]
+    return (*group.anchor.inputs, *(node.inputs[1] for node in group.chained))
 
 
 def _sources(group: FusionGroup) -> list[Value]:
-    """The group's inputs that reach its anchor."""
-    assert group.anchor
-    needed = set(group.anchor.inputs)
+    """The group's inputs that reach its operands."""
+    needed = set(_operands(group))
     for node in reversed(group.nodes):
         if node.output in needed:
             needed.update(node.inputs)
     return [value for value in group.inputs if value in needed]
 
 
-def _as_fp16(value: Value) -> Value:
-    data = None if value.data is None else value.data.astype(np.float16)
-    return Value(value.name, value.shape, "float16", data)
+def _as_fp16(value: Value, dtype: str) -> Value:
+    return Value(value.name, value.shape, dtype, None if value.data is None else value.data.astype(dtype))
 
 
-def _converted(group: FusionGroup, fp16: Mapping[Value, Value], rounded: bool) -> FusionGroup:
+def _converted(group: FusionGroup, fp16: Mapping[Value, Value], rounded: str) -> FusionGroup:
+    """`rounded` is the type of its operands, unless they stay as they are."""
     sources = _sources(group) if rounded else []
     read = [value for value in group.inputs if value in fp16 and (value.data is None or value in sources)]
-    nodes, anchor = [_cast_to(fp16[value], value) for value in read], group.anchor
+    nodes, main = [_cast_to(fp16[value], value) for value in read], []
     for node in group.nodes:
-        if rounded and node is group.anchor:
-            widened = {value: replace(value) for value in node.inputs if value not in read}
+        is_main = node in (group.anchor, *group.chained)
+        if rounded and is_main:
+            widened = {x: replace(x) for x in node.inputs if x in _operands(group) and x not in read}
             for value, again in widened.items():
-                narrow = Value(value.name, value.shape, "float16")
+                narrow = Value(value.name, value.shape, rounded)
                 nodes += [_cast_to(value, narrow), _cast_to(narrow, again)]
-            node = anchor = replace(node, inputs=tuple(widened.get(value, value) for value in node.inputs))
+            node = replace(node, inputs=tuple(widened.get(value, value) for value in node.inputs))
+            if node.op is packed_matmul:
+                node = replace(node, attrs={**node.attrs, "rounded": rounded})
         nodes.append(node)
+        main += [node] if is_main else []
     if group.output in fp16:
         nodes.append(_cast_to(group.output, fp16[group.output]))
-    return FusionGroup(tuple(nodes), anchor, fp16=rounded)
+    return FusionGroup(tuple(nodes), main[0] if main else None, fp16=rounded, chained=tuple(main[1:]))

@@ -24,6 +24,7 @@ from tilewright.ir.expr import (
     Op,
     all_of,
     cast,
+    const,
     in_range,
     load,
     op,
@@ -35,6 +36,7 @@ from tilewright.ir.node import Expr, rewriter, substitute, walk
 from tilewright.ir.term import Operand, Term, number, unguarded_read, unify
 
 _POLYNOMIALS, _POLYNOMIAL_LENGTH = ("exp", "log", "tanh", "erf", "pow", "sin", "cos"), 18
+_NARROW_TYPES = {"float32": FP16_TYPES, "int32": ("uint8", "int8")}  # by the type that they are summed in
 
 
 @dataclass(eq=False)
@@ -359,7 +361,8 @@ def contraction_operands(stage: Stage) -> tuple[Load, Load] | None:
             return a, b
         case (Op(name="cast", dtype="int32", args=(Load() as a,)), Op(name="cast", args=(Load() as b,))):
             return (a, b) if a is not b and {a.dtype, b.dtype} <= set(INTEGERS) else None
-    return fp16_operands(stage)
+    found = narrow_operands(stage)
+    return found if found and found[0].dtype == found[1].dtype == "float16" else None
 
 
 def factors(stage: Stage) -> tuple[Expr, ...]:
@@ -371,22 +374,28 @@ def factors(stage: Stage) -> tuple[Expr, ...]:
     return ()
 
 
-def as_fp16(expr: Expr) -> Expr | None:
-    """The float16 expression that this one merely widens."""
+def narrowed(expr: Expr) -> Expr:
+    """The 16-bit float that a float32 merely widens, or the byte that an int32 does, or else itself."""
+    found = (_narrowed_to(expr, dtype) for dtype in _NARROW_TYPES.get(expr.dtype, ()))
+    return next((narrow for narrow in found if narrow is not None), expr)
+
+
+def _narrowed_to(expr: Expr, dtype: str) -> Expr | None:
     match expr:
-        case Op(name="cast", dtype="float32", args=(narrow,)) if narrow.dtype == "float16":
+        case Op(name="cast", args=(narrow,)) if narrow.dtype == dtype:
             return narrow
-        case Op(name="select", args=(condition, a, b)) if (x := as_fp16(a)) and (y := as_fp16(b)):
-            return op("select", condition, x, y)
-        case Const(dtype="float32", value=0):
-            return cast(expr, "float16")
+        case Op(name="select", args=(condition, a, b)):
+            x, y = _narrowed_to(a, dtype), _narrowed_to(b, dtype)
+            return None if x is None or y is None else op("select", condition, x, y)
+        case Const(value=0):
+            return const(expr.value, dtype)
     return None
 
 
-def fp16_operands(stage: Stage) -> tuple[Load, Load] | None:
-    """a and b, if the stage sums float32(a) * float32(b) of two float16 elements."""
-    match [as_fp16(factor) for factor in factors(stage)]:
-        case [Load() as a, Load() as b]:
+def narrow_operands(stage: Stage) -> tuple[Load, Load] | None:
+    """a and b, if the stage sums the products of two elements that are each `narrowed`."""
+    match [narrowed(factor) for factor in factors(stage)]:
+        case [Load() as a, Load() as b] if {a, b}.isdisjoint(factors(stage)):
             return a, b
     return None
 

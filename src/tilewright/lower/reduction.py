@@ -6,7 +6,7 @@ With K blocking, the accumulators are saved after each block but the last, and r
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeAlias
 
 from tilewright.ir import loops
@@ -15,14 +15,13 @@ from tilewright.ir.expr import FALSE, FLOATS, TRUE, Hole, all_of, cast, const, o
 from tilewright.ir.index import Index, Size, Var, index, known, maximum, size
 from tilewright.ir.loops import Access, Allocate, Block, Buffer, Combine, For, MatrixProduct, Store
 from tilewright.ir.node import Expr, substitute
-from tilewright.ir.stage import fp16_operands
 from tilewright.lower.row_pairs import sum_by_row_pairs
 from tilewright.lower.storage import read, scratch, targets
 from tilewright.lower.subnormals import epilogue_in_mode
 from tilewright.schedule import Plan
 from tilewright.schedule.nest import Loop, Nest, Point
 from tilewright.schedule.plan import explained
-from tilewright.target.instructions import INSTRUCTIONS, MATRIX_INSTRUCTIONS
+from tilewright.target.instructions import MATRIX_INSTRUCTIONS, dot_named
 
 Enter: TypeAlias = Callable[[Point, Sequence[Loop], Callable[[Point], Block]], Block]
 
@@ -90,7 +89,7 @@ class _Accumulators:
     def _k_loop(self) -> Block:
         point, nest = self.point, self.point.nest
         dot = next((loop for loop in nest.loops if loop.kind == "tensorized"), None)
-        if dot and INSTRUCTIONS[dot.tag].m == 2:
+        if dot and dot_named(dot.tag).m == 2:
             around = partial(self.enter, point, nest.loops[nest.k_loop_start : nest.microkernel_start])
             if found := sum_by_row_pairs(self.plan, point, dot, self.loops, self.buffers[0], around):
                 return found
@@ -104,7 +103,7 @@ class _Accumulators:
         return (Store(current, tuple(op("select", counts, new, old) for new, old in zip(merged, current))),)
 
     def _update_by_instruction(self, dot: Loop, point: Point) -> Block:
-        wanted, extent = INSTRUCTIONS[dot.tag], point.extents[dot.name]
+        wanted, extent = dot_named(dot.tag), point.extents[dot.name]
         operands = wanted.operands(point.nest.stage)
         assert operands
         lefts, rights = [], []
@@ -120,7 +119,7 @@ class _Accumulators:
             rights.append(op("select", _within_reduction(at), b, const(0, b.dtype)))
         (total,) = current = self._elements(point)
         lanes = point.entered[self.loops[-1].name]
-        if isinstance(lanes, Var) and (wanted.m, wanted.n) == (1, lanes.size):
+        if (wanted.m, wanted.n) == (1, lanes.size if isinstance(lanes, Var) else 1):
             total = op(f"dot.{dot.tag}", op("word", *lefts), op("word", *rights), total)
         else:  # fewer lanes than the instruction has
             for a, b in zip(lefts, rights):
@@ -129,7 +128,26 @@ class _Accumulators:
 
     def _elements(self, point: Point, buffers: Sequence[Buffer] = ()) -> tuple[Expr, ...]:
         """The epilogue does not enter a vector loop along the reduction, and so reads its lane 0."""
-        return _at(buffers or self.buffers, [point.entered.get(loop.name, index(0)) for loop in self.loops])
+        at = [point.entered.get(loop.name, index(0)) for loop in self.loops]
+        return tuple(
+            loops.access(buffer, [*at[:-1], 0] if slot in self._alike_in_all_lanes else at)
+            for slot, buffer in enumerate(buffers or self.buffers)
+        )
+
+    @cached_property
+    def _alike_in_all_lanes(self) -> set[int]:
+        """On a GPU, where each lane takes a register, the totals that one lane can keep for all of them."""
+        nest, reducer = self.point.nest, self.reduction.reducer
+        if not self.plan.has_threads or [x.kind for x in self.spatial[-1:]] != ["vector"]:
+            return set()
+        if any(loop.kind == "thread" and nest.reduces(loop.name) for loop in nest.loops):
+            return set()  # threads merge their totals lane by lane
+        along = nest.roots[self.spatial[-1].name]
+        alike = {slot for slot, term in enumerate(self.reduction.terms) if along.isdisjoint(term.free)}
+        for _ in reducer.merged:
+            own = {side[slot] for slot in alike for side in (reducer.left, reducer.right)}
+            alike = {slot for slot in alike if reducer.merged[slot].free <= own}
+        return alike
 
     def _epilogue(self, point: Point) -> Block:
         """A long one takes the sums from memory a row at a time: unrolled, it would spill them anyway."""
@@ -215,13 +233,13 @@ def lower_matrix(plan: Plan, start: Point, enter: Enter) -> Block:
     nest = start.nest
     name, tile = nest.matrix_instruction, nest.order[nest.microkernel_start :]
     instruction = MATRIX_INSTRUCTIONS[name]
-    operands, reduction = fp16_operands(nest.stage), nest.stage.reduction
+    operands, reduction = instruction.operands(nest.stage), nest.stage.reduction
     assert operands and reduction
     rows, columns, depth = (int(start.extents[loop].range[1]) for loop in tile)
     down, across = Var("down", rows // instruction.m), Var("across", columns // 8)
     half, pair = Var("half", 2), Var("pair", 2)
     slots = [down, across, half, pair]
-    accumulators = scratch("sums", instruction.accumulator, [slot.size for slot in slots], "local")
+    accumulators = scratch("sums", reduction.totals[0].dtype, [slot.size for slot in slots], "local")
 
     def update(point: Point) -> Block:
         axes = Var("row", rows), Var("column", columns), Var("depth", depth)
@@ -246,7 +264,7 @@ def lower_matrix(plan: Plan, start: Point, enter: Enter) -> Block:
         return (For(lane, loops.nested([down, half, across], (store,)), "thread", "thread.x"),)
 
     def whole_tile(point: Point) -> Block:
-        clear = Store((loops.access(accumulators, slots),), (const(0, instruction.accumulator),))
+        clear = Store((loops.access(accumulators, slots),), (const(0, accumulators.dtype),))
         k_loop = enter(point, nest.loops[nest.k_loop_start : nest.microkernel_start], update)
         return (Allocate(accumulators, (*loops.nested(slots, (clear,)), *k_loop, *finish(point))),)
 

@@ -170,7 +170,8 @@ def _online_attention(
     batch, tokens, heads, width = q.shape
     members, is_prompt = known(heads) // known(k.shape[1]), tokens != 1
     if not is_prompt:
-        tile = Tile(max(n for n in range(1, tile.queries + 1) if members % n == 0), tile.keys)
+        most, keys, _ = tile.in_float32()
+        tile = Tile(max(n for n in range(1, most + 1) if members % n == 0), keys)
     down, across = (tile.queries, 1) if is_prompt else (1, tile.queries)  # its tokens and its heads
 
     def start(b: Term) -> Term:

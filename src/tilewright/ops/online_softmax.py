@@ -7,17 +7,21 @@ run in registers, and `rfactor` splits it over the keys.
 A stage's leading indices name a tile and a chunk. All are padded to whole tiles.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tilewright import te
-from tilewright.ir.index import Size, known
+from tilewright.ir.index import Size, ceil_div, known
 from tilewright.ir.stage import Role, Tensor, labelled
 from tilewright.ir.term import Term, fma
+from tilewright.ops.arguments import broadcast_point, broadcast_shape
 
 Formula: TypeAlias = Callable[..., Term]
+# When a row gives zeros and not NaN: if all its scores are minus infinity, or whenever its weights are NaN.
+Zeros: TypeAlias = Literal["never", "if masked", "if NaN"]
 
 LOWEST = float(np.finfo(np.float32).min)
 _FRAGMENT = 16  # the multiple that tensor cores take
@@ -27,6 +31,10 @@ class Tile(NamedTuple):
     queries: int
     keys: int
     dtype: str = "float32"  # that the operands of both products are rounded to
+
+    def in_float32(self) -> "Tile":
+        """One that takes no more memory, for where the rows are too few for tensor cores."""
+        return self if self.dtype == "float32" else Tile(self.queries // 2, self.keys // 2)
 
     def padded(self, width: Size) -> int:
         return known(width) if self.dtype == "float32" else -(-known(width) // _FRAGMENT) * _FRAGMENT
@@ -58,12 +66,9 @@ class Chunks(NamedTuple):
         row_of: Callable[..., Sequence[Term]],
         score: Formula,
         value: Formula,
-        or_zeros: bool = False,
+        zeros: Zeros = "never",
     ) -> Tensor:
-        """`row_of` gives the tile and the row for all but the last index of the result.
-
-        With `or_zeros`, a row whose scores are all minus infinity gives zeros, and not NaN.
-        """
+        """`row_of` gives the tile and the row for all but the last index of the result."""
         (rows, count, dtype), depth = self.tile, self.tile.padded(shape[-1])
 
         def over_keys(merge: Formula, term: Formula) -> Term:
@@ -88,7 +93,9 @@ class Chunks(NamedTuple):
             if self.is_seen:
                 terms = [te.select(self.is_seen(*tile, c), *pair) for pair in zip(terms, nothing)]
             _, total, sums = te.reduce(_rescaled_sum, nothing, terms, c, "online_softmax")
-            return te.select(total == 0, 0, sums / total) if or_zeros else sums / total
+            if zeros == "never":
+                return sums / total
+            return te.select(total == 0 if zeros == "if masked" else ~(total > 0), 0, sums / total)
 
         scores = self._stage(Role.MASKED_SCORES, (rows, count), score)
         peaks = self._stage(Role.CHUNK_PEAKS, (rows,), peak)
@@ -105,6 +112,53 @@ class Chunks(NamedTuple):
         if is_seen := self.is_seen:
             te.only_where(tensor, lambda *at: is_seen(*at[: len(self.shape)]))
         return tensor
+
+
+def tiled_scores(q: Tensor, k: Tensor, *, tile: Tile) -> Tensor:
+    """`q @ k`, as a view of tiles. Elementwise work may follow, and then `online_attention`."""
+    batch, (queries, width), keys = broadcast_shape(q.shape[:-2], k.shape[:-2]), q.shape[-2:], k.shape[-1]
+    chunks = _chunks(batch, queries, keys, tile)
+    rows, count, _ = chunks.tile
+    products = chunks.products(
+        width,
+        lambda *at: _element(q, at[:-3], at[-3] * rows + at[-2], at[-1]),
+        lambda *at: _element(k, at[:-4], at[-1], at[-3] * count + at[-2]),
+    )
+
+    def score(*at: Term) -> Term:
+        *outer, i, j = at
+        return products[(*outer, i // rows, j // count, i % rows, j % count)]
+
+    return te.compute((*batch, queries, keys), score, "matmul")
+
+
+def online_attention(scores: Tensor, v: Tensor, *, tile: Tile, zeros: Zeros) -> Tensor:
+    """The softmax of each row of `scores`, times `v`."""
+    batch, (queries, keys) = broadcast_shape(scores.shape[:-2], v.shape[:-2]), scores.shape[-2:]
+    chunks = _chunks(batch, queries, keys, tile)
+    rows, count, _ = chunks.tile
+    return chunks.attended(
+        (*batch, queries, v.shape[-1]),
+        lambda *at: (*at[:-1], at[-1] // rows, at[-1] % rows),
+        lambda *at: _element(scores, at[:-4], at[-4] * rows + at[-2], at[-3] * count + at[-1], -math.inf),
+        lambda *at: _element(v, at[:-4], at[-3] * count + at[-2], at[-1]),
+        zeros,
+    )
+
+
+def from_diagonals(x: Tensor, *, rows: int) -> Tensor:
+    """Matrices that are the same all along each diagonal. `x` lists those from the lower left corner on."""
+    shape = *x.shape[:-1], rows, x.shape[-1] - rows + 1
+    return te.compute(shape, lambda *at: x[(*at[:-2], at[-1] - at[-2] + (rows - 1))], "from_diagonals")
+
+
+def _chunks(batch: Sequence[Size], queries: Size, keys: Size, tile: Tile) -> Chunks:
+    tile = tile.in_float32()._replace(queries=1) if queries == 1 else tile
+    return Chunks((*batch, ceil_div(queries, tile.queries), ceil_div(keys, tile.keys)), tile)
+
+
+def _element(x: Tensor, batch: Sequence[Term], row: Term, column: Term, outside: float = 0) -> Term:
+    return x.padded((*broadcast_point(x.shape[:-2], batch), row, column), outside)
 
 
 def _wide(x: Term) -> Term:

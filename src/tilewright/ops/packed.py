@@ -18,6 +18,7 @@ from typing import NamedTuple
 from tilewright import te
 from tilewright.errors import ExpressionError
 from tilewright.ir.expr import FLOATS, byte_dot
+from tilewright.ir.index import product
 from tilewright.ir.stage import Role, Tensor, labelled
 from tilewright.ir.term import Operand, Term, fma, reinterpreted, shifted
 from tilewright.ops.indexing import wrapped
@@ -111,8 +112,14 @@ def packed_gather(indices: Tensor, *matrix: Tensor, packing: Packing) -> Tensor:
     return te.compute((*indices.shape, packing.depth), element, "gather")
 
 
-def packed_matmul(x: Tensor, *matrix: Tensor, packing: Packing, in_bytes: bool) -> Tensor:
-    """`x` times the transposed matrix. With `in_bytes`, each group of `x` is first rounded to int8."""
+def packed_matmul(
+    x: Tensor, *matrix: Tensor, packing: Packing, in_bytes: bool, rounded: str = "float32"
+) -> Tensor:
+    """`x` times the transposed matrix. With `in_bytes`, each group of `x` is first rounded to int8.
+
+    Otherwise the weights are `rounded` to that type, which tensor cores need. For a single row they
+    stay exact, since rounding would only add to its work.
+    """
     if x.dtype != "float32" or x.shape[-1:] != (packing.depth,):
         raise ExpressionError(
             f"cannot multiply {x.dtype}{list(x.shape)} by weights that take {packing.depth} float32 inputs."
@@ -122,7 +129,8 @@ def packed_matmul(x: Tensor, *matrix: Tensor, packing: Packing, in_bytes: bool) 
     k = te.reduce_axis(packing.depth, "k")
 
     def number(at: Term, row: Term) -> Term:
-        return _Row(packing, matrix, row, at // packing.group).number(at % packing.group)
+        exact = _Row(packing, matrix, row, at // packing.group).number(at % packing.group)
+        return exact if product(x.shape[:-1]) == 1 else exact.astype(rounded).astype("float32")
 
     def element(*at: Term) -> Term:
         return te.sum(x[(*at[:-1], k)] * weights[k, at[-1]], over=k)

@@ -27,6 +27,7 @@ from tilewright.link import KernelCall
 from tilewright.link.memory import MemoryPlan
 from tilewright.link.op_counts import op_counts, operands_of, spec_of
 from tilewright.ops.normalisation import softmax_or_zeros
+from tilewright.ops.online_softmax import tiled_scores
 from tilewright.options import Options, RecordsSnapshot
 from tilewright.report.arithmetic import TradeOff, trade_offs
 from tilewright.report.roofline import Roofline
@@ -77,7 +78,7 @@ def _chain(group: FusionGroup, anchor: Node) -> str:
     has_softmax = any(node.op in (ops.softmax, softmax_or_zeros) for node in between) or (
         any(node.op is ops.exp for node in between) and any(traits_of(node).reduces for node in between[1:])
     )
-    if anchor.op is ops.matmul and has_softmax:
+    if anchor.op is tiled_scores or (anchor.op is ops.matmul and has_softmax):
         return "attention"
     return " + ".join(
         "depthwise conv" if node.op is ops.conv and is_depthwise(node) else node.op.__name__

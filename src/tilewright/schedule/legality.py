@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from tilewright.ir.index import Index
-from tilewright.ir.stage import fp16_operands, loads_in
+from tilewright.ir.stage import loads_in
 from tilewright.schedule.nest import Loop, Nest, Split
 from tilewright.schedule.plan import Plan
-from tilewright.target.instructions import INSTRUCTIONS, MATRIX_INSTRUCTIONS
+from tilewright.target.instructions import INSTRUCTIONS, MATRIX_INSTRUCTIONS, dot_named
 
 MOST_LANES = 256
 MOST_COPIES = 2048  # of one statement, by unrolling
@@ -99,16 +99,19 @@ def _matrix_problems(nest: Nest, extents: Mapping[str, Index]) -> Iterator[str]:
     name, loops = nest.matrix_instruction, nest.loops[-3:]
     wanted, sizes = MATRIX_INSTRUCTIONS[name], [extents[loop.name].range[1] for loop in loops]
     kinds = [(loop.kind, nest.reduces(loop.name)) for loop in loops]
-    if kinds != [("tensorized", False)] * 2 + [("tensorized", True)] or not wanted.fits(*sizes):
+    dtype = operands[0].dtype if (operands := wanted.operands(nest.stage)) else wanted.types[0]
+    if kinds != [("tensorized", False)] * 2 + [("tensorized", True)] or not wanted.fits(
+        sizes[0], sizes[1], sizes[2], dtype
+    ):
         yield (
             f"{name} needs the last three loops to be rows, columns and a reduction, in multiples of "
-            f"{wanted.m}, {wanted.n} and {wanted.k} steps, and at most {wanted.most_columns} "
+            f"{wanted.m}, {wanted.n} and {wanted.depth(dtype)} steps, and at most {wanted.most_columns} "
             f"columns. They have {', '.join(f'{n:g}' for n in sizes)}. Pad with as_matmul, split and reorder."
         )
 
 
 def _instruction_problems(nest: Nest, loop: Loop) -> Iterator[str]:
-    wanted, last, extents = INSTRUCTIONS[loop.tag], nest.loops[-1], nest.extents()
+    wanted, last, extents = dot_named(loop.tag), nest.loops[-1], nest.extents()
     if not wanted.operands(nest.stage):
         fitting = [name for name, other in INSTRUCTIONS.items() if other.operands(nest.stage)]
         a, b, wide = wanted.types
@@ -138,8 +141,12 @@ def _loop_problems(nest: Nest) -> Iterator[str]:
         if loop.kind == "tensorized" and loop.tag in MATRIX_INSTRUCTIONS:
             if loop not in nest.loops[-3:] or not nest.matrix_instruction or nest.k_blocks:
                 yield f"{loop.tag} takes the last three loops, directly inside all other reduction loops."
-            if not fp16_operands(nest.stage):
-                yield f"{loop.tag} takes float32 sums of float16 products, and the stage is not that."
+            if not (wanted := MATRIX_INSTRUCTIONS[loop.tag]).operands(nest.stage):
+                *others, last = dict.fromkeys(a for a, _ in wanted.capabilities)
+                yield (
+                    f"{loop.tag} takes 32-bit sums of {', '.join(others)} or {last} products, "
+                    "and the stage is not that."
+                )
         elif loop.kind == "tensorized":
             yield from _instruction_problems(nest, loop)
     for split in nest.relations:

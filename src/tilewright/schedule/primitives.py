@@ -16,7 +16,7 @@ from tilewright.schedule import restaging
 from tilewright.schedule.legality import problems
 from tilewright.schedule.nest import Fuse, Loop, Nest, PrefetchHint, Split, Tail, fresh_name
 from tilewright.schedule.plan import IllegalPlan, Plan, explained, refuse
-from tilewright.target.instructions import INSTRUCTIONS, MATRIX_INSTRUCTIONS
+from tilewright.target.instructions import INSTRUCTIONS, MATRIX_INSTRUCTIONS, THREAD_DOTS
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -179,12 +179,13 @@ class Schedule:
     def tensorize(self, stage: Name, loop: str, instruction: str) -> None:
         """Run a short reduction loop, and the vector loop just inside it, as one dot-product instruction.
 
-        It is quickest where the steps of `loop` lie side by side in memory, for each lane in turn.
+        It is quickest where the steps of `loop` lie side by side in memory, for each lane in turn. A
+        GPU's dot product has one lane.
 
         A matrix instruction takes `loop` and the two inside it, as rows, columns and depth. The threads
         along thread.x run it together, on operands in shared memory.
         """
-        if instruction not in (known := (*INSTRUCTIONS, *MATRIX_INSTRUCTIONS)):
+        if instruction not in (known := (*INSTRUCTIONS, *THREAD_DOTS, *MATRIX_INSTRUCTIONS)):
             refuse(f"the instruction must be one of: {', '.join(known)}.")
         nest, loops = self._nest(stage)[1], [loop]
         if instruction in MATRIX_INSTRUCTIONS:

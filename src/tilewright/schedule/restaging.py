@@ -7,7 +7,7 @@ from tilewright.ir.expr import TRUE, Load, all_of, cast, const, load, op
 from tilewright.ir.index import Var, ceil_div, index, index_at, product, size
 from tilewright.ir.loops import Scope
 from tilewright.ir.node import Expr, rewriter, substitute
-from tilewright.ir.stage import Role, Stage, Tensor, as_fp16, factors, is_aligned, is_inside
+from tilewright.ir.stage import Role, Stage, Tensor, factors, is_aligned, is_inside, narrowed
 from tilewright.schedule.nest import Fuse, Loop, Nest, Point, Split, digits_of, fresh_name
 from tilewright.schedule.plan import Plan, Storage, refuse
 
@@ -232,7 +232,7 @@ def as_matmul(
     def operand(suffix: str, factor: Expr, own: str) -> Stage | None:
         at = variables() | {role: Var(role, true[role]) for role in "mn" if role not in own}
         # Total loads stay safe in the padding, where a digit runs past its axis.
-        value = substitute(as_fp16(factor) or factor, axes_at(at))
+        value = substitute(narrowed(factor), axes_at(at))
         if any(at[role] in value.free for role in "mn" if role not in own):
             return None
         axes = [at[role] for role in own]

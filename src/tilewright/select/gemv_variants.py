@@ -15,6 +15,7 @@ from tilewright.graph.symbolic import with_symbols
 from tilewright.ir.index import Var, index, symbols
 from tilewright.ir.layout import Layout
 from tilewright.ops.attention import causal_attention
+from tilewright.ops.online_softmax import tiled_scores
 from tilewright.schedule import Schedule
 from tilewright.spaces import Spaces
 from tilewright.target import Device
@@ -31,7 +32,7 @@ def with_one_row(group: FusionGroup) -> FusionGroup | None:
     if node.op is causal_attention:
         return replace(group, ones=(shape[1],)) if isinstance(shape[1], Var) else None
     weights = [x for x in node.inputs if group.is_constant(x)]
-    if node.op is not ops.matmul and not (weights and stage and len(stage.reduce_axes) == 1):
+    if node.op not in (ops.matmul, tiled_scores) and not (weights and stage and len(stage.reduce_axes) == 1):
         return None
     rows = shape[:-1] if weights else shape[-2:-1]
     ones = tuple(symbols(*rows))

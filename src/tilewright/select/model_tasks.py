@@ -34,7 +34,7 @@ def task_key(group: FusionGroup, symbolic: str = "") -> str:
     """
     assert group.anchor
     calls = (_call(node, symbolic) for node in (group.anchor, *group.chained))
-    manner = " in float16" if group.fp16 else " by bands" if group.has_banded_input else ""
+    manner = f" in {group.fp16}" if group.fp16 else " by bands" if group.has_banded_input else ""
     return " then ".join(calls) + manner
 
 

@@ -4,12 +4,15 @@ To add a CPU's dot product, add a row to `INSTRUCTIONS`. Legality, lowering, cod
 spaces all work from that row.
 """
 
+import itertools
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from tilewright.ir.expr import Load, Op, value_of
+from tilewright.ir.expr import Load, Op, itemsize, value_of
 from tilewright.ir.node import Expr
-from tilewright.ir.stage import Kernel, Stage, factors
+from tilewright.ir.stage import Kernel, Stage, factors, narrow_operands
 from tilewright.target.cpu import Cpu
 from tilewright.target.gpu import Gpu
 
@@ -80,8 +83,23 @@ class DotInstruction(TensorInstruction):
 
 
 @dataclass(frozen=True)
+class ThreadDot(TensorInstruction):
+    """A GPU's dot product of four bytes, which each thread runs by itself."""
+
+    architectures: str  # a pattern for those that have it
+    mixes_signs: bool  # whether either operand may also be unsigned
+
+    def takes(self, types: Sequence[str]) -> bool:
+        return set(types) <= ({"int8", "uint8"} if self.mixes_signs else {"int8"})
+
+    def operands(self, stage: Stage) -> tuple[Expr, Expr] | None:
+        found = narrow_operands(stage)
+        return found if found and self.takes([x.dtype for x in found]) else None
+
+
+@dataclass(frozen=True)
 class MatrixInstruction(TensorInstruction):
-    """A tensor core's. A schedule gives it any multiple of m, n and k.
+    """A tensor core's. A schedule gives it any multiple of m, n and k, where k is twice as many for bytes.
 
     Within each tile of m rows by 8 columns, thread t holds four accumulators: in the rows
     16 * (t // 32) + t % 32 // 4 and 8 below that, and in the column 2 * (t % 4) and the next.
@@ -89,14 +107,21 @@ class MatrixInstruction(TensorInstruction):
 
     most_columns: int
     threads: int  # that run it together
-    capabilities: range  # of the CUDA devices that have it
+    capabilities: Mapping[tuple[str, ...], range]  # of the CUDA devices that have it, by the types of a and b
 
     @property
     def asynchronous(self) -> bool:
         return OperandLayout.SHARED in self.layouts
 
-    def fits(self, rows: float, columns: float, depth: float) -> bool:
-        whole = rows % self.m == columns % self.n == depth % self.k == 0
+    def operands(self, stage: Stage) -> tuple[Expr, Expr] | None:
+        found = narrow_operands(stage)
+        return found if found and (found[0].dtype, found[1].dtype) in self.capabilities else None
+
+    def depth(self, dtype: str) -> int:
+        return self.k * 2 // itemsize(dtype)
+
+    def fits(self, rows: float, columns: float, depth: float, dtype: str) -> bool:
+        whole = rows % self.m == columns % self.n == depth % self.depth(dtype) == 0
         return whole and min(rows, columns, depth) > 0 and columns <= self.most_columns
 
 
@@ -144,14 +169,31 @@ INSTRUCTIONS = {
     "bfmmla": DotInstruction(2, 4, 4, _BFLOATS, _TWO_ROWS, "bf16", "aarch64.neon.bfmmla", "bfloat16"),
 }
 
-MATRIX_INSTRUCTIONS = {
-    "mma.sync": MatrixInstruction(
-        16, 16, 16, _HALVES, _FRAGMENTS, most_columns=256, threads=32, capabilities=range(75, 1000)
+THREAD_DOTS = {
+    "dp4a": ThreadDot(1, 1, 4, _SIGNED_BYTES, _WORDS, r"sm_\d+", mixes_signs=True),
+    "sdot4": ThreadDot(
+        1, 1, 4, _SIGNED_BYTES, _WORDS, r"gfx(90[68a]|9[45].|101[12]|103.)", mixes_signs=False
     ),
+    "sudot4": ThreadDot(1, 1, 4, _SIGNED_BYTES, _WORDS, r"gfx1(1..|20.)", mixes_signs=True),
+}
+
+_FROM_TURING, _FROM_AMPERE, _HOPPER = range(75, 1000), range(80, 1000), range(90, 91)
+_MMA_TYPES = {
+    _HALVES[:2]: _FROM_TURING,
+    _BFLOATS[:2]: _FROM_AMPERE,
+    **dict.fromkeys(itertools.product(("uint8", "int8"), repeat=2), _FROM_TURING),
+}
+MATRIX_INSTRUCTIONS = {
+    "mma.sync": MatrixInstruction(16, 16, 16, _HALVES, _FRAGMENTS, 256, 32, _MMA_TYPES),
     "wgmma": MatrixInstruction(
-        64, 16, 16, _HALVES, _SHARED, most_columns=256, threads=128, capabilities=range(90, 91)
+        64, 16, 16, _HALVES, _SHARED, 256, 128, dict.fromkeys((_HALVES[:2], _BFLOATS[:2]), _HOPPER)
     ),
 }
+
+
+def dot_named(name: str) -> TensorInstruction:
+    """A CPU's or a GPU's."""
+    return THREAD_DOTS.get(name) or INSTRUCTIONS[name]
 
 
 def usable_instructions(cpu: Cpu) -> dict[str, DotInstruction]:
@@ -167,8 +209,18 @@ def byte_instruction(cpu: Cpu) -> tuple[str, DotInstruction] | None:
     return next(((name, dot) for name, dot in rows if (dot.m, dot.types[1]) == (1, "int8")), None)
 
 
-def matrix_instructions(gpu: Gpu) -> list[str]:
-    return [name for name, found in MATRIX_INSTRUCTIONS.items() if gpu.capability in found.capabilities]
+def matrix_instructions(gpu: Gpu, types: tuple[str, ...] = _HALVES[:2]) -> list[str]:
+    """Those that it has for operands of these types."""
+    rows = MATRIX_INSTRUCTIONS.items()
+    return [name for name, found in rows if gpu.capability in found.capabilities.get(types, ())]
+
+
+def thread_dot(gpu: Gpu, types: Sequence[str] = ("int8",)) -> str | None:
+    """The one that it has for operands of these types."""
+    rows = THREAD_DOTS.items()
+    return next(
+        (name for name, x in rows if re.fullmatch(x.architectures, gpu.arch) and x.takes(types)), None
+    )
 
 
 def copies_asynchronously(gpu: Gpu) -> bool:

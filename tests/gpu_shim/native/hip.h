@@ -10,6 +10,8 @@
 #define __builtin_amdgcn_fence(order, scope) ((void)0)
 #define __builtin_amdgcn_s_barrier shim_barrier
 #define __builtin_amdgcn_ds_bpermute(byte, value) ((int)shim_shuffle(value, (uint)(byte) / 4))
+#define __builtin_amdgcn_sdot4(a, b, c, saturates) shim_dot(true, a, true, b, c)
+#define __builtin_amdgcn_sudot4(a_signed, a, b_signed, b, c, saturates) shim_dot(a_signed, a, b_signed, b, c)
 #define amdgpu_flat_work_group_size(least, most) used
 
 // Each counts the lanes below this one that are in its half of a 64-bit mask.

@@ -32,7 +32,7 @@ struct Operand {
 struct Product {
   uint group;
   int columns, sign;
-  bool adds;
+  bool adds, brain;
   Operand a, b;
   float* sums[WARPGROUP][128];
 };
@@ -49,7 +49,9 @@ static void reset_pending() {
   }
 }
 
-static float widen(uint bits) { return __builtin_bit_cast(_Float16, (ushort)bits); }
+static float widen(uint bits, bool brain) {
+  return brain ? __builtin_bit_cast(float, bits << 16) : (float)__builtin_bit_cast(_Float16, (ushort)bits);
+}
 static long pool_offset(uint address) { return (long)address - SHARED_BASE; }
 
 uint ptx_shared_address(const void* pointer) { return (const char*)pointer - pool + SHARED_BASE; }
@@ -74,21 +76,36 @@ uint4 ptx_ldmatrix(uint address, int count, bool transposed) {
 }
 
 // A lane holds two neighbours from each 8 x 8 block. The blocks of A and of the sums go down, then across.
-float4 ptx_mma(int depth, uint4 a, uint4 b, float4 c) {
+float4 ptx_mma(int depth, bool brain, uint4 a, uint4 b, float4 c) {
   struct { uint4 a, b; float4 sums; } mine = {a, b, c};
   meet_warp(32, "an mma", CALLER, mine, [&](auto lane) {
     float left[16][16], right[16][8], product[16][8] = {};
     for (int l = 0; l < 32; ++l)
       for (int half = 0; half < 2; ++half) {
         int across = l / 4, k = l % 4 * 2 + half;
-        for (int r = 0; r < depth / 4; ++r) left[across + r % 2 * 8][k + r / 2 * 8] = widen(lane(l).a[r] >> 16 * half);
-        for (int r = 0; r < depth / 8; ++r) right[k + r * 8][across] = widen(lane(l).b[r] >> 16 * half);
+        for (int r = 0; r < depth / 4; ++r) left[across + r % 2 * 8][k + r / 2 * 8] = widen(lane(l).a[r] >> 16 * half, brain);
+        for (int r = 0; r < depth / 8; ++r) right[k + r * 8][across] = widen(lane(l).b[r] >> 16 * half, brain);
       }
     for (int m = 0; m < 16; ++m)
       for (int k = 0; k < depth; ++k)
         for (int n = 0; n < 8; ++n) product[m][n] += left[m][k] * right[k][n];
     for (int l = 0; l < 32; ++l)
       for (int r = 0; r < 4; ++r) lane(l).sums[r] += product[l / 4 + r / 2 * 8][l % 4 * 2 + r % 2];
+  });
+  return mine.sums;
+}
+
+// The same with four neighbours from each block of 8 x 16, so a sum takes a word from each of four lanes.
+int4 ptx_mma_bytes(int rows, int depth, bool a_signed, bool b_signed, uint4 a, uint4 b, int4 c) {
+  struct { uint4 a, b; int4 sums; } mine = {a, b, c};
+  meet_warp(32, "an mma", CALLER, mine, [&](auto lane) {
+    for (int l = 0; l < 32; ++l)
+      for (int r = 0; r < rows / 4; ++r)
+        for (int k = 0; k < depth / 4; ++k) {
+          uint left = lane(l / 4 * 4 + k % 4).a[r / 2 + k / 4 * rows / 8];
+          uint right = lane((l % 4 * 2 + r % 2) * 4 + k % 4).b[k / 4];
+          lane(l).sums[r] = shim_dot(a_signed, left, b_signed, right, lane(l).sums[r]);
+        }
   });
   return mine.sums;
 }
@@ -147,7 +164,7 @@ void ptx_wgmma_fence() {
   meet_warpgroup("a wgmma.fence", CALLER, nullptr, [] { registers_fenced[me / WARPGROUP] = true; });
 }
 
-void ptx_wgmma(int columns, float* const* sums, unsigned long a, unsigned long b, bool adds, int sign,
+void ptx_wgmma(int columns, bool brain, float* const* sums, unsigned long a, unsigned long b, bool adds, int sign,
                bool a_transposed, bool b_transposed) {
   const void* place = CALLER;
   struct Brought { float* const* sums; unsigned long a, b; } mine = {sums, a, b};
@@ -155,7 +172,7 @@ void ptx_wgmma(int columns, float* const* sums, unsigned long a, unsigned long b
   meet_warpgroup("a wgmma", place, &mine, [&] {
     if (!registers_fenced[me / WARPGROUP]) fail(place, "issues a wgmma with no wgmma.fence before it");
     Product& product = products[me / WARPGROUP].add();
-    product.columns = columns, product.sign = sign, product.adds = adds;
+    product.columns = columns, product.sign = sign, product.adds = adds, product.brain = brain;
     product.a = {a, a_transposed}, product.b = {b, b_transposed};
     for (uint t = 0; t < WARPGROUP; ++t) {
       const Brought& theirs = *(Brought*)threads[me - me % WARPGROUP + t].brought;
@@ -181,7 +198,9 @@ void ptx_wgmma_commit() {
 // Each warp has 16 rows of the sums, held as a row of mma's 16 x 8 tiles.
 static void multiply(const Product& product) {
   static float right[16][256], result[64][256];
-  auto element = [](Operand operand, int row, int k) { return widen(*(ushort*)(pool + locate(operand, row, k))); };
+  auto element = [&](Operand operand, int row, int k) {
+    return widen(*(ushort*)(pool + locate(operand, row, k)), product.brain);
+  };
   for (int k = 0; k < 16; ++k)
     for (int n = 0; n < product.columns; ++n) right[k][n] = product.sign * element(product.b, n, k);
   for (int m = 0; m < 64; ++m) {

@@ -21,19 +21,29 @@ uint shim_shuffle(uint value, uint from_lane, bool whole_warp = true);
 
 uint ptx_shared_address(const void* pointer);
 uint4 ptx_ldmatrix(uint address, int count, bool transposed);
-float4 ptx_mma(int depth, uint4 a, uint4 b, float4 c);
+float4 ptx_mma(int depth, bool brain, uint4 a, uint4 b, float4 c);
+int4 ptx_mma_bytes(int rows, int depth, bool a_signed, bool b_signed, uint4 a, uint4 b, int4 c);
 void ptx_copy(uint address, const void* source, uint bytes, uint source_bytes);
 void ptx_copy_commit();
 void ptx_copy_wait(uint groups);
 void ptx_proxy_fence();
 void ptx_wgmma_fence();
-void ptx_wgmma(int columns, float* const* sums, unsigned long a, unsigned long b, bool adds, int sign,
+void ptx_wgmma(int columns, bool brain, float* const* sums, unsigned long a, unsigned long b, bool adds, int sign,
                bool a_transposed, bool b_transposed);
 void ptx_wgmma_commit();
 void ptx_wgmma_wait(uint groups);
 }
 
 #ifndef __OPENCL_CPP_VERSION__
+inline int shim_byte(uint word, int n, bool is_signed) {
+  return is_signed ? (signed char)(word >> 8 * n) : (uchar)(word >> 8 * n);
+}
+
+inline int shim_dot(bool a_signed, uint a, bool b_signed, uint b, uint c) {
+  for (int n = 0; n < 4; ++n) c += shim_byte(a, n, a_signed) * shim_byte(b, n, b_signed);
+  return c;
+}
+
 extern "C" uint4 tw_shared[];
 
 namespace shim {

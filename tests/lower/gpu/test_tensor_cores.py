@@ -47,7 +47,7 @@ def test_any_shape_runs_on_tensor_cores_by_padding(gpu, shape, transposed):
 @pytest.mark.parametrize(
     ("options", "target", "reason"),
     [
-        ({"dtype": "float32"}, T4, "float32 sums of float16 products"),
+        ({"dtype": "float32"}, T4, "32-bit sums of float16, bfloat16, uint8 or int8 products"),
         ({"rows": 24}, T4, "multiples of 16, 16 and 16 steps"),
         ({"pad": False}, T4, "cannot skip a tail"),
         ({"shared": False}, T4, "from shared memory"),

@@ -47,8 +47,8 @@ OTHERS = {
 }
 
 
-def kernel_for(gpu, model, anchor, algorithm, half=False):
-    parts = partitioned(model, gpu, precision="float16" if half else "float32")
+def kernel_for(gpu, model, anchor, algorithm, half=""):
+    parts = partitioned(model, gpu, precision=half or "float32")
     group = ([group for group in parts.groups if group.anchor] or parts.groups[-1:])[anchor]
     return variants_of(group, gpu)[algorithm].kernel(parts.layouts)
 

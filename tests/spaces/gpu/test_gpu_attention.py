@@ -34,10 +34,10 @@ CAUSAL = {
 SIZES = {TOKENS: 70, PAST: 67}
 
 
-def causal(gpu, tokens, heads, groups, keys, width, depth, attributes, precision="float32"):
+def causal(gpu, tokens, heads, groups, keys, width, depth, attributes, half="", tiled_for=None):
     q = te.placeholder((1, tokens, heads, width), name="q")
     k, v = (te.placeholder((1, groups, keys, n), "float16", name) for n, name in ((width, "k"), (depth, "v")))
-    tile = gpu and fitting_tile(gpu, tokens, width, depth, precision)
+    tile = gpu and fitting_tile(gpu, tiled_for or tokens, width, depth, half)
     return Kernel.of([q, k, v, causal_attention(q, k, v, scale=0.3, tile=tile, **attributes)])
 
 
@@ -73,8 +73,11 @@ def test_heads_of_any_width_fit_the_device(gpu):
     random = Random(gpu.device)
     for _ in range(3 * COUNT):
         width, depth = (random.choice([8, 40, 64, 80, 128, 256]) for _ in range(2))
-        tokens, precision = random.choice([1, 5, 50, TOKENS]), random.choice(["float32", "float16"])
-        kernel = causal(gpu, tokens, 8, random.choice([1, 8]), TOKENS + 60, width, depth, {}, precision)
+        tokens, half = random.choice([1, 5, 50, TOKENS]), random.choice(["", "float16", "bfloat16"])
+        tiled_for = random.choice([1, TOKENS]) if tokens == 1 else None  # as a prompt's second kernel is
+        kernel = causal(
+            gpu, tokens, 64, random.choice([1, 8]), TOKENS + 60, width, depth, {}, half, tiled_for
+        )
         for launch in (x for plan in sampled(kernel, gpu, 2) for x in lower_for_gpu(plan, gpu).launches):
             assert launch.shared_bytes <= gpu.shared_bytes and math.prod(launch.threads) <= gpu.max_threads
 

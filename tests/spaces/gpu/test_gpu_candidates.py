@@ -37,14 +37,14 @@ def test_float32_candidates_are_right_in_every_dialect(name):
 @pytest.mark.parametrize("name", CONTRACTIONS)
 def test_float16_candidates_are_right_and_use_tensor_cores_where_there_are_any(name):
     for gpu in (T4, H100, VEGA):
-        jobs = sampled_jobs(kernel_for(gpu, *CONTRACTIONS[name], half=True), gpu, 2 * COUNT, name)
+        jobs = sampled_jobs(kernel_for(gpu, *CONTRACTIONS[name], half="float16"), gpu, 2 * COUNT, name)
         assert_jobs_match(jobs)
         assert all(("mma" in job.code.source()) == (gpu.kind == "cuda") for job in jobs)
 
 
 @pytest.mark.parametrize("name", [*CONTRACTIONS, *OTHERS])
 def test_no_candidate_exceeds_even_a_small_device(name):
-    for gpu, half in ((SMALL, False), (H100, "winograd" not in name)):
+    for gpu, half in ((SMALL, ""), (H100, "" if "winograd" in name else "float16")):
         kernel = kernel_for(gpu, *(CONTRACTIONS | OTHERS)[name], half=half)
         found = candidates(kernel, gpu)
         for candidate in Random(0).sample(found, min(len(found), 5 * COUNT)):

@@ -3,15 +3,19 @@
 import numpy as np
 import pytest
 from compiling import calls_of
+from fake_drivers import fake_driver
 from frontend.test_packed_weights import n_bits
 from gpu_runner import A100, M1, OPENCL, T4, VEGA, Job, assert_jobs_match
+from onnx_builder import randn, run_onnxruntime
 from spaces.gpu.gpu_workloads import sampled_jobs
 from spaces.workloads import scheduled
 
+import tilewright as tw
 from tilewright import te
 from tilewright.backends import candidates
 from tilewright.ir.stage import Kernel
 from tilewright.ops.packed import PANEL, Packing, packed_matmul
+from tilewright.options import Options
 
 pytestmark = pytest.mark.slow
 
@@ -46,6 +50,16 @@ def test_candidates_are_right_and_leave_the_weights_as_they_are_packed(name, gpu
     assert_jobs_match(with_random_codes(jobs))
     for job in jobs:
         assert all(x == x.plain(len(x.digits)) for x in job.plan.operand_layouts)
+
+
+def test_many_rows_in_half_precision_run_on_tensor_cores_from_packed_weights():
+    model, feeds = n_bits(96, 35, rows=20), {"x": randn(2, 20, 96)}
+    (call,) = calls_of(model, A100, Options(precision="float16"))
+    assert "mma.sync" in call.kernel.code.source() and call.group.inputs[1].dtype == "int32"
+    with fake_driver("cuda"):
+        found = tw.compile(model, target="cuda", precision="float16").run(feeds)["y"]
+    (expected,) = run_onnxruntime(model, feeds)
+    assert np.abs(found - expected).max() < 2**-9 * np.abs(expected).max()
 
 
 def test_one_row_takes_one_launch_and_no_scratch():

@@ -1,11 +1,11 @@
 """How CUDA C, HIP, Metal and OpenCL C differ. Sources include no header but Metal's own.
 
-A float16 is held as its 16 bits, and only ever converted, so no dialect needs half-precision arithmetic.
+A 16-bit float is held as its 16 bits, and only ever converted, so no dialect needs half-precision arithmetic.
 """
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tilewright.codegen.c.arithmetic import Language
 from tilewright.runtime.gpu.program import GpuKind
@@ -65,6 +65,8 @@ class Dialect(Language):
     barrier: str
     shuffle: str  # the 32 bits of `value` in the lane whose number differs by the bits of `mask`
     fp16: Mapping[str, str]  # the bodies of tw_widen(h) and tw_narrow(x)
+    # Each dot product of the words a and b, added to c: of a and b ("s" or "u"), a_signed, b_signed
+    dots: Mapping[str, str] = field(default_factory=dict)
     implicit: tuple[str, ...] = ()  # parameters that the driver fills
     lacks: frozenset[str] = frozenset()  # functions, which we write out
 
@@ -114,6 +116,7 @@ _CUDA = Dialect(
         "widen": 'float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h)); return x;',
         "narrow": 'ushort h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x)); return h;',
     },
+    dots={"dp4a": 'asm("dp4a.{a}32.{b}32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c;'},
     integers=_C_INTEGERS,
 )
 _HIP = replace(
@@ -135,6 +138,10 @@ _HIP = replace(
     fp16={
         "widen": "return (float)tw_bits<_Float16>(h);",
         "narrow": "return tw_bits<ushort>((_Float16)x);",
+    },
+    dots={
+        "sdot4": "return __builtin_amdgcn_sdot4(a, b, c, false);",
+        "sudot4": "return __builtin_amdgcn_sudot4({a_signed}, a, {b_signed}, b, c, false);",
     },
     lacks=frozenset({"exp", "log", "tanh", "erf", "pow", "sin", "cos"}),
 )

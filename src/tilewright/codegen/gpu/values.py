@@ -5,24 +5,23 @@ from collections.abc import Mapping, Sequence
 from tilewright.codegen.c.arithmetic import CArithmetic
 from tilewright.codegen.c.values import CValues, bare
 from tilewright.codegen.gpu.dialects import Dialect
-from tilewright.ir.expr import TRUE, Lane, Pack, bytes_of, const, itemsize, lanes_of, pack
+from tilewright.ir.expr import TRUE, Lane, Op, Pack, bytes_of, const, itemsize, lanes_of, pack
 from tilewright.ir.index import Var, index, total
 from tilewright.ir.loops import Access, Address, Buffer, buffer_of
 from tilewright.ir.node import Expr
 
-_PACKED = {
-    **{"float32x2": "tw_float2", "float32x4": "tw_float4"},
-    **{"float16x2": "uint", "float16x4": "tw_uint2", "float16x8": "tw_uint4"},
-}
-
 
 class GpuArithmetic(CArithmetic):
-    """Adds packed values, conversions of float16, and shuffles."""
+    """Adds packed values, conversions of float16, dot products and shuffles."""
 
     language: Dialect
 
     def type(self, dtype: str) -> str:
-        return _PACKED.get(dtype) or super().type(dtype)
+        """Any packed value but one of float32 is held in unsigned words."""
+        (element, count), words = lanes_of(dtype), bytes_of(dtype) // 4
+        if count == 1:
+            return super().type(dtype)
+        return "uint" if words == 1 else f"tw_{'float' if element == 'float32' else 'uint'}{words}"
 
     def operate(self, name: str, dtype: str, args: Sequence[str]) -> str:
         if name == "shuffle":
@@ -37,20 +36,30 @@ class GpuArithmetic(CArithmetic):
         return super().convert(value, source, dtype)
 
     def pack(self, dtype: str, values: Sequence[str]) -> str:
-        element, names = lanes_of(dtype)[0], "abcdefgh"[: len(values)]
+        element, names = lanes_of(dtype)[0], "abcdefghijklmnop"[: len(values)]
         words = list(names)
-        if element == "float16":
-            words = [f"(uint){low} | (uint){high} << 16" for low, high in zip(names[::2], names[1::2])]
-        fields = " ".join(f"v.{field} = {word};" for field, word in zip("xyzw", words))
-        body = f"{self.type(dtype)} v; {fields} return v;" if len(words) > 1 else f"return {words[0]};"
+        if element != "float32":
+            bits, cast = 8 * itemsize(element), "(uint)(uchar)" if element == "int8" else "(uint)"
+            fields = [
+                f"{cast}{name} << {n * bits % 32}".removesuffix(" << 0") for n, name in enumerate(names)
+            ]
+            words = [" | ".join(fields[n : n + 32 // bits]) for n in range(0, len(fields), 32 // bits)]
+        stores = " ".join(f"v.{field} = {word};" for field, word in zip("xyzw", words))
+        body = f"{self.type(dtype)} v; {stores} return v;" if len(words) > 1 else f"return {words[0]};"
         return self._call(f"pack{len(values)}", element, body, dtype, values, names)
 
     def lane(self, packed: str, dtype: str, number: int) -> str:
-        element, count = lanes_of(dtype)
-        if element != "float16":
-            return f"{packed}.{'xyzw'[number]}"
-        word = packed if count == 2 else f"{packed}.{'xyzw'[number // 2]}"
-        return f"(ushort)({word} >> 16)" if number % 2 else f"(ushort){word}"
+        element = lanes_of(dtype)[0]
+        position, shift = divmod(number * 8 * itemsize(element), 32)
+        word = packed if bytes_of(dtype) == 4 else f"{packed}.{'xyzw'[position]}"
+        if element == "float32":
+            return word
+        return f"({self.type(element)})({word} >> {shift})" if shift else f"({self.type(element)}){word}"
+
+    def dot(self, name: str, args: Sequence[Expr], texts: Sequence[str]) -> str:
+        a, b = (int(lanes_of(arg.dtype)[0] == "int8") for arg in args[:2])
+        body = self.language.dots[name].format(a="us"[a], b="us"[b], a_signed=a, b_signed=b)
+        return self._call(f"{name}_{'us'[a]}{'us'[b]}", "int32", body, "int32", texts, "abc")
 
     def _shuffle(self, dtype: str, value: str, mask: str) -> str:
         def moved(word: str) -> str:
@@ -117,6 +126,8 @@ class GpuValues(CValues):
                 return self.shared_address(element, swizzled=False)
             case Lane(args=(packed,)):
                 return c.lane(self.define(c.type(packed.dtype), self.text(packed)), packed.dtype, expr.number)
+            case Op(name=name) if name.startswith("dot."):
+                return c.dot(name.removeprefix("dot."), expr.args, [self.text(arg) for arg in expr.args])
             case Pack():
                 return c.pack(expr.dtype, [self.text(arg) for arg in expr.args])
         return super()._compute(expr)

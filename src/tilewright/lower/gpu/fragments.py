@@ -6,7 +6,7 @@ Hopper's products and launches run asynchronously, so the fences and waits that 
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
-from tilewright.ir.expr import Array, cast, const, op
+from tilewright.ir.expr import Array, cast, const, itemsize, op
 from tilewright.ir.index import Index, Size, Var, index, index_at, is_aligned_run, known
 from tilewright.ir.loops import (
     Access,
@@ -34,6 +34,7 @@ from tilewright.target.gpu import Gpu
 from tilewright.target.instructions import MATRIX_INSTRUCTIONS, matrix_instructions
 
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+_PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "uint8": "u8", "int8": "s8"}
 WAIT_FOR_EARLIER_PRODUCTS = Instruction("wgmma.wait_group.sync.aligned 1;")
 
 
@@ -43,9 +44,10 @@ def expand_products(block: Block, thread: Var, gpu: Gpu) -> Block:
     def expanded(product: Statement) -> Block:
         if not isinstance(product, MatrixProduct):
             return (product,)
-        name, usable = product.instruction, matrix_instructions(gpu)
-        if name not in usable:
-            refuse(f"{gpu.device} lacks {name}. It has: {', '.join(usable) or 'no matrix instruction'}.")
+        name, types = product.instruction, (product.left.dtype, product.right.dtype)
+        if name not in (usable := matrix_instructions(gpu, types)):
+            others = ", ".join(usable) or "no matrix instruction"
+            refuse(f"{gpu.device} lacks {name}. It has: {others} for {types[0]}.")
         if thread.size != (needed := MATRIX_INSTRUCTIONS[name].threads):
             refuse(
                 f"{name} takes all of thread.x, as {needed} threads, but a loop binds {thread.size} to it."
@@ -54,7 +56,7 @@ def expand_products(block: Block, thread: Var, gpu: Gpu) -> Block:
         left, right = _SharedTile(product.left, row, depth), _SharedTile(product.right, column, depth)
         if MATRIX_INSTRUCTIONS[name].asynchronous:
             return _by_descriptors(product, left, right)
-        return _by_fragments(product, left, right, thread, 16 if gpu.capability >= 80 else 8)
+        return _by_fragments(product, left, right, thread, gpu.capability >= 80)
 
     return map_statements(block, expanded)
 
@@ -73,7 +75,13 @@ class _SharedTile:
     def __init__(self, element: Expr, own: Var, depth: Var) -> None:
         assert isinstance(element, Access)
         self.element, self.own, self.depth, self.buffer = element, own, depth, buffer_of(element)
+        self.run = 16 // itemsize(element.dtype)  # the elements of a row that ldmatrix reads
         self.transposed = not self._has_runs(depth)
+        if self.transposed and itemsize(element.dtype) == 1:
+            refuse(
+                f"a matrix instruction reads the bytes of {self.buffer.name!r} in aligned runs of 16 "
+                "along the reduction. Give it a shared cache_read that is laid out so."
+            )
         if self.buffer.scope != "shared" or (self.transposed and not self._has_runs(own)):
             refuse(
                 f"a matrix instruction reads {self.buffer.name!r} from shared memory, in aligned runs of 8 "
@@ -91,8 +99,8 @@ class _SharedTile:
         return -1 if gap.terms else 2 * gap.offset
 
     def _has_runs(self, var: Var) -> bool:
-        run, step = Var("run", known(var.size) // 8), Var("step", 8)
-        return is_aligned_run(index_at(self.element.indices[0], {var: run * 8 + step}), step)
+        run, step = Var("run", known(var.size) // self.run), Var("step", self.run)
+        return is_aligned_run(index_at(self.element.indices[0], {var: run * self.run + step}), step)
 
 
 def _accumulators(product: MatrixProduct, start: Size, count: int) -> tuple[Expr, ...]:
@@ -105,17 +113,22 @@ def _registers(start: int, count: int) -> str:
     return "{" + ", ".join(f"%{n}" for n in range(start, start + count)) + "}"
 
 
+def _types(product: MatrixProduct) -> str:
+    return f"{_PTX_TYPES[product.left.dtype]}.{_PTX_TYPES[product.right.dtype]}"
+
+
 def _by_fragments(
-    product: MatrixProduct, left: _SharedTile, right: _SharedTile, lane: Var, depth: int
+    product: MatrixProduct, left: _SharedTile, right: _SharedTile, lane: Var, whole_steps: bool
 ) -> Block:
-    rows, columns, steps = (known(axis.size) // 16 for axis in product.axes)
+    """A step takes 32 bytes of each row. Before Ampere, an instruction takes only a piece of that."""
+    rows, columns, steps = (known(axis.size) // n for axis, n in zip(product.axes, (16, 16, 2 * left.run)))
     down, across, step, side = Var("down", rows), Var("across", columns), Var("step", steps), Var("side", 2)
     a = scratch(f"{left.buffer.name}.fragment", "uint32", [4 * rows], "local")
     b = scratch(f"{right.buffer.name}.fragment", "uint32", [4 * columns], "local")
 
     def fetch(operand: _SharedTile, tile: Var, into: Sequence[Expr], own: Index, deep: Index) -> Block:
-        """Four 8 x 8 matrices. Each eighth of the warp names one, by which half of each axis it is in."""
-        own, deep = tile * 16 + own * 8, step * 16 + deep * 8
+        """Four matrices of 8 rows. Each eighth of the warp names one, by which half of each axis it is in."""
+        own, deep = tile * 16 + own * 8, (2 * step + deep) * operand.run
         row = operand.at(own, deep + lane % 8) if operand.transposed else operand.at(own + lane % 8, deep)
         shape = "m8n8.x4.trans" if operand.transposed else "m8n8.x4"
         text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {_registers(0, 4)}, [%4];"
@@ -123,15 +136,22 @@ def _by_fragments(
 
     lefts, rights = ([access(x, [4 * tile + n]) for n in range(4)] for x, tile in ((a, down), (b, across)))
     column = [access(b, [4 * across + 2 * side + n]) for n in range(2)]
-    parts = [(*lefts, *column)] if depth == 16 else [(*lefts[2 * n : 2 * n + 2], column[n]) for n in range(2)]
-    groups = (0, 4), (4, depth // 4), (4 + depth // 4, depth // 8), (0, 4)
-    operands = ", ".join(_registers(*group) for group in groups)
-    text = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.f16.f16.f32 {operands};"
-    accumulators = _accumulators(product, ((down * columns + across) * 2 + side) * 4, 4)
+    sums = _accumulators(product, ((down * columns + across) * 2 + side) * 4, 4)
+    pieces = [(sums, lefts, column)]
+    if not whole_steps and sums[0].dtype == "float32":
+        pieces = [(sums, lefts[2 * k : 2 * k + 2], [column[k]]) for k in range(2)]
+    elif not whole_steps:  # for bytes, of 8 rows too
+        pieces = [
+            (sums[2 * m : 2 * m + 2], [lefts[2 * k + m]], [column[k]]) for k in range(2) for m in range(2)
+        ]
     body = fetch(left, down, lefts, lane // 8 % 2, lane // 16)
     body += fetch(right, across, rights, lane // 16, lane // 8 % 2)
-    for part in parts:
-        body += nested([down, across, side], (Instruction(text, accumulators, part, True),))
+    for c, x, y in pieces:
+        groups = (0, len(c)), (len(c), len(x)), (len(c) + len(x), len(y)), (0, len(c))
+        operands = ", ".join(_registers(*group) for group in groups)
+        shape, wide = f"m{4 * len(c)}n8k{left.run * len(y)}", "f32" if c[0].dtype == "float32" else "s32"
+        text = f"mma.sync.aligned.{shape}.row.col.{wide}.{_types(product)}.{wide} {operands};"
+        body += nested([down, across, side], (Instruction(text, c, (*x, *y), True),))
     return nested([step], allocating([b, a], body))
 
 
@@ -139,8 +159,9 @@ def _by_descriptors(product: MatrixProduct, left: _SharedTile, right: _SharedTil
     rows, columns, depth = (known(axis.size) for axis in product.axes)
     down, step, held = Var("down", rows // 64), Var("step", depth // 16), columns // 2
     text = (
-        f"{{ .reg .pred p; setp.ne.b32 p, 1, 0; wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.f16.f16 "
-        f"{_registers(0, held)}, %{held}, %{held + 1}, p, 1, 1, {left.transposed:d}, {right.transposed:d}; }}"
+        f"{{ .reg .pred p; setp.ne.b32 p, 1, 0; wgmma.mma_async.sync.aligned.m64n{columns}k16.f32."
+        f"{_types(product)} {_registers(0, held)}, %{held}, %{held + 1}, p, 1, 1, "
+        f"{left.transposed:d}, {right.transposed:d}; }}"
     )
     tiles = _descriptor(left, down * 64, step * 16, 64), _descriptor(right, 0, step * 16, columns)
     issue = (

@@ -20,7 +20,7 @@ from tilewright.schedule import Plan
 from tilewright.schedule.nest import Nest
 from tilewright.schedule.plan import IllegalPlan, explained, refuse
 from tilewright.target.gpu import Gpu
-from tilewright.target.instructions import copies_asynchronously
+from tilewright.target.instructions import THREAD_DOTS, copies_asynchronously, thread_dot
 
 
 def _with_scopes(plan: Plan) -> Plan:
@@ -96,8 +96,10 @@ def lower_for_gpu(plan: Plan, gpu: Gpu) -> GpuFunction:
     try:
         plan = _with_scopes(plan)
         for nest in plan.nests.values():
-            if dots := [x.tag for x in nest.loops if x.kind == "tensorized" and not nest.matrix_instruction]:
-                raise ScheduleError(f"{dots[0]} is a CPU's instruction, which {gpu.device} lacks.")
+            for name in (x.tag for x in nest.loops if x.kind == "tensorized" and not nest.matrix_instruction):
+                if name != thread_dot(gpu):
+                    whose = "another GPU's" if name in THREAD_DOTS else "a CPU's"
+                    raise ScheduleError(f"{name} is {whose} instruction, which {gpu.device} lacks.")
         function = lower(plan, [name for name in plan.nests if plan.stored(name).scope != "local"])
         given = zip(plan.kernel.inputs, function.buffers)
         constants = {buffer for tensor, buffer in given if tensor in plan.kernel.constants}

@@ -1,15 +1,15 @@
 """Accesses by offset, and vector loops as single statements that move up to 16 bytes at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tilewright.ir import loops
-from tilewright.ir.expr import Op, all_of, cast, conjuncts, const, itemsize, lane, pack, whole_vector
+from tilewright.ir.expr import Op, all_of, cast, conjuncts, const, itemsize, lane, op, pack, whole_vector
 from tilewright.ir.index import Var, index, is_aligned_run, known
 from tilewright.ir.loops import Access, Block, For, Statement, Store
 from tilewright.ir.node import Expr, rewriter, substitute, walk
 
 WIDEST = 16  # bytes
-_PACKED = ("float16", "float32")
+_PACKED = ("float32", "float16", "bfloat16", "int32", "int8", "uint8")
 _MOST_JAMMED = 16  # stores
 
 
@@ -21,9 +21,22 @@ def flattened(block: Block) -> Block:
                 return loops.access(expr.array, [loops.buffer_of(expr).offset(expr.indices)], expr.predicate)
             case Op(name="select", args=(condition, value, other)) if other is const(0, expr.dtype):
                 return _zero_unless(condition, value) or expr
+            case Op(name="word"):
+                return _word(expr.args)
         return expr
 
     return loops.map_expressions(block, rewriter(rule))
+
+
+def _word(parts: Sequence[Expr]) -> Expr:
+    """A dot product's operand, which is one load if its bytes lie side by side."""
+    first, step = parts[0], Var("lane", len(parts))
+    if isinstance(first, Access) and loops.buffer_of(first).scope != "local":
+        element = loops.access(first.array, [first.indices[0] + step], first.predicate)
+        is_run = all(part is _at(step, n)(element) for n, part in enumerate(parts))
+        if is_run and (run := _run(element, step, 0, len(parts))):
+            return run
+    return pack(parts)
 
 
 def _zero_unless(condition: Expr, value: Expr) -> Expr | None:
@@ -82,10 +95,17 @@ def _all_lanes(var: Var, store: Statement) -> Store:
         values = [at(value) for at in lanes]
         if isinstance(target, Access) and target in runs:
             n = len(lanes) // len(runs[target])
-            pairs += [(run, pack(values[i * n : i * n + n])) for i, run in enumerate(runs[target])]
+            pairs += [(run, _packed(values[i * n : i * n + n])) for i, run in enumerate(runs[target])]
         else:
             pairs += zip((at(target) for at in lanes), values)
     return Store(*map(tuple, zip(*pairs)))
+
+
+def _packed(values: Sequence[Expr]) -> Expr:
+    """Lanes that all select by one condition, as padding does, are selected as a whole."""
+    if all(isinstance(x, Op) and x.name == "select" and x.args[0] is values[0].args[0] for x in values):
+        return op("select", values[0].args[0], *(_packed([x.args[arm] for x in values]) for arm in (1, 2)))
+    return pack(values)
 
 
 def _runs(element: Access, var: Var) -> list[Access]:
@@ -93,7 +113,7 @@ def _runs(element: Access, var: Var) -> list[Access]:
     if element.dtype not in _PACKED or loops.buffer_of(element).scope == "local":
         return []
     width, lanes = WIDEST // itemsize(element.dtype), known(var.size)
-    while width > 1:
+    while width > 1 and width * itemsize(element.dtype) >= 4:
         if lanes % width == 0:
             found = [_run(element, var, start, width) for start in range(0, lanes, width)]
             if all(found):

@@ -9,11 +9,11 @@ from functools import cached_property
 from typing import Any
 
 from tilewright.ir.choose import Choices
-from tilewright.ir.expr import Load, itemsize
+from tilewright.ir.expr import Load, itemsize, value_of
 from tilewright.ir.index import typical
 from tilewright.ir.layout import Layout
 from tilewright.ir.node import Expr
-from tilewright.ir.stage import Role, as_fp16, factors, loads_in
+from tilewright.ir.stage import Role, factors, loads_in, narrowed
 from tilewright.lower.gpu.vectors import WIDEST
 from tilewright.schedule import Schedule
 from tilewright.spaces.contraction import group_size
@@ -21,7 +21,6 @@ from tilewright.spaces.gpu import machine
 from tilewright.spaces.gpu.general import GpuGeneralSpace
 from tilewright.spaces.gpu.machine import pack_innermost, run_along, share_tile, stride_along, usual_steps
 from tilewright.spaces.gpu.tilings import (
-    FMA,
     STAGING_PADDING,
     MatmulProblem,
     Operand,
@@ -31,7 +30,7 @@ from tilewright.spaces.gpu.tilings import (
 )
 from tilewright.spaces.space import Space, apply_best, heaviest_stage, is_packable, stages_by_role
 from tilewright.target import Gpu
-from tilewright.target.instructions import MATRIX_INSTRUCTIONS
+from tilewright.target.instructions import MATRIX_INSTRUCTIONS, THREAD_DOTS, matrix_instructions, thread_dot
 
 _FEWEST = 4  # rows or columns; with fewer, no operand is read often enough to be worth sharing
 _MOST_UNROLLED = 16  # terms of a step
@@ -123,7 +122,7 @@ class GpuContractionSpace:
             m, n = s.loops(inner)[rank - 2 : rank]
             if t.slices > 1:
                 s.bind(inner, s.loops(inner)[0], "thread.z")
-        (self._by_threads if t.instruction == FMA else self._by_instruction)(inner, m, n, steps, terms, t)
+        (self._by_threads if t.by_threads else self._by_instruction)(inner, m, n, steps, terms, t)
         for name, operand, own, length in ((left, p.left, 1, t.rows), (right, p.right, 2, t.columns)):
             s.compute_at(name, inner, steps)
             self._fetch(name, operand, own, length, t)
@@ -135,12 +134,12 @@ class GpuContractionSpace:
             math.prod(map(self._extent, x)) for x in (self.rows, self.columns, self._reduced)
         )
         batch = math.prod(map(usual_steps, nest.axes.values())) // (rows * columns * depth)
-        is_fp16 = all(map(as_fp16, (self.left, self.right)))
-        left = self._operand(self.left, self.rows, is_fp16)
-        right = self._operand(self.right, self.columns, is_fp16)
+        types = narrowed(self.left).dtype, narrowed(self.right).dtype
+        left = self._operand(self.left, self.rows, types)
+        right = self._operand(self.right, self.columns, types)
         sizes = itemsize(self.left.dtype), itemsize(nest.stage.outputs[0].dtype)
         known = all(isinstance(axis.size, int) for axis in nest.stage.reduce_axes)
-        return MatmulProblem(batch, rows, columns, depth, left, right, *sizes, known, is_fp16)
+        return MatmulProblem(batch, rows, columns, depth, left, right, *sizes, known, types)
 
     def _extent(self, name: str) -> int:
         if self.grouped and self.grouped[0] == name:
@@ -158,20 +157,20 @@ class GpuContractionSpace:
         names = [name for name in nest.order if nest.reduces(name)]
         return sorted(names, key=lambda name: -stride_along(plan, fixed, nest.axes[name]))
 
-    def _operand(self, factor: Expr, own: list[str], is_fp16: bool) -> Operand:
+    def _operand(self, factor: Expr, own: list[str], types: tuple[str, str]) -> Operand:
         plan, axes, read = self.s.plan, self.s.plan.nests[self.stage].axes, self._main_load(factor)
-        value = as_fp16(factor) or factor
-        size, as_stored = itemsize(value.dtype), value is read
+        value, in_words = narrowed(factor), bool(thread_dot(self.gpu, types))  # bytes must lie along the sum
+        size, as_stored = itemsize(value.dtype), value is read and not value_of(read.outside)
         deep, side = ([x for x in names if self._extent(x) > 1][-1:] for names in (self._reduced, own))
         if is_packable(plan, read):
-            is_deep = is_fp16 and self.gpu.matrix_fma_per_cycle > 0
+            is_deep = in_words or bool(matrix_instructions(self.gpu, types))
             run = math.gcd(WIDEST // size, *map(self._extent, deep if is_deep else side))
             return Operand(size, is_deep, run, as_stored)
         strides = [
             min((stride_along(plan, read, axes[x]) for x in names), default=math.inf)
             for names in (deep, side)
         ]
-        is_deep = strides[0] <= strides[1]
+        is_deep = in_words or strides[0] <= strides[1]
         runs = [
             math.gcd(run_along(plan, read, axes[x]), self._extent(x)) for x in (deep if is_deep else side)
         ]
@@ -203,13 +202,18 @@ class GpuContractionSpace:
             runs, lane = s.split(stage, loop, 1 if operand.deep else min(held, 4))
             sides.append((*s.split(stage, runs, count), lane))
         (down, y, row), (across, x, column) = sides
+        word: list[str] = []
+        if dot := THREAD_DOTS.get(t.instruction):
+            terms, *word = s.split(stage, terms, dot.k)
         rounds, term = s.split(stage, terms, _MOST_UNROLLED)
-        s.reorder(stage, y, x, steps, rounds, term, down, row, across, column)
+        s.reorder(stage, y, x, steps, rounds, term, down, row, across, *word, column)
         s.bind(stage, y, "thread.y")
         s.bind(stage, x, "thread.x")
         for loop in (term, down, row, across):
             s.unroll(stage, loop)
         s.vectorize(stage, column)
+        for loop in word:
+            s.tensorize(stage, loop, t.instruction)
 
     def _by_instruction(self, stage: str, m: str, n: str, steps: str, terms: str, t: Tiling) -> None:
         s = self.s
@@ -223,13 +227,15 @@ class GpuContractionSpace:
         s, loops = self.s, self.s.loops(stage)
         outer, inner, width = (own, 3 - own, t.depth) if operand.deep else (3 - own, own, length)
         s.set_scope(stage, "shared")
-        if t.instruction == FMA:
+        if t.by_threads:
             s.set_layout(stage, Layout(((0, 1), (outer, 1), (inner, 1)), skew=(1, t.row_padding(operand))))
         else:
             whole_rows = MATRIX_INSTRUCTIONS[t.instruction].asynchronous and not operand.deep
-            row = min((t.tile_rows, t.tile_columns)[own - 1] if whole_rows else width, 64)
+            row = min(
+                (t.tile_rows, t.tile_columns)[own - 1] if whole_rows else width, 128 // operand.itemsize
+            )
             s.set_layout(stage, Layout(((0, 1), (inner, row), (outer, 1), (inner, 1))))
-            s.swizzle(stage, 2 * row)
+            s.swizzle(stage, operand.itemsize * row)
         s.double_buffer(stage, t.copies)
         s.reorder(stage, loops[outer], loops[inner])
         share_tile(s, stage, loops[outer], loops[inner], min(operand.run, width), t.threads)

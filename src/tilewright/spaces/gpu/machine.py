@@ -60,8 +60,8 @@ def stride_along(plan: Plan, read: Load, axis: Var) -> float:
 
 
 def run_along(plan: Plan, read: Load, axis: Var) -> int:
-    """How many steps, up to 8, make one aligned vector that is all inside the tensor or all outside."""
-    for width in (8, 4, 2):
+    """How many steps, up to 16, make one aligned vector that is all inside the tensor or all outside."""
+    for width in (16, 8, 4, 2):
         if isinstance(axis.size, int) and axis.size % width == 0:
             lane = Var("lane", width)
             values = {axis: Var("run", axis.size // width) * width + lane}

@@ -9,7 +9,13 @@ from typing import NamedTuple, TypeAlias
 
 from tilewright.spaces.gpu import machine
 from tilewright.target import Gpu
-from tilewright.target.instructions import MATRIX_INSTRUCTIONS, copies_asynchronously, matrix_instructions
+from tilewright.target.instructions import (
+    MATRIX_INSTRUCTIONS,
+    THREAD_DOTS,
+    copies_asynchronously,
+    matrix_instructions,
+    thread_dot,
+)
 
 FMA = "fma"
 # Elements after each row of staged accumulators, so that a fragment's rows meet different banks.
@@ -41,7 +47,7 @@ class MatmulProblem(NamedTuple):
     accumulator_size: int  # bytes
     result_size: int
     known_depth: bool  # if not, `depth` is a guess
-    is_fp16: bool  # whether tensor cores can take it
+    types: tuple[str, str]  # of the operands, before they are widened for their product
 
 
 @dataclass(frozen=True)
@@ -65,20 +71,25 @@ class Tiling:
     staged: int
 
     @property
+    def by_threads(self) -> bool:
+        """Whether each thread has its own tile, and no tensor core is used."""
+        return self.instruction not in MATRIX_INSTRUCTIONS
+
+    @property
     def threads(self) -> tuple[int, int, int]:
         down, across = self.rows // self.tile_rows, self.columns // self.tile_columns
-        if self.instruction == FMA:
+        if self.by_threads:
             return across, down, self.slices
         return MATRIX_INSTRUCTIONS[self.instruction].threads, down * across, self.slices
 
     def row_padding(self, operand: Operand) -> int:
         """Threads that read down a column of shared memory should each meet their own banks."""
-        return 16 // operand.itemsize if self.instruction == FMA and operand.deep else 0
+        return 16 // operand.itemsize if self.by_threads and operand.deep else 0
 
     def shared_bytes(self, p: MatmulProblem) -> int:
         sides = (p.left, self.rows), (p.right, self.columns)
         tiles = [side * (self.depth + self.row_padding(x)) * x.itemsize for x, side in sides]
-        unit = 16 if self.instruction == FMA else 1024
+        unit = 16 if self.by_threads else 1024
         operands = self.copies * sum(-(-nbytes // unit) * unit for nbytes in tiles)
         staging = self.slices * self.rows * (self.columns + STAGING_PADDING) * p.accumulator_size
         return max(operands, staging) if self.staged else operands
@@ -87,8 +98,8 @@ class Tiling:
 @functools.lru_cache(256)
 def tilings(p: MatmulProblem, gpu: Gpu) -> list[Tiling]:
     """Those of which a unit has room for a block, in shared memory and in registers."""
-    instructions = matrix_instructions(gpu) if p.is_fp16 else []
-    shapes = [(name, shape) for name in instructions or [FMA] for shape in _shapes(name, p)]
+    instructions = matrix_instructions(gpu, p.types) or [thread_dot(gpu, p.types) or FMA]
+    shapes = [(name, shape) for name in instructions for shape in _shapes(name, p)]
     found = (t for name, shape in shapes for t in _variants(name, shape, p, gpu))
     return [t for t in found if _resident_blocks(t, p, gpu)]
 
@@ -112,7 +123,7 @@ def _variants(instruction: str, shape: _Shape, p: MatmulProblem, gpu: Gpu) -> It
         staging = [0, 1]
         if t.slices > 1:  # the slices' results meet in shared memory
             staging = [1]
-        elif parts > 1 or instruction == FMA:
+        elif parts > 1 or t.by_threads:
             staging = [0]
         for copies in (1, 2, 3, 4, 6) if _is_asynchronous(p, gpu) else (1, 2):
             if copies <= (each + 1 if each > 1 else each):
@@ -121,15 +132,15 @@ def _variants(instruction: str, shape: _Shape, p: MatmulProblem, gpu: Gpu) -> It
 
 def _shapes(instruction: str, p: MatmulProblem) -> Iterator[_Shape]:
     """No side is twice as long as it needs to be."""
-    if instruction == FMA:
+    if instruction not in MATRIX_INSTRUCTIONS:
         tiles = [(a, b) for a in (1, 2, 4, 8) for b in (1, 2, 4, 8) if a <= 2 * b and b <= 4 * a]
-        least, steps = (8, 8), (8, 16, 32)
+        least, steps = (8, 8), (8, 16, 32) if instruction == FMA else (16, 32, 64)
     elif MATRIX_INSTRUCTIONS[instruction].asynchronous:
         tiles = [(a, b) for a in (64, 128) for b in _SIDES[1:] if a == 64 or b in (64, 128)]
         least, steps = (64, 16), (32, 64, 128)
     else:
         tiles = [(a, b) for a in (16, 32, 64) for b in (16, 32, 64)]
-        least, steps = (16, 16), (16, 32, 64)
+        least, steps = (16, 16), (32, 64, 128) if p.left.itemsize == 1 else (16, 32, 64)
     sides = [
         [n for n in _SIDES if n == low or low < n < 2 * size] for low, size in zip(least, (p.rows, p.columns))
     ]
@@ -155,7 +166,7 @@ def _fetches(t: Tiling, p: MatmulProblem) -> tuple[float, float]:
 
 def _registers(t: Tiling, p: MatmulProblem, gpu: Gpu) -> float:
     loads, words = _fetches(t, p)
-    if t.instruction == FMA:
+    if t.by_threads:
         operands = t.tile_rows * (4 if p.left.deep else 2) + t.tile_columns * (4 if p.right.deep else 2)
         held = (t.tile_rows * t.tile_columns + operands) * max(p.accumulator_size // 4, 1)
     else:
@@ -179,9 +190,10 @@ def tiling_cycles(t: Tiling, p: MatmulProblem, gpu: Gpu) -> float:
     together = min(room, each)
     terms, loads = t.rows * t.columns * t.depth, _fetches(t, p)[0]
     fetched = t.depth * (t.rows * p.left.itemsize + t.columns * p.right.itemsize)
-    warps, is_async = threads / 32, t.instruction != FMA and MATRIX_INSTRUCTIONS[t.instruction].asynchronous
-    if t.instruction == FMA:
+    warps, is_async = threads / 32, not t.by_threads and MATRIX_INSTRUCTIONS[t.instruction].asynchronous
+    if t.by_threads:
         tile = t.tile_rows * t.tile_columns
+        terms //= THREAD_DOTS[t.instruction].k if t.instruction in THREAD_DOTS else 1
         runs = [
             (n / 4 if x.deep else math.ceil(n / 4))
             for x, n in ((p.left, t.tile_rows), (p.right, t.tile_columns))
@@ -189,6 +201,7 @@ def tiling_cycles(t: Tiling, p: MatmulProblem, gpu: Gpu) -> float:
         compute = terms / gpu.fma_per_cycle * (1 + 1.5 * sum(runs) / tile)
         reads = terms / tile / 32 * (t.tile_rows + t.tile_columns) * 0.5
     else:
+        terms = terms * p.left.itemsize // 2  # bytes go twice as fast
         compute = (
             terms / gpu.matrix_fma_per_cycle / (1 if is_async or len(matrix_instructions(gpu)) == 1 else 0.62)
         )
@@ -211,7 +224,7 @@ def tiling_cycles(t: Tiling, p: MatmulProblem, gpu: Gpu) -> float:
         machine.LATENCY / max(lead, 1),
     )
     size = p.accumulator_size if t.parts > 1 else p.result_size
-    stored = 2 * size if t.instruction != FMA and not t.staged and size < 4 else size  # in partial sectors
+    stored = 2 * size if not t.by_threads and not t.staged and size < 4 else size  # in partial sectors
     staging = t.slices * p.accumulator_size * 2 / 128 if t.staged else 0
     ending = t.rows * t.columns * (stored / rate + staging)
     rounds = each / together if each > 2 * together else math.ceil(each / together)
