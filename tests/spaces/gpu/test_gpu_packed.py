@@ -44,7 +44,7 @@ def with_random_codes(jobs):
     return jobs
 
 
-@pytest.mark.parametrize(("name", "gpu"), [*zip(FORMATS, (A100, VEGA, OPENCL, T4, M1))])
+@pytest.mark.parametrize(("name", "gpu"), [*zip(FORMATS, (A100, VEGA, T4, OPENCL, M1))])
 def test_candidates_are_right_and_leave_the_weights_as_they_are_packed(name, gpu):
     jobs = [job for rows in (1, 37) for job in sampled_jobs(product(rows, FORMATS[name]), gpu, 2, name)]
     assert_jobs_match(with_random_codes(jobs))
@@ -69,6 +69,7 @@ def test_one_row_takes_one_launch_and_no_scratch():
     )
     (launch,) = job.code.function.launches
     assert not job.program.temporaries and launch.grid[0] >= A100.units
+    assert "cvt.rn.f32.s32" not in job.code.source("ptx")
 
 
 def test_a_model_with_any_number_of_rows_has_a_second_kernel_for_one():

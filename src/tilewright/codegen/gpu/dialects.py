@@ -69,6 +69,7 @@ class Dialect(Language):
     dots: Mapping[str, str] = field(default_factory=dict)
     implicit: tuple[str, ...] = ()  # parameters that the driver fills
     lacks: frozenset[str] = frozenset()  # functions, which we write out
+    converts_slowly: bool = False  # whether an integer becomes a float at a fraction of an addition's rate
 
 
 _UNSIGNED = """\
@@ -118,6 +119,7 @@ _CUDA = Dialect(
     },
     dots={"dp4a": 'asm("dp4a.{a}32.{b}32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c;'},
     integers=_C_INTEGERS,
+    converts_slowly=True,
 )
 _HIP = replace(
     _CUDA,
@@ -144,6 +146,7 @@ _HIP = replace(
         "sudot4": "return __builtin_amdgcn_sudot4({a_signed}, a, {b_signed}, b, c, false);",
     },
     lacks=frozenset({"exp", "log", "tanh", "erf", "pow", "sin", "cos"}),
+    converts_slowly=False,
 )
 _METAL = Dialect(
     language="Metal",

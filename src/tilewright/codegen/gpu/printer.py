@@ -8,7 +8,7 @@ from tilewright.codegen.c.values import CPrinter, bare, identifier
 from tilewright.codegen.elementary import expander
 from tilewright.codegen.fp16 import widener
 from tilewright.codegen.gpu.dialects import Dialect
-from tilewright.codegen.gpu.values import GpuValues
+from tilewright.codegen.gpu.values import GpuValues, without_small_conversions
 from tilewright.errors import UnsupportedError
 from tilewright.ir import loops
 from tilewright.ir.expr import Op
@@ -27,6 +27,8 @@ def kernel_name(launch: LaunchLoops) -> str:
 def print_launch(launch: LaunchLoops, dialect: Dialect, name: str = "") -> str:
     body = loops.map_expressions(launch.function.body, rewriter(widener(native=True)))
     body = loops.map_expressions(body, rewriter(expander(dialect.lacks)))
+    if dialect.converts_slowly:
+        body = loops.map_expressions(body, rewriter(without_small_conversions))
     for expr in walk(loops.expressions(body)):
         if isinstance(expr, Op) and expr.name in dialect.lacks:
             raise UnsupportedError(

@@ -5,10 +5,48 @@ from collections.abc import Mapping, Sequence
 from tilewright.codegen.c.arithmetic import CArithmetic
 from tilewright.codegen.c.values import CValues, bare
 from tilewright.codegen.gpu.dialects import Dialect
-from tilewright.ir.expr import TRUE, Lane, Op, Pack, bytes_of, const, itemsize, lanes_of, pack
+from tilewright.ir.expr import (
+    TRUE,
+    Const,
+    Lane,
+    Op,
+    Pack,
+    bitcast,
+    bytes_of,
+    const,
+    itemsize,
+    lanes_of,
+    op,
+    pack,
+)
 from tilewright.ir.index import Var, index, total
 from tilewright.ir.loops import Access, Address, Buffer, buffer_of
 from tilewright.ir.node import Expr
+
+
+_WHOLE = 2**23  # from here on, a float32's lowest bit is worth 1
+
+
+def without_small_conversions(expr: Expr) -> Expr:
+    """A rewrite rule: a bit field less a whole number, with no conversion. The result has the same bits."""
+    match expr:
+        case Op(name="sub", args=(Op(name="cast", dtype="float32", args=(field,)), Const() as zero)):
+            if _bits_of(field) < _WHOLE and zero.value in range(256):
+                raised = bitcast(op("or", field, const(0x4B000000, "int32")), "float32")  # _WHOLE + field
+                return op("sub", raised, const(_WHOLE + zero.value, "float32"))
+    return expr
+
+
+def _bits_of(expr: Expr) -> int:
+    """Those that may be set in an int32."""
+    match expr:
+        case Const(dtype="int32"):
+            return int(expr.value) % 2**32
+        case Op(name="and" | "or" as name, dtype="int32", args=(a, b)):
+            return _bits_of(a) & _bits_of(b) if name == "and" else _bits_of(a) | _bits_of(b)
+        case Op(name="shl", dtype="int32", args=(a, Const() as places)):
+            return (_bits_of(a) << int(places.value) % 32) % 2**32
+    return 2**32 - 1
 
 
 class GpuArithmetic(CArithmetic):
