@@ -14,7 +14,7 @@ from tilewright.graph.graph import Graph, Node, Value
 from tilewright.graph.group import FusionGroup
 from tilewright.graph.simplify import is_reshape
 from tilewright.ir.expr import itemsize
-from tilewright.ir.index import Size, index
+from tilewright.ir.index import Size, index, known
 from tilewright.ops.arguments import checked_axes
 from tilewright.ops.attention import causal_attention
 from tilewright.ops.normalisation import softmax_or_zeros
@@ -68,10 +68,11 @@ def _from_diagonals(mask: Value) -> Node | None:
 def _tiled(group: FusionGroup, gpu: Gpu) -> FusionGroup:
     if not (node := group.anchor) or node.op is not causal_attention:
         return group
-    q, _, v, *_ = node.inputs
-    if not (tile := fitting_tile(gpu, q.shape[1], q.shape[3], v.shape[3], group.fp16)):
+    (_, tokens, heads, width), (_, groups, _, depth) = node.inputs[0].shape, node.inputs[2].shape
+    rows, half = (known(heads) // known(groups), "") if tokens == 1 else (tokens, group.fp16)
+    if not (tile := fitting_tile(gpu, rows, width, depth, half)):
         raise UnsupportedError(
-            f"heads of width {q.shape[3]} do not fit the shared memory of {gpu.device}. Use the target 'cpu'."
+            f"heads of width {width} do not fit the shared memory of {gpu.device}. Use the target 'cpu'."
         )
     tiled = replace(node, attrs={**node.attrs, "tile": tile})
     return replace(group, nodes=tuple(tiled if x is node else x for x in group.nodes), anchor=tiled)

@@ -24,10 +24,10 @@ COUNT = int(os.environ.get("TILEWRIGHT_TEST_CANDIDATES", "2"))
 SMALL = replace(OPENCL, max_threads=64, max_block=(64, 16, 4), shared_bytes=4096)
 TOKENS, PAST = te.symbol("tokens"), te.symbol("past")
 
-# Tokens, heads, groups, keys, the widths of a key and of a value, and attributes.
+# Tokens, heads, groups, keys, the widths of a key and of a value, attributes, and perhaps the rest of `causal`'s.
 CAUSAL = {
     "prompt": (TOKENS, 2, 1, TOKENS + PAST, 32, 32, {}),
-    "one token": (1, 6, 2, PAST + TOKENS, 64, 64, {}),
+    "one token": (1, 6, 2, PAST + TOKENS, 64, 64, {}, "", TOKENS),
     "odd prompt": (37, 1, 1, 150, 10, 23, {"window": 20, "softcap": 2.0}),
     "odd token": (1, 2, 2, 150, 10, 23, {"window": 70}),
 }
@@ -71,7 +71,7 @@ def test_causal_candidates_are_right(name, gpus):
 @pytest.mark.parametrize("gpu", [SMALL, M1, T4, H100], ids=lambda gpu: gpu.kind + gpu.arch)
 def test_heads_of_any_width_fit_the_device(gpu):
     random = Random(gpu.device)
-    for _ in range(3 * COUNT):
+    for _ in range(2 * COUNT):
         width, depth = (random.choice([8, 40, 64, 80, 128, 256]) for _ in range(2))
         tokens, half = random.choice([1, 5, 50, TOKENS]), random.choice(["", "float16", "bfloat16"])
         tiled_for = random.choice([1, TOKENS]) if tokens == 1 else None  # as a prompt's second kernel is

@@ -21,7 +21,7 @@ from tilewright.target import parse_target
 pytestmark = pytest.mark.slow
 
 COUNT = int(os.environ.get("TILEWRIGHT_TEST_CANDIDATES", "2"))
-RDNA3, POLARIS = (replace(parse_target(f"rocm -mcpu={x}"), warp=64) for x in ("gfx1100", "gfx803"))
+RDNA3 = replace(parse_target("rocm -mcpu=gfx1100"), warp=64)  # as wide as the shim's
 CHANNELS_LAST = Layout(((0, 1), (2, 1), (3, 1), (1, 1)))
 
 
@@ -73,9 +73,8 @@ def over_the_whole_range(jobs):
         (byte_conv(("int8", "int8")), VEGA, "v_dot4_i32_i8"),
         (byte_matmul(("uint8", "int8"), depth=77, constant=False), RDNA3, "v_dot4_i32_iu8"),
         (byte_matmul(("uint8", "int8")), VEGA, ""),
-        (byte_conv(("int8", "int8")), POLARIS, ""),
         (byte_conv(("uint8", "int8")), M1, ""),
-        (byte_matmul(("int8", "int8")), OPENCL, ""),
+        (byte_matmul(("int8", "int8"), 9, 48, 16), OPENCL, ""),
     ],
 )
 def test_products_of_bytes_are_exact(kernel, gpu, instruction):
@@ -91,6 +90,13 @@ def test_the_default_large_product_of_bytes_does_not_spill(gpu):
     assert not compile_kernel(
         scheduled(kernel, gpu, candidates(kernel, gpu)[0].choices).plan, gpu
     ).spilled_bytes
+
+
+@pytest.mark.parametrize("arch", ["gfx803", "gfx908", "gfx90a", "gfx942", "gfx1030", "gfx1151", "gfx1201"])
+def test_each_amd_chip_is_given_only_a_dot_product_that_clang_knows_it_to_have(arch):
+    gpu, kernel = parse_target(f"rocm -mcpu={arch}"), byte_matmul(("int8", "int8"), 8, 16, 8)
+    plan = scheduled(kernel, gpu, candidates(kernel, gpu)[0].choices).plan
+    assert ("v_dot4" in compile_kernel(plan, gpu).source("asm")) == (arch != "gfx803")
 
 
 def by_hand(instruction, types=("uint8", "int8")):

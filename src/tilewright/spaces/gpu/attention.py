@@ -29,7 +29,7 @@ from tilewright.target.instructions import MATRIX_INSTRUCTIONS
 
 _MMA = "mma.sync"
 _PARTS = (1, 2, 4, 8, 16, 32, 64)
-_MOST_PARTIAL_ROWS = 128  # for each tile, if there may be any number of those
+_MOST_PARTIAL_ROWS = 96  # for each tile, if there may be any number of those
 _UNROLLED = 8  # terms of a product
 _LONG_CONTEXT = 4096  # keys, that a kernel for any number of them should also be good at
 
