@@ -86,6 +86,8 @@ def test_symbolic_lengths_are_right_and_what_is_not_finite_stays_in_its_row(cuda
             logits = feeds["x0"] @ feeds["x1"].transpose(0, 2, 1) + mask
             weights = np.exp(logits - logits.max(-1, keepdims=True))
         np.testing.assert_allclose(found, weights / weights.sum(-1, keepdims=True) @ feeds["x2"], atol=1e-4)
+    no_keys = dict(zip(b.feeds, (randn(2, 3, 10), randn(2, 0, 10), randn(2, 0, 19), randn(3, 0))))
+    np.testing.assert_array_equal(*compiled.run(no_keys).values(), np.zeros((2, 3, 19)))
 
 
 @pytest.mark.slow

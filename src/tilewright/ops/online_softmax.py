@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from tilewright import te
-from tilewright.ir.index import Size, ceil_div, known
+from tilewright.ir.index import Size, ceil_div, index, known
 from tilewright.ir.stage import Role, Tensor, labelled
 from tilewright.ir.term import Term, fma
 from tilewright.ops.arguments import broadcast_point, broadcast_shape
@@ -93,8 +93,8 @@ class Chunks(NamedTuple):
             if self.is_seen:
                 terms = [te.select(self.is_seen(*tile, c), *pair) for pair in zip(terms, nothing)]
             _, total, sums = te.reduce(_rescaled_sum, nothing, terms, c, "online_softmax")
-            if zeros == "never":
-                return sums / total
+            if zeros == "never":  # but a sum over no keys at all is 0
+                return te.select(Term(index(self.shape[-1])) > 0, sums / total, 0)
             return te.select(total == 0 if zeros == "if masked" else ~(total > 0), 0, sums / total)
 
         scores = self._stage(Role.MASKED_SCORES, (rows, count), score)

@@ -24,7 +24,7 @@ COUNT = int(os.environ.get("TILEWRIGHT_TEST_CANDIDATES", "2"))
 SMALL = replace(OPENCL, max_threads=64, max_block=(64, 16, 4), shared_bytes=4096)
 TOKENS, PAST = te.symbol("tokens"), te.symbol("past")
 
-# Tokens, heads, groups, keys, the widths of a key and of a value, attributes, and perhaps the rest of `causal`'s.
+# Tokens, heads, groups, keys, the widths of a key and of a value, and what else `causal` takes.
 CAUSAL = {
     "prompt": (TOKENS, 2, 1, TOKENS + PAST, 32, 32, {}),
     "one token": (1, 6, 2, PAST + TOKENS, 64, 64, {}, "", TOKENS),

@@ -84,6 +84,16 @@ def test_products_of_bytes_are_exact(kernel, gpu, instruction):
         assert instruction in compile_kernel(jobs[0].plan, gpu).source("ptx" if gpu.capability else "asm")
 
 
+def test_a_product_too_narrow_to_fill_tensor_cores_may_take_dp4a():
+    kernel = byte_matmul(("uint8", "int8"), columns=8)
+    choices = next(x.choices for x in candidates(kernel, A100) if x.choices["instruction"] == "dp4a")
+    (job,) = over_the_whole_range(
+        [Job(scheduled(kernel, A100, choices).plan, A100, np.random.default_rng(0))]
+    )
+    assert_jobs_match([job])
+    assert "dp4a.u32.s32" in job.code.source("ptx")
+
+
 @pytest.mark.parametrize("gpu", [T4, A100], ids=["sm_75", "sm_80"])
 def test_the_default_large_product_of_bytes_does_not_spill(gpu):
     kernel = byte_matmul(("uint8", "int8"), 2048, 2048, 2048)

@@ -23,7 +23,6 @@ from tilewright.ir.index import Var, index, total
 from tilewright.ir.loops import Access, Address, Buffer, buffer_of
 from tilewright.ir.node import Expr
 
-
 _WHOLE = 2**23  # from here on, a float32's lowest bit is worth 1
 
 

@@ -21,6 +21,7 @@ FMA = "fma"
 # Elements after each row of staged accumulators, so that a fragment's rows meet different banks.
 STAGING_PADDING = 8
 _SIDES = (8, 16, 32, 64, 128, 256)
+_FRAGMENT = 16  # the fewest rows and columns that tensor cores take
 _PARTS = (1, 2, 3, 4, 6, 8, 9, 12, 16, 18, 32, 64, 128)
 
 _Shape: TypeAlias = tuple[int, int, int, int, int, int]  # a Tiling's fields from `rows` to `slices`
@@ -98,7 +99,9 @@ class Tiling:
 @functools.lru_cache(256)
 def tilings(p: MatmulProblem, gpu: Gpu) -> list[Tiling]:
     """Those of which a unit has room for a block, in shared memory and in registers."""
-    instructions = matrix_instructions(gpu, p.types) or [thread_dot(gpu, p.types) or FMA]
+    instructions, dot = matrix_instructions(gpu, p.types), thread_dot(gpu, p.types)
+    if not instructions or (dot and min(p.rows, p.columns) < _FRAGMENT):  # which would be mostly padding
+        instructions.append(dot or FMA)
     shapes = [(name, shape) for name in instructions for shape in _shapes(name, p)]
     found = (t for name, shape in shapes for t in _variants(name, shape, p, gpu))
     return [t for t in found if _resident_blocks(t, p, gpu)]
