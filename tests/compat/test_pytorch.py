@@ -174,6 +174,66 @@ def test_tensors_pass_without_copies_and_keep_their_strides(dtype, monkeypatch):
     assert got[2].data_ptr() == expected[2].data_ptr()
 
 
+VIEWS = {
+    "crop": lambda x: x[:, : x.shape[1] // 2],
+    "later rows": lambda x: (x[x.shape[0] // 2 :], x + 1),
+    "chunks": lambda x: x.chunk(2, 1),
+    "broadcast": lambda x: x[0].expand(x.shape[0] + 1, -1),
+    "a result and its part": lambda x: (y := x * 2, y[:, 1:3], y.detach()),
+    "gaps": lambda x: (x + 1).t()[::2],
+    "bits": lambda x: (y := x * 2, y[1].view(torch.int32)),
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_a_view_has_eager_modes_strides_and_shares_its_memory(name):
+    def sharing(x, results):
+        listed = [x, *(results if isinstance(results, tuple) else [results])]
+        storages = [y.untyped_storage().data_ptr() for y in listed]
+        return [(storages.index(s), y.storage_offset(), y.stride()) for s, y in zip(storages, listed)]
+
+    ours = compiled(function := VIEWS[name])
+    for rows, columns in ((4, 6), (5, 8), (7, 10)):
+        x = torch.randn(rows + 1, columns)[rows % 2 :]
+        assert_close(got := ours(x), wanted := function(x))
+        assert sharing(x, got) == sharing(x, wanted)
+
+
+def test_changes_to_diagonals_and_to_overlapping_inputs():
+    def function(a, b):
+        a.add_(1)
+        y = b * 2
+        y.diagonal(1).zero_()
+        return y.fill_diagonal_(7)
+
+    ours, theirs = (x := torch.randn(5, 4)), x.clone()
+    assert_close((compiled(function)(ours[:4], ours[1:]), ours), (function(theirs[:4], theirs[1:]), theirs))
+
+
+@pytest.mark.parametrize("keywords", [{}, {"norm_first": True, "activation": "gelu"}])
+def test_the_quick_path_of_pytorchs_own_encoder(keywords):
+    layer = nn.TransformerEncoderLayer(16, 4, 24, batch_first=True, **keywords).eval()
+    x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [3]])
+    for masks in ((), (None, padding), (torch.ones(5, 5, dtype=torch.bool).triu(1), padding)):
+        assert_as_eager(compiled(layer), layer, x, *masks)
+
+
+def test_a_geometry_that_follows_from_sizes_compiles_for_each():
+    def function(x, w):
+        return nn.functional.avg_pool2d(nn.functional.conv2d(x, w, groups=x.shape[1]), 9999, ceil_mode=True)
+
+    ours = compiled(function)
+    for channels, n in ((2, 6), (3, 7), (3, 9)):
+        assert_as_eager(ours, function, torch.randn(2, channels, n, n), torch.randn(channels, 1, 3, 3))
+    with pytest.raises(tw.UnsupportedError, match="must not depend on a dynamic size"):
+        module = type(
+            "Pool",
+            (nn.Module,),
+            {"forward": lambda _, x: torch.conv1d(x, torch.ones(1, 2, 1), padding=x.shape[0])},
+        )()
+        tw.compile(module, example_inputs=torch.randn(3, 2, 12), input_shapes={"x": ("n", 2, 12)})
+
+
 def test_python_numbers_that_vary_are_inputs():
     def function(x, count, factor):
         return x[:count] * factor / x.shape[1] ** 0.5 + count

@@ -9,12 +9,14 @@ import numpy as np
 from tilewright import te
 from tilewright.errors import ExpressionError
 from tilewright.ir.expr import value_of
-from tilewright.ir.index import Size, ceil_div, product
+from tilewright.ir.index import Size, ceil_div, maximum, minimum, product, size
 from tilewright.ir.stage import Tensor
 from tilewright.ir.term import Term
 from tilewright.ops.arguments import Pads, PerAxis, check_floats, of_tensors, per_axis
 from tilewright.ops.reductions import Point, best_position, p_norm, row_major
-from tilewright.ops.windows import Window, compute_image, image_shape, spatial_names, stored
+from tilewright.ops.windows import Slide, Window, compute_image, image_shape, spatial_names, stored
+
+_SMALL_WINDOW = 16
 
 
 @of_tensors
@@ -121,6 +123,14 @@ def fold(
     return compute_image((batch, channels, *sizes), "NCHW", element, "fold")
 
 
+def _useful_taps(slide: Slide, n: Size) -> Size:
+    """A window may be far larger than the image. A small one keeps its fixed size, to be unrolled."""
+    reach = ceil_div(n + slide.before, slide.dilation)
+    if not isinstance(reach, int) and isinstance(slide.taps, int) and slide.taps <= _SMALL_WINDOW:
+        return slide.taps
+    return size(minimum(slide.taps, maximum(reach, 1)))
+
+
 class _PoolWindow:
     """A window over `x`. The `shape` of the result and each point `at` of it have channels first."""
 
@@ -138,7 +148,10 @@ class _PoolWindow:
         batch, channels, *self.sizes = image_shape(x, layout)
         self.window = Window.of(per_axis("window", window, len(self.sizes)), strides, pads, dilations)
         self.shape = (batch, channels, *self.window.places(self.sizes, ceil_mode))
-        self.taps = self.window.tap_axes()
+        self.taps = tuple(
+            te.reduce_axis(_useful_taps(slide, n), f"k{slide.name}")
+            for slide, n in zip(self.window.slides, self.sizes)
+        )
 
     def read(self, at: Sequence[Term], padding: float) -> Term:
         return self.x.padded(stored([*at[:2], *self.window.source(at[2:], self.taps)], self.layout), padding)

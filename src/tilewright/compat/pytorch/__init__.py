@@ -5,6 +5,7 @@ operators whose inputs include the weights. `graph.py` compiles that with the we
 `weights.py` tells it when they have changed.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn
@@ -12,11 +13,13 @@ from typing import Any, NoReturn
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from tilewright.compat.pytorch.graph import CompiledGraph
+from tilewright.compat.pytorch.views import separate_views
 from tilewright.errors import Error, InputError, UnsupportedError
-from tilewright.frontend.pytorch.capture import captured
+from tilewright.frontend.pytorch.capture import captured, operator_name
 from tilewright.frontend.pytorch.decompositions import decompositions
 from tilewright.runtime.feeds import unknown_name
 
@@ -39,7 +42,9 @@ def backend(
         facts = torch._guards.TracingContext.get().fw_metadata
         fixed = set(facts.static_input_indices) - set(facts.mutated_inp_runtime_indices)
         try:
-            return make_boxed_func(CompiledGraph(captured(aten), fixed, dict(options or {})))
+            _fix_geometry(aten)
+            results = separate_views(aten)
+            return make_boxed_func(CompiledGraph(captured(aten), results, fixed, dict(options or {})))
         except Error as error:
             return make_boxed_func(partial(_raise, error))
 
@@ -49,6 +54,19 @@ def backend(
     compiler = aot_autograd(fw_compiler=refused, inference_compiler=compiled, decompositions=decompositions())
     found: Callable[..., Any] = compiler(module, examples)
     return found
+
+
+def _fix_geometry(module: Any) -> None:
+    """Windows, strides, pads, groups and filters need fixed sizes. Reading one makes PyTorch guard on it."""
+
+    def fixed(node: Any) -> Any:
+        return int(value) if isinstance(value := node.meta.get("val"), torch.SymInt) else node
+
+    for node in module.graph.nodes:
+        if re.match(r"convolution|(avg|max)_pool", operator_name(node.target)) and node.op == "call_function":
+            node.args = map_arg(node.args, fixed)
+        if node.target is torch.ops.aten.convolution.default:
+            list(map(int, node.args[1].meta["val"].shape))
 
 
 def _needs_gradients(module: Any) -> bool:

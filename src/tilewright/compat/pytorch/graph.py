@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from tilewright import driver
+from tilewright.compat.pytorch.views import View
 from tilewright.compat.pytorch.weights import Watch, watch_of
 from tilewright.fork import new_lock
 from tilewright.frontend.pytorch.aten import AtenGraph, Number, Ref, TensorType
@@ -37,10 +38,18 @@ class _Version:
 
 
 class CompiledGraph:
-    def __init__(self, graph: AtenGraph, weights: Collection[int], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        graph: AtenGraph,
+        results: Sequence[int | View],
+        weights: Collection[int],
+        options: Mapping[str, Any],
+    ) -> None:
         """`weights` are the positions of the parameters and the buffers that the graph does not change."""
         self._graph, self._names, self._kinds = graph, list(graph.inputs), list(graph.inputs.values())
+        self._results = results
         self._weights = sorted(n for n in weights if _has_fixed_shape(self._kinds[n]))
+        self._computes = any(isinstance(x, Ref | Number) for x in graph.outputs)
         self._options = {"threads": min(default_threads(), torch.get_num_threads()), **options}
         self._draws = any(call.operator.startswith("rand") for call in graph.calls)
         self._versions: dict[_Key, _Version] = {}
@@ -49,6 +58,10 @@ class CompiledGraph:
         self._choosing = new_lock()
 
     def __call__(self, *arguments: Any) -> list[Any]:
+        known = [*arguments, *(self._run(arguments) if self._computes else self._graph.outputs)]
+        return [known[x] if isinstance(x, int) else x.of(known) for x in self._results]
+
+    def _run(self, arguments: Sequence[Any]) -> list[Any]:
         with self._choosing:
             version = self._version(arguments)
         if self._draws and isinstance(version.engine, LocalEngine):  # so that torch.manual_seed decides
@@ -128,7 +141,7 @@ def _fed(argument: Any, kind: TensorType | Number | None) -> Any:
 
 
 def _returned(array: Any, output: Any) -> Any:
-    """A tensor has the strides that it would have in eager mode, unless those leave gaps."""
+    """A tensor has the strides that it would have in eager mode."""
     if isinstance(output, Number):
         return array.item()
     if not isinstance(output, Ref):

@@ -111,10 +111,10 @@ def _type_of(value: Any) -> TensorType | Number | None:
         return None
     _check_usable(value)
     dims = tuple(n if isinstance(n, int) else n.node.expr for n in value.shape)
-    return TensorType(type_name(value.dtype), dims, _memory_order(value))
+    return TensorType(type_name(value.dtype), dims, memory_order(value))
 
 
-def _memory_order(tensor: Any) -> tuple[int, ...] | None:
+def memory_order(tensor: Any) -> tuple[int, ...] | None:
     """Nothing here may ask of a symbol what would make PyTorch guard on it."""
     sizes, strides, inner_first, step = tensor.shape, tensor.stride(), list[int](), 1
     while left := [d for d in reversed(range(tensor.ndim)) if d not in inner_first]:

@@ -72,9 +72,41 @@ def _kth(x: Any, k: int, dim: int = -1, keepdim: bool = False) -> Any:
     return tuple((y if keepdim else y.squeeze(dim)).contiguous() for y in found)
 
 
+def _view_scatter(view: Any, x: Any, part: Any, *where: Any, **keywords: Any) -> Any:
+    """`x`, with `part` where that view of it lies. Only `as_strided` depends on how it is stored."""
+    if view is aten.as_strided and not (x.is_contiguous() and x.storage_offset() == 0):
+        return NotImplemented
+    places = view(torch.arange(x.numel()).view(x.shape), *where, **keywords)
+    return aten.copy(x, aten.index_put(x.reshape(-1), [places], part.to(x.dtype)).view(x.shape))
+
+
+def _encoder_layer(x: Any, width: int, heads: int, *given: Any) -> Any:
+    """The quick path of `nn.TransformerEncoderLayer`, whose mask hides wherever it is not zero."""
+    (*attention, is_gelu, is_norm_first, epsilon), norms, dense = given[:7], given[7:11], given[11:15]
+    mask, mask_type = (*given[15:], None, None)[:2]
+
+    def attended(x: Any) -> Any:
+        split = (x @ attention[0].T + attention[1]).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        scores = split[0] @ split[1].mT * (width // heads) ** -0.5
+        if mask is not None:
+            scores = torch.where((mask[:, None, None] if mask_type == 1 else mask) != 0, -torch.inf, scores)
+        return (scores.softmax(-1) @ split[2]).transpose(1, 2).flatten(2) @ attention[2].T + attention[3]
+
+    def fed_forward(x: Any) -> Any:
+        return (aten.gelu if is_gelu else aten.relu)(x @ dense[0].T + dense[1]) @ dense[2].T + dense[3]
+
+    for step, affine in ((attended, norms[:2]), (fed_forward, norms[2:])):
+        stream = x + step(aten.native_layer_norm(x, [width], *affine, epsilon)[0] if is_norm_first else x)
+        x = stream if is_norm_first else aten.native_layer_norm(stream, [width], *affine, epsilon)[0]
+    return x
+
+
 _OURS: dict[Any, Callable[..., Any]] = {
     aten._adaptive_avg_pool3d.default: functools.partial(_adaptive, aten.avg_pool3d),
     aten.adaptive_max_pool2d.default: functools.partial(_adaptive, aten.max_pool2d_with_indices),
+    aten.as_strided_scatter.default: functools.partial(_view_scatter, aten.as_strided),
+    aten.diagonal_scatter.default: functools.partial(_view_scatter, aten.diagonal),
+    aten._transformer_encoder_layer_fwd.default: _encoder_layer,
     aten._cdist_forward.default: _distances,
     aten.copysign.Tensor: _copy_sign,
     aten.copysign.Scalar: lambda x, sign: _copy_sign(x, torch.full((), sign)),

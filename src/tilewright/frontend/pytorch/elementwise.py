@@ -164,7 +164,7 @@ CONVERTERS: dict[str, Converter] = {
     **{name: partial(_compared, op) for name, op in _COMPARISONS.items()},
     "add": partial(_sum, "Add"),
     "sub": partial(_sum, "Sub"),
-    "div": _divide,
+    **dict.fromkeys(("div", "true_divide"), _divide),
     "floor_divide": partial(_divide, rounding_mode="floor"),
     "fmod": partial(promoted, "Mod", fmod=1),
     "pow": _power,

@@ -94,7 +94,7 @@ def _for_each_head(node: AtenNode, x: Value, heads: Size) -> Value:
 
 
 def _per_axis(numbers: int | Sequence[int], count: int) -> list[int]:
-    listed = [numbers] if isinstance(numbers, int) else list(numbers)
+    listed = list(numbers) if isinstance(numbers, Sequence) else [numbers]
     return listed * count if len(listed) == 1 else listed
 
 

@@ -70,6 +70,9 @@ class AtenNode:
     def onnx_results(
         self, count: int, operator: str, *inputs: Value | None, **attributes: Any
     ) -> list[Value]:
+        for name, given in attributes.items():
+            if any(isinstance(x, Index) for x in (given if isinstance(given, list) else [given])):
+                raise UnsupportedError(f"its {name} must not depend on a dynamic size. Make that size fixed.")
         names = ["" if x is None else x.name for x in inputs]
         proto = onnx.helper.make_node(operator, names, [self.call.name] * count, **attributes)
         node = OnnxNode(proto, inputs, self.graph, _OPSET, proto.output, _no_subgraph)
