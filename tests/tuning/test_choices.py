@@ -24,6 +24,7 @@ from tilewright.select.records import Record, by_task
 from tilewright.target import parse_target
 from tilewright.tuning.cost_model import CostModel
 from tilewright.tuning.passes import PassesTuner
+from tilewright.tuning.runner import TrialFailure
 from tilewright.tuning.search import Search
 from tilewright.tuning.timing import RunModels, Timing, timer_for
 
@@ -88,7 +89,7 @@ def test_a_record_of_other_threads_gives_its_microkernel_unless_the_estimate_obj
     tuned = trial(task, {**other, "block": 999, "unroll": 2}, 1, threads=1, features={"behind": 0.9})
     assert task.recorded(by_task([tuned])) == {**other, "unroll": 2}
     worst = replace(tuned, choices=task.candidates[-1].choices, features={"behind": -1})
-    assert task.recorded(by_task([worst])) == default
+    assert task.recorded(by_task([worst])) is None
     assert task.recorded(by_task([tuned, trial(task, default, 2)])) == default
     assert task.recorded(by_task([replace(tuned, device="x86_64/other/avx2")])) is None
     search = Search(task, by_task([tuned, trial(task, default, 2, threads=3, device="other")]), CostModel())
@@ -162,3 +163,15 @@ def test_a_choice_of_the_passes_that_changes_the_answer_is_never_taken(tmp_path)
     runner.spoils = True
     assert tune_passes(path := tmp_path / "r.jsonl", runner)[1] == []
     assert "wrong answer" in path.read_text()
+
+
+@pytest.mark.slow
+def test_a_choice_of_the_passes_that_crashes_is_recorded_and_the_rest_are_tried(tmp_path):
+    class SecondCrashes(FewerKernelsWin):
+        def measure(self, job):
+            if len(job.programs) > 1:
+                raise TrialFailure("crash")
+
+    assert tune_passes(path := tmp_path / "r.jsonl", SecondCrashes())[1] == []
+    failures = [json.loads(line)["failure"] for line in path.read_text().splitlines()]
+    assert len(failures) > 1 and set(failures) == {"crash"}

@@ -32,6 +32,8 @@ def sum_by_row_pairs(
     if sizes[across] != wanted.n or _moves(start, across, broadcast):
         return None
     down = next((loop for loop in outer if not _moves(start, loop, vector)), None)
+    if any(start.extents[loop.name] != index(sizes[loop]) for loop in tile if loop is not down):
+        return None
     rows, height = (sizes[down], start.extents[down.name]) if down else (1, index(1))
     others = {loop: Var(loop.name, sizes[loop]) for loop in outer if loop is not down}
     pair, half, lane = Var("pair", (rows + 1) // 2), Var("half", 2), Var(across.name, wanted.n)

@@ -98,7 +98,7 @@ class ModelTask(Task):
         most = max(default.cycles, 1) * math.exp(min(best.features.get("behind", 0), 1) + _NO_WORSE)
         if (found := next(alike, None)) and found.cycles <= most:
             return self.nearest(Chooser({**kept, **found.choices}))
-        return default.choices
+        return None
 
     def nearest(self, chooser: Chooser) -> Choices:
         """The choices on offer that are nearest to those that the chooser wants."""

@@ -20,7 +20,7 @@ from tilewright.ir.expr import itemsize
 from tilewright.options import Options
 from tilewright.runtime import AnyProgram
 from tilewright.select.passes_task import PassesTask
-from tilewright.select.records import Path, Record, best_of, by_task
+from tilewright.select.records import ByTask, Path, Record, best_of, by_task
 from tilewright.tuning.record_files import append_records, records_to_extend
 from tilewright.tuning.reference import TOLERANCE, agrees
 from tilewright.tuning.runner import Runner, TrialFailure, failure_of
@@ -50,10 +50,12 @@ class _Offers(Chooser):
 class _Variant:
     choices: Choices
     compilation: Compilation
+    records: ByTask
 
     @cached_property
     def program(self) -> AnyProgram:
-        return self.compilation.build({})
+        """With the schedules tuned so far, so that a change must make up for those that it loses."""
+        return self.compilation.build({task: task.recorded(self.records) for task in self.compilation.tasks})
 
     @property
     def outline(self) -> Hashable:
@@ -74,7 +76,7 @@ class PassesTuner:
         start, graph = time.monotonic(), self.graph()
         task = PassesTask.of(graph, self.runner.device, self.tuned or self.options.precision)
         records = task.own(earlier := by_task(records_to_extend(self.path)))
-        best = self._variant(graph, offers := _Offers(task.recorded(earlier)))
+        best = self._variant(graph, offers := _Offers(task.recorded(earlier)), earlier)
         cost, notes = _SLOWER_TO_TRY * (time.monotonic() - start), []
         for name, option in [(name, x) for name, listed in offers.options.items() for x in listed]:
             choices, start = {**best.choices, name: option}, time.monotonic()
@@ -83,13 +85,19 @@ class PassesTuner:
             if start + cost > deadline:
                 break
             announce("trying", f" {name} = {option}")
-            is_first, other = "program" not in vars(best), self._variant(self.graph(), Chooser(choices))
+            is_first, other = (
+                "program" not in vars(best),
+                self._variant(self.graph(), Chooser(choices), earlier),
+            )
             if other.outline == best.outline:
                 continue
             try:
                 found, ratio = self._trial(task, best, other, best_of(records))
-            except TrialFailure:  # the best itself does not run, on inputs that are made up
-                break
+            except (TrialFailure, ScheduleError) as error:
+                if not self._runs(best):
+                    break
+                failure = error if isinstance(error, TrialFailure) else failure_of(error)
+                found, ratio = [task.record(other.choices, None, failure=str(failure))], 1
             append_records(self.path, found)
             records += found
             if found[-1].checked:
@@ -98,20 +106,24 @@ class PassesTuner:
             cost = (time.monotonic() - start) * (0.6 if is_first else 1)
         return best.compilation, notes
 
-    def _variant(self, graph: Graph, chooser: Chooser) -> _Variant:
+    def _variant(self, graph: Graph, chooser: Chooser, records: ByTask) -> _Variant:
         options, device = replace(self.options, records=None), self.runner.device
         partition = run_passes(graph, device, options, self.tuned, chooser)
-        return _Variant(chooser.taken, Compilation(partition, device, options))
+        return _Variant(chooser.taken, Compilation(partition, device, options), records)
+
+    def _runs(self, variant: _Variant) -> bool:
+        """A sound model may not, since its inputs are made up."""
+        try:
+            self.runner.measure(RunModels([variant.program], made_up_feeds(variant.compilation.graph)))
+        except (TrialFailure, ScheduleError):
+            return False
+        return True
 
     def _trial(
         self, task: PassesTask, best: _Variant, other: _Variant, leader: Record | None
     ) -> tuple[list[Record], float]:
         """The records to add, of which the last is the other's, and the ratio of its time to the best's."""
-        feeds = made_up_feeds(best.compilation.graph)
-        try:
-            programs = [best.program, other.program]
-        except ScheduleError as error:
-            return [task.record(other.choices, None, failure=str(failure_of(error)))], 1
+        feeds, programs = made_up_feeds(best.compilation.graph), [best.program, other.program]
         for rounds, seconds in _LOOKS:
             own, (_, ratio) = self.runner.measure(TimeModels(programs, feeds, rounds, seconds))
             if ratio >= _CLEAR_WIN:
