@@ -37,7 +37,7 @@ def in_node(folder, body, timeout=300):
 
 def in_chromium(folder, body, isolated=True, flags=(), timeout=300):
     """From a server of our own on loopback. A page that is `isolated` may have threads."""
-    (folder / "script.html").write_text(_IN_A_PAGE.replace("BODY", body))
+    (folder / "script.html").write_text(_IN_A_PAGE.replace("BODY", body.replace("</", "<\\/")))
     answers = queue.Queue()
 
     class Handler(http.server.SimpleHTTPRequestHandler):

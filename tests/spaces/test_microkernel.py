@@ -71,7 +71,8 @@ def test_each_row_names_a_feature_and_an_intrinsic_that_llvm_has(name):
     """LLVM takes an intrinsic that it does not know for a function to call."""
     row = INSTRUCTIONS[name]
     (family,) = [family for family, known in INSTRUCTION_SETS.items() if row.feature in known]
-    cpu = parse_target(f"llvm -mtriple={family}-linux-gnu -mcpu=generic -mattr=+{row.feature}")
+    generic = f"llvm -mtriple={family}-linux-gnu -mcpu=generic -mattr=+{row.feature}"
+    cpu = parse_target("wasm" if family == "wasm32" else generic)
     kernel = product(row.types)
     s = Schedule(replace(kernel, small=kernel.constants))
     microkernel = DotMicrokernel(cpu=cpu, lanes=row.n, accumulator=row.accumulator, instruction=name)

@@ -110,7 +110,7 @@ def test_llvm_accepts_every_cpu_and_keeps_its_vectors_whole(name, capfd):
     assert capfd.readouterr().err == ""
 
 
-@pytest.mark.parametrize("architecture", INSTRUCTION_SETS)
+@pytest.mark.parametrize("architecture", PASSED_ON)
 def test_llvm_accepts_every_attribute(architecture, capfd):
     tables = INSTRUCTION_SETS, PASSED_ON, BUNDLES
     names = ",".join(name for table in tables for name in table[architecture])

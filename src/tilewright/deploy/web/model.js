@@ -43,7 +43,8 @@ async function readWeights(source, { header, bytes, checksum }, target, progress
       throw new Error(`${subject} are not this model's. Use the .weights file that was exported with it.`);
     }
     if (piece.length > head.length) target.set(piece.subarray(head.length), loaded + head.length - header.length);
-    progress?.((loaded += piece.length), total);
+    loaded += piece.length;
+    progress?.(loaded, total);
   }
   if (loaded < total) throw new Error(`${subject} are cut short, at ${loaded} of ${total} bytes. Copy them again.`);
   const words = new Int32Array(target.buffer, target.byteOffset, bytes / 4);
