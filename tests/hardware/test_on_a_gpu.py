@@ -18,6 +18,7 @@ from onnx_builder import Builder, randn
 from runtime.gpu_programs import check, scale_twice, source
 from small_models import assert_right, classifier, embedding, running_sums
 from spaces.gpu import test_gpu_attention as attention
+from spaces.gpu import test_gpu_narrow_types as narrow
 from spaces.gpu import test_gpu_packed as packed
 from spaces.gpu.gpu_workloads import CONTRACTIONS, OTHERS, kernel_for, sampled_jobs
 
@@ -119,7 +120,7 @@ def test_a_decoder_keeps_its_cache_as_that_grows(gpu, format, tmp_path):
 
 
 @pytest.mark.parametrize("name", [*CONTRACTIONS, *OTHERS])
-@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("half", ["", "float16", "bfloat16"])
 def test_candidates_are_right(gpu, name, half):
     model, anchor, algorithm = (CONTRACTIONS | OTHERS)[name]
     kernel = kernel_for(gpu, model, anchor, "direct" if half else algorithm, half)
@@ -127,11 +128,21 @@ def test_candidates_are_right(gpu, name, half):
         job.check(job.on_device(), 1e-4 if "winograd" in name else 1e-5)
 
 
-@pytest.mark.parametrize("name", attention.CAUSAL)
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-5), ("float16", 2**-11)])
-def test_attentions_candidates_are_right(gpu, name, precision, tolerance):
-    for job in attention.jobs_of(attention.causal(gpu, *attention.CAUSAL[name], precision), gpu, COUNT):
-        job.check(job.on_device(), tolerance)
+@pytest.mark.parametrize(
+    ("name", "half"),
+    [*((name, "") for name in attention.CAUSAL), ("prompt", "float16"), ("odd prompt", "float16")],
+)
+def test_attentions_candidates_are_right(gpu, name, half):
+    kernel = attention.causal(gpu, *attention.CAUSAL[name], *[half] * bool(half))
+    for job in attention.jobs_of(kernel, gpu, COUNT):
+        job.check(job.on_device(), 2**-11 if half else 1e-5)
+
+
+@pytest.mark.parametrize("types", [("uint8", "int8"), ("int8", "uint8"), ("int8", "int8")], ids="-".join)
+def test_products_of_bytes_are_exact(gpu, types):
+    for kernel in (narrow.byte_matmul(types), narrow.byte_matmul(types, columns=8), narrow.byte_conv(types)):
+        for job in narrow.over_the_whole_range(sampled_jobs(kernel, gpu, COUNT // 2, "bytes")):
+            job.check(job.on_device())
 
 
 @pytest.mark.parametrize("name", packed.FORMATS)

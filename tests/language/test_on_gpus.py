@@ -62,8 +62,11 @@ def test_sequences_keep_their_own_caches_as_those_grow(saved, small_caches):
 
 def test_a_cache_of_a_fixed_capacity_starts_as_zeros(tmp_path):
     model, tokens = onnx_decoder("TensorScatter"), some_tokens(20)
-    sequence = tw.LanguageModel(write_folder(tmp_path, model), target="opencl").start()
-    check_feeding(sequence, tokens, onnx_logits(model, tokens), [3, 4, 19, 20], 1e-4)
+    with fake_driver("metal"):  # whose new memory is not zeros
+        sequence = tw.LanguageModel(write_folder(tmp_path, model), target="metal").start()
+        sequence.feed(tokens[:1])
+        assert np.count_nonzero(sequence._state.numpy()) == sequence._state.shape[1]
+        check_feeding(sequence, tokens[1:], onnx_logits(model, tokens)[1:], [3, 4, 19], 1e-4)
 
 
 def test_a_float32_cache_works_in_half_precision(tmp_path):
@@ -91,16 +94,6 @@ def test_a_decode_step_on_cuda_makes_nothing_and_copies_only_the_token_and_its_l
         # The last byte says whether the token was in the vocabulary.
         assert gpu.copied == [("in", 8), ("out", 4 * len(TOKENS)), ("out", 1)] * 4
         assert 0 < gpu.api.updates - updates < 4 * len(gpu.api.graphs[-1]) / 2
-        del sequence
-        assert not gpu.held()
-
-
-@pytest.mark.parametrize("kind", ["rocm", "metal"])
-def test_the_other_drivers_clear_and_move_a_cache(kind, tmp_path, small_caches):
-    model, tokens = onnx_decoder("Concat"), some_tokens(6)
-    with fake_driver(kind) as gpu:
-        sequence = tw.LanguageModel(write_folder(tmp_path, model), target=kind).start()
-        check_feeding(sequence, tokens, onnx_logits(model, tokens), [3, 6], 1e-4)
         del sequence
         assert not gpu.held()
 

@@ -3,6 +3,7 @@
 Versions 1 and 3 were made from `classifier()` and version 2 from `running_sums()`: the models for
 "llvm -mcpu=x86-64" on Linux and for "opencl", and the records for TARGET. Version 4 multiplies each
 tensor of a sequence by an optional gain, or else by 2. Its decoder is a `TinyGguf` of one layer.
+Its decoder for Metal is `onnx_decoder("Concat")`.
 """
 
 import json
@@ -11,7 +12,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from compiling import calls_of
+from fake_drivers import fake_driver
 from small_models import assert_close, classifier
+from tiny_decoders import check_feeding, onnx_decoder, onnx_logits, some_tokens
 
 import tilewright as tw
 from tilewright.compat.tvm.driver import tvmc
@@ -137,3 +140,14 @@ def test_a_version_4_decoder_keeps_its_state_and_its_tokenizer():
         sequence = tw.LanguageModel(HERE / "version4_decoder.tw").start()
         list(sequence.generate("the", max_tokens=4, temperature=0))
         assert sequence.tokens[-6:] == (79, 85, 200, 148, 108, 108)
+
+
+@pytest.mark.slow
+def test_a_version_4_decoder_for_a_gpu_moves_its_caches_as_they_grow(monkeypatch):
+    monkeypatch.setattr("tilewright.language.model._FIRST_ROWS", 4)
+    tokens = some_tokens(6)
+    with fake_driver("metal") as gpu:
+        sequence = tw.LanguageModel(HERE / "version4_metal_decoder.tw").start()
+        check_feeding(sequence, tokens, onnx_logits(onnx_decoder("Concat"), tokens), [3, 5, 6], 1e-4)
+        del sequence
+        assert not gpu.held()
