@@ -78,8 +78,8 @@ def test_the_richer_code_is_preferred_in_whatever_order_it_is_given(tmp_path):
 
 
 def test_the_library_finds_the_same_instruction_sets_as_llvm(tmp_path):
-    for family, names in INSTRUCTION_SETS.items():
-        assert {name for bits in cpu_engine._BITS[family].values() for name in bits} == set(names)
+    for family, words in cpu_engine._BITS.items():
+        assert {name for bits in words.values() for name in bits} == set(INSTRUCTION_SETS[family])
     every = tuple(INSTRUCTION_SETS[architecture(host_triple())])
     tw.compile(lookup()).save(path := tmp_path / "model.tw")
     write_program(replace(read_program(path), features=every), path)

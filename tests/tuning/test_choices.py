@@ -172,6 +172,7 @@ def test_a_choice_of_the_passes_that_crashes_is_recorded_and_the_rest_are_tried(
             if len(job.programs) > 1:
                 raise TrialFailure("crash")
 
-    assert tune_passes(path := tmp_path / "r.jsonl", SecondCrashes())[1] == []
+    path = tmp_path / "r.jsonl"
+    assert tune_passes(path, SecondCrashes())[1] == []
     failures = [json.loads(line)["failure"] for line in path.read_text().splitlines()]
     assert len(failures) > 1 and set(failures) == {"crash"}

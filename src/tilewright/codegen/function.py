@@ -68,6 +68,8 @@ def flattened(block: Block, converts_fp16: bool = False) -> Block:
 
     def rule(expr: Expr) -> Expr:
         if isinstance(expr, Access) and isinstance(expr.array, Buffer):
+            if len(expr.indices) < len(expr.array.strides):  # flat already, and bared by a fold
+                return expr
             return loops.access(expr.array, [expr.array.offset(expr.indices)], expr.predicate)
         return expander(EXPANSIONS)(without_byte_dot(expr))
 

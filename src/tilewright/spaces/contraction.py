@@ -112,7 +112,10 @@ class ContractionSpace:
                 if is_whole and channels >= dot.depth:
                     return dot
         lanes = LANES if self.group == columns else math.gcd(self.group, LANES)
-        return Microkernel(cpu=self.cpu, lanes=lanes, accumulator=factors(self._nest.stage)[0].dtype)
+        form = Microkernel(cpu=self.cpu, lanes=lanes, accumulator=factors(self._nest.stage)[0].dtype)
+        return (
+            replace(form, lanes=min(lanes, LANES // 2), unrolling=1) if self.cpu.is_compiled_again else form
+        )
 
     def points(self) -> Iterator[Choices]:
         """The microkernel is `rows` by `vectors`, and a block of rows is `block` of its tiles.

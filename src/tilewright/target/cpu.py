@@ -213,6 +213,11 @@ class Cpu:
         return self.name not in _MESHED
 
     @property
+    def is_compiled_again(self) -> bool:
+        """Whether another compiler allocates the registers. V8 loads a whole trip's operands first."""
+        return "+simd128" in self.features
+
+    @property
     def has_spare_adders(self) -> bool:
         """Whether a vector addition can start beside each multiply-add, and both broadcast as they load."""
         return self.name == "znver4" and self.vector_bytes == 64
