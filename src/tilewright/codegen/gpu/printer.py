@@ -51,8 +51,8 @@ def print_launch(launch: LaunchLoops, dialect: Dialect, name: str = "") -> str:
 def _closed_by_barriers(body: Block) -> Block:
     """After a barrier in a branch, PoCL runs each later test for one thread and follows it for all.
 
-    It then writes out of bounds. A second barrier that ends the branch prevents that. A loop needs one too if
-    it ends in a test of the thread, which the optimiser would join to the loop's own.
+    It then writes out of bounds. A second barrier that ends the branch prevents that. One also follows a loop
+    that ends in a test of the thread, or the optimiser would join that to the same test after the loop.
     """
     bound = (x for x in loops.statements(body) if isinstance(x, loops.For))
     threads = {loop.var for loop in bound if loop.thread.startswith("thread.")}
@@ -61,14 +61,17 @@ def _closed_by_barriers(body: Block) -> Block:
         waits = loops.contains(block, loops.Barrier)
         return (*block, loops.Barrier()) if waits and not isinstance(block[-1], loops.Barrier) else block
 
-    def needs_closing(statement: Statement) -> bool:
-        if not isinstance(statement, loops.For) or statement.thread:
-            return isinstance(statement, loops.If)
-        backwards = reversed(list(loops.statements(statement.body)))
-        ending = takewhile(lambda x: not isinstance(x, loops.Barrier), backwards)
-        return any(isinstance(x, loops.If) and threads & x.condition.free for x in ending)
+    def changed(statement: Statement) -> Block:
+        if isinstance(statement, loops.If):
+            return (loops.inside(statement, closed),)
+        if isinstance(statement, loops.For) and not statement.thread:
+            backwards = reversed(list(loops.statements(statement.body)))
+            ending = takewhile(lambda x: not isinstance(x, loops.Barrier), backwards)
+            if any(isinstance(x, loops.If) and threads & x.condition.free for x in ending):
+                return closed((statement,))
+        return (statement,)
 
-    return loops.map_statements(body, lambda x: (loops.inside(x, closed) if needs_closing(x) else x,))
+    return loops.map_statements(body, changed)
 
 
 def _always_waits(loop: loops.For) -> bool:
