@@ -24,7 +24,8 @@ RACE = """
 const ort = await import("MODULE"), model = await load({ threads: THREADS }); FEEDING
 ort.env.wasm.numThreads = THREADS;
 const session = await ort.InferenceSession.create(await read("model.onnx"), { executionProviders: ["wasm"] });
-const tensors = Object.fromEntries(Object.entries(feeds).map(([name, x]) => [name, new ort.Tensor(x.data, x.dims)]));
+const tensors = {};
+for (const [name, x] of Object.entries(feeds)) tensors[name] = new ort.Tensor(x.data, x.dims);
 const runs = [() => model.run(tensors), () => session.run(tensors)], times = [[], []];
 async function turn(run, milliseconds) {
   await new Promise((done) => setTimeout(done, 60)); // for the other's threads to stop spinning

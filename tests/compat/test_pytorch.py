@@ -9,12 +9,14 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from fake_drivers import fake_driver
+from fake_drivers.tensors import Stream
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.compat.pytorch import graph, weights
+from tilewright.compat.pytorch import devices, graph, weights
 
 pytestmark = pytest.mark.slow
 
@@ -249,6 +251,27 @@ def test_random_numbers_follow_the_seed():
         torch.manual_seed(seed)
         draws.append(ours(torch.zeros(1000)))
     assert draws[0].equal(draws[2]) and not draws[0].equal(draws[1]) and 0.45 < draws[0].mean() < 0.55
+
+
+def test_a_graph_with_a_tensor_on_a_gpu_runs_there_on_the_current_stream(monkeypatch, compiles):
+    """This PyTorch has no GPU, so the inputs only claim to be on one."""
+    claimed = {"placeholder": torch.device("cuda", 1)}
+    monkeypatch.setattr(devices, "_device_of", lambda node: claimed.get(node.op, torch.device("cpu")))
+    with fake_driver("cuda", count=2) as gpu:
+        asked = []
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda x: asked.append(x) or Stream(gpu, x.index))
+        assert_as_eager(compiled(model := nn.Linear(8, 4)), model, torch.randn(3, 8))
+        assert asked == [claimed["placeholder"]] and "cuda" in repr(compiles.pop())
+
+
+@pytest.mark.parametrize("kind", ["flash", "efficient", "cudnn"])
+def test_the_attention_that_pytorch_calls_on_gpus(kind):
+    q, k, v, bias = (*torch.randn(3, 2, 2, 8, 8), None if kind == "flash" else torch.randn(2, 2, 8, 8))
+    attend = getattr(torch.ops.aten, f"_scaled_dot_product_{kind}_attention")
+    rest = (0.0, True) if bias is None else (bias, False)
+    module = type("Attend", (nn.Module,), {"forward": lambda _, q: attend(q, k, v, *rest, scale=0.3)[0]})()
+    expected = nn.functional.scaled_dot_product_attention(q, k, v, bias, is_causal=bias is None, scale=0.3)
+    assert_close(torch.tensor(tw.compile(module, example_inputs=q).run({"q": q.numpy()})["output"]), expected)
 
 
 def test_options_reach_the_compiler(compiles):

@@ -173,6 +173,18 @@ def test_convolutions_run_from_python_and_from_a_file(target, tmp_path):
         assert_right(tw.load(tmp_path / "m.tw"), model, feeds)
 
 
+@pytest.mark.parametrize("kind", ["float", "double"])
+def test_choices_keep_nan_and_the_sign_of_zero(kind):
+    model = parsed(
+        f"""g ({kind}[n] x, {kind}[n] y) => (a, b, c, d) {{ a = Max(x, y)  b = Min(y, x)
+            less = Less(x, y)  c = Where(less, x, y)  d = Where(less, y, x) }}"""
+    )
+    x, y = np.meshgrid(*2 * [np.array([np.nan, -0.0, 0, 1], "float32" if kind == "float" else "float64")])
+    feeds = {"x": x.ravel(), "y": y.ravel()}
+    ours, native = (tw.compile(model, target=target).run(feeds) for target in ("wasm", "cpu"))
+    assert [x.tobytes() for x in ours.values()] == [x.tobytes() for x in native.values()]
+
+
 def test_integer_products_are_exact_and_take_the_dot_product():
     rng = np.random.default_rng(0)
     x, w = rng.integers(0, 256, (13, 71)).astype(np.uint8), rng.integers(-128, 128, (71, 37)).astype(np.int8)

@@ -110,6 +110,19 @@ def test_pytorchs_tensors_are_used_in_order_on_its_streams(gpu):
             assert all(torch.equal(*pair) for pair in pairs)
 
 
+def test_torch_compile_takes_a_model_on_the_gpu(gpu):
+    torch = pytest.importorskip("torch")
+    if gpu.kind not in ("cuda", "rocm") or not torch.cuda.is_available():
+        pytest.skip("PyTorch has no such device")
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 96).eval().cuda()
+    ours = torch.compile(layer, backend="tilewright", fullgraph=True)
+    with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
+        for length in (9, 20, 33):
+            layer.linear2.bias.data.add_(1)
+            x = torch.randn(length, 2, 64, device="cuda")
+            torch.testing.assert_close(ours(x), layer(x), rtol=1e-3, atol=1e-4)
+
+
 @pytest.mark.parametrize("format", ["Q4_0", "Q8_0", "F16"])
 def test_a_decoder_keeps_its_cache_as_that_grows(gpu, format, tmp_path):
     from tiny_decoders import TinyGguf, check_feeding, some_tokens  # no other test needs its packages

@@ -15,6 +15,10 @@ def operate(b: Builder, name: str, *operands: LlvmValue) -> LlvmValue:
     lanes = max(v.lanes for v in operands)
     if name == "select":
         test, x, y = operands[0], b.splat(operands[1], lanes), b.splat(operands[2], lanes)
+        if x.dtype in ("float32", "float64") and test.lanes and "simd128" in b.module.features:
+            # Or LLVM takes a choice of the lesser for an instruction that treats NaN otherwise.
+            bits = (reinterpret(b, "bitcast", v, x.dtype.replace("float", "int")) for v in (x, y))
+            return reinterpret(b, "bitcast", operate(b, "select", test, *bits), x.dtype)
         return b.pure(f"select {test}, {x}, {y}", x.dtype, lanes, test, x, y)
     if name == "mux":
         result = operands[-1]

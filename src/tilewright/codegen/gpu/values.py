@@ -142,7 +142,7 @@ class GpuValues(CValues):
     def shared_address(self, access: Access, swizzled: bool = True) -> str:
         buffer = buffer_of(access)
         offset = self._offset(access) if swizzled else self.text(access.indices[0])
-        return f"(tw_base + {self.shared[buffer]} + {bytes_of(buffer.dtype)} * {offset})"
+        return f"(tw_base + {self.shared[buffer]} + {bytes_of(buffer.dtype)} * (uint){offset})"
 
     def _offset(self, access: Access) -> str:
         buffer, offset = buffer_of(access), access.indices[0]

@@ -17,9 +17,8 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from tilewright.compat.pytorch.graph import CompiledGraph
-from tilewright.compat.pytorch.views import separate_views
 from tilewright.errors import Error, InputError, UnsupportedError
-from tilewright.frontend.pytorch.capture import captured, operator_name
+from tilewright.frontend.pytorch.capture import operator_name
 from tilewright.frontend.pytorch.decompositions import decompositions
 from tilewright.runtime.feeds import unknown_name
 
@@ -43,8 +42,7 @@ def backend(
         fixed = set(facts.static_input_indices) - set(facts.mutated_inp_runtime_indices)
         try:
             _fix_geometry(aten)
-            results = separate_views(aten)
-            return make_boxed_func(CompiledGraph(captured(aten), results, fixed, dict(options or {})))
+            return make_boxed_func(CompiledGraph(aten, fixed, dict(options or {})))
         except Error as error:
             return make_boxed_func(partial(_raise, error))
 

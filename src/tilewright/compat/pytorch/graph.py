@@ -9,17 +9,17 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 
 from tilewright import driver
-from tilewright.compat.pytorch.views import View
+from tilewright.compat.pytorch.devices import Placement, as_feed
+from tilewright.compat.pytorch.views import separate_views
 from tilewright.compat.pytorch.weights import Watch, watch_of
 from tilewright.fork import new_lock
-from tilewright.frontend.pytorch.aten import AtenGraph, Number, Ref, TensorType
-from tilewright.frontend.pytorch.capture import as_array, as_tensor
+from tilewright.frontend.pytorch.aten import Number, Ref, TensorType
+from tilewright.frontend.pytorch.capture import as_array, captured
 from tilewright.frontend.pytorch.model import AtenModel
-from tilewright.runtime import Engine, default_threads, engine_of
+from tilewright.runtime import Engine, engine_of
 from tilewright.runtime.model import LocalEngine, RunCounter
 
 _Key: TypeAlias = tuple[tuple[int, int], ...]  # where each weight lies: its storage, and its offset in that
@@ -38,19 +38,14 @@ class _Version:
 
 
 class CompiledGraph:
-    def __init__(
-        self,
-        graph: AtenGraph,
-        results: Sequence[int | View],
-        weights: Collection[int],
-        options: Mapping[str, Any],
-    ) -> None:
+    def __init__(self, module: Any, weights: Collection[int], options: Mapping[str, Any]) -> None:
         """`weights` are the positions of the parameters and the buffers that the graph does not change."""
+        self._results = separate_views(module)
+        graph, self._placement = captured(module), Placement(module)
         self._graph, self._names, self._kinds = graph, list(graph.inputs), list(graph.inputs.values())
-        self._results = results
         self._weights = sorted(n for n in weights if _has_fixed_shape(self._kinds[n]))
         self._computes = any(isinstance(x, Ref | Number) for x in graph.outputs)
-        self._options = {"threads": min(default_threads(), torch.get_num_threads()), **options}
+        self._options = {**self._placement.options(), **options}
         self._draws = any(call.operator.startswith("rand") for call in graph.calls)
         self._versions: dict[_Key, _Version] = {}
         self._latest: _Key = ()  # that was compiled
@@ -66,10 +61,11 @@ class CompiledGraph:
             version = self._version(arguments)
         if self._draws and isinstance(version.engine, LocalEngine):  # so that torch.manual_seed decides
             version.engine.runs = RunCounter(int(torch.randint(2**62, ())))
-        results = version.engine.run(
-            {self._names[n]: _fed(arguments[n], self._kinds[n]) for n in version.fed}
-        )
-        return [_returned(results.get(str(n)), x) for n, x in enumerate(self._graph.outputs)]
+        feeds = {self._names[n]: as_feed(arguments[n], self._kinds[n]) for n in version.fed}
+        results = self._placement.run(version.engine, feeds)
+        return [
+            self._placement.returned(results.get(str(n)), n, x) for n, x in enumerate(self._graph.outputs)
+        ]
 
     def _version(self, arguments: Sequence[Any]) -> _Version:
         self._calls += 1
@@ -132,19 +128,3 @@ def _forget(owner: "weakref.ref[CompiledGraph]", key: _Key) -> None:
 
 def _has_fixed_shape(kind: TensorType | Number | None) -> bool:
     return isinstance(kind, TensorType) and all(isinstance(n, int) for n in kind.dims)
-
-
-def _fed(argument: Any, kind: TensorType | Number | None) -> Any:
-    if not isinstance(kind, TensorType):
-        return np.array(argument)
-    return as_array(argument).transpose(kind.order) if kind.order else as_array(argument)
-
-
-def _returned(array: Any, output: Any) -> Any:
-    """A tensor has the strides that it would have in eager mode."""
-    if isinstance(output, Number):
-        return array.item()
-    if not isinstance(output, Ref):
-        return output
-    order = output.type and output.type.order
-    return as_tensor(array.transpose(np.argsort(order)) if order else array)

@@ -29,7 +29,7 @@ class View:
         start = (base.storage_offset() * base.itemsize + known[self.bytes_further]) // self.dtype.itemsize
         if base.dtype == self.dtype:
             return base.as_strided(*geometry, start)
-        return torch.empty(0, dtype=self.dtype).set_(base.untyped_storage(), start, *geometry)
+        return base.new_empty(0, dtype=self.dtype).set_(base.untyped_storage(), start, *geometry)
 
 
 def separate_views(module: Any) -> list[int | View]:

@@ -47,7 +47,7 @@ class Watch:
             self._digest, self._generation = digest, self._generation + 1
         if self._is_foreign or _may_be_an_array(storage):
             return
-        if not _mark(tensor) and _is_in_a_checkpoint(storage):
+        if not _mark(tensor) and tensor.is_cpu and _is_in_a_checkpoint(storage):
             storage._swap_data_ptr_(storage.clone())  # as if it had been read, for all the tensors in it
         self._is_marked = _mark(tensor)
         self._is_foreign = not self._is_marked
@@ -59,7 +59,7 @@ def watch_of(tensor: Any) -> Watch:
 
 
 def _bytes_of(storage: Any) -> Any:
-    return torch.empty(0, dtype=torch.uint8).set_(storage)
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).cpu()
 
 
 def _mark(tensor: Any) -> bool:

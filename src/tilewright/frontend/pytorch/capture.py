@@ -48,6 +48,7 @@ def captured(module: Any) -> AtenGraph:
         kind = None if isinstance(value, list | tuple) else _type_of(value)
         found[node] = Ref(node.name, 0, kind) if isinstance(kind, TensorType) else kind or value
         if node.op == "placeholder":
+            _check_device(value)
             inputs[node.name] = kind
         elif node.target is operator.getitem and isinstance(kind, TensorType):
             found[node] = Ref(node.args[0].name, node.args[1], kind)
@@ -139,16 +140,20 @@ def _check_usable(tensor: Any) -> None:
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_complex():
         kind = type_name(tensor.dtype if tensor.layout == torch.strided else tensor.layout)
         raise UnsupportedError(f"{kind} tensors are not supported. Use dense tensors of real numbers.")
-    if tensor.device.type != "cpu":
+
+
+def _check_device(value: Any) -> None:
+    if torch.is_tensor(value) and value.device.type not in ("cpu", "cuda"):
         raise UnsupportedError(
-            f"a tensor is on {tensor.device}. Move the model and its inputs to the CPU, with .cpu()."
+            f"a tensor is on {value.device}. Move the model and its inputs to the CPU, with .cpu()."
         )
 
 
 def as_array(tensor: Any) -> NDArray[Any]:
-    """The same memory. NumPy's DLPack lacks the narrow floats, so those cross as integers."""
+    """The same memory, if it is the host's. NumPy's DLPack lacks narrow floats, so they cross as integers."""
     _check_usable(tensor)
-    tensor = tensor.detach().resolve_neg()
+    _check_device(tensor)
+    tensor = tensor.detach().resolve_neg().cpu()
     if not (tensor.is_floating_point() and tensor.itemsize <= 2):
         return np.from_dlpack(tensor)
     bits = tensor.view(getattr(torch, f"int{8 * tensor.itemsize}"))

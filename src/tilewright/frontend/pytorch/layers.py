@@ -78,10 +78,14 @@ def _attention(
 
 
 def _flash_attention(
-    node: AtenNode, *given: Any, attn_mask: Value | None, scale: Operand | None
+    node: AtenNode, *given: Any, attn_mask: Value | None = None, scale: Operand | None
 ) -> list[Value]:
-    queries, keys, values, dropout, is_causal = given
+    queries, keys, values, dropout, is_causal, *_ = given
     return [_attention(node, queries, keys, values, attn_mask, dropout, is_causal, scale)]
+
+
+def _biased_attention(node: AtenNode, *given: Any, scale: Operand | None) -> list[Value]:
+    return _flash_attention(node, *given[:3], *given[5:], attn_mask=given[3], scale=scale)
 
 
 def _for_each_head(node: AtenNode, x: Value, heads: Size) -> Value:
@@ -235,6 +239,9 @@ CONVERTERS: dict[str, Converter] = {
     "addmm.default": _addmm,
     "scaled_dot_product_attention": _attention,
     "_scaled_dot_product_flash_attention_for_cpu": _flash_attention,
+    "_scaled_dot_product_flash_attention": _flash_attention,
+    "_scaled_dot_product_efficient_attention": _biased_attention,
+    "_scaled_dot_product_cudnn_attention": _biased_attention,
     "convolution": _convolution,
     **{f"max_pool{rank}d_with_indices": partial(_max_pool, rank) for rank in (2, 3)},
     **{f"avg_pool{rank}d": partial(_average_pool, rank) for rank in (2, 3)},
