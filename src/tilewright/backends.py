@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from tilewright.codegen import CpuCode, GpuCode, KernelCode, RunnableCode
 from tilewright.codegen.c.kernel import CCode
+from tilewright.codegen.wgsl import legalised
 from tilewright.graph.graph import Graph
 from tilewright.graph.layers import Precision
 from tilewright.graph.passes import Partition, cpu_passes, gpu_passes
@@ -17,11 +18,13 @@ from tilewright.link.cpu import link_for_cpu
 from tilewright.link.gpu import link_for_gpu
 from tilewright.link.memory import Planned
 from tilewright.lower import lower, lower_for_gpu
+from tilewright.runtime.gpu.webgpu_limits import MOST_BUFFERS
 from tilewright.schedule import Plan, Schedule
 from tilewright.select.algorithms import Algorithms, cpu_algorithms, gpu_algorithms
 from tilewright.spaces import CPU_SPACES, Candidate, Spaces
 from tilewright.spaces.gpu import GPU_SPACES
 from tilewright.target import Cpu, Device, Gpu, PortableC, WebAssembly
+from tilewright.target.gpu import WebGpu
 
 PRECISIONS = ("float32", "float16", "bfloat16", "int16")
 D = TypeVar("D", bound=Device)
@@ -73,6 +76,12 @@ def _without_spills(first: CompiledKernel) -> CompiledKernel:
     return min(tried, key=spilled)
 
 
+def _webgpu_passes(graph: Graph, gpu: Gpu, precision: Precision, choose: Choose) -> Partition:
+    """A kernel's sizes share one uniform, so of its arguments only buffers are scarce."""
+    narrowed = replace(gpu, max_arguments=min(gpu.max_arguments, MOST_BUFFERS))
+    return gpu_passes(graph, narrowed, precision, choose)
+
+
 CPU = Backend(
     precisions=PRECISIONS,
     passes=cpu_passes,
@@ -106,8 +115,22 @@ C = Backend(
     link=link_for_c,
 )
 WASM = replace(CPU, keeps_state=False)
+WEBGPU = replace(
+    GPU,
+    precisions=("float32",),
+    passes=_webgpu_passes,
+    keeps_state=False,
+    lower=lambda plan, gpu: legalised(lower_for_gpu(plan, gpu)),
+    avoid_spills=None,
+)
 
-BACKENDS: dict[type, Backend[Any, Any]] = {Cpu: CPU, Gpu: GPU, PortableC: C, WebAssembly: WASM}
+BACKENDS: dict[type, Backend[Any, Any]] = {
+    Cpu: CPU,
+    Gpu: GPU,
+    PortableC: C,
+    WebGpu: WEBGPU,
+    WebAssembly: WASM,
+}
 
 
 def backend_of(device: Device) -> Backend[Any, Any]:

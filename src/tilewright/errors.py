@@ -18,6 +18,7 @@ REQUIREMENTS = {  # as in pyproject.toml
     "opencl": ("pyopencl>=2024.3",),
     "peers": ("onnxruntime>=1.20", "openvino>=2025.1", "threadpoolctl>=3"),
     "torch": ("torch>=2.13",),
+    "webgpu": ("wgpu>=0.33",),
 }
 
 

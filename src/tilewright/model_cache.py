@@ -41,7 +41,7 @@ def _own_digest() -> str:
     for folder, folders, names in os.walk(os.path.dirname(__file__)):
         folders[:] = sorted(set(folders) - {"__pycache__"})
         for name in sorted(names):
-            if name.endswith((".py", ".pyc", ".ll")):
+            if name.endswith((".py", ".pyc", ".ll", ".wgsl")):
                 with suppress(OSError), open(os.path.join(folder, name), "rb", buffering=0) as file:
                     digest.update(file.read() + b"\0")
     return digest.hexdigest()

@@ -89,7 +89,7 @@ def test_devices_lists_each_back_end(printed):
     cpu, *gpus = printed("devices")["back_ends"]
     assert [*cpu] == ["kind", "devices", "compiles_for", "problems"]
     assert [*cpu["devices"][0]] == ["target", "name", "units"]
-    assert [gpu["kind"] for gpu in gpus] == ["cuda", "rocm", "metal", "opencl"]
+    assert [gpu["kind"] for gpu in gpus] == ["cuda", "rocm", "metal", "opencl", "webgpu"]
 
 
 def parsers(parser):

@@ -57,7 +57,8 @@ def both_ways(formulas, arrays, kind):
     s.bind("y", threads, "thread.x")
     s.unroll("y", "row")
     rows, copies = (
-        x.reshape(len(formulas), -1) for x in run(compile_kernel(s.plan, parse_target(TARGETS[kind])), arrays)
+        x.reshape(len(formulas), -1)
+        for x in run(compile_kernel(s.plan, parse_target(TARGETS.get(kind, kind))), arrays)
     )
     assert copies[0].tobytes() == arrays[0].tobytes()
     expected = evaluate(te.compute_many(arrays[0].shape, results), dict(zip(inputs, arrays)))
@@ -66,7 +67,7 @@ def both_ways(formulas, arrays, kind):
 
 def run(code, arrays):
     program = code.program({})
-    if program.kind == "opencl":
+    if program.kind in ("opencl", "webgpu"):
         results = [np.empty(spec.shape, spec.dtype) for spec in program.outputs]
         GpuExecutable(program).run(arrays, results)
         return results

@@ -104,7 +104,7 @@ def target_flags(parser: argparse.ArgumentParser) -> None:
         "--target",
         type=str.lower,
         default="cpu",
-        help='cpu (the default), cuda, metal, rocm, opencl, or say "llvm -mcpu=znver3"',
+        help='cpu (the default), cuda, metal, rocm, opencl, webgpu, or say "llvm -mcpu=znver3"',
     )
     threads_flag(parser)
 

@@ -53,7 +53,7 @@ def add_run(commands: flags.Subcommands) -> None:
 
 def _device(text: str) -> tuple[str | None, int | None]:
     """A kind, an ordinal or both. `cl` is tvmc's name for OpenCL."""
-    match = re.fullmatch(r"(?:(cpu|cuda|rocm|metal|opencl|cl)(?::|$))?([0-9]{1,9})?", text.lower())
+    match = re.fullmatch(r"(?:(cpu|cuda|rocm|metal|opencl|cl|webgpu)(?::|$))?([0-9]{1,9})?", text.lower())
     if not (match and text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a device, such as 1, cuda or cuda:1")
     kind = "opencl" if match[1] == "cl" else match[1]

@@ -88,10 +88,10 @@ def device_lock(device: Device) -> Iterator[None]:
     """One timing at a time on each device, among all the workers of a machine, whoever started them.
 
     Different GPUs work side by side, but each keeps a core busy, so the CPU is timed alone. So is an OpenCL
-    device, which may be the CPU, or any of the GPUs under another number.
+    or WebGPU device, which may be the CPU, or any of the GPUs under another number.
     """
     timer = timer_for(device)
-    if timer.gpu in (None, "opencl"):
+    if timer.gpu in (None, "opencl", "webgpu"):
         with _lock("machine", fcntl.LOCK_EX):
             yield
     else:

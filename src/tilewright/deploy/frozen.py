@@ -40,10 +40,10 @@ _FIXED = "frozen kernels have fixed launch sizes"
 def frozen_files(
     what: Source | KernelSource, name: str, device: Device, options: Options
 ) -> dict[str, bytes]:
-    if not isinstance(device, Gpu):
+    if not isinstance(device, Gpu) or device.kind not in _SOURCES:
         raise TargetError(
-            "only a GPU's kernels can be frozen. Choose the target 'cuda', 'rocm', 'metal' or 'opencl', "
-            "or for a CPU's kernel as plain source, the target 'c' without freezing."
+            "only a GPU's kernels can be frozen, and only for the target 'cuda', 'rocm', 'metal' or "
+            "'opencl'. For a CPU's kernel as plain source, choose the target 'c' without freezing."
         )
     if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or is_reserved(name, device.kind):
         language = DIALECTS[device.kind].language

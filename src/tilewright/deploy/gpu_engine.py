@@ -10,6 +10,7 @@ import numpy as np
 from tilewright.codegen.c.arithmetic import C99, CArithmetic
 from tilewright.codegen.c.values import CValues, bare
 from tilewright.codegen.fp16 import widener
+from tilewright.codegen.gpu.dialects import DIALECTS
 from tilewright.deploy.engine import EngineCode, c_array, c_string, shipped
 from tilewright.deploy.platforms import Platform
 from tilewright.errors import TargetError
@@ -24,6 +25,10 @@ _LACKS = {"macos": ("cuda", "rocm"), "windows": ("metal",)}
 
 
 def gpu_engine(program: GpuProgram, platform: Platform) -> EngineCode:
+    if program.kind not in DIALECTS:
+        raise TargetError(
+            f"the target {program.kind!r} is exported only for the platform 'web'. Choose that."
+        )
     if program.kind in _LACKS.get(platform.system, ()):
         raise TargetError(f"{platform} has no {program.kind} driver. Choose another target or platform.")
     files = [shipped(f"gpu/{name}") for name in ("driver.h", f"{program.kind}.c", "device.c", "engine.c")]

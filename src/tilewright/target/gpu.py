@@ -3,11 +3,12 @@
 Each architecture that a target may name is described by a typical card.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import ClassVar
 
 from tilewright.runtime.gpu.driver import Limits
 from tilewright.runtime.gpu.program import GpuKind
+from tilewright.runtime.gpu.webgpu_limits import LIMITS
 
 # Name: (units; KiB shared in a block, in a unit; threads in a unit; then for a unit in a cycle: float32 FMAs,
 # float16 FMAs on tensor cores, bytes from memory, bytes from the shared cache)
@@ -71,6 +72,11 @@ class Gpu(Limits):
         return "/".join(filter(None, (self.kind, *parts)))
 
 
+@dataclass(frozen=True)
+class WebGpu(Gpu):
+    """Any GPU behind WebGPU, at the limits that they all have."""
+
+
 def _typical(kind: GpuKind, arch: str, row: tuple[int, ...], warp: int, unit_registers: int) -> Gpu:
     units, shared, unit_shared, unit_threads, fma, matrix_fma, memory, cache = row
     return Gpu(
@@ -124,3 +130,4 @@ PORTABLE: dict[GpuKind, Gpu] = {
         max_registers=128,
     ),
 }
+PORTABLE["webgpu"] = WebGpu(**asdict(PORTABLE["opencl"]) | asdict(LIMITS))

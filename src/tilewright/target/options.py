@@ -36,7 +36,7 @@ CPU_TAGS: dict[str, dict[str, str]] = {
     "apple/m2-cpu": {"mcpu": "apple-m2", "mtriple": "arm64-apple-darwin", "num-cores": "4"},
 }
 
-GPU_KINDS: tuple[GpuKind, ...] = ("cuda", "rocm", "metal", "opencl")
+GPU_KINDS: tuple[GpuKind, ...] = ("cuda", "rocm", "metal", "opencl", "webgpu")
 WASM = "wasm"
 _CPU_KINDS = ("cpu", "llvm", WASM)
 _ANY_GPU = (
@@ -49,6 +49,7 @@ _OPTIONS = {
     "rocm": ("mcpu", "arch", "mtriple", "mattr", "code-object-version", *_ANY_GPU),
     "metal": _ANY_GPU,
     "opencl": _ANY_GPU,
+    "webgpu": _ANY_GPU,
 }
 # With these TVM picks among its own schedules, labels its logs and stores weights. None changes a result.
 _WITHOUT_EFFECT = (

@@ -1,11 +1,13 @@
 """A kernel for a GPU in each of its forms, and any number of kernels as the code of one program."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from tilewright.codegen.gpu import toolchain
 from tilewright.codegen.gpu.dialects import DIALECTS
 from tilewright.codegen.gpu.printer import kernel_name, print_launch
+from tilewright.codegen.wgsl import print_wgsl
 from tilewright.ir.expr import op
 from tilewright.ir.index import Size, Var, ceil_div, resolve
 from tilewright.ir.loops import (
@@ -28,6 +30,10 @@ from tilewright.runtime.gpu import GpuKernel, GpuProgram, LaunchTemplate
 from tilewright.target import Gpu
 
 _COPY_THREADS = 64
+_PRINTERS: dict[str, Callable[[LaunchLoops], str]] = {
+    **{kind: partial(print_launch, dialect=dialect) for kind, dialect in DIALECTS.items()},
+    "webgpu": print_wgsl,
+}
 
 
 class GpuCode:
@@ -37,7 +43,7 @@ class GpuCode:
 
     def __init__(self, function: GpuFunction, inputs: int, gpu: Gpu, cache: bool = False) -> None:
         self.function, self.gpu = function, gpu
-        self.texts = [print_launch(launch, DIALECTS[gpu.kind]) for launch in self.function.launches]
+        self.texts = [_PRINTERS[gpu.kind](launch) for launch in self.function.launches]
         self.forms = ("loops", "source", *toolchain.forms(gpu))
         self._inputs, self._cache = inputs, cache
         self._binaries: list[toolchain.Binary] | None = None
@@ -160,4 +166,4 @@ def copy_kernel(gpu: Gpu) -> GpuKernel:
         warp=0,
         overlaps=False,
     )
-    return _kernel_of(launch, toolchain.compile_source(print_launch(launch, DIALECTS[gpu.kind]), gpu, True))
+    return _kernel_of(launch, toolchain.compile_source(_PRINTERS[gpu.kind](launch), gpu, True))

@@ -1,7 +1,7 @@
 """An export for browsers and Node.js: an ES module with its types, code, weights and an example page.
 
 `model.js` here is what every such module runs on: it checks the feeds and loads the weights. The rest is left
-to an engine, which for WebAssembly is in `runtime/wasm/`.
+to an engine, which for WebAssembly is in `runtime/wasm/`, and for WebGPU is `webgpu.js`.
 """
 
 import json
@@ -16,8 +16,11 @@ from numpy.typing import NDArray
 from tilewright.deploy.engine import for_model, shipped
 from tilewright.deploy.folder import Files
 from tilewright.deploy.source import weights_header
+from tilewright.deploy.web.script import print_script
 from tilewright.errors import TargetError, UnsupportedError
 from tilewright.runtime import AnyProgram, Program, TensorSpec
+from tilewright.runtime.gpu import GpuProgram
+from tilewright.runtime.gpu.webgpu_limits import MOST_BLOCKS, UNIFORM_WORDS
 from tilewright.runtime.program import RUN_NUMBER
 from tilewright.runtime.wasm import TRIPLE, module
 from tilewright.target import Device, Target, WebAssembly, parse_target
@@ -25,6 +28,7 @@ from tilewright.target.options import WASM
 
 _ARRAYS = {"int64": "BigInt64Array", "uint64": "BigUint64Array", "bool": "Uint8Array"}
 _WORDS_AT_ONCE = 1 << 22
+_END_OF_KERNEL = "// end of kernel\n\n"
 
 
 @dataclass(frozen=True)
@@ -35,11 +39,14 @@ class WebEngine:
     scripts: Mapping[str, str]
     description: Any  # for `create`, as JSON can hold it
     files: Mapping[str, bytes]  # by the end of their names. `create` is given their addresses, in order.
+    failures: Sequence[str]  # by the numbers that `run` gives, from 1
 
 
 def web_devices(target: Target, threads: int | None) -> list[Device]:
     """Best first. There is always code for engines that lack relaxed SIMD."""
     device = parse_target(WASM if target == "cpu" else target, threads)
+    if device.kind == "webgpu":
+        return [device]
     if not isinstance(device, WebAssembly):
         raise _not_for_the_web(device.device)
     module.find_linker()  # so that a missing one is reported before compiling
@@ -47,12 +54,17 @@ def web_devices(target: Target, threads: int | None) -> list[Device]:
 
 
 def _not_for_the_web(what: str) -> TargetError:
-    return TargetError(f"a browser cannot run code for {what}. Export the model's own file, with no target.")
+    return TargetError(
+        f"a browser cannot run code for {what}. Export the model's own file, with no target or with 'webgpu'."
+    )
 
 
 def _engine_for(programs: Sequence[AnyProgram]) -> WebEngine:
-    if programs[0].arch != TRIPLE:
-        raise _not_for_the_web(programs[0].arch)
+    first = programs[0]
+    if first.kind == "webgpu":
+        return _webgpu_engine(first)
+    if first.arch != TRIPLE:
+        raise _not_for_the_web(first.arch or first.kind)
     return _wasm_engine([program for program in programs if program.kind == "cpu"])
 
 
@@ -65,9 +77,31 @@ def _wasm_engine(programs: Sequence[Program]) -> WebEngine:
     ]
     scripts = {name: module.shipped(f"wasm/{name}") for name in ("engine.js", "worker.js")}
     endings = [".relaxed.wasm" if variant["relaxed"] else ".wasm" for variant in variants]
-    return WebEngine(
-        "wasm.js", {**scripts, "wasm.js": shipped("web/wasm.js")}, variants, dict(zip(endings, codes))
-    )
+    scripts["wasm.js"] = shipped("web/wasm.js")
+    return WebEngine("wasm.js", scripts, variants, dict(zip(endings, codes)), programs[0].failures)
+
+
+def _webgpu_engine(program: GpuProgram) -> WebEngine:
+    first_constant, first_flag = len(program.inputs) + len(program.outputs), len(program.refusals) + 1
+    description = {
+        "kernels": [kernel.name for kernel in program.kernels],
+        "templates": [[x.kernel, *x.buffers] for x in program.templates],
+        "leastBytes": program.least_bytes,
+        "constants": [[k, *span] for k, span in enumerate(program.constant_spans, first_constant)],
+        "outputs": [
+            [[n if isinstance(n, int) else None for n in spec.shape], np.dtype(spec.dtype).itemsize]
+            for spec in program.outputs
+        ],
+        "flags": [[buffer, k] for k, (buffer, _) in enumerate(program.failures, first_flag)],
+        "weightBytes": program.constants.size,
+        "separator": _END_OF_KERNEL,
+        "mostBlocks": MOST_BLOCKS,
+        "uniformWords": UNIFORM_WORDS,
+    }
+    scripts = {"webgpu.js": shipped("web/webgpu.js"), "script.js": print_script(program)}
+    shaders = b"".join(image + _END_OF_KERNEL.encode() for image in program.images)
+    failures = [*program.refusals, *(message for _, message in program.failures)]
+    return WebEngine("webgpu.js", scripts, description, {".wgsl": shaders}, failures)
 
 
 def web_files(programs: Sequence[AnyProgram], name: str) -> Files:
@@ -86,7 +120,7 @@ def web_files(programs: Sequence[AnyProgram], name: str) -> Files:
         "inputs": list(map(_port, inputs)),
         "outputs": list(map(_port, program.outputs)),
         "countsRuns": len(inputs) < len(program.inputs),
-        "failures": program.failures,
+        "failures": engine.failures,
         "weights": {"header": list(header), "bytes": weights.size, "checksum": _checksum(weights)},
         "engine": engine.description,
     }

@@ -32,7 +32,7 @@ from tilewright.runtime.program import KernelSpec, TensorSpec
 if TYPE_CHECKING:
     from tilewright.runtime.gpu.engine import GpuEngine
 
-GpuKind: TypeAlias = Literal["cuda", "rocm", "metal", "opencl"]
+GpuKind: TypeAlias = Literal["cuda", "rocm", "metal", "opencl", "webgpu"]
 Triple: TypeAlias = tuple[int, int, int]  # x, y, z
 Script: TypeAlias = list[Any]
 
@@ -40,7 +40,7 @@ Script: TypeAlias = list[Any]
 @dataclass(frozen=True)
 class GpuKernel:
     name: str
-    image: bytes = field(repr=False)  # a cubin, an HSACO, or the source in Metal or OpenCL C
+    image: bytes = field(repr=False)  # a cubin, an HSACO, or the source in Metal, OpenCL C or WGSL
     threads: Triple  # in a block
     shared_bytes: int  # CUDA is told this at each launch; the other dialects declare it
     warp: int = 0  # how many neighbouring threads it needs to be in one warp
