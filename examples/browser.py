@@ -11,7 +11,7 @@ import tilewright as tw
 
 REPOSITORY = "microsoft/resnet-50"
 folder = Path(sys.argv[1] if sys.argv[1:] else "dist")
-tw.export(to_onnx.resnet50(REPOSITORY), folder, platform="web", name="resnet50")
+tw.export(to_onnx.resnet50(REPOSITORY), folder, platform="web")
 
 labels = json.loads(Path(hf_hub_download(REPOSITORY, "config.json")).read_text())["id2label"]
 (folder / "labels.txt").write_text("\n".join(labels[str(k)] for k in range(len(labels))), encoding="utf-8")

@@ -1,6 +1,6 @@
 """Where one of PyTorch's graphs runs, and how tensors cross to it and back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -44,16 +44,20 @@ class Placement:
             return output
         is_on_gpu = self._devices[position].type == "cuda"
         tensor = torch.from_dlpack(result) if is_on_gpu else as_tensor(np.asarray(result))
-        order = output.type and output.type.order
-        return tensor.permute(sorted(range(len(order)), key=order.__getitem__)) if order else tensor
+        order = output.type and output.type.order or ()
+        return _permuted(tensor, sorted(range(len(order)), key=order.__getitem__))
 
 
 def as_feed(argument: Any, kind: TensorType | Number | None) -> Any:
     """With its axes in the order that they are stored in."""
     if not isinstance(kind, TensorType):
         return np.array(argument)
-    tensor = argument.permute(kind.order) if kind.order else argument
+    tensor = _permuted(argument, kind.order or ())
     return tensor.detach().resolve_neg().contiguous() if tensor.is_cuda else as_array(tensor)
+
+
+def _permuted(tensor: Any, order: Sequence[int]) -> Any:
+    return tensor if list(order) == sorted(order) else tensor.permute(order)
 
 
 def _device_of(node: Any) -> Any:
