@@ -44,7 +44,7 @@ class Placement:
             return output
         is_on_gpu = self._devices[position].type == "cuda"
         tensor = torch.from_dlpack(result) if is_on_gpu else as_tensor(np.asarray(result))
-        order = output.type and output.type.order or ()
+        order = (output.type and output.type.order) or ()
         return _permuted(tensor, sorted(range(len(order)), key=order.__getitem__))
 
 
