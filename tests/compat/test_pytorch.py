@@ -1,5 +1,6 @@
 """`torch.compile(model, backend="tilewright")` acts as eager mode does."""
 
+import contextlib
 import copy
 import gc
 import subprocess
@@ -259,6 +260,7 @@ def test_a_graph_with_a_tensor_on_a_gpu_runs_there_on_the_current_stream(monkeyp
     monkeypatch.setattr(devices, "_device_of", lambda node: claimed.get(node.op, torch.device("cpu")))
     with fake_driver("cuda", count=2) as gpu:
         asked = []
+        monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
         monkeypatch.setattr(torch.cuda, "current_stream", lambda x: asked.append(x) or Stream(gpu, x.index))
         assert_as_eager(compiled(model := nn.Linear(8, 4)), model, torch.randn(3, 8))
         assert asked == [claimed["placeholder"]] and "cuda" in repr(compiles.pop())

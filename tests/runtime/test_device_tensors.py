@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 from fake_drivers import fake_driver
-from fake_drivers.tensors import Stream
+from fake_drivers.tensors import Stream, Tensor
 from onnx_builder import Builder, randn
 from small_models import embedding
 
@@ -240,3 +240,24 @@ def test_capsules_agree_with_pytorchs_in_both_directions(dtype):
     for version in (None, (1, 0)):
         back = torch.from_dlpack(dlpack.capsule_of(view, (1, 0), capsule, version))
         assert back.dtype == theirs.dtype and back.float().tolist() == theirs.float().tolist()
+
+
+def test_an_output_that_came_back_through_another_library_is_not_reused_while_it_is_read(gpu):
+    first, second = (tw.compile(flipping(), target=gpu.devices[0].kind) for _ in range(2))
+    a, b = Stream(gpu), Stream(gpu)
+    given, later = a.tensor(X), a.tensor(100 * X)
+    first.run({"x": X}), second.run({"x": X})
+    y = first.run({"x": given}, stream=a)["y"]
+    theirs = Tensor(a, y.handle, X.copy())
+    gpu.wait_for(a.record)
+    z = second.run({"x": theirs}, stream=b)["y"]
+    del y, theirs
+    a.download(first.run({"x": later}, stream=a)["y"])
+    assert_equal(b.download(z), 4 * X)
+
+
+def test_outputs_of_alternating_sizes_keep_their_memory(gpu):
+    model, stream = tw.compile(flipping(), target=gpu.devices[0].kind), Stream(gpu)
+    inputs = [stream.tensor(randn(rows, 4)) for rows in (400, 8)]
+    handles = [model.run({"x": x}, stream=stream)["y"]._owner for x in 3 * inputs]
+    assert len(set(map(id, handles))) == 2

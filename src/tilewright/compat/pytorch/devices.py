@@ -34,7 +34,8 @@ class Placement:
     def run(self, engine: Engine, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
         if self.gpu is None:
             return engine.run(feeds)
-        return cast(LocalEngine, engine).run_on(torch.cuda.current_stream(self.gpu), feeds)
+        with torch.cuda.device(self.gpu):  # PyTorch lends only the current device's tensors
+            return cast(LocalEngine, engine).run_on(torch.cuda.current_stream(self.gpu), feeds)
 
     def returned(self, result: Any, position: int, output: Any) -> Any:
         """A tensor has the strides that it would have in eager mode."""
@@ -42,8 +43,10 @@ class Placement:
             return np.asarray(result).item()
         if not isinstance(output, Ref):
             return output
-        is_on_gpu = self._devices[position].type == "cuda"
-        tensor = torch.from_dlpack(result) if is_on_gpu else as_tensor(np.asarray(result))
+        if self._devices[position].type == "cuda":  # `record_stream` protects only PyTorch's own memory
+            tensor = torch.from_dlpack(result).clone()
+        else:
+            tensor = as_tensor(np.asarray(result))
         order = (output.type and output.type.order) or ()
         return _permuted(tensor, sorted(range(len(order)), key=order.__getitem__))
 

@@ -147,10 +147,12 @@ def _bind(call: BoundLaunch) -> _Launch:
 
 @cache
 def _library() -> ctypes.CDLL:
-    for folder in ("", os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")):
+    """First any copy that is loaded already, such as PyTorch's, since streams belong to one runtime."""
+    installed = os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")
+    for folder, mode in (("", os.RTLD_NOLOAD), ("", 0), (installed, 0)):
         for name in _NAMES:
             with contextlib.suppress(OSError):
-                library = ctypes.CDLL(os.path.join(folder, name))
+                library = ctypes.CDLL(os.path.join(folder, name), mode)
                 library.hipGetErrorName.restype = ctypes.c_char_p
                 return library
     raise TargetError(

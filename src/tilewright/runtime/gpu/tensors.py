@@ -23,10 +23,11 @@ from tilewright.runtime.memory import new_array
 DEFAULT_STREAMS = {"cuda": 1, "rocm": 0}  # as DLPack and the drivers number them; the others have no streams
 
 _PER_THREAD, _UNKNOWN = 2, -1  # streams
-_SPARES = 2  # a loop holds one result while it makes the next
+_SPARES = 8  # a loop holds some results while it makes the next, and may alternate between sizes
 _KINDS: dict[int, Any] = {number: kind for kind, number in dlpack.DEVICE_TYPES.items() if kind != "cpu"}
 
 _queues = weakref.WeakValueDictionary[tuple[type[Driver], int], Queue]()
+_blocks: "weakref.WeakValueDictionary[int, _Block]" = weakref.WeakValueDictionary()
 _opening = new_lock()
 
 
@@ -139,6 +140,7 @@ class _Block:
         with queue.turn() as driver:
             self.handle = driver.allocate(self.nbytes)
         weakref.finalize(self, queue.free, self.handle).atexit = False
+        _blocks[id(self)] = self
 
     def tensor(self, shape: tuple[int, ...], dtype: DTypeLike) -> DeviceTensor:
         return DeviceTensor(self.gpu, self.handle, shape, dtype, self, self.streams)
@@ -152,9 +154,14 @@ class DeviceOutput:
 
     def fresh(self, shape: tuple[int, ...], driver: Driver) -> DeviceTensor:
         """Ready for use on the driver's present stream. Threads must take turns."""
-        nbytes, block = math.prod(shape) * self._dtype.itemsize, self._spares.pop() if self._spares else None
-        if block is None or not nbytes <= block.nbytes <= padded(4 * nbytes):
-            is_growing = block is not None and block.nbytes < nbytes
+        nbytes, spares = (
+            math.prod(shape) * self._dtype.itemsize,
+            [self._spares.pop() for _ in range(len(self._spares))],
+        )
+        block = next((x for x in spares if nbytes <= x.nbytes <= padded(4 * nbytes)), None)
+        self._spares.extend(x for x in reversed(spares) if x is not block)
+        if block is None:
+            is_growing = any(x.nbytes < nbytes for x in spares)
             block = _Block(self._gpu, nbytes + nbytes // 2 if is_growing else nbytes)
         tensor = block.tensor(shape, self._dtype)
         tensor.get_ready(driver)
@@ -209,7 +216,15 @@ def borrowed(value: Any, gpu: GpuId, stream: int | None, name: str) -> DeviceTen
         view = dlpack.view_of(capsule)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"cannot use {name} where it lies on {gpu}: {error}") from error
-    return DeviceTensor(gpu, *view, capsule, {_UNKNOWN if is_capsule else stream})
+    streams = _streams_at(gpu, view[0])
+    streams.add(_UNKNOWN if is_capsule else stream)
+    return DeviceTensor(gpu, *view, capsule, streams)
+
+
+def _streams_at(gpu: GpuId, address: int) -> set[int]:
+    """Memory of ours that comes back through another library must remember this use too."""
+    blocks = (x for ref in _blocks.valuerefs() if (x := ref()) and x.gpu == gpu)
+    return next((x.streams for x in blocks if x.handle <= address < x.handle + x.nbytes), set())
 
 
 def stream_number(stream: Any, kind: str) -> int | None:
