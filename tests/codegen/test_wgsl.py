@@ -1,14 +1,20 @@
 """Kernels as WGSL, run through wgpu on whatever adapter there is, against the interpreter."""
 
+import os
+from random import Random
+
 import numpy as np
 import pytest
 from codegen.operations import assert_identical, exact_operations, pairs, with_constants
 from codegen.test_gpu_arithmetic import FUNCTIONS, both_ways
+from gpu_runner import Job
+from lower.random_kernels import KernelMaker, random_schedule
 
 import tilewright as tw
 from tilewright import te
 from tilewright.ir.expr import FLOATS, op
 from tilewright.ir.term import Term
+from tilewright.target import parse_target
 
 pytestmark = pytest.mark.slow
 
@@ -59,6 +65,24 @@ def test_mathematical_functions_match_the_interpreter():
     ):
         # WGSL lets the error of an exponential grow with its argument.
         np.testing.assert_allclose(ours, theirs, 2e-5 if name in ("pow", "exp") else 1e-6, TINY, err_msg=name)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TILEWRIGHT_TEST_GPU_SEEDS", "8"))))
+def test_a_random_schedule_keeps_the_result(seed):
+    maker, gpu = KernelMaker(random := Random(f"webgpu {seed}")), parse_target("webgpu")
+    maker.dtype = maker.dtype.replace("float64", "float32")
+    job = Job(random_schedule(maker.make(), random, gpu).plan, gpu, np.random.default_rng(seed), maker.sizes)
+    job.check(job.on_device())
+
+
+def test_each_copy_of_a_small_pipelined_stage_is_filled():
+    x = te.placeholder((9,), "int32")
+    s = tw.Schedule([x, te.compute(x.shape, lambda i: x[i] + 1, "y")])
+    cache = s.cache_read("y", x, "shared")
+    s.compute_at(cache, "y", "i")
+    s.double_buffer(cache, 4)
+    given = np.arange(9, dtype="int32") + 5
+    np.testing.assert_array_equal(tw.build(s, target="webgpu")(given), given + 1)
 
 
 def test_a_grid_may_be_longer_than_a_dispatch():

@@ -6,7 +6,9 @@ import sys
 import numpy as np
 import pytest
 from deploy.test_web import mixed
+from graph.test_quantised import assert_layers_are_right
 from onnx_builder import parsed, randn, run_onnxruntime
+from quantised_models import network
 from small_models import assert_close, assert_right, classifier, decoder
 from web import in_chromium, in_node, run_exported
 
@@ -46,6 +48,12 @@ def test_a_model_is_right_through_wgpu_and_in_chromium(make, tmp_path):
     got, device, _ = run_exported(in_chromium, tmp_path / "dist", feeds, flags=FLAGS)
     assert device.startswith("WebGPU")
     assert_close(got.values(), run_onnxruntime(model, feeds))
+
+
+def test_each_layer_of_a_quantised_network_is_right():
+    n = network(np.int8)
+    found = tw.compile(n.model(*(layer.name for layer in n.answers)), target="webgpu").run(n.feeds)
+    assert_layers_are_right(n, dict(zip([layer.name for layer in n.answers], found.values())) | n.feeds)
 
 
 @pytest.fixture(scope="module")

@@ -67,9 +67,11 @@ def from_bits(bits: str, dtype: str) -> str:
 
 
 def pack(dtype: str, values: Sequence[str]) -> str:
-    words = [to_bits(value, lanes_of(dtype)[0]) for value in values]
-    if len(words) > words_in(dtype):
-        words = [f"{low} | ({high} << 16u)" for low, high in zip(words[::2], words[1::2])]
+    element = lanes_of(dtype)[0]
+    words, width = [to_bits(value, element) for value in values], 8 * itemsize(element)
+    if width < 32:
+        fields = [f"(({bits} & {2**width - 1}u) << {k * width % 32}u)" for k, bits in enumerate(words)]
+        words = [" | ".join(fields[k : k + 32 // width]) for k in range(0, len(fields), 32 // width)]
     return f"{type_of(dtype)}({', '.join(words)})"
 
 
@@ -77,7 +79,7 @@ def lane(packed: str, dtype: str, number: int) -> str:
     element = lanes_of(dtype)[0]
     word, byte = divmod(number * itemsize(element), 4)
     bits = f"{packed}.{'xyzw'[word]}" if words_in(dtype) > 1 else packed
-    return from_bits(f"{bits} >> 16u" if byte else bits, element)
+    return from_bits(f"{bits} >> {8 * byte}u" if byte else bits, element)
 
 
 def operate(name: str, dtype: str, args: Sequence[str]) -> str:

@@ -8,10 +8,11 @@ from tilewright.codegen.c.values import identifier
 from tilewright.codegen.wgsl import arithmetic as wgsl
 from tilewright.codegen.wgsl.legalise import is_narrow
 from tilewright.codegen.wgsl.memory import Memory
-from tilewright.ir.expr import FALSE, TRUE, Array, Lane, Op, Pack, const, op, value_of
+from tilewright.ir.expr import FALSE, TRUE, Array, Lane, Op, Pack, bytes_of, const, op, value_of
 from tilewright.ir.index import Clamped, Compound, Index, Var, known
 from tilewright.ir.loops import Access, Buffer, buffer_of
 from tilewright.ir.node import Expr
+from tilewright.lower.gpu.shared import total_bytes
 
 
 class WgslValues:
@@ -172,6 +173,7 @@ def _is_void(access: Access) -> bool:
     buffer, offset = buffer_of(access), access.indices[0].constant
     if access.predicate is FALSE:
         return True
-    if offset is None:
-        return False
-    return offset < 0 or (buffer.scope != "global" and offset >= known(buffer.elements) * buffer.copies)
+    if offset is None or buffer.scope == "global":
+        return offset is not None and offset < 0
+    nbytes = total_bytes(buffer) if buffer.scope == "shared" else known(buffer.nbytes)
+    return not 0 <= offset * bytes_of(buffer.dtype) < nbytes
