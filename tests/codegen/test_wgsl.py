@@ -85,6 +85,18 @@ def test_each_copy_of_a_small_pipelined_stage_is_filled():
     np.testing.assert_array_equal(tw.build(s, target="webgpu")(given), given + 1)
 
 
+def test_threads_agree_on_a_branch_round_a_barrier():
+    x, k = te.placeholder((6, 32), "int32"), te.reduce_axis(32, "k")
+    sums = te.compute((6,), lambda i: te.sum(x[i, k], k), "sums")
+    te.only_where(sums, lambda i: x[i, 0] % 3 == 0)
+    s = tw.Schedule([x, te.compute((6,), lambda i: te.select(x[i, 0] % 3 == 0, sums[i], -1), "y")])
+    s.bind("sums", "i", "block.x")
+    s.bind("sums", "k", "thread.x")
+    built, given = tw.build(s, target="webgpu"), np.arange(192, dtype="int32").reshape(6, 32)
+    assert "workgroupUniformLoad" in built.source()
+    np.testing.assert_array_equal(built(given), np.where(given[:, 0] % 3, -1, given.sum(1)))
+
+
 def test_a_grid_may_be_longer_than_a_dispatch():
     x = te.placeholder((70_001,), "int8")
     s = tw.Schedule([x, te.compute(x.shape, lambda i: x[i] + i.astype("int8"), "y")])
