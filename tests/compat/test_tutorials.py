@@ -125,7 +125,11 @@ def test_relays_params_are_bound_or_else_set():
     bound.run(image=IMAGE, **rest, **shifted)
     unbound = graph_executor.GraphModule(relay.build(mod, "llvm")["default"](tvm.cpu()))
     unbound.load_params(relay.save_param_dict(shifted))
-    unbound.run(image=IMAGE)
+    held = unbound.get_input("image")
+    unbound.set_input("image", 0 * IMAGE)
+    held.copyfrom(IMAGE)
+    unbound.run()
+    assert relay.transform.InferType()(mod).functions is not mod.functions
     assert_close([module.get_output(0).numpy() - 1 for module in (bound, unbound)], EXPECTED * 2)
     with pytest.raises(tw.InputError, match="became a constant"):
         bound.set_input(**params)
@@ -224,8 +228,10 @@ def test_onnx_is_tuned_and_run_through_relax():
     assert len(trials("tuning_logs/records.jsonl")) == 2
     vm = relax.VirtualMachine(tvm.compile(mod, target="llvm"), tvm.cpu())
     assert_close([vm["main"](tvm.runtime.tensor(IMAGE), *params["main"]).numpy()], EXPECTED)
-    vm.set_input("main", IMAGE[:1], *params["main"])
+    vm.set_input("main", given := IMAGE[:1].copy(), *params["main"])
+    given[:] = 0
     vm.invoke_stateful("main")
+    vm["main"](given, *params["main"])
     assert_close([vm.get_outputs("main").numpy()], [EXPECTED[0][:1]])
     with pytest.raises(tw.InputError, match="takes 5 arguments"):
         vm["main"](IMAGE)

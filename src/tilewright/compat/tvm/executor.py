@@ -141,7 +141,8 @@ class GraphModule(_Runner):
             if name not in self._library.bound:
                 spec, array = self._spec(name), nd.viewed(given)
                 dtype = given.dtype if isinstance(given, nd.NDArray) else spec.dtype
-                self._inputs[spec.name] = nd.empty(array.shape, dtype, self._device).copyfrom(array)
+                fresh = nd.empty(array.shape, dtype, self._device).copyfrom(array)
+                vars(self._inputs.setdefault(spec.name, fresh)).update(vars(fresh))  # for `get_input`'s
             elif not np.array_equal(nd.viewed(given), self._library.bound[str(name)], equal_nan=True):
                 raise InputError(
                     f"{name!r} became a constant. To set it, leave it out of the build's params."
@@ -218,28 +219,36 @@ class VirtualMachine(_Runner):
         return partial(self.invoke, func_name)
 
     def invoke(self, func_name: str, *args: Any, **kwargs: Any) -> Any:
-        inputs = self._named(func_name, args, kwargs) if args or kwargs else self._inputs
-        self._outputs = self._run(inputs)
-        return self.get_outputs(func_name)
+        if args or kwargs:
+            return self._as_returned(self._run(self._named(func_name, args, kwargs)))
+        return self.invoke_stateful(func_name)
 
-    invoke_stateful = invoke
+    def invoke_stateful(self, func_name: str, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs:
+            self.set_input(func_name, *args, **kwargs)
+        self._outputs = self._run(self._inputs)
+        return self.get_outputs(func_name)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         return self.invoke("main", *args, **kwargs)
 
     def set_input(self, func_name: str, *args: Any, **kwargs: Any) -> None:
-        self._inputs = self._named(func_name, args, kwargs)
+        """As in TVM, it copies a NumPy array, and keeps an NDArray."""
+        given = self._named(func_name, args, kwargs)
+        self._inputs = {k: x if isinstance(x, nd.NDArray) else nd.array(x) for k, x in given.items()}
 
     def get_outputs(self, func_name: str | None = None) -> Any:
         """Relay's takes no name, and always gives a list."""
-        outputs = self._results()
+        return self._as_returned(self._results()) if func_name else tuple(self._results())
+
+    def _as_returned(self, outputs: list[nd.NDArray]) -> Any:
         is_alone = len(outputs) == 1 and not self._model.outputs[0].name.startswith(_IN_A_TUPLE)
-        return outputs[0] if func_name and is_alone else tuple(outputs)
+        return outputs[0] if is_alone else tuple(outputs)
 
     def time_evaluator(
         self, func_name: str, dev: nd.Device, *args: Any, **options: Any
     ) -> Callable[..., Any]:
-        function = self.invoke if func_name.startswith("invoke") else self[func_name]
+        function = getattr(self, func_name) if func_name.startswith("invoke") else self[func_name]
         return evaluator(wall_clock(function), *args, **options)
 
     def _named(self, func_name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

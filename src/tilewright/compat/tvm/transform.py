@@ -27,7 +27,7 @@ class PassContext(AbstractContextManager["PassContext"]):
 
 def Sequential(passes: Iterable[Pass] = (), opt_level: int = 0, name: str = "sequential") -> Pass:
     steps = list(passes)
-    return lambda mod: reduce(lambda result, step: step(result), steps, mod)
+    return lambda mod: reduce(lambda result, step: step(result), steps, type(mod)(mod.functions))
 
 
 def part_of_every_build(*names: str) -> dict[str, Callable[..., Pass]]:
