@@ -105,6 +105,12 @@ def test_each_mistake_is_named_and_the_model_stays_usable(exported):
     assert [part for part, text in zip(expected, said, strict=True) if part not in text] == []
 
 
+def test_another_models_code_is_refused(exported, tmp_path):
+    tw.export(classifier()[0], tmp_path, platform="web", target="wasm -mattr=-relaxed-simd")
+    (tmp_path / "model.wasm").write_bytes((exported / "model.wasm").read_bytes())
+    assert "another model's" in in_node(tmp_path, "return load().catch((error) => error.message);")
+
+
 def test_running_out_of_32_bits_is_an_error_and_not_the_end(tmp_path):
     model = parsed("g (int64[1] n) => (y) { z = ConstantOfShape(n)  y = CumSum(z, axis) }", axis=np.array(0))
     tw.export(model, tmp_path, platform="web", target="wasm -mattr=-relaxed-simd")
@@ -173,13 +179,13 @@ def test_convolutions_run_from_python_and_from_a_file(target, tmp_path):
         assert_right(tw.load(tmp_path / "m.tw"), model, feeds)
 
 
-@pytest.mark.parametrize("kind", ["float", "double"])
+@pytest.mark.parametrize("kind", ["float16", "float", "double"])
 def test_choices_keep_nan_and_the_sign_of_zero(kind):
     model = parsed(
         f"""g ({kind}[n] x, {kind}[n] y) => (a, b, c, d) {{ a = Max(x, y)  b = Min(y, x)
             less = Less(x, y)  c = Where(less, x, y)  d = Where(less, y, x) }}"""
     )
-    x, y = np.meshgrid(*2 * [np.array([np.nan, -0.0, 0, 1], "float32" if kind == "float" else "float64")])
+    x, y = np.meshgrid(*2 * [np.array([np.nan, -0.0, 0, 1], "float32" if kind == "float" else kind)])
     feeds = {"x": x.ravel(), "y": y.ravel()}
     ours, native = (tw.compile(model, target=target).run(feeds) for target in ("wasm", "cpu"))
     assert [x.tobytes() for x in ours.values()] == [x.tobytes() for x in native.values()]

@@ -15,10 +15,6 @@ def operate(b: Builder, name: str, *operands: LlvmValue) -> LlvmValue:
     lanes = max(v.lanes for v in operands)
     if name == "select":
         test, x, y = operands[0], b.splat(operands[1], lanes), b.splat(operands[2], lanes)
-        if x.dtype in ("float32", "float64") and test.lanes and "simd128" in b.module.features:
-            # Or LLVM takes a choice of the lesser for an instruction that treats NaN otherwise.
-            bits = (reinterpret(b, "bitcast", v, x.dtype.replace("float", "int")) for v in (x, y))
-            return reinterpret(b, "bitcast", operate(b, "select", test, *bits), x.dtype)
         return b.pure(f"select {test}, {x}, {y}", x.dtype, lanes, test, x, y)
     if name == "mux":
         result = operands[-1]
@@ -91,6 +87,9 @@ def _on_floats(b: Builder, name: str, x: LlvmValue, *rest: LlvmValue) -> LlvmVal
     if name in _FLOAT:
         return binary(b, _FLOAT[name], x, rest[0])
     if name in _FLOAT_TESTS:
+        if x.lanes and name in ("lt", "le") and "simd128" in b.module.features:
+            # Unfenced, LLVM takes a choice of the lesser for an instruction that treats NaN otherwise.
+            x = b.call(f"llvm.arithmetic.fence.{type_suffix(x.dtype, x.lanes)}", x.dtype, x.lanes, x)
         return binary(b, f"fcmp {_FLOAT_TESTS[name]}", x, rest[0], "bool")
     if name == "neg":
         return b.pure(f"fneg {x}", x.dtype, x.lanes, x)

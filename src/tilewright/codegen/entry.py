@@ -9,7 +9,7 @@ from tilewright.codegen.function import CONTEXT, CONTEXT_ARGUMENT, TENSORS, Emit
 from tilewright.ir.loops import Block, Buffer, Let, LoopFunction
 from tilewright.ir.node import Expr
 from tilewright.runtime import ENTRY
-from tilewright.runtime.host import platform
+from tilewright.runtime.host import architecture, platform
 from tilewright.runtime.memory import HUGE_PAGE
 
 _LONGEST = 96  # statements in a block
@@ -23,9 +23,9 @@ RESERVE, COPY = "tw_reserve", "tw_copy"
 def block_functions(triple: str) -> str:
     """What an entry calls for memory whose size only a run knows. `runtime/program.py` has the contract.
 
-    A block that must grow gets half as much again, so that a growing cache or stack seldom moves. If that
-    memory is not to be had, the block stays as it was. On Linux a large one asks for huge pages, as the
-    arena does.
+    A block that must grow gets half as much again, or a sixteenth in 32 bits, so that a growing cache or
+    stack seldom moves. If that memory is not to be had, the block stays as it was. On Linux a large one asks
+    for huge pages, as the arena does.
     """
     large, advice, declaration = -1, "", ""
     if platform(triple)[1] == "linux":
@@ -43,8 +43,8 @@ define void @{COPY}(ptr %context, ptr %to, ptr %from, i64 %bytes) nounwind {{
 define void @{RESERVE}(ptr %context, ptr %block, i64 %bytes, i64 %kept) nounwind {{
   %allocate.field = getelementptr i64, ptr %context, i64 5
   %allocate = load ptr, ptr %allocate.field
-  %half = lshr i64 %bytes, 1
-  %room = add i64 %bytes, %half
+  %more = lshr i64 %bytes, {4 if architecture(triple) == "wasm32" else 1}
+  %room = add i64 %bytes, %more
   %large = icmp uge i64 %bytes, {large}
   %unit = select i1 %large, i64 {HUGE_PAGE}, i64 64
   %mask = sub i64 0, %unit

@@ -17,7 +17,7 @@ from tilewright.deploy.engine import for_model, shipped
 from tilewright.deploy.folder import Files
 from tilewright.deploy.source import weights_header
 from tilewright.deploy.web.script import print_script
-from tilewright.errors import TargetError, UnsupportedError
+from tilewright.errors import TargetError, UnsupportedError, warn
 from tilewright.runtime import AnyProgram, Program, TensorSpec
 from tilewright.runtime.gpu import GpuProgram
 from tilewright.runtime.gpu.webgpu_limits import MOST_BLOCKS, UNIFORM_WORDS
@@ -75,6 +75,8 @@ def _wasm_engine(programs: Sequence[Program]) -> WebEngine:
         {**described, "relaxed": "relaxed-simd" in program.features, "threads": program.threads}
         for program, described in zip(programs, descriptions)
     ]
+    if all(variant["relaxed"] for variant in variants):
+        warn("this code needs relaxed SIMD. For engines that lack it too, export the model's own file.")
     scripts = {name: module.shipped(f"wasm/{name}") for name in ("engine.js", "worker.js")}
     endings = [".relaxed.wasm" if variant["relaxed"] else ".wasm" for variant in variants]
     scripts["wasm.js"] = shipped("web/wasm.js")
@@ -121,7 +123,12 @@ def web_files(programs: Sequence[AnyProgram], name: str) -> Files:
         "outputs": list(map(_port, program.outputs)),
         "countsRuns": len(inputs) < len(program.inputs),
         "failures": engine.failures,
-        "weights": {"header": list(header), "bytes": weights.size, "checksum": _checksum(weights)},
+        "weights": {
+            "header": list(header),
+            "bytes": weights.size,
+            "checksum": _checksum(weights.view("<u4")),
+        },
+        "code": [_checksum(np.frombuffer(x, np.uint8).astype("<u4")) for x in engine.files.values()],
         "engine": engine.description,
     }
     fields = {
@@ -161,9 +168,9 @@ def _members(specs: Iterable[TensorSpec]) -> str:
     return "".join(f"  {json.dumps(name)}: Tensor<{array}>;\n" for name, array in by_name.items())
 
 
-def _checksum(weights: NDArray[np.uint8]) -> list[int]:
+def _checksum(words: NDArray[np.uint32]) -> list[int]:
     """Fletcher's, on 32-bit words, since JavaScript is quick at nothing wider."""
-    words, total, of_totals = weights.view("<u4"), 0, 0
+    total = of_totals = 0
     for start in range(0, words.size, _WORDS_AT_ONCE):
         running = np.cumsum(words[start : start + _WORDS_AT_ONCE], dtype=np.uint32) + np.uint32(total)
         total, of_totals = int(running[-1]), (of_totals + int(running.sum(dtype=np.uint32))) % 2**32

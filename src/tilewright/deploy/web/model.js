@@ -1,8 +1,9 @@
 // What every exported model shares: checking its feeds, and reading its files.
 //
 // `create(description, files, options)` makes an engine: { device, threads, loadWeights(fill), run(inputs, sizes),
-// release() }. `fill(target)` reads the weights into a Uint8Array. `run` takes each input's bytes and the named sizes
-// in the order that they first appear. It gives each output's { bytes, dims }, or else the number of a failure.
+// release() }. Each of `files` reads one file of code. `fill(target)` reads the weights into a Uint8Array.
+// `run` takes each input's bytes and the named sizes in the order that they first appear.
+// It gives each output's { bytes, dims }, or else the number of a failure.
 
 const inNode = Boolean(globalThis.process?.versions?.node) && !globalThis.document;
 const quoted = JSON.stringify;
@@ -27,10 +28,18 @@ async function* pieces(source) {
   }
 }
 
-export async function contents(source) {
+function hasChecksum(words, checksum) {
+  let sum = 0, sums = 0;
+  for (let k = 0; k < words.length; k++) sums = (sums + (sum = (sum + words[k]) | 0)) | 0;
+  return sum >>> 0 === checksum[0] && sums >>> 0 === checksum[1];
+}
+
+async function readCode(url, checksum) {
   const found = [];
-  for await (const piece of pieces(source)) found.push(piece);
-  return new Uint8Array(await new Blob(found).arrayBuffer());
+  for await (const piece of pieces(url)) found.push(piece);
+  const code = new Uint8Array(await new Blob(found).arrayBuffer());
+  if (hasChecksum(code, checksum)) return code;
+  throw new Error(`${url} is cut short, damaged or another model's. Copy it again, and clear any cache of it.`);
 }
 
 async function readWeights(source, { header, bytes, checksum }, target, progress) {
@@ -48,9 +57,7 @@ async function readWeights(source, { header, bytes, checksum }, target, progress
   }
   if (loaded < total) throw new Error(`${subject} are cut short, at ${loaded} of ${total} bytes. Copy them again.`);
   const words = new Int32Array(target.buffer, target.byteOffset, bytes / 4);
-  let sum = 0, sums = 0;
-  for (let k = 0; k < words.length; k++) sums = (sums + (sum = (sum + words[k]) | 0)) | 0;
-  if (sum >>> 0 !== checksum[0] || sums >>> 0 !== checksum[1]) throw new Error(`${subject} are damaged. Copy them again.`);
+  if (!hasChecksum(words, checksum)) throw new Error(`${subject} are damaged. Copy them again.`);
 }
 
 /** The input's bytes. `sizes` learns the value of each named dimension. */
@@ -92,7 +99,10 @@ function checkNames(feeds, ports) {
   if (problems.length) throw new TypeError(`${problems.join("; ")}. The model takes ${expected || "no inputs"}.`);
 }
 
-export async function loadModel(description, create, files, ownWeights, options) {
+const forgotten = new FinalizationRegistry((release) => release()); // since workers are never collected
+
+export async function loadModel(description, create, urls, ownWeights, options) {
+  if (typeof options !== "object") throw new TypeError("load takes an object, such as { weights, threads }.");
   const { threads, weights = ownWeights, progress, ...others } = options;
   for (const name of Object.keys(others)) {
     throw new TypeError(`unknown option ${quoted(name)}. The options are threads, weights and progress.`);
@@ -100,6 +110,10 @@ export async function loadModel(description, create, files, ownWeights, options)
   if (threads !== undefined && !(Number.isInteger(threads) && threads > 0)) {
     throw new RangeError(`threads must be a whole number, 1 or more, not ${threads}.`);
   }
+  if (typeof weights !== "string" && ![URL, ArrayBuffer, Uint8Array].some((kind) => weights instanceof kind)) {
+    throw new TypeError("weights must be a string, a URL, an ArrayBuffer or a Uint8Array.");
+  }
+  const files = urls.map((url, k) => () => readCode(url, description.code[k]));
   const { inputs, outputs } = description, engine = await create(description.engine, files, { threads });
   try {
     await engine.loadWeights((target) => readWeights(weights, description.weights, target, progress));
@@ -113,7 +127,7 @@ export async function loadModel(description, create, files, ownWeights, options)
     turn = result.catch(() => {});
     return result;
   };
-  return {
+  const model = {
     inputs: structuredClone(inputs),
     outputs: structuredClone(outputs),
     device: engine.device,
@@ -131,4 +145,6 @@ export async function loadModel(description, create, files, ownWeights, options)
     },
     release: () => (released ??= inTurn(() => engine.release())),
   };
+  forgotten.register(model.run, model.release);
+  return model;
 }

@@ -5,6 +5,9 @@ export interface Tensor<Data> {
   readonly type?: string;
 }
 
+/** ONNX Runtime Web's, whose type does not say what it holds. */
+type AnyTensor = Tensor<unknown> & { readonly location: string };
+
 export interface Inputs {
 @inputs@}
 
@@ -36,7 +39,7 @@ export interface Model {
   readonly device: string;
   readonly threads: number;
   /** The results are new arrays. Runs take turns. */
-  run(feeds: Inputs): Promise<Outputs>;
+  run(feeds: Inputs | Record<string, AnyTensor>): Promise<Outputs>;
   /** Frees its memory and its threads, once earlier runs have ended. */
   release(): Promise<void>;
 }

@@ -1,7 +1,6 @@
 // The engine for WebAssembly, as model.js asks for one: with the best instructions and threads on offer.
 
 import { Engine, fromNode, inNode } from "./engine.js";
-import { contents } from "./model.js";
 
 /** Whether a function of three vectors is valid, if it ends in this instruction. */
 function has(...opcode) {
@@ -25,10 +24,7 @@ export async function create(variants, files, options) {
   if (chosen < 0) throw new Error("this model needs relaxed SIMD. Export it with no target, for other engines too.");
   const program = variants[chosen];
   const threads = Math.max(Math.min(options.threads ?? program.threads, await availableThreads()), 1);
-  const engine = await Engine.create(await contents(files[chosen]), program, threads).catch((cause) => {
-    if (!(cause instanceof WebAssembly.CompileError)) throw cause;
-    throw new Error(`cannot compile ${files[chosen]}: ${cause.message}. Copy it again.`, { cause });
-  });
+  const engine = await Engine.create(await files[chosen](), program, threads);
   return {
     device: `WebAssembly with ${program.relaxed ? "relaxed " : ""}SIMD`,
     threads,

@@ -2,7 +2,6 @@
 //
 // The script's launches gather into a batch, which goes out when the script reads a result or ends.
 
-import { contents } from "./model.js";
 import { script } from "./script.js";
 
 const LONGEST_BATCH = 4096;
@@ -163,13 +162,12 @@ class Engine {
 }
 
 async function compile(device, { kernels, separator }, file) {
-  const sources = new TextDecoder().decode(await contents(file)).split(separator);
-  if (sources.length !== kernels.length + 1) throw new Error(`${file} is cut short, or another model's. Copy it again.`);
+  const sources = new TextDecoder().decode(await file()).split(separator);
   return Promise.all(kernels.map((name, k) => {
     const compute = { module: device.createShaderModule({ code: sources[k] }) };
     return device.createComputePipelineAsync({ layout: "auto", compute }).catch(async (cause) => {
       const [first = cause] = (await compute.module.getCompilationInfo()).messages;
-      throw new Error(`WebGPU cannot compile kernel ${name} of ${file}: ${first.message}`, { cause });
+      throw new Error(`WebGPU cannot compile kernel ${name}: ${first.message}`, { cause });
     });
   }));
 }

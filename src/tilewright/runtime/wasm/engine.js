@@ -65,11 +65,20 @@ function newMemory(initial, shared) {
   }
 }
 
+function browsersWorker(url) {
+  try {
+    return new Worker(new URL("./worker.js", import.meta.url), { type: "module" }); // as bundlers look for it
+  } catch { // another origin's script can only be imported
+    const script = new Blob([`import ${JSON.stringify(url)};`], { type: "text/javascript" });
+    return new Worker(URL.createObjectURL(script), { type: "module" });
+  }
+}
+
 async function startWorker(message) {
   const url = new URL("./worker.js", import.meta.url);
   const worker = inNode
     ? new (await fromNode("worker_threads")).Worker(url, { execArgv: [] })
-    : new Worker(new URL("./worker.js", import.meta.url), { type: "module" });
+    : browsersWorker(url);
   const failure = await new Promise((resolve) => {
     if (inNode) worker.once("message", resolve).once("error", resolve);
     else Object.assign(worker, { onmessage: (event) => resolve(event.data), onerror: resolve });
@@ -114,9 +123,10 @@ export class Engine {
     this.tensors = this.#allocate(8 * ports.length);
     this.sizes = this.#allocate(8 * ports.reduce((n, port) => n + port.dims.length, 0));
     this.context = this.#allocate(80);
-    const scratch = this.#allocate(threads * stride), blocks = this.#allocate(24 * program.blocks);
+    this.blocks = this.#allocate(24 * program.blocks);
+    const scratch = this.#allocate(threads * stride);
     const pool = exports.tw_pool_create(BigInt(threads)) >>> 0;
-    this.#store(this.context, [0, pool, scratch, stride, threads, 0, 0, this.sizes, blocks]);
+    this.#store(this.context, [0, pool, scratch, stride, threads, 0, 0, this.sizes, this.blocks]);
     exports.tw_prepare(this.context);
     while (this.#workers.length < threads - 1) {
       const stack = this.#allocate(program.stackBytes) + program.stackBytes;
@@ -134,6 +144,17 @@ export class Engine {
    * It gives each output's bytes and dims, or else the number of the check that failed.
    */
   run(inputs, sizes) {
+    try {
+      return this.#attempt(inputs, sizes);
+    } catch (error) { // what earlier runs left may be in the way
+      if (!(error instanceof RangeError)) throw error;
+      for (let k = 0; k < this.program.blocks; k++) this.heap.release(this.#load(this.blocks, 3 * k + 2));
+      this.bytes(this.blocks, 24 * this.program.blocks).fill(0);
+      return this.#attempt(inputs, sizes);
+    }
+  }
+
+  #attempt(inputs, sizes) {
     const { outputs } = this.program, held = [], isFixed = (port) => port.dims.every(Number.isInteger);
     try {
       for (const { length } of inputs) held.push(this.#allocate(length));

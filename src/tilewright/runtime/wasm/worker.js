@@ -16,8 +16,7 @@ async function receive(port, message) {
 }
 
 if (inNode) {
-  const { parentPort } = await fromNode("worker_threads");
-  parentPort.on("message", (message) => receive(parentPort, message));
+  fromNode("worker_threads").then(({ parentPort: port }) => port.on("message", (message) => receive(port, message)));
 } else {
   self.onmessage = (event) => receive(self, event.data);
 }
