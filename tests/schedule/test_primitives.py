@@ -197,7 +197,7 @@ def splitting_a_place(s):
         (lambda s: s.set_layout("a", tw.Layout(((1, 1), (0, 1)))), "the caller decides"),
         (lambda s: s.set_layout("c", tw.Layout(((0, 1),))), "each of the axes 0 to 1"),
         (lambda s: s.tensorize("c", "k", "vpdpbusd"), "Instructions that fit it: none"),
-        (lambda s: s.tensorize("c", "k", "magic"), "one of: vpdpbusd, .*, pmaddwd, sdot"),
+        (lambda s: s.tensorize("c", "k", "magic"), "one of: vpdpbusd, .*, pmaddwd, .*sdot"),
         (lambda s: s.bind("c", "i", "warp"), "block.x, block.y"),
         (lambda s: s.prefetch("c", "b", "i", "k"), "i must be inside k"),
         (both_parallel, "would both be parallel"),
