@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from onnx_builder import Builder, poisoned, randn, run_onnxruntime
 
-from tilewright.graph import band_fusion
+from tilewright.graph import passes
 from tilewright.runtime.model import profile
 
 
 @pytest.fixture(autouse=True)
 def no_bands(monkeypatch):
     """A concatenation of large images would join the pointwise convolution after it."""
-    monkeypatch.setattr(band_fusion, "_LARGE", float("inf"))
+    monkeypatch.setattr(passes, "_BANDS", (0,))
 
 
 def joined(widths, batch=1, nested=False, twice=False, dims=None):

@@ -11,7 +11,7 @@ from onnx_builder import Builder, randn, run_model, run_onnxruntime
 from spaces.workloads import bottleneck, kernel_of, scheduled
 
 from tilewright.backends import CPU, candidates
-from tilewright.graph import band_fusion
+from tilewright.graph import passes
 from tilewright.target import parse_target
 
 HOST = parse_target("cpu", threads=2)
@@ -31,7 +31,7 @@ def chained(model, **options):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_any_band_gives_the_interpreters_answer(name, monkeypatch):
-    monkeypatch.setattr(band_fusion, "_LARGE", 0)
+    monkeypatch.setattr(passes, "_BANDS", (1,))
     kernel = kernel_of(MODELS[name])
     for candidate in Random(name).sample(candidates(kernel, HOST), 2):
         assert "band" in candidate.choices
@@ -98,7 +98,7 @@ def projected(make, dims):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MAKERS)
 def test_a_pointwise_convolution_takes_in_what_makes_its_input(name, monkeypatch):
-    monkeypatch.setattr(band_fusion, "_LARGE", 0)
+    monkeypatch.setattr(passes, "_BANDS", (1,))
     for dims in (None, ["n", 40, "h", "w"]):
         model, feeds = projected(MAKERS[name], dims)
         parts = partitioned(model, HOST)
@@ -109,7 +109,7 @@ def test_a_pointwise_convolution_takes_in_what_makes_its_input(name, monkeypatch
 
 
 def test_a_pool_takes_in_a_small_convolution(monkeypatch):
-    monkeypatch.setattr(band_fusion, "_LARGE", 0)
+    monkeypatch.setattr(passes, "_BANDS", (1,))
     b = Builder()
     model = b.model(pooled_bottleneck(b, b.input(randn(1, 24, 7, 9), "x", ["n", 24, "h", "w"]))[0])
     assert chained(model) == [1]

@@ -34,6 +34,8 @@ from tilewright.ops.attention import causal_attention
 from tilewright.target import Cpu, Gpu
 from tilewright.target.instructions import byte_instruction, thread_dot
 
+_BANDS = (2**18, 2**15, 0)  # the default first
+
 
 @dataclass(frozen=True)
 class Partition:
@@ -69,7 +71,7 @@ def cpu_passes(graph: Graph, cpu: Cpu, precision: Precision, choose: Choose) -> 
         if len(with_attention) < len(groups) and choice("attention", ("fused", "apart")) == "fused":
             groups = with_attention
         if any(node.op in CONVOLUTIONS for node in graph.nodes):
-            groups = fuse_bands(graph, groups, cpu, choice("bands", (2**18, 2**15, 0)) or math.inf)
+            groups = fuse_bands(graph, groups, cpu, choice("bands", _BANDS) or math.inf)
             block = choice("channels", (BLOCK, 2 * BLOCK, 0))
         graph, groups = convert_outputs(graph, groups)
         layouts = block_channels(graph, groups, block) | tied
