@@ -33,7 +33,7 @@ from tilewright.runtime import available_threads
 ROOT = Path(__file__).resolve().parents[1]
 WORKLOADS = ("matmul-4096", "matmul-1024", "resnet50", "bert", "decoder")
 PACKAGES = ("torch", "onnx", "onnxruntime", "cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
-PYTEST = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
+PYTEST = (sys.executable, "-m", "pytest", "--verbosity=-1", "--tb=short", "-p", "no:cacheprovider")
 ONLY_PYTEST = ("-o", "addopts=--import-mode=importlib")  # the project's own options need pytest-xdist
 # By which share of the time each step must have ended. What one leaves goes to the next.
 TESTS, RACES, CPU_RACES = 0.5, 0.75, 0.85

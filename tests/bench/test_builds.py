@@ -47,6 +47,7 @@ def test_the_benchmark_races_one_build_once_and_reports_no_gain(tmp_path, monkey
     onnx.save(MODEL, tmp_path / "net.onnx")
     records = records_of(0, tmp_path / "net.jsonl", parse_target("cpu", 1))
     args = SimpleNamespace(threads=1, tune=0, busy=0, rounds=1, seconds=1, dynamic=False, precision="float32")
+    args.target = "cpu"
     results = {"net": race.race_model(tmp_path / "net.onnx", FEEDS, records, args)}
     assert race.means(results)["tuned"] == race.means(results)["untuned"] == pytest.approx(9 / 6)
     assert "| 1.50 | same |" in race.table(results, race.describe_machine(1))

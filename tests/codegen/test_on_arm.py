@@ -49,12 +49,12 @@ def test_a_quantised_network_agrees_with_this_machine(tmp_path, chip):
         assert (got != want).mean() < 0.01
 
 
-@pytest.mark.parametrize("integer", [False, True])
-def test_the_main_loop_has_no_spill_and_multiplies_by_lanes(integer):
+@pytest.mark.parametrize(("chip", "integer"), [("v1", False), ("n1", True)])
+def test_the_main_loop_has_no_spill_and_multiplies_by_lanes(chip, integer):
     b, (operator, inputs, weights) = Builder(), ("ConvInteger", "i1", "i1") if integer else ("Conv", "f", "f")
     image, filters = b.input(np.ones((1, 64, 56, 56), inputs)), np.ones((128, 64, 3, 3), weights)
     model = b.model(b.node(operator, image, filters, strides=[2, 2], pads=[1] * 4))
-    steps = calls_of(model, parse_target("llvm -mcpu=neoverse-v1", 2))
+    steps = calls_of(model, parse_target(f"llvm -mcpu=neoverse-{chip}", 2))
     (text,) = [step.kernel.code.source("asm") for step in steps if step.group.anchor]
     blocks = re.split(r"\n\.LBB|\n\tb\.\w+\t", text)
     loop = max(blocks, key=lambda block: len(re.findall(r"fmla|sdot", block)))
