@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch.fx.experimental.symbolic_shapes import guard_int
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
@@ -64,7 +65,8 @@ def _fix_geometry(module: Any) -> None:
         if re.match(r"convolution|(avg|max)_pool", operator_name(node.target)) and node.op == "call_function":
             node.args = map_arg(node.args, fixed)
         if node.target is torch.ops.aten.convolution.default:
-            list(map(int, node.args[1].meta["val"].shape))
+            for size in node.args[1].meta["val"].shape:
+                guard_int(size)
 
 
 def _needs_gradients(module: Any) -> bool:

@@ -17,7 +17,7 @@ from tilewright.runtime.wasm import FEATURES, TRIPLE
 
 _ADDRESSABLE = 2**32
 _STACK_BYTES, _STATIC_BYTES = 1 << 20, 1 << 22  # of each thread; and the most of all a module's own memory
-_EXPORTS = (ENTRY, "tw_prepare", "tw_thread", "tw_pool_create", "__stack_pointer", "__heap_base")
+_EXPORTS = (ENTRY, "tw_prepare", "tw_thread", "tw_pool_create", "__stack_pointer")
 _SHARED_MEMORY = b"\x03env\x06memory\x02\x03"  # an import, up to the flags of its limits
 
 
